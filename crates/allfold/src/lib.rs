@@ -1,0 +1,1 @@
+//! Fast collectives that never hang, with a deterministic simulator.

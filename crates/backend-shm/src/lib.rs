@@ -1,0 +1,1 @@
+//! The shared-memory back end of allfold.

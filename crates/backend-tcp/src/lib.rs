@@ -1,0 +1,1 @@
+//! The TCP back end of allfold.

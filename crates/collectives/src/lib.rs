@@ -1,0 +1,1 @@
+//! Schedules, algorithms and the executor of allfold.

@@ -1,0 +1,1 @@
+//! Element types, operators and vector kernels of allfold.

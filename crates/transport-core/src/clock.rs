@@ -1,0 +1,23 @@
+use std::time::{Duration, Instant};
+
+/// The source of time for deadlines. The simulator replaces it with virtual time.
+pub trait Clock: Send + Sync {
+    /// Time since a fixed, arbitrary moment. It never goes back.
+    fn now(&self) -> Duration;
+}
+
+/// The operating system's monotonic clock.
+#[derive(Debug, Clone, Copy)]
+pub struct SystemClock(Instant);
+
+impl Default for SystemClock {
+    fn default() -> Self {
+        Self(Instant::now())
+    }
+}
+
+impl Clock for SystemClock {
+    fn now(&self) -> Duration {
+        self.0.elapsed()
+    }
+}

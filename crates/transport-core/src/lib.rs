@@ -1,0 +1,16 @@
+//! What every allfold back end has in common.
+//!
+//! A back end implements [`Transport`]: one ordered link of frames to each peer.
+
+mod clock;
+mod error;
+mod memory;
+mod transport;
+
+pub use clock::{Clock, SystemClock};
+pub use error::{Error, ErrorKind, Result};
+pub use memory::{MemoryKind, Region, RemoteSpan, Span};
+pub use transport::{
+    Arm, Claim, Event, Frame, Header, JobKey, LinkFacts, PAYLOAD_ALIGN, Peer, Post, Ticket,
+    Transport, WIRE_VERSION,
+};

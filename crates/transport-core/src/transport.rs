@@ -1,0 +1,242 @@
+use std::fmt;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::task::Waker;
+use std::time::Duration;
+
+use crate::{Error, ErrorKind, Region, RemoteSpan, Result, Span};
+
+/// The version of everything that ranks send each other. Different versions refuse each other.
+pub const WIRE_VERSION: u32 = 1;
+
+/// Lent payloads and slots are aligned to this many bytes, which suits every element type.
+pub const PAYLOAD_ALIGN: usize = 8;
+
+/// A rank's number in the whole job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Peer(pub u32);
+
+impl Peer {
+    /// The number as an index.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The secret that a job's ranks share. A connection must prove that it knows it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct JobKey(pub [u8; 32]);
+
+impl fmt::Debug for JobKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("JobKey(..)")
+    }
+}
+
+/// Twenty bytes that travel with each frame. A back end carries them and never reads them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Header {
+    /// Which channel the frame belongs to.
+    pub channel: u64,
+    /// The signature of the call that sent it.
+    pub stamp: u64,
+    /// Credits returned, and flags.
+    pub flow: u32,
+}
+
+/// A received frame, lent by [`Transport::peek`].
+#[derive(Debug, Clone, Copy)]
+pub struct Frame {
+    /// As the sender gave it.
+    pub header: Header,
+    /// The payload, in the transport's memory.
+    pub payload: NonNull<u8>,
+    /// The payload's length in bytes.
+    pub len: usize,
+}
+
+/// Names a send whose source is still in use. A transport never repeats one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Ticket(pub u64);
+
+/// The answer to [`Transport::send`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub enum Post {
+    /// The frame is on its way, and the source can be reused.
+    Done,
+    /// The frame is on its way, and the source is in use until [`Event::SourceFree`].
+    Pending(Ticket),
+    /// Nothing was sent, because there is no room now.
+    TryAgain,
+}
+
+/// Which memory [`Transport::claim`] may lend.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Claim {
+    /// Memory that overlaps no lent frame.
+    Fresh,
+    /// The caller has peeked a frame of the same length from this peer, and releases it right
+    /// after the commit. The slot may be that frame's payload, which is already in the cache.
+    Reply,
+}
+
+/// Something that [`Transport::poll`] reports.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The link may have a frame that has not been peeked. Every link that has one is reported.
+    Readable(Peer),
+    /// The source of a pending send can be reused.
+    SourceFree(Ticket),
+    /// The link has ended; reported once. Frames that had arrived can still be peeked, one after
+    /// another without waiting. Later sends are refused, and no pending source is read again.
+    Lost {
+        /// The far end.
+        peer: Peer,
+        /// How it ended, such as "its connection closed".
+        cause: String,
+    },
+}
+
+/// The answer to [`Transport::arm`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub enum Arm {
+    /// The caller may sleep.
+    Armed,
+    /// Something has happened already: poll and retry instead.
+    WorkPending,
+}
+
+/// What a link can do and what it costs. Both of its ends report the same.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct LinkFacts {
+    /// The back end's name.
+    pub backend: &'static str,
+    /// The longest payload of one frame: a multiple of 64 bytes.
+    pub max_payload: usize,
+    /// How many full frames in flight keep the link busy.
+    pub frames_in_flight: usize,
+    /// The one-way time of an empty frame.
+    pub latency: Duration,
+    /// The time that each end's CPU spends on a frame.
+    pub overhead: Duration,
+    /// The rate of large transfers.
+    pub bytes_per_second: f64,
+    /// Whether [`Transport::view`] can map the peer's regions.
+    pub maps_regions: bool,
+}
+
+impl LinkFacts {
+    /// The facts of an ordinary network link. Set the fields that differ.
+    pub fn new(backend: &'static str, max_payload: usize) -> Self {
+        Self {
+            backend,
+            max_payload,
+            frames_in_flight: 1,
+            latency: Duration::from_micros(10),
+            overhead: Duration::from_micros(2),
+            bytes_per_second: 3e9,
+            maps_regions: false,
+        }
+    }
+}
+
+/// One rank's links to its peers. Each link delivers frames whole, once and in order.
+///
+/// No method blocks. Once a link is warm, sending and receiving neither allocate, lock nor read a
+/// clock. A link connects when either end first sends, claims or peeks on it. It holds a bounded
+/// number of frames: a receiver that releases none stops the sender. A rank has no link to itself.
+///
+/// Links fail through [`Event::Lost`] alone, and nothing that a peer sends may cause a panic.
+///
+/// # Safety
+///
+/// Callers read and write through the pointers that `claim`, `peek` and `view` return. Each must
+/// be valid for as long as its method says.
+pub unsafe trait Transport: Send {
+    /// What the link to `peer` can do. This does not connect it.
+    fn link(&self, peer: Peer) -> LinkFacts;
+
+    /// Sends a frame from the caller's memory. `payload` is at most the link's `max_payload`.
+    ///
+    /// # Safety
+    ///
+    /// `payload` is readable and unchanged during the call and, after [`Post::Pending`], until its
+    /// ticket is freed or quiesced, its link is lost, or the transport is dropped.
+    unsafe fn send(&mut self, peer: Peer, header: &Header, payload: Span) -> Post;
+
+    /// Lends `len` writable bytes for the next frame to `peer`, or `None` if there is no room now.
+    ///
+    /// Claiming the same length again gives the same slot, with what was written to it. Up to 16
+    /// peers can hold a claim at once. A claim lapses at the next `poll` or `arm`, and at any other
+    /// send or claim to that peer.
+    fn claim(&mut self, peer: Peer, len: usize, claim: Claim) -> Option<NonNull<u8>>;
+
+    /// Sends the slot that was just claimed for `peer`.
+    fn commit(&mut self, peer: Peer, header: &Header);
+
+    /// Lends the oldest frame from `peer`, if one has arrived whole. This needs no `poll` first.
+    ///
+    /// The payload is valid until `release`. `expected_len` is a hint of its length, or 0.
+    fn peek(&mut self, peer: Peer, expected_len: usize) -> Option<Frame>;
+
+    /// Drops the frame that `peek` lent.
+    fn release(&mut self, peer: Peer);
+
+    /// Wakes the peers that sleep on what was sent or released. `poll` and `arm` do this too.
+    ///
+    /// Returns whether all that was sent will arrive without more calls on this transport.
+    fn flush(&mut self) -> bool;
+
+    /// Advances every link, and appends what has happened to `events`.
+    fn poll(&mut self, events: &mut Vec<Event>);
+
+    /// Asks to be woken once, through `waker` or by the descriptor turning readable.
+    ///
+    /// These wake the caller: an event other than `Readable`; a frame on a link whose oldest frame
+    /// has not been peeked; room for a send or claim that was refused since the last `poll`; and any
+    /// work that needs a `poll`. A link whose oldest frame is peeked and unreleased stays quiet.
+    /// The next `poll` disarms.
+    fn arm(&mut self, waker: &Waker) -> Arm;
+
+    /// The descriptor to sleep on after `arm`: always the same one. `None` if the waker is used.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Ends the link to `peer` at once. Both ends get [`Event::Lost`], this one with `cause`.
+    fn abort(&mut self, peer: Peer, cause: &str);
+
+    /// Frees the source of a pending send now, by copying it or by ending its link.
+    fn quiesce(&mut self, _ticket: Ticket) {}
+
+    /// Whether all that was sent would still arrive if this process ended now.
+    fn is_drained(&mut self) -> bool {
+        self.flush()
+    }
+
+    /// Allocates `len` bytes that peers can map. `None` if this transport has no such memory.
+    fn allocate(&mut self, _len: usize) -> Option<Result<Box<dyn Region>>> {
+        None
+    }
+
+    /// Describes `span` for peers, if it lies within a live region from `allocate`.
+    fn export(&mut self, _span: Span) -> Option<RemoteSpan> {
+        None
+    }
+
+    /// Maps what `peer` exported, for reading and writing until the next `poll`.
+    fn view(&mut self, _peer: Peer, _span: &RemoteSpan) -> Result<NonNull<u8>> {
+        Err(Error::new(ErrorKind::Unavailable, "this back end cannot map a peer's memory"))
+    }
+
+    /// Cuts peers off from the region that holds `span`, whatever they are doing.
+    ///
+    /// The region keeps its address and contents, and can no longer be exported.
+    fn revoke(&mut self, _span: &RemoteSpan) {}
+
+    /// The bytes that this rank has set aside for frames, without the regions of `allocate`.
+    fn reserved_bytes(&self) -> usize;
+}
