@@ -3,6 +3,7 @@
 //! A back end implements [`Transport`]: one ordered link of frames to each peer.
 
 mod clock;
+pub mod conformance;
 mod error;
 mod memory;
 mod transport;

@@ -1,0 +1,135 @@
+//! The checks that every [`Transport`] must pass.
+//!
+//! Implement [`Fixture`], then call [`run`] or expand [`conformance_tests!`](crate::conformance_tests).
+//! One thread drives all ranks, so a method that blocks hangs the suite.
+//!
+//! ```no_run
+//! use allfold_transport_core::{Transport, conformance::Fixture, conformance_tests};
+//!
+//! struct Loopback;
+//!
+//! impl Fixture for Loopback {
+//!     fn connect(&mut self, ranks: usize) -> Vec<Box<dyn Transport>> {
+//!         // One endpoint of your back end for each rank.
+//! #       unreachable!()
+//!     }
+//! }
+//!
+//! conformance_tests!(Loopback);
+//! ```
+
+mod claims;
+mod endpoint;
+mod frames;
+mod job;
+mod loss;
+mod pressure;
+mod regions;
+mod waking;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use self::{claims::*, frames::*, loss::*, pressure::*, regions::*, waking::*};
+use crate::Transport;
+
+/// Makes the endpoints that the checks run on.
+pub trait Fixture {
+    /// A new job of `ranks` endpoints, in rank order. The checks ask for 2 to 17.
+    fn connect(&mut self, ranks: usize) -> Vec<Box<dyn Transport>>;
+
+    /// Lets the latest job's network move on. A wait fails after 200,000 calls.
+    fn pass_time(&mut self) {
+        std::thread::sleep(Duration::from_micros(50));
+    }
+}
+
+/// Runs every check.
+///
+/// # Panics
+///
+/// At the first check that fails, with its name.
+pub fn run(fixture: &mut dyn Fixture) {
+    for (name, _) in CHECKS {
+        run_check(name, fixture);
+    }
+}
+
+/// Runs the check called `name`.
+///
+/// # Panics
+///
+/// If it fails, or there is no such check.
+pub fn run_check(name: &str, fixture: &mut dyn Fixture) {
+    let Some((_, check)) = CHECKS.iter().find(|(known, _)| *known == name) else {
+        panic!("there is no conformance check called `{name}`");
+    };
+    if let Err(panic) = catch_unwind(AssertUnwindSafe(|| check(fixture))) {
+        let formatted = panic.downcast_ref::<String>().map(String::as_str);
+        let reason = formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("it panicked");
+        panic!("conformance check `{name}` failed: {reason}");
+    }
+}
+
+/// Makes one `#[test]` for each conformance check. Each evaluates the fixture expression anew.
+#[macro_export]
+macro_rules! conformance_tests {
+    ($fixture:expr) => {
+        $crate::__conformance_checks!(tests $fixture);
+    };
+}
+
+/// Holds the one list of checks, and turns it into tests or into a table.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __conformance_checks {
+    (@tests $fixture:expr; $($check:ident)*) => {$(
+        #[test]
+        fn $check() {
+            $crate::conformance::run_check(stringify!($check), &mut $fixture);
+        }
+    )*};
+    (@table; $($check:ident)*) => {
+        &[$((stringify!($check), $check)),*]
+    };
+    ($form:ident $($fixture:expr)?) => {
+        $crate::__conformance_checks! {
+            @$form $($fixture)?;
+            both_ends_report_the_same_facts
+            sent_frames_arrive_whole_and_in_order
+            committed_frames_arrive_whole_and_in_order
+            sends_and_commits_share_one_order
+            every_header_bit_is_carried
+            a_peeked_frame_stays_until_released
+            flushed_frames_arrive_without_a_poll
+            all_ends_can_connect_at_once
+            pending_sources_are_freed
+            quiesce_frees_a_source_at_once
+            sixteen_peers_hold_claims_at_once
+            a_repeated_claim_keeps_its_bytes
+            a_lapsed_claim_sends_and_leaks_nothing
+            a_fresh_claim_overlaps_no_lent_frame
+            replies_flow_in_long_pipelines
+            a_reply_can_be_replied_to
+            a_slow_receiver_stops_the_sender
+            other_links_outlast_a_full_one
+            unpeeked_frames_are_reported
+            a_frame_wakes_the_receiver
+            no_wake_up_is_lost
+            room_wakes_the_sender
+            a_freed_source_wakes_the_sender
+            a_loss_wakes_the_survivor
+            a_peeked_link_stays_quiet
+            a_drained_peer_leaves_its_frames
+            abort_ends_one_link_at_both_ends
+            a_lent_frame_outlives_its_link
+            regions_are_shared_with_peers
+            views_stay_within_their_region
+            revoke_cuts_peers_off
+        }
+    };
+}
+
+type Check = fn(&mut dyn Fixture);
+
+const CHECKS: &[(&str, Check)] = __conformance_checks!(table);
