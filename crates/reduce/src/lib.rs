@@ -1,1 +1,53 @@
 //! Element types, operators and vector kernels of allfold.
+//!
+//! ```
+//! use allfold_reduce::{Compute, DataType, Finish, HostCompute, Kernel, Operands, Operator};
+//!
+//! let sum = Kernel::new(DataType::F32, Operator::Sum).unwrap();
+//! let (mut ours, theirs) = ([1.0f32, 2.0], [10.0f32, 20.0]);
+//! let in_place = ours.as_mut_ptr().cast::<u8>();
+//! let operands = Operands {
+//!     sources: &[in_place, theirs.as_ptr().cast()],
+//!     destinations: &[in_place],
+//!     bytes: size_of_val(&theirs),
+//!     streamed: 0,
+//! };
+//! // SAFETY: both arrays are ours, and each is `bytes` long.
+//! unsafe { HostCompute.reduce(sum, &operands, Finish::default()) };
+//! assert_eq!(ours, [11.0, 22.0]);
+//! ```
+//!
+//! # Numbers
+//!
+//! A result's bits depend on neither the instruction set nor the element's place in the buffer.
+//!
+//! - Sources combine in one tree, whose left side holds the largest power of two below their
+//!   count: `(s0 + s1) + s2`, `(s0 + s1) + (s2 + s3)`, `((s0 + s1) + (s2 + s3)) + s4`.
+//! - f16 and bf16 go through the whole tree in f32 and are rounded once, to nearest even.
+//! - Integers wrap. Nothing is fused. min and max propagate NaN and order -0 below +0.
+//! - Every NaN that a reduction or conversion stores is the positive quiet NaN without a payload.
+//!   A copy keeps all bits.
+//!
+//! Like all Rust code, this assumes that the thread rounds to nearest and keeps denormals.
+
+mod compute;
+mod convert;
+mod copy;
+mod data_type;
+mod divide;
+mod format;
+mod isa;
+mod kernel;
+mod lanes;
+mod operator;
+mod pair;
+mod tree;
+mod vector;
+
+pub use compute::{Compute, Finish, HostCompute, MAX_OPERANDS, Operands};
+pub use convert::Conversion;
+pub use data_type::{DataType, Element};
+pub use half::{bf16, f16};
+pub use isa::Isa;
+pub use kernel::Kernel;
+pub use operator::Operator;

@@ -1,0 +1,134 @@
+//! The choice of loops for a type, an operator and an instruction set.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+use crate::lanes::{And, Max, Min, Or, Product, Sum, Xor};
+use crate::pair::PairFn;
+use crate::tree::TreeFn;
+use crate::vector::{Entries, for_isa};
+use crate::{DataType, Finish, Isa, MAX_OPERANDS, Operands, Operator, divide};
+
+/// One operator on one type, ready to be run by a [`Compute`](crate::Compute).
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    pair: Option<PairFn>,
+    tree: TreeFn,
+    data_type: DataType,
+    operator: Operator,
+    isa: Isa,
+}
+
+impl Kernel {
+    /// The fastest kernel for this CPU, or `None` for a bitwise operator on floats.
+    #[inline]
+    pub fn new(data_type: DataType, operator: Operator) -> Option<Self> {
+        Self::with_isa(data_type, operator, Isa::best())
+    }
+
+    /// Like [`new`](Self::new) for a given instruction set, and also `None` if this CPU lacks it.
+    pub fn with_isa(data_type: DataType, operator: Operator, isa: Isa) -> Option<Self> {
+        if !isa.is_available() {
+            return None;
+        }
+        let tree = for_isa!(isa, choose_tree(data_type, operator))?;
+        let pair = for_isa!(isa, choose_pair(data_type, operator));
+        Some(Self { pair, tree, data_type, operator, isa })
+    }
+
+    /// The type of the elements.
+    pub const fn data_type(self) -> DataType {
+        self.data_type
+    }
+
+    /// How the elements are combined.
+    pub const fn operator(self) -> Operator {
+        self.operator
+    }
+
+    /// The instruction set used on the host.
+    pub const fn isa(self) -> Isa {
+        self.isa
+    }
+
+    /// # Safety
+    ///
+    /// See [`Compute::reduce`](crate::Compute::reduce).
+    #[inline]
+    pub(crate) unsafe fn run(self, operands: &Operands<'_>, finish: Finish) {
+        debug_assert!((1..=MAX_OPERANDS).contains(&operands.sources.len()));
+        debug_assert!((1..=MAX_OPERANDS).contains(&operands.destinations.len()));
+        debug_assert!(operands.bytes.is_multiple_of(self.data_type.size()));
+
+        // SAFETY: the caller lends valid operands, and `with_isa` saw that the CPU runs the loops.
+        unsafe {
+            if let Some(pair) = self.pair
+                && let [a, b] = *operands.sources
+                && let [first @ second] | [first, second] = *operands.destinations
+                && operands.streamed == 0
+                && finish.divisor.is_none()
+            {
+                pair(a, b, first, second, operands.bytes);
+            } else if let Some(divisor) = finish.divisor
+                && !self.data_type.is_float()
+            {
+                divide::reduce(self.tree, self.data_type, operands, divisor);
+            } else {
+                (self.tree)(operands, finish, self.data_type.size());
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Kernel({}, {}, {})", self.operator, self.data_type, self.isa)
+    }
+}
+
+/// Only the common sums are worth a second loop.
+fn choose_pair<V: Entries>(data_type: DataType, operator: Operator) -> Option<PairFn> {
+    use DataType::*;
+    match (operator, data_type) {
+        (Operator::Sum, I32 | U32) => Some(V::pair::<u32, Sum, 4>()),
+        (Operator::Sum, I64 | U64) => Some(V::pair::<u64, Sum, 4>()),
+        (Operator::Sum, F16) => Some(V::pair::<f16, Sum, 4>()),
+        (Operator::Sum, BF16) => Some(V::pair::<bf16, Sum, 4>()),
+        (Operator::Sum, F32) => Some(V::pair::<f32, Sum, 4>()),
+        (Operator::Sum, F64) => Some(V::pair::<f64, Sum, 4>()),
+        _ => None,
+    }
+}
+
+/// Types share a loop where they can: wrapping ignores the sign, and bitwise operators the width.
+fn choose_tree<V: Entries>(data_type: DataType, operator: Operator) -> Option<TreeFn> {
+    macro_rules! by_type {
+        ($combine:ty, $i8:ty, $i16:ty, $i32:ty, $i64:ty) => {
+            match data_type {
+                DataType::I8 => V::tree::<$i8, $combine, 2>(),
+                DataType::U8 => V::tree::<u8, $combine, 2>(),
+                DataType::I16 => V::tree::<$i16, $combine, 2>(),
+                DataType::U16 => V::tree::<u16, $combine, 2>(),
+                DataType::I32 => V::tree::<$i32, $combine, 4>(),
+                DataType::U32 => V::tree::<u32, $combine, 4>(),
+                DataType::I64 => V::tree::<$i64, $combine, 4>(),
+                DataType::U64 => V::tree::<u64, $combine, 4>(),
+                DataType::F16 => V::tree::<f16, $combine, 2>(),
+                DataType::BF16 => V::tree::<bf16, $combine, 2>(),
+                DataType::F32 => V::tree::<f32, $combine, 4>(),
+                DataType::F64 => V::tree::<f64, $combine, 4>(),
+            }
+        };
+    }
+    Some(match operator {
+        Operator::Sum => by_type!(Sum, u8, u16, u32, u64),
+        Operator::Product => by_type!(Product, u8, u16, u32, u64),
+        Operator::Min => by_type!(Min, i8, i16, i32, i64),
+        Operator::Max => by_type!(Max, i8, i16, i32, i64),
+        _ if data_type.is_float() => return None,
+        Operator::And => V::tree::<u64, And, 4>(),
+        Operator::Or => V::tree::<u64, Or, 4>(),
+        Operator::Xor => V::tree::<u64, Xor, 4>(),
+    })
+}

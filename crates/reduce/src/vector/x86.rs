@@ -1,0 +1,48 @@
+//! AVX2 and AVX-512.
+
+use std::arch::x86_64::*;
+
+use super::{Vector, entries};
+
+macro_rules! vector {
+    ($isa:ident, $features:literal, $register:ty, $half:ty, $widen:ident, $narrow:ident, $stream:ident) => {
+        #[derive(Clone, Copy)]
+        pub struct $isa(());
+
+        entries!($isa, $features);
+
+        impl Vector for $isa {
+            type Register = $register;
+            type Half = $half;
+
+            #[inline(always)]
+            fn widen_f16(self, elements: $half) -> $register {
+                // SAFETY: `self` proves that the CPU has the instruction.
+                unsafe { $widen(elements) }
+            }
+
+            #[inline(always)]
+            fn narrow_f16(self, lanes: $register) -> $half {
+                // SAFETY: `self` proves that the CPU has the instruction.
+                unsafe { $narrow::<_MM_FROUND_TO_NEAREST_INT>(lanes) }
+            }
+
+            #[inline(always)]
+            unsafe fn stream(self, to: *mut $register, value: $register) {
+                // SAFETY: `self` proves that the CPU has the instruction; the caller lends `to`.
+                unsafe { $stream(to.cast(), value) }
+            }
+        }
+    };
+}
+
+vector!(Avx2, "avx2,f16c", __m256, __m128i, _mm256_cvtph_ps, _mm256_cvtps_ph, _mm256_stream_ps);
+vector!(
+    Avx512,
+    "avx512f,avx512bw,avx512dq,avx512vl",
+    __m512,
+    __m256i,
+    _mm512_cvtph_ps,
+    _mm512_cvtps_ph,
+    _mm512_stream_ps
+);
