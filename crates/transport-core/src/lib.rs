@@ -6,6 +6,7 @@ mod clock;
 pub mod conformance;
 mod error;
 mod memory;
+mod proof;
 mod transport;
 
 pub use clock::{Clock, SystemClock};
