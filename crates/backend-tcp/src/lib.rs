@@ -1,1 +1,26 @@
-//! The TCP back end of allfold.
+//! The TCP back end of allfold: non-blocking sockets and epoll, without threads.
+//!
+//! Each rank binds a [`TcpEndpoint`], tells the others its port, and turns the endpoint into a
+//! [`TcpTransport`]. Two ranks share one socket, so that data carries the acknowledgements. It is
+//! dialled when either first needs it, and must pass the [`handshake`]. Traffic is not encrypted.
+
+mod connect;
+mod endpoint;
+mod frame;
+pub mod handshake;
+mod inbox;
+mod link;
+mod links;
+mod outbox;
+mod pool;
+mod socket;
+mod transport;
+
+pub use endpoint::{Addresses, TcpEndpoint};
+pub use transport::TcpTransport;
+
+/// The longest payload of one frame, in bytes.
+pub const MAX_PAYLOAD: usize = 256 << 10;
+
+/// How many full frames in flight keep a link busy.
+pub const FRAMES_IN_FLIGHT: usize = 2;

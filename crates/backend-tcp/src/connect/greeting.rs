@@ -1,0 +1,67 @@
+//! A handshake on a socket.
+
+use std::fmt;
+use std::time::Instant;
+
+use rustix::event::epoll::EventFlags;
+
+use crate::handshake::{Handshake, Hello, Refusal};
+use crate::socket::{Hangup, Socket};
+
+pub(super) enum Failure {
+    Hangup(Hangup),
+    Refused(Refusal),
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hangup(Hangup::Failed(error)) => error.fmt(f),
+            Self::Hangup(hangup) => hangup.fmt(f),
+            Self::Refused(refusal) => refusal.fmt(f),
+        }
+    }
+}
+
+pub(super) struct Greeting {
+    pub(super) socket: Socket,
+    pub(super) handshake: Handshake,
+    pub(super) started: Instant,
+}
+
+impl Greeting {
+    /// Writes and reads as far as the socket allows.
+    pub(super) fn advance(&mut self) -> Result<(), Failure> {
+        while self.write().map_err(Failure::Hangup)? && self.handshake.wanted() > 0 {
+            let into = &mut [0; Hello::LEN][..self.handshake.wanted()];
+            let count = self.socket.read(into).map_err(Failure::Hangup)?;
+            if count == 0 {
+                break;
+            }
+            if let Err(refusal) = self.handshake.receive(&into[..count]) {
+                // The other side is told why, if it still listens.
+                let _ = self.write();
+                return Err(Failure::Refused(refusal));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a proven dialler the verdict. Returns the socket if it is now their link.
+    pub(super) fn conclude(mut self, accepted: bool) -> Option<Socket> {
+        self.handshake.give_verdict(accepted);
+        // The socket's buffer has held fewer than a hundred bytes, so the verdict fits.
+        (self.write() == Ok(true) && accepted).then_some(self.socket)
+    }
+
+    /// Whether all output is written.
+    fn write(&mut self) -> Result<bool, Hangup> {
+        let output = self.handshake.output();
+        if !output.is_empty() {
+            let count = self.socket.write(output)?;
+            output.drain(..count);
+        }
+        self.socket.watch(if output.is_empty() { EventFlags::IN } else { EventFlags::OUT })?;
+        Ok(output.is_empty())
+    }
+}

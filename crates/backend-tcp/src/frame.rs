@@ -1,0 +1,48 @@
+//! A frame on the wire: a head, the payload, and zeros up to a multiple of eight bytes.
+//!
+//! The padding keeps every payload aligned where it was read, however many came in one call.
+
+use allfold_transport_core::{Header, PAYLOAD_ALIGN};
+
+use crate::MAX_PAYLOAD;
+
+/// The payload's length (4), flow (4), channel (8) and stamp (8), all little-endian.
+pub(crate) const HEAD_LEN: usize = 24;
+pub(crate) const MAX_WIRE_LEN: usize = wire_len(MAX_PAYLOAD);
+
+const _: () = assert!(HEAD_LEN.is_multiple_of(PAYLOAD_ALIGN) && MAX_PAYLOAD.is_multiple_of(64));
+
+/// The length on the wire of a frame with `len` bytes of payload.
+#[inline]
+pub(crate) const fn wire_len(len: usize) -> usize {
+    HEAD_LEN + len.next_multiple_of(PAYLOAD_ALIGN)
+}
+
+#[inline]
+pub(crate) fn padding(len: usize) -> &'static [u8] {
+    &[0; PAYLOAD_ALIGN][..len.next_multiple_of(PAYLOAD_ALIGN) - len]
+}
+
+#[inline]
+pub(crate) fn encode(header: &Header, len: usize) -> [u8; HEAD_LEN] {
+    let mut head = [0; HEAD_LEN];
+    head[..4].copy_from_slice(&(len as u32).to_le_bytes());
+    head[4..8].copy_from_slice(&header.flow.to_le_bytes());
+    head[8..16].copy_from_slice(&header.channel.to_le_bytes());
+    head[16..].copy_from_slice(&header.stamp.to_le_bytes());
+    head
+}
+
+/// The header and payload length at the start of `bytes`. The caller bounds the length.
+#[inline]
+pub(crate) fn decode(bytes: &[u8]) -> Option<(Header, usize)> {
+    let (len, rest) = bytes.split_first_chunk()?;
+    let (flow, rest) = rest.split_first_chunk()?;
+    let (channel, rest) = rest.split_first_chunk()?;
+    let header = Header {
+        flow: u32::from_le_bytes(*flow),
+        channel: u64::from_le_bytes(*channel),
+        stamp: u64::from_le_bytes(*rest.first_chunk()?),
+    };
+    Some((header, u32::from_le_bytes(*len) as usize))
+}

@@ -1,0 +1,319 @@
+//! How a connection shows that it joins two ranks of one job. Nothing here does I/O.
+//!
+//! ```text
+//! dialler                           listener
+//!    | hello: magic, version, ranks, nonce |
+//!    |------------------------------------>|
+//!    |<------------------------------------| hello
+//!    | proof                               |
+//!    |------------------------------------>|
+//!    |<------------------------------------| verdict, proof
+//! ```
+//!
+//! Each proof covers both hellos and the prover's side, so it cannot be replayed or reflected. The
+//! dialler proves first: a stranger that calls gets nothing to guess the key from.
+
+use std::fmt;
+
+use allfold_transport_core::{JobKey, Peer, WIRE_VERSION};
+
+const MAGIC: [u8; 8] = *b"allfoldT";
+const PROOF_LEN: usize = 32;
+const VERDICT_LEN: usize = 1 + PROOF_LEN;
+const DIALLER: &[u8] = b"tcp dialler";
+const LISTENER: &[u8] = b"tcp listener";
+
+/// One rank's place in its job.
+#[derive(Debug, Clone, Copy)]
+pub struct Member {
+    /// This rank.
+    pub me: Peer,
+    /// How many ranks the job has.
+    pub size: usize,
+    /// The job's secret.
+    pub key: JobKey,
+}
+
+/// The first message of each side.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Hello {
+    /// The sender.
+    pub from: Peer,
+    /// The rank that the sender takes the other side for.
+    pub to: Peer,
+    /// Never used before.
+    pub nonce: [u8; 32],
+}
+
+impl Hello {
+    /// The length on the wire, and of the longest message.
+    pub const LEN: usize = 52;
+
+    /// The bytes on the wire. Every version starts with the magic and its number.
+    pub fn encode(&self) -> Vec<u8> {
+        let [version, from, to] = [WIRE_VERSION, self.from.0, self.to.0].map(u32::to_le_bytes);
+        [&MAGIC[..], &version, &from, &to, &self.nonce].concat()
+    }
+
+    /// Reads a hello from the start of `bytes`: `None` until they hold all of it, or a reason why
+    /// they never will.
+    pub fn decode(bytes: &[u8]) -> Result<Option<Self>, Refusal> {
+        if bytes.iter().zip(&MAGIC).any(|(byte, magic)| byte != magic) {
+            return Err(Refusal::Stranger);
+        }
+        let word = |at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
+        if let Some(version) = word(8).filter(|&version| version != WIRE_VERSION) {
+            return Err(Refusal::Version(version));
+        }
+        let whole = || {
+            let nonce = *bytes.get(20..)?.first_chunk()?;
+            Some(Self { from: Peer(word(12)?), to: Peer(word(16)?), nonce })
+        };
+        Ok(whole())
+    }
+}
+
+/// Why the other side is not a peer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// It speaks another protocol.
+    Stranger,
+    /// It speaks this wire version.
+    Version(u32),
+    /// Its hello names ranks that do not fit.
+    Ranks {
+        /// Who it says it is.
+        from: Peer,
+        /// Who it takes this rank for.
+        to: Peer,
+    },
+    /// Its proof is wrong.
+    Key,
+    /// It is the right rank, and wants no new link.
+    Declined,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stranger => f.write_str("it is not an allfold rank"),
+            Self::Version(theirs) => write!(
+                f,
+                "it speaks wire version {theirs} where this rank speaks version {WIRE_VERSION} \
+                 (install the same allfold on every host)"
+            ),
+            Self::Ranks { from, to } => write!(f, "it is rank {} greeting rank {}", from.0, to.0),
+            Self::Key => f.write_str("it holds another job's key"),
+            Self::Declined => f.write_str("it has ended its link to this rank"),
+        }
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Awaiting {
+    Call,
+    Proof,
+    Answer,
+    Verdict,
+    Nothing,
+}
+
+/// One side of a handshake. Send its [`output`](Self::output), even after a refusal, and feed it
+/// what arrives until it names the peer.
+#[derive(Debug)]
+pub struct Handshake {
+    member: Member,
+    awaiting: Awaiting,
+    ours: Hello,
+    /// The dialler's hello, then the listener's.
+    transcript: Vec<u8>,
+    input: Vec<u8>,
+    output: Vec<u8>,
+    proven: bool,
+}
+
+impl Handshake {
+    /// The side that dials `peer`.
+    pub fn dial(member: Member, peer: Peer, nonce: [u8; 32]) -> Self {
+        let mut this = Self::listen(member, nonce);
+        this.awaiting = Awaiting::Answer;
+        this.greet(peer);
+        this
+    }
+
+    /// The side that listens.
+    pub fn listen(member: Member, nonce: [u8; 32]) -> Self {
+        Self {
+            member,
+            awaiting: Awaiting::Call,
+            ours: Hello { from: member.me, to: member.me, nonce },
+            transcript: Vec::new(),
+            input: Vec::new(),
+            output: Vec::new(),
+            proven: false,
+        }
+    }
+
+    /// How many bytes complete the next message: 0 once the handshake has succeeded or failed.
+    /// Frames follow the last message, so read no more than this.
+    pub fn wanted(&self) -> usize {
+        let len = match self.awaiting {
+            Awaiting::Call | Awaiting::Answer => Hello::LEN,
+            Awaiting::Proof => PROOF_LEN,
+            Awaiting::Verdict => VERDICT_LEN,
+            Awaiting::Nothing => 0,
+        };
+        len - self.input.len()
+    }
+
+    /// Takes up to [`wanted`](Self::wanted) bytes, and ignores the rest.
+    pub fn receive(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
+        self.input.extend_from_slice(&bytes[..bytes.len().min(self.wanted())]);
+        let outcome = match self.awaiting {
+            Awaiting::Call => self.take_call(),
+            Awaiting::Answer => self.take_answer(),
+            Awaiting::Proof => self.take_proof(),
+            Awaiting::Verdict => self.take_verdict(),
+            Awaiting::Nothing => Ok(()),
+        };
+        outcome.inspect_err(|_| self.expect(Awaiting::Nothing))
+    }
+
+    /// The bytes to send. Remove those that were sent.
+    pub fn output(&mut self) -> &mut Vec<u8> {
+        &mut self.output
+    }
+
+    /// The other side, once it has proved itself. A listener then owes it a verdict.
+    pub fn peer(&self) -> Option<Peer> {
+        self.proven.then_some(self.ours.to)
+    }
+
+    /// Whether this side has dialled and proved itself, so that the listener may have accepted.
+    pub fn awaits_verdict(&self) -> bool {
+        self.awaiting == Awaiting::Verdict
+    }
+
+    /// Tells a dialler that has proved itself whether this connection becomes their link.
+    pub fn give_verdict(&mut self, accepted: bool) {
+        if self.proven {
+            let verdict = u8::from(accepted);
+            self.output.push(verdict);
+            self.output.extend(self.member.key.prove(&[LISTENER, &self.transcript, &[verdict]]));
+        }
+    }
+
+    fn expect(&mut self, next: Awaiting) {
+        self.awaiting = next;
+        self.input.clear();
+    }
+
+    fn greet(&mut self, peer: Peer) {
+        self.ours.to = peer;
+        let hello = self.ours.encode();
+        self.transcript.extend(&hello);
+        self.output.extend(hello);
+    }
+
+    // A rank of another version or number is greeted too, so that it can say what it reached.
+    fn take_call(&mut self) -> Result<(), Refusal> {
+        let Member { me, size, .. } = self.member;
+        let hello = Hello::decode(&self.input);
+        if let Err(Refusal::Version(_)) = hello {
+            self.greet(me);
+        }
+        let Some(Hello { from, to, .. }) = hello? else { return Ok(()) };
+        self.transcript.extend(&self.input);
+        self.greet(from);
+        if to != me || from == me || from.index() >= size {
+            return Err(Refusal::Ranks { from, to });
+        }
+        self.expect(Awaiting::Proof);
+        Ok(())
+    }
+
+    fn take_answer(&mut self) -> Result<(), Refusal> {
+        let Some(Hello { from, to, .. }) = Hello::decode(&self.input)? else { return Ok(()) };
+        if (from, to) != (self.ours.to, self.ours.from) {
+            return Err(Refusal::Ranks { from, to });
+        }
+        self.transcript.extend(&self.input);
+        self.output.extend(self.member.key.prove(&[DIALLER, &self.transcript]));
+        self.expect(Awaiting::Verdict);
+        Ok(())
+    }
+
+    fn take_proof(&mut self) -> Result<(), Refusal> {
+        let Some(proof) = self.input.first_chunk() else { return Ok(()) };
+        if !self.member.key.verify(&[DIALLER, &self.transcript], proof) {
+            // A verdict that no key verifies tells the dialler why, and gives nothing away.
+            self.output.extend([0; VERDICT_LEN]);
+            return Err(Refusal::Key);
+        }
+        self.proven = true;
+        self.expect(Awaiting::Nothing);
+        Ok(())
+    }
+
+    fn take_verdict(&mut self) -> Result<(), Refusal> {
+        let Some(&[verdict, ref proof @ ..]) = self.input.first_chunk::<VERDICT_LEN>() else {
+            return Ok(());
+        };
+        if !self.member.key.verify(&[LISTENER, &self.transcript, &[verdict]], proof) {
+            return Err(Refusal::Key);
+        }
+        if verdict == 0 {
+            return Err(Refusal::Declined);
+        }
+        self.proven = true;
+        self.expect(Awaiting::Nothing);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn member(me: u32) -> Member {
+        Member { me: Peer(me), size: 2, key: JobKey([7; 32]) }
+    }
+
+    /// Runs a handshake a byte at a time, with one bit of byte number `damaged` flipped.
+    fn run(damaged: usize) -> (Handshake, Handshake) {
+        let mut dialler = Handshake::dial(member(0), Peer(1), [1; 32]);
+        let mut listener = Handshake::listen(member(1), [2; 32]);
+        let mut position = 0;
+        let mut carry = |from: &mut Handshake, to: &mut Handshake| {
+            for byte in std::mem::take(from.output()) {
+                let _ = to.receive(&[byte ^ u8::from(position == damaged)]);
+                position += 1;
+            }
+        };
+        for _ in 0..2 {
+            carry(&mut dialler, &mut listener);
+            listener.give_verdict(true);
+            carry(&mut listener, &mut dialler);
+        }
+        (dialler, listener)
+    }
+
+    #[test]
+    fn both_sides_learn_their_peer() {
+        let (dialler, listener) = run(usize::MAX);
+        assert_eq!((dialler.peer(), listener.peer()), (Some(Peer(1)), Some(Peer(0))));
+    }
+
+    #[test]
+    fn every_byte_is_covered_by_a_proof() {
+        let before_verdict = 2 * Hello::LEN + PROOF_LEN;
+        for damaged in 0..before_verdict + VERDICT_LEN {
+            let (dialler, listener) = run(damaged);
+            assert_eq!(dialler.peer(), None, "byte {damaged}");
+            assert_eq!(listener.peer().is_some(), damaged >= before_verdict, "byte {damaged}");
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! The link to one peer, from its dial until the last frame that arrived is released.
+
+use std::io::{Cursor, Read};
+use std::ptr::NonNull;
+
+use allfold_transport_core::{Claim, Frame, Header};
+use rustix::event::epoll::EventFlags;
+
+use crate::MAX_PAYLOAD;
+use crate::inbox::{self, Inbox, Stop};
+use crate::outbox::Outbox;
+use crate::pool::Pool;
+use crate::socket::{Hangup, Socket};
+
+/// What a link's socket is watched for when nothing is lent and nothing waits to be sent.
+pub(crate) const AT_REST: EventFlags = EventFlags::IN.union(EventFlags::RDHUP);
+
+enum Wire {
+    Connecting,
+    Up(Socket),
+    /// Holds what had arrived and was still in the kernel.
+    Ended(Cursor<Vec<u8>>),
+}
+
+pub(crate) struct Link {
+    wire: Wire,
+    inbox: Inbox,
+    outbox: Outbox,
+    /// Why the link ended, until that is reported.
+    cause: Option<String>,
+    /// A send or claim was refused since the last poll.
+    refused: bool,
+}
+
+impl Link {
+    pub(crate) fn new() -> Self {
+        Self {
+            wire: Wire::Connecting,
+            inbox: Inbox::new(),
+            outbox: Outbox::Empty,
+            cause: None,
+            refused: false,
+        }
+    }
+
+    pub(crate) fn connect(&mut self, socket: Socket) {
+        self.wire = Wire::Up(socket);
+    }
+
+    #[inline]
+    pub(crate) fn is_connecting(&self) -> bool {
+        matches!(self.wire, Wire::Connecting)
+    }
+
+    pub(crate) fn socket(&self) -> Option<&Socket> {
+        if let Wire::Up(socket) = &self.wire { Some(socket) } else { None }
+    }
+
+    /// Whether part of a frame waits for room in the kernel.
+    #[inline]
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.outbox.is_blocked()
+    }
+
+    #[inline]
+    pub(crate) fn is_lent(&self) -> bool {
+        self.inbox.lent().is_some()
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        matches!(self.wire, Wire::Up(_)) && !self.is_blocked()
+    }
+
+    /// Whether the link took the frame.
+    #[inline]
+    pub(crate) fn send(&mut self, header: &Header, payload: &[u8], pool: &mut Pool) -> bool {
+        if !self.make_room(pool) {
+            return false;
+        }
+        self.write(pool, |outbox, socket, pool| outbox.send(socket, header, payload, pool))
+    }
+
+    #[inline]
+    pub(crate) fn claim(
+        &mut self,
+        len: usize,
+        claim: Claim,
+        pool: &mut Pool,
+    ) -> Option<NonNull<u8>> {
+        if !self.make_room(pool) {
+            return None;
+        }
+        let is_claimed = matches!(self.outbox, Outbox::Claimed(_, claimed) if claimed == len);
+        match self.inbox.lent() {
+            Some(frame) if claim == Claim::Reply && frame.len == len && !is_claimed => {
+                self.outbox.clear(pool);
+                self.outbox = Outbox::Replying;
+                Some(frame.payload)
+            }
+            _ => Some(self.outbox.claim(len, pool)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn commit(&mut self, header: &Header, pool: &mut Pool) {
+        if let (Outbox::Replying, Some(frame)) = (&self.outbox, self.inbox.lent()) {
+            // SAFETY: the inbox owns the payload until `release`, and the caller is done writing.
+            let payload = unsafe { std::slice::from_raw_parts(frame.payload.as_ptr(), frame.len) };
+            self.write(pool, |outbox, socket, pool| outbox.send(socket, header, payload, pool));
+        } else {
+            self.write(pool, |outbox, socket, pool| outbox.commit(socket, header, pool));
+        }
+    }
+
+    /// Writes more of a frame that is partly sent.
+    #[inline]
+    pub(crate) fn push(&mut self, pool: &mut Pool) {
+        if self.is_blocked() {
+            self.write(pool, Outbox::push);
+        }
+    }
+
+    #[inline]
+    fn make_room(&mut self, pool: &mut Pool) -> bool {
+        self.push(pool);
+        self.refused = !self.has_room();
+        !self.refused
+    }
+
+    /// Runs `write` if the link is up, and says whether it still is.
+    #[inline]
+    fn write(
+        &mut self,
+        pool: &mut Pool,
+        write: impl FnOnce(&mut Outbox, &Socket, &mut Pool) -> Result<(), Hangup>,
+    ) -> bool {
+        let Wire::Up(socket) = &self.wire else { return false };
+        write(&mut self.outbox, socket, pool).map_err(|hangup| self.end(hangup, pool)).is_ok()
+    }
+
+    #[inline]
+    pub(crate) fn peek(&mut self, expected_len: usize, pool: &mut Pool) -> Option<Frame> {
+        // A lent frame stays where it is.
+        if let Some(frame) = self.inbox.lent() {
+            return Some(frame);
+        }
+        let outcome = match &mut self.wire {
+            Wire::Connecting => return None,
+            Wire::Up(socket) => self.inbox.peek(expected_len, pool, |into| socket.read(into)),
+            Wire::Ended(arrived) => self.inbox.peek(expected_len, pool, |into| {
+                arrived.read(into).ok().filter(|&count| count > 0).ok_or(Hangup::Closed)
+            }),
+        };
+        outcome.unwrap_or_else(|stop| {
+            self.stop_reading(stop, pool);
+            None
+        })
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self, pool: &mut Pool) {
+        self.inbox.release(pool);
+        if let Outbox::Replying = self.outbox {
+            self.outbox = Outbox::Empty;
+        }
+    }
+
+    #[cold]
+    fn stop_reading(&mut self, stop: Stop, pool: &mut Pool) {
+        match stop {
+            Stop::Hangup(hangup) => self.end(hangup, pool),
+            Stop::Oversized(len) => self.end(
+                format_args!("it sent a frame of {len} bytes where the limit is {MAX_PAYLOAD}"),
+                pool,
+            ),
+        }
+        self.wire = Wire::Ended(Cursor::default());
+        self.inbox.clear(pool);
+    }
+
+    /// Ends the link, unless it has ended. Lent memory and the frames that had arrived remain.
+    #[cold]
+    pub(crate) fn end(&mut self, cause: impl ToString, pool: &mut Pool) {
+        if let Wire::Ended(_) = self.wire {
+            return;
+        }
+        if let Wire::Up(socket) = std::mem::replace(&mut self.wire, Wire::Ended(Cursor::default()))
+        {
+            self.wire = Wire::Ended(Cursor::new(socket.reset()));
+        }
+        if self.is_blocked() {
+            self.outbox.clear(pool);
+        }
+        self.cause = Some(cause.to_string());
+    }
+
+    /// Whether the link may have an unpeeked frame that epoll cannot see.
+    pub(crate) fn holds_unpeeked(&self) -> bool {
+        let is_saved = matches!(&self.wire, Wire::Ended(arrived)
+            if arrived.position() < arrived.get_ref().len() as u64);
+        !self.is_lent() && (is_saved || self.inbox.is_ready())
+    }
+
+    /// The link's part in `poll`, before epoll is asked.
+    pub(crate) fn disarm(&mut self, pool: &mut Pool) {
+        self.refused = false;
+        self.outbox.lapse(pool);
+        self.push(pool);
+        // A lent link keeps what `arm` set, which saves two system calls for each sleep.
+        if !self.is_lent() {
+            self.watch(AT_REST, pool);
+        }
+    }
+
+    /// Why the link ended, the first time that this is asked.
+    pub(crate) fn take_cause(&mut self) -> Option<String> {
+        self.cause.take()
+    }
+
+    /// The link's part in `arm`. Returns whether the caller has work instead of sleep.
+    pub(crate) fn arm(&mut self, pool: &mut Pool) -> bool {
+        self.outbox.lapse(pool);
+        let mut interest = AT_REST;
+        interest.set(EventFlags::IN, !self.is_lent());
+        interest.set(EventFlags::OUT, self.is_blocked());
+        self.watch(interest, pool);
+        self.cause.is_some() || self.holds_unpeeked() || (self.refused && self.has_room())
+    }
+
+    fn watch(&mut self, interest: EventFlags, pool: &mut Pool) {
+        if let Wire::Up(socket) = &mut self.wire
+            && let Err(error) = socket.watch(interest)
+        {
+            self.end(Hangup::Failed(error), pool);
+        }
+    }
+
+    /// Whether, after a `poll`, epoll alone can tell when the link needs attention.
+    pub(crate) fn is_at_rest(&self) -> bool {
+        !self.is_lent()
+            && !self.is_blocked()
+            && !self.holds_unpeeked()
+            && self.socket().is_none_or(|socket| socket.interest() == AT_REST)
+    }
+
+    pub(crate) fn reserved_bytes(&self) -> usize {
+        let saved = if let Wire::Ended(arrived) = &self.wire { arrived.get_ref().len() } else { 0 };
+        inbox::OWN_LEN + saved
+    }
+}

@@ -1,0 +1,96 @@
+//! The large buffers that a rank's links borrow while they have a frame under way.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+
+use crate::frame::{HEAD_LEN, MAX_WIRE_LEN};
+
+const CACHE_LINE: usize = 64;
+
+/// Initialised bytes that never move. A frame at their start has its payload on a cache line.
+///
+/// They are held by pointer, so that borrowing one range leaves a pointer to another valid.
+pub(crate) struct Buffer {
+    allocation: NonNull<[u8]>,
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a buffer is the only owner of its allocation.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    pub(crate) fn new(len: usize) -> Self {
+        // Asking the allocator for the alignment would make it touch every page to zero it.
+        let allocation = NonNull::from(Box::leak(vec![0u8; len + CACHE_LINE].into_boxed_slice()));
+        let skipped = (allocation.addr().get() + HEAD_LEN).wrapping_neg() % CACHE_LINE;
+        // SAFETY: `skipped` is below the `CACHE_LINE` spare bytes of the allocation.
+        let start = unsafe { allocation.cast::<u8>().add(skipped) };
+        Self { allocation, start, len }
+    }
+
+    /// A pointer to `range`, valid until the buffer is dropped.
+    #[inline]
+    pub(crate) fn lend(&self, range: Range<usize>) -> NonNull<[u8]> {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range was just checked to lie within the allocation.
+        NonNull::slice_from_raw_parts(unsafe { self.start.add(range.start) }, range.len())
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: the bytes are this buffer's, and whoever was lent them writes only between calls
+        // on the transport, which this borrow does not outlive.
+        unsafe { self.lend(range).as_ref() }
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: as in `get`, and `&mut self` excludes every other borrow.
+        unsafe { self.lend(range).as_mut() }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: `new` leaked this box, and nothing else frees it.
+        drop(unsafe { Box::from_raw(self.allocation.as_ptr()) });
+    }
+}
+
+/// A stack of buffers: the one used last, and so still in the cache, is used next.
+///
+/// It grows rather than refuses, so no link waits for another. A link holds at most two: one to
+/// receive and one to send.
+#[derive(Default)]
+pub(crate) struct Pool {
+    spare: Vec<Buffer>,
+    made: usize,
+}
+
+impl Pool {
+    /// A read of one full frame's length may end with the start of another, which is completed
+    /// where it lies instead of being moved. Pages that no frame reaches cost nothing.
+    const BUFFER_LEN: usize = 2 * MAX_WIRE_LEN;
+
+    #[inline]
+    pub(crate) fn take(&mut self) -> Buffer {
+        self.spare.pop().unwrap_or_else(|| self.grow())
+    }
+
+    #[inline]
+    pub(crate) fn put(&mut self, buffer: Buffer) {
+        self.spare.push(buffer);
+    }
+
+    pub(crate) fn reserved_bytes(&self) -> usize {
+        self.made * Self::BUFFER_LEN
+    }
+
+    #[cold]
+    fn grow(&mut self) -> Buffer {
+        self.made += 1;
+        self.spare.reserve(self.made);
+        Buffer::new(Self::BUFFER_LEN)
+    }
+}

@@ -1,0 +1,211 @@
+//! Non-blocking sockets and the epoll sets that watch them.
+
+use std::ffi::c_int;
+use std::io::IoSlice;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::ioctl::{self, Getter, Opcode};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+type Result<T, E = Errno> = std::result::Result<T, E>;
+
+const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+
+/// A socket of the family of `address`. Sockets accepted from it inherit `TCP_NODELAY`.
+pub(crate) fn open(address: IpAddr) -> Result<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    Ok(socket)
+}
+
+/// Starts to connect. Until that ends a write takes nothing, and a failure is the write's error.
+pub(crate) fn dial(address: SocketAddr) -> Result<OwnedFd> {
+    let socket = open(address.ip())?;
+    match net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
+        Err(error) => Err(error),
+    }
+}
+
+pub(crate) fn accept(listener: impl AsFd) -> Result<OwnedFd> {
+    retry_on_intr(|| net::accept_with(&listener, FLAGS))
+}
+
+/// Why a socket carries no more.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Hangup {
+    Closed,
+    Failed(Errno),
+}
+
+impl From<Errno> for Hangup {
+    fn from(error: Errno) -> Self {
+        match error {
+            // A process that ends with unread input resets its connections.
+            Errno::CONNRESET | Errno::PIPE => Self::Closed,
+            _ => Self::Failed(error),
+        }
+    }
+}
+
+impl std::fmt::Display for Hangup {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Closed => f.write_str("its connection closed"),
+            Self::Failed(error) => write!(f, "its connection failed: {error}"),
+        }
+    }
+}
+
+/// A level-triggered epoll set.
+#[derive(Clone)]
+pub(crate) struct Poller(Arc<OwnedFd>);
+
+impl Poller {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self(Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)))
+    }
+
+    /// Adds a descriptor that lives as long as the set.
+    pub(crate) fn add(&self, source: impl AsFd, token: u64) -> Result<()> {
+        epoll::add(self, source, EventData::new_u64(token), EventFlags::IN)
+    }
+
+    /// Replaces the contents of `ready` with what is ready now, up to its capacity.
+    pub(crate) fn collect(&self, ready: &mut Vec<epoll::Event>) {
+        ready.clear();
+        // A wait of no time is never interrupted, and its other errors are for bad arguments.
+        let _ = epoll::wait(self, spare_capacity(ready), Some(&Timespec::default()));
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A socket in an epoll set.
+pub(crate) struct Socket {
+    fd: OwnedFd,
+    poller: Poller,
+    token: u64,
+    interest: EventFlags,
+}
+
+impl Socket {
+    pub(crate) fn new(fd: OwnedFd, poller: &Poller, token: u64) -> Result<Self> {
+        poller.add(&fd, token)?;
+        Ok(Self { fd, poller: poller.clone(), token, interest: EventFlags::IN })
+    }
+
+    /// Leaves the present set for `poller`.
+    pub(crate) fn move_to(&mut self, poller: &Poller, token: u64) -> Result<()> {
+        epoll::delete(&self.poller, &self.fd)?;
+        (self.poller, self.token) = (poller.clone(), token);
+        epoll::add(poller, &self.fd, EventData::new_u64(token), self.interest)
+    }
+
+    pub(crate) fn interest(&self) -> EventFlags {
+        self.interest
+    }
+
+    /// Sets what the socket is watched for, with a system call only if that changes.
+    pub(crate) fn watch(&mut self, interest: EventFlags) -> Result<()> {
+        if interest != self.interest {
+            epoll::modify(&self.poller, &self.fd, EventData::new_u64(self.token), interest)?;
+            self.interest = interest;
+        }
+        Ok(())
+    }
+
+    /// Reads what has arrived, which may be nothing. `into` must not be empty.
+    #[inline]
+    pub(crate) fn read(&self, into: &mut [u8]) -> Result<usize, Hangup> {
+        match retry_on_intr(|| net::recv(&self.fd, &mut *into, RecvFlags::empty())) {
+            Ok((0, _)) => Err(Hangup::Closed),
+            outcome => progress(outcome.map(|(count, _)| count)),
+        }
+    }
+
+    /// Writes what fits, which may be nothing.
+    #[inline]
+    pub(crate) fn write(&self, bytes: &[u8]) -> Result<usize, Hangup> {
+        progress(retry_on_intr(|| net::send(&self.fd, bytes, SendFlags::NOSIGNAL)))
+    }
+
+    pub(crate) fn write_parts(&self, parts: &[IoSlice<'_>]) -> Result<usize, Hangup> {
+        let mut control = net::SendAncillaryBuffer::default();
+        progress(retry_on_intr(|| net::sendmsg(&self.fd, parts, &mut control, SendFlags::NOSIGNAL)))
+    }
+
+    /// Why epoll reported a hang-up.
+    pub(crate) fn hangup(&self) -> Hangup {
+        match sockopt::socket_error(&self.fd) {
+            Ok(Ok(())) => Hangup::Closed,
+            Ok(Err(error)) | Err(error) => error.into(),
+        }
+    }
+
+    /// Whether the peer's kernel holds all that was written.
+    pub(crate) fn is_acknowledged(&self) -> bool {
+        const SIOCOUTQ: Opcode = libc::TIOCOUTQ as Opcode;
+        // SAFETY: on a socket, SIOCOUTQ writes one `int`, which the getter owns during the call.
+        let queued = unsafe { ioctl::ioctl(&self.fd, Getter::<SIOCOUTQ, c_int>::new()) };
+        !queued.is_ok_and(|bytes| bytes > 0)
+    }
+
+    /// Sends the acknowledgement that the kernel is holding back for a reply to carry.
+    pub(crate) fn acknowledge(&self) {
+        // Only the peer's wait is at stake.
+        let _ = sockopt::set_tcp_quickack(&self.fd, true);
+    }
+
+    /// Resets the connection, and returns what had arrived: at most the kernel's receive buffer.
+    ///
+    /// An orderly close would queue behind unsent data, unseen by a peer that is not reading.
+    pub(crate) fn reset(self) -> Vec<u8> {
+        // The count is one short if the kernel takes the connection's end for a byte.
+        let mut arrived = vec![0; rustix::io::ioctl_fionread(&self.fd).unwrap_or(0) as usize + 1];
+        let mut filled = 0;
+        while filled < arrived.len()
+            && let Ok(count @ 1..) = self.read(&mut arrived[filled..])
+        {
+            filled += count;
+        }
+        arrived.truncate(filled);
+        let _ = sockopt::set_socket_linger(&self.fd, Some(Duration::ZERO));
+        // Closing alone tells the peer nothing while a forked child holds the descriptor.
+        let _ = net::connect_unspec(&self.fd);
+        arrived
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // Closing leaves the socket in the set for as long as a forked child holds it.
+        let _ = epoll::delete(&self.poller, &self.fd);
+    }
+}
+
+#[inline]
+fn progress(outcome: Result<usize>) -> Result<usize, Hangup> {
+    match outcome {
+        Err(Errno::AGAIN) => Ok(0),
+        outcome => Ok(outcome?),
+    }
+}

@@ -1,0 +1,211 @@
+//! [`Transport`] over one socket for each peer.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::task::Waker;
+use std::time::Duration;
+
+use allfold_transport_core::{
+    Arm, Claim, Event, Frame, Header, LinkFacts, Peer, Post, Span, Transport,
+};
+use rustix::event::epoll::{self, EventFlags};
+
+use crate::connect::Connector;
+use crate::handshake::Member;
+use crate::link::{AT_REST, Link};
+use crate::links::Links;
+use crate::socket::{Hangup, Poller, Socket};
+use crate::{Addresses, FRAMES_IN_FLIGHT, MAX_PAYLOAD};
+
+/// The connector's token in the epoll set. A link's token is its peer's number.
+const CONNECTOR: u64 = u64::MAX;
+
+/// The kernel has no event for "all is acknowledged", so a sleeper is woken this often to ask.
+const DRAIN_INTERVAL: Duration = Duration::from_millis(1);
+
+/// One rank's TCP links. [`TcpEndpoint::into_transport`](crate::TcpEndpoint::into_transport)
+/// makes it.
+pub struct TcpTransport {
+    me: Peer,
+    links: Links,
+    connector: Connector,
+    poller: Poller,
+    /// Has room for every member of the epoll set, so that one call reports them all.
+    ready: Vec<epoll::Event>,
+}
+
+// SAFETY: the only pointers are in `ready`, whose event data always holds integers.
+unsafe impl Send for TcpTransport {}
+
+impl TcpTransport {
+    pub(crate) fn new(
+        listener: OwnedFd,
+        member: Member,
+        addresses: Addresses,
+    ) -> rustix::io::Result<Self> {
+        let connector = Connector::new(listener, member, addresses)?;
+        let poller = Poller::new()?;
+        poller.add(&connector, CONNECTOR)?;
+        let (links, ready) = (Links::new(member.size), Vec::with_capacity(1));
+        Ok(Self { me: member.me, links, connector, poller, ready })
+    }
+
+    /// Starts or advances the dial to `peer`, since a caller may retry without ever polling.
+    #[inline]
+    fn reach(&mut self, peer: Peer) {
+        if self.links.get(peer).is_none_or(Link::is_connecting) {
+            self.dial(peer);
+        }
+    }
+
+    #[cold]
+    fn dial(&mut self, peer: Peer) {
+        assert_ne!(peer, self.me, "a rank has no link to itself");
+        self.connector.dial(peer);
+        self.advance_connector();
+    }
+
+    #[cold]
+    fn advance_connector(&mut self) {
+        for (peer, outcome) in self.connector.advance() {
+            let outcome = outcome.and_then(|socket| {
+                self.adopt(peer, socket).map_err(|error| Hangup::Failed(error).to_string())
+            });
+            self.links.with(peer, |link, pool| match outcome {
+                Ok(socket) => link.connect(socket),
+                Err(cause) => link.end(cause, pool),
+            });
+        }
+        self.ready.reserve((self.links.count() + 1).saturating_sub(self.ready.len()));
+    }
+
+    fn adopt(&self, peer: Peer, mut socket: Socket) -> rustix::io::Result<Socket> {
+        socket.move_to(&self.poller, peer.0.into())?;
+        socket.watch(AT_REST)?;
+        Ok(socket)
+    }
+
+    /// Acts on what epoll reports, and names the links whose sockets hold bytes to peek.
+    fn scan(&mut self, mut readable: impl FnMut(Peer)) {
+        self.poller.collect(&mut self.ready);
+        if self.ready.iter().any(|event| event.data.u64() == CONNECTOR) {
+            self.advance_connector();
+            // A link that has just come up may have frames already.
+            self.poller.collect(&mut self.ready);
+        }
+        for &epoll::Event { flags, data, .. } in &self.ready {
+            let Ok(peer) = u32::try_from(data.u64()).map(Peer) else { continue };
+            let Some(link) = self.links.get(peer) else { continue };
+            if flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR) {
+                let hangup = link.socket().map_or(Hangup::Closed, Socket::hangup);
+                self.links.with(peer, |link, pool| link.end(hangup, pool));
+            } else if flags.contains(EventFlags::IN) && !link.is_lent() && !link.holds_unpeeked() {
+                readable(peer);
+            }
+        }
+    }
+}
+
+// SAFETY: lent pointers lead into `Buffer`s, which never move and are freed only with the
+// transport. A link keeps a peeked frame's buffer until `release`, and a claimed one until the claim
+// is committed or lapses, even if the link ends first.
+unsafe impl Transport for TcpTransport {
+    fn link(&self, _peer: Peer) -> LinkFacts {
+        let mut facts = LinkFacts::new("tcp", MAX_PAYLOAD);
+        facts.frames_in_flight = FRAMES_IN_FLIGHT;
+        facts
+    }
+
+    unsafe fn send(&mut self, peer: Peer, header: &Header, payload: Span) -> Post {
+        assert!(payload.len <= MAX_PAYLOAD, "the payload is longer than the link allows");
+        let payload = match payload.len {
+            // An empty span may start anywhere, even at null.
+            0 => &[],
+            // SAFETY: the caller keeps the payload readable and unchanged during this call.
+            len => unsafe { std::slice::from_raw_parts(payload.start, len) },
+        };
+        self.reach(peer);
+        let is_sent = self.links.with(peer, |link, pool| link.send(header, payload, pool));
+        if is_sent { Post::Done } else { Post::TryAgain }
+    }
+
+    fn claim(&mut self, peer: Peer, len: usize, claim: Claim) -> Option<NonNull<u8>> {
+        assert!(len <= MAX_PAYLOAD, "the claim is longer than the link allows");
+        self.reach(peer);
+        self.links.with(peer, |link, pool| link.claim(len, claim, pool))
+    }
+
+    fn commit(&mut self, peer: Peer, header: &Header) {
+        self.links.with(peer, |link, pool| link.commit(header, pool));
+    }
+
+    fn peek(&mut self, peer: Peer, expected_len: usize) -> Option<Frame> {
+        // The frame that the caller waits for may be the answer to one that is partly sent.
+        self.links.push_backlog();
+        self.reach(peer);
+        self.links.with(peer, |link, pool| link.peek(expected_len, pool))
+    }
+
+    fn release(&mut self, peer: Peer) {
+        self.links.with(peer, Link::release);
+    }
+
+    fn flush(&mut self) -> bool {
+        self.links.push_backlog()
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        self.links.retain_active(|_, link, pool| {
+            link.disarm(pool);
+            true
+        });
+        self.scan(|peer| events.push(Event::Readable(peer)));
+        self.links.retain_active(|peer, link, _| {
+            events.extend(link.holds_unpeeked().then_some(Event::Readable(peer)));
+            events.extend(link.take_cause().map(|cause| Event::Lost { peer, cause }));
+            !link.is_at_rest()
+        });
+    }
+
+    fn arm(&mut self, _waker: &Waker) -> Arm {
+        let mut has_work = false;
+        self.links.retain_active(|_, link, pool| {
+            has_work |= link.arm(pool);
+            true
+        });
+        // A sleeper that waits for an edge would miss what is ready already.
+        if !has_work {
+            self.poller.collect(&mut self.ready);
+        }
+        if has_work || !self.ready.is_empty() { Arm::WorkPending } else { Arm::Armed }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.as_fd())
+    }
+
+    fn abort(&mut self, peer: Peer, cause: &str) {
+        self.connector.forbid(peer);
+        self.links.with(peer, |link, pool| link.end(cause, pool));
+    }
+
+    // Acknowledged bytes are in the peer's kernel, which keeps them readable even after a reset.
+    fn is_drained(&mut self) -> bool {
+        // What was sent on a broken link is never acknowledged.
+        self.scan(|_| ());
+        let mut is_drained = self.flush();
+        for socket in self.links.iter().filter_map(Link::socket) {
+            // The peer is likely to be draining too, and would wait 40 ms for a delayed ACK.
+            socket.acknowledge();
+            is_drained &= socket.is_acknowledged();
+        }
+        if !is_drained {
+            self.connector.wake_after(DRAIN_INTERVAL);
+        }
+        is_drained
+    }
+
+    fn reserved_bytes(&self) -> usize {
+        self.links.reserved_bytes()
+    }
+}
