@@ -106,9 +106,9 @@ pub unsafe fn run<V: Vector, From: Format, To: Format<Lane = From::Lane>>(
             unsafe {
                 let elements = load(source.add(at * size_of::<From>()), $count * size_of::<From>());
                 let mut lanes = From::widen(isa, elements);
-                lanes = lanes::map(lanes, |lane| Product::combine(lane, scale));
+                lanes = lanes::map(isa, lanes, |lane| Product::combine(lane, scale));
                 if let Some(divisor) = divisor {
-                    lanes = lanes::map(lanes, |lane: From::Lane| lane.divide(divisor.get()));
+                    lanes = lanes::map(isa, lanes, |lane: From::Lane| lane.divide(divisor.get()));
                 }
                 let to = destination.add(at * size_of::<To>());
                 store(to, $count * size_of::<To>(), To::narrow(isa, lanes));

@@ -55,7 +55,7 @@ unsafe fn both_ends<const N: usize>(source: *const u8, destination: *mut u8, byt
 /// A bitwise reduction of one source is a copy, and already knows how to stream and fan out.
 unsafe fn fan_out(operands: &Operands<'_>) {
     fn identity<V: Entries>() -> TreeFn {
-        V::tree::<u64, Or, 4>()
+        V::tree::<u64, Or>()
     }
 
     let mut destinations = [std::ptr::null_mut(); MAX_OPERANDS];

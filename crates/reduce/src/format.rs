@@ -1,49 +1,54 @@
 //! How elements in memory map to the lanes that arithmetic is done in.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
 use crate::lanes::{self, Combine, Lane};
 use crate::vector::Vector;
 
+const F16_NAN: u16 = 0x7e00;
+const BF16_NAN: u16 = 0x7fc0;
+const HIGH_HALF: u32 = 0xffff_0000;
+
 /// An element type, seen a register at a time.
 pub trait Format: Pod {
     type Lane: Lane;
     /// The lanes of one register of elements, in an order that only `pack` need know.
-    type Unpacked<V: Vector>: Pod;
-    /// As many elements as one register has lanes.
-    type Narrow<V: Vector>: Pod;
+    type Unpacked<V: Vector>: Pod + AsMut<[V::Register]>;
 
     fn unpack<V: Vector>(isa: V, elements: V::Register) -> Self::Unpacked<V>;
     /// Rounds the lanes, and makes NaN canonical.
     fn pack<V: Vector>(isa: V, lanes: Self::Unpacked<V>) -> V::Register;
 
-    /// Like `unpack`, but keeps the order.
-    fn widen<V: Vector>(isa: V, elements: Self::Narrow<V>) -> V::Register;
-    /// Like `pack`, but keeps the order.
-    fn narrow<V: Vector>(isa: V, lanes: V::Register) -> Self::Narrow<V>;
+    /// Fills one register of lanes, in order, from the start of `elements`.
+    fn widen<V: Vector>(isa: V, elements: V::Register) -> V::Register;
+    /// The reverse of `widen`. Rounds the lanes, and makes NaN canonical.
+    fn narrow<V: Vector>(isa: V, lanes: V::Register) -> V::Register;
 
     #[inline(always)]
     fn combine<V: Vector, C: Combine<Self::Lane>>(
-        a: Self::Unpacked<V>,
-        b: Self::Unpacked<V>,
+        isa: V,
+        mut a: Self::Unpacked<V>,
+        mut b: Self::Unpacked<V>,
     ) -> Self::Unpacked<V> {
-        lanes::zip(a, b, C::combine)
+        for (a, b) in a.as_mut().iter_mut().zip(b.as_mut()) {
+            *a = lanes::zip(isa, *a, *b, C::combine);
+        }
+        a
     }
 }
 
 impl<T: Lane> Format for T {
     type Lane = T;
-    type Unpacked<V: Vector> = V::Register;
-    type Narrow<V: Vector> = V::Register;
+    type Unpacked<V: Vector> = [V::Register; 1];
 
     #[inline(always)]
-    fn unpack<V: Vector>(_: V, elements: V::Register) -> V::Register {
-        elements
+    fn unpack<V: Vector>(_: V, elements: V::Register) -> [V::Register; 1] {
+        [elements]
     }
 
     #[inline(always)]
-    fn pack<V: Vector>(isa: V, lanes: V::Register) -> V::Register {
+    fn pack<V: Vector>(isa: V, [lanes]: [V::Register; 1]) -> V::Register {
         Self::narrow(isa, lanes)
     }
 
@@ -53,15 +58,14 @@ impl<T: Lane> Format for T {
     }
 
     #[inline(always)]
-    fn narrow<V: Vector>(_: V, lanes: V::Register) -> V::Register {
-        if T::IS_FLOAT { lanes::map(lanes, T::canonical) } else { lanes }
+    fn narrow<V: Vector>(isa: V, lanes: V::Register) -> V::Register {
+        if T::IS_FLOAT { lanes::map(isa, lanes, T::canonical) } else { lanes }
     }
 }
 
 impl Format for f16 {
     type Lane = f32;
     type Unpacked<V: Vector> = [V::Register; 2];
-    type Narrow<V: Vector> = V::Half;
 
     #[inline(always)]
     fn unpack<V: Vector>(isa: V, elements: V::Register) -> [V::Register; 2] {
@@ -71,55 +75,74 @@ impl Format for f16 {
 
     #[inline(always)]
     fn pack<V: Vector>(isa: V, [low, high]: [V::Register; 2]) -> V::Register {
-        bytemuck::cast([Self::narrow(isa, low), Self::narrow(isa, high)])
+        let elements = bytemuck::cast([isa.narrow_f16(low), isa.narrow_f16(high)]);
+        lanes::map(isa, elements, |bits| {
+            if is_nan(bits, f16::INFINITY.to_bits()) { F16_NAN } else { bits }
+        })
     }
 
     #[inline(always)]
-    fn widen<V: Vector>(isa: V, elements: V::Half) -> V::Register {
-        isa.widen_f16(elements)
+    fn widen<V: Vector>(isa: V, elements: V::Register) -> V::Register {
+        isa.widen_f16(first_half::<V>(elements))
     }
 
     #[inline(always)]
-    fn narrow<V: Vector>(isa: V, lanes: V::Register) -> V::Half {
-        isa.narrow_f16(lanes::map(lanes, f32::canonical))
+    fn narrow<V: Vector>(isa: V, lanes: V::Register) -> V::Register {
+        padded::<V>(isa.narrow_f16(lanes::map(isa, lanes, f32::canonical)))
     }
 }
-
-const HIGH_HALF: u32 = 0xffff_0000;
 
 impl Format for bf16 {
     type Lane = f32;
     type Unpacked<V: Vector> = [V::Register; 2];
-    type Narrow<V: Vector> = V::Half;
 
     /// Parts even elements from odd ones, which takes no shuffle.
     #[inline(always)]
-    fn unpack<V: Vector>(_: V, elements: V::Register) -> [V::Register; 2] {
+    fn unpack<V: Vector>(isa: V, elements: V::Register) -> [V::Register; 2] {
         [
-            lanes::map(elements, |two: u32| two << 16),
-            lanes::map(elements, |two: u32| two & HIGH_HALF),
+            lanes::map(isa, elements, |two: u32| two << 16),
+            lanes::map(isa, elements, |two: u32| two & HIGH_HALF),
         ]
     }
 
+    /// Rounds in 16-bit lanes, which does both registers at once.
     #[inline(always)]
-    fn pack<V: Vector>(_: V, [low, high]: [V::Register; 2]) -> V::Register {
-        lanes::zip(low, high, |low, high| round_bf16(low) >> 16 | round_bf16(high) & HIGH_HALF)
+    fn pack<V: Vector>(isa: V, [low, high]: [V::Register; 2]) -> V::Register {
+        let kept = lanes::zip(isa, low, high, |low: u32, high| low >> 16 | high & HIGH_HALF);
+        let lost = lanes::zip(isa, low, high, |low: u32, high| low & !HIGH_HALF | high << 16);
+        // A NaN shows in the kept half: it is quiet, or it came from a bf16.
+        lanes::zip(isa, kept, lost, |kept, lost| {
+            let rounded = u16::wrapping_add(kept, (lost | kept & 1 > 0x8000).into());
+            if is_nan(kept, bf16::INFINITY.to_bits()) { BF16_NAN } else { rounded }
+        })
     }
 
     #[inline(always)]
-    fn widen<V: Vector>(_: V, elements: V::Half) -> V::Register {
+    fn widen<V: Vector>(isa: V, elements: V::Register) -> V::Register {
+        let elements = first_half::<V>(isa.pin(elements));
         lanes::resize(elements, |bits: u16| u32::from(bits) << 16)
     }
 
     #[inline(always)]
-    fn narrow<V: Vector>(_: V, lanes: V::Register) -> V::Half {
-        lanes::resize(lanes, |bits| (round_bf16(bits) >> 16) as u16)
+    fn narrow<V: Vector>(isa: V, lanes: V::Register) -> V::Register {
+        let rounded = lanes::map(isa, lanes::map(isa, lanes, f32::canonical), |bits: u32| {
+            bits.wrapping_add(0x7fff).wrapping_add(bits >> 16 & 1)
+        });
+        isa.pin(padded::<V>(lanes::resize(rounded, |bits: u32| (bits >> 16) as u16)))
     }
 }
 
-/// Rounds the bits of an f32 to nearest even, leaving the bf16 in the high half.
 #[inline(always)]
-fn round_bf16(bits: u32) -> u32 {
-    let bits = f32::from_bits(bits).canonical().to_bits();
-    bits.wrapping_add(0x7fff).wrapping_add(bits >> 16 & 1)
+fn is_nan(bits: u16, infinity: u16) -> bool {
+    (bits & 0x7fff) as i16 > infinity as i16
+}
+
+#[inline(always)]
+fn first_half<V: Vector>(register: V::Register) -> V::Half {
+    bytemuck::cast::<_, [V::Half; 2]>(register)[0]
+}
+
+#[inline(always)]
+fn padded<V: Vector>(half: V::Half) -> V::Register {
+    bytemuck::cast([half, V::Half::zeroed()])
 }

@@ -91,12 +91,12 @@ impl fmt::Debug for Kernel {
 fn choose_pair<V: Entries>(data_type: DataType, operator: Operator) -> Option<PairFn> {
     use DataType::*;
     match (operator, data_type) {
-        (Operator::Sum, I32 | U32) => Some(V::pair::<u32, Sum, 4>()),
-        (Operator::Sum, I64 | U64) => Some(V::pair::<u64, Sum, 4>()),
-        (Operator::Sum, F16) => Some(V::pair::<f16, Sum, 4>()),
-        (Operator::Sum, BF16) => Some(V::pair::<bf16, Sum, 4>()),
-        (Operator::Sum, F32) => Some(V::pair::<f32, Sum, 4>()),
-        (Operator::Sum, F64) => Some(V::pair::<f64, Sum, 4>()),
+        (Operator::Sum, I32 | U32) => Some(V::pair::<u32, Sum>()),
+        (Operator::Sum, I64 | U64) => Some(V::pair::<u64, Sum>()),
+        (Operator::Sum, F16) => Some(V::pair::<f16, Sum>()),
+        (Operator::Sum, BF16) => Some(V::pair::<bf16, Sum>()),
+        (Operator::Sum, F32) => Some(V::pair::<f32, Sum>()),
+        (Operator::Sum, F64) => Some(V::pair::<f64, Sum>()),
         _ => None,
     }
 }
@@ -106,18 +106,18 @@ fn choose_tree<V: Entries>(data_type: DataType, operator: Operator) -> Option<Tr
     macro_rules! by_type {
         ($combine:ty, $i8:ty, $i16:ty, $i32:ty, $i64:ty) => {
             match data_type {
-                DataType::I8 => V::tree::<$i8, $combine, 2>(),
-                DataType::U8 => V::tree::<u8, $combine, 2>(),
-                DataType::I16 => V::tree::<$i16, $combine, 2>(),
-                DataType::U16 => V::tree::<u16, $combine, 2>(),
-                DataType::I32 => V::tree::<$i32, $combine, 4>(),
-                DataType::U32 => V::tree::<u32, $combine, 4>(),
-                DataType::I64 => V::tree::<$i64, $combine, 4>(),
-                DataType::U64 => V::tree::<u64, $combine, 4>(),
-                DataType::F16 => V::tree::<f16, $combine, 2>(),
-                DataType::BF16 => V::tree::<bf16, $combine, 2>(),
-                DataType::F32 => V::tree::<f32, $combine, 4>(),
-                DataType::F64 => V::tree::<f64, $combine, 4>(),
+                DataType::I8 => V::tree::<$i8, $combine>(),
+                DataType::U8 => V::tree::<u8, $combine>(),
+                DataType::I16 => V::tree::<$i16, $combine>(),
+                DataType::U16 => V::tree::<u16, $combine>(),
+                DataType::I32 => V::tree::<$i32, $combine>(),
+                DataType::U32 => V::tree::<u32, $combine>(),
+                DataType::I64 => V::tree::<$i64, $combine>(),
+                DataType::U64 => V::tree::<u64, $combine>(),
+                DataType::F16 => V::tree::<f16, $combine>(),
+                DataType::BF16 => V::tree::<bf16, $combine>(),
+                DataType::F32 => V::tree::<f32, $combine>(),
+                DataType::F64 => V::tree::<f64, $combine>(),
             }
         };
     }
@@ -127,8 +127,8 @@ fn choose_tree<V: Entries>(data_type: DataType, operator: Operator) -> Option<Tr
         Operator::Min => by_type!(Min, i8, i16, i32, i64),
         Operator::Max => by_type!(Max, i8, i16, i32, i64),
         _ if data_type.is_float() => return None,
-        Operator::And => V::tree::<u64, And, 4>(),
-        Operator::Or => V::tree::<u64, Or, 4>(),
-        Operator::Xor => V::tree::<u64, Xor, 4>(),
+        Operator::And => V::tree::<u64, And>(),
+        Operator::Or => V::tree::<u64, Or>(),
+        Operator::Xor => V::tree::<u64, Xor>(),
     })
 }

@@ -5,26 +5,34 @@
 
 use bytemuck::Pod;
 
+use crate::vector::Vector;
+
 /// Applies `f` to every `T` in the registers `a` and `b`.
 #[inline(always)]
-pub fn zip<T: Pod, R: Pod>(mut a: R, b: R, f: impl Fn(T, T) -> T) -> R {
+pub fn zip<V: Vector, T: Pod>(
+    isa: V,
+    a: V::Register,
+    b: V::Register,
+    f: impl Fn(T, T) -> T,
+) -> V::Register {
+    let (mut a, b) = (isa.pin(a), isa.pin(b));
     let (left, right) = ((&raw mut a).cast::<T>(), (&raw const b).cast::<T>());
     let mut lane = 0;
-    while lane < const { size_of::<R>() / size_of::<T>() } {
-        // SAFETY: the lane lies within both locals, and any bits are a valid `T` and `R`.
+    while lane < const { size_of::<V::Register>() / size_of::<T>() } {
+        // SAFETY: the lane lies within both locals, and any bits are a valid `T` and register.
         unsafe {
             let (left, right) = (left.add(lane), right.add(lane));
             left.write_unaligned(f(left.read_unaligned(), right.read_unaligned()));
         }
         lane += 1;
     }
-    a
+    isa.pin(a)
 }
 
 /// Applies `f` to every `T` in `register`.
 #[inline(always)]
-pub fn map<T: Pod, R: Pod>(register: R, f: impl Fn(T) -> T) -> R {
-    zip(register, register, |lane, _| f(lane))
+pub fn map<V: Vector, T: Pod>(isa: V, register: V::Register, f: impl Fn(T) -> T) -> V::Register {
+    zip(isa, register, register, |lane, _| f(lane))
 }
 
 /// Turns each `A` in `register` into a `B` of a register with as many lanes.

@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 
 use crate::format::Format;
 use crate::lanes::Combine;
-use crate::vector::{Vector, load, store};
+use crate::vector::{UNROLL, Vector, load, store};
 
 /// Takes two sources, two destinations and a length, which must make valid
 /// [`Operands`](crate::Operands) of whole elements. One destination is given twice.
@@ -14,7 +14,7 @@ pub type PairFn = unsafe fn(*const u8, *const u8, *mut u8, *mut u8, usize);
 ///
 /// See [`PairFn`].
 #[inline(always)]
-pub unsafe fn run<V: Vector, F: Format, C: Combine<F::Lane>, const UNROLL: usize>(
+pub unsafe fn run<V: Vector, F: Format, C: Combine<F::Lane>>(
     isa: V,
     sources: [*const u8; 2],
     destinations: [*mut u8; 2],
@@ -71,7 +71,7 @@ unsafe fn step<V: Vector, F: Format, C: Combine<F::Lane>, const N: usize>(
         for (i, result) in results.iter_mut().enumerate() {
             let a = F::unpack(isa, load(a.add(at + i * piece), piece));
             let b = F::unpack(isa, load(b.add(at + i * piece), piece));
-            *result = F::pack(isa, F::combine::<V, C>(a, b));
+            *result = F::pack(isa, F::combine::<V, C>(isa, a, b));
         }
         for (i, &result) in results.iter().enumerate() {
             store(first.add(at + i * piece), piece, result);

@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 
 use crate::format::Format;
 use crate::lanes::{self, Combine, Lane};
-use crate::vector::{Vector, fence_streams, load, piece, store};
+use crate::vector::{UNROLL, Vector, fence_streams, load, piece, store};
 use crate::{Finish, MAX_OPERANDS, Operands};
 
 /// Takes valid operands, what to finish floats with, and the size of an element, of which the
@@ -44,7 +44,7 @@ impl Streams {
 ///
 /// See [`TreeFn`].
 #[inline(always)]
-pub unsafe fn run<V: Vector, F: Format, C: Combine<F::Lane>, const UNROLL: usize>(
+pub unsafe fn run<V: Vector, F: Format, C: Combine<F::Lane>>(
     isa: V,
     operands: &Operands<'_>,
     finish: Finish,
@@ -60,8 +60,9 @@ pub unsafe fn run<V: Vector, F: Format, C: Combine<F::Lane>, const UNROLL: usize
 
     let mut at = 0;
     while at < bytes {
-        let end = if at < streams.head_bytes { streams.head_bytes } else { bytes };
-        if end - at < UNROLL * width || end != bytes {
+        let in_head = at < streams.head_bytes;
+        let end = if in_head { streams.head_bytes } else { bytes };
+        if in_head || bytes - at < UNROLL * width {
             let piece = piece(end - at, width);
             // SAFETY: the caller lends the buffers, and the piece ends within them.
             unsafe {
@@ -129,7 +130,7 @@ unsafe fn evaluate<V: Vector, F: Format, C: Combine<F::Lane>, const N: usize>(
             if let [_, right, ..] = sources {
                 for (i, lanes) in subtree.iter_mut().enumerate() {
                     let right = F::unpack(isa, load(right.add(at + i * piece), piece));
-                    *lanes = F::combine::<V, C>(*lanes, right);
+                    *lanes = F::combine::<V, C>(isa, *lanes, right);
                 }
             }
             pairs += 1;
@@ -139,7 +140,7 @@ unsafe fn evaluate<V: Vector, F: Format, C: Combine<F::Lane>, const N: usize>(
                 depth -= 1;
                 let left = waiting.get_unchecked(depth).assume_init_ref();
                 for (i, lanes) in subtree.iter_mut().enumerate() {
-                    *lanes = F::combine::<V, C>(left[i], *lanes);
+                    *lanes = F::combine::<V, C>(isa, left[i], *lanes);
                 }
             }
             if is_last {
@@ -154,8 +155,10 @@ unsafe fn evaluate<V: Vector, F: Format, C: Combine<F::Lane>, const N: usize>(
     if const { F::Lane::IS_FLOAT }
         && let Some(divisor) = finish.divisor
     {
-        for lanes in &mut subtree {
-            *lanes = lanes::map(*lanes, |lane: F::Lane| lane.divide(divisor.get()));
+        for unpacked in &mut subtree {
+            for lanes in unpacked.as_mut() {
+                *lanes = lanes::map(isa, *lanes, |lane: F::Lane| lane.divide(divisor.get()));
+            }
         }
     }
     let mut results = [V::Register::zeroed(); N];

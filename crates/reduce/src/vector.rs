@@ -16,14 +16,23 @@ use crate::lanes::Combine;
 use crate::pair::PairFn;
 use crate::tree::TreeFn;
 
+/// Registers per step of a main loop.
+pub const UNROLL: usize = 4;
+
 /// An instruction set. A value proves that this CPU has it.
 pub trait Vector: Copy + Entries {
     type Register: Pod;
     type Half: Pod;
 
+    /// Returns `value`, but makes the optimiser hold it in a vector register and forget its origin.
+    ///
+    /// Between two pins, a lane loop becomes vector instructions. Without them the optimiser
+    /// follows single lanes from one operation to the next, and often leaves them scalar.
+    fn pin(self, value: Self::Register) -> Self::Register;
+
     fn widen_f16(self, elements: Self::Half) -> Self::Register;
 
-    /// Rounds to nearest even. Any NaN in `lanes` must be canonical.
+    /// Rounds to nearest even. A NaN stays one, and stays canonical if it was.
     fn narrow_f16(self, lanes: Self::Register) -> Self::Half;
 
     /// Stores past the cache.
@@ -36,8 +45,8 @@ pub trait Vector: Copy + Entries {
 
 /// The generic loops, compiled for one instruction set. Only a CPU that has it may call them.
 pub trait Entries {
-    fn pair<F: Format, C: Combine<F::Lane>, const UNROLL: usize>() -> PairFn;
-    fn tree<F: Format, C: Combine<F::Lane>, const UNROLL: usize>() -> TreeFn;
+    fn pair<F: Format, C: Combine<F::Lane>>() -> PairFn;
+    fn tree<F: Format, C: Combine<F::Lane>>() -> TreeFn;
     fn convert<From: Format, To: Format<Lane = From::Lane>>() -> ConvertFn
     where
         crate::lanes::Product: Combine<From::Lane>;
@@ -55,7 +64,7 @@ macro_rules! entries {
             use $crate::{Conversion, Finish, Operands};
 
             $(#[target_feature(enable = $features)])?
-            unsafe fn pair<F: Format, C: Combine<F::Lane>, const UNROLL: usize>(
+            unsafe fn pair<F: Format, C: Combine<F::Lane>>(
                 a: *const u8,
                 b: *const u8,
                 first: *mut u8,
@@ -63,17 +72,17 @@ macro_rules! entries {
                 bytes: usize,
             ) {
                 // SAFETY: the caller keeps the contract of `PairFn`.
-                unsafe { pair::run::<_, F, C, UNROLL>($isa(()), [a, b], [first, second], bytes) }
+                unsafe { pair::run::<_, F, C>($isa(()), [a, b], [first, second], bytes) }
             }
 
             $(#[target_feature(enable = $features)])?
-            unsafe fn tree<F: Format, C: Combine<F::Lane>, const UNROLL: usize>(
+            unsafe fn tree<F: Format, C: Combine<F::Lane>>(
                 operands: &Operands<'_>,
                 finish: Finish,
                 element_bytes: usize,
             ) {
                 // SAFETY: the caller keeps the contract of `TreeFn`.
-                unsafe { tree::run::<_, F, C, UNROLL>($isa(()), operands, finish, element_bytes) }
+                unsafe { tree::run::<_, F, C>($isa(()), operands, finish, element_bytes) }
             }
 
             $(#[target_feature(enable = $features)])?
@@ -90,12 +99,12 @@ macro_rules! entries {
             }
 
             impl $crate::vector::Entries for $isa {
-                fn pair<F: Format, C: Combine<F::Lane>, const UNROLL: usize>() -> PairFn {
-                    pair::<F, C, UNROLL>
+                fn pair<F: Format, C: Combine<F::Lane>>() -> PairFn {
+                    pair::<F, C>
                 }
 
-                fn tree<F: Format, C: Combine<F::Lane>, const UNROLL: usize>() -> TreeFn {
-                    tree::<F, C, UNROLL>
+                fn tree<F: Format, C: Combine<F::Lane>>() -> TreeFn {
+                    tree::<F, C>
                 }
 
                 fn convert<From: Format, To: Format<Lane = From::Lane>>() -> ConvertFn
@@ -109,6 +118,27 @@ macro_rules! entries {
     };
 }
 use entries;
+
+/// The body of [`Vector::pin`] for a class of registers.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! pin {
+    ($class:ident, $value:ident) => {{
+        let mut value = $value;
+        if !cfg!(miri) {
+            // SAFETY: the assembly is only a comment.
+            unsafe {
+                std::arch::asm!(
+                    "/* {0} */",
+                    inout($class) value,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+        }
+        value
+    }};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use pin;
 
 /// Calls `$function::<V>` with the [`Vector`] of an [`Isa`](crate::Isa).
 macro_rules! for_isa {
@@ -185,8 +215,6 @@ pub unsafe fn load<R: Pod>(from: *const u8, bytes: usize) -> R {
 #[inline(always)]
 pub unsafe fn store<R: Pod>(to: *mut u8, bytes: usize, register: R) {
     with_constant!(bytes, R, |bytes| {
-        // A copy per size, or the compiler merges the arms into one call of memcpy.
-        let register = register;
         // SAFETY: the caller lends `to`, and the local is large enough.
         unsafe { to.copy_from_nonoverlapping((&raw const register).cast(), bytes) }
     })

@@ -20,13 +20,23 @@ impl Vector for Portable {
     type Half = [u16; 4];
 
     #[inline(always)]
+    fn pin(self, value: Register) -> Register {
+        #[cfg(target_arch = "x86_64")]
+        let value = super::pin!(xmm_reg, value);
+        #[cfg(target_arch = "aarch64")]
+        let value = super::pin!(vreg, value);
+        value
+    }
+
+    #[inline(always)]
     fn widen_f16(self, elements: [u16; 4]) -> Register {
-        lanes::resize(elements, widen_f16)
+        let bits = lanes::resize(elements, |bits: u16| u32::from(bits));
+        lanes::map(self, bits, widen_f16)
     }
 
     #[inline(always)]
     fn narrow_f16(self, lanes: Register) -> [u16; 4] {
-        lanes::resize(lanes, narrow_f16)
+        lanes::resize(lanes::map(self, lanes, narrow_f16), |bits: u32| bits as u16)
     }
 
     #[inline(always)]
@@ -51,8 +61,8 @@ const REBIAS: u32 = (127 - 15) << 23;
 const DENORMAL_BASE: f32 = 0.5;
 
 #[inline(always)]
-fn widen_f16(bits: u16) -> u32 {
-    let (sign, magnitude) = (u32::from(bits) & 0x8000, u32::from(bits) & 0x7fff);
+fn widen_f16(bits: u32) -> u32 {
+    let (sign, magnitude) = (bits & 0x8000, bits & 0x7fff);
     let denormal = f32::from_bits(DENORMAL_BASE.to_bits() | magnitude) - DENORMAL_BASE;
     let rebias = if magnitude >= 0x7c00 { 2 * REBIAS } else { REBIAS };
     let normal = (magnitude << EXTRA_BITS).wrapping_add(rebias);
@@ -60,15 +70,16 @@ fn widen_f16(bits: u16) -> u32 {
 }
 
 #[inline(always)]
-fn narrow_f16(value: f32) -> u16 {
+fn narrow_f16(bits: u32) -> u32 {
     const SMALLEST_NORMAL: f32 = 1.0 / 16384.0;
     const OVERFLOW: f32 = 65536.0;
 
+    let (sign, value) = (bits >> 16 & 0x8000, f32::from_bits(bits));
     let magnitude = if value.abs() < OVERFLOW { value.abs() } else { OVERFLOW };
     let denormal = (magnitude + DENORMAL_BASE).to_bits().wrapping_sub(DENORMAL_BASE.to_bits());
     let bits = magnitude.to_bits().wrapping_sub(REBIAS);
     let normal = bits.wrapping_add(0xfff).wrapping_add(bits >> EXTRA_BITS & 1) >> EXTRA_BITS;
     let rounded = if magnitude < SMALLEST_NORMAL { denormal } else { normal };
     let quiet = if value.is_nan() { 0x0200 } else { 0 };
-    (value.to_bits() >> 16 & 0x8000 | rounded | quiet) as u16
+    sign | rounded | quiet
 }

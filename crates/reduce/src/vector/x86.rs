@@ -2,10 +2,10 @@
 
 use std::arch::x86_64::*;
 
-use super::{Vector, entries};
+use super::{Vector, entries, pin};
 
 macro_rules! vector {
-    ($isa:ident, $features:literal, $register:ty, $half:ty, $widen:ident, $narrow:ident, $stream:ident) => {
+    ($isa:ident, $features:literal, $class:ident, $register:ty, $half:ty, $widen:ident, $narrow:ident, $stream:ident) => {
         #[derive(Clone, Copy)]
         pub struct $isa(());
 
@@ -14,6 +14,17 @@ macro_rules! vector {
         impl Vector for $isa {
             type Register = $register;
             type Half = $half;
+
+            #[inline(always)]
+            fn pin(self, value: $register) -> $register {
+                #[inline]
+                #[target_feature(enable = $features)]
+                fn pin(value: $register) -> $register {
+                    pin!($class, value)
+                }
+                // SAFETY: `self` proves that the CPU has the features.
+                unsafe { pin(value) }
+            }
 
             #[inline(always)]
             fn widen_f16(self, elements: $half) -> $register {
@@ -36,10 +47,20 @@ macro_rules! vector {
     };
 }
 
-vector!(Avx2, "avx2,f16c", __m256, __m128i, _mm256_cvtph_ps, _mm256_cvtps_ph, _mm256_stream_ps);
+vector!(
+    Avx2,
+    "avx2,f16c",
+    ymm_reg,
+    __m256,
+    __m128i,
+    _mm256_cvtph_ps,
+    _mm256_cvtps_ph,
+    _mm256_stream_ps
+);
 vector!(
     Avx512,
     "avx512f,avx512bw,avx512dq,avx512vl",
+    zmm_reg,
     __m512,
     __m256i,
     _mm512_cvtph_ps,
