@@ -1,1 +1,38 @@
-//! The shared-memory back end of allfold.
+//! The shared-memory back end of allfold, for ranks on one host.
+//!
+//! Each rank owns an anonymous memory file, which its peers map. A frame is a cell in a ring, with
+//! a short payload in the cell itself and a long one in a slot of the sender's pool. One Unix
+//! socket per pair hands over the file, serves as the doorbell, and closes when a rank ends.
+//! Nothing has a name in `/dev/shm` or any other file system.
+
+// Under loom only the protocols are built, on loom's atomics.
+#![cfg_attr(loom, allow(dead_code))]
+
+mod ring;
+mod sleep;
+
+#[cfg(all(test, loom))]
+mod loom_tests;
+
+#[cfg(not(loom))]
+mod endpoint;
+#[cfg(not(loom))]
+mod heap;
+#[cfg(not(loom))]
+mod link;
+#[cfg(not(loom))]
+mod mapping;
+#[cfg(not(loom))]
+mod segment;
+#[cfg(not(loom))]
+mod transport;
+
+#[cfg(not(loom))]
+pub use endpoint::{ShmAddress, ShmEndpoint, host_identity};
+#[cfg(not(loom))]
+pub use transport::ShmTransport;
+
+#[cfg(loom)]
+use loom::sync::atomic;
+#[cfg(not(loom))]
+use std::sync::atomic;

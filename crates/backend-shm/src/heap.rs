@@ -1,0 +1,158 @@
+//! Regions that peers can map, and this rank's views of its peers' regions.
+//!
+//! A region is a range of the rank's memory file, named by its offset and length. Offsets are never
+//! used again, so a stale view or a frozen peer cannot touch a later region.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+use std::sync::{Arc, Weak};
+
+use allfold_transport_core::{Error, ErrorKind, Peer, Region, RemoteSpan, Result, Span};
+use rustix::fs::{self, FallocateFlags};
+
+use crate::mapping::{self, Mapping};
+
+/// Views beyond this many are unmapped at the next poll, the least recently used first.
+const VIEWS_KEPT: usize = 256;
+
+struct Allocation {
+    mapping: Mapping,
+    file: Arc<OwnedFd>,
+    offset: u64,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // Frees the pages now, though peers may keep their views.
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = fs::fallocate(&self.file, flags, self.offset, self.mapping.len() as u64);
+    }
+}
+
+struct SharedRegion {
+    allocation: Arc<Allocation>,
+    len: usize,
+}
+
+// SAFETY: the allocation keeps its page-aligned mapping, of at least `len` bytes, until dropped.
+unsafe impl Region for SharedRegion {
+    fn bytes(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.allocation.mapping.start(), self.len)
+    }
+}
+
+/// This rank's regions.
+pub struct Heap {
+    file: Arc<OwnedFd>,
+    file_len: u64,
+    /// By address. A freed address can come back, so an entry counts only while it is alive.
+    regions: BTreeMap<usize, Listed>,
+}
+
+struct Listed {
+    key: [u64; 2],
+    allocation: Weak<Allocation>,
+}
+
+impl Heap {
+    pub fn new(file: OwnedFd, file_len: u64) -> Self {
+        Self { file: Arc::new(file), file_len, regions: BTreeMap::new() }
+    }
+
+    pub fn allocate(&mut self, len: usize) -> Result<Box<dyn Region>> {
+        let refuse = |cause: String| {
+            let message = format!("cannot allocate {len} bytes of shared memory: {cause}");
+            Error::new(ErrorKind::OutOfMemory, message)
+        };
+        // The file is sparse, so the kernel would accept any size and fail on first touch.
+        let system = rustix::system::sysinfo();
+        let installed = (system.totalram as u64).saturating_mul(system.mem_unit.into());
+        if len as u64 > installed {
+            return Err(refuse(format!("this machine has {installed} bytes in all")));
+        }
+        let mapped_len = len.max(1).next_multiple_of(rustix::param::page_size());
+        let offset = self.file_len;
+        let end = offset + mapped_len as u64;
+        mapping::grow_file(&self.file, end).map_err(|error| refuse(error.to_string()))?;
+        self.file_len = end;
+        let mapping = Mapping::new(&self.file, offset, mapped_len)
+            .map_err(|error| refuse(error.to_string()))?;
+
+        let address = mapping.start().as_ptr() as usize;
+        let allocation = Arc::new(Allocation { mapping, file: self.file.clone(), offset });
+        self.regions.retain(|_, listed| listed.allocation.strong_count() > 0);
+        let key = [offset, mapped_len as u64];
+        self.regions.insert(address, Listed { key, allocation: Arc::downgrade(&allocation) });
+        Ok(Box::new(SharedRegion { allocation, len }))
+    }
+
+    pub fn export(&self, span: Span) -> Option<RemoteSpan> {
+        let (address, listed) = self.regions.range(..=span.start as usize).next_back()?;
+        let (offset, len) = ((span.start as usize - address) as u64, span.len as u64);
+        let inside = offset.checked_add(len)? <= listed.key[1];
+        let alive = listed.allocation.strong_count() > 0;
+        (inside && alive).then_some(RemoteSpan { key: listed.key, offset, len })
+    }
+
+    pub fn revoke(&mut self, span: &RemoteSpan) {
+        self.regions.retain(|_, listed| {
+            if listed.key == span.key
+                && let Some(allocation) = listed.allocation.upgrade()
+            {
+                // This fails only when the kernel is out of memory, and then nothing else can help.
+                let _ = allocation.mapping.make_private(&allocation.file, allocation.offset);
+            }
+            listed.key != span.key
+        });
+    }
+}
+
+/// Mappings of peers' regions.
+#[derive(Default)]
+pub struct Views {
+    /// Each with the time of its last use.
+    mapped: rustc_hash::FxHashMap<(Peer, [u64; 2]), (Mapping, u64)>,
+    uses: u64,
+}
+
+impl Views {
+    pub fn view(&mut self, peer: Peer, file: &OwnedFd, span: &RemoteSpan) -> Result<NonNull<u8>> {
+        let refuse = |kind, cause: &dyn std::fmt::Display| {
+            Error::new(kind, format!("cannot map a shared buffer of rank {}: {cause}", peer.0))
+        };
+        let [file_offset, region_len] = span.key;
+        if span.offset.checked_add(span.len).is_none_or(|end| end > region_len) {
+            return Err(refuse(ErrorKind::Protocol, &"it lies outside its region"));
+        }
+        self.uses += 1;
+        let start = match self.mapped.get_mut(&(peer, span.key)) {
+            Some((mapping, last_use)) => {
+                *last_use = self.uses;
+                mapping.start()
+            }
+            None => {
+                let mapping = Mapping::new(file, file_offset, region_len as usize)
+                    .map_err(|error| refuse(ErrorKind::Unavailable, &error))?;
+                let start = mapping.start();
+                self.mapped.insert((peer, span.key), (mapping, self.uses));
+                start
+            }
+        };
+        // SAFETY: the offset was checked against the region's length, which is the mapping's.
+        Ok(unsafe { start.add(span.offset as usize) })
+    }
+
+    fn is_overfull(&self) -> bool {
+        self.mapped.len() > 2 * VIEWS_KEPT
+    }
+
+    pub fn trim(&mut self) {
+        if self.is_overfull() {
+            let mut uses: Vec<u64> = self.mapped.values().map(|(_, last_use)| *last_use).collect();
+            uses.sort_unstable();
+            let oldest_kept = uses[uses.len() - VIEWS_KEPT];
+            self.mapped.retain(|_, (_, last_use)| *last_use >= oldest_kept);
+        }
+    }
+}

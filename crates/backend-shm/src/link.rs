@@ -1,0 +1,316 @@
+//! One rank's end of a link, and the pool of slots that its links share.
+
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+
+use allfold_transport_core::{Claim, Frame, Header, Peer};
+use rustix::net::{self, SendFlags, Shutdown};
+
+use crate::ring::{Entry, Place, Receipt, Ring};
+use crate::segment::{CELL_PAYLOAD, POOL_SLOTS, Port, RESERVE_SLOT, SLOT_BYTES, Segment};
+use crate::sleep;
+
+/// More slots in flight than this would only push each other out of the cache.
+const SLOTS_PER_LINK: u32 = 8;
+
+/// This rank's segment, and which of its slots are free.
+pub struct Pool {
+    pub segment: Segment,
+    /// A stack, so that the slot read last, still in this core's cache, is written next.
+    free: Vec<u8>,
+}
+
+impl Pool {
+    pub fn new(segment: Segment) -> Self {
+        Self { segment, free: (0..POOL_SLOTS).rev().collect() }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Health {
+    Up,
+    /// Ended for this cause, which `poll` has yet to report.
+    Ending(String),
+    Ended,
+}
+
+pub struct Link {
+    pub peer: Peer,
+    pub socket: OwnedFd,
+    /// The peer's memory file.
+    pub file: OwnedFd,
+    pub health: Health,
+    /// The peer has let go of our memory.
+    pub hung_up: bool,
+    /// A send or claim found no room since the last poll.
+    pub refused: bool,
+    /// What was published since the last flush, as reasons to wake the peer.
+    pub news: u32,
+    /// The positions of this rank and of the peer among the local ranks.
+    our_index: usize,
+    their_index: usize,
+    theirs: Segment,
+    incoming: NonNull<Port>,
+    outgoing: NonNull<Port>,
+    ring: Ring,
+    /// The mask of our slots that this link holds.
+    held: u32,
+    claimed: Option<(Place, usize)>,
+    peeked: Option<(Place, usize)>,
+    /// The peeked frame's slot has gone out again as a reply.
+    replied: bool,
+    /// The peer wrote nonsense, so nothing more is read.
+    broken: bool,
+}
+
+// SAFETY: the ports lie in mappings that the same transport owns, and suit any thread.
+unsafe impl Send for Link {}
+
+impl Link {
+    /// `ours` must outlive the link.
+    pub fn new(
+        (peer, their_index): (Peer, usize),
+        (socket, file, theirs): (OwnedFd, OwnedFd, Segment),
+        (ours, our_index): (&Segment, usize),
+    ) -> Self {
+        Self {
+            peer,
+            socket,
+            file,
+            health: Health::Up,
+            hung_up: false,
+            refused: false,
+            news: 0,
+            our_index,
+            their_index,
+            incoming: ours.port(their_index),
+            outgoing: theirs.port(our_index),
+            theirs,
+            ring: Ring::default(),
+            held: 0,
+            claimed: None,
+            peeked: None,
+            replied: false,
+            broken: false,
+        }
+    }
+
+    #[inline]
+    fn incoming<'a>(&self) -> &'a Port {
+        // SAFETY: the transport keeps both segments mapped for as long as the link, no reference
+        // leaves this file, and a port holds only atomics and `UnsafeCell`s.
+        unsafe { self.incoming.as_ref() }
+    }
+
+    #[inline]
+    fn outgoing<'a>(&self) -> &'a Port {
+        // SAFETY: as for `incoming`.
+        unsafe { self.outgoing.as_ref() }
+    }
+
+    #[inline]
+    pub fn is_up(&self) -> bool {
+        matches!(self.health, Health::Up)
+    }
+
+    /// The common case of `claim`: a short payload, and a cell known to be free.
+    #[inline]
+    pub fn claim_cell(&mut self, len: usize) -> Option<NonNull<u8>> {
+        let ready = len <= CELL_PAYLOAD && self.ring.has_free_cell() && self.claimed.is_none();
+        (ready && self.is_up()).then(|| {
+            self.claimed = Some((Place::InCell, len));
+            self.outgoing().cells[self.ring.outgoing_cell()].payload()
+        })
+    }
+
+    pub fn claim(&mut self, pool: &mut Pool, len: usize, claim: Claim) -> Option<NonNull<u8>> {
+        assert!(len <= SLOT_BYTES, "a payload of {len} bytes is longer than the link's maximum");
+        let place = match self.claimed {
+            Some((place, claimed_len)) if claimed_len == len => place,
+            _ => {
+                self.drop_claim(pool);
+                let place = self.find_room(pool, len, claim).or_else(|| {
+                    self.read_receipt(pool);
+                    self.find_room(pool, len, claim)
+                });
+                self.refused |= place.is_none();
+                place?
+            }
+        };
+        self.claimed = Some((place, len));
+        Some(match place {
+            Place::InCell => self.outgoing().cells[self.ring.outgoing_cell()].payload(),
+            Place::SendersSlot(slot) => pool.segment.slot(slot, self.their_index),
+            Place::ReceiversSlot(slot) => self.theirs.slot(slot, self.our_index),
+        })
+    }
+
+    fn find_room(&mut self, pool: &mut Pool, len: usize, claim: Claim) -> Option<Place> {
+        if !self.ring.has_free_cell() || !self.is_up() {
+            return None;
+        }
+        if len <= CELL_PAYLOAD {
+            return Some(Place::InCell);
+        }
+        if claim == Claim::Reply
+            && !self.replied
+            && let Some(place) = self.reply_place()
+        {
+            return Some(place);
+        }
+        if self.held.count_ones() >= SLOTS_PER_LINK {
+            return None;
+        }
+        let reserve = (self.held & 1 << RESERVE_SLOT == 0).then_some(RESERVE_SLOT);
+        let slot = pool.free.pop().or(reserve)?;
+        self.held |= 1 << slot;
+        Some(Place::SendersSlot(slot))
+    }
+
+    /// The peeked frame's slot, as a frame going the other way names it.
+    #[inline]
+    fn reply_place(&self) -> Option<Place> {
+        match self.peeked?.0 {
+            Place::InCell => None,
+            Place::SendersSlot(slot) => Some(Place::ReceiversSlot(slot)),
+            Place::ReceiversSlot(slot) => Some(Place::SendersSlot(slot)),
+        }
+    }
+
+    pub fn drop_claim(&mut self, pool: &mut Pool) {
+        if let Some((place @ Place::SendersSlot(slot), _)) = self.claimed.take()
+            && self.reply_place() != Some(place)
+        {
+            self.take_back(pool, 1 << slot);
+        }
+    }
+
+    #[inline]
+    pub fn commit(&mut self, header: &Header) {
+        let (place, len) = self.claimed.take().expect("a commit follows a claim");
+        if place != Place::InCell {
+            self.replied |= self.reply_place() == Some(place);
+        }
+        let head = &self.outgoing().cells[self.ring.outgoing_cell()].head;
+        self.ring.publish(head, &Entry { header: *header, place, len });
+    }
+
+    #[inline]
+    pub fn peek(&mut self, pool: &mut Pool, expected_len: usize) -> Option<Frame> {
+        let cell = &self.incoming().cells[self.ring.incoming_cell()];
+        if expected_len <= CELL_PAYLOAD {
+            // The later lines then travel beside the first, not after it.
+            for offset in (32..expected_len).step_by(64) {
+                prefetch(cell.payload().as_ptr().wrapping_add(offset));
+            }
+        }
+        let (entry, receipt) = self.ring.read(&cell.head)?;
+        let (payload, room) = match entry.place {
+            Place::InCell => (cell.payload(), CELL_PAYLOAD),
+            Place::SendersSlot(slot) => (self.theirs.slot(slot, self.our_index), SLOT_BYTES),
+            Place::ReceiversSlot(slot) => (pool.segment.slot(slot, self.their_index), SLOT_BYTES),
+        };
+        if entry.len > room || self.broken {
+            self.broken = true;
+            self.end("it wrote a malformed frame");
+            return None;
+        }
+        self.accept(pool, receipt);
+        self.peeked = Some((entry.place, entry.len));
+        Some(Frame { header: entry.header, payload, len: entry.len })
+    }
+
+    #[inline]
+    pub fn release(&mut self, pool: &mut Pool) {
+        let (place, _) = self.peeked.expect("a release follows a peek");
+        let mut given_back = 0;
+        if place != Place::InCell {
+            if self.claimed.map(|(claimed, _)| claimed) == self.reply_place() {
+                self.claimed = None;
+            }
+            match (std::mem::take(&mut self.replied), place) {
+                (false, Place::SendersSlot(slot)) => given_back = 1 << slot,
+                (false, Place::ReceiversSlot(slot)) => self.take_back(pool, 1 << slot),
+                _ => {}
+            }
+        }
+        self.peeked = None;
+        self.ring.release(&self.incoming().receipt, given_back);
+    }
+
+    pub fn read_receipt(&mut self, pool: &mut Pool) {
+        self.accept(pool, self.outgoing().receipt.read());
+    }
+
+    #[inline]
+    fn accept(&mut self, pool: &mut Pool, receipt: Receipt) {
+        let freed = self.ring.accept(receipt);
+        if freed != 0 {
+            self.take_back(pool, freed);
+        }
+    }
+
+    fn take_back(&mut self, pool: &mut Pool, slots: u32) {
+        let mut pooled = slots & self.held & !(1 << RESERVE_SLOT);
+        self.held &= !slots;
+        while pooled != 0 {
+            pool.free.push(pooled.trailing_zeros() as u8);
+            pooled &= pooled - 1;
+        }
+    }
+
+    /// Until the peer hangs up it could still write to the slots it holds, so they stay its own.
+    pub fn recover_slots(&mut self, pool: &mut Pool) {
+        if self.hung_up && self.peeked.is_none() && !self.has_unseen_frame() {
+            self.take_back(pool, self.held);
+        }
+    }
+
+    pub fn has_unseen_frame(&self) -> bool {
+        let head = &self.incoming().cells[self.ring.incoming_cell()].head;
+        self.peeked.is_none() && !self.broken && self.ring.read(head).is_some()
+    }
+
+    pub fn has_new_room(&self) -> bool {
+        self.refused && self.is_up() && self.ring.has_new_receipt(&self.outgoing().receipt)
+    }
+
+    /// Tells the peer what to wake this rank for.
+    pub fn show_interest(&self) {
+        let frame = if self.peeked.is_none() { sleep::FRAME } else { 0 };
+        self.incoming().interest.set(frame | if self.refused { sleep::ROOM } else { 0 });
+    }
+
+    #[inline]
+    pub fn wake_peer(&mut self) {
+        let news = std::mem::take(&mut self.news);
+        if self.theirs.asleep().take_wake_up(&self.outgoing().interest, news) {
+            self.ring_doorbell();
+        }
+    }
+
+    #[cold]
+    fn ring_doorbell(&self) {
+        // A full socket has rung already, and `poll` reports a closed one.
+        let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+
+    #[cold]
+    pub fn end(&mut self, cause: &str) {
+        if self.is_up() {
+            self.health = Health::Ending(cause.to_owned());
+            // Reading stays open, to learn when the peer has let go too.
+            let _ = net::shutdown(&self.socket, Shutdown::Write);
+        }
+    }
+}
+
+#[inline]
+fn prefetch(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint, harmless at any address.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_line.cast());
+    }
+}

@@ -1,0 +1,180 @@
+//! Every interleaving of the ring and sleep protocols. Loom's cells stand in for payloads, and
+//! fail the test on any access that the protocol has not ordered.
+
+use allfold_transport_core::Header;
+use loom::cell::UnsafeCell;
+use loom::sync::Arc;
+use loom::thread;
+
+use crate::ring::{CELLS, Entry, Head, Place, ReceiptLine, Ring};
+use crate::sleep::{self, Asleep, Interest};
+
+#[derive(Default)]
+struct Port {
+    heads: [Head; CELLS as usize],
+    payloads: [UnsafeCell<u64>; CELLS as usize],
+    receipt: ReceiptLine,
+}
+
+#[derive(Default)]
+struct Shared {
+    forth: Port,
+    back: Port,
+    slot: UnsafeCell<u64>,
+    asleep: Asleep,
+    interest: Interest,
+}
+
+fn write(cell: &UnsafeCell<u64>, value: u64) {
+    // SAFETY: loom checks that nothing else touches the cell.
+    cell.with_mut(|pointer| unsafe { *pointer = value });
+}
+
+fn read(cell: &UnsafeCell<u64>) -> u64 {
+    // SAFETY: loom checks that nothing writes to the cell.
+    cell.with(|pointer| unsafe { *pointer })
+}
+
+fn publish(ring: &mut Ring, port: &Port, place: Place, stamp: u64) {
+    let entry = Entry { header: Header { stamp, ..Header::default() }, place, len: 8 };
+    ring.publish(&port.heads[ring.outgoing_cell()], &entry);
+}
+
+/// Waits for a frame, and returns it with the slots that its receipt freed.
+fn receive(ring: &mut Ring, port: &Port) -> (Entry, u32) {
+    loop {
+        if let Some((entry, receipt)) = ring.read(&port.heads[ring.incoming_cell()]) {
+            return (entry, ring.accept(receipt));
+        }
+        thread::yield_now();
+    }
+}
+
+fn model(first: fn(&Shared), second: fn(&Shared)) {
+    loom::model(move || {
+        let shared = Arc::new(Shared::default());
+        let theirs = shared.clone();
+        let other = thread::spawn(move || second(&theirs));
+        first(&shared);
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn cells_are_reused_only_after_release() {
+    model(
+        |shared| {
+            let mut ring = Ring::default();
+            for value in 1..=u64::from(CELLS) + 1 {
+                while !ring.has_free_cell() {
+                    thread::yield_now();
+                    ring.accept(shared.forth.receipt.read());
+                }
+                write(&shared.forth.payloads[ring.outgoing_cell()], value);
+                publish(&mut ring, &shared.forth, Place::InCell, value);
+            }
+        },
+        |shared| {
+            let mut ring = Ring::default();
+            for value in 1..=u64::from(CELLS) + 1 {
+                assert_eq!(receive(&mut ring, &shared.forth).0.header.stamp, value);
+                assert_eq!(read(&shared.forth.payloads[ring.incoming_cell()]), value);
+                ring.release(&shared.forth.receipt, 0);
+            }
+        },
+    );
+}
+
+#[test]
+fn a_slot_is_freed_once_whichever_receipt_comes_first() {
+    model(
+        |shared| {
+            let mut ring = Ring::default();
+            write(&shared.slot, 1);
+            publish(&mut ring, &shared.forth, Place::SendersSlot(3), 0);
+            let mut freed = Vec::new();
+            let mut note = |slots| {
+                if slots != 0 {
+                    write(&shared.slot, 2);
+                    freed.push(slots);
+                }
+            };
+            for _ in 0..2 {
+                note(ring.accept(shared.forth.receipt.read()));
+                note(receive(&mut ring, &shared.back).1);
+                ring.release(&shared.back.receipt, 0);
+            }
+            assert_eq!(freed, [1 << 3]);
+        },
+        |shared| {
+            let mut ring = Ring::default();
+            publish(&mut ring, &shared.back, Place::InCell, 0);
+            receive(&mut ring, &shared.forth);
+            assert_eq!(read(&shared.slot), 1);
+            ring.release(&shared.forth.receipt, 1 << 3);
+            publish(&mut ring, &shared.back, Place::InCell, 0);
+        },
+    );
+}
+
+#[test]
+fn a_reply_carries_the_slot_home() {
+    model(
+        |shared| {
+            let mut ring = Ring::default();
+            write(&shared.slot, 20);
+            publish(&mut ring, &shared.forth, Place::SendersSlot(0), 0);
+            assert_eq!(ring.accept(shared.forth.receipt.read()), 0);
+            let (reply, freed) = receive(&mut ring, &shared.back);
+            assert_eq!((reply.place, freed), (Place::ReceiversSlot(0), 0));
+            assert_eq!(read(&shared.slot), 42);
+            write(&shared.slot, 0);
+        },
+        |shared| {
+            let mut ring = Ring::default();
+            receive(&mut ring, &shared.forth);
+            write(&shared.slot, read(&shared.slot) + 22);
+            publish(&mut ring, &shared.back, Place::ReceiversSlot(0), 0);
+            ring.release(&shared.forth.receipt, 0);
+        },
+    );
+}
+
+/// Either the sleeper sees the work, or its peer sees the sleeper.
+fn no_wake_up_is_lost(reason: u32, publish_work: fn(&Shared), sees_work: fn(&Shared) -> bool) {
+    loom::model(move || {
+        let shared = Arc::new(Shared::default());
+        // An earlier sleep, for the other reason, must not hide this one.
+        shared.interest.set(reason ^ (sleep::FRAME | sleep::ROOM));
+        shared.asleep.announce();
+        let theirs = shared.clone();
+        let peer = thread::spawn(move || {
+            publish_work(&theirs);
+            sleep::after_publishing();
+            theirs.asleep.take_wake_up(&theirs.interest, reason)
+        });
+        shared.asleep.withdraw();
+        shared.interest.set(reason);
+        shared.asleep.announce();
+        let saw_work = sees_work(&shared);
+        assert!(peer.join().unwrap() || saw_work);
+    });
+}
+
+#[test]
+fn a_frame_wakes_the_sleeper() {
+    no_wake_up_is_lost(
+        sleep::FRAME,
+        |shared| publish(&mut Ring::default(), &shared.forth, Place::InCell, 0),
+        |shared| Ring::default().read(&shared.forth.heads[0]).is_some(),
+    );
+}
+
+#[test]
+fn room_wakes_the_sleeper() {
+    no_wake_up_is_lost(
+        sleep::ROOM,
+        |shared| Ring::default().release(&shared.forth.receipt, 0),
+        |shared| Ring::default().has_new_receipt(&shared.forth.receipt),
+    );
+}

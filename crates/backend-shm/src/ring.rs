@@ -1,0 +1,184 @@
+//! The ring protocol of one link. Every shared word has a single writer.
+//!
+//! A cell's sequence number shares a cache line with its header and the start of its payload, so a
+//! small frame costs one line transfer. Room comes back by *receipt*: a count of released cells,
+//! and a bit per slot that flips each time the slot is given back. Receipts ride on frames going
+//! the other way, so a sender reads the receiver's receipt line only when it seems out of room.
+
+use allfold_transport_core::Header;
+
+use crate::atomic::{AtomicU64, Ordering};
+
+/// Cells in each direction of a link.
+pub const CELLS: u32 = if cfg!(loom) { 2 } else { 16 };
+
+const SEQUENCE_MASK: u32 = (1 << 7) - 1;
+const PLACE_SHIFT: u32 = 7;
+const LEN_SHIFT: u32 = 14;
+
+/// The longest payload that a head can describe.
+pub const MAX_LEN: usize = (1 << (32 - LEN_SHIFT)) - 1;
+
+/// The first 32 bytes of a cell. All zeroes is an empty cell.
+#[derive(Default)]
+#[repr(C)]
+pub struct Head {
+    /// Sequence, place and length, under the receipt's count. Written last.
+    state: AtomicU64,
+    /// The header's flow word, under the receipt's flips.
+    flow: AtomicU64,
+    channel: AtomicU64,
+    stamp: AtomicU64,
+}
+
+/// The receiver's latest receipt, on a cache line of its own.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub struct ReceiptLine(AtomicU64);
+
+/// Where a frame's payload is. Slots are numbered below 32.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    InCell,
+    SendersSlot(u8),
+    /// A reply, written over the frame that it answers.
+    ReceiversSlot(u8),
+}
+
+impl Place {
+    #[inline]
+    fn encode(self) -> u32 {
+        match self {
+            Self::InCell => 0,
+            Self::SendersSlot(slot) => 32 | u32::from(slot),
+            Self::ReceiversSlot(slot) => 64 | u32::from(slot),
+        }
+    }
+
+    #[inline]
+    fn decode(bits: u32) -> Self {
+        let slot = (bits & 31) as u8;
+        match (bits >> 5) & 3 {
+            0 => Self::InCell,
+            1 => Self::SendersSlot(slot),
+            _ => Self::ReceiversSlot(slot),
+        }
+    }
+}
+
+/// What a head says of its frame.
+#[derive(Debug, Clone, Copy)]
+pub struct Entry {
+    pub header: Header,
+    pub place: Place,
+    pub len: usize,
+}
+
+/// How much of a link's traffic its receiver has released.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Receipt {
+    cells: u32,
+    slot_flips: u32,
+}
+
+/// One rank's private counters for both directions of a link.
+#[derive(Debug, Default)]
+pub struct Ring {
+    sent: u32,
+    /// The peer's newest receipt.
+    theirs: Receipt,
+    ours: Receipt,
+}
+
+impl Ring {
+    /// The outgoing cell that the next frame goes in.
+    #[inline]
+    pub fn outgoing_cell(&self) -> usize {
+        (self.sent % CELLS) as usize
+    }
+
+    /// The incoming cell that the next frame arrives in.
+    #[inline]
+    pub fn incoming_cell(&self) -> usize {
+        (self.ours.cells % CELLS) as usize
+    }
+
+    #[inline]
+    pub fn has_free_cell(&self) -> bool {
+        self.sent.wrapping_sub(self.theirs.cells) < CELLS
+    }
+
+    /// Hands the outgoing cell, and the payload written before, to the peer.
+    #[inline]
+    pub fn publish(&mut self, head: &Head, entry: &Entry) {
+        self.sent = self.sent.wrapping_add(1);
+        let state = (self.sent & SEQUENCE_MASK)
+            | entry.place.encode() << PLACE_SHIFT
+            | (entry.len as u32) << LEN_SHIFT;
+        head.flow.store(join(self.ours.slot_flips, entry.header.flow), Ordering::Relaxed);
+        head.channel.store(entry.header.channel, Ordering::Relaxed);
+        head.stamp.store(entry.header.stamp, Ordering::Relaxed);
+        head.state.store(join(self.ours.cells, state), Ordering::Release);
+    }
+
+    /// Reads the incoming cell, if the peer has published it.
+    #[inline]
+    pub fn read(&self, head: &Head) -> Option<(Entry, Receipt)> {
+        let (cells, state) = split(head.state.load(Ordering::Acquire));
+        if (state ^ self.ours.cells.wrapping_add(1)) & SEQUENCE_MASK != 0 {
+            return None;
+        }
+        let (slot_flips, flow) = split(head.flow.load(Ordering::Relaxed));
+        let header = Header {
+            channel: head.channel.load(Ordering::Relaxed),
+            stamp: head.stamp.load(Ordering::Relaxed),
+            flow,
+        };
+        let place = Place::decode(state >> PLACE_SHIFT);
+        let len = (state >> LEN_SHIFT) as usize;
+        Some((Entry { header, place, len }, Receipt { cells, slot_flips }))
+    }
+
+    /// Gives back the incoming cell, and with it the sender's slots in the mask `slots`.
+    #[inline]
+    pub fn release(&mut self, line: &ReceiptLine, slots: u32) {
+        self.ours.cells = self.ours.cells.wrapping_add(1);
+        self.ours.slot_flips ^= slots;
+        line.0.store(join(self.ours.cells, self.ours.slot_flips), Ordering::Release);
+    }
+
+    /// Takes note of a receipt, unless a newer one came first. Returns the mask of freed slots.
+    #[inline]
+    pub fn accept(&mut self, receipt: Receipt) -> u32 {
+        let in_flight = self.sent.wrapping_sub(self.theirs.cells);
+        if receipt.cells.wrapping_sub(self.theirs.cells) > in_flight {
+            return 0;
+        }
+        let freed = receipt.slot_flips ^ self.theirs.slot_flips;
+        self.theirs = receipt;
+        freed
+    }
+
+    /// Whether the peer has released a cell since its last accepted receipt.
+    pub fn has_new_receipt(&self, line: &ReceiptLine) -> bool {
+        line.read().cells != self.theirs.cells
+    }
+}
+
+impl ReceiptLine {
+    #[inline]
+    pub fn read(&self) -> Receipt {
+        let (cells, slot_flips) = split(self.0.load(Ordering::Acquire));
+        Receipt { cells, slot_flips }
+    }
+}
+
+#[inline]
+fn join(high: u32, low: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+#[inline]
+fn split(word: u64) -> (u32, u32) {
+    ((word >> 32) as u32, word as u32)
+}

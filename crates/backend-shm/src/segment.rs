@@ -1,0 +1,93 @@
+//! The layout at the start of a rank's memory file. Regions from the heap follow it.
+//!
+//! ```text
+//! | asleep | a port for each local rank | the pool's slots | a reserve slot for each local rank |
+//! ```
+//!
+//! The file is sparse: only what is touched takes memory.
+
+use std::cell::UnsafeCell;
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+
+use crate::mapping::Mapping;
+use crate::ring::{CELLS, Head, MAX_LEN, ReceiptLine};
+use crate::sleep::{Asleep, Interest};
+
+/// The longest payload that travels in its cell.
+pub const CELL_PAYLOAD: usize = 640 - size_of::<Head>();
+pub const SLOT_BYTES: usize = 64 << 10;
+/// Slots that all of a rank's links share.
+pub const POOL_SLOTS: u8 = 31;
+/// The number of the slot that each link keeps to itself, so that no link can starve another.
+pub const RESERVE_SLOT: u8 = POOL_SLOTS;
+
+const _: () = assert!(size_of::<Cell>() == 640 && SLOT_BYTES <= MAX_LEN);
+
+/// Aligned to 128 bytes, because CPUs fetch cache lines in pairs.
+#[repr(C, align(128))]
+pub struct Cell {
+    pub head: Head,
+    payload: UnsafeCell<[u8; CELL_PAYLOAD]>,
+}
+
+impl Cell {
+    #[inline]
+    pub fn payload(&self) -> NonNull<u8> {
+        NonNull::from(&self.payload).cast()
+    }
+}
+
+/// Where one peer's frames arrive.
+#[repr(C)]
+pub struct Port {
+    pub cells: [Cell; CELLS as usize],
+    pub receipt: ReceiptLine,
+    pub interest: Interest,
+}
+
+/// A mapping of one rank's segment.
+pub struct Segment {
+    mapping: Mapping,
+    ranks: usize,
+    slots_offset: usize,
+}
+
+impl Segment {
+    /// The segment's length for `ranks` local ranks: a multiple of every page size.
+    pub fn len(ranks: usize) -> usize {
+        Self::slots_offset(ranks) + (usize::from(POOL_SLOTS) + ranks) * SLOT_BYTES
+    }
+
+    fn slots_offset(ranks: usize) -> usize {
+        (size_of::<Asleep>() + ranks * size_of::<Port>()).next_multiple_of(SLOT_BYTES)
+    }
+
+    pub fn map(file: &OwnedFd, ranks: usize) -> rustix::io::Result<Self> {
+        let mapping = Mapping::new(file, 0, Self::len(ranks))?;
+        Ok(Self { mapping, ranks, slots_offset: Self::slots_offset(ranks) })
+    }
+
+    #[inline]
+    pub fn asleep(&self) -> &Asleep {
+        // SAFETY: the mapping is page-aligned and starts with this atomic, valid in any state.
+        unsafe { self.mapping.start().cast().as_ref() }
+    }
+
+    /// The port for frames from the local rank `sender`, valid for as long as the segment.
+    pub fn port(&self, sender: usize) -> NonNull<Port> {
+        assert!(sender < self.ranks);
+        // SAFETY: `len` leaves room for a port per rank.
+        unsafe { self.mapping.start().add(size_of::<Asleep>()).cast().add(sender) }
+    }
+
+    /// The slot numbered `slot` on the link to the local rank `peer`.
+    #[inline]
+    pub fn slot(&self, slot: u8, peer: usize) -> NonNull<u8> {
+        let index = usize::from(slot) + if slot == RESERVE_SLOT { peer } else { 0 };
+        let offset = self.slots_offset + index * SLOT_BYTES;
+        assert!(offset < self.mapping.len());
+        // SAFETY: just checked to lie within the mapping.
+        unsafe { self.mapping.start().add(offset) }
+    }
+}

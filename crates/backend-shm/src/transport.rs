@@ -1,0 +1,229 @@
+//! The `Transport` over all of a rank's links.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::task::Waker;
+use std::time::Duration;
+
+use allfold_transport_core::{
+    Arm, Claim, Event, Frame, Header, LinkFacts, Peer, Post, Region, RemoteSpan, Result, Span,
+    Transport,
+};
+use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags};
+
+use crate::heap::{Heap, Views};
+use crate::link::{Health, Link, Pool};
+use crate::segment::{SLOT_BYTES, Segment};
+use crate::sleep;
+
+/// Links to the other ranks of this host. [`ShmEndpoint`](crate::ShmEndpoint) makes one.
+pub struct ShmTransport {
+    me: Peer,
+    /// Ascending by peer.
+    links: Vec<Link>,
+    pool: Pool,
+    /// Positions of the links that have news for their peer.
+    unflushed: Vec<usize>,
+    /// Watches every link's socket, under the link's position.
+    epoll: OwnedFd,
+    armed: bool,
+    heap: Heap,
+    views: Views,
+}
+
+impl ShmTransport {
+    pub(crate) fn new(
+        me: Peer,
+        links: Vec<Link>,
+        segment: Segment,
+        heap: Heap,
+    ) -> rustix::io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        for (position, link) in links.iter().enumerate() {
+            let data = epoll::EventData::new_u64(position as u64);
+            epoll::add(&epoll, &link.socket, data, epoll::EventFlags::IN)?;
+        }
+        let unflushed = Vec::with_capacity(links.len());
+        let (pool, views) = (Pool::new(segment), Views::default());
+        Ok(Self { me, links, pool, unflushed, epoll, armed: false, heap, views })
+    }
+
+    #[inline]
+    fn position(&self, peer: Peer) -> usize {
+        // Launchers mostly give a host consecutive ranks.
+        let first = self.links[0].peer.min(self.me);
+        let guess = peer.0.wrapping_sub(first.0).wrapping_sub((peer > self.me).into()) as usize;
+        match self.links.get(guess) {
+            Some(link) if link.peer == peer => guess,
+            _ => self.search(peer),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&self, peer: Peer) -> usize {
+        let found = self.links.binary_search_by_key(&peer, |link| link.peer);
+        found.unwrap_or_else(|_| panic!("rank {} has no shared-memory link here", peer.0))
+    }
+
+    #[inline]
+    fn claim_at(&mut self, position: usize, len: usize, claim: Claim) -> Option<NonNull<u8>> {
+        let link = &mut self.links[position];
+        link.claim_cell(len).or_else(|| link.claim(&mut self.pool, len, claim))
+    }
+
+    #[inline]
+    fn note(&mut self, position: usize, news: u32) {
+        let link = &mut self.links[position];
+        if link.news == 0 {
+            self.unflushed.push(position);
+        }
+        link.news |= news;
+    }
+
+    /// Empties the doorbells, and notices peers that have gone.
+    fn read_sockets(&mut self) {
+        let mut buffer = [const { MaybeUninit::uninit() }; 64];
+        let Ok((ready, _)) = epoll::wait(&self.epoll, &mut buffer, Some(&Timespec::default()))
+        else {
+            return;
+        };
+        for event in ready {
+            let link = &mut self.links[event.data.u64() as usize];
+            match net::recv(&link.socket, &mut [0; 64], RecvFlags::DONTWAIT) {
+                Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR) => {}
+                Ok(_) | Err(_) => {
+                    link.hung_up = true;
+                    link.end("its process ended or closed the job");
+                    let _ = epoll::delete(&self.epoll, &link.socket);
+                }
+            }
+        }
+    }
+}
+
+// SAFETY: cells and slots lie in segments that stay mapped for the transport's life, and the ring
+// protocol gives each to one side at a time. Views are unmapped only in `poll`.
+unsafe impl Transport for ShmTransport {
+    fn link(&self, _peer: Peer) -> LinkFacts {
+        let mut facts = LinkFacts::new("shm", SLOT_BYTES);
+        facts.latency = Duration::from_nanos(150);
+        facts.overhead = Duration::from_nanos(40);
+        facts.bytes_per_second = 15e9;
+        facts.maps_regions = true;
+        facts
+    }
+
+    unsafe fn send(&mut self, peer: Peer, header: &Header, payload: Span) -> Post {
+        let position = self.position(peer);
+        self.links[position].drop_claim(&mut self.pool);
+        let Some(slot) = self.claim_at(position, payload.len, Claim::Fresh) else {
+            return Post::TryAgain;
+        };
+        // SAFETY: the caller vouches for the payload, and the fresh slot is ours until the commit.
+        unsafe { ptr::copy_nonoverlapping(payload.start, slot.as_ptr(), payload.len) };
+        self.links[position].commit(header);
+        self.note(position, sleep::FRAME);
+        Post::Done
+    }
+
+    fn claim(&mut self, peer: Peer, len: usize, claim: Claim) -> Option<NonNull<u8>> {
+        self.claim_at(self.position(peer), len, claim)
+    }
+
+    fn commit(&mut self, peer: Peer, header: &Header) {
+        let position = self.position(peer);
+        self.links[position].commit(header);
+        self.note(position, sleep::FRAME);
+    }
+
+    fn peek(&mut self, peer: Peer, expected_len: usize) -> Option<Frame> {
+        let position = self.position(peer);
+        self.links[position].peek(&mut self.pool, expected_len)
+    }
+
+    fn release(&mut self, peer: Peer) {
+        let position = self.position(peer);
+        self.links[position].release(&mut self.pool);
+        self.note(position, sleep::ROOM);
+    }
+
+    fn flush(&mut self) -> bool {
+        if !self.unflushed.is_empty() {
+            sleep::after_publishing();
+            while let Some(position) = self.unflushed.pop() {
+                self.links[position].wake_peer();
+            }
+        }
+        true
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        self.flush();
+        if std::mem::take(&mut self.armed) {
+            self.pool.segment.asleep().withdraw();
+        }
+        self.read_sockets();
+        self.views.trim();
+        for link in &mut self.links {
+            link.refused = false;
+            link.drop_claim(&mut self.pool);
+            link.recover_slots(&mut self.pool);
+            if link.has_unseen_frame() {
+                events.push(Event::Readable(link.peer));
+            }
+            if let Health::Ending(cause) = &mut link.health {
+                events.push(Event::Lost { peer: link.peer, cause: std::mem::take(cause) });
+                link.health = Health::Ended;
+            }
+        }
+    }
+
+    fn arm(&mut self, _waker: &Waker) -> Arm {
+        self.flush();
+        for link in &mut self.links {
+            link.drop_claim(&mut self.pool);
+            link.show_interest();
+        }
+        self.armed = true;
+        self.pool.segment.asleep().announce();
+        let has_work = |link: &Link| {
+            link.has_unseen_frame()
+                || link.has_new_room()
+                || matches!(link.health, Health::Ending(_))
+        };
+        if self.links.iter().any(has_work) { Arm::WorkPending } else { Arm::Armed }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
+    }
+
+    fn abort(&mut self, peer: Peer, cause: &str) {
+        let position = self.position(peer);
+        self.links[position].end(cause);
+    }
+
+    fn allocate(&mut self, len: usize) -> Option<Result<Box<dyn Region>>> {
+        Some(self.heap.allocate(len))
+    }
+
+    fn export(&mut self, span: Span) -> Option<RemoteSpan> {
+        self.heap.export(span)
+    }
+
+    fn view(&mut self, peer: Peer, span: &RemoteSpan) -> Result<NonNull<u8>> {
+        let position = self.position(peer);
+        self.views.view(peer, &self.links[position].file, span)
+    }
+
+    fn revoke(&mut self, span: &RemoteSpan) {
+        self.heap.revoke(span);
+    }
+
+    fn reserved_bytes(&self) -> usize {
+        Segment::len(self.links.len() + 1)
+    }
+}
