@@ -209,3 +209,20 @@ fn progress(outcome: Result<usize>) -> Result<usize, Hangup> {
         outcome => Ok(outcome?),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn accepted_sockets_send_without_delay() {
+        let listener = TcpListener::from(open(Ipv4Addr::LOCALHOST.into()).unwrap());
+        net::bind(&listener, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
+        net::listen(&listener, 1).unwrap();
+        listener.set_nonblocking(false).unwrap();
+        let _caller = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        assert_eq!(sockopt::tcp_nodelay(accept(&listener).unwrap()), Ok(true));
+    }
+}

@@ -32,6 +32,8 @@ pub(super) struct Door {
     callers: BTreeMap<u64, Greeting>,
     next_token: u64,
     paused_until: Option<Instant>,
+    /// The last accept failed, and that was logged.
+    is_failing: bool,
 }
 
 impl Door {
@@ -46,10 +48,11 @@ impl Door {
             callers: BTreeMap::new(),
             next_token: FIRST_CALLER,
             paused_until: None,
+            is_failing: false,
         })
     }
 
-    /// Accepts the connections that wait, but not so many that a flood could hold the caller here.
+    /// Accepts the connections that wait, but not so many that a flood could keep this rank here.
     pub(super) fn admit(&mut self, poller: &Poller, now: Instant) {
         let mut is_stuck = self.callers.len() >= MAX_CALLERS && !self.evict(CROWDED_PATIENCE, now);
         for _ in self.callers.len()..MAX_CALLERS {
@@ -59,11 +62,14 @@ impl Door {
                     let handshake = Handshake::listen(self.member, JobKey::random().0);
                     self.callers.insert(token, Greeting { socket, handshake, started: now });
                     self.next_token += 1;
+                    self.is_failing = false;
                 }
                 Err(Errno::AGAIN) => break,
                 Err(Errno::CONNABORTED) => {}
                 Err(error) => {
-                    tracing::warn!(rank = self.member.me.0, %error, "cannot accept a connection");
+                    if !std::mem::replace(&mut self.is_failing, true) {
+                        tracing::warn!(rank = self.member.me.0, %error, "cannot accept for now");
+                    }
                     is_stuck = !self.evict(CROWDED_PATIENCE, now);
                     break;
                 }
