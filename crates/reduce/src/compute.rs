@@ -59,7 +59,7 @@ pub trait Compute: Send {
     ///
     /// `source` must be readable for `count` elements of `conversion.from`, and `destination`
     /// writable for as many of `conversion.to`, at any alignment. Nobody else may write the one or
-    /// touch the other meanwhile. They may be equal if the types are, and must not overlap otherwise.
+    /// touch the other meanwhile. They must not overlap, but may be equal if the types are.
     ///
     /// # Panics
     ///

@@ -21,7 +21,7 @@ macro_rules! data_types {
         #[non_exhaustive]
         #[repr(u8)]
         pub enum DataType {
-            $(#[doc = concat!("[`", stringify!($element), "`][type@", stringify!($element), "]")]
+            $(#[doc = concat!("`", stringify!($element), "`")]
             $variant,)*
         }
 

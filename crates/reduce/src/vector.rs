@@ -95,7 +95,9 @@ macro_rules! entries {
                 Product: Combine<From::Lane>,
             {
                 // SAFETY: the caller keeps the contract of `ConvertFn`.
-                unsafe { convert::run::<_, From, To>($isa(()), conversion, source, destination, count) }
+                unsafe {
+                    convert::run::<_, From, To>($isa(()), conversion, source, destination, count)
+                }
             }
 
             impl $crate::vector::Entries for $isa {

@@ -5,7 +5,10 @@ use std::arch::x86_64::*;
 use super::{Vector, entries, pin};
 
 macro_rules! vector {
-    ($isa:ident, $features:literal, $class:ident, $register:ty, $half:ty, $widen:ident, $narrow:ident, $stream:ident) => {
+    (
+        $isa:ident, $features:literal, $class:ident, $register:ty, $half:ty,
+        $widen:ident, $narrow:ident, $stream:ident
+    ) => {
         #[derive(Clone, Copy)]
         pub struct $isa(());
 
