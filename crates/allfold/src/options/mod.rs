@@ -1,0 +1,184 @@
+//! What a user can choose for a group, and how it merges with the environment.
+
+mod backend;
+mod environment;
+mod log;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::time::Duration;
+
+use allfold_collectives::Algorithm;
+use allfold_transport_core::{Error, ErrorKind, Result};
+
+pub use self::backend::Backend;
+pub(crate) use self::environment::Environment;
+pub use self::log::LogLevel;
+use crate::startup::Job;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+/// Stands for any longer timeout, so that adding one to a clock cannot overflow.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+
+/// The choices for one group. What is not set here comes from the environment.
+///
+/// ```
+/// use std::time::Duration;
+/// use allfold::{Backend, Options};
+///
+/// let options = Options::default().backend(Backend::Tcp).timeout(Duration::from_secs(30));
+/// ```
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct Options {
+    backend: Option<Backend>,
+    algorithm: Option<Algorithm>,
+    timeout: Option<Duration>,
+    interface: Option<String>,
+    token: Option<Token>,
+    log: Option<LogLevel>,
+    name: Option<String>,
+    rank_and_size: Option<(usize, usize)>,
+    address: Option<String>,
+}
+
+impl Options {
+    /// What carries the data. Overrides `ALLFOLD_BACKEND`. All ranks must choose the same.
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend: Some(backend), ..self }
+    }
+
+    /// Forces one algorithm. Overrides `ALLFOLD_ALGORITHM`. All ranks must choose the same.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm: Some(algorithm), ..self }
+    }
+
+    /// How long start-up and each call may wait: 10 minutes by default. Overrides
+    /// `ALLFOLD_TIMEOUT`.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// The network interface that carries data, such as `eth0`. Overrides `ALLFOLD_INTERFACE`.
+    pub fn interface(self, name: impl Into<String>) -> Self {
+        Self { interface: Some(name.into()), ..self }
+    }
+
+    /// A secret that every rank must know to join. Overrides `ALLFOLD_TOKEN`.
+    ///
+    /// Without one, any process that reaches rank 0 during start-up can claim a rank. Make it long
+    /// and random: an eavesdropper can test guesses against what it saw.
+    pub fn token(self, token: impl Into<Vec<u8>>) -> Self {
+        Self { token: Some(Token(token.into())), ..self }
+    }
+
+    /// How much goes to standard error in a program that has no `tracing` subscriber. Overrides
+    /// `ALLFOLD_LOG`.
+    pub fn log(self, level: LogLevel) -> Self {
+        Self { log: Some(level), ..self }
+    }
+
+    /// The group's name in errors: "world" by default.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// This process's rank and the number of ranks. Overrides `RANK` and `WORLD_SIZE`.
+    pub fn rank(self, rank: usize, size: usize) -> Self {
+        Self { rank_and_size: Some((rank, size)), ..self }
+    }
+
+    /// The `host:port` where rank 0 meets the others. Overrides `MASTER_ADDR` and `MASTER_PORT`.
+    pub fn address(self, address: impl Into<String>) -> Self {
+        Self { address: Some(address.into()), ..self }
+    }
+
+    /// Fills in what was not set from this process's environment, then from the defaults.
+    pub(crate) fn resolve(&self) -> Result<Settings> {
+        self.resolve_in(&Environment::of_process())
+    }
+
+    /// Fills in the defaults alone, so that a simulated run depends only on its seed.
+    pub(crate) fn resolve_without_environment(&self) -> Result<Settings> {
+        self.resolve_in(&Environment::default())
+    }
+
+    pub(crate) fn resolve_in(&self, environment: &Environment) -> Result<Settings> {
+        let log = environment.unless(self.log, "ALLFOLD_LOG", str::parse)?.unwrap_or_default();
+        environment.warn_of_unknown_names(log);
+
+        let backend = environment.unless(self.backend, "ALLFOLD_BACKEND", str::parse)?;
+        let algorithm =
+            environment.unless(self.algorithm.map(Some), "ALLFOLD_ALGORITHM", parse_algorithm)?;
+        let timeout = environment.unless(self.timeout, "ALLFOLD_TIMEOUT", parse_timeout)?;
+        if timeout.is_some_and(|timeout| timeout.is_zero()) {
+            return Err(invalid("the timeout is zero, so no call could finish"));
+        }
+        let interface =
+            environment
+                .unless(self.interface.clone(), "ALLFOLD_INTERFACE", |name| Ok(name.to_owned()))?;
+        let token = environment.bytes("ALLFOLD_TOKEN").map(|bytes| Token(bytes.to_vec()));
+
+        Ok(Settings {
+            backend: backend.unwrap_or_default(),
+            algorithm: algorithm.flatten(),
+            timeout: timeout.unwrap_or(DEFAULT_TIMEOUT).min(LONGEST_TIMEOUT),
+            interface,
+            token: self.token.clone().or(token).unwrap_or_default(),
+            log,
+            name: self.name.clone().unwrap_or_else(|| "world".to_owned()),
+            job: Job::find(self.rank_and_size, self.address.as_deref(), environment),
+        })
+    }
+}
+
+/// [`Options`] with every choice made.
+#[derive(Debug, Clone)]
+pub(crate) struct Settings {
+    pub(crate) backend: Backend,
+    pub(crate) algorithm: Option<Algorithm>,
+    pub(crate) timeout: Duration,
+    pub(crate) interface: Option<String>,
+    pub(crate) token: Token,
+    pub(crate) log: LogLevel,
+    pub(crate) name: String,
+    /// An error here waits until the job is joined: ranks that are threads need no launcher.
+    pub(crate) job: Result<Job>,
+}
+
+/// The user's secret, or no bytes.
+#[derive(Clone, Default)]
+pub(crate) struct Token(pub(crate) Vec<u8>);
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token(..)")
+    }
+}
+
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+fn parse_algorithm(text: &str) -> Result<Option<Algorithm>> {
+    if text.eq_ignore_ascii_case("auto") { Ok(None) } else { text.parse().map(Some) }
+}
+
+fn parse_timeout(text: &str) -> Result<Duration> {
+    let refuse = || invalid("expected seconds above zero, or a unit as in 500ms, 30s, 5m or 2h");
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit_seconds = match &text[number.len()..] {
+        "ms" => 1e-3,
+        "" | "s" | "sec" => 1.0,
+        "m" | "min" => 60.0,
+        "h" => 3600.0,
+        _ => return Err(refuse()),
+    };
+    match number.trim_end().parse::<f64>() {
+        Ok(count) if count > 0.0 => {
+            Ok(Duration::try_from_secs_f64(count * unit_seconds).unwrap_or(LONGEST_TIMEOUT))
+        }
+        _ => Err(refuse()),
+    }
+}

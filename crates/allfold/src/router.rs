@@ -1,0 +1,181 @@
+//! One transport made of two: shared memory within a host, and a network between hosts.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::task::Waker;
+
+use allfold_transport_core::{
+    Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post, Region, RemoteSpan,
+    Result, Span, Ticket, Transport,
+};
+use rustix::event::epoll;
+
+/// Indexes [`Router::sides`], and is the lowest bit of the router's tickets.
+type Side = usize;
+const LOCAL: Side = 0;
+const NETWORK: Side = 1;
+
+pub(crate) struct Router {
+    sides: [Box<dyn Transport>; 2],
+    /// The ranks of this host, ascending.
+    local_peers: Box<[Peer]>,
+    /// Readable while the descriptor of either side is.
+    epoll: OwnedFd,
+}
+
+impl Router {
+    /// Reaches `local_peers` through `local`, and every other rank through `network`.
+    pub(crate) fn new(
+        local: Box<dyn Transport>,
+        network: Box<dyn Transport>,
+        mut local_peers: Box<[Peer]>,
+    ) -> Result<Self> {
+        local_peers.sort_unstable();
+        let sides = [local, network];
+        let epoll = watch(&sides).map_err(|cause| {
+            Error::new(ErrorKind::Unavailable, format!("cannot wait on two back ends: {cause}"))
+        })?;
+        Ok(Self { sides, local_peers, epoll })
+    }
+
+    #[inline]
+    fn side_of(&self, peer: Peer) -> Side {
+        if self.local_peers.binary_search(&peer).is_ok() { LOCAL } else { NETWORK }
+    }
+
+    #[inline]
+    fn route(&mut self, peer: Peer) -> &mut dyn Transport {
+        &mut *self.sides[self.side_of(peer)]
+    }
+}
+
+fn watch(sides: &[Box<dyn Transport>]) -> std::io::Result<OwnedFd> {
+    let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+    for side in sides {
+        let descriptor = side.descriptor().ok_or(std::io::ErrorKind::Unsupported)?;
+        // Level-triggered, so there is nothing to drain here: each side's `poll` clears its own.
+        epoll::add(&epoll, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+    }
+    Ok(epoll)
+}
+
+/// Both sides may issue the same number. Counters never reach the bit that is shifted out.
+fn tag(ticket: Ticket, side: Side) -> Ticket {
+    Ticket(ticket.0 << 1 | side as u64)
+}
+
+fn untag(ticket: Ticket) -> (Ticket, Side) {
+    (Ticket(ticket.0 >> 1), (ticket.0 & 1) as Side)
+}
+
+// SAFETY: every pointer comes from a side that the router owns, and a side gets a call that ends
+// a pointer's life only when the router gets the same call.
+unsafe impl Transport for Router {
+    fn link(&self, peer: Peer) -> LinkFacts {
+        self.sides[self.side_of(peer)].link(peer)
+    }
+
+    unsafe fn send(&mut self, peer: Peer, header: &Header, payload: Span) -> Post {
+        let side = self.side_of(peer);
+        // SAFETY: the caller keeps `payload` until the tagged ticket is freed or quiesced, and
+        // that happens only when the side's own ticket is.
+        match unsafe { self.sides[side].send(peer, header, payload) } {
+            Post::Pending(ticket) => Post::Pending(tag(ticket, side)),
+            finished => finished,
+        }
+    }
+
+    fn claim(&mut self, peer: Peer, len: usize, claim: Claim) -> Option<NonNull<u8>> {
+        self.route(peer).claim(peer, len, claim)
+    }
+
+    fn commit(&mut self, peer: Peer, header: &Header) {
+        self.route(peer).commit(peer, header);
+    }
+
+    fn peek(&mut self, peer: Peer, expected_len: usize) -> Option<Frame> {
+        self.route(peer).peek(peer, expected_len)
+    }
+
+    fn release(&mut self, peer: Peer) {
+        self.route(peer).release(peer);
+    }
+
+    fn flush(&mut self) -> bool {
+        self.sides[LOCAL].flush() & self.sides[NETWORK].flush()
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        for (side, transport) in self.sides.iter_mut().enumerate() {
+            let first_new = events.len();
+            transport.poll(events);
+            for event in &mut events[first_new..] {
+                if let Event::SourceFree(ticket) = event {
+                    *ticket = tag(*ticket, side);
+                }
+            }
+        }
+    }
+
+    fn arm(&mut self, waker: &Waker) -> Arm {
+        match self.sides[LOCAL].arm(waker) {
+            Arm::Armed => self.sides[NETWORK].arm(waker),
+            Arm::WorkPending => {
+                // `arm` promises a flush, even when the caller will not sleep.
+                self.sides[NETWORK].flush();
+                Arm::WorkPending
+            }
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
+    }
+
+    fn abort(&mut self, peer: Peer, cause: &str) {
+        self.route(peer).abort(peer, cause);
+    }
+
+    fn quiesce(&mut self, ticket: Ticket) {
+        let (ticket, side) = untag(ticket);
+        self.sides[side].quiesce(ticket);
+    }
+
+    fn is_drained(&mut self) -> bool {
+        self.sides[LOCAL].is_drained() & self.sides[NETWORK].is_drained()
+    }
+
+    fn allocate(&mut self, len: usize) -> Option<Result<Box<dyn Region>>> {
+        self.sides[LOCAL].allocate(len)
+    }
+
+    fn export(&mut self, span: Span) -> Option<RemoteSpan> {
+        self.sides[LOCAL].export(span)
+    }
+
+    fn view(&mut self, peer: Peer, span: &RemoteSpan) -> Result<NonNull<u8>> {
+        self.route(peer).view(peer, span)
+    }
+
+    fn revoke(&mut self, span: &RemoteSpan) {
+        self.sides[LOCAL].revoke(span);
+    }
+
+    fn reserved_bytes(&self) -> usize {
+        self.sides.iter().map(|side| side.reserved_bytes()).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_tickets_of_the_two_sides_stay_apart() {
+        for ticket in [0, 1, u64::MAX >> 1].map(Ticket) {
+            for side in [LOCAL, NETWORK] {
+                assert_eq!(untag(tag(ticket, side)), (ticket, side));
+            }
+        }
+    }
+}

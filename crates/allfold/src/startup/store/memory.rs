@@ -1,0 +1,45 @@
+use std::sync::Arc;
+use std::time::Instant;
+
+use allfold_transport_core::Result;
+use async_trait::async_trait;
+use tokio::sync::{Barrier, Mutex};
+
+use super::{Reach, Store};
+
+/// The store of ranks that are tasks of one runtime. None can go missing, so it keeps no deadline.
+pub(crate) struct MemoryStore {
+    rank: usize,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    entries: Mutex<Vec<Vec<u8>>>,
+    barrier: Barrier,
+}
+
+impl MemoryStore {
+    /// A handle for each rank, in order.
+    pub(crate) fn for_ranks(size: usize) -> impl Iterator<Item = Self> {
+        let entries = Mutex::new(vec![Vec::new(); size]);
+        let shared = Arc::new(Shared { entries, barrier: Barrier::new(size) });
+        (0..size).map(move |rank| Self { rank, shared: shared.clone() })
+    }
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    async fn exchange(&mut self, entry: Vec<u8>, _: Instant) -> Result<Vec<Vec<u8>>> {
+        let Shared { entries, barrier } = &*self.shared;
+        entries.lock().await[self.rank] = entry;
+        barrier.wait().await;
+        let all = entries.lock().await.clone();
+        // No rank may write its next entry before all have read this one.
+        barrier.wait().await;
+        Ok(all)
+    }
+
+    fn reach(&self) -> Reach {
+        Reach::ThisMachine
+    }
+}

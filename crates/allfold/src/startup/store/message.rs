@@ -1,0 +1,135 @@
+//! What the TCP store and its clients say. Each message follows its length.
+//!
+//! ```text
+//! store                      rank
+//!   Greeting           ->          the store speaks first, so no rank writes to another program
+//!                      <-  Greeting, Claim
+//!   Welcome or Refused ->
+//!                      <-  Entry   } once for
+//!   Entry x size       ->          } each exchange, unless the store answers Failed
+//! ```
+
+use std::io;
+use std::time::Duration;
+
+use allfold_transport_core::{Error, JobKey, WIRE_VERSION};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::options::Token;
+use crate::startup::card::Member;
+use crate::startup::codec::{Reader, Writer};
+use crate::startup::job::MAX_RANKS;
+
+const MAX_MESSAGE_BYTES: usize = 4096;
+const MAGIC: [u8; 7] = *b"allfold";
+
+// A greeting starts with its tag, the magic and the version in every wire version.
+const GREETING: u8 = 0;
+const CLAIM: u8 = 1;
+const WELCOME: u8 = 2;
+const REFUSED: u8 = 3;
+const ENTRY: u8 = 4;
+const FAILED: u8 = 5;
+
+type Nonce = [u8; 32];
+type Proof = [u8; 32];
+
+/// The place in the job that a process claims.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Seat {
+    pub(super) rank: u32,
+    pub(super) size: u32,
+    pub(super) member: Member,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) enum Message {
+    Greeting(Nonce),
+    /// The greeting of another wire version.
+    OtherVersion(u32),
+    Claim(Proof, Seat),
+    Welcome(Proof),
+    /// The claim's proof was wrong.
+    Refused,
+    /// Bytes to exchange, and how much longer their rank will wait for the others.
+    Entry(Vec<u8>, Duration),
+    Failed(Error),
+}
+
+impl Message {
+    /// The message after its length.
+    pub(super) fn frame(&self) -> Vec<u8> {
+        let tag = |tag| Writer::default().u8(tag);
+        let body = match self {
+            Self::Greeting(nonce) => tag(GREETING).raw(&MAGIC).u32(WIRE_VERSION).raw(nonce),
+            Self::OtherVersion(version) => tag(GREETING).raw(&MAGIC).u32(*version),
+            Self::Claim(proof, Seat { rank, size, member }) => {
+                member.write(tag(CLAIM).raw(proof).u32(*rank).u32(*size))
+            }
+            Self::Welcome(proof) => tag(WELCOME).raw(proof),
+            Self::Refused => tag(REFUSED),
+            Self::Entry(bytes, patience) => tag(ENTRY).u64(patience.as_millis() as u64).raw(bytes),
+            Self::Failed(error) => tag(FAILED).error(error),
+        };
+        Writer::default().bytes(&body.finish()).finish()
+    }
+
+    pub(super) fn decode(body: &[u8]) -> Option<Self> {
+        Reader::whole(body, |reader| match reader.u8()? {
+            GREETING if reader.array()? == MAGIC => match (reader.u32()?, reader.rest()) {
+                (WIRE_VERSION, nonce) => nonce.try_into().ok().map(Self::Greeting),
+                (version, _) => Some(Self::OtherVersion(version)),
+            },
+            CLAIM => {
+                let (proof, rank, size) = (reader.array()?, reader.u32()?, reader.u32()?);
+                let seat = Seat { rank, size, member: Member::read(reader)? };
+                (rank < size && size as usize <= MAX_RANKS).then_some(Self::Claim(proof, seat))
+            }
+            WELCOME => reader.array().map(Self::Welcome),
+            REFUSED => Some(Self::Refused),
+            ENTRY => {
+                let patience = Duration::from_millis(reader.u64()?);
+                Some(Self::Entry(reader.rest().to_vec(), patience))
+            }
+            FAILED => reader.error().map(Self::Failed),
+            _ => None,
+        })
+    }
+
+    /// Fails with `InvalidData` on what is no message. Cancelling loses the place in the stream.
+    pub(super) async fn receive(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
+        let mut buffer = [0; MAX_MESSAGE_BYTES];
+        let len = stream.read_u32_le().await? as usize;
+        let body = buffer.get_mut(..len).ok_or(io::ErrorKind::InvalidData)?;
+        stream.read_exact(body).await?;
+        Self::decode(body).ok_or(io::ErrorKind::InvalidData.into())
+    }
+}
+
+/// Who gives a proof. It is part of the proof, so neither end can echo the other's.
+#[derive(Clone, Copy)]
+pub(super) enum Prover {
+    Store,
+    Rank,
+}
+
+/// Proofs of the token that hold for one connection only.
+pub(super) struct Challenge {
+    pub(super) key: JobKey,
+    pub(super) store_nonce: Nonce,
+    pub(super) rank_nonce: Nonce,
+}
+
+impl Challenge {
+    pub(super) fn key(token: &Token) -> JobKey {
+        JobKey::derive(&[b"store", &token.0])
+    }
+
+    pub(super) fn prove(&self, prover: Prover) -> Proof {
+        self.key.prove(&[&[prover as u8], &self.store_nonce, &self.rank_nonce])
+    }
+
+    pub(super) fn verify(&self, prover: Prover, proof: &Proof) -> bool {
+        self.key.verify(&[&[prover as u8], &self.store_nonce, &self.rank_nonce], proof)
+    }
+}

@@ -1,0 +1,40 @@
+//! How ranks that have no links yet tell each other things.
+
+mod client;
+mod memory;
+mod message;
+mod roster;
+mod server;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::time::Instant;
+
+use allfold_transport_core::Result;
+use async_trait::async_trait;
+
+pub(super) use self::client::TcpStore;
+pub(super) use self::memory::MemoryStore;
+
+/// One rank's access to a place where all the ranks of one start-up meet.
+#[async_trait]
+pub(super) trait Store: Send {
+    /// Hands in `entry`, of at most 4,000 bytes, and returns one from each rank, in rank order.
+    ///
+    /// All ranks make the same number of calls. Past `deadline`, the error names the ranks that
+    /// are missing. After an error or a cancelled call, the store is of no more use.
+    async fn exchange(&mut self, entry: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>>;
+
+    /// What the way to the store says about the way to the other ranks.
+    fn reach(&self) -> Reach;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reach {
+    ThisMachine,
+    Network {
+        /// This rank's address on the way to the store, unless that is loopback.
+        from: Option<IpAddr>,
+    },
+}

@@ -1,0 +1,139 @@
+//! The TCP store's decisions, without sockets or a clock. Times count from the store's start.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use allfold_transport_core::{Error, Result};
+
+use super::message::Seat;
+use crate::startup::{failure, wording};
+
+/// How long a job that cannot start waits for its other ranks, so that they too learn why.
+pub(super) const GRACE: Duration = Duration::from_secs(5);
+const MAX_NOTES: usize = 4;
+
+#[derive(Default)]
+pub(super) struct Roster {
+    size: u32,
+    /// Who has claimed each rank.
+    seats: BTreeMap<u32, Vec<Seat>>,
+    arrivals: u32,
+    largest_size: u32,
+    left: BTreeSet<u32>,
+    /// The entries of the exchange under way.
+    entries: BTreeMap<u32, Vec<u8>>,
+    /// When the least patient rank gives up on that exchange.
+    deadline: Option<Duration>,
+    /// When it became certain that no more exchanges can finish.
+    doomed_at: Option<Duration>,
+    /// Set by the first verdict. Whoever comes later belongs to the next start-up.
+    closed: bool,
+    notes: BTreeSet<String>,
+}
+
+impl Roster {
+    pub(super) fn new(size: u32) -> Self {
+        Self { size, largest_size: size, ..Self::default() }
+    }
+
+    /// Seats a process that has proved the token. Returns false if it is too late.
+    pub(super) fn admit(&mut self, now: Duration, seat: Seat) -> bool {
+        if self.closed {
+            return false;
+        }
+        if seat.size != self.size || self.seats.contains_key(&seat.rank) {
+            self.doomed_at.get_or_insert(now);
+        }
+        self.arrivals += 1;
+        self.largest_size = self.largest_size.max(seat.size);
+        self.seats.entry(seat.rank).or_default().push(seat);
+        true
+    }
+
+    pub(super) fn submit(&mut self, now: Duration, rank: u32, entry: Vec<u8>, patience: Duration) {
+        let deadline = now.saturating_add(patience);
+        self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
+        self.entries.insert(rank, entry);
+    }
+
+    pub(super) fn leave(&mut self, now: Duration, rank: u32) {
+        self.left.insert(rank);
+        self.doomed_at.get_or_insert(now);
+    }
+
+    /// Keeps something that may explain a missing rank. Strangers cause these, so none is fatal.
+    pub(super) fn note(&mut self, note: String) {
+        if self.notes.len() < MAX_NOTES {
+            self.notes.insert(note);
+        }
+    }
+
+    /// When [`verdict`](Self::verdict) will have an answer even if nothing more happens.
+    pub(super) fn next_deadline(&self) -> Option<Duration> {
+        // Leaving between exchanges is how a start-up ends, so no wait means no failure.
+        let deadline = self.deadline?;
+        let grace = if self.arrivals >= self.largest_size { Duration::ZERO } else { GRACE };
+        Some(self.doomed_at.map_or(deadline, |doomed_at| deadline.min(doomed_at + grace)))
+    }
+
+    /// What to tell every rank now, if anything: all the entries, or why the job cannot start.
+    pub(super) fn verdict(&mut self, now: Duration) -> Option<Result<Vec<Vec<u8>>>> {
+        let complete = self.doomed_at.is_none() && self.entries.len() == self.size as usize;
+        if !complete && now < self.next_deadline()? {
+            return None;
+        }
+        let failure = (!complete).then(|| self.explain());
+        let entries = std::mem::take(&mut self.entries).into_values().collect();
+        (self.closed, self.deadline) = (true, None);
+        Some(failure.map_or(Ok(entries), Err))
+    }
+
+    fn explain(&self) -> Error {
+        let mut faults = Vec::new();
+        let mut blamed = BTreeSet::new();
+
+        let sizes = self.seats.values().flatten().map(|seat| (seat.rank as usize, seat.size));
+        if let Some((camps, minority)) = wording::disagreement(sizes) {
+            faults.push(format!("the job's size is {camps}"));
+            blamed.extend(minority);
+        }
+
+        let doubled = self.seats.iter().filter(|(_, claims)| claims.len() > 1);
+        let mut doubled = doubled.map(|(&rank, claims)| (rank as usize, claims)).peekable();
+        if let Some((_, claims)) = doubled.peek() {
+            let example = wording::list(claims.iter().map(|seat| format!("({})", seat.member)));
+            let ranks: Vec<_> = doubled.map(|(rank, _)| rank).collect();
+            let such_as = if ranks.len() > 1 { ", such as" } else { ":" };
+            faults.push(format!(
+                "several processes claim {}{such_as} {example}",
+                wording::ranks(&ranks)
+            ));
+            blamed.extend(ranks);
+        }
+
+        let mut report = |what: &str, is_guilty: &dyn Fn(&u32) -> bool| {
+            let ranks: Vec<_> = (0..self.size).filter(is_guilty).map(|r| r as usize).collect();
+            if !ranks.is_empty() {
+                faults.push(format!("{} {what}", wording::ranks(&ranks)));
+                blamed.extend(ranks);
+            }
+        };
+        report("left during start-up", &|rank| self.left.contains(rank));
+        if self.doomed_at.is_some() {
+            report("had not arrived", &|rank| !self.seats.contains_key(rank));
+        } else {
+            report("did not arrive before the timeout", &|rank| !self.seats.contains_key(rank));
+            report("stopped answering", &|rank| {
+                self.seats.contains_key(rank) && !self.entries.contains_key(rank)
+            });
+        }
+
+        faults.extend(self.notes.iter().cloned());
+        let (faults, size) = (faults.join("; "), self.size);
+        failure(format!(
+            "{faults}. Start one process for each rank from 0 to {}, all with size {size}.",
+            size - 1
+        ))
+        .blaming(blamed)
+    }
+}

@@ -1,0 +1,126 @@
+use std::time::Duration;
+
+use allfold_transport_core::{JobKey, WIRE_VERSION};
+use proptest::prelude::*;
+
+use super::message::{Challenge, Message, Prover, Seat};
+use super::roster::{GRACE, Roster};
+use crate::startup::card::{Card, Member};
+use crate::startup::codec::Reader;
+use crate::startup::failure;
+use crate::startup::network::Contact;
+
+const START: Duration = Duration::ZERO;
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn seat(rank: u32, size: u32) -> Seat {
+    Seat { rank, size, member: Member { host: "node".into(), pid: 100 + rank } }
+}
+
+/// A roster at which each of `ranks` has handed in its first entry.
+fn roster(size: u32, ranks: &[u32]) -> Roster {
+    let mut roster = Roster::new(size);
+    for &rank in ranks {
+        assert!(roster.admit(START, seat(rank, size)));
+        roster.submit(START, rank, vec![rank as u8], PATIENCE);
+    }
+    roster
+}
+
+#[track_caller]
+fn assert_fails(mut roster: Roster, at: Duration, start: &str, blamed: &[usize]) {
+    assert_eq!(roster.next_deadline(), Some(at));
+    let error = roster.verdict(at).unwrap().unwrap_err();
+    assert!(error.to_string().starts_with(start), "{error}");
+    assert_eq!(error.blamed(), blamed);
+}
+
+#[test]
+fn a_full_roster_answers_in_rank_order_and_admits_no_more() {
+    let mut roster = roster(3, &[2, 0, 1]);
+    assert_eq!(roster.verdict(START), Some(Ok(vec![vec![0], vec![1], vec![2]])));
+    assert!(!roster.admit(START, seat(1, 3)));
+    roster.leave(START, 1);
+    assert_eq!(roster.verdict(PATIENCE), None);
+}
+
+#[test]
+fn the_least_patient_rank_sets_the_deadline() {
+    let mut roster = roster(8, &[0, 4]);
+    roster.submit(START, 4, vec![], PATIENCE / 2);
+    assert_eq!(roster.verdict(PATIENCE / 4), None);
+    assert_fails(roster, PATIENCE / 2, "ranks 1-3 and 5-7 did not arrive", &[1, 2, 3, 5, 6, 7]);
+}
+
+#[test]
+fn a_doomed_job_waits_only_briefly_and_only_for_absent_ranks() {
+    assert_fails(roster(3, &[0, 1, 1]), START, "several processes claim rank 1", &[1, 2]);
+    assert_fails(roster(4, &[0, 1, 1]), GRACE, "several processes claim rank 1", &[1, 2, 3]);
+}
+
+#[test]
+fn a_rank_that_dies_or_freezes_between_exchanges_is_named() {
+    let waiting_for_rank_1 = || {
+        let mut roster = roster(2, &[0, 1]);
+        roster.verdict(START).unwrap().unwrap();
+        roster.submit(START, 0, vec![], PATIENCE);
+        roster
+    };
+    assert_fails(waiting_for_rank_1(), PATIENCE, "rank 1 stopped answering", &[1]);
+    let mut roster = waiting_for_rank_1();
+    roster.leave(START, 1);
+    assert_fails(roster, START, "rank 1 left", &[1]);
+}
+
+#[test]
+fn a_proof_cannot_be_echoed_or_replayed() {
+    let first = Challenge { key: JobKey::random(), store_nonce: [1; 32], rank_nonce: [2; 32] };
+    let proof = first.prove(Prover::Rank);
+    assert!(first.verify(Prover::Rank, &proof));
+    assert!(!first.verify(Prover::Store, &proof));
+    assert!(!Challenge { store_nonce: [3; 32], ..first }.verify(Prover::Rank, &proof));
+}
+
+fn messages() -> [Message; 7] {
+    [
+        Message::Greeting([1; 32]),
+        Message::OtherVersion(WIRE_VERSION + 1),
+        Message::Claim([2; 32], seat(1, 2)),
+        Message::Welcome([3; 32]),
+        Message::Refused,
+        Message::Entry(vec![4; 4000], PATIENCE),
+        Message::Failed(failure("no").blaming([5, 6])),
+    ]
+}
+
+#[test]
+fn messages_survive_the_wire() {
+    for message in messages() {
+        assert_eq!(Message::decode(&message.frame()[4..]), Some(message));
+    }
+    for impossible in [seat(2, 2), seat(0, u32::MAX)] {
+        assert_eq!(Message::decode(&Message::Claim([0; 32], impossible).frame()[4..]), None);
+    }
+}
+
+#[tokio::test]
+async fn the_longest_error_fits_a_message_and_a_false_length_is_refused() {
+    let frame = Message::Failed(failure("€".repeat(9999)).blaming(0..9999)).frame();
+    assert!(matches!(Message::receive(&mut &frame[..]).await, Ok(Message::Failed(_))));
+    let refusal = Message::receive(&mut &[0xff; 8][..]).await.unwrap_err();
+    assert_eq!(refusal.kind(), std::io::ErrorKind::InvalidData);
+}
+
+proptest! {
+    #[test]
+    fn damaged_bytes_cause_no_panic(which in 0..7usize, at: usize, byte: u8, len: usize) {
+        let mut body = messages()[which].frame().split_off(4);
+        let (at, len) = (at % body.len(), len % body.len());
+        body[at] = byte;
+        for bytes in [&body[..], &body[..len], &body[at..]] {
+            Message::decode(bytes);
+            Reader::whole(bytes, Card::read);
+            Reader::whole(bytes, Contact::read);
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! Chooses and connects the back ends, in steps that succeed on every rank or fail on every rank.
+
+use std::time::{Duration, Instant};
+
+use allfold_backend_shm::{ShmAddress, ShmEndpoint};
+use allfold_transport_core::{Error, ErrorKind, JobKey, Peer, Result, Transport};
+
+use super::card::{Card, Member};
+use super::codec::{Reader, Writer};
+use super::host::Host;
+use super::layout::Layout;
+use super::network::{self, Directory};
+use super::solo::Solo;
+use super::store::{Reach, Store};
+use super::{Joined, failure, wording};
+use crate::options::{Backend, Settings};
+use crate::router::Router;
+
+/// All ranks are present by then, so a longer wait means that one of them has failed.
+const SHM_PATIENCE: Duration = Duration::from_secs(30);
+
+const SUCCEEDED: u8 = 0;
+const FAILED: u8 = 1;
+
+/// What wiring takes from the machine, so that tests can pretend to have several, or a broken one.
+#[derive(Clone)]
+pub(super) struct Machine {
+    pub(super) host: Host,
+    pub(super) bind_shm: fn() -> Result<ShmEndpoint>,
+}
+
+impl Machine {
+    pub(super) fn probe() -> Self {
+        Self { host: Host::probe(), bind_shm: ShmEndpoint::bind }
+    }
+}
+
+/// Connects one rank. `deadline` bounds the wait for the other ranks to arrive.
+pub(super) async fn wire(
+    store: &mut dyn Store,
+    rank: usize,
+    machine: Machine,
+    settings: &Settings,
+    deadline: Instant,
+) -> Result<Joined> {
+    let card = Card {
+        member: Member::of_process(),
+        host: machine.host,
+        backend: settings.backend.name().to_owned(),
+        algorithm: settings.algorithm.map_or("auto", |algorithm| algorithm.name()).to_owned(),
+        local: store.reach() == Reach::ThisMachine,
+        salt: JobKey::random().0,
+    };
+    let cards = read_all(&store.exchange(card.encode(), deadline).await?, Card::read)?;
+    let layout = Layout::new(&cards)?;
+    let key = JobKey::derive(&[b"job", &settings.token.0, &cards[0].salt]);
+    let neighbours = layout.neighbours(rank);
+
+    let mut wiring = Wiring {
+        store,
+        rank,
+        settings,
+        cards: &cards,
+        layout: &layout,
+        neighbours: &neighbours,
+        key,
+    };
+    let (transport, backend) = wiring.connect(machine.bind_shm).await?;
+
+    let size = cards.len();
+    let hosts = layout.hosts();
+    if rank == 0 {
+        let name = &settings.name;
+        settings
+            .log
+            .info(format_args!("group {name:?} uses {backend}: size {size}, hosts {hosts}"));
+    }
+    Ok(Joined {
+        rank,
+        size,
+        transport,
+        backend,
+        crowded: layout.crowded[layout.host_of[rank] as usize],
+        any_crowded: layout.crowded.contains(&true),
+        cache_bytes: cards[neighbours[0]].host.cache_bytes.try_into().unwrap_or(usize::MAX),
+        node_of: if backend == "tcp" { (0..size as u32).collect() } else { layout.host_of },
+        members: cards.into_iter().map(|card| card.member).collect(),
+    })
+}
+
+/// How a step ended, as all ranks know it. A failed store is the `Result` around this one.
+type Agreed<T> = Result<T>;
+
+struct Wiring<'a> {
+    store: &'a mut dyn Store,
+    rank: usize,
+    settings: &'a Settings,
+    cards: &'a [Card],
+    layout: &'a Layout,
+    neighbours: &'a [usize],
+    key: JobKey,
+}
+
+impl Wiring<'_> {
+    async fn connect(
+        &mut self,
+        bind_shm: fn() -> Result<ShmEndpoint>,
+    ) -> Result<(Box<dyn Transport>, &'static str)> {
+        let (size, hosts, wanted) = (self.cards.len(), self.layout.hosts(), self.settings.backend);
+        if size == 1 {
+            let name = if wanted == Backend::Auto { Backend::Shm } else { wanted }.name();
+            return Ok((Box::new(Solo(name)), name));
+        }
+        if wanted == Backend::Shm && hosts > 1 {
+            return Err(self.too_many_hosts());
+        }
+        let mut shm = None;
+        if wanted != Backend::Tcp && hosts < size {
+            match self.connect_shm(bind_shm).await? {
+                Ok(transport) if hosts == 1 => return Ok((transport, "shm")),
+                Ok(transport) => shm = Some(transport),
+                Err(error) if wanted == Backend::Shm => return Err(error),
+                Err(error) if self.rank == 0 => self.settings.log.warn(format_args!(
+                    "group {:?} uses TCP within hosts too, which is slower: {error}",
+                    self.settings.name
+                )),
+                Err(_) => {}
+            }
+        }
+        let backend = if shm.is_some() { "shm+tcp" } else { "tcp" };
+        let tcp = self.connect_tcp().await?;
+        let transport = match shm.filter(|_| self.neighbours.len() > 1) {
+            Some(shm) => {
+                let local_peers = self.neighbours.iter().map(|&rank| Peer(rank as u32)).collect();
+                tcp.and_then(|tcp| Ok(Box::new(Router::new(shm, tcp, local_peers)?) as _))
+            }
+            None => tcp,
+        };
+        Ok((self.confirm(transport).await??, backend))
+    }
+
+    async fn connect_shm(
+        &mut self,
+        bind: fn() -> Result<ShmEndpoint>,
+    ) -> Result<Agreed<Box<dyn Transport>>> {
+        let write = |endpoint: &ShmEndpoint, writer: Writer| writer.raw(&endpoint.address().0);
+        let (endpoint, addresses) = match self.agree(bind(), write, |r| r.array()).await? {
+            Ok(bound) => bound,
+            Err(error) => return Ok(Err(error)),
+        };
+        let entry = |&rank: &usize| (Peer(rank as u32), ShmAddress(addresses[rank]));
+        let local: Vec<_> = self.neighbours.iter().map(entry).collect();
+        let (me, key, patience) = (Peer(self.rank as u32), self.key, self.shm_patience());
+        // This thread must go on serving the store.
+        let connected =
+            tokio::task::spawn_blocking(move || endpoint.connect(me, &local, key, patience)).await;
+        let connected = connected.unwrap_or_else(|error| Err(failure(error.to_string())));
+        self.confirm(connected.map(|transport| Box::new(transport) as _)).await
+    }
+
+    /// The inner result is this rank's alone, and is yet to be confirmed.
+    async fn connect_tcp(&mut self) -> Result<Result<Box<dyn Transport>>> {
+        let is_local = self.layout.hosts() == 1 || self.cards.iter().all(|card| card.local);
+        let reach = match self.store.reach() {
+            _ if is_local => Reach::ThisMachine,
+            Reach::ThisMachine => Reach::Network { from: None },
+            network => network,
+        };
+        let listening = network::listen(self.settings.interface.as_deref(), reach);
+        let ((endpoint, own), contacts) = self
+            .agree(listening, |(_, contact), writer| contact.write(writer), network::Contact::read)
+            .await??;
+        self.settings.log.info(format_args!("rank {} takes TCP connections at {own}", self.rank));
+
+        let host_of = self.layout.host_of.clone();
+        let directory = Directory { me: self.rank, reach, contacts, host_of };
+        let (me, size) = (Peer(self.rank as u32), self.cards.len());
+        let addresses = Box::new(move |peer: Peer| directory.addresses(peer.index()));
+        Ok(endpoint.into_transport(me, size, self.key, addresses).map(|tcp| Box::new(tcp) as _))
+    }
+
+    /// Gives every rank what each wrote about its `outcome`, or else the same error.
+    async fn agree<T, Told>(
+        &mut self,
+        outcome: Result<T>,
+        write: impl FnOnce(&T, Writer) -> Writer,
+        read: impl Fn(&mut Reader<'_>) -> Option<Told>,
+    ) -> Result<Agreed<(T, Vec<Told>)>> {
+        let entry = match &outcome {
+            Ok(value) => write(value, Writer::default().u8(SUCCEEDED)),
+            Err(error) => Writer::default().u8(FAILED).error(error),
+        };
+        // A rank that failed at once waits here while the others give up on it.
+        let deadline = Instant::now() + self.settings.timeout + self.shm_patience();
+        let entries = self.store.exchange(entry.finish(), deadline).await?;
+        let outcomes = read_all(&entries, |reader| match reader.u8()? {
+            SUCCEEDED => read(reader).map(Ok),
+            FAILED => reader.error().map(Err),
+            _ => None,
+        })?;
+
+        let errors = outcomes.iter().enumerate();
+        let errors = errors.filter_map(|(rank, outcome)| Some((rank, outcome.as_ref().err()?)));
+        // An error that blames a peer is only the echo of that peer's own.
+        if let Some((rank, cause)) = errors.min_by_key(|(_, error)| !error.blamed().is_empty()) {
+            let place = format!("on rank {rank} ({})", self.cards[rank].member);
+            return Ok(Err(cause.clone().within(place).blaming([rank])));
+        }
+        Ok(outcome.map(|value| (value, outcomes.into_iter().flatten().collect())))
+    }
+
+    async fn confirm<T>(&mut self, outcome: Result<T>) -> Result<Agreed<T>> {
+        let agreed = self.agree(outcome, |_, writer| writer, |_| Some(())).await?;
+        Ok(agreed.map(|(value, _)| value))
+    }
+
+    fn shm_patience(&self) -> Duration {
+        self.settings.timeout.min(SHM_PATIENCE)
+    }
+
+    fn too_many_hosts(&self) -> Error {
+        let hosts = self.layout.host_of.iter().enumerate();
+        let away: Vec<_> = hosts.filter(|&(_, &host)| host != 0).map(|(rank, _)| rank).collect();
+        let message = format!(
+            "the shm back end needs all ranks on one host and in one network namespace, but rank 0 \
+             ({}) cannot share memory with {}; use auto or tcp",
+            self.cards[0].member,
+            wording::ranks(&away),
+        );
+        Error::new(ErrorKind::Unavailable, message)
+    }
+}
+
+fn read_all<T>(entries: &[Vec<u8>], read: impl Fn(&mut Reader<'_>) -> Option<T>) -> Result<Vec<T>> {
+    let read_one = |(rank, entry): (usize, &Vec<u8>)| {
+        Reader::whole(entry, &read).ok_or_else(|| {
+            let message = format!("rank {rank} sent a malformed start-up message");
+            Error::new(ErrorKind::Protocol, message).blaming([rank])
+        })
+    };
+    entries.iter().enumerate().map(read_one).collect()
+}

@@ -1,0 +1,56 @@
+//! Lists of ranks as errors give them: short however large the job is.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+const MAX_LISTED: usize = 12;
+
+/// "rank 3", or "ranks 0, 2 and 5-9", from ascending ranks.
+pub(super) fn ranks(ranks: &[usize]) -> String {
+    let runs = ranks.chunk_by(|&a, &b| a + 1 == b).flat_map(|run| match run {
+        [first, _, .., last] => vec![format!("{first}-{last}")],
+        short => short.iter().map(usize::to_string).collect(),
+    });
+    format!("{} {}", if ranks.len() == 1 { "rank" } else { "ranks" }, list(runs))
+}
+
+/// "a, b and c", cut short with "and others".
+pub(super) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    let mut items = items.into_iter();
+    let mut shown: Vec<_> = items.by_ref().take(MAX_LISTED).map(|item| item.to_string()).collect();
+    shown.extend(items.next().map(|_| "others".to_owned()));
+    match shown.split_last() {
+        Some((last, rest)) if !rest.is_empty() => format!("{} and {last}", rest.join(", ")),
+        _ => shown.concat(),
+    }
+}
+
+/// If the ranks' values differ: who has which, and the ranks outside the largest camp.
+pub(super) fn disagreement<T: Ord + Display>(
+    values: impl IntoIterator<Item = (usize, T)>,
+) -> Option<(String, Vec<usize>)> {
+    let mut camps = BTreeMap::<T, Vec<usize>>::new();
+    for (rank, value) in values {
+        camps.entry(value).or_default().push(rank);
+    }
+    let mut camps: Vec<_> = camps.into_iter().collect();
+    camps.sort_by_key(|(_, camp)| (std::cmp::Reverse(camp.len()), camp[0]));
+    let mut minority: Vec<_> = camps.iter().skip(1).flat_map(|(_, camp)| camp).copied().collect();
+    minority.sort_unstable();
+    let mut told = camps.iter().map(|(value, camp)| format!("{value} on {}", ranks(camp)));
+    let majority = told.next()?;
+    (camps.len() > 1).then(|| (format!("{majority}, but {}", list(told)), minority))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_stay_short() {
+        assert_eq!(ranks(&[3]), "rank 3");
+        assert_eq!(ranks(&[0, 1, 5, 6, 7]), "ranks 0, 1 and 5-7");
+        let evens: Vec<_> = (0..100_000).step_by(2).collect();
+        assert!(ranks(&evens).ends_with("20, 22 and others"));
+    }
+}
