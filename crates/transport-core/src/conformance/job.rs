@@ -147,8 +147,7 @@ impl<'a> Job<'a> {
 
     /// Posts until the link stays full.
     pub fn fill(&mut self, from: usize, to: usize, len: usize, via: Via) {
-        self.post(from, to, len, via);
-        let mut bytes = len;
+        let mut bytes = 0;
         while self.within(SETTLE, |job| job[from].post(to, len, via)) {
             bytes += len;
             assert!(bytes < UNBOUNDED_BYTES, "a receiver that releases nothing stops no sender");
