@@ -1,1 +1,39 @@
 //! A seeded discrete-event fabric for allfold.
+//!
+//! A [`World`] carries real payloads between [`SimTransport`]s in virtual time, and a [`Runner`]
+//! runs the ranks' tasks on one thread. [`Noise`] makes the links do the awkward things that
+//! `Transport` allows. The same seed gives the same run, and a call that breaks the trait's
+//! contract panics.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use allfold_backend_sim::{Fabric, Noise, Outcome, Runner, World};
+//!
+//! let world = World::new(2, Fabric::default(), Noise::default(), 7);
+//! let mut runner = Runner::new(&world);
+//! runner.spawn(0, world.sleep_until(Duration::from_secs(60)));
+//! assert_eq!(runner.run(), Outcome::Met);
+//! assert_eq!(world.now(), Duration::from_secs(60));
+//! ```
+
+mod agenda;
+mod buffer;
+mod fabric;
+mod network;
+mod noise;
+mod region;
+mod rng;
+mod runner;
+mod time;
+mod trace;
+mod transport;
+mod world;
+
+pub use fabric::{Fabric, LinkModel};
+pub use noise::Noise;
+pub use rng::Rng;
+pub use runner::{Outcome, Runner};
+pub use trace::{TraceEvent, TraceKind, Traffic};
+pub use transport::SimTransport;
+pub use world::World;

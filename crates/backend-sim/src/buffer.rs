@@ -1,0 +1,65 @@
+//! Memory for payloads. It is recycled and never freed while the world lives, so a caller that
+//! keeps a pointer too long reads wrong data instead of crashing.
+
+use std::ptr::NonNull;
+
+/// What a slot holds before its sender writes to it.
+pub const UNWRITTEN: u8 = 0xCD;
+
+/// What a payload holds after its release.
+const RELEASED: u8 = 0xDD;
+
+/// `len` bytes that stay in place when the buffer moves.
+pub struct Buffer {
+    words: Vec<u64>,
+    len: usize,
+}
+
+impl Buffer {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn start(&mut self) -> NonNull<u8> {
+        // `as_mut_ptr` makes no reference, so pointers that were lent earlier stay valid.
+        NonNull::new(self.words.as_mut_ptr().cast()).expect("a vector is never at null")
+    }
+
+    pub fn fill(&mut self, byte: u8) {
+        // SAFETY: `words` is ours, and holds at least `len` bytes.
+        unsafe { self.start().write_bytes(byte, self.len) };
+    }
+
+    /// # Safety
+    ///
+    /// `source` is readable for this buffer's length.
+    pub unsafe fn copy_from(&mut self, source: *const u8) {
+        // SAFETY: `words` holds at least `len` bytes, and the caller vouches for the source.
+        unsafe { self.start().as_ptr().copy_from(source, self.len) };
+    }
+}
+
+/// Idle buffers, by the power of two of their size.
+#[derive(Default)]
+pub struct Pool(Vec<Vec<Vec<u64>>>);
+
+impl Pool {
+    /// A buffer whose contents are left over from earlier frames.
+    pub fn take(&mut self, len: usize) -> Buffer {
+        let words = len.div_ceil(8).next_power_of_two();
+        Buffer { words: self.shelf(words).pop().unwrap_or_else(|| vec![0; words]), len }
+    }
+
+    pub fn give(&mut self, mut buffer: Buffer) {
+        buffer.fill(RELEASED);
+        self.shelf(buffer.words.len()).push(buffer.words);
+    }
+
+    fn shelf(&mut self, words: usize) -> &mut Vec<Vec<u64>> {
+        let class = words.ilog2() as usize;
+        if class >= self.0.len() {
+            self.0.resize_with(class + 1, Vec::new);
+        }
+        &mut self.0[class]
+    }
+}

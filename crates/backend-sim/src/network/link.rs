@@ -1,0 +1,148 @@
+//! The links that have been used, and the frames on them.
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+
+use allfold_transport_core::{Header, Peer, Ticket};
+use rustc_hash::FxHashMap;
+
+use crate::buffer::Buffer;
+
+/// The two ends of a link differ in the lowest bit.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct EndId(u32);
+
+impl EndId {
+    pub fn far(self) -> Self {
+        Self(self.0 ^ 1)
+    }
+
+    /// Names the frame with this number in this end's inbox.
+    pub fn ticket(self, number: u32) -> Ticket {
+        Ticket(u64::from(self.0) << 32 | u64::from(number))
+    }
+
+    pub fn of_ticket(ticket: Ticket) -> (Self, u32) {
+        (Self((ticket.0 >> 32) as u32), ticket.0 as u32)
+    }
+}
+
+/// The memory of a pending send.
+pub struct Source(pub *const u8);
+
+// SAFETY: the sender lends the bytes to the transport, on whichever thread, until they are freed.
+unsafe impl Send for Source {}
+
+pub struct Parcel {
+    pub header: Header,
+    pub payload: Buffer,
+    /// Where the payload has yet to be read from.
+    pub source: Option<Source>,
+}
+
+pub enum Slot {
+    Fresh(Buffer),
+    /// The payload of the peeked frame.
+    InPlace,
+}
+
+pub struct End {
+    pub rank: Peer,
+    pub peer: Peer,
+    pub max_payload: usize,
+    pub is_lost: bool,
+
+    pub inbox: VecDeque<Parcel>,
+    pub capacity: usize,
+    /// The number of the inbox's first frame.
+    pub released: u32,
+    /// How many frames at the inbox's front have arrived.
+    pub arrived: usize,
+    /// How many frames at the inbox's back wait for a flush.
+    pub held: usize,
+    /// No frame may arrive before this, or it would overtake another.
+    pub last_arrival_ns: u64,
+    pub is_peeked: bool,
+    /// Whether the rank's `readable` list has this end.
+    pub is_listed: bool,
+
+    pub claim: Option<Slot>,
+    /// How often the rank had polled when it last found the far inbox full.
+    pub full_at_poll: Option<u64>,
+}
+
+impl End {
+    pub fn new(rank: Peer, peer: Peer, capacity: usize, max_payload: usize) -> Self {
+        Self {
+            rank,
+            peer,
+            max_payload,
+            is_lost: false,
+            inbox: VecDeque::new(),
+            capacity,
+            released: 0,
+            arrived: 0,
+            held: 0,
+            last_arrival_ns: 0,
+            is_peeked: false,
+            is_listed: false,
+            claim: None,
+            full_at_poll: None,
+        }
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.arrived > 0 && !self.is_peeked
+    }
+
+    pub fn peeked(&mut self) -> Option<&mut Buffer> {
+        self.inbox.front_mut().filter(|_| self.is_peeked).map(|parcel| &mut parcel.payload)
+    }
+
+    /// The number of the frame at `position` in the inbox.
+    pub fn number(&self, position: usize) -> u32 {
+        self.released.checked_add(position as u32).expect("a link has carried 2^32 frames")
+    }
+
+    pub fn parcel(&mut self, number: u32) -> Option<&mut Parcel> {
+        self.inbox.get_mut(number.checked_sub(self.released)? as usize)
+    }
+}
+
+#[derive(Default)]
+pub struct Links {
+    ends: Vec<End>,
+    /// Only ever searched, so its order cannot leak into a run.
+    by_ranks: FxHashMap<(Peer, Peer), EndId>,
+}
+
+impl Links {
+    #[inline]
+    pub fn find(&self, rank: Peer, peer: Peer) -> Option<EndId> {
+        self.by_ranks.get(&(rank, peer)).copied()
+    }
+
+    /// Adds a link, and returns the first of its ends.
+    pub fn insert(&mut self, ends: [End; 2]) -> EndId {
+        let first = EndId(self.ends.len().try_into().expect("a world has 2^31 links"));
+        for (end, id) in ends.into_iter().zip([first, first.far()]) {
+            self.by_ranks.insert((end.rank, end.peer), id);
+            self.ends.push(end);
+        }
+        first
+    }
+}
+
+impl Index<EndId> for Links {
+    type Output = End;
+
+    fn index(&self, id: EndId) -> &End {
+        &self.ends[id.0 as usize]
+    }
+}
+
+impl IndexMut<EndId> for Links {
+    fn index_mut(&mut self, id: EndId) -> &mut End {
+        &mut self.ends[id.0 as usize]
+    }
+}

@@ -1,0 +1,238 @@
+//! A frame's way from its post to the wire.
+
+use std::mem;
+use std::ptr::NonNull;
+
+use allfold_transport_core::{Claim, Event, Header, Peer, Post, Span, Ticket};
+
+use super::link::{End, EndId, Parcel, Slot, Source};
+use super::{Due, Network};
+use crate::TraceKind;
+use crate::buffer::UNWRITTEN;
+
+const MAX_CLAIMS: usize = 16;
+
+impl Network {
+    /// # Safety
+    ///
+    /// As for `Transport::send`.
+    pub unsafe fn send(&mut self, near: EndId, header: Header, span: Span) -> Post {
+        self.lapse(near);
+        if !self.admit(near, span.len) {
+            return Post::TryAgain;
+        }
+        let mut payload = self.pool.take(span.len);
+        if self.rng.chance(self.noise.pending_chance) {
+            let far = &self.links[near.far()];
+            let ticket = near.far().ticket(far.number(far.inbox.len()));
+            self.post(near, Parcel { header, payload, source: Some(Source(span.start)) });
+            return Post::Pending(ticket);
+        }
+        // SAFETY: the caller lends `span` for this call.
+        unsafe { payload.copy_from(span.start) };
+        self.post(near, Parcel { header, payload, source: None });
+        Post::Done
+    }
+
+    pub fn claim(&mut self, near: EndId, len: usize, claim: Claim) -> Option<NonNull<u8>> {
+        let end = &mut self.links[near];
+        let (rank, peer) = (end.rank, end.peer);
+        let reply_slot = (claim == Claim::Reply).then(|| {
+            let frame = end.peeked().filter(|frame| frame.len() == len);
+            frame.map(|frame| frame.start()).unwrap_or_else(|| {
+                let (rank, peer) = (rank.0, peer.0);
+                panic!("rank {rank} claimed a reply without a peeked frame of {len} bytes from rank {peer}")
+            })
+        });
+        match &mut end.claim {
+            Some(Slot::Fresh(slot)) if slot.len() == len => return Some(slot.start()),
+            Some(Slot::InPlace) if reply_slot.is_some() => return reply_slot,
+            _ => self.lapse(near),
+        }
+        if !self.admit(near, len) {
+            return None;
+        }
+        let claiming = &mut self.ranks[rank.index()].claiming;
+        assert!(claiming.len() < MAX_CLAIMS, "rank {} holds more than {MAX_CLAIMS} claims", rank.0);
+        claiming.push(near);
+        if reply_slot.is_some() && self.rng.chance(self.noise.in_place_chance) {
+            self.record(TraceKind::ClaimedInPlace, rank, peer, len, Header::default());
+            self.links[near].claim = Some(Slot::InPlace);
+            return reply_slot;
+        }
+        let mut slot = self.pool.take(len);
+        slot.fill(UNWRITTEN);
+        let start = slot.start();
+        self.links[near].claim = Some(Slot::Fresh(slot));
+        Some(start)
+    }
+
+    pub fn commit(&mut self, near: EndId, header: Header) {
+        let payload = match self.take_claim(near) {
+            Some(Slot::Fresh(slot)) => slot,
+            Some(Slot::InPlace) => {
+                let frame = self.links[near].peeked().expect("a release ends a claim in place");
+                let mut copy = self.pool.take(frame.len());
+                // SAFETY: both buffers are the world's, and equally long.
+                unsafe { copy.copy_from(frame.start().as_ptr()) };
+                copy
+            }
+            None => {
+                let End { rank, peer, .. } = self.links[near];
+                panic!(
+                    "rank {} committed without a claim for rank {}, or after it lapsed",
+                    rank.0, peer.0
+                )
+            }
+        };
+        if self.links[near].is_lost {
+            return self.pool.give(payload);
+        }
+        self.post(near, Parcel { header, payload, source: None });
+    }
+
+    fn take_claim(&mut self, near: EndId) -> Option<Slot> {
+        let end = &mut self.links[near];
+        let slot = end.claim.take()?;
+        self.ranks[end.rank.index()].claiming.retain(|&other| other != near);
+        Some(slot)
+    }
+
+    pub(super) fn lapse(&mut self, near: EndId) {
+        if let Some(Slot::Fresh(slot)) = self.take_claim(near) {
+            self.pool.give(slot);
+        }
+    }
+
+    pub(super) fn lapse_all(&mut self, rank: Peer) {
+        while let Some(&end) = self.ranks[rank.index()].claiming.last() {
+            self.lapse(end);
+        }
+    }
+
+    /// Decides whether a post goes ahead, and arranges the wake-up if it does not.
+    fn admit(&mut self, near: EndId, len: usize) -> bool {
+        let End { rank, peer, max_payload, is_lost, .. } = self.links[near];
+        assert!(
+            len <= max_payload,
+            "rank {} posted {len} bytes to rank {}, over the link's max_payload of {max_payload}",
+            rank.0,
+            peer.0
+        );
+        if is_lost {
+            return false;
+        }
+        let polls = self.ranks[rank.index()].polls;
+        let far = &self.links[near.far()];
+        let refusal = if far.inbox.len() >= far.capacity {
+            self.links[near].full_at_poll = Some(polls);
+            TraceKind::Full
+        } else if self.rng.chance(self.noise.refusal_chance) {
+            let delay_ns = self.rng.below(self.wires.latency_ns(rank, peer));
+            self.agenda.schedule(self.clock.now_ns() + delay_ns, Due::Room(rank, polls));
+            TraceKind::Refused
+        } else {
+            return true;
+        };
+        self.record(refusal, rank, peer, len, Header::default());
+        false
+    }
+
+    /// Ends a refusal that was made when `rank` had polled `polls` times.
+    pub(super) fn offer_room(&mut self, rank: Peer, polls: u64) {
+        // A caller that polled again without retrying is promised nothing, so it gets nothing.
+        if self.ranks[rank.index()].polls == polls {
+            self.ranks[rank.index()].has_room = true;
+            self.wake(rank);
+        }
+    }
+
+    fn post(&mut self, near: EndId, parcel: Parcel) {
+        let (header, len) = (parcel.header, parcel.payload.len());
+        self.record_at(TraceKind::Sent, near.far(), len, header);
+        let far = &mut self.links[near.far()];
+        let sender = &mut self.ranks[far.peer.index()];
+        sender.traffic.frames += 1;
+        sender.traffic.bytes += len as u64;
+        far.inbox.push_back(parcel);
+        far.held += 1;
+        if far.held > 1 || self.rng.chance(self.noise.hold_chance) {
+            sender.unflushed.push(near);
+            self.record_at(TraceKind::Held, near.far(), len, header);
+        } else {
+            self.launch(near);
+        }
+    }
+
+    pub fn flush(&mut self, rank: Peer) {
+        let mut unflushed = mem::take(&mut self.ranks[rank.index()].unflushed);
+        for near in unflushed.drain(..) {
+            if !self.links[near].is_lost {
+                self.launch(near);
+            }
+        }
+        self.ranks[rank.index()].unflushed = unflushed;
+    }
+
+    /// Puts the oldest held frame on the wire.
+    fn launch(&mut self, near: EndId) {
+        let now_ns = self.clock.now_ns();
+        let far = &mut self.links[near.far()];
+        let position = far.inbox.len() - far.held;
+        far.held -= 1;
+        let parcel = &far.inbox[position];
+        let due_ns = self.wires.carry(far.peer, far.rank, parcel.payload.len(), now_ns)
+            + self.noise.lateness_ns(self.wires.latency_ns(far.peer, far.rank), &mut self.rng);
+        let arrival_ns = due_ns.max(far.last_arrival_ns);
+        if parcel.source.is_some() {
+            let read_ns = now_ns + self.rng.below(arrival_ns - now_ns + 1);
+            self.agenda.schedule(read_ns, Due::ReadSource(near.far(), far.number(position)));
+        }
+        far.last_arrival_ns = arrival_ns;
+        self.agenda.schedule(arrival_ns, Due::Arrival(near.far()));
+    }
+
+    /// Copies a pending frame's payload, unless that was done or its sender's end is lost.
+    fn read_source(&mut self, far: EndId, number: u32) -> bool {
+        if self.links[far.far()].is_lost {
+            return false;
+        }
+        let Some(parcel) = self.links[far].parcel(number) else { return false };
+        let Some(source) = parcel.source.take() else { return false };
+        // SAFETY: the sender lends the source until it is freed or quiesced, both of which follow
+        // this one read, or until its end is lost, which dropping its transport also brings about.
+        unsafe { parcel.payload.copy_from(source.0) };
+        let (len, header) = (parcel.payload.len(), parcel.header);
+        self.record_at(TraceKind::SourceRead, far, len, header);
+        true
+    }
+
+    pub(super) fn finish_pending(&mut self, far: EndId, number: u32) {
+        if self.read_source(far, number) {
+            self.report(self.links[far].peer, Event::SourceFree(far.ticket(number)));
+        }
+    }
+
+    pub fn quiesce(&mut self, rank: Peer, ticket: Ticket) {
+        let (far, number) = EndId::of_ticket(ticket);
+        let is_own = self.ranks[rank.index()].ends.contains(&far.far());
+        assert!(is_own, "rank {} quiesced {ticket:?}, which it was never given", rank.0);
+        // The trait leaves open whether a quiesced ticket is still reported, so both happen.
+        if self.rng.chance(0.5) {
+            self.finish_pending(far, number);
+        } else {
+            self.read_source(far, number);
+        }
+    }
+
+    pub fn has_unread_sources(&self, rank: Peer) -> bool {
+        let mut open = self.ranks[rank.index()].ends.iter().filter(|&&it| !self.links[it].is_lost);
+        open.any(|near| self.links[near.far()].inbox.iter().any(|parcel| parcel.source.is_some()))
+    }
+
+    /// The bytes of the frames that `rank` has posted and its peers have not released.
+    pub fn unreleased_bytes(&self, rank: Peer) -> usize {
+        let ends = self.ranks[rank.index()].ends.iter();
+        ends.flat_map(|near| &self.links[near.far()].inbox).map(|parcel| parcel.payload.len()).sum()
+    }
+}

@@ -1,0 +1,173 @@
+//! Runs the ranks' tasks on one thread, and moves time when none of them can go on.
+
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Wake, Waker};
+use std::time::Duration;
+
+use crate::time::nanos;
+use crate::{Rng, World};
+
+/// Tasks run in no time, so one that keeps waking itself would stop the clock. After this many
+/// polls of one task at one moment, each further poll costs `SPIN_NS`.
+const FREE_POLLS: u32 = 1000;
+const SPIN_NS: u64 = 1000;
+
+/// Why a [`Runner`] stopped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub enum Outcome {
+    /// The condition holds.
+    Met,
+    /// No task is ready and no event is due, so nothing will ever happen.
+    Stalled,
+    /// Virtual time has reached the limit.
+    TimedOut,
+}
+
+#[derive(Default)]
+struct ReadyTasks(Mutex<Vec<usize>>);
+
+impl ReadyTasks {
+    fn lock(&self) -> MutexGuard<'_, Vec<usize>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A task's waker. It does not own the task, so the world can hold it without forming a cycle.
+struct Doorbell {
+    task: usize,
+    is_queued: AtomicBool,
+    ready: Arc<ReadyTasks>,
+}
+
+impl Wake for Doorbell {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if !self.is_queued.swap(true, Ordering::AcqRel) {
+            self.ready.lock().push(self.task);
+        }
+    }
+}
+
+struct Task {
+    rank: usize,
+    future: Pin<Box<dyn Future<Output = ()>>>,
+    doorbell: Arc<Doorbell>,
+    waker: Waker,
+    /// The moment of its latest poll, and how many polls it has had at that moment.
+    polled_at: Duration,
+    polls: u32,
+}
+
+/// The tasks of a [`World`]. Those that are ready run in an order drawn from the world's seed.
+///
+/// Dropping the runner drops its unfinished tasks.
+pub struct Runner {
+    world: World,
+    tasks: Vec<Option<Task>>,
+    unfinished: usize,
+    ready: Arc<ReadyTasks>,
+    rng: Rng,
+    limit_ns: u64,
+}
+
+impl Runner {
+    /// A runner with no tasks and no time limit.
+    pub fn new(world: &World) -> Self {
+        Self {
+            world: world.clone(),
+            tasks: Vec::new(),
+            unfinished: 0,
+            ready: Arc::default(),
+            rng: Rng::new(world.with(|network| network.rng.next_u64())),
+            limit_ns: u64::MAX,
+        }
+    }
+
+    /// Keeps virtual time from passing `limit`. A run that timed out can go on under a later one.
+    pub fn set_time_limit(&mut self, limit: Duration) {
+        self.limit_ns = nanos(limit);
+    }
+
+    /// Adds a task that belongs to `rank`. A rank may have several.
+    pub fn spawn(&mut self, rank: usize, future: impl Future<Output = ()> + 'static) {
+        let ranks = self.world.ranks();
+        assert!(rank < ranks, "there is no rank {rank} in a world of {ranks}");
+        let (task, ready) = (self.tasks.len(), self.ready.clone());
+        let doorbell = Arc::new(Doorbell { task, is_queued: AtomicBool::new(false), ready });
+        let waker = Waker::from(doorbell.clone());
+        waker.wake_by_ref();
+        let (future, polled_at) = (Box::pin(future), Duration::ZERO);
+        self.tasks.push(Some(Task { rank, future, doorbell, waker, polled_at, polls: 0 }));
+        self.unfinished += 1;
+    }
+
+    /// The rank of each unfinished task, in the order of spawning.
+    pub fn unfinished(&self) -> impl Iterator<Item = usize> {
+        self.tasks.iter().flatten().map(|task| task.rank)
+    }
+
+    /// Runs until every task has finished. A task's panic passes through.
+    pub fn run(&mut self) -> Outcome {
+        self.drive(|runner| runner.unfinished == 0)
+    }
+
+    /// Runs until `condition`, which is asked after every poll and step. A task's panic passes
+    /// through.
+    pub fn run_until(&mut self, mut condition: impl FnMut() -> bool) -> Outcome {
+        self.drive(|_| condition())
+    }
+
+    fn drive(&mut self, mut condition: impl FnMut(&Self) -> bool) -> Outcome {
+        while !condition(self) {
+            let stop = match self.pick() {
+                Some(task) => self.poll(task),
+                None => self.advance(None),
+            };
+            if let Some(outcome) = stop {
+                return if condition(self) { Outcome::Met } else { outcome };
+            }
+        }
+        Outcome::Met
+    }
+
+    fn pick(&mut self) -> Option<usize> {
+        let mut ready = self.ready.lock();
+        let count = ready.len() as u64;
+        (count > 0).then(|| ready.swap_remove(self.rng.below(count) as usize))
+    }
+
+    fn poll(&mut self, index: usize) -> Option<Outcome> {
+        let task = self.tasks[index].as_mut()?;
+        task.doorbell.is_queued.swap(false, Ordering::AcqRel);
+        if task.future.as_mut().poll(&mut Context::from_waker(&task.waker)).is_ready() {
+            self.tasks[index] = None;
+            self.unfinished -= 1;
+            return None;
+        }
+        let now = self.world.now();
+        task.polls = if task.polled_at == now { task.polls.saturating_add(1) } else { 0 };
+        task.polled_at = now;
+        if task.polls < FREE_POLLS {
+            return None;
+        }
+        task.polled_at += Duration::from_nanos(SPIN_NS);
+        self.advance(Some(nanos(now) + SPIN_NS))
+    }
+
+    /// Moves time to `goal_ns`, or else to the next event, as far as the limit allows.
+    fn advance(&mut self, goal_ns: Option<u64>) -> Option<Outcome> {
+        self.world.with(|network| {
+            let Some(goal_ns) = goal_ns.or_else(|| network.next_due_ns()) else {
+                return Some(Outcome::Stalled);
+            };
+            network.advance_to(goal_ns.min(self.limit_ns));
+            (goal_ns > self.limit_ns).then_some(Outcome::TimedOut)
+        })
+    }
+}

@@ -1,0 +1,143 @@
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::task::Waker;
+
+use allfold_transport_core::{
+    Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post, Region, RemoteSpan,
+    Result, Span, Ticket, Transport,
+};
+
+use crate::World;
+use crate::network::{EndId, Life, Network, check_link};
+use crate::region::Mapping;
+
+/// One rank's links in a [`World`]. A call that breaks the contract of [`Transport`] panics.
+///
+/// Dropping it ends its links: each peer gets the frames that are on the wire, then
+/// [`Event::Lost`]. Unless [`Transport::is_drained`] was true, the last frames may be missing.
+pub struct SimTransport {
+    world: World,
+    rank: Peer,
+    /// Keeps what `view` returned valid until the next poll.
+    views: Vec<Arc<Mapping>>,
+}
+
+impl SimTransport {
+    pub(crate) fn new(world: World, rank: Peer) -> Self {
+        Self { world, rank, views: Vec::new() }
+    }
+
+    #[inline]
+    fn on_link<T>(&self, peer: Peer, action: impl FnOnce(&mut Network, EndId) -> T) -> T {
+        self.world.with(|network| {
+            let end = network.end(self.rank, peer);
+            action(network, end)
+        })
+    }
+}
+
+// SAFETY: slots and payloads are buffers of the world, which `self` keeps alive. They stay in place,
+// and are recycled only when their claim or frame ends. `views` holds mappings until the next poll.
+unsafe impl Transport for SimTransport {
+    fn link(&self, peer: Peer) -> LinkFacts {
+        check_link(self.rank, peer, self.world.ranks());
+        self.world.fabric().facts(self.rank, peer)
+    }
+
+    unsafe fn send(&mut self, peer: Peer, header: &Header, payload: Span) -> Post {
+        // SAFETY: the caller lends `payload` on the same terms.
+        self.on_link(peer, |network, end| unsafe { network.send(end, *header, payload) })
+    }
+
+    fn claim(&mut self, peer: Peer, len: usize, claim: Claim) -> Option<NonNull<u8>> {
+        self.on_link(peer, |network, end| network.claim(end, len, claim))
+    }
+
+    fn commit(&mut self, peer: Peer, header: &Header) {
+        self.on_link(peer, |network, end| network.commit(end, *header));
+    }
+
+    fn peek(&mut self, peer: Peer, _expected_len: usize) -> Option<Frame> {
+        self.on_link(peer, Network::peek)
+    }
+
+    fn release(&mut self, peer: Peer) {
+        self.on_link(peer, Network::release);
+    }
+
+    fn flush(&mut self) -> bool {
+        self.world.with(|network| network.flush(self.rank));
+        true
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        self.views.clear();
+        drop(self.world.with(|network| network.poll(self.rank, events)));
+    }
+
+    fn arm(&mut self, waker: &Waker) -> Arm {
+        let waker = waker.clone();
+        self.world.with(|network| network.arm(self.rank, waker)).0
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn abort(&mut self, peer: Peer, cause: &str) {
+        self.on_link(peer, |network, end| network.abort(end, cause));
+    }
+
+    fn quiesce(&mut self, ticket: Ticket) {
+        self.world.with(|network| network.quiesce(self.rank, ticket));
+    }
+
+    fn is_drained(&mut self) -> bool {
+        self.flush() && !self.world.with(|network| network.has_unread_sources(self.rank))
+    }
+
+    fn allocate(&mut self, len: usize) -> Option<Result<Box<dyn Region>>> {
+        let rank = self.rank;
+        let has_neighbours = self.world.fabric().ranks_per_node > 1;
+        has_neighbours.then(|| {
+            self.world.with(|network| network.ranks[rank.index()].regions.allocate(rank, len))
+        })
+    }
+
+    fn export(&mut self, span: Span) -> Option<RemoteSpan> {
+        self.world.with(|network| network.ranks[self.rank.index()].regions.export(span))
+    }
+
+    fn view(&mut self, peer: Peer, span: &RemoteSpan) -> Result<NonNull<u8>> {
+        let fail = |kind, problem| Error::new(kind, format!("rank {} {problem}", peer.0));
+        if !self.link(peer).maps_regions {
+            return Err(fail(ErrorKind::Unavailable, "is on another node, and cannot be mapped"));
+        }
+        let (start, mapping) = self.world.with(|network| {
+            let owner = &network.ranks[peer.index()];
+            owner.regions.view(span).ok_or_else(|| match owner.life {
+                Life::Ended => fail(ErrorKind::PeerLost, "has ended, and its region with it"),
+                _ => fail(ErrorKind::Protocol, "has no region that holds the span it named"),
+            })
+        })?;
+        if !self.views.iter().any(|held| Arc::ptr_eq(held, &mapping)) {
+            self.views.push(mapping);
+        }
+        Ok(start)
+    }
+
+    fn revoke(&mut self, span: &RemoteSpan) {
+        self.world.with(|network| network.ranks[self.rank.index()].regions.revoke(span));
+    }
+
+    fn reserved_bytes(&self) -> usize {
+        self.world.with(|network| network.unreleased_bytes(self.rank))
+    }
+}
+
+impl Drop for SimTransport {
+    fn drop(&mut self) {
+        drop(self.world.with(|network| network.end_rank(self.rank)));
+    }
+}

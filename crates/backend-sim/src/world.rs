@@ -1,0 +1,162 @@
+use std::mem;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use allfold_transport_core::{Clock, Peer};
+
+use crate::network::{Life, Network, TimerId};
+use crate::time::{VirtualClock, nanos};
+use crate::{Fabric, Noise, SimTransport, TraceEvent, Traffic};
+
+/// A simulated cluster. Clones are handles to the same one.
+///
+/// Time moves only in [`step`](Self::step) and in a [`Runner`](crate::Runner). A run repeats
+/// exactly as long as one thread at a time makes the calls, in the same order.
+#[derive(Clone)]
+pub struct World(Arc<Shared>);
+
+struct Shared {
+    ranks: usize,
+    fabric: Fabric,
+    clock: Arc<VirtualClock>,
+    network: Mutex<Network>,
+}
+
+impl World {
+    /// A world at time zero, in which `seed` decides all that `noise` leaves open.
+    ///
+    /// # Panics
+    ///
+    /// If `fabric` has a zero rate or count, or a `max_payload` that is no multiple of 64.
+    pub fn new(ranks: usize, fabric: Fabric, noise: Noise, seed: u64) -> Self {
+        fabric.validate();
+        let clock = Arc::<VirtualClock>::default();
+        let network = Mutex::new(Network::new(ranks, fabric.clone(), noise, seed, clock.clone()));
+        Self(Arc::new(Shared { ranks, fabric, clock, network }))
+    }
+
+    /// How many ranks the world has.
+    pub fn ranks(&self) -> usize {
+        self.0.ranks
+    }
+
+    /// The cluster's description.
+    pub fn fabric(&self) -> &Fabric {
+        &self.0.fabric
+    }
+
+    /// The transport of `rank`. Frames that were sent to it earlier are waiting.
+    ///
+    /// # Panics
+    ///
+    /// If there is no such rank, or its transport was taken before.
+    pub fn transport(&self, rank: usize) -> SimTransport {
+        assert!(rank < self.ranks(), "there is no rank {rank} in a world of {}", self.ranks());
+        self.with(|network| {
+            let life = &mut network.ranks[rank].life;
+            assert!(*life == Life::Unstarted, "the transport of rank {rank} was taken before");
+            *life = Life::Running;
+        });
+        SimTransport::new(self.clone(), Peer(rank as u32))
+    }
+
+    /// A clock that shows virtual time.
+    pub fn clock(&self) -> Arc<dyn Clock> {
+        self.0.clock.clone()
+    }
+
+    /// The virtual time since the world began.
+    pub fn now(&self) -> Duration {
+        self.0.clock.now()
+    }
+
+    /// Finishes once [`now`](Self::now) reaches `deadline`. Dropping the future cancels its timer.
+    pub fn sleep_until(
+        &self,
+        deadline: Duration,
+    ) -> impl Future<Output = ()> + Send + Unpin + use<> {
+        Sleep { world: self.clone(), deadline_ns: nanos(deadline), timer: None }
+    }
+
+    /// Wakes `waker` at `deadline`, or in the next step if that has passed.
+    pub fn wake_at(&self, deadline: Duration, waker: Waker) {
+        self.with(|network| network.set_timer(nanos(deadline), waker));
+    }
+
+    /// Jumps to the next moment at which anything is due, and runs its events. False if none is.
+    pub fn step(&self) -> bool {
+        self.with(|network| {
+            network.next_due_ns().map(|due_ns| network.advance_to(due_ns)).is_some()
+        })
+    }
+
+    /// A hash of every [`TraceEvent`] so far, recorded or not. Payloads are not part of it.
+    pub fn trace_digest(&self) -> u64 {
+        self.with(|network| network.trace.digest)
+    }
+
+    /// Keeps events from now on, for [`take_trace`](Self::take_trace).
+    pub fn record_trace(&self) {
+        self.with(|network| _ = network.trace.recorded.get_or_insert_default());
+    }
+
+    /// The events that were recorded since the last call.
+    pub fn take_trace(&self) -> Vec<TraceEvent> {
+        self.with(|network| network.trace.recorded.as_mut().map(mem::take).unwrap_or_default())
+    }
+
+    /// What `rank` has sent so far.
+    pub fn traffic(&self, rank: usize) -> Traffic {
+        self.with(|network| network.ranks[rank].traffic)
+    }
+
+    /// Runs `action` under the lock, and then wakes whom it woke.
+    #[inline]
+    pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Network) -> T) -> T {
+        // A broken contract panics under the lock, and the unwinding then drops transports.
+        let mut network = self.0.network.lock().unwrap_or_else(PoisonError::into_inner);
+        let result = action(&mut network);
+        if !network.woken.is_empty() {
+            let woken = mem::take(&mut network.woken);
+            drop(network);
+            woken.into_iter().for_each(Waker::wake);
+        }
+        result
+    }
+}
+
+struct Sleep {
+    world: World,
+    deadline_ns: u64,
+    timer: Option<TimerId>,
+}
+
+impl Future for Sleep {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        let Self { world, deadline_ns, timer } = self.get_mut();
+        if world.0.clock.now_ns() >= *deadline_ns {
+            return Poll::Ready(());
+        }
+        let waker = context.waker().clone();
+        let _replaced = world.with(|network| match timer.and_then(|id| network.timer_waker(id)) {
+            Some(stored) => Some(mem::replace(stored, waker)),
+            None => {
+                *timer = Some(network.set_timer(*deadline_ns, waker));
+                None
+            }
+        });
+        Poll::Pending
+    }
+}
+
+impl Drop for Sleep {
+    fn drop(&mut self) {
+        if let Some(id) = self.timer {
+            drop(self.world.with(|network| network.cancel_timer(id)));
+        }
+    }
+}

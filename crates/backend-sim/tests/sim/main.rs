@@ -1,0 +1,8 @@
+//! Tests of the simulated fabric, through its public API.
+
+mod broken;
+mod conformance;
+mod contract;
+mod scheduling;
+mod support;
+mod traffic;
