@@ -1,7 +1,36 @@
-//! Fast collectives that never hang, with a deterministic simulator.
+//! Collectives for the ranks of a distributed job: fast, and never hanging.
+//!
+//! A [`Communicator`] is one rank's handle on a group. The same code runs as processes under a
+//! launcher, as threads of one process, and on the seeded simulator in [`sim`].
+//!
+//! ```
+//! use allfold::{Communicator, Op};
+//!
+//! // Under `allfold run --ranks 4`, this joins the job. Alone, it is a group of one.
+//! let comm = Communicator::from_env()?;
+//! let mut gradients = vec![1.0f32; 1024];
+//! comm.all_reduce(&mut gradients, Op::Sum)?;
+//! assert_eq!(gradients[0], comm.size() as f32);
+//! # Ok::<(), allfold::Error>(())
+//! ```
 
+mod buffers;
+mod calls;
+mod communicator;
 mod options;
+mod pending;
 mod router;
+mod shared_buffer;
+pub mod sim;
 mod startup;
+mod survey;
 
+pub use allfold_collectives::{Algorithm, Op};
+pub use allfold_reduce::{DataType, Element, bf16, f16};
+pub use allfold_transport_core::{Error, ErrorKind, Result};
+pub use buffers::{BorrowedBuffers, Buffer, OwnedBuffers};
+pub use communicator::Communicator;
 pub use options::{Backend, LogLevel, Options};
+pub use pending::{Failed, Pending};
+pub use shared_buffer::SharedBuffer;
+pub use survey::{Offer, Survey, survey};

@@ -35,6 +35,16 @@ pub struct ShmTransport {
 }
 
 impl ShmTransport {
+    /// The facts of every shared-memory link.
+    pub fn facts() -> LinkFacts {
+        let mut facts = LinkFacts::new("shm", SLOT_BYTES);
+        facts.latency = Duration::from_nanos(150);
+        facts.overhead = Duration::from_nanos(40);
+        facts.bytes_per_second = 15e9;
+        facts.maps_regions = true;
+        facts
+    }
+
     pub(crate) fn new(
         me: Peer,
         links: Vec<Link>,
@@ -108,12 +118,7 @@ impl ShmTransport {
 // protocol gives each to one side at a time. Views are unmapped only in `poll`.
 unsafe impl Transport for ShmTransport {
     fn link(&self, _peer: Peer) -> LinkFacts {
-        let mut facts = LinkFacts::new("shm", SLOT_BYTES);
-        facts.latency = Duration::from_nanos(150);
-        facts.overhead = Duration::from_nanos(40);
-        facts.bytes_per_second = 15e9;
-        facts.maps_regions = true;
-        facts
+        Self::facts()
     }
 
     unsafe fn send(&mut self, peer: Peer, header: &Header, payload: Span) -> Post {

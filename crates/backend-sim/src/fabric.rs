@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold_transport_core::{LinkFacts, Peer};
+use allfold_transport_core::{Error, ErrorKind, LinkFacts, Peer, Result};
 
 use crate::time::nanos;
 
@@ -81,13 +81,17 @@ impl Fabric {
         rank / self.ranks_per_node
     }
 
-    pub(crate) fn validate(&self) {
-        assert!(self.ranks_per_node > 0, "ranks_per_node must be positive");
-        for model in [&self.within_node, &self.between_nodes] {
-            assert!(
-                model.is_usable(),
-                "{model:?}: rates and counts must be positive, and max_payload a multiple of 64"
-            );
+    /// Checks that this describes a cluster that can exist.
+    pub fn validate(&self) -> Result<()> {
+        let refuse = |cause: String| Err(Error::new(ErrorKind::InvalidArgument, cause));
+        if self.ranks_per_node == 0 {
+            return refuse("ranks_per_node must be positive".into());
+        }
+        match [&self.within_node, &self.between_nodes].into_iter().find(|link| !link.is_usable()) {
+            Some(link) => refuse(format!(
+                "{link:?}: rates and counts must be positive, and max_payload a multiple of 64"
+            )),
+            None => Ok(()),
         }
     }
 
@@ -100,13 +104,18 @@ impl Fabric {
     }
 
     pub(crate) fn facts(&self, a: Peer, b: Peer) -> LinkFacts {
-        let model = self.model(a, b);
+        self.link_facts(self.share_node(a, b))
+    }
+
+    /// What a transport reports of a link within a node, or of one between nodes.
+    pub fn link_facts(&self, within_node: bool) -> LinkFacts {
+        let model = if within_node { &self.within_node } else { &self.between_nodes };
         let mut facts = LinkFacts::new("sim", model.max_payload);
         facts.frames_in_flight = model.frames_in_flight;
         facts.latency = model.latency;
         facts.overhead = model.overhead;
         facts.bytes_per_second = model.bytes_per_second;
-        facts.maps_regions = self.share_node(a, b);
+        facts.maps_regions = within_node;
         facts
     }
 }

@@ -31,7 +31,7 @@ impl World {
     ///
     /// If `fabric` has a zero rate or count, or a `max_payload` that is no multiple of 64.
     pub fn new(ranks: usize, fabric: Fabric, noise: Noise, seed: u64) -> Self {
-        fabric.validate();
+        fabric.validate().unwrap_or_else(|error| panic!("{error}"));
         let clock = Arc::<VirtualClock>::default();
         let network = Mutex::new(Network::new(ranks, fabric.clone(), noise, seed, clock.clone()));
         Self(Arc::new(Shared { ranks, fabric, clock, network }))

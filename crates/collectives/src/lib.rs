@@ -1,1 +1,28 @@
-//! Schedules, algorithms and the executor of allfold.
+//! Schedules, algorithms and the executor of allfold. This crate knows no back end.
+//!
+//! An [`Algorithm`] gives each rank a [`Schedule`](schedule::Schedule). Bound to the sizes of a
+//! call, that becomes a stream of actions, which one executor runs on any transport. The executor
+//! does no I/O of its own and never waits: a [`Driver`] lends it a thread or a task.
+
+mod algorithms;
+mod call;
+mod choice;
+mod control;
+mod driver;
+mod engine;
+mod execute;
+mod group;
+mod layout;
+mod lower;
+mod plan;
+mod request;
+pub mod schedule;
+mod topology;
+
+pub use algorithms::Algorithm;
+pub use call::{Collective, Completion, Op};
+pub use driver::{Driver, Parts, Progress};
+pub use engine::{GroupId, Host};
+pub use group::GroupSpec;
+pub use request::{RawBuffers, Request};
+pub use topology::Topology;

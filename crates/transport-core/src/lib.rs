@@ -1,7 +1,9 @@
 //! What every allfold back end has in common.
 //!
 //! A back end implements [`Transport`]: one ordered link of frames to each peer.
+//! [`Channels`] adds ordered channels with credits on top, once for all back ends.
 
+mod channels;
 mod clock;
 pub mod conformance;
 mod error;
@@ -9,6 +11,7 @@ mod memory;
 mod proof;
 mod transport;
 
+pub use channels::{Channel, Channels, GUARANTEED_FRAMES, News};
 pub use clock::{Clock, SystemClock};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{MemoryKind, Region, RemoteSpan, Span};

@@ -1,0 +1,149 @@
+//! A rank's handle on its group: how to get one, and what it knows.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allfold_backend_shm::ShmTransport;
+use allfold_collectives::{Algorithm, Driver, GroupId, GroupSpec, Host, Parts, Topology};
+use allfold_reduce::{Element, HostCompute};
+use allfold_transport_core::{Peer, Result, SystemClock};
+
+use crate::options::{Options, Settings};
+use crate::shared_buffer::SharedBuffer;
+use crate::startup::{self, Joined};
+
+/// One rank's handle on a group of ranks.
+///
+/// Every rank of a group must make the same collective calls in the same order. A communicator can
+/// be shared between threads; its calls then run in the order in which they reach it.
+///
+/// Dropping it waits for its calls in flight, and for what it has sent to leave this process.
+pub struct Communicator {
+    pub(crate) driver: Arc<Driver>,
+    pub(crate) group: GroupId,
+    rank: usize,
+    size: usize,
+    backend: &'static str,
+}
+
+impl Communicator {
+    /// Joins the job that the launcher's variables describe. With none, this is a group of one.
+    pub fn from_env() -> Result<Self> {
+        Self::join(&Options::default())
+    }
+
+    /// Joins a job, and blocks until all its ranks have. Variables fill in what `options` omit.
+    pub fn join(options: &Options) -> Result<Self> {
+        let settings = options.resolve()?;
+        Self::from_joined(startup::join(&settings)?, &settings)
+    }
+
+    /// Starts a job of `ranks` ranks within this process. Give each to a thread of its own.
+    ///
+    /// ```
+    /// use allfold::{Communicator, Op, Options};
+    ///
+    /// let ranks = Communicator::threads(3, &Options::default())?;
+    /// std::thread::scope(|scope| {
+    ///     for comm in ranks {
+    ///         scope.spawn(move || {
+    ///             let mut data = [comm.rank() as i32];
+    ///             comm.all_reduce(&mut data, Op::Max).unwrap();
+    ///             assert_eq!(data, [2]);
+    ///         });
+    ///     }
+    /// });
+    /// # Ok::<(), allfold::Error>(())
+    /// ```
+    pub fn threads(ranks: usize, options: &Options) -> Result<Vec<Self>> {
+        let settings = options.resolve()?;
+        let joined = startup::threads(ranks, &settings)?;
+        joined.into_iter().map(|joined| Self::from_joined(joined, &settings)).collect()
+    }
+
+    pub(crate) fn from_joined(joined: Joined, settings: &Settings) -> Result<Self> {
+        let Joined { rank, size, transport, backend, node_of, .. } = joined;
+        let within_node = ShmTransport::facts();
+        let remote = node_of.iter().position(|&node| node != node_of[rank]);
+        let between_nodes = remote.map_or(within_node, |peer| transport.link(Peer(peer as u32)));
+        let nodes = node_of.iter().max().map_or(1, |&last| last as usize + 1);
+        let mut topology = Topology::new(size, nodes, within_node, between_nodes);
+        topology.crowded = joined.any_crowded;
+
+        let mut host = Host::default();
+        host.members = joined.members.iter().map(ToString::to_string).collect();
+        host.crowded = joined.crowded;
+        host.cache_bytes = joined.cache_bytes;
+        let (driver, group) = Driver::with_thread(Parts {
+            transport,
+            compute: Box::new(HostCompute),
+            clock: Arc::new(SystemClock::default()),
+            host,
+            world: settings.world(rank, topology),
+        })?;
+        Ok(Self::new(driver, group, (rank, size), backend))
+    }
+
+    pub(crate) fn new(
+        driver: Driver,
+        group: GroupId,
+        (rank, size): (usize, usize),
+        backend: &'static str,
+    ) -> Self {
+        Self { driver: Arc::new(driver), group, rank, size, backend }
+    }
+
+    /// This rank's number in the group, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks in the group.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// What carries the job's data, such as `shm`, `tcp`, `shm+tcp` or `sim`.
+    pub fn backend(&self) -> &str {
+        self.backend
+    }
+
+    /// The algorithm that ran the last collective to succeed.
+    pub fn last_algorithm(&self) -> Option<Algorithm> {
+        self.driver.last_algorithm(self.group)
+    }
+
+    /// The bytes that this rank has set aside for data in transit. Message size does not affect it.
+    pub fn transport_bytes(&self) -> usize {
+        self.driver.transport_bytes()
+    }
+
+    /// The time since the job started. In a simulation this is virtual time.
+    pub fn now(&self) -> Duration {
+        self.driver.now()
+    }
+
+    /// Allocates `len` zeroed elements that the other ranks of this host can map.
+    ///
+    /// This is a local call. It takes whole pages and a few system calls, so keep the buffer.
+    pub fn allocate<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        SharedBuffer::allocate(&self.driver, len)
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Communicator");
+        fields.field("rank", &self.rank).field("size", &self.size).field("backend", &self.backend);
+        fields.finish_non_exhaustive()
+    }
+}
+
+impl Settings {
+    pub(crate) fn world(&self, rank: usize, topology: Topology) -> GroupSpec {
+        let mut world = GroupSpec::world(rank, topology, self.name.clone(), self.timeout);
+        world.algorithm = self.algorithm;
+        world
+    }
+}

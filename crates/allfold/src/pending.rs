@@ -1,0 +1,133 @@
+//! Calls in flight, which own their buffers.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
+
+use allfold_collectives::{Completion, Driver};
+use allfold_transport_core::{Error, Result};
+
+/// A call in flight. Await it on any executor, or [`wait`](Self::wait), to get its buffers back.
+///
+/// The call took its place in the group's order when it was made, and advances whether or not this
+/// is polled. Dropping this detaches the call: it still runs to its end, because the peers need
+/// it, and its buffers are dropped then.
+#[must_use = "the call goes on, but its result and its buffers are lost"]
+pub struct Pending<B> {
+    flight: Arc<Flight<B>>,
+    driver: Arc<Driver>,
+}
+
+struct Flight<B> {
+    /// The engine has pointers into these, so they are left alone until there is a result.
+    buffers: Mutex<Option<B>>,
+    ending: Mutex<Ending>,
+}
+
+#[derive(Default)]
+struct Ending {
+    result: Option<Result<()>>,
+    waker: Option<Waker>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<B: Send> Completion for Flight<B> {
+    fn complete(self: Arc<Self>, result: Result<()>) {
+        let ending = Ending { result: Some(result), waker: None };
+        let Ending { waker, .. } = std::mem::replace(&mut *lock(&self.ending), ending);
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl<B: Send + 'static> Pending<B> {
+    /// Puts `buffers` where they will stay, and has `start` begin a call on them. They are alive
+    /// and unused until the completion is called, or until `start` fails.
+    pub(crate) fn start(
+        driver: &Arc<Driver>,
+        buffers: B,
+        start: impl FnOnce(&mut B, Arc<dyn Completion>) -> Result<()>,
+    ) -> Self {
+        let flight = Arc::new(Flight { buffers: Mutex::new(None), ending: Mutex::default() });
+        let started = start(lock(&flight.buffers).insert(buffers), flight.clone());
+        if started.is_err() {
+            flight.clone().complete(started);
+        }
+        Self { flight, driver: driver.clone() }
+    }
+}
+
+impl<B> Pending<B> {
+    /// Whether the call has ended, so that awaiting it would not wait.
+    pub fn is_finished(&self) -> bool {
+        lock(&self.flight.ending).result.is_some()
+    }
+
+    /// Blocks until the call ends, and helps it along meanwhile.
+    ///
+    /// # Panics
+    ///
+    /// In a simulation, where nothing may block, if the call has not ended.
+    pub fn wait(self) -> Result<B, Failed<B>> {
+        if let Err(error) = self.driver.wait(|| self.is_finished()) {
+            panic!("{error}");
+        }
+        self.take().expect("the call has ended")
+    }
+
+    fn take(&self) -> Option<Result<B, Failed<B>>> {
+        let result = lock(&self.flight.ending).result.clone()?;
+        let buffers = lock(&self.flight.buffers).take().expect("a call gives its result once");
+        Some(match result {
+            Ok(()) => Ok(buffers),
+            Err(error) => Err(Failed { error, buffers }),
+        })
+    }
+}
+
+impl<B> Future for Pending<B> {
+    type Output = Result<B, Failed<B>>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        lock(&self.flight.ending).waker = Some(context.waker().clone());
+        self.take().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl<B> fmt::Debug for Pending<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("finished", &self.is_finished()).finish()
+    }
+}
+
+/// An async call that failed, with its buffers. `?` turns it into its [`Error`].
+#[non_exhaustive]
+pub struct Failed<B> {
+    /// Why it failed.
+    pub error: Error,
+    /// The call's buffers. An output may hold anything.
+    pub buffers: B,
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}

@@ -1,0 +1,103 @@
+//! What this machine offers, found by trying it.
+
+use std::thread;
+use std::time::Duration;
+
+use allfold_reduce::Isa;
+use allfold_transport_core::{Error, ErrorKind, Result};
+
+use crate::{Algorithm, Backend, Communicator, Op, Options};
+
+/// A trial that takes longer than this has failed.
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
+const TRIAL_BYTES: [usize; 6] = [8, 512, 4 << 10, 64 << 10, 1 << 20, 8 << 20];
+
+/// What [`survey`] found.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Survey {
+    /// The instruction sets of the reduction kernels, slowest first.
+    pub kernels: Vec<Offer>,
+    /// The back ends between real ranks.
+    pub backends: Vec<Offer>,
+    /// The kinds of memory that a buffer can live in.
+    pub memories: Vec<Offer>,
+    /// For some sizes in bytes, the algorithm that an all-reduce of two local ranks used.
+    pub algorithms: Vec<(usize, Algorithm)>,
+}
+
+/// One of several alternatives, and whether it can be used here.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Offer {
+    /// Its name, such as `"shm"`.
+    pub name: &'static str,
+    /// Whether ranks on this machine use it, unless their options say otherwise.
+    pub chosen: bool,
+    /// Why it cannot be used, if it cannot.
+    pub obstacle: Option<Error>,
+}
+
+/// Finds out what this machine offers, by running two ranks as threads on each back end.
+///
+/// It takes a fraction of a second, and heeds the `ALLFOLD_*` variables but not the launcher's.
+pub fn survey() -> Survey {
+    let kernels = Isa::ALL.map(|isa| Offer {
+        name: isa.name(),
+        chosen: isa == Isa::best(),
+        obstacle: (!isa.is_available()).then(|| unavailable("this CPU lacks the instructions")),
+    });
+
+    let options = Options::default().timeout(TRIAL_TIMEOUT);
+    let (chosen, algorithms) = trial(&options, |comm| {
+        Ok((comm.backend().to_owned(), algorithms_by_size(comm, &TRIAL_BYTES)?))
+    })
+    .unwrap_or_default();
+    let backends = ["shm", "tcp", "verbs", "ucx"].map(|name| {
+        let outcome = name.parse::<Backend>().and_then(|backend| {
+            trial(&options.clone().backend(backend), |comm| algorithms_by_size(comm, &[4096]))
+        });
+        Offer { name, chosen: name == chosen, obstacle: outcome.err() }
+    });
+
+    let shared = trial(&options, |comm| comm.allocate::<f32>(1024).map(drop));
+    let memories = vec![
+        Offer { name: "host", chosen: true, obstacle: None },
+        Offer { name: "shared", chosen: false, obstacle: shared.err() },
+        Offer {
+            name: "cuda",
+            chosen: false,
+            obstacle: Some(unavailable("this build of allfold lacks CUDA support")),
+        },
+    ];
+    Survey { kernels: kernels.into(), backends: backends.into(), memories, algorithms }
+}
+
+fn unavailable(reason: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unavailable, reason)
+}
+
+/// Does `work` on both ranks of a new group, and gives rank 0's result.
+fn trial<T>(options: &Options, work: impl Fn(&Communicator) -> Result<T> + Sync) -> Result<T> {
+    let ranks = Communicator::threads(2, options)?;
+    thread::scope(|scope| {
+        let other = thread::Builder::new()
+            .spawn_scoped(scope, || work(&ranks[1]).map(drop))
+            .map_err(|error| unavailable(format!("cannot start a thread: {error}")))?;
+        let ours = work(&ranks[0]);
+        other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(ours)
+    })
+}
+
+fn algorithms_by_size(comm: &Communicator, sizes: &[usize]) -> Result<Vec<(usize, Algorithm)>> {
+    let mut algorithms = Vec::new();
+    for &bytes in sizes {
+        let mut ones = vec![1.0f32; bytes / size_of::<f32>()];
+        comm.all_reduce(&mut ones[..], Op::Sum)?;
+        if ones.iter().any(|&sum| sum != comm.size() as f32) {
+            return Err(unavailable("a trial all-reduce gave a wrong result"));
+        }
+        algorithms.extend(comm.last_algorithm().map(|algorithm| (bytes, algorithm)));
+    }
+    Ok(algorithms)
+}

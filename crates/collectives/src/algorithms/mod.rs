@@ -1,0 +1,129 @@
+//! The algorithms, one file each. An algorithm is a pure function from a [`Seat`] to a schedule.
+
+mod direct;
+mod dissemination;
+mod one_shot;
+mod recursive_doubling;
+mod ring;
+pub(crate) mod shared_window;
+
+use std::fmt;
+use std::str::FromStr;
+
+use allfold_transport_core::{Error, ErrorKind};
+
+use crate::call::Collective;
+use crate::choice::Work;
+use crate::schedule::{Index, Schedule};
+use crate::topology::Topology;
+
+/// A way to carry out a collective.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u8)]
+pub enum Algorithm {
+    /// Every rank sends all its data to every other. One hop, for small data and up to 16 ranks.
+    OneShot,
+    /// Each block goes straight to the rank that needs it. It reduces on up to 16 ranks.
+    Direct,
+    /// Ranks of one host work in each other's shared buffers. Other buffers go by `Direct`.
+    SharedWindow,
+    /// Blocks travel around a ring: the fewest bytes, and the most hops.
+    Ring,
+    /// Partners swap all their data, at distances 1, 2, 4 and so on.
+    RecursiveDoubling,
+    /// A barrier by signals at distances 1, 2, 4 and so on.
+    Dissemination,
+}
+
+/// All that an algorithm knows: which rank it plans for, in which group, for which collective.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Seat<'a> {
+    pub collective: Collective,
+    pub rank: usize,
+    pub ranks: usize,
+    pub topology: &'a Topology,
+}
+
+impl Seat<'_> {
+    /// The rank `distance` after this one, which may be negative, around the ring.
+    pub fn neighbour(&self, distance: isize) -> usize {
+        (self.rank as isize + distance).rem_euclid(self.ranks as isize) as usize
+    }
+
+    /// The ranks from `distance` after this one, moving by `stride` with each turn.
+    pub fn walk(&self, distance: isize, stride: isize) -> Index {
+        Index::cycle(self.neighbour(distance), stride, self.ranks)
+    }
+
+    /// Every other rank, starting with the next so that ranks do not all pick the same first.
+    pub fn others(&self) -> impl Iterator<Item = usize> {
+        (1..self.ranks).map(|distance| self.neighbour(distance as isize))
+    }
+}
+
+/// What an algorithm's file provides.
+pub(crate) struct Recipe {
+    name: &'static str,
+    /// What the seat's collective costs, or `None` if the algorithm cannot do it. It does not
+    /// depend on the seat's rank.
+    pub work: fn(&Seat) -> Option<Work>,
+    /// Called only for two or more ranks, and only where there is a `work`.
+    pub schedule: fn(&Seat) -> Schedule,
+}
+
+impl Algorithm {
+    /// Every algorithm. Where two cost the same, the earlier is chosen.
+    pub const ALL: &[Self] = &[
+        Self::OneShot,
+        Self::Direct,
+        Self::SharedWindow,
+        Self::Ring,
+        Self::RecursiveDoubling,
+        Self::Dissemination,
+    ];
+
+    pub(crate) fn recipe(self) -> &'static Recipe {
+        match self {
+            Self::OneShot => &one_shot::RECIPE,
+            Self::Direct => &direct::RECIPE,
+            Self::SharedWindow => &shared_window::RECIPE,
+            Self::Ring => &ring::RECIPE,
+            Self::RecursiveDoubling => &recursive_doubling::RECIPE,
+            Self::Dissemination => &dissemination::RECIPE,
+        }
+    }
+
+    /// Its name in options and flags, such as `recursive-doubling`.
+    pub fn name(self) -> &'static str {
+        self.recipe().name
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let name = text.trim().to_ascii_lowercase().replace('_', "-");
+        Self::ALL.iter().copied().find(|algorithm| algorithm.name() == name).ok_or_else(|| {
+            let known: Vec<_> = Self::ALL.iter().map(|algorithm| algorithm.name()).collect();
+            let message = format!("{text:?} is not an algorithm; choose from {}", known.join(", "));
+            Error::new(ErrorKind::InvalidArgument, message)
+        })
+    }
+}
+
+/// The distances 1, 2, 4, ... below `ranks`.
+pub(crate) fn doublings(ranks: usize) -> impl DoubleEndedIterator<Item = usize> + Clone {
+    (0..log2_ceil(ranks)).map(|bit| 1 << bit)
+}
+
+pub(crate) fn log2_ceil(ranks: usize) -> usize {
+    ranks.next_power_of_two().ilog2() as usize
+}

@@ -1,0 +1,85 @@
+//! Recursive doubling: partners swap and reduce everything, at distances 1, 2, 4 and so on.
+//!
+//! That needs a power of two, the *core*. With `extra` ranks more, the first `2 * extra` pair up:
+//! the odd one of each pair hands its input to the even one, and gets the result back at the end.
+
+use super::{Recipe, Seat, doublings};
+use crate::call::Collective;
+use crate::choice::Work;
+use crate::schedule::Buffer::{Input, Output};
+use crate::schedule::{Blocks, Operand, Schedule, Step};
+
+pub const RECIPE: Recipe = Recipe { name: "recursive-doubling", work, schedule };
+
+fn work(seat: &Seat) -> Option<Work> {
+    let folds = usize::from(!seat.ranks.is_power_of_two());
+    let swaps = seat.ranks.ilog2() as usize;
+    let hops = swaps + 2 * folds;
+    (seat.collective == Collective::AllReduce)
+        .then(|| Work::new(hops, swaps + folds, hops as f64).reducing((swaps + folds) as f64))
+}
+
+/// This rank's blocks and a message, the lower rank's first, so that both ends add alike.
+pub fn in_rank_order(seat: &Seat, own: Blocks, partner: usize) -> [Operand; 2] {
+    let (own, theirs) = (own.into(), Operand::peer(partner));
+    if seat.rank < partner { [own, theirs] } else { [theirs, own] }
+}
+
+/// A rank's place in the core.
+pub struct Core {
+    pub size: usize,
+    pub position: usize,
+    extra: usize,
+}
+
+impl Core {
+    /// The rank whose position differs from this one's in the bit `distance`.
+    pub fn partner(&self, distance: usize) -> usize {
+        let position = self.position ^ distance;
+        position + position.min(self.extra)
+    }
+
+    /// Adds the rounds of `among_core` to `schedule`, between the rounds that fold the extra ranks
+    /// in and out. `among_core` is told whether this rank's data starts in its output.
+    pub fn fold(
+        seat: &Seat,
+        schedule: &mut Schedule,
+        among_core: impl FnOnce(&mut Schedule, &Core, bool),
+    ) {
+        let size = 1 << seat.ranks.ilog2();
+        let extra = seat.ranks - size;
+        let paired = seat.rank < 2 * extra;
+        let (input, output) = (Input.blocks(0, schedule.parts), Output.blocks(0, schedule.parts));
+        let mate = seat.rank ^ 1;
+        if paired && mate < seat.rank {
+            schedule.round().step(Step::send(input, mate));
+            schedule.round().step(Step::receive(mate, output));
+            return;
+        }
+        if paired {
+            schedule.round().step(Step::combine(in_rank_order(seat, input, mate), [output.into()]));
+        }
+        let position = if paired { seat.rank / 2 } else { seat.rank - extra };
+        among_core(schedule, &Core { size, position, extra }, paired);
+        if paired {
+            schedule.round().step(Step::send(output, mate));
+        }
+    }
+}
+
+fn schedule(seat: &Seat) -> Schedule {
+    let mut schedule = Schedule::new(1).striped();
+    Core::fold(seat, &mut schedule, |schedule, core, paired| {
+        for distance in doublings(core.size) {
+            let held = if paired || distance > 1 { Output } else { Input }.block(0);
+            let partner = core.partner(distance);
+            let reduce =
+                Step::combine(in_rank_order(seat, held, partner), [Output.block(0).into()]);
+            schedule
+                .round()
+                .step(Step::send(held, partner))
+                .step(reduce.finishing(2 * distance == core.size).lagging(1));
+        }
+    });
+    schedule
+}

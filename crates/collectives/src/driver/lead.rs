@@ -1,0 +1,213 @@
+//! What a waiting thread does: lead the engine, or follow the thread that does.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError};
+use std::task::{Wake, Waker};
+use std::time::Duration;
+
+use allfold_transport_core::{Arm, Result};
+
+use super::{Guard, Leader, Shared, State};
+use crate::engine::Engine;
+
+/// Idle turns between polls of the transport. A poll is a system call and a look at the clock.
+const TURNS_PER_POLL: u32 = 256;
+const CROWDED_TURNS_PER_POLL: u32 = 16;
+/// Idle turns before the peers are checked for sleep. That check waits for this rank's stores to
+/// land, and a short wait is over by then.
+const TURNS_BEFORE_FLUSH: u32 = 16;
+/// How long a caller stays awake with nothing moving: several times what a wake-up costs.
+const CALLER_PATIENCE: Duration = Duration::from_micros(500);
+/// The progress thread competes with the user's work for a core.
+const BACKGROUND_PATIENCE: Duration = Duration::from_micros(50);
+
+/// How long nothing has moved.
+#[derive(Default)]
+pub(super) struct Idleness {
+    turns: u32,
+    since: Option<Duration>,
+}
+
+impl Shared {
+    /// Waits until `outcome` gives one, and unlocks.
+    #[inline]
+    pub(super) fn wait_until<'a>(
+        self: &'a Arc<Self>,
+        mut state: Guard<'a>,
+        outcome: impl Fn(&Engine) -> Option<Result<()>>,
+    ) -> Result<()> {
+        if state.leader == Leader::Caller {
+            state = self.follow(state, &outcome);
+            if let Some(outcome) = outcome(&state.engine) {
+                self.unlock(state);
+                return outcome;
+            }
+        }
+        let deposed = std::mem::replace(&mut state.leader, Leader::Caller) == Leader::Background;
+        state.leader_asleep = false;
+        let on_panic = Abandon(self);
+        let mut idleness = Idleness::default();
+        // Declared after `on_panic`, so that unwinding unlocks first.
+        let mut state = state;
+        let outcome = loop {
+            let moved = state.engine.advance();
+            if let Some(outcome) = outcome(&state.engine) {
+                break outcome;
+            }
+            state = self.pace(state, Leader::Caller, moved, &mut idleness);
+        };
+        std::mem::forget(on_panic);
+        state.engine.machine.channels.flush();
+        state.leader = Leader::Nobody;
+        let work_is_left = state.engine.is_busy() || state.engine.machine.channels.has_backlog();
+        if deposed || work_is_left {
+            self.hand_over(state);
+        } else if state.followers > 0 || !state.engine.finished.is_empty() {
+            self.unlock(state);
+        }
+        outcome
+    }
+
+    /// Waits until there is an outcome, or no caller leads.
+    #[cold]
+    fn follow<'a>(
+        &'a self,
+        mut state: Guard<'a>,
+        outcome: &dyn Fn(&Engine) -> Option<Result<()>>,
+    ) -> Guard<'a> {
+        self.rouse_leader(&mut state);
+        state.followers += 1;
+        while state.leader == Leader::Caller && outcome(&state.engine).is_none() {
+            state = self.turn_taken.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+        state.followers -= 1;
+        state
+    }
+
+    /// What the leader does between two turns: spin, let others in, poll, or sleep.
+    #[inline]
+    pub(super) fn pace<'a>(
+        self: &'a Arc<Self>,
+        mut state: Guard<'a>,
+        leader: Leader,
+        moved: bool,
+        idleness: &mut Idleness,
+    ) -> Guard<'a> {
+        if moved {
+            // The first turn of a short call sends and then waits, and a flush would delay that.
+            if idleness.turns > 0 || self.crowded {
+                state.engine.machine.channels.flush();
+            }
+            *idleness = Idleness { turns: 1, since: None };
+        } else {
+            idleness.turns += 1;
+            let period = if self.crowded { CROWDED_TURNS_PER_POLL } else { TURNS_PER_POLL };
+            if idleness.turns.is_multiple_of(period) || !state.engine.is_busy() {
+                return self.poll_or_sleep(state, leader, idleness);
+            }
+            if state.engine.machine.channels.has_pending_sends() {
+                state.engine.poll();
+            } else if self.crowded || idleness.turns == TURNS_BEFORE_FLUSH {
+                state.engine.machine.channels.flush();
+            }
+            if self.crowded {
+                self.unlock(state);
+                std::thread::yield_now();
+                return self.lock();
+            }
+            std::hint::spin_loop();
+        }
+        let others_care = !state.engine.finished.is_empty() || (moved && state.followers > 0);
+        if others_care || self.contenders.load(Ordering::Relaxed) > 0 {
+            return self.let_others_in(state);
+        }
+        state
+    }
+
+    #[cold]
+    fn let_others_in<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
+        self.unlock(state);
+        // The lock is not fair: without this pause the leader would win it straight back.
+        for _ in 0..1000 {
+            if self.contenders.load(Ordering::Relaxed) == 0 {
+                break;
+            }
+            std::thread::yield_now();
+        }
+        self.lock()
+    }
+
+    #[inline(never)]
+    fn poll_or_sleep<'a>(
+        self: &'a Arc<Self>,
+        mut state: Guard<'a>,
+        leader: Leader,
+        idleness: &mut Idleness,
+    ) -> Guard<'a> {
+        let now = self.clock.now();
+        let patience = if leader == Leader::Caller { CALLER_PATIENCE } else { BACKGROUND_PATIENCE };
+        let tired = now >= *idleness.since.get_or_insert(now) + patience || !state.engine.is_busy();
+        let come_back = match state.engine.settle(now, tired) {
+            Some(come_back) if come_back <= now => {
+                idleness.since = None;
+                return self.let_others_in(state);
+            }
+            come_back => come_back,
+        };
+        if !tired {
+            return state;
+        }
+        let waker = self.waker(&mut state);
+        let transport = state.engine.machine.channels.transport();
+        if transport.arm(&waker) == Arm::Armed {
+            // SAFETY: a transport keeps one descriptor for life, and `self` owns the transport.
+            let descriptor =
+                transport.descriptor().map(|fd| unsafe { BorrowedFd::borrow_raw(fd.as_raw_fd()) });
+            state.leader_asleep = true;
+            self.unlock(state);
+            self.doorbell(leader).sleep(descriptor, come_back.map(|come_back| come_back - now));
+            state = self.lock();
+            if state.leader != leader {
+                return state;
+            }
+            state.leader_asleep = false;
+        }
+        state.engine.poll();
+        // Unless something moves now, it goes straight back to sleep.
+        idleness.turns = TURNS_PER_POLL - 1;
+        state
+    }
+
+    /// Rings for whoever leads. Only a transport without a descriptor uses it.
+    fn waker(self: &Arc<Self>, state: &mut State) -> Waker {
+        match state.engine.machine.channels.transport().descriptor() {
+            Some(_) => Waker::noop().clone(),
+            None => Arc::new(RingBoth(Arc::downgrade(self))).into(),
+        }
+    }
+}
+
+struct RingBoth(std::sync::Weak<Shared>);
+
+impl Wake for RingBoth {
+    fn wake(self: Arc<Self>) {
+        if let Some(shared) = self.0.upgrade() {
+            shared.doorbell(Leader::Caller).ring();
+            shared.doorbell(Leader::Background).ring();
+        }
+    }
+}
+
+/// Fails every call if the leader unwinds, since some of them borrow their caller's memory.
+pub(super) struct Abandon<'a>(pub &'a Shared);
+
+impl Drop for Abandon<'_> {
+    #[cold]
+    fn drop(&mut self) {
+        let mut state = self.0.lock();
+        state.engine.abandon("it panicked");
+        state.leader = Leader::Nobody;
+        self.0.hand_over(state);
+    }
+}

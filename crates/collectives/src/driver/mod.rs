@@ -1,0 +1,279 @@
+//! Lends the engine a thread or a task.
+//!
+//! One lock owns the engine, and nobody sleeps with it. At most one thread *leads*: it advances
+//! every call, spins, and sleeps on the transport. Other callers *follow* on a condition variable.
+//! The progress thread leads only while no caller does, and a caller takes over from it at once.
+
+mod background;
+mod doorbell;
+mod lead;
+mod task;
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::task::Waker;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use allfold_reduce::Compute;
+use allfold_transport_core::{Channels, Clock, Error, ErrorKind, Region, Result, Transport};
+
+use self::doorbell::Doorbell;
+pub use self::task::Progress;
+use crate::algorithms::Algorithm;
+use crate::call::Completion;
+use crate::engine::{Engine, GroupId, Host};
+use crate::execute::Machine;
+use crate::group::GroupSpec;
+use crate::request::Request;
+
+/// How long a closing rank waits for its last frames to leave.
+const LINGER: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Leader {
+    Nobody,
+    Caller,
+    Background,
+}
+
+struct State {
+    engine: Engine,
+    leader: Leader,
+    /// The leader is asleep, and nobody has rung for it yet.
+    leader_asleep: bool,
+    followers: usize,
+    /// The driver has been dropped.
+    closing: bool,
+    /// Wakes the task that stands in for the progress thread.
+    task: Option<Waker>,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    /// Threads waiting for the lock. The leader lets go of it for them.
+    contenders: AtomicU32,
+    turn_taken: Condvar,
+    clock: Arc<dyn Clock>,
+    crowded: bool,
+    /// `None` when a task drives the engine, and nothing may block.
+    doorbells: Option<Doorbells>,
+}
+
+struct Doorbells {
+    caller: Doorbell,
+    background: Doorbell,
+}
+
+type Guard<'a> = MutexGuard<'a, State>;
+
+/// One rank's engine, for any number of threads to call into.
+///
+/// Dropping it waits for the calls in flight, because the peers still need this rank.
+pub struct Driver {
+    shared: Arc<Shared>,
+    background: Option<JoinHandle<()>>,
+}
+
+/// What a [`Driver`] is made from.
+pub struct Parts {
+    /// The links to the job's other ranks.
+    pub transport: Box<dyn Transport>,
+    /// Does the copies and reductions.
+    pub compute: Box<dyn Compute>,
+    /// Tells the time.
+    pub clock: Arc<dyn Clock>,
+    /// Facts about this machine and the job.
+    pub host: Host,
+    /// The group of all ranks.
+    pub world: GroupSpec,
+}
+
+impl Driver {
+    /// A driver with a progress thread, and the group of all ranks.
+    pub fn with_thread(parts: Parts) -> Result<(Self, GroupId)> {
+        let refuse = |error: std::io::Error| {
+            Error::new(ErrorKind::Unavailable, format!("cannot start the progress thread: {error}"))
+        };
+        let (caller, background) =
+            (Doorbell::new().map_err(refuse)?, Doorbell::new().map_err(refuse)?);
+        let fragment_bytes = parts.world.topology.grain().fragment_bytes;
+        let (shared, world) = Shared::new(parts, Some(Doorbells { caller, background }));
+        shared.lock().engine.machine.channels.reserve(fragment_bytes);
+        let theirs = shared.clone();
+        let thread = std::thread::Builder::new().name("allfold".into());
+        let background = thread.spawn(move || background::serve(&theirs)).map_err(refuse)?;
+        Ok((Self { shared, background: Some(background) }, world))
+    }
+
+    /// A driver that starts no thread and refuses blocking calls. Its owner polls the [`Progress`].
+    pub fn with_task(parts: Parts) -> (Self, GroupId, Progress) {
+        let (shared, world) = Shared::new(parts, None);
+        (Self { shared: shared.clone(), background: None }, world, Progress::new(shared))
+    }
+
+    /// Runs a call to its end on this thread.
+    ///
+    /// # Safety
+    ///
+    /// The request's buffers are valid, and used by nothing else, until this returns.
+    #[inline]
+    pub unsafe fn run(&self, group: GroupId, request: Request) -> Result<()> {
+        if self.shared.doorbells.is_none() {
+            return Err(cannot_block());
+        }
+        let call = request.call;
+        let mut state = self.shared.lock();
+        // SAFETY: `wait_until` returns only once the call has ended, and fails it before unwinding.
+        let sequence = unsafe { state.engine.submit(group, request, None) }?;
+        self.shared.wait_until(state, |engine| engine.group(group).outcome(&call, sequence))
+    }
+
+    /// Starts a call, which goes on in the background. An error here means that it did not start.
+    ///
+    /// # Safety
+    ///
+    /// The request's buffers are valid, and used by nothing else, until `completion` is called.
+    pub unsafe fn start(
+        &self,
+        group: GroupId,
+        request: Request,
+        completion: Arc<dyn Completion>,
+    ) -> Result<()> {
+        let mut state = self.shared.lock();
+        // SAFETY: the caller's promise is the engine's. The clone keeps the last reference, whose
+        // drop may run the user's code, from going while the engine is locked.
+        let submitted = unsafe { state.engine.submit(group, request, Some(completion.clone())) };
+        self.shared.hand_over(state);
+        submitted.map(drop)
+    }
+
+    /// Drives the engine on this thread until `ended` is true of a call made with `start`.
+    pub fn wait(&self, ended: impl Fn() -> bool) -> Result<()> {
+        if self.shared.doorbells.is_none() && !ended() {
+            return Err(cannot_block());
+        }
+        self.shared.wait_until(self.shared.lock(), |_| ended().then_some(Ok(())))
+    }
+
+    /// Memory that the ranks of this host can map, or `None` if the transport has none.
+    pub fn allocate(&self, bytes: usize) -> Option<Result<Box<dyn Region>>> {
+        self.shared.lock().engine.machine.channels.transport().allocate(bytes)
+    }
+
+    /// The algorithm of the group's last call that succeeded.
+    pub fn last_algorithm(&self, group: GroupId) -> Option<Algorithm> {
+        self.shared.lock().engine.group(group).last_algorithm
+    }
+
+    /// The bytes that this rank holds for frames in transit.
+    pub fn transport_bytes(&self) -> usize {
+        self.shared.lock().engine.machine.channels.held_bytes()
+    }
+
+    /// The time on the engine's clock.
+    pub fn now(&self) -> Duration {
+        self.shared.clock.now()
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        let mut state = self.shared.lock();
+        state.closing = true;
+        if std::thread::panicking() {
+            state.engine.abandon("it panicked");
+        }
+        self.shared.hand_over(state);
+        // The progress thread itself may drop the last handle, along with a call's buffers.
+        if let Some(background) = self.background.take()
+            && background.thread().id() != std::thread::current().id()
+        {
+            let _ = background.join();
+        }
+    }
+}
+
+#[cold]
+fn cannot_block() -> Error {
+    let message = "a blocking call would stop the whole simulation; use its async form";
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+impl Shared {
+    fn new(parts: Parts, doorbells: Option<Doorbells>) -> (Arc<Self>, GroupId) {
+        let Parts { transport, compute, clock, host, world } = parts;
+        let crowded = host.crowded;
+        let machine = Machine { channels: Channels::new(transport), compute };
+        let (engine, world) = Engine::new(machine, host, world);
+        let state = Mutex::new(State {
+            engine,
+            leader: Leader::Nobody,
+            leader_asleep: false,
+            followers: 0,
+            closing: false,
+            task: None,
+        });
+        let (contenders, turn_taken) = (AtomicU32::new(0), Condvar::new());
+        (Arc::new(Self { state, contenders, turn_taken, clock, crowded, doorbells }), world)
+    }
+
+    #[inline]
+    fn lock(&self) -> Guard<'_> {
+        match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => self.queue_for_lock(),
+        }
+    }
+
+    #[cold]
+    fn queue_for_lock(&self) -> Guard<'_> {
+        self.contenders.fetch_add(1, Ordering::Relaxed);
+        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        self.contenders.fetch_sub(1, Ordering::Relaxed);
+        state
+    }
+
+    /// Unlocks, and then calls the completions that are due.
+    fn unlock(&self, mut state: Guard<'_>) {
+        let finished = std::mem::take(&mut state.engine.finished);
+        if state.followers > 0 {
+            self.turn_taken.notify_all();
+        }
+        drop(state);
+        if !finished.is_empty() {
+            finished.into_iter().for_each(|(completion, result)| completion.complete(result));
+            // A waiter may have looked at one of these calls before it was marked as ended.
+            let mut state = self.lock();
+            if state.leader == Leader::Caller {
+                self.rouse_leader(&mut state);
+            }
+            if state.followers > 0 {
+                self.turn_taken.notify_all();
+            }
+        }
+    }
+
+    /// Makes sure that somebody will look at the engine's new work, and unlocks.
+    fn hand_over(&self, mut state: Guard<'_>) {
+        let task = state.task.take();
+        match (&self.doorbells, state.leader) {
+            (Some(doorbells), Leader::Nobody) => doorbells.background.ring(),
+            _ => self.rouse_leader(&mut state),
+        }
+        self.unlock(state);
+        task.into_iter().for_each(Waker::wake);
+    }
+
+    fn rouse_leader(&self, state: &mut State) {
+        if std::mem::take(&mut state.leader_asleep) {
+            self.doorbell(state.leader).ring();
+        }
+    }
+
+    fn doorbell(&self, leader: Leader) -> &Doorbell {
+        let doorbells = self.doorbells.as_ref().expect("only a threaded driver has sleepers");
+        if leader == Leader::Caller { &doorbells.caller } else { &doorbells.background }
+    }
+}

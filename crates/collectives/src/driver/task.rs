@@ -1,0 +1,51 @@
+//! The task that stands in for the progress thread where there are no threads: in the simulator.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use allfold_transport_core::Arm;
+
+use super::{LINGER, Shared};
+
+/// How often a closing rank checks whether its last frames have left.
+const LINGER_PERIOD: Duration = Duration::from_micros(100);
+
+/// Advances the engine of a [`Driver::with_task`](super::Driver::with_task).
+pub struct Progress {
+    shared: Arc<Shared>,
+    give_up: Option<Duration>,
+}
+
+impl Progress {
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, give_up: None }
+    }
+
+    /// Does all that can be done now. Call it again when `waker` wakes, or at the time that it
+    /// returns. It breaks once the driver has been dropped and the last frame has left.
+    pub fn poll(&mut self, waker: &Waker) -> ControlFlow<(), Option<Duration>> {
+        let mut state = self.shared.lock();
+        let engine = &mut state.engine;
+        let mut come_back = loop {
+            while engine.advance() {}
+            let now = self.shared.clock.now();
+            let come_back = engine.settle(now, true);
+            if come_back.is_none_or(|come_back| come_back > now)
+                && engine.machine.channels.transport().arm(waker) == Arm::Armed
+            {
+                break come_back;
+            }
+        };
+        let mut closed = false;
+        if state.closing && !state.engine.is_busy() {
+            let now = self.shared.clock.now();
+            closed = state.engine.is_drained() || now >= *self.give_up.get_or_insert(now + LINGER);
+            come_back = Some(now + LINGER_PERIOD);
+        }
+        state.task = Some(waker.clone());
+        self.shared.unlock(state);
+        if closed { ControlFlow::Break(()) } else { ControlFlow::Continue(come_back) }
+    }
+}

@@ -1,0 +1,373 @@
+//! The executor: it runs the actions of one call for as long as none has to wait.
+
+use std::ops::Range;
+
+use allfold_reduce::{Compute, Finish, MAX_OPERANDS, Operands};
+use allfold_transport_core::{
+    Channel, Channels, Claim, Error, Frame, Peer, Post, RemoteSpan, Span, Ticket,
+};
+use arrayvec::ArrayVec;
+
+use crate::lower::{Action, ActionKind, Batch, Place};
+use crate::plan::Plan;
+use crate::schedule::Buffer;
+
+/// Odd constants that spread a call's number and a step's length over the whole stamp.
+const SEQUENCE_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
+const LENGTH_FACTOR: u64 = 0xd6e8_feb8_6659_fd93;
+
+/// A rank's input and output, as it publishes them.
+pub(crate) type Windows = [RemoteSpan; 2];
+
+/// Why an action did not run.
+pub(crate) enum Halt {
+    /// It needs a frame from this channel, or room on it.
+    Waiting(Channel),
+    /// It would overwrite memory that is still being sent on this channel.
+    SourceInUse(Channel),
+    /// This channel's frame belongs to a different call.
+    Mismatch(Channel),
+    /// A peer's buffers are not shared, so the call must start over on its ordinary course.
+    WindowsDeclined,
+    Failed(Error),
+}
+
+struct PendingSend {
+    ticket: Ticket,
+    channel: Channel,
+    addresses: Range<usize>,
+}
+
+/// The executor's state for the call that a group is running.
+pub(crate) struct Execution {
+    /// The stamp of the call's empty messages.
+    stamp: u64,
+    buffers: [*mut u8; Buffer::COUNT],
+    /// Whether output is written past the cache.
+    pub streams_output: bool,
+    pending_sends: Vec<PendingSend>,
+    /// This rank's windows, from when it may have published them.
+    pub published: Option<Windows>,
+    /// The peers' windows, by rank.
+    windows: Vec<(Peer, Windows)>,
+    declined: bool,
+}
+
+// SAFETY: the pointers are those of a `Request`, which is `Send`, and of the group's own scratch.
+unsafe impl Send for Execution {}
+
+/// What actions run on.
+pub(crate) struct Machine {
+    pub channels: Channels,
+    pub compute: Box<dyn Compute>,
+}
+
+impl Execution {
+    pub fn new() -> Self {
+        Self {
+            stamp: 0,
+            buffers: [std::ptr::null_mut(); Buffer::COUNT],
+            streams_output: false,
+            pending_sends: Vec::new(),
+            published: None,
+            windows: Vec::new(),
+            declined: false,
+        }
+    }
+
+    /// Starts call number `sequence`.
+    ///
+    /// # Safety
+    ///
+    /// Until the call ends, each buffer is valid for what the plan does with it, and nothing else
+    /// uses it. Only actions of that plan are run.
+    #[inline]
+    pub unsafe fn begin(&mut self, plan: &Plan, sequence: u64, buffers: [*mut u8; Buffer::COUNT]) {
+        self.stamp = plan.signature.wrapping_add(sequence.wrapping_mul(SEQUENCE_FACTOR));
+        self.buffers = buffers;
+    }
+
+    /// Runs the batch's actions from `next` on.
+    #[inline]
+    pub fn run(
+        &mut self,
+        machine: &mut Machine,
+        plan: &Plan,
+        batch: &Batch,
+        next: &mut usize,
+    ) -> Result<(), Halt> {
+        while let Some(action) = batch.actions.get(*next) {
+            let (sources, destinations) = batch.places(action);
+            match action.kind {
+                ActionKind::Send => {
+                    self.send(&mut machine.channels, action, sources, destinations)?
+                }
+                ActionKind::Combine => {
+                    if !self.pending_sends.is_empty() && action.at == 0 {
+                        self.await_overwritten_sources(&machine.channels, batch, *next)?;
+                    }
+                    self.combine(machine, plan, action, sources, destinations)?;
+                }
+                ActionKind::Publish => self.publish(&mut machine.channels, destinations)?,
+                ActionKind::AwaitWindow { rank } => {
+                    self.await_window(&mut machine.channels, rank as usize, sources)?;
+                    let is_await =
+                        |next: &Action| matches!(next.kind, ActionKind::AwaitWindow { .. });
+                    // Deciding only after the last peer leaves none of their offers unread.
+                    if self.declined && !batch.actions.get(*next + 1).is_some_and(is_await) {
+                        (self.declined, self.published) = (false, None);
+                        return Err(Halt::WindowsDeclined);
+                    }
+                }
+            }
+            *next += 1;
+        }
+        Ok(())
+    }
+
+    /// Ends the call, once no send reads its buffers.
+    #[inline]
+    pub fn finish(&mut self, channels: &Channels) -> Result<(), Halt> {
+        while let Some(send) = self.pending_sends.last() {
+            if channels.is_pending(send.ticket) {
+                return Err(Halt::SourceInUse(send.channel));
+            }
+            self.pending_sends.pop();
+        }
+        self.published = None;
+        Ok(())
+    }
+
+    /// Ends a failed call: after this, neither the transport nor a peer can touch its buffers.
+    pub fn quiesce(&mut self, channels: &mut Channels) {
+        for send in self.pending_sends.drain(..) {
+            channels.quiesce(send.ticket);
+        }
+        for window in self.published.take().iter().flatten() {
+            channels.transport().revoke(window);
+        }
+    }
+
+    #[inline]
+    fn stamp_of(&self, action: &Action) -> u64 {
+        self.stamp.wrapping_add((action.step_bytes as u64).wrapping_mul(LENGTH_FACTOR))
+    }
+
+    #[inline]
+    fn offer_stamp(&self) -> u64 {
+        !self.stamp
+    }
+
+    #[inline]
+    fn address(&self, buffer: Buffer, offset: usize) -> *mut u8 {
+        self.buffers[buffer as usize].wrapping_add(offset)
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        channels: &mut Channels,
+        action: &Action,
+        sources: &[Place],
+        destinations: &[Place],
+    ) -> Result<(), Halt> {
+        let channel = channel_of(destinations);
+        let start = match sources {
+            &[Place::Local { buffer, offset }] => self.address(buffer, offset),
+            _ => std::ptr::dangling_mut(),
+        };
+        // SAFETY: the range is the plan's. While the send is pending, actions that would write to
+        // it wait, and the call ends only by `finish` or `quiesce`.
+        match unsafe {
+            channels.send(channel, self.stamp_of(action), Span::host(start, action.bytes))
+        } {
+            Post::Done => Ok(()),
+            Post::TryAgain => Err(Halt::Waiting(channel)),
+            Post::Pending(ticket) => {
+                let addresses = start as usize..start as usize + action.bytes;
+                self.pending_sends.push(PendingSend { ticket, channel, addresses });
+                Ok(())
+            }
+        }
+    }
+
+    /// Checks all segments of the fragment at `first` now, because waiting between two of them
+    /// would let their claims lapse.
+    #[inline(never)]
+    fn await_overwritten_sources(
+        &mut self,
+        channels: &Channels,
+        batch: &Batch,
+        first: usize,
+    ) -> Result<(), Halt> {
+        self.pending_sends.retain(|send| channels.is_pending(send.ticket));
+        let later_segments = batch.actions[first + 1..].iter().take_while(|action| action.at > 0);
+        for action in [&batch.actions[first]].into_iter().chain(later_segments) {
+            for place in batch.places(action).1 {
+                let &Place::Local { buffer, offset } = place else { continue };
+                let start = self.address(buffer, offset) as usize;
+                let overlaps = |send: &&PendingSend| {
+                    send.addresses.start < start + action.bytes && start < send.addresses.end
+                };
+                if let Some(send) = self.pending_sends.iter().find(overlaps) {
+                    return Err(Halt::SourceInUse(send.channel));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The channel's next frame, checked to be the one that `action` expects.
+    #[inline]
+    fn receive(
+        &self,
+        channels: &mut Channels,
+        channel: Channel,
+        action: &Action,
+    ) -> Result<Frame, Halt> {
+        loop {
+            let frame =
+                channels.peek(channel, action.message_bytes).ok_or(Halt::Waiting(channel))?;
+            if frame.header.stamp == self.stamp_of(action) && frame.len == action.message_bytes {
+                return Ok(frame);
+            }
+            if frame.header.stamp != self.offer_stamp() {
+                return Err(Halt::Mismatch(channel));
+            }
+            // An offer of windows, which the messages of this course decline.
+            channels.release(channel, &frame);
+        }
+    }
+
+    #[inline]
+    fn combine(
+        &mut self,
+        Machine { channels, compute }: &mut Machine,
+        plan: &Plan,
+        action: &Action,
+        sources: &[Place],
+        destinations: &[Place],
+    ) -> Result<(), Halt> {
+        let mut reads = ArrayVec::<_, MAX_OPERANDS>::new();
+        let mut received = ArrayVec::<_, MAX_OPERANDS>::new();
+        for place in sources {
+            reads.push(match *place {
+                Place::Local { buffer, offset } => self.address(buffer, offset).cast_const(),
+                Place::Peer { route } => {
+                    let channel = Channel::from_bits(route);
+                    let frame = self.receive(channels, channel, action)?;
+                    received.push((channel, frame));
+                    frame.payload.as_ptr().wrapping_add(action.at)
+                }
+                Place::Window { rank, buffer, offset } => {
+                    self.view(channels, rank, buffer, offset..offset + action.bytes)?
+                }
+            });
+        }
+        let mut writes = ArrayVec::<_, MAX_OPERANDS>::new();
+        let mut streamed = 0;
+        for (index, place) in destinations.iter().enumerate() {
+            let (address, buffer) = match *place {
+                Place::Local { buffer, offset } => (self.address(buffer, offset), Some(buffer)),
+                Place::Peer { route } => {
+                    let channel = Channel::from_bits(route);
+                    let replies = received.iter().any(|(from, _)| *from == channel);
+                    let claim = if replies { Claim::Reply } else { Claim::Fresh };
+                    let slot = channels.claim(channel, action.message_bytes, claim);
+                    (slot.ok_or(Halt::Waiting(channel))?.as_ptr().wrapping_add(action.at), None)
+                }
+                Place::Window { rank, buffer, offset } => (
+                    self.view(channels, rank, buffer, offset..offset + action.bytes)?,
+                    Some(buffer),
+                ),
+            };
+            streamed |= u32::from(self.streams_output && buffer == Some(Buffer::Output)) << index;
+            writes.push(address);
+        }
+
+        if action.bytes > 0 {
+            let (sources, destinations) = (reads.as_slice(), writes.as_slice());
+            let operands = Operands { sources, destinations, bytes: action.bytes, streamed };
+            let finish = if action.finishes { plan.finish } else { Finish::default() };
+            // SAFETY: local ranges are the plan's, frames and slots are lent at the message's
+            // length, and views were checked. A schedule's operands are equal or do not overlap.
+            unsafe {
+                match sources.len() > 1 || action.finishes {
+                    true => compute.reduce(plan.kernel, &operands, finish),
+                    false => compute.copy(&operands),
+                }
+            }
+        }
+
+        if action.at + action.bytes == action.message_bytes {
+            for place in destinations {
+                if let &Place::Peer { route } = place {
+                    let stamp = self.stamp_of(action);
+                    channels.commit(Channel::from_bits(route), stamp, action.message_bytes);
+                }
+            }
+            for (channel, frame) in &received {
+                channels.release(*channel, frame);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn publish(&self, channels: &mut Channels, destinations: &[Place]) -> Result<(), Halt> {
+        let channel = channel_of(destinations);
+        let windows = self.published.expect("a windowed course starts with exported buffers");
+        let len = size_of::<Windows>();
+        let slot = channels.claim(channel, len, Claim::Fresh).ok_or(Halt::Waiting(channel))?;
+        // SAFETY: the claim lent `len` bytes, until the commit.
+        unsafe { slot.cast::<Windows>().write_unaligned(windows) };
+        channels.commit(channel, self.offer_stamp(), len);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn await_window(
+        &mut self,
+        channels: &mut Channels,
+        rank: usize,
+        sources: &[Place],
+    ) -> Result<(), Halt> {
+        let channel = channel_of(sources);
+        let frame = channels.peek(channel, size_of::<Windows>()).ok_or(Halt::Waiting(channel))?;
+        if frame.header.stamp != self.offer_stamp() || frame.len != size_of::<Windows>() {
+            self.declined = true;
+            return Ok(());
+        }
+        if self.windows.len() <= rank {
+            self.windows.resize(rank + 1, (Peer(0), Windows::default()));
+        }
+        // SAFETY: the frame has just this length, and any bits are valid spans.
+        let windows = unsafe { frame.payload.cast::<Windows>().read_unaligned() };
+        self.windows[rank] = (channels.peer(channel), windows);
+        channels.release(channel, &frame);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn view(
+        &self,
+        channels: &mut Channels,
+        rank: u32,
+        buffer: Buffer,
+        range: Range<usize>,
+    ) -> Result<*mut u8, Halt> {
+        let (peer, windows) = &self.windows[rank as usize];
+        let window = windows[buffer as usize];
+        let offset = window.offset.saturating_add(range.start as u64);
+        let span = RemoteSpan { offset, len: range.len() as u64, ..window };
+        channels.transport().view(*peer, &span).map(|start| start.as_ptr()).map_err(Halt::Failed)
+    }
+}
+
+#[inline]
+fn channel_of(places: &[Place]) -> Channel {
+    match places {
+        &[Place::Peer { route }] => Channel::from_bits(route),
+        _ => unreachable!("this kind of action has one peer"),
+    }
+}

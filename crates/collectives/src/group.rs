@@ -1,0 +1,287 @@
+//! A group's queue of calls, which run one at a time in the order they were made.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allfold_transport_core::{Channel, Channels, Error, ErrorKind, Peer, Result, Span};
+
+use crate::algorithms::Algorithm;
+use crate::call::{Call, Completion};
+use crate::engine::Host;
+use crate::execute::{Execution, Halt, Machine};
+use crate::lower::{Batch, Cursor};
+use crate::plan::{Course, Plan, Planning, Plans};
+use crate::request::Request;
+use crate::topology::Topology;
+
+/// What a group is made from. All but `rank`, `name` and `timeout` is the same on every rank.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct GroupSpec {
+    /// This rank's number in the group.
+    pub rank: usize,
+    /// How the group's ranks are placed and linked.
+    pub topology: Topology,
+    /// What errors call the group.
+    pub name: String,
+    /// How long a call may go without progress.
+    pub timeout: Duration,
+    /// The algorithm for every collective that it can do in this group.
+    pub algorithm: Option<Algorithm>,
+    /// Names the group's channels.
+    pub(crate) key: u64,
+}
+
+impl GroupSpec {
+    /// The group of all the job's ranks.
+    pub fn world(rank: usize, topology: Topology, name: String, timeout: Duration) -> Self {
+        Self { rank, topology, name, timeout, algorithm: None, key: 1 }
+    }
+
+    pub(crate) fn peer(&self, rank: usize) -> Peer {
+        Peer(rank as u32)
+    }
+
+    pub(crate) fn rank_of(&self, peer: Peer) -> usize {
+        peer.index()
+    }
+
+    /// Opens the channel to `rank`, and gives it the form in which actions hold it.
+    fn route(&self, channels: &mut Channels, rank: usize) -> u32 {
+        let grain = self.topology.grain();
+        channels.open(self.key, self.peer(rank), grain.burst, grain.fragment_bytes).to_bits()
+    }
+}
+
+struct Queued {
+    request: Request,
+    completion: Option<Arc<dyn Completion>>,
+}
+
+/// How far the oldest call has come.
+#[derive(Default)]
+struct Position {
+    started: bool,
+    windowed: bool,
+    /// `None` while in the course's first batch; after that, where the later batch ends.
+    cursor: Option<Cursor>,
+    next_action: usize,
+}
+
+/// Completions that are due, to be called once the engine is unlocked.
+pub(crate) type Finished = Vec<(Arc<dyn Completion>, Result<()>)>;
+
+/// What a turn of the group came to.
+pub(crate) enum Turn {
+    Progressed,
+    Stalled,
+    /// The frame from this rank belongs to a different call.
+    Mismatch(usize),
+    Failed(Error),
+}
+
+pub(crate) struct Group {
+    pub spec: GroupSpec,
+    queue: VecDeque<Queued>,
+    /// How many calls have succeeded. That is also the number of the oldest call in the queue.
+    succeeded: u64,
+    /// Why the group failed. It never recovers.
+    failure: Option<Error>,
+    position: Position,
+    execution: Execution,
+    plans: Plans,
+    later_batch: Batch,
+    /// Words, for their alignment.
+    scratch: Vec<u64>,
+    pub last_algorithm: Option<Algorithm>,
+    /// The channel that the oldest call waited for in its last turn.
+    pub awaited: Option<Channel>,
+    /// Since when that call has not moved. `None` until the clock is next read.
+    pub stalled_since: Option<Duration>,
+}
+
+impl Group {
+    pub fn new(spec: GroupSpec) -> Self {
+        Self {
+            spec,
+            queue: VecDeque::with_capacity(4),
+            succeeded: 0,
+            failure: None,
+            position: Position::default(),
+            execution: Execution::new(),
+            plans: Plans::default(),
+            later_batch: Batch::default(),
+            scratch: Vec::new(),
+            last_algorithm: None,
+            awaited: None,
+            stalled_since: None,
+        }
+    }
+
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    pub fn current_call(&self) -> Option<&Call> {
+        self.queue.front().map(|queued| &queued.request.call)
+    }
+
+    /// Queues a call, and returns its number.
+    ///
+    /// # Safety
+    ///
+    /// The request's buffers are valid, and used by nothing else, until the call has ended.
+    #[inline]
+    pub unsafe fn submit(
+        &mut self,
+        request: Request,
+        completion: Option<Arc<dyn Completion>>,
+    ) -> Result<u64> {
+        let sequence = self.succeeded + self.queue.len() as u64;
+        if let Some(failure) = &self.failure {
+            return Err(self.explain(failure, &request.call, sequence));
+        }
+        self.queue.push_back(Queued { request, completion });
+        Ok(sequence)
+    }
+
+    /// How `call`, which was given the number `sequence`, ended. `None` if it has not.
+    #[inline]
+    pub fn outcome(&self, call: &Call, sequence: u64) -> Option<Result<()>> {
+        if sequence < self.succeeded {
+            return Some(Ok(()));
+        }
+        self.failure.as_ref().map(|failure| Err(self.explain(failure, call, sequence)))
+    }
+
+    #[cold]
+    fn explain(&self, failure: &Error, call: &Call, sequence: u64) -> Error {
+        let GroupSpec { rank, name, .. } = &self.spec;
+        let (collective, number) = (call.collective, sequence + 1);
+        let context = format!("rank {rank}: {collective} #{number} on group {name:?} failed");
+        failure.clone().within(context)
+    }
+
+    /// Fails the group and all its calls.
+    pub fn fail(&mut self, failure: Error, channels: &mut Channels, finished: &mut Finished) {
+        self.execution.quiesce(channels);
+        for (sequence, queued) in (self.succeeded..).zip(std::mem::take(&mut self.queue)) {
+            let error = self.explain(&failure, &queued.request.call, sequence);
+            finished.extend(queued.completion.map(|completion| (completion, Err(error))));
+        }
+        (self.failure, self.awaited, self.stalled_since) = (Some(failure), None, None);
+    }
+
+    /// Runs the oldest call, for at most one batch.
+    #[inline]
+    pub fn take_turn(
+        &mut self,
+        machine: &mut Machine,
+        host: &Host,
+        finished: &mut Finished,
+    ) -> Turn {
+        if !self.position.started
+            && let Err(error) = self.start(&mut machine.channels, host)
+        {
+            return Turn::Failed(error);
+        }
+        let plan = self.plans.current();
+        let course = course(plan, self.position.windowed);
+        let (batch, cursor) = match &self.position.cursor {
+            None => (&course.first_batch, &course.after_first_batch),
+            Some(cursor) => (&self.later_batch, cursor),
+        };
+        let first_action = self.position.next_action;
+        let mut ran = self.execution.run(machine, plan, batch, &mut self.position.next_action);
+        if ran.is_ok() && course.program.is_finished(cursor) {
+            ran = self.execution.finish(&machine.channels);
+            if ran.is_ok() {
+                self.last_algorithm = Some(course.algorithm);
+                self.complete(finished);
+                return Turn::Progressed;
+            }
+        }
+        match ran {
+            Ok(()) => {
+                let mut cursor = *cursor;
+                let route = &mut |rank| self.spec.route(&mut machine.channels, rank);
+                course.program.lower(&mut cursor, &mut self.later_batch, route);
+                (self.position.cursor, self.position.next_action) = (Some(cursor), 0);
+            }
+            Err(Halt::Waiting(channel) | Halt::SourceInUse(channel)) => {
+                self.awaited = Some(channel);
+                if self.position.next_action == first_action {
+                    return Turn::Stalled;
+                }
+            }
+            Err(Halt::WindowsDeclined) => {
+                self.position = Position { started: true, ..Position::default() };
+            }
+            Err(Halt::Mismatch(channel)) => {
+                return Turn::Mismatch(self.spec.rank_of(machine.channels.peer(channel)));
+            }
+            Err(Halt::Failed(error)) => return Turn::Failed(error),
+        }
+        self.stalled_since = None;
+        Turn::Progressed
+    }
+
+    #[inline]
+    fn start(&mut self, channels: &mut Channels, host: &Host) -> Result<()> {
+        let request = &self.queue[0].request;
+        if !self.plans.select(&request.call) {
+            let route = &mut |rank| self.spec.route(channels, rank);
+            self.plans.add(request.call, &mut Planning { spec: &self.spec, host, route });
+        }
+        let plan = self.plans.current();
+        if plan.windowed.is_some() {
+            let transport = channels.transport();
+            let mut export = |start, len| transport.export(Span::host(start, len));
+            self.execution.published = export(request.input, plan.input_bytes)
+                .and_then(|input| Some([input, export(request.output, plan.output_bytes)?]));
+        }
+        let scratch_words = plan.ordinary.scratch_bytes.div_ceil(8);
+        if self.scratch.len() < scratch_words {
+            grow(&mut self.scratch, scratch_words)?;
+        }
+        let windowed = self.execution.published.is_some();
+        self.position = Position { started: true, windowed, ..Position::default() };
+        self.execution.streams_output = plan.ordinary.streams_output;
+        let buffers = [request.input.cast_mut(), request.output, self.scratch.as_mut_ptr().cast()];
+        // SAFETY: `submit` was promised the request's buffers, the scratch has just been sized for
+        // the plan, and the plan stays current until the call ends.
+        unsafe { self.execution.begin(plan, self.succeeded, buffers) };
+        Ok(())
+    }
+
+    #[inline]
+    fn complete(&mut self, finished: &mut Finished) {
+        if let Some(Queued { completion: Some(completion), .. }) = self.queue.pop_front() {
+            finished.push((completion, Ok(())));
+        }
+        self.succeeded += 1;
+        (self.position.started, self.awaited, self.stalled_since) = (false, None, None);
+    }
+}
+
+#[inline]
+fn course(plan: &Plan, windowed: bool) -> &Course {
+    plan.windowed.as_deref().filter(|_| windowed).unwrap_or(&plan.ordinary)
+}
+
+#[cold]
+fn grow(scratch: &mut Vec<u64>, words: usize) -> Result<()> {
+    *scratch = Vec::new();
+    scratch.try_reserve_exact(words).map_err(|_| {
+        let message = format!("cannot allocate {} bytes of scratch memory", words * 8);
+        Error::new(ErrorKind::OutOfMemory, message)
+    })?;
+    scratch.resize(words, 0);
+    Ok(())
+}

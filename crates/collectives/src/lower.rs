@@ -1,0 +1,226 @@
+//! Lowering: a schedule and a layout become a stream of actions on byte ranges.
+//!
+//! The stream is made a batch at a time, so its memory does not grow with the data or the ranks.
+
+use std::sync::Arc;
+
+use crate::layout::Layout;
+use crate::schedule::{Buffer, Operand, Schedule, Step, StepKind};
+
+/// A batch ends with the first whole fragment past this many actions.
+const BATCH_ACTIONS: usize = 48;
+
+/// An operand of an action.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Place {
+    Local {
+        buffer: Buffer,
+        offset: usize,
+    },
+    /// `route` is whatever the lowering's caller made of the peer's rank.
+    Peer {
+        route: u32,
+    },
+    Window {
+        rank: u32,
+        buffer: Buffer,
+        offset: usize,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ActionKind {
+    /// A `Combine` of local memory, or of nothing, into one whole message.
+    Send,
+    Combine,
+    Publish,
+    AwaitWindow {
+        rank: u32,
+    },
+}
+
+/// A step's work on one contiguous segment of one fragment.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Action {
+    pub kind: ActionKind,
+    pub bytes: usize,
+    /// Where the segment starts in the fragment's messages. The last segment sends them.
+    pub at: usize,
+    pub message_bytes: usize,
+    /// The whole step's length, which both ends of a message must agree on.
+    pub step_bytes: usize,
+    pub finishes: bool,
+    first_place: u32,
+    sources: u8,
+    destinations: u8,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Batch {
+    pub actions: Vec<Action>,
+    places: Vec<Place>,
+}
+
+impl Batch {
+    /// The sources and the destinations of `action`.
+    #[inline]
+    pub fn places(&self, action: &Action) -> (&[Place], &[Place]) {
+        let count = usize::from(action.sources) + usize::from(action.destinations);
+        self.places[action.first_place as usize..][..count].split_at(action.sources.into())
+    }
+}
+
+/// How a group cuts up its data. Every rank has the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Grain {
+    pub fragment_bytes: usize,
+    /// How many fragments a step handles before the next step has its turn.
+    pub burst: usize,
+    pub stripe_bytes: usize,
+}
+
+/// A place in the stream. The default is its start.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Cursor {
+    stripe: usize,
+    round: usize,
+    /// Counts the trips through the round's steps.
+    trip: usize,
+    looped: usize,
+    turn: usize,
+    step: usize,
+    in_burst: usize,
+    /// Some step of this trip has fragments left for later ones.
+    round_has_more: bool,
+}
+
+/// A schedule bound to the sizes of one call.
+#[derive(Debug, Clone)]
+pub(crate) struct Program {
+    pub schedule: Arc<Schedule>,
+    pub layout: Layout,
+    pub grain: Grain,
+    pub element_bytes: usize,
+}
+
+impl Program {
+    #[inline]
+    pub fn is_finished(&self, cursor: &Cursor) -> bool {
+        cursor.stripe == self.layout.stripes
+    }
+
+    /// Replaces `batch` with the actions from `cursor` on, and moves the cursor past them.
+    pub fn lower(
+        &self,
+        cursor: &mut Cursor,
+        batch: &mut Batch,
+        route: &mut dyn FnMut(usize) -> u32,
+    ) {
+        batch.actions.clear();
+        batch.places.clear();
+        while let Some(step) = self.settle(cursor) {
+            if batch.actions.len() >= BATCH_ACTIONS {
+                return;
+            }
+            let blocks = step.operands().find_map(Operand::blocks);
+            let len =
+                blocks.map_or(0, |blocks| self.layout.len(blocks, cursor.turn, cursor.stripe));
+            let fragment_len = self.grain.fragment_bytes / self.element_bytes;
+            // An empty step still has its one message: ranks must hear from each other to disagree.
+            let fragments = len.div_ceil(fragment_len).max(1);
+            let bursts_done = cursor.trip.checked_sub(step.lag);
+            let fragment = bursts_done.map(|bursts| bursts * self.grain.burst + cursor.in_burst);
+            if let Some(fragment) = fragment.filter(|&fragment| fragment < fragments) {
+                let start = fragment * fragment_len;
+                self.emit(step, cursor, (start..len.min(start + fragment_len), len), batch, route);
+            }
+            let has_more = fragment.is_none_or(|fragment| fragment + 1 < fragments);
+            cursor.in_burst += 1;
+            if !has_more || fragment.is_none() || cursor.in_burst == self.grain.burst {
+                cursor.round_has_more |= has_more;
+                (cursor.step, cursor.in_burst) = (cursor.step + 1, 0);
+            }
+        }
+    }
+
+    /// Carries the cursor over the ends of loops, trips, rounds and stripes, to the next step.
+    fn settle(&self, cursor: &mut Cursor) -> Option<&Step> {
+        while !self.is_finished(cursor) {
+            let Cursor { stripe, round, trip, .. } = *cursor;
+            let Some(steps) = self.schedule.rounds.get(round) else {
+                *cursor = Cursor { stripe: stripe + 1, ..Cursor::default() };
+                continue;
+            };
+            let Some(looped) = steps.loops.get(cursor.looped) else {
+                let (round, trip) =
+                    if cursor.round_has_more { (round, trip + 1) } else { (round + 1, 0) };
+                *cursor = Cursor { stripe, round, trip, ..Cursor::default() };
+                continue;
+            };
+            if let Some(step) = looped.steps.get(cursor.step) {
+                return Some(step);
+            }
+            (cursor.turn, cursor.step) = (cursor.turn + 1, 0);
+            if cursor.turn == looped.turns {
+                (cursor.looped, cursor.turn) = (cursor.looped + 1, 0);
+            }
+        }
+        None
+    }
+
+    /// Adds the actions of the elements `fragment` of a step that is `step_len` long.
+    fn emit(
+        &self,
+        step: &Step,
+        &Cursor { turn, stripe, .. }: &Cursor,
+        (fragment, step_len): (std::ops::Range<usize>, usize),
+        batch: &mut Batch,
+        route: &mut dyn FnMut(usize) -> u32,
+    ) {
+        let mut position = fragment.start;
+        loop {
+            let first_place = batch.places.len() as u32;
+            let mut segment = fragment.end - position;
+            for operand in step.operands() {
+                let mut offset = 0;
+                if let Some(blocks) = operand.blocks().filter(|_| segment > 0) {
+                    let (start, unbroken) = self.layout.locate(blocks, turn, stripe, position);
+                    (offset, segment) = (start * self.element_bytes, segment.min(unbroken));
+                }
+                batch.places.push(match *operand {
+                    Operand::Local(blocks) => Place::Local { buffer: blocks.buffer, offset },
+                    Operand::Peer(rank) => Place::Peer { route: route(rank.at(turn)) },
+                    Operand::Window(rank, blocks) => {
+                        Place::Window { rank: rank.at(turn) as u32, buffer: blocks.buffer, offset }
+                    }
+                });
+            }
+            let whole = segment == fragment.len();
+            let kind = match (step.kind, &step.sources[..], &step.destinations[..]) {
+                (StepKind::Publish, ..) => ActionKind::Publish,
+                (StepKind::AwaitWindow, [Operand::Peer(rank)], _) => {
+                    ActionKind::AwaitWindow { rank: rank.at(turn) as u32 }
+                }
+                (_, [] | [Operand::Local(_)], [Operand::Peer(_)]) if whole && !step.finishes => {
+                    ActionKind::Send
+                }
+                _ => ActionKind::Combine,
+            };
+            batch.actions.push(Action {
+                kind,
+                bytes: segment * self.element_bytes,
+                at: (position - fragment.start) * self.element_bytes,
+                message_bytes: fragment.len() * self.element_bytes,
+                step_bytes: step_len * self.element_bytes,
+                finishes: step.finishes,
+                first_place,
+                sources: step.sources.len() as u8,
+                destinations: step.destinations.len() as u8,
+            });
+            position += segment;
+            if position == fragment.end {
+                return;
+            }
+        }
+    }
+}

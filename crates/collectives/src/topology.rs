@@ -1,0 +1,55 @@
+//! The facts about a group that all its ranks agreed on, and choose algorithms by.
+
+use allfold_transport_core::LinkFacts;
+
+use crate::lower::Grain;
+
+/// Scratch memory holds one stripe. Longer stripes hide more latency, shorter ones stay in cache.
+const STRIPE_BYTES: usize = 4 << 20;
+
+/// How a group's ranks are placed and linked. Every rank of the group must have the same.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Topology {
+    /// The number of ranks.
+    pub ranks: usize,
+    /// The number of nodes that they are on.
+    pub nodes: usize,
+    /// The links within a node.
+    pub within_node: LinkFacts,
+    /// The links between nodes.
+    pub between_nodes: LinkFacts,
+    /// Some host has more ranks than cores.
+    pub crowded: bool,
+}
+
+impl Topology {
+    /// `ranks` ranks on `nodes` nodes, each with a core of its own.
+    pub fn new(
+        ranks: usize,
+        nodes: usize,
+        within_node: LinkFacts,
+        between_nodes: LinkFacts,
+    ) -> Self {
+        Self { ranks, nodes, within_node, between_nodes, crowded: false }
+    }
+
+    /// The slowest kind of link in use.
+    pub(crate) fn slowest_link(&self) -> &LinkFacts {
+        if self.nodes == 1 { &self.within_node } else { &self.between_nodes }
+    }
+
+    /// Whether every rank can map every other's shared buffers.
+    pub(crate) fn has_windows(&self) -> bool {
+        self.nodes == 1 && self.ranks > 1 && self.within_node.maps_regions
+    }
+
+    pub(crate) fn grain(&self) -> Grain {
+        let slowest = self.slowest_link();
+        let fragment_bytes = match self.nodes == self.ranks {
+            true => slowest.max_payload,
+            false => slowest.max_payload.min(self.within_node.max_payload),
+        };
+        Grain { fragment_bytes, burst: slowest.frames_in_flight.max(1), stripe_bytes: STRIPE_BYTES }
+    }
+}

@@ -1,0 +1,136 @@
+//! Taking frames off the links: credit, control messages, and data that is in the way.
+
+use super::{CONTROL, CREDIT_ONLY, Channel, Channels, News};
+use crate::{Event, Frame};
+
+/// The most frames taken off one live link at a time, so that a fast sender cannot hold us here.
+const FRAMES_PER_VISIT: usize = 256;
+
+impl Channels {
+    /// Consumes credit and control frames up to the link's first data frame, and returns that.
+    fn first_data(&mut self, link: u32) -> Option<Frame> {
+        let peer = self.links[link as usize].peer;
+        loop {
+            let frame = self.transport.peek(peer, 0);
+            self.links[link as usize].parked = frame.is_some();
+            let frame = frame?;
+            if frame.header.channel == CONTROL {
+                // SAFETY: the frame is lent until the release below.
+                self.news.push_back(News::Control(peer, unsafe { payload(&frame) }.to_vec()));
+            } else if frame.header.flow & CREDIT_ONLY == 0 {
+                return Some(frame);
+            } else if let Some(channel) = self.by_name.get(&(frame.header.channel, peer)) {
+                let state = &mut self.channels[channel.0 as usize];
+                state.spent = state.spent.saturating_sub(frame.header.flow & !CREDIT_ONLY);
+            }
+            self.transport.release(peer);
+        }
+    }
+
+    /// Moves the link's first data frame to the stash. Returns whether there was one.
+    fn stash_one(&mut self, link: u32) -> bool {
+        let Some(frame) = self.first_data(link) else { return false };
+        let peer = self.links[link as usize].peer;
+        let channel = self.find_or_add(frame.header.channel, peer);
+        let state = &mut self.channels[channel.0 as usize];
+        state.spent = state.spent.saturating_sub(frame.header.flow);
+        // SAFETY: the frame is lent until the release below.
+        self.stash.push(&mut state.stashed, frame.header.stamp, unsafe { payload(&frame) });
+        self.transport.release(peer);
+        self.links[link as usize].parked = false;
+        true
+    }
+
+    #[inline(never)]
+    pub(super) fn peek_further(&mut self, channel: Channel) -> Option<Frame> {
+        let link = self.channels[channel.0 as usize].link;
+        let frame = self.first_data(link)?;
+        if frame.header.channel == self.channels[channel.0 as usize].key {
+            return Some(frame);
+        }
+        self.note_obstruction(link);
+        None
+    }
+
+    #[inline(never)]
+    pub(super) fn look_for_credit(&mut self, channel: Channel) {
+        let link = self.channels[channel.0 as usize].link;
+        if self.first_data(link).is_some() {
+            self.note_obstruction(link);
+        }
+    }
+
+    fn note_obstruction(&mut self, link: u32) {
+        if !self.obstructed.contains(&link) {
+            self.obstructed.push(link);
+        }
+    }
+
+    /// Call this after each turn over the readers. If the turn was `idle`, the frames that were in
+    /// their way are stashed. Returns whether that, or news, makes another turn worthwhile.
+    #[inline]
+    pub fn tend(&mut self, idle: bool) -> bool {
+        let mut changed = !self.news.is_empty();
+        while let Some(link) = self.obstructed.pop() {
+            changed |= idle && self.stash_one(link);
+        }
+        changed
+    }
+
+    /// Whether a frame sits unread at the head of a link, hiding all behind it.
+    pub fn has_parked_frames(&self) -> bool {
+        self.links.iter().any(|link| link.parked)
+    }
+
+    /// Whether a link has had no room since the last poll.
+    pub fn is_congested(&self) -> bool {
+        self.congested
+    }
+
+    /// Whether a send waits for a completion that only `poll` can see.
+    #[inline]
+    pub fn has_pending_sends(&self) -> bool {
+        !self.pending_sends.is_empty()
+    }
+
+    /// Stashes the frames of every parked link, which gives their senders room again.
+    pub fn unpark(&mut self) {
+        for link in 0..self.links.len() as u32 {
+            if self.links[link as usize].parked {
+                let _ = (0..FRAMES_PER_VISIT).all(|_| self.stash_one(link));
+            }
+        }
+    }
+
+    /// Polls the transport.
+    pub fn poll(&mut self) {
+        self.congested = false;
+        let mut events = std::mem::take(&mut self.events);
+        self.transport.poll(&mut events);
+        for event in events.drain(..) {
+            match event {
+                Event::Readable(peer) => {
+                    let link = self.link(peer);
+                    self.first_data(link);
+                }
+                Event::SourceFree(ticket) => self.pending_sends.retain(|send| send.0 != ticket),
+                Event::Lost { peer, cause } => {
+                    let link = self.link(peer);
+                    while self.stash_one(link) {}
+                    self.links[link as usize].lost = Some(cause);
+                    self.pending_sends.retain(|send| send.1 != peer);
+                    self.news.push_back(News::Lost(peer));
+                }
+            }
+        }
+        self.events = events;
+    }
+}
+
+/// # Safety
+///
+/// The frame stays lent for as long as the slice is used.
+unsafe fn payload(frame: &Frame) -> &[u8] {
+    // SAFETY: a transport lends `len` readable bytes, and the caller keeps the loan.
+    unsafe { std::slice::from_raw_parts(frame.payload.as_ptr(), frame.len) }
+}

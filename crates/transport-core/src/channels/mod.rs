@@ -1,0 +1,376 @@
+//! Ordered channels with credits, over any [`Transport`].
+//!
+//! All channels to one peer share its link. A frame is read in place when it is wanted while at the
+//! head of the link, which is the usual case. A frame that is in the way is copied to the *stash*.
+//! Credits bound what a channel can have there, so a link can always be drained, and a slow reader
+//! of one channel holds up no other.
+
+mod intake;
+mod stash;
+
+use std::collections::VecDeque;
+use std::ptr::NonNull;
+
+use rustc_hash::FxHashMap;
+
+use self::stash::{Queue, Stash};
+use crate::{Claim, Event, Frame, Header, Peer, Post, Span, Ticket, Transport};
+
+/// A channel always has credit for this many full frames, however late its credits come back.
+pub const GUARANTEED_FRAMES: usize = 4;
+
+/// What a frame costs in credit beyond its payload, so that empty frames are bounded too.
+const FRAME_COST: u32 = 256;
+/// Set in the flow word of a frame that only returns credit.
+const CREDIT_ONLY: u32 = 1 << 31;
+/// The key of the control lane, which needs no credit and is read as soon as it arrives.
+const CONTROL: u64 = 0;
+
+/// An open channel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Channel(u32);
+
+impl Channel {
+    /// The channel as a number, for compact tables.
+    #[inline]
+    pub fn to_bits(self) -> u32 {
+        self.0
+    }
+
+    /// The reverse of [`to_bits`](Self::to_bits).
+    #[inline]
+    pub fn from_bits(bits: u32) -> Self {
+        Self(bits)
+    }
+}
+
+struct ChannelState {
+    key: u64,
+    peer: Peer,
+    /// The peer's position in `links`.
+    link: u32,
+    /// Zero until this end opens the channel.
+    window: u32,
+    /// Credit spent and not yet returned.
+    spent: u32,
+    /// Credit that this end has yet to return.
+    owed: u32,
+    stashed: Queue,
+}
+
+struct LinkState {
+    peer: Peer,
+    /// Its head has been peeked and not released, so it wakes nobody.
+    parked: bool,
+    lost: Option<String>,
+}
+
+/// Something that happened on the channels, from [`Channels::next_news`].
+#[derive(Debug, PartialEq, Eq)]
+pub enum News {
+    /// A message on the control lane.
+    Control(Peer, Vec<u8>),
+    /// The link ended. What the peer sent before can still be read.
+    Lost(Peer),
+}
+
+/// All of a rank's channels. A channel is named by a peer and a non-zero key that both ends know.
+pub struct Channels {
+    transport: Box<dyn Transport>,
+    channels: Vec<ChannelState>,
+    vacant: Vec<Channel>,
+    by_name: FxHashMap<(u64, Peer), Channel>,
+    /// Only the peers that have been heard from or spoken to.
+    links: Vec<LinkState>,
+    link_of: FxHashMap<Peer, u32>,
+    stash: Stash,
+    /// Links whose head is in the way of a reader.
+    obstructed: Vec<u32>,
+    /// Channels whose credit the link had no room for.
+    indebted: Vec<Channel>,
+    control_outbox: VecDeque<(Peer, Vec<u8>)>,
+    pending_sends: Vec<(Ticket, Peer)>,
+    news: VecDeque<News>,
+    events: Vec<Event>,
+    /// A link had no room since the last poll.
+    congested: bool,
+    flushed: bool,
+}
+
+impl Channels {
+    /// Takes over `transport`.
+    pub fn new(transport: Box<dyn Transport>) -> Self {
+        Self {
+            transport,
+            channels: Vec::new(),
+            vacant: Vec::new(),
+            by_name: FxHashMap::default(),
+            links: Vec::new(),
+            link_of: FxHashMap::default(),
+            stash: Stash::default(),
+            obstructed: Vec::new(),
+            indebted: Vec::new(),
+            control_outbox: VecDeque::new(),
+            pending_sends: Vec::new(),
+            news: VecDeque::new(),
+            events: Vec::new(),
+            congested: false,
+            flushed: true,
+        }
+    }
+
+    /// Allocates now what the rare paths would otherwise allocate in the middle of a call.
+    pub fn reserve(&mut self, max_payload: usize) {
+        self.stash.reserve(max_payload);
+        self.obstructed.reserve(64);
+        self.indebted.reserve(64);
+        self.events.reserve(64);
+    }
+
+    /// The transport, for all but frames and polling.
+    #[inline]
+    pub fn transport(&mut self) -> &mut dyn Transport {
+        &mut *self.transport
+    }
+
+    /// The bytes held for frames: the transport's and the stash's.
+    pub fn held_bytes(&self) -> usize {
+        self.transport.reserved_bytes() + self.stash.touched_bytes()
+    }
+
+    /// Opens a channel, or finds it. Both ends give the same `frames` and `max_payload`: the
+    /// channel has credit for [`GUARANTEED_FRAMES`] times `frames` frames of that length.
+    pub fn open(&mut self, key: u64, peer: Peer, frames: usize, max_payload: usize) -> Channel {
+        assert_ne!(key, CONTROL);
+        let channel = self.find_or_add(key, peer);
+        // Up to half of the window waits at the receiver to be returned.
+        let window = 2 * GUARANTEED_FRAMES * frames * (max_payload + FRAME_COST as usize);
+        self.channels[channel.0 as usize].window = window.min(1 << 30) as u32;
+        channel
+    }
+
+    /// Forgets every channel with this key, and the frames stashed for them.
+    pub fn close(&mut self, key: u64) {
+        for (index, state) in self.channels.iter_mut().enumerate() {
+            if state.key == key {
+                while self.stash.pop(&mut state.stashed).is_some() {}
+                self.by_name.remove(&(key, state.peer));
+                (state.key, state.window, state.owed) = (CONTROL, 0, 0);
+                self.vacant.push(Channel(index as u32));
+            }
+        }
+    }
+
+    /// The far ends of the channels with this key.
+    pub fn peers_of(&self, key: u64) -> Vec<Peer> {
+        self.channels.iter().filter(|state| state.key == key).map(|state| state.peer).collect()
+    }
+
+    fn find_or_add(&mut self, key: u64, peer: Peer) -> Channel {
+        if let Some(&channel) = self.by_name.get(&(key, peer)) {
+            return channel;
+        }
+        let (link, stashed) = (self.link(peer), Queue::default());
+        let state = ChannelState { key, peer, link, window: 0, spent: 0, owed: 0, stashed };
+        let channel = self.vacant.pop().unwrap_or(Channel(self.channels.len() as u32));
+        match self.channels.get_mut(channel.0 as usize) {
+            Some(vacant) => *vacant = state,
+            None => self.channels.push(state),
+        }
+        self.by_name.insert((key, peer), channel);
+        channel
+    }
+
+    fn link(&mut self, peer: Peer) -> u32 {
+        *self.link_of.entry(peer).or_insert_with(|| {
+            self.links.push(LinkState { peer, parked: false, lost: None });
+            self.links.len() as u32 - 1
+        })
+    }
+
+    /// The far end of `channel`.
+    #[inline]
+    pub fn peer(&self, channel: Channel) -> Peer {
+        self.channels[channel.0 as usize].peer
+    }
+
+    /// Why the link to `peer` ended, if it has.
+    pub fn loss(&self, peer: Peer) -> Option<&str> {
+        self.links[*self.link_of.get(&peer)? as usize].lost.as_deref()
+    }
+
+    #[inline]
+    fn has_credit(&mut self, channel: Channel, len: usize) -> bool {
+        let enough = |state: &ChannelState| state.spent + cost(len) <= state.window;
+        enough(&self.channels[channel.0 as usize]) || {
+            self.look_for_credit(channel);
+            enough(&self.channels[channel.0 as usize])
+        }
+    }
+
+    /// As [`Transport::send`], but refused too when the channel is out of credit.
+    ///
+    /// # Safety
+    ///
+    /// `payload` is readable and unchanged for as long as [`is_pending`](Self::is_pending).
+    #[inline]
+    pub unsafe fn send(&mut self, channel: Channel, stamp: u64, payload: Span) -> Post {
+        if !self.has_credit(channel, payload.len) {
+            return Post::TryAgain;
+        }
+        let state = &mut self.channels[channel.0 as usize];
+        let header = Header { channel: state.key, stamp, flow: state.owed };
+        // SAFETY: the caller's promise covers the transport's terms.
+        let post = unsafe { self.transport.send(state.peer, &header, payload) };
+        match post {
+            Post::Done => {}
+            Post::Pending(ticket) => self.pending_sends.push((ticket, state.peer)),
+            Post::TryAgain => {
+                self.congested = true;
+                return post;
+            }
+        }
+        (state.spent, state.owed) = (state.spent + cost(payload.len), 0);
+        post
+    }
+
+    /// Whether a send still reads its source.
+    pub fn is_pending(&self, ticket: Ticket) -> bool {
+        self.pending_sends.iter().any(|(pending, _)| *pending == ticket)
+    }
+
+    /// Frees the source of a pending send now.
+    pub fn quiesce(&mut self, ticket: Ticket) {
+        if self.is_pending(ticket) {
+            self.transport.quiesce(ticket);
+            self.pending_sends.retain(|(pending, _)| *pending != ticket);
+        }
+    }
+
+    /// As [`Transport::claim`]. With [`Claim::Reply`], the peeked frame is this channel's.
+    #[inline]
+    pub fn claim(&mut self, channel: Channel, len: usize, claim: Claim) -> Option<NonNull<u8>> {
+        if !self.has_credit(channel, len) {
+            return None;
+        }
+        let state = &self.channels[channel.0 as usize];
+        let claim = if state.stashed.is_empty() { claim } else { Claim::Fresh };
+        let slot = self.transport.claim(state.peer, len, claim);
+        self.congested |= slot.is_none();
+        slot
+    }
+
+    /// Sends the `len` bytes that were just claimed.
+    #[inline]
+    pub fn commit(&mut self, channel: Channel, stamp: u64, len: usize) {
+        let state = &mut self.channels[channel.0 as usize];
+        self.transport.commit(state.peer, &Header { channel: state.key, stamp, flow: state.owed });
+        (state.spent, state.owed) = (state.spent + cost(len), 0);
+    }
+
+    /// Lends the channel's oldest frame. It is valid until its release, or until the next call of
+    /// a method that can stash: `tend`, `poll` or `unpark`.
+    #[inline]
+    pub fn peek(&mut self, channel: Channel, expected_len: usize) -> Option<Frame> {
+        let state = &self.channels[channel.0 as usize];
+        if !state.stashed.is_empty() {
+            return self.stash.front(&state.stashed);
+        }
+        let frame = self.transport.peek(state.peer, expected_len)?;
+        if frame.header.channel == state.key && frame.header.flow & CREDIT_ONLY == 0 {
+            self.links[state.link as usize].parked = true;
+            return Some(frame);
+        }
+        self.peek_further(channel)
+    }
+
+    /// Drops the frame that `peek` lent, and returns its credit in time.
+    #[inline]
+    pub fn release(&mut self, channel: Channel, frame: &Frame) {
+        let state = &mut self.channels[channel.0 as usize];
+        if self.stash.pop(&mut state.stashed).is_none() {
+            state.spent = state.spent.saturating_sub(frame.header.flow);
+            self.links[state.link as usize].parked = false;
+            self.transport.release(state.peer);
+        }
+        state.owed += cost(frame.len);
+        if state.owed >= state.window / 2 && !self.indebted.contains(&channel) {
+            // Not sent here: the caller may hold a claim on this link.
+            self.indebted.push(channel);
+        }
+    }
+
+    /// Queues a message of at most 4 KiB on the control lane.
+    pub fn send_control(&mut self, peer: Peer, message: Vec<u8>) {
+        self.link(peer);
+        self.control_outbox.push_back((peer, message));
+    }
+
+    /// The oldest news that has not been taken.
+    #[inline]
+    pub fn next_news(&mut self) -> Option<News> {
+        self.news.pop_front()
+    }
+
+    /// Sends the credit and control messages that are due, and wakes the peers that wait.
+    #[inline]
+    pub fn flush(&mut self) {
+        if !self.indebted.is_empty() || !self.control_outbox.is_empty() {
+            self.send_queued();
+        }
+        self.flushed = self.transport.flush();
+    }
+
+    /// Whether the last `flush` left something that only further polling will send.
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        !self.flushed || !self.indebted.is_empty() || !self.control_outbox.is_empty()
+    }
+
+    #[inline(never)]
+    fn send_queued(&mut self) {
+        let Self { transport, channels, links, link_of, congested, .. } = self;
+        self.indebted.retain(|channel| {
+            let state = &mut channels[channel.0 as usize];
+            if state.owed == 0 || links[state.link as usize].lost.is_some() {
+                return false;
+            }
+            let header = Header { channel: state.key, stamp: 0, flow: state.owed | CREDIT_ONLY };
+            let sent = send_copy(&mut **transport, state.peer, &header, &[]);
+            state.owed = if sent { 0 } else { state.owed };
+            !sent
+        });
+        let mut full = Vec::new();
+        self.control_outbox.retain(|(peer, message)| {
+            if links[link_of[peer] as usize].lost.is_some() {
+                return false;
+            }
+            let header = Header { channel: CONTROL, ..Header::default() };
+            let kept = full.contains(peer) || !send_copy(&mut **transport, *peer, &header, message);
+            if kept {
+                full.push(*peer);
+            }
+            kept
+        });
+        *congested |= !self.indebted.is_empty() || !full.is_empty();
+    }
+
+    /// Whether all that was sent would still arrive if this process ended now.
+    pub fn is_drained(&mut self) -> bool {
+        self.flush();
+        self.control_outbox.is_empty() && self.transport.is_drained()
+    }
+}
+
+#[inline]
+fn cost(len: usize) -> u32 {
+    len as u32 + FRAME_COST
+}
+
+fn send_copy(transport: &mut dyn Transport, peer: Peer, header: &Header, payload: &[u8]) -> bool {
+    let Some(slot) = transport.claim(peer, payload.len(), Claim::Fresh) else { return false };
+    // SAFETY: the claim lent this many bytes, until the commit.
+    unsafe { slot.as_ptr().copy_from_nonoverlapping(payload.as_ptr(), payload.len()) };
+    transport.commit(peer, header);
+    true
+}

@@ -1,0 +1,93 @@
+//! Private copies of frames that were taken off their link before anyone asked for them.
+
+use std::ptr::NonNull;
+
+use crate::{Frame, Header};
+
+/// Spare buffers beyond this many are freed.
+const SPARES_KEPT: usize = 16;
+
+/// One channel's frames, as a list through the stash's nodes.
+#[derive(Debug, Default)]
+pub struct Queue {
+    ends: Option<(usize, usize)>,
+}
+
+impl Queue {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_none()
+    }
+}
+
+#[derive(Default)]
+struct Node {
+    stamp: u64,
+    len: usize,
+    /// Words, for their alignment.
+    words: Vec<u64>,
+    next: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct Stash {
+    nodes: Vec<Node>,
+    /// Unused nodes that still have a buffer, and those that do not.
+    spare: Vec<usize>,
+    bare: Vec<usize>,
+}
+
+impl Stash {
+    /// Sets buffers aside, untouched, so that an occasional early frame allocates nothing.
+    pub fn reserve(&mut self, max_payload: usize) {
+        while self.nodes.len() < SPARES_KEPT {
+            self.spare.push(self.nodes.len());
+            self.nodes.push(Node { words: Vec::with_capacity(max_payload / 8), ..Node::default() });
+        }
+    }
+
+    pub fn push(&mut self, queue: &mut Queue, stamp: u64, payload: &[u8]) {
+        let index = self.spare.pop().or_else(|| self.bare.pop()).unwrap_or_else(|| {
+            self.nodes.push(Node::default());
+            self.nodes.len() - 1
+        });
+        let node = &mut self.nodes[index];
+        (node.stamp, node.len, node.next) = (stamp, payload.len(), None);
+        node.words.resize(node.words.len().max(payload.len().div_ceil(8)), 0);
+        bytemuck::cast_slice_mut(&mut node.words)[..payload.len()].copy_from_slice(payload);
+        queue.ends = Some(match queue.ends {
+            Some((first, last)) => {
+                self.nodes[last].next = Some(index);
+                (first, index)
+            }
+            None => (index, index),
+        });
+    }
+
+    /// The oldest frame, valid until it is popped.
+    pub fn front(&mut self, queue: &Queue) -> Option<Frame> {
+        let node = &mut self.nodes[queue.ends?.0];
+        let header = Header { stamp: node.stamp, ..Header::default() };
+        let payload = NonNull::from(node.words.as_mut_slice()).cast();
+        Some(Frame { header, payload, len: node.len })
+    }
+
+    /// Drops the oldest frame, and returns its length.
+    pub fn pop(&mut self, queue: &mut Queue) -> Option<usize> {
+        let (first, last) = queue.ends?;
+        let node = &mut self.nodes[first];
+        queue.ends = node.next.map(|next| (next, last));
+        if self.spare.len() < SPARES_KEPT {
+            self.spare.push(first);
+        } else {
+            node.words = Vec::new();
+            self.bare.push(first);
+        }
+        Some(node.len)
+    }
+
+    /// The bytes that have ever been written in the buffers still held.
+    pub fn touched_bytes(&self) -> usize {
+        self.nodes.iter().map(|node| node.words.len() * 8).sum()
+    }
+}

@@ -1,0 +1,75 @@
+//! Ways to run rank code.
+
+use std::net::TcpListener;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use allfold::{Communicator, Options};
+use proptest::strategy::{Strategy, ValueTree};
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+/// Long enough for a loaded machine, short enough that a hang fails the test.
+pub const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub fn options() -> Options {
+    Options::default().timeout(TIMEOUT)
+}
+
+/// Seeded, with `cases` cases, or twenty times as many under `scripts/test --full`.
+pub fn config(cases: u32) -> Config {
+    let cases = if std::env::var_os("FULL_TESTS").is_some() { 20 * cases } else { cases };
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+/// The same values in every process.
+pub fn samples<S: Strategy>(strategy: S, count: usize) -> Vec<S::Value> {
+    let mut runner = TestRunner::deterministic();
+    (0..count).map(|_| strategy.new_tree(&mut runner).unwrap().current()).collect()
+}
+
+/// Runs `rank_code` on a thread for each rank.
+pub fn on_threads<T: Send>(
+    ranks: usize,
+    options: &Options,
+    rank_code: impl Fn(Communicator) -> T + Sync,
+) -> Vec<T> {
+    let rank_code = &rank_code;
+    std::thread::scope(|scope| {
+        let comms = Communicator::threads(ranks, options).unwrap().into_iter();
+        let threads: Vec<_> = comms.map(|comm| scope.spawn(move || rank_code(comm))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Runs the current test again as each rank of a job, once for each of `sizes`. In those
+/// processes, it calls `rank_code` with the job's size.
+pub fn on_processes(sizes: impl IntoIterator<Item = usize>, rank_code: impl FnOnce(usize)) {
+    const FINISHED: &str = "the rank's code finished";
+    if let Ok(size) = std::env::var("TEST_JOB_SIZE") {
+        rank_code(size.parse().unwrap());
+        return println!("{FINISHED}");
+    }
+    let test = std::thread::current().name().unwrap().to_owned();
+    for size in sizes {
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let start = |rank: usize| {
+            Command::new(std::env::current_exe().unwrap())
+                .args([&test, "--exact", "--include-ignored", "--nocapture"])
+                .envs(["TEST_JOB_SIZE", "WORLD_SIZE"].map(|name| (name, size.to_string())))
+                .envs([("RANK", rank.to_string()), ("MASTER_PORT", port.to_string())])
+                .env("MASTER_ADDR", "127.0.0.1")
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap()
+        };
+        let children: Vec<_> = (0..size).map(start).collect();
+        let outputs: Vec<_> = children.into_iter().map(|child| child.wait_with_output()).collect();
+        for (rank, output) in outputs.into_iter().map(Result::unwrap).enumerate() {
+            let text = String::from_utf8_lossy(&output.stdout);
+            assert!(
+                output.status.success() && text.contains(FINISHED),
+                "rank {rank} of {size}: {text}"
+            );
+        }
+    }
+}
