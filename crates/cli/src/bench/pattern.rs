@@ -1,0 +1,145 @@
+//! Test values that differ by rank and by position, and whose reduction is exact in any order.
+
+use bytemuck::{bytes_of, bytes_of_mut, cast_slice};
+
+use super::types::{Number, Reduction};
+
+/// Values repeat with this period, so that large buffers are filled and compared at memory speed.
+/// It is prime, so no slot or chunk size lines up with it.
+const PERIOD: usize = 509;
+
+/// An endless sequence of elements.
+pub struct Pattern<T> {
+    /// Two periods, so that one can be sliced out from any start.
+    values: Vec<T>,
+}
+
+impl<T: Number> Pattern<T> {
+    /// What `rank` contributes.
+    pub fn of_rank(reduction: Reduction, rank: usize, ranks: usize) -> Self {
+        Self::new(|position| value::<T>(reduction, rank, ranks, position) as f64)
+    }
+
+    /// The reduction of what all the ranks contribute.
+    pub fn reduced(reduction: Reduction, ranks: usize) -> Self {
+        Self::new(|position| {
+            let values = (0..ranks).map(|rank| value::<T>(reduction, rank, ranks, position));
+            let total = values.reduce(|a, b| combine(reduction, a, b)).unwrap_or_default() as f64;
+            if reduction == Reduction::Avg { total / ranks as f64 } else { total }
+        })
+    }
+
+    fn new(value_at: impl Fn(usize) -> f64) -> Self {
+        let period: Vec<T> = (0..PERIOD).map(|position| T::nearest(value_at(position))).collect();
+        Self { values: period.repeat(2) }
+    }
+
+    /// A pattern that differs from this one at every position.
+    pub fn inverted(&self) -> Self {
+        let mut values = self.values.clone();
+        values.iter_mut().flat_map(bytes_of_mut).for_each(|byte| *byte = !*byte);
+        Self { values }
+    }
+
+    /// Writes the sequence from position `start` on.
+    pub fn fill(&self, start: usize, buffer: &mut [T]) {
+        for chunk in buffer.chunks_mut(PERIOD) {
+            chunk.copy_from_slice(&self.values[start % PERIOD..][..chunk.len()]);
+        }
+    }
+
+    /// Counts the elements whose bits differ from what `fill` would write.
+    pub fn count_wrong(&self, start: usize, buffer: &[T]) -> u64 {
+        let wrong_in = |chunk: &[T]| {
+            let expected = &self.values[start % PERIOD..][..chunk.len()];
+            if cast_slice::<T, u8>(chunk) == cast_slice::<T, u8>(expected) {
+                return 0;
+            }
+            chunk.iter().zip(expected).filter(|&(a, b)| bytes_of(a) != bytes_of(b)).count() as u64
+        };
+        buffer.chunks(PERIOD).map(wrong_in).sum()
+    }
+}
+
+/// Where a narrow type cannot hold a share from every rank, only a few contribute at each
+/// position and the rest give the identity. They take `turn`s, so every rank counts somewhere.
+fn value<T: Number>(reduction: Reduction, rank: usize, ranks: usize, position: usize) -> i64 {
+    let noise = noise(rank, position);
+    let turn = ((rank + position * ranks.div_ceil(PERIOD)) % ranks) as i64;
+    let sign = if T::SIGNED && noise & (1 << 55) != 0 { -1 } else { 1 };
+    let middle = if T::SIGNED { 0 } else { 64 };
+    let bits = if turn < 3 { noise & (T::EXACT_UP_TO - 1) } else { 0 };
+    match reduction {
+        Reduction::Sum | Reduction::Avg => {
+            let contributors = (ranks as i64).min(T::EXACT_UP_TO / 4);
+            if turn < contributors { 1 + noise % (T::EXACT_UP_TO / contributors) } else { 0 }
+        }
+        // At most 5 x 5 x 5, which fits an i8.
+        Reduction::Prod => sign * if turn < 3 { 2 + noise % 4 } else { 1 },
+        Reduction::Max => middle + if turn == 0 { noise % 64 } else { -(noise % 64) },
+        Reduction::Min => middle + if turn == 0 { -(noise % 64) } else { noise % 64 },
+        Reduction::And => (T::EXACT_UP_TO - 1) & !bits,
+        Reduction::Or | Reduction::Xor => bits,
+    }
+}
+
+fn combine(reduction: Reduction, a: i64, b: i64) -> i64 {
+    match reduction {
+        Reduction::Sum | Reduction::Avg => a + b,
+        Reduction::Prod => a * b,
+        Reduction::Max => a.max(b),
+        Reduction::Min => a.min(b),
+        Reduction::And => a & b,
+        Reduction::Or => a | b,
+        Reduction::Xor => a ^ b,
+    }
+}
+
+/// 56 well-mixed bits.
+fn noise(rank: usize, position: usize) -> i64 {
+    let mix = |bits: u64| (bits ^ (bits >> 29)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mix(mix(mix((rank * PERIOD + position + 1) as u64))) >> 8) as i64
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::ValueEnum;
+
+    use super::*;
+    use crate::bench::types::{Type, with_type};
+
+    fn assert_partial_results_are_exact<T: Number>(reduction: Reduction, ranks: usize) {
+        for position in 0..PERIOD {
+            let mut values = (0..ranks).map(|rank| value::<T>(reduction, rank, ranks, position));
+            let least = if T::SIGNED { -T::EXACT_UP_TO } else { 0 };
+            let mut partial = values.next().unwrap();
+            for value in values {
+                partial = combine(reduction, partial, value);
+                assert!((least..=T::EXACT_UP_TO).contains(&partial), "{reduction:?}, {ranks}");
+            }
+        }
+    }
+
+    #[test]
+    fn no_type_overflows_at_any_rank_count() {
+        for &element in Type::value_variants() {
+            for &reduction in Reduction::value_variants() {
+                for ranks in [1, 2, 3, 31, 64, 1024] {
+                    with_type!(element, T => assert_partial_results_are_exact::<T>(reduction, ranks));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn wrong_elements_are_counted() {
+        let expected = Pattern::<f32>::reduced(Reduction::Sum, 3);
+        let mut buffer = vec![0.0; 2000];
+        expected.inverted().fill(7, &mut buffer);
+        assert_eq!(expected.count_wrong(7, &buffer), 2000);
+        expected.fill(7, &mut buffer);
+        assert_eq!(expected.count_wrong(7, &buffer), 0);
+        buffer.swap(0, 1999);
+        assert_eq!(expected.count_wrong(7, &buffer), 2);
+    }
+}

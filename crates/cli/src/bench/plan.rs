@@ -1,0 +1,264 @@
+//! Turns the flags into the work to do, and refuses what cannot be done before anything starts.
+
+use allfold::{Algorithm, Options};
+use clap::ValueEnum;
+
+use super::args::{Args, Backend, Choice, Memory, name};
+use super::operation::{Operation, Shape};
+use super::plot;
+use super::sizes::{self, Step};
+use super::types::{Reduction, Type};
+use crate::failure::{Failure, Result};
+use crate::launch::MAX_RANKS;
+use crate::machine::{self, readable};
+use crate::variable;
+
+const DEFAULT_RANKS: usize = 2;
+const DEFAULT_MIN_BYTES: u64 = 8;
+const DEFAULT_MAX_BYTES: u64 = 128 << 20;
+/// What a rank needs besides its buffers: the process, and the transport's memory.
+const RANK_OVERHEAD_BYTES: u128 = 16 << 20;
+
+/// Each launcher's variables for a process's rank, the ranks of its job, and those on its host.
+const LAUNCHERS: [[&str; 3]; 4] = [
+    ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"],
+    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"],
+    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS_PER_NODE"],
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Placement {
+    /// Start the ranks as processes.
+    Launch,
+    /// Be one rank of a job that has been started.
+    Join,
+    Simulate {
+        ranks_per_node: usize,
+    },
+}
+
+/// The sizes for one type and operator, ascending.
+pub struct Series {
+    pub element: Type,
+    pub reduction: Reduction,
+    pub shapes: Vec<Shape>,
+}
+
+pub struct Plan {
+    pub operation: Operation,
+    pub series: Vec<Series>,
+    pub max_bytes: u64,
+    pub placement: Placement,
+    pub ranks: usize,
+    pub options: Options,
+    pub forced: Option<Algorithm>,
+    pub memory: Memory,
+    pub fresh_input: bool,
+    pub calls: Option<u64>,
+    pub warmup: Option<u64>,
+    pub checks: u64,
+    pub json: bool,
+    pub plot: Option<std::path::PathBuf>,
+}
+
+impl Plan {
+    pub fn new(args: &Args) -> Result<Self> {
+        let backend = backend(args)?;
+        let layout = if backend == Backend::Sim { simulated(args)? } else { live(args)? };
+        if let Choice::One(root) = args.root
+            && root >= layout.ranks
+        {
+            return usage(format!("--root is {root}, but the last rank is {}", layout.ranks - 1));
+        }
+        let forced = algorithm(args)?;
+        let sizes = sizes(args, &layout)?;
+        let series = series(args, &sizes)?;
+        if let Some(path) = args.plot.as_ref().filter(|_| layout.rank == 0) {
+            plot::check_path(path)?;
+        }
+        if args.memory == Memory::Cuda {
+            let message = "this build has no CUDA support; use --memory host or --memory shared";
+            return Err(Failure::Run(message.into()));
+        }
+        Ok(Self {
+            operation: args.operation,
+            series,
+            max_bytes: sizes.last().copied().unwrap_or_default(),
+            placement: layout.placement,
+            ranks: layout.ranks,
+            options: options(backend, forced, &layout)?,
+            forced,
+            memory: args.memory,
+            fresh_input: args.fresh_input,
+            calls: args.iters,
+            warmup: args.warmup_iters,
+            checks: args.check,
+            json: args.json,
+            plot: args.plot.clone(),
+        })
+    }
+}
+
+fn usage<T>(message: impl Into<String>) -> Result<T> {
+    Err(Failure::Usage(message.into()))
+}
+
+fn backend(args: &Args) -> Result<Backend> {
+    match (args.backend, variable("ALLFOLD_BACKEND")) {
+        (Some(backend), _) => Ok(backend),
+        (None, None) => Ok(Backend::Auto),
+        (None, Some(text)) => Backend::from_str(&text, true).or_else(|_| {
+            let names: Vec<_> = Backend::value_variants().iter().copied().map(name).collect();
+            usage(format!("ALLFOLD_BACKEND is {text:?}; expected one of {}", names.join(", ")))
+        }),
+    }
+}
+
+/// The variable is read here because the simulator ignores the environment.
+fn algorithm(args: &Args) -> Result<Option<Algorithm>> {
+    match (args.algorithm, variable("ALLFOLD_ALGORITHM")) {
+        (None, Some(text)) if !text.eq_ignore_ascii_case("auto") => {
+            text.parse().map(Some).or_else(|error| usage(format!("ALLFOLD_ALGORITHM: {error}")))
+        }
+        (flag, _) => Ok(flag),
+    }
+}
+
+fn options(backend: Backend, forced: Option<Algorithm>, layout: &Layout) -> Result<Options> {
+    let mut options = Options::default();
+    match backend {
+        Backend::Auto => options = options.backend(allfold::Backend::Auto),
+        Backend::Shm => options = options.backend(allfold::Backend::Shm),
+        Backend::Tcp => options = options.backend(allfold::Backend::Tcp),
+        Backend::Sim => {}
+        Backend::Verbs | Backend::Ucx => {
+            return Err(Failure::Run(format!(
+                "this build has no {} back end; `allfold info` lists those it has",
+                name(backend)
+            )));
+        }
+    }
+    if let Some(algorithm) = forced {
+        options = options.algorithm(algorithm);
+    }
+    if layout.placement == Placement::Join {
+        options = options.rank(layout.rank, layout.ranks);
+    }
+    Ok(options)
+}
+
+/// Where the ranks are.
+struct Layout {
+    placement: Placement,
+    ranks: usize,
+    /// Those whose buffers share this machine's memory.
+    local_ranks: usize,
+    /// This process's own, or 0 if it starts the ranks.
+    rank: usize,
+}
+
+impl Layout {
+    fn local(placement: Placement, ranks: usize) -> Self {
+        Self { placement, ranks, local_ranks: ranks, rank: 0 }
+    }
+}
+
+fn live(args: &Args) -> Result<Layout> {
+    if args.nodes.or(args.ranks_per_node).is_some() {
+        return usage(
+            "--nodes and --ranks-per-node describe a simulated cluster; add --backend sim",
+        );
+    }
+    let launcher = LAUNCHERS.iter().find(|[_, ranks, _]| variable(ranks).is_some());
+    let Some([rank, ranks, local_ranks]) =
+        launcher.filter(|_| args.launched || args.ranks.is_none())
+    else {
+        return Ok(Layout::local(Placement::Launch, args.ranks.unwrap_or(DEFAULT_RANKS)));
+    };
+    let number = |name| variable(name)?.parse::<usize>().ok();
+    let local_ranks = number(local_ranks).unwrap_or(1).clamp(1, MAX_RANKS);
+    match (number(rank), number(ranks)) {
+        (Some(rank), Some(ranks)) if rank < ranks => {
+            Ok(Layout { placement: Placement::Join, ranks, local_ranks, rank })
+        }
+        _ => usage(format!("{rank} must be a number below {ranks}; set both, or give --ranks")),
+    }
+}
+
+fn simulated(args: &Args) -> Result<Layout> {
+    let ranks_per_node = match (args.ranks_per_node, args.ranks, args.nodes) {
+        (Some(ranks_per_node), ..) => ranks_per_node,
+        (None, Some(ranks), Some(nodes)) => ranks.div_ceil(nodes),
+        _ => 1,
+    };
+    let nodes = args.nodes.unwrap_or(DEFAULT_RANKS);
+    let ranks = args.ranks.unwrap_or(nodes * ranks_per_node);
+    if args.nodes.is_some() && ranks != nodes * ranks_per_node {
+        return usage(format!("{ranks} ranks do not fill {nodes} nodes of {ranks_per_node} each"));
+    }
+    if ranks > MAX_RANKS {
+        return usage(format!("that is {ranks} ranks; at most {MAX_RANKS} can be simulated"));
+    }
+    Ok(Layout::local(Placement::Simulate { ranks_per_node }, ranks))
+}
+
+fn sizes(args: &Args, layout: &Layout) -> Result<Vec<u64>> {
+    let simulated = matches!(layout.placement, Placement::Simulate { .. });
+    // An input and an output; then a copy of the input, and the simulator's data in flight.
+    let buffers = 2 + u128::from(args.fresh_input) + u128::from(simulated);
+    let ranks = layout.local_ranks as u128;
+    let needed = |bytes: u64| ranks * (buffers * u128::from(bytes) + RANK_OVERHEAD_BYTES);
+    let available = u128::from(machine::available_memory());
+
+    let mut default_max = DEFAULT_MAX_BYTES;
+    if simulated {
+        // One core does the work of all the ranks.
+        default_max /= layout.ranks.next_power_of_two() as u64;
+    }
+    // Ranks that have joined a job cannot each judge for themselves: they must agree on the sizes.
+    while layout.placement != Placement::Join && default_max > 8 && needed(default_max) > available
+    {
+        default_max /= 2;
+    }
+    let max = args.maxbytes.unwrap_or(default_max.max(args.minbytes.unwrap_or(0)));
+    let min = args.minbytes.unwrap_or(DEFAULT_MIN_BYTES.min(max));
+    let step = args.stepbytes.map_or(Step::Multiply(args.stepfactor), Step::Add);
+    let sizes = sizes::range(min, max, step)?;
+
+    let largest = sizes.last().copied().unwrap_or(max);
+    if !args.launched && needed(largest) > available {
+        return usage(format!(
+            "{ranks} ranks with buffers of {} need {} of memory, and this machine has {} available; \
+             lower --maxbytes or the number of ranks",
+            readable(largest.into()),
+            readable(needed(largest)),
+            readable(available),
+        ));
+    }
+    Ok(sizes)
+}
+
+fn series(args: &Args, sizes: &[u64]) -> Result<Vec<Series>> {
+    let mut all = Vec::new();
+    for element in args.datatype.among(Type::value_variants()) {
+        // A size is rounded down to whole elements. Only a size of zero asks for an empty call.
+        let shape = |&bytes: &u64| {
+            let shape = args.operation.shape(bytes as usize / element.bytes());
+            (shape.count() > 0 || bytes == 0).then_some(shape)
+        };
+        let mut shapes: Vec<Shape> = sizes.iter().filter_map(shape).collect();
+        shapes.dedup();
+        let reductions = args.op.among(&Reduction::ARITHMETIC).into_iter();
+        for reduction in reductions.filter(|reduction| reduction.applies_to(element)) {
+            all.push(Series { element, reduction, shapes: shapes.clone() });
+        }
+    }
+    if all.is_empty() {
+        return usage("bitwise operators need an integer type; add -d int32, for one");
+    }
+    if all.iter().all(|series| series.shapes.is_empty()) {
+        return usage("no size in that range holds a whole element; raise --maxbytes");
+    }
+    Ok(all)
+}

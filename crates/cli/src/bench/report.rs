@@ -1,0 +1,152 @@
+//! What rank 0 prints: the table of nccl-tests, or JSON.
+
+use allfold::{Algorithm, Communicator};
+use serde_json::Value;
+
+use super::args::name;
+use super::plan::{Placement, Plan, Series};
+use super::plot::{Plot, Point};
+use crate::failure::{Failure, Result, print};
+
+pub struct Measurement {
+    pub seconds: f64,
+    /// Elements, summed over the ranks, unless checking is off.
+    pub wrong: Option<u64>,
+    pub algorithm: Option<Algorithm>,
+}
+
+pub struct Row<'a> {
+    pub series: &'a Series,
+    pub count: usize,
+    pub out_of_place: Measurement,
+    pub in_place: Option<Measurement>,
+}
+
+impl Row<'_> {
+    fn bytes(&self) -> usize {
+        self.count * self.series.element.bytes()
+    }
+
+    fn measurements(&self) -> impl Iterator<Item = &Measurement> {
+        std::iter::once(&self.out_of_place).chain(&self.in_place)
+    }
+}
+
+const COLUMNS: &str = "\
+#
+#                                                              out-of-place                       in-place
+#       size         count      type   redop    root     time   algbw   busbw #wrong     time   algbw   busbw #wrong
+#        (B)    (elements)                               (us)  (GB/s)  (GB/s)            (us)  (GB/s)  (GB/s)
+";
+
+pub struct Report<'a> {
+    plan: &'a Plan,
+    ranks: usize,
+    backend: String,
+    /// Whether standard output still has a reader, or why it cannot be written.
+    reading: Result<bool>,
+    wrong: u64,
+    bus_bandwidths: Vec<f64>,
+    plot: Plot,
+}
+
+impl<'a> Report<'a> {
+    pub fn begin(plan: &'a Plan, comm: &Communicator) -> Self {
+        let (ranks, backend) = (comm.size(), comm.backend().to_owned());
+        let plural = if ranks == 1 { "" } else { "s" };
+        let mut title =
+            format!("{}, {ranks} rank{plural}, back end {backend}", name(plan.operation));
+        if let Placement::Simulate { ranks_per_node } = plan.placement {
+            title += &format!(" (virtual time, {ranks_per_node} per node)");
+        }
+        title += &format!(", {} memory", name(plan.memory));
+        if plan.fresh_input {
+            title += ", fresh input";
+        }
+        let reading = match plan.json {
+            true => Ok(true),
+            false => print(&format!("# allfold {}: {title}\n{COLUMNS}", env!("CARGO_PKG_VERSION"))),
+        };
+        let plot = Plot::new(title);
+        Self { plan, ranks, backend, reading, wrong: 0, bus_bandwidths: Vec::new(), plot }
+    }
+
+    /// Tells whether more rows are wanted.
+    pub fn add(&mut self, row: &Row) -> bool {
+        for (measurement, placing) in row.measurements().zip(["out of place", "in place"]) {
+            let (_, busbw) = self.bandwidths(row, measurement);
+            self.wrong += measurement.wrong.unwrap_or(0);
+            self.bus_bandwidths.push(busbw);
+            let (element, reduction) = (name(row.series.element), name(row.series.reduction));
+            let point = Point { bytes: row.bytes(), time_us: measurement.seconds * 1e6, busbw };
+            self.plot.add(format!("{element} {reduction}, {placing}"), point);
+        }
+        self.print(&if self.plan.json { self.json(row) } else { self.table_row(row) });
+        self.reading.as_ref().is_ok_and(|&reading| reading || self.plan.plot.is_some())
+    }
+
+    pub fn finish(mut self) -> Result {
+        if !self.plan.json {
+            let verdict = if self.wrong == 0 { "OK" } else { "FAILED" };
+            let mean = self.bus_bandwidths.iter().sum::<f64>() / self.bus_bandwidths.len() as f64;
+            self.print(&format!(
+                "# Out of bounds values : {} {verdict}\n# Avg bus bandwidth    : {mean:.4}\n#\n",
+                self.wrong
+            ));
+        }
+        let drawn = self.plan.plot.as_ref().map_or(Ok(()), |path| self.plot.save(path));
+        match self.wrong {
+            0 => self.reading.and(drawn),
+            wrong => Err(Failure::Run(format!("{wrong} elements of the results were wrong"))),
+        }
+    }
+
+    fn print(&mut self, text: &str) {
+        if let Ok(true) = self.reading {
+            self.reading = print(text);
+        }
+    }
+
+    /// Algorithm and bus bandwidth in GB/s.
+    fn bandwidths(&self, row: &Row, measurement: &Measurement) -> (f64, f64) {
+        // A lone simulated rank takes no time at all.
+        let seconds = measurement.seconds;
+        let algbw = if seconds > 0.0 { row.bytes() as f64 / seconds / 1e9 } else { 0.0 };
+        (algbw, algbw * self.plan.operation.bus_factor(self.ranks))
+    }
+
+    fn table_row(&self, row: &Row) -> String {
+        let (element, reduction) = (name(row.series.element), name(row.series.reduction));
+        let mut line =
+            format!("{:12}  {:12}  {element:>8}  {reduction:>6}  {:6}", row.bytes(), row.count, -1);
+        for measurement in row.measurements() {
+            let (algbw, busbw) = self.bandwidths(row, measurement);
+            let time_us = measurement.seconds * 1e6;
+            let decimals = [10.0, 100.0, 10_000.0].iter().filter(|&&limit| time_us < limit).count();
+            let wrong = measurement.wrong.map_or("N/A".into(), |wrong| wrong.to_string());
+            line += &format!("  {time_us:7.decimals$}  {algbw:6.2}  {busbw:6.2}  {wrong:>5}");
+        }
+        line + "\n"
+    }
+
+    fn json(&self, row: &Row) -> String {
+        let measurement = &row.out_of_place;
+        let (algbw, busbw) = self.bandwidths(row, measurement);
+        let fields: [(&str, Value); 12] = [
+            ("op", name(self.plan.operation).into()),
+            ("bytes", row.bytes().into()),
+            ("count", row.count.into()),
+            ("dtype", name(row.series.element).into()),
+            ("redop", name(row.series.reduction).into()),
+            ("ranks", self.ranks.into()),
+            ("backend", self.backend.as_str().into()),
+            ("algorithm", measurement.algorithm.map(|algorithm| algorithm.to_string()).into()),
+            ("time_us", (measurement.seconds * 1e6).into()),
+            ("algbw", algbw.into()),
+            ("busbw", busbw.into()),
+            ("wrong", measurement.wrong.into()),
+        ];
+        let fields = fields.map(|(key, value)| format!("\"{key}\":{value}"));
+        format!("{{{}}}\n", fields.join(","))
+    }
+}

@@ -1,0 +1,63 @@
+//! Why a command ends early, and the exit status that says so.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+pub type Result<T = ()> = std::result::Result<T, Failure>;
+
+#[derive(Debug)]
+pub enum Failure {
+    /// The command line asks for something impossible; nothing was started.
+    Usage(String),
+    /// The run failed, or cannot work in this build.
+    Run(String),
+    /// The launcher got this signal, and has ended its ranks.
+    Signal(i32),
+}
+
+impl Failure {
+    /// For `map_err`: a failure of the system while trying to do `what`.
+    pub fn cannot<E: Display>(what: impl Display) -> impl FnOnce(E) -> Self {
+        move |error| Self::Run(format!("cannot {what}: {error}"))
+    }
+
+    pub fn report(self) -> ExitCode {
+        match self {
+            Self::Usage(message) => {
+                say(message);
+                ExitCode::from(2)
+            }
+            Self::Run(message) => {
+                say(message);
+                ExitCode::FAILURE
+            }
+            Self::Signal(signal) => {
+                // A shell leaves its loop only if the command really died of the Ctrl-C.
+                let _ = signal_hook::low_level::emulate_default_handler(signal);
+                ExitCode::FAILURE
+            }
+        }
+    }
+}
+
+impl From<allfold::Error> for Failure {
+    fn from(error: allfold::Error) -> Self {
+        Self::Run(error.to_string())
+    }
+}
+
+/// Writes a line to standard error. Unlike `eprintln!`, it survives a closed pipe.
+fn say(message: impl Display) {
+    let _ = io::stderr().write_all(format!("allfold: {message}\n").as_bytes());
+}
+
+/// Writes to standard output, and tells whether anyone still reads it: `| head` is no failure.
+pub fn print(text: &str) -> Result<bool> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(Failure::cannot("write to standard output")(error)),
+    }
+}

@@ -1,0 +1,75 @@
+//! `allfold info`: what this machine offers.
+
+use allfold::{Algorithm, Offer};
+
+use crate::failure::{Result, print};
+use crate::machine::{self, readable};
+
+pub fn main() -> Result {
+    let survey = allfold::survey();
+    let system = rustix::system::uname();
+    let host = format!(
+        "{} (Linux {}, {})",
+        system.nodename().to_string_lossy(),
+        system.release().to_string_lossy(),
+        system.machine().to_string_lossy(),
+    );
+    let memory = readable(machine::available_memory().into());
+    let machine = vec![
+        row("host", &host),
+        row("CPUs", &format!("{} usable", machine::cpus().len())),
+        row("memory", &format!("{memory} available")),
+    ];
+
+    let mut backends = offers(&survey.backends);
+    backends.push(row("sim", "available"));
+    let mut algorithms: Vec<_> = (survey.algorithms.iter())
+        .map(|&(bytes, algorithm)| row(&readable(bytes as u128), &algorithm.to_string()))
+        .collect();
+    let names: Vec<_> = Algorithm::ALL.iter().map(Algorithm::to_string).collect();
+    algorithms.push(row("all names", &names.join(", ")));
+
+    let sections = [
+        ("Machine", machine),
+        ("Back ends, tried with two local ranks", backends),
+        ("Buffers", offers(&survey.memories)),
+        ("Reduction kernels", offers(&survey.kernels)),
+        ("All-reduce algorithms chosen for two local ranks", algorithms),
+        ("Environment", environment()),
+    ];
+    let mut text = format!("allfold {}\n", env!("CARGO_PKG_VERSION"));
+    for (title, rows) in sections.iter().filter(|(_, rows)| !rows.is_empty()) {
+        text += &format!("\n{title}\n{}", rows.concat());
+    }
+    print(&text).map(drop)
+}
+
+fn row(name: &str, value: &str) -> String {
+    format!("  {name:<9} {value}\n")
+}
+
+fn offers(offers: &[Offer]) -> Vec<String> {
+    let describe = |offer: &Offer| match &offer.obstacle {
+        Some(obstacle) => row(offer.name, &format!("unavailable: {obstacle}")),
+        None => row(offer.name, if offer.chosen { "available, chosen" } else { "available" }),
+    };
+    offers.iter().map(describe).collect()
+}
+
+fn environment() -> Vec<String> {
+    let mut rows = Vec::new();
+    for (name, value) in std::env::vars_os() {
+        let name = name.to_string_lossy();
+        // This output gets pasted into bug reports, and a misspelt ALLFOLD_TOKEN is as secret.
+        let public = ["BACKEND", "ALGORITHM", "TIMEOUT", "INTERFACE", "LOG"];
+        match name.strip_prefix("ALLFOLD_") {
+            Some(rest) if public.contains(&rest) => {
+                rows.push(format!("  {name}={}\n", value.display()));
+            }
+            Some(_) => rows.push(format!("  {name} is set\n")),
+            None => {}
+        }
+    }
+    rows.sort();
+    rows
+}

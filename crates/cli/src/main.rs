@@ -1,0 +1,71 @@
+//! The `allfold` command.
+
+mod bench;
+mod failure;
+mod info;
+mod launch;
+mod machine;
+mod run;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::LevelFilter;
+
+use crate::failure::{Failure, Result};
+
+/// Fast collectives that never hang, with a deterministic simulator.
+#[derive(Parser)]
+#[command(name = "allfold", version)]
+#[command(after_help = "Exit status: 0 success, 1 a failed run or a wrong element, 2 bad usage.\n\
+    Set ALLFOLD_LOG to error, warn, info, debug or trace for the library's log.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Time and verify one operation over a range of sizes
+    Bench(Box<bench::Args>),
+    /// Start the ranks of a program on this machine
+    Run(run::Args),
+    /// Show what this machine offers, what would be chosen, and why the rest is unavailable
+    Info,
+    #[command(name = launch::GUARD_COMMAND, hide = true)]
+    Guard,
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = start_logging().and_then(|()| match cli.command {
+        Command::Bench(args) => bench::main(&args),
+        Command::Run(args) => run::main(&args),
+        Command::Info => info::main(),
+        Command::Guard => launch::guard(),
+    });
+    outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+}
+
+fn start_logging() -> Result {
+    let text = variable("ALLFOLD_LOG").unwrap_or_else(|| "warn".into());
+    let level: LevelFilter = text.trim().parse().map_err(|_| {
+        Failure::Usage(format!(
+            "ALLFOLD_LOG is {text:?}; use off, error, warn, info, debug or trace"
+        ))
+    })?;
+    tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(io::stderr)
+        // Reporting a closed standard error on standard error would panic.
+        .log_internal_errors(false)
+        .init();
+    Ok(())
+}
+
+/// An environment variable, unless it is unset or empty.
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name).filter(|value| !value.is_empty())?;
+    Some(value.to_string_lossy().into_owned())
+}
