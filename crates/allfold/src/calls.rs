@@ -36,10 +36,11 @@ impl Communicator {
     /// # Safety
     ///
     /// The buffers are valid, and used by nothing else, until this returns.
+    #[inline(always)]
     unsafe fn run(&self, collective: Collective, op: Op, buffers: RawBuffers) -> Result<()> {
         let request = self.request(collective, op, buffers)?;
         // SAFETY: the caller's promise is the driver's.
-        unsafe { self.driver.run(self.group, request) }
+        unsafe { self.driver.run(self.group, &request) }
     }
 
     fn start<B: OwnedBuffers>(&self, collective: Collective, op: Op, buffers: B) -> Pending<B> {

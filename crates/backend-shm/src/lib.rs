@@ -23,6 +23,8 @@ mod link;
 #[cfg(not(loom))]
 mod mapping;
 #[cfg(not(loom))]
+mod prefetch;
+#[cfg(not(loom))]
 mod segment;
 #[cfg(not(loom))]
 mod transport;

@@ -6,7 +6,8 @@ use std::ptr::NonNull;
 use allfold_transport_core::{Claim, Frame, Header, Peer};
 use rustix::net::{self, SendFlags, Shutdown};
 
-use crate::ring::{Entry, Place, Receipt, Ring};
+use crate::prefetch;
+use crate::ring::{Entry, Head, Place, Receipt, Ring};
 use crate::segment::{CELL_PAYLOAD, POOL_SLOTS, Port, RESERVE_SLOT, SLOT_BYTES, Segment};
 use crate::sleep;
 
@@ -185,7 +186,7 @@ impl Link {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn commit(&mut self, header: &Header) {
         let (place, len) = self.claimed.take().expect("a commit follows a claim");
         if place != Place::InCell {
@@ -193,6 +194,15 @@ impl Link {
         }
         let head = &self.outgoing().cells[self.ring.outgoing_cell()].head;
         self.ring.publish(head, &Entry { header: *header, place, len });
+        // The peer does not watch the next cell yet. Owning it early saves that frame a round trip.
+        let next = std::ptr::from_ref(&self.outgoing().cells[self.ring.outgoing_cell()]);
+        let in_cell = if place == Place::InCell { len } else { 0 };
+        prefetch::to_write(next.cast(), size_of::<Head>() + in_cell);
+        // An answer that is there already can travel while the stores above wait for their lines.
+        prefetch::to_read(
+            std::ptr::from_ref(&self.incoming().cells[self.ring.incoming_cell()]).cast(),
+            1,
+        );
     }
 
     #[inline]
@@ -200,9 +210,7 @@ impl Link {
         let cell = &self.incoming().cells[self.ring.incoming_cell()];
         if expected_len <= CELL_PAYLOAD {
             // The later lines then travel beside the first, not after it.
-            for offset in (32..expected_len).step_by(64) {
-                prefetch(cell.payload().as_ptr().wrapping_add(offset));
-            }
+            prefetch::to_read(std::ptr::from_ref(cell).cast(), size_of::<Head>() + expected_len);
         }
         let (entry, receipt) = self.ring.read(&cell.head)?;
         let (payload, room) = match entry.place {
@@ -302,15 +310,5 @@ impl Link {
             // Reading stays open, to learn when the peer has let go too.
             let _ = net::shutdown(&self.socket, Shutdown::Write);
         }
-    }
-}
-
-#[inline]
-fn prefetch(_line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch is a hint, harmless at any address.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(_line.cast());
     }
 }

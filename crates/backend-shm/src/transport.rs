@@ -78,7 +78,7 @@ impl ShmTransport {
         found.unwrap_or_else(|_| panic!("rank {} has no shared-memory link here", peer.0))
     }
 
-    #[inline]
+    #[inline(always)]
     fn claim_at(&mut self, position: usize, len: usize, claim: Claim) -> Option<NonNull<u8>> {
         let link = &mut self.links[position];
         link.claim_cell(len).or_else(|| link.claim(&mut self.pool, len, claim))

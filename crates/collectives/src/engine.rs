@@ -26,11 +26,13 @@ pub struct Host {
     pub crowded: bool,
     /// This rank's share of the last-level cache. A call with more data writes past the cache.
     pub cache_bytes: usize,
+    /// This rank has allocated a region, so its buffers may be shared.
+    pub(crate) has_regions: bool,
 }
 
 impl Default for Host {
     fn default() -> Self {
-        Self { members: Arc::new([]), crowded: false, cache_bytes: 16 << 20 }
+        Self { members: Arc::new([]), crowded: false, cache_bytes: 16 << 20, has_regions: false }
     }
 }
 
@@ -40,7 +42,7 @@ pub struct GroupId(usize);
 
 pub(crate) struct Engine {
     pub machine: Machine,
-    host: Host,
+    pub host: Host,
     groups: Vec<Group>,
     /// The groups that have calls.
     busy: Vec<usize>,
@@ -73,6 +75,20 @@ impl Engine {
     #[inline]
     pub fn is_busy(&self) -> bool {
         !self.busy.is_empty()
+    }
+
+    /// As [`Group::try_now`], if no other call needs turns meanwhile.
+    ///
+    /// # Safety
+    ///
+    /// As for `submit`.
+    #[inline]
+    pub unsafe fn try_now(&mut self, id: GroupId, request: &Request) -> bool {
+        self.activity += 1;
+        self.parked_since = None;
+        // SAFETY: the caller's promise is the group's.
+        !self.is_busy()
+            && unsafe { self.groups[id.0].try_now(request, &mut self.machine, &self.host) }
     }
 
     /// Queues a call, and returns its number in the group.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use allfold_reduce::{Compute, Finish, MAX_OPERANDS, Operands};
 use allfold_transport_core::{
-    Channel, Channels, Claim, Error, Frame, Peer, Post, RemoteSpan, Span, Ticket,
+    Channel, Channels, Claim, Error, Message, Peer, Post, RemoteSpan, Span, Ticket,
 };
 use arrayvec::ArrayVec;
 
@@ -60,6 +60,8 @@ unsafe impl Send for Execution {}
 pub(crate) struct Machine {
     pub channels: Channels,
     pub compute: Box<dyn Compute>,
+    /// How many more times a receive looks for its frame before it gives up its turn.
+    pub spins: u32,
 }
 
 impl Execution {
@@ -88,7 +90,7 @@ impl Execution {
     }
 
     /// Runs the batch's actions from `next` on.
-    #[inline]
+    #[inline(always)]
     pub fn run(
         &mut self,
         machine: &mut Machine,
@@ -99,6 +101,10 @@ impl Execution {
         while let Some(action) = batch.actions.get(*next) {
             let (sources, destinations) = batch.places(action);
             match action.kind {
+                // This comes after the last peer's answer, which leaves none of their offers unread.
+                _ if self.declined && !matches!(action.kind, ActionKind::AwaitWindow { .. }) => {
+                    return Err(Halt::WindowsDeclined);
+                }
                 ActionKind::Send => {
                     self.send(&mut machine.channels, action, sources, destinations)?
                 }
@@ -110,19 +116,17 @@ impl Execution {
                 }
                 ActionKind::Publish => self.publish(&mut machine.channels, destinations)?,
                 ActionKind::AwaitWindow { rank } => {
-                    self.await_window(&mut machine.channels, rank as usize, sources)?;
-                    let is_await =
-                        |next: &Action| matches!(next.kind, ActionKind::AwaitWindow { .. });
-                    // Deciding only after the last peer leaves none of their offers unread.
-                    if self.declined && !batch.actions.get(*next + 1).is_some_and(is_await) {
-                        (self.declined, self.published) = (false, None);
-                        return Err(Halt::WindowsDeclined);
-                    }
+                    self.await_window(machine, rank as usize, sources)?
                 }
             }
             *next += 1;
         }
         Ok(())
+    }
+
+    /// Forgets the offer of windows. No peer has used them, since all saw the same refusal.
+    pub fn withdraw_windows(&mut self) {
+        (self.declined, self.published) = (false, None);
     }
 
     /// Ends the call, once no send reads its buffers.
@@ -217,53 +221,50 @@ impl Execution {
         Ok(())
     }
 
-    /// The channel's next frame, checked to be the one that `action` expects.
-    #[inline]
+    /// The payload of the channel's next frame, checked to be the one that `action` expects.
+    #[inline(always)]
     fn receive(
         &self,
-        channels: &mut Channels,
+        machine: &mut Machine,
         channel: Channel,
         action: &Action,
-    ) -> Result<Frame, Halt> {
+    ) -> Result<*const u8, Halt> {
         loop {
-            let frame =
-                channels.peek(channel, action.message_bytes).ok_or(Halt::Waiting(channel))?;
-            if frame.header.stamp == self.stamp_of(action) && frame.len == action.message_bytes {
-                return Ok(frame);
+            let message = machine.channels.peek(channel, action.message_bytes, machine.spins);
+            let Message { stamp, payload, len } = message.ok_or(Halt::Waiting(channel))?;
+            if stamp == self.stamp_of(action) && len == action.message_bytes {
+                return Ok(payload.as_ptr());
             }
-            if frame.header.stamp != self.offer_stamp() {
+            if stamp != self.offer_stamp() {
                 return Err(Halt::Mismatch(channel));
             }
             // An offer of windows, which the messages of this course decline.
-            channels.release(channel, &frame);
+            machine.channels.release(channel, len);
         }
     }
 
     #[inline]
     fn combine(
         &mut self,
-        Machine { channels, compute }: &mut Machine,
+        machine: &mut Machine,
         plan: &Plan,
         action: &Action,
         sources: &[Place],
         destinations: &[Place],
     ) -> Result<(), Halt> {
         let mut reads = ArrayVec::<_, MAX_OPERANDS>::new();
-        let mut received = ArrayVec::<_, MAX_OPERANDS>::new();
         for place in sources {
             reads.push(match *place {
                 Place::Local { buffer, offset } => self.address(buffer, offset).cast_const(),
-                Place::Peer { route } => {
-                    let channel = Channel::from_bits(route);
-                    let frame = self.receive(channels, channel, action)?;
-                    received.push((channel, frame));
-                    frame.payload.as_ptr().wrapping_add(action.at)
-                }
+                Place::Peer { route } => self
+                    .receive(machine, Channel::from_bits(route), action)?
+                    .wrapping_add(action.at),
                 Place::Window { rank, buffer, offset } => {
-                    self.view(channels, rank, buffer, offset..offset + action.bytes)?
+                    self.view(&mut machine.channels, rank, buffer, offset..offset + action.bytes)?
                 }
             });
         }
+        let Machine { channels, compute, .. } = machine;
         let mut writes = ArrayVec::<_, MAX_OPERANDS>::new();
         let mut streamed = 0;
         for (index, place) in destinations.iter().enumerate() {
@@ -271,7 +272,7 @@ impl Execution {
                 Place::Local { buffer, offset } => (self.address(buffer, offset), Some(buffer)),
                 Place::Peer { route } => {
                     let channel = Channel::from_bits(route);
-                    let replies = received.iter().any(|(from, _)| *from == channel);
+                    let replies = sources.contains(place);
                     let claim = if replies { Claim::Reply } else { Claim::Fresh };
                     let slot = channels.claim(channel, action.message_bytes, claim);
                     (slot.ok_or(Halt::Waiting(channel))?.as_ptr().wrapping_add(action.at), None)
@@ -306,8 +307,10 @@ impl Execution {
                     channels.commit(Channel::from_bits(route), stamp, action.message_bytes);
                 }
             }
-            for (channel, frame) in &received {
-                channels.release(*channel, frame);
+            for place in sources {
+                if let &Place::Peer { route } = place {
+                    channels.release(Channel::from_bits(route), action.message_bytes);
+                }
             }
         }
         Ok(())
@@ -328,13 +331,14 @@ impl Execution {
     #[inline(never)]
     fn await_window(
         &mut self,
-        channels: &mut Channels,
+        Machine { channels, spins, .. }: &mut Machine,
         rank: usize,
         sources: &[Place],
     ) -> Result<(), Halt> {
         let channel = channel_of(sources);
-        let frame = channels.peek(channel, size_of::<Windows>()).ok_or(Halt::Waiting(channel))?;
-        if frame.header.stamp != self.offer_stamp() || frame.len != size_of::<Windows>() {
+        let frame =
+            channels.peek(channel, size_of::<Windows>(), *spins).ok_or(Halt::Waiting(channel))?;
+        if frame.stamp != self.offer_stamp() || frame.len != size_of::<Windows>() {
             self.declined = true;
             return Ok(());
         }
@@ -344,7 +348,7 @@ impl Execution {
         // SAFETY: the frame has just this length, and any bits are valid spans.
         let windows = unsafe { frame.payload.cast::<Windows>().read_unaligned() };
         self.windows[rank] = (channels.peer(channel), windows);
-        channels.release(channel, &frame);
+        channels.release(channel, frame.len);
         Ok(())
     }
 

@@ -132,12 +132,46 @@ impl Group {
         self.queue.front().map(|queued| &queued.request.call)
     }
 
+    /// Runs a call at once, without queueing it, if the group is idle and no action has to wait.
+    /// Otherwise the caller must `submit` it next, and it goes on from where it stopped.
+    ///
+    /// # Safety
+    ///
+    /// As for `submit`.
+    #[inline]
+    pub unsafe fn try_now(
+        &mut self,
+        request: &Request,
+        machine: &mut Machine,
+        host: &Host,
+    ) -> bool {
+        if self.is_busy()
+            || self.has_failed()
+            || self.start(request, &mut machine.channels, host).is_err()
+        {
+            return false;
+        }
+        let plan = self.plans.current();
+        let course = course(plan, self.position.windowed);
+        // A halted action has done nothing, so its turn in the queue meets the same halt again.
+        let done = self
+            .execution
+            .run(machine, plan, &course.first_batch, &mut self.position.next_action)
+            .is_ok()
+            && course.program.is_finished(&course.after_first_batch)
+            && self.execution.finish(&machine.channels).is_ok();
+        if done {
+            self.last_algorithm = Some(course.algorithm);
+            (self.succeeded, self.position.started) = (self.succeeded + 1, false);
+        }
+        done
+    }
+
     /// Queues a call, and returns its number.
     ///
     /// # Safety
     ///
     /// The request's buffers are valid, and used by nothing else, until the call has ended.
-    #[inline]
     pub unsafe fn submit(
         &mut self,
         request: Request,
@@ -187,7 +221,8 @@ impl Group {
         finished: &mut Finished,
     ) -> Turn {
         if !self.position.started
-            && let Err(error) = self.start(&mut machine.channels, host)
+            && let Err(error) =
+                self.start(&self.queue[0].request.clone(), &mut machine.channels, host)
         {
             return Turn::Failed(error);
         }
@@ -221,6 +256,7 @@ impl Group {
                 }
             }
             Err(Halt::WindowsDeclined) => {
+                self.execution.withdraw_windows();
                 self.position = Position { started: true, ..Position::default() };
             }
             Err(Halt::Mismatch(channel)) => {
@@ -232,15 +268,14 @@ impl Group {
         Turn::Progressed
     }
 
-    #[inline]
-    fn start(&mut self, channels: &mut Channels, host: &Host) -> Result<()> {
-        let request = &self.queue[0].request;
+    #[inline(always)]
+    fn start(&mut self, request: &Request, channels: &mut Channels, host: &Host) -> Result<()> {
         if !self.plans.select(&request.call) {
             let route = &mut |rank| self.spec.route(channels, rank);
             self.plans.add(request.call, &mut Planning { spec: &self.spec, host, route });
         }
         let plan = self.plans.current();
-        if plan.windowed.is_some() {
+        if plan.windowed.is_some() && host.has_regions {
             let transport = channels.transport();
             let mut export = |start, len| transport.export(Span::host(start, len));
             self.execution.published = export(request.input, plan.input_bytes)
@@ -251,7 +286,7 @@ impl Group {
             grow(&mut self.scratch, scratch_words)?;
         }
         let windowed = self.execution.published.is_some();
-        self.position = Position { started: true, windowed, ..Position::default() };
+        self.position = Position { started: true, windowed, cursor: None, next_action: 0 };
         self.execution.streams_output = plan.ordinary.streams_output;
         let buffers = [request.input.cast_mut(), request.output, self.scratch.as_mut_ptr().cast()];
         // SAFETY: `submit` was promised the request's buffers, the scratch has just been sized for

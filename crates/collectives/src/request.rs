@@ -23,7 +23,7 @@ impl RawBuffers {
 }
 
 /// A checked call.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Request {
     pub(crate) call: Call,
     pub(crate) input: *const u8,

@@ -11,7 +11,7 @@ mod memory;
 mod proof;
 mod transport;
 
-pub use channels::{Channel, Channels, GUARANTEED_FRAMES, News};
+pub use channels::{Channel, Channels, GUARANTEED_FRAMES, Message, News};
 pub use clock::{Clock, SystemClock};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{MemoryKind, Region, RemoteSpan, Span};

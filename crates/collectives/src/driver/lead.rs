@@ -11,12 +11,10 @@ use allfold_transport_core::{Arm, Result};
 use super::{Guard, Leader, Shared, State};
 use crate::engine::Engine;
 
+/// How often a receive looks again within one turn. Most waits on one host are over by then.
+pub(super) const SPINS_PER_TURN: u32 = 48;
 /// Idle turns between polls of the transport. A poll is a system call and a look at the clock.
-const TURNS_PER_POLL: u32 = 256;
-const CROWDED_TURNS_PER_POLL: u32 = 16;
-/// Idle turns before the peers are checked for sleep. That check waits for this rank's stores to
-/// land, and a short wait is over by then.
-const TURNS_BEFORE_FLUSH: u32 = 16;
+const TURNS_PER_POLL: u32 = 16;
 /// How long a caller stays awake with nothing moving: several times what a wake-up costs.
 const CALLER_PATIENCE: Duration = Duration::from_micros(500);
 /// The progress thread competes with the user's work for a core.
@@ -46,10 +44,7 @@ impl Shared {
         }
         let deposed = std::mem::replace(&mut state.leader, Leader::Caller) == Leader::Background;
         state.leader_asleep = false;
-        let on_panic = Abandon(self);
         let mut idleness = Idleness::default();
-        // Declared after `on_panic`, so that unwinding unlocks first.
-        let mut state = state;
         let outcome = loop {
             let moved = state.engine.advance();
             if let Some(outcome) = outcome(&state.engine) {
@@ -57,16 +52,21 @@ impl Shared {
             }
             state = self.pace(state, Leader::Caller, moved, &mut idleness);
         };
-        std::mem::forget(on_panic);
-        state.engine.machine.channels.flush();
         state.leader = Leader::Nobody;
-        let work_is_left = state.engine.is_busy() || state.engine.machine.channels.has_backlog();
-        if deposed || work_is_left {
+        self.leave(state, deposed);
+        outcome
+    }
+
+    /// Unlocks after a call. `deposed` says that the progress thread may still be asleep as leader.
+    #[inline]
+    pub(super) fn leave(&self, mut state: Guard<'_>, deposed: bool) {
+        let engine = &mut state.engine;
+        engine.machine.channels.flush();
+        if deposed || engine.is_busy() || engine.machine.channels.has_backlog() {
             self.hand_over(state);
         } else if state.followers > 0 || !state.engine.finished.is_empty() {
             self.unlock(state);
         }
-        outcome
     }
 
     /// Waits until there is an outcome, or no caller leads.
@@ -94,29 +94,22 @@ impl Shared {
         moved: bool,
         idleness: &mut Idleness,
     ) -> Guard<'a> {
+        state.engine.machine.channels.flush();
         if moved {
-            // The first turn of a short call sends and then waits, and a flush would delay that.
-            if idleness.turns > 0 || self.crowded {
-                state.engine.machine.channels.flush();
-            }
-            *idleness = Idleness { turns: 1, since: None };
+            *idleness = Idleness::default();
         } else {
             idleness.turns += 1;
-            let period = if self.crowded { CROWDED_TURNS_PER_POLL } else { TURNS_PER_POLL };
-            if idleness.turns.is_multiple_of(period) || !state.engine.is_busy() {
+            if idleness.turns.is_multiple_of(TURNS_PER_POLL) || !state.engine.is_busy() {
                 return self.poll_or_sleep(state, leader, idleness);
             }
             if state.engine.machine.channels.has_pending_sends() {
                 state.engine.poll();
-            } else if self.crowded || idleness.turns == TURNS_BEFORE_FLUSH {
-                state.engine.machine.channels.flush();
             }
             if self.crowded {
                 self.unlock(state);
                 std::thread::yield_now();
                 return self.lock();
             }
-            std::hint::spin_loop();
         }
         let others_care = !state.engine.finished.is_empty() || (moved && state.followers > 0);
         if others_care || self.contenders.load(Ordering::Relaxed) > 0 {

@@ -19,6 +19,7 @@ use allfold_reduce::Compute;
 use allfold_transport_core::{Channels, Clock, Error, ErrorKind, Region, Result, Transport};
 
 use self::doorbell::Doorbell;
+use self::lead::{Abandon, SPINS_PER_TURN};
 pub use self::task::Progress;
 use crate::algorithms::Algorithm;
 use crate::call::Completion;
@@ -117,16 +118,38 @@ impl Driver {
     /// # Safety
     ///
     /// The request's buffers are valid, and used by nothing else, until this returns.
-    #[inline]
-    pub unsafe fn run(&self, group: GroupId, request: Request) -> Result<()> {
+    pub unsafe fn run(&self, group: GroupId, request: &Request) -> Result<()> {
         if self.shared.doorbells.is_none() {
             return Err(cannot_block());
         }
-        let call = request.call;
+        let on_panic = Abandon(&self.shared);
         let mut state = self.shared.lock();
-        // SAFETY: `wait_until` returns only once the call has ended, and fails it before unwinding.
-        let sequence = unsafe { state.engine.submit(group, request, None) }?;
-        self.shared.wait_until(state, |engine| engine.group(group).outcome(&call, sequence))
+        // SAFETY: the call ends before this returns, and `on_panic` fails it before unwinding.
+        let result =
+            if state.leader == Leader::Nobody && unsafe { state.engine.try_now(group, request) } {
+                self.shared.leave(state, false);
+                Ok(())
+            } else {
+                // SAFETY: as above.
+                unsafe { self.run_queued(state, group, request) }
+            };
+        std::mem::forget(on_panic);
+        result
+    }
+
+    /// # Safety
+    ///
+    /// As for `run`.
+    #[inline(never)]
+    unsafe fn run_queued(
+        &self,
+        mut state: Guard<'_>,
+        group: GroupId,
+        request: &Request,
+    ) -> Result<()> {
+        // SAFETY: `wait_until` returns only once the call has ended.
+        let sequence = unsafe { state.engine.submit(group, request.clone(), None) }?;
+        self.shared.wait_until(state, |engine| engine.group(group).outcome(&request.call, sequence))
     }
 
     /// Starts a call, which goes on in the background. An error here means that it did not start.
@@ -153,12 +176,17 @@ impl Driver {
         if self.shared.doorbells.is_none() && !ended() {
             return Err(cannot_block());
         }
-        self.shared.wait_until(self.shared.lock(), |_| ended().then_some(Ok(())))
+        let on_panic = Abandon(&self.shared);
+        let result = self.shared.wait_until(self.shared.lock(), |_| ended().then_some(Ok(())));
+        std::mem::forget(on_panic);
+        result
     }
 
     /// Memory that the ranks of this host can map, or `None` if the transport has none.
     pub fn allocate(&self, bytes: usize) -> Option<Result<Box<dyn Region>>> {
-        self.shared.lock().engine.machine.channels.transport().allocate(bytes)
+        let engine = &mut self.shared.lock().engine;
+        engine.host.has_regions = true;
+        engine.machine.channels.transport().allocate(bytes)
     }
 
     /// The algorithm of the group's last call that succeeded.
@@ -204,7 +232,8 @@ impl Shared {
     fn new(parts: Parts, doorbells: Option<Doorbells>) -> (Arc<Self>, GroupId) {
         let Parts { transport, compute, clock, host, world } = parts;
         let crowded = host.crowded;
-        let machine = Machine { channels: Channels::new(transport), compute };
+        let spins = if crowded || doorbells.is_none() { 0 } else { SPINS_PER_TURN };
+        let machine = Machine { channels: Channels::new(transport), compute, spins };
         let (engine, world) = Engine::new(machine, host, world);
         let state = Mutex::new(State {
             engine,

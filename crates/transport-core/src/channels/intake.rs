@@ -1,6 +1,6 @@
 //! Taking frames off the links: credit, control messages, and data that is in the way.
 
-use super::{CONTROL, CREDIT_ONLY, Channel, Channels, News};
+use super::{CONTROL, CREDIT_ONLY, Channel, Channels, Message, News};
 use crate::{Event, Frame};
 
 /// The most frames taken off one live link at a time, so that a fast sender cannot hold us here.
@@ -42,11 +42,17 @@ impl Channels {
     }
 
     #[inline(never)]
-    pub(super) fn peek_further(&mut self, channel: Channel) -> Option<Frame> {
-        let link = self.channels[channel.0 as usize].link;
-        let frame = self.first_data(link)?;
-        if frame.header.channel == self.channels[channel.0 as usize].key {
-            return Some(frame);
+    pub(super) fn peek_further(&mut self, channel: Channel) -> Option<Message> {
+        let state = &self.channels[channel.0 as usize];
+        if !state.stashed.is_empty() {
+            return self.stash.front(&state.stashed);
+        }
+        let link = state.link;
+        let Frame { header, payload, len } = self.first_data(link)?;
+        let state = &mut self.channels[channel.0 as usize];
+        if header.channel == state.key {
+            state.lent_credit = header.flow;
+            return Some(Message { stamp: header.stamp, payload, len });
         }
         self.note_obstruction(link);
         None

@@ -44,6 +44,17 @@ impl Channel {
     }
 }
 
+/// A frame lent by [`Channels::peek`].
+#[derive(Debug, Clone, Copy)]
+pub struct Message {
+    /// As the sender gave it.
+    pub stamp: u64,
+    /// The payload, aligned to [`PAYLOAD_ALIGN`](crate::PAYLOAD_ALIGN).
+    pub payload: NonNull<u8>,
+    /// The payload's length in bytes.
+    pub len: usize,
+}
+
 struct ChannelState {
     key: u64,
     peer: Peer,
@@ -56,6 +67,8 @@ struct ChannelState {
     /// Credit that this end has yet to return.
     owed: u32,
     stashed: Queue,
+    /// The credit that the lent frame brings, which counts once it is released.
+    lent_credit: u32,
 }
 
 struct LinkState {
@@ -153,7 +166,9 @@ impl Channels {
     pub fn close(&mut self, key: u64) {
         for (index, state) in self.channels.iter_mut().enumerate() {
             if state.key == key {
-                while self.stash.pop(&mut state.stashed).is_some() {}
+                while !state.stashed.is_empty() {
+                    self.stash.pop(&mut state.stashed);
+                }
                 self.by_name.remove(&(key, state.peer));
                 (state.key, state.window, state.owed) = (CONTROL, 0, 0);
                 self.vacant.push(Channel(index as u32));
@@ -171,7 +186,8 @@ impl Channels {
             return channel;
         }
         let (link, stashed) = (self.link(peer), Queue::default());
-        let state = ChannelState { key, peer, link, window: 0, spent: 0, owed: 0, stashed };
+        let state =
+            ChannelState { key, peer, link, window: 0, spent: 0, owed: 0, stashed, lent_credit: 0 };
         let channel = self.vacant.pop().unwrap_or(Channel(self.channels.len() as u32));
         match self.channels.get_mut(channel.0 as usize) {
             Some(vacant) => *vacant = state,
@@ -213,7 +229,7 @@ impl Channels {
     /// # Safety
     ///
     /// `payload` is readable and unchanged for as long as [`is_pending`](Self::is_pending).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send(&mut self, channel: Channel, stamp: u64, payload: Span) -> Post {
         if !self.has_credit(channel, payload.len) {
             return Post::TryAgain;
@@ -268,32 +284,45 @@ impl Channels {
         (state.spent, state.owed) = (state.spent + cost(len), 0);
     }
 
-    /// Lends the channel's oldest frame. It is valid until its release, or until the next call of
-    /// a method that can stash: `tend`, `poll` or `unpark`.
-    #[inline]
-    pub fn peek(&mut self, channel: Channel, expected_len: usize) -> Option<Frame> {
-        let state = &self.channels[channel.0 as usize];
-        if !state.stashed.is_empty() {
-            return self.stash.front(&state.stashed);
+    /// Lends the channel's oldest frame, looking up to `1 + spins` times. It is valid until its
+    /// release, or until the next call of a method that can stash: `tend`, `poll` or `unpark`.
+    #[inline(always)]
+    pub fn peek(&mut self, channel: Channel, expected_len: usize, spins: u32) -> Option<Message> {
+        let state = &mut self.channels[channel.0 as usize];
+        if state.stashed.is_empty() {
+            let mut spins_left = spins;
+            loop {
+                match &self.transport.peek(state.peer, expected_len) {
+                    Some(Frame { header, payload, len })
+                        if header.channel == state.key && header.flow & CREDIT_ONLY == 0 =>
+                    {
+                        state.lent_credit = header.flow;
+                        self.links[state.link as usize].parked = true;
+                        return Some(Message { stamp: header.stamp, payload: *payload, len: *len });
+                    }
+                    Some(_) => break,
+                    None => spins_left = spins_left.checked_sub(1)?,
+                }
+                std::hint::spin_loop();
+            }
         }
-        let frame = self.transport.peek(state.peer, expected_len)?;
-        if frame.header.channel == state.key && frame.header.flow & CREDIT_ONLY == 0 {
-            self.links[state.link as usize].parked = true;
-            return Some(frame);
-        }
-        self.peek_further(channel)
+        // Rebuilt by field: a copy of the whole would keep the usual answer out of registers too.
+        let Message { stamp, payload, len } = self.peek_further(channel)?;
+        Some(Message { stamp, payload, len })
     }
 
-    /// Drops the frame that `peek` lent, and returns its credit in time.
+    /// Drops the frame of `len` bytes that `peek` lent, and returns its credit in time.
     #[inline]
-    pub fn release(&mut self, channel: Channel, frame: &Frame) {
+    pub fn release(&mut self, channel: Channel, len: usize) {
         let state = &mut self.channels[channel.0 as usize];
-        if self.stash.pop(&mut state.stashed).is_none() {
-            state.spent = state.spent.saturating_sub(frame.header.flow);
+        if state.stashed.is_empty() {
+            state.spent = state.spent.saturating_sub(state.lent_credit);
             self.links[state.link as usize].parked = false;
             self.transport.release(state.peer);
+        } else {
+            self.stash.pop(&mut state.stashed);
         }
-        state.owed += cost(frame.len);
+        state.owed += cost(len);
         if state.owed >= state.window / 2 && !self.indebted.contains(&channel) {
             // Not sent here: the caller may hold a claim on this link.
             self.indebted.push(channel);

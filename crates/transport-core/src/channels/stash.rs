@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use crate::{Frame, Header};
+use super::Message;
 
 /// Spare buffers beyond this many are freed.
 const SPARES_KEPT: usize = 16;
@@ -65,16 +65,15 @@ impl Stash {
     }
 
     /// The oldest frame, valid until it is popped.
-    pub fn front(&mut self, queue: &Queue) -> Option<Frame> {
+    pub fn front(&mut self, queue: &Queue) -> Option<Message> {
         let node = &mut self.nodes[queue.ends?.0];
-        let header = Header { stamp: node.stamp, ..Header::default() };
         let payload = NonNull::from(node.words.as_mut_slice()).cast();
-        Some(Frame { header, payload, len: node.len })
+        Some(Message { stamp: node.stamp, payload, len: node.len })
     }
 
-    /// Drops the oldest frame, and returns its length.
-    pub fn pop(&mut self, queue: &mut Queue) -> Option<usize> {
-        let (first, last) = queue.ends?;
+    /// Drops the oldest frame.
+    pub fn pop(&mut self, queue: &mut Queue) {
+        let Some((first, last)) = queue.ends else { return };
         let node = &mut self.nodes[first];
         queue.ends = node.next.map(|next| (next, last));
         if self.spare.len() < SPARES_KEPT {
@@ -83,7 +82,6 @@ impl Stash {
             node.words = Vec::new();
             self.bare.push(first);
         }
-        Some(node.len)
     }
 
     /// The bytes that have ever been written in the buffers still held.
