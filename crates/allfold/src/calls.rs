@@ -51,7 +51,7 @@ impl Communicator {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn request(&self, collective: Collective, op: Op, buffers: RawBuffers) -> Result<Request> {
         Request::new(collective, op, buffers)
             .map_err(|error| error.within(format_args!("rank {}: {collective}", self.rank())))

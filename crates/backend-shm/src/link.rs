@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
-use allfold_transport_core::{Claim, Frame, Header, Peer};
+use allfold_transport_core::{Claim, Frame, Header, Peer, Span};
 use rustix::net::{self, SendFlags, Shutdown};
 
 use crate::prefetch;
@@ -19,11 +19,13 @@ pub struct Pool {
     pub segment: Segment,
     /// A stack, so that the slot read last, still in this core's cache, is written next.
     free: Vec<u8>,
+    /// Each peer may sit on one slot, so only few ranks can afford it. All local ranks agree.
+    lets_peers_keep_slots: bool,
 }
 
 impl Pool {
-    pub fn new(segment: Segment) -> Self {
-        Self { segment, free: (0..POOL_SLOTS).rev().collect() }
+    pub fn new(segment: Segment, peers: usize) -> Self {
+        Self { segment, free: (0..POOL_SLOTS).rev().collect(), lets_peers_keep_slots: peers < 8 }
     }
 }
 
@@ -57,7 +59,10 @@ pub struct Link {
     /// The mask of our slots that this link holds.
     held: u32,
     claimed: Option<(Place, usize)>,
-    peeked: Option<(Place, usize)>,
+    peeked: Option<Place>,
+    /// A slot of the peer's that was read last, and carries the next frame back. Its lines are
+    /// already in this core's cache, which makes a 4 KiB exchange a third faster.
+    kept: Option<u8>,
     /// The peeked frame's slot has gone out again as a reply.
     replied: bool,
     /// The peer wrote nonsense, so nothing more is read.
@@ -91,6 +96,7 @@ impl Link {
             held: 0,
             claimed: None,
             peeked: None,
+            kept: None,
             replied: false,
             broken: false,
         }
@@ -114,14 +120,25 @@ impl Link {
         matches!(self.health, Health::Up)
     }
 
-    /// The common case of `claim`: a short payload, and a cell known to be free.
-    #[inline]
-    pub fn claim_cell(&mut self, len: usize) -> Option<NonNull<u8>> {
-        let ready = len <= CELL_PAYLOAD && self.ring.has_free_cell() && self.claimed.is_none();
-        (ready && self.is_up()).then(|| {
-            self.claimed = Some((Place::InCell, len));
-            self.outgoing().cells[self.ring.outgoing_cell()].payload()
-        })
+    /// The common case of a send: a short payload, and a cell known to be free.
+    ///
+    /// # Safety
+    ///
+    /// `payload` is readable.
+    #[inline(always)]
+    pub unsafe fn send_in_cell(&mut self, header: &Header, payload: Span) -> bool {
+        let len = payload.len;
+        let ready = len <= CELL_PAYLOAD
+            && self.ring.has_free_cell()
+            && self.claimed.is_none()
+            && self.is_up();
+        if ready {
+            let cell = &self.outgoing().cells[self.ring.outgoing_cell()];
+            // SAFETY: the caller vouches for the payload, and a free cell is ours to fill.
+            unsafe { cell.payload().as_ptr().copy_from_nonoverlapping(payload.start, len) };
+            self.publish(header, Place::InCell, len);
+        }
+        ready
     }
 
     pub fn claim(&mut self, pool: &mut Pool, len: usize, claim: Claim) -> Option<NonNull<u8>> {
@@ -159,6 +176,9 @@ impl Link {
         {
             return Some(place);
         }
+        if let Some(slot) = self.kept {
+            return Some(Place::ReceiversSlot(slot));
+        }
         if self.held.count_ones() >= SLOTS_PER_LINK {
             return None;
         }
@@ -171,7 +191,7 @@ impl Link {
     /// The peeked frame's slot, as a frame going the other way names it.
     #[inline]
     fn reply_place(&self) -> Option<Place> {
-        match self.peeked?.0 {
+        match self.peeked? {
             Place::InCell => None,
             Place::SendersSlot(slot) => Some(Place::ReceiversSlot(slot)),
             Place::ReceiversSlot(slot) => Some(Place::SendersSlot(slot)),
@@ -191,59 +211,82 @@ impl Link {
         let (place, len) = self.claimed.take().expect("a commit follows a claim");
         if place != Place::InCell {
             self.replied |= self.reply_place() == Some(place);
+            self.kept = self.kept.filter(|&slot| place != Place::ReceiversSlot(slot));
         }
-        let head = &self.outgoing().cells[self.ring.outgoing_cell()].head;
-        self.ring.publish(head, &Entry { header: *header, place, len });
-        // The peer does not watch the next cell yet. Owning it early saves that frame a round trip.
-        let next = std::ptr::from_ref(&self.outgoing().cells[self.ring.outgoing_cell()]);
-        let in_cell = if place == Place::InCell { len } else { 0 };
-        prefetch::to_write(next.cast(), size_of::<Head>() + in_cell);
-        // An answer that is there already can travel while the stores above wait for their lines.
-        prefetch::to_read(
-            std::ptr::from_ref(&self.incoming().cells[self.ring.incoming_cell()]).cast(),
-            1,
-        );
+        self.publish(header, place, len);
     }
 
-    #[inline]
+    #[inline(always)]
+    fn publish(&mut self, header: &Header, place: Place, len: usize) {
+        let head = &self.outgoing().cells[self.ring.outgoing_cell()].head;
+        self.ring.publish(head, &Entry { header: *header, place, len });
+    }
+
+    #[inline(always)]
     pub fn peek(&mut self, pool: &mut Pool, expected_len: usize) -> Option<Frame> {
         let cell = &self.incoming().cells[self.ring.incoming_cell()];
-        if expected_len <= CELL_PAYLOAD {
+        if (33..=CELL_PAYLOAD).contains(&expected_len) {
             // The later lines then travel beside the first, not after it.
-            prefetch::to_read(std::ptr::from_ref(cell).cast(), size_of::<Head>() + expected_len);
+            prefetch::to_read(cell.start(), size_of::<Head>() + expected_len);
         }
         let (entry, receipt) = self.ring.read(&cell.head)?;
-        let (payload, room) = match entry.place {
-            Place::InCell => (cell.payload(), CELL_PAYLOAD),
-            Place::SendersSlot(slot) => (self.theirs.slot(slot, self.our_index), SLOT_BYTES),
-            Place::ReceiversSlot(slot) => (pool.segment.slot(slot, self.their_index), SLOT_BYTES),
+        let payload = match entry.place {
+            Place::InCell if entry.len <= CELL_PAYLOAD => cell.payload(),
+            place => self.incoming_slot(pool, place, entry.len)?,
         };
-        if entry.len > room || self.broken {
-            self.broken = true;
-            self.end("it wrote a malformed frame");
-            return None;
-        }
         self.accept(pool, receipt);
-        self.peeked = Some((entry.place, entry.len));
+        self.peeked = Some(entry.place);
         Some(Frame { header: entry.header, payload, len: entry.len })
     }
 
-    #[inline]
-    pub fn release(&mut self, pool: &mut Pool) {
-        let (place, _) = self.peeked.expect("a release follows a peek");
-        let mut given_back = 0;
-        if place != Place::InCell {
-            if self.claimed.map(|(claimed, _)| claimed) == self.reply_place() {
-                self.claimed = None;
+    #[inline(never)]
+    fn incoming_slot(&mut self, pool: &Pool, place: Place, len: usize) -> Option<NonNull<u8>> {
+        match place {
+            Place::SendersSlot(slot) if len <= SLOT_BYTES => {
+                Some(self.theirs.slot(slot, self.our_index))
             }
-            match (std::mem::take(&mut self.replied), place) {
-                (false, Place::SendersSlot(slot)) => given_back = 1 << slot,
-                (false, Place::ReceiversSlot(slot)) => self.take_back(pool, 1 << slot),
-                _ => {}
+            Place::ReceiversSlot(slot) if len <= SLOT_BYTES => {
+                Some(pool.segment.slot(slot, self.their_index))
+            }
+            _ => {
+                self.broken = true;
+                self.end("it wrote a malformed frame");
+                None
             }
         }
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self, pool: &mut Pool) {
+        let place = self.peeked.expect("a release follows a peek");
+        let given_back = if place == Place::InCell { 0 } else { self.release_slot(pool, place) };
         self.peeked = None;
         self.ring.release(&self.incoming().receipt, given_back);
+    }
+
+    /// Returns the mask of the peer's slots to give back.
+    #[inline(never)]
+    fn release_slot(&mut self, pool: &mut Pool, place: Place) -> u32 {
+        if self.claimed.map(|(claimed, _)| claimed) == self.reply_place() {
+            self.claimed = None;
+        }
+        match place {
+            _ if std::mem::take(&mut self.replied) => 0,
+            Place::SendersSlot(slot)
+                if pool.lets_peers_keep_slots
+                    && slot != RESERVE_SLOT
+                    && self.held != 0
+                    && self.claimed.is_none() =>
+            {
+                self.kept.replace(slot).map_or(0, |older| 1 << older)
+            }
+            Place::SendersSlot(slot) => 1 << slot,
+            Place::ReceiversSlot(slot) => {
+                self.take_back(pool, 1 << slot);
+                0
+            }
+            Place::InCell => 0,
+        }
     }
 
     pub fn read_receipt(&mut self, pool: &mut Pool) {
@@ -258,6 +301,7 @@ impl Link {
         }
     }
 
+    #[inline(never)]
     fn take_back(&mut self, pool: &mut Pool, slots: u32) {
         let mut pooled = slots & self.held & !(1 << RESERVE_SLOT);
         self.held &= !slots;

@@ -14,18 +14,6 @@ pub fn to_read(start: *const u8, len: usize) {
     }
 }
 
-/// As [`to_read`], and takes the lines away from other cores.
-#[inline]
-pub fn to_write(start: *const u8, len: usize) {
-    for _line in lines(start, len) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: as above. The CPUs that lack this instruction treat it as no operation.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
-        }
-    }
-}
-
 #[inline]
 fn lines(start: *const u8, len: usize) -> impl Iterator<Item = *const u8> {
     (0..len.div_ceil(LINE_BYTES)).map(move |line| start.wrapping_add(line * LINE_BYTES))

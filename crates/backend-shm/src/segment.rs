@@ -33,6 +33,11 @@ pub struct Cell {
 
 impl Cell {
     #[inline]
+    pub fn start(&self) -> *const u8 {
+        std::ptr::from_ref(self).cast()
+    }
+
+    #[inline]
     pub fn payload(&self) -> NonNull<u8> {
         NonNull::from(&self.payload).cast()
     }

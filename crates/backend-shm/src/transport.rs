@@ -22,11 +22,13 @@ use crate::sleep;
 /// Links to the other ranks of this host. [`ShmEndpoint`](crate::ShmEndpoint) makes one.
 pub struct ShmTransport {
     me: Peer,
+    /// The lowest local rank.
+    first: Peer,
     /// Ascending by peer.
     links: Vec<Link>,
     pool: Pool,
-    /// Positions of the links that have news for their peer.
-    unflushed: Vec<usize>,
+    /// A bit for the position, modulo 64, of each link that has news for its peer.
+    unflushed: u64,
     /// Watches every link's socket, under the link's position.
     epoll: OwnedFd,
     armed: bool,
@@ -38,9 +40,9 @@ impl ShmTransport {
     /// The facts of every shared-memory link.
     pub fn facts() -> LinkFacts {
         let mut facts = LinkFacts::new("shm", SLOT_BYTES);
-        facts.latency = Duration::from_nanos(150);
-        facts.overhead = Duration::from_nanos(40);
-        facts.bytes_per_second = 15e9;
+        facts.latency = Duration::from_nanos(300);
+        facts.overhead = Duration::from_nanos(100);
+        facts.bytes_per_second = 10e9;
         facts.maps_regions = true;
         facts
     }
@@ -56,16 +58,16 @@ impl ShmTransport {
             let data = epoll::EventData::new_u64(position as u64);
             epoll::add(&epoll, &link.socket, data, epoll::EventFlags::IN)?;
         }
-        let unflushed = Vec::with_capacity(links.len());
-        let (pool, views) = (Pool::new(segment), Views::default());
-        Ok(Self { me, links, pool, unflushed, epoll, armed: false, heap, views })
+        let first = links.first().map_or(me, |link| link.peer.min(me));
+        let (pool, views) = (Pool::new(segment, links.len()), Views::default());
+        Ok(Self { me, first, links, pool, unflushed: 0, epoll, armed: false, heap, views })
     }
 
     #[inline]
     fn position(&self, peer: Peer) -> usize {
         // Launchers mostly give a host consecutive ranks.
-        let first = self.links[0].peer.min(self.me);
-        let guess = peer.0.wrapping_sub(first.0).wrapping_sub((peer > self.me).into()) as usize;
+        let guess =
+            peer.0.wrapping_sub(self.first.0).wrapping_sub((peer > self.me).into()) as usize;
         match self.links.get(guess) {
             Some(link) if link.peer == peer => guess,
             _ => self.search(peer),
@@ -78,19 +80,27 @@ impl ShmTransport {
         found.unwrap_or_else(|_| panic!("rank {} has no shared-memory link here", peer.0))
     }
 
-    #[inline(always)]
-    fn claim_at(&mut self, position: usize, len: usize, claim: Claim) -> Option<NonNull<u8>> {
+    /// # Safety
+    ///
+    /// `payload` is readable.
+    #[inline(never)]
+    unsafe fn send_by_claim(&mut self, position: usize, header: &Header, payload: &Span) -> Post {
         let link = &mut self.links[position];
-        link.claim_cell(len).or_else(|| link.claim(&mut self.pool, len, claim))
+        link.drop_claim(&mut self.pool);
+        let Some(slot) = link.claim(&mut self.pool, payload.len, Claim::Fresh) else {
+            return Post::TryAgain;
+        };
+        // SAFETY: the caller vouches for the payload, and the fresh slot is ours until the commit.
+        unsafe { ptr::copy_nonoverlapping(payload.start, slot.as_ptr(), payload.len) };
+        link.commit(header);
+        self.note(position, sleep::FRAME);
+        Post::Done
     }
 
     #[inline]
     fn note(&mut self, position: usize, news: u32) {
-        let link = &mut self.links[position];
-        if link.news == 0 {
-            self.unflushed.push(position);
-        }
-        link.news |= news;
+        self.links[position].news |= news;
+        self.unflushed |= 1 << (position % 64);
     }
 
     /// Empties the doorbells, and notices peers that have gone.
@@ -123,19 +133,19 @@ unsafe impl Transport for ShmTransport {
 
     unsafe fn send(&mut self, peer: Peer, header: &Header, payload: Span) -> Post {
         let position = self.position(peer);
-        self.links[position].drop_claim(&mut self.pool);
-        let Some(slot) = self.claim_at(position, payload.len, Claim::Fresh) else {
-            return Post::TryAgain;
-        };
-        // SAFETY: the caller vouches for the payload, and the fresh slot is ours until the commit.
-        unsafe { ptr::copy_nonoverlapping(payload.start, slot.as_ptr(), payload.len) };
-        self.links[position].commit(header);
+        // SAFETY: the caller vouches for the payload.
+        unsafe {
+            if !self.links[position].send_in_cell(header, payload) {
+                return self.send_by_claim(position, header, &payload);
+            }
+        }
         self.note(position, sleep::FRAME);
         Post::Done
     }
 
     fn claim(&mut self, peer: Peer, len: usize, claim: Claim) -> Option<NonNull<u8>> {
-        self.claim_at(self.position(peer), len, claim)
+        let position = self.position(peer);
+        self.links[position].claim(&mut self.pool, len, claim)
     }
 
     fn commit(&mut self, peer: Peer, header: &Header) {
@@ -156,10 +166,15 @@ unsafe impl Transport for ShmTransport {
     }
 
     fn flush(&mut self) -> bool {
-        if !self.unflushed.is_empty() {
+        if self.unflushed != 0 {
             sleep::after_publishing();
-            while let Some(position) = self.unflushed.pop() {
-                self.links[position].wake_peer();
+        }
+        while self.unflushed != 0 {
+            let mut position = self.unflushed.trailing_zeros() as usize;
+            self.unflushed &= self.unflushed - 1;
+            while let Some(link) = self.links.get_mut(position) {
+                link.wake_peer();
+                position += 64;
             }
         }
         true

@@ -2,8 +2,8 @@
 
 use crate::algorithms::{Algorithm, Seat};
 
-/// What one core reduces in a second, out of its cache.
-const REDUCED_BYTES_PER_SECOND: f64 = 20e9;
+/// What reducing adds to receiving. It is fused with that copy, which hides most of it.
+const REDUCED_BYTES_PER_SECOND: f64 = 80e9;
 /// What a hop costs when the rank at its end must first get a core.
 const TASK_SWITCH_SECONDS: f64 = 2e-6;
 

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use allfold_reduce::{Compute, Finish, MAX_OPERANDS, Operands};
+use allfold_reduce::{Compute, MAX_OPERANDS, Operands};
 use allfold_transport_core::{
     Channel, Channels, Claim, Error, Message, Peer, Post, RemoteSpan, Span, Ticket,
 };
 use arrayvec::ArrayVec;
 
-use crate::lower::{Action, ActionKind, Batch, Place};
+use crate::lower::{Action, ActionKind, Batch, Place, Spot};
 use crate::plan::Plan;
 use crate::schedule::Buffer;
 
@@ -99,29 +99,52 @@ impl Execution {
         next: &mut usize,
     ) -> Result<(), Halt> {
         while let Some(action) = batch.actions.get(*next) {
-            let (sources, destinations) = batch.places(action);
+            if self.declined || !self.pending_sends.is_empty() {
+                self.clear_the_way(&machine.channels, batch, *next)?;
+            }
             match action.kind {
-                // This comes after the last peer's answer, which leaves none of their offers unread.
-                _ if self.declined && !matches!(action.kind, ActionKind::AwaitWindow { .. }) => {
-                    return Err(Halt::WindowsDeclined);
+                ActionKind::Send { route, from } => {
+                    self.send(&mut machine.channels, action, Channel::from_bits(route), from)?
                 }
-                ActionKind::Send => {
-                    self.send(&mut machine.channels, action, sources, destinations)?
+                ActionKind::ReceiveAndReduce { route, with, to, message_is_first } => {
+                    let (channel, own) =
+                        (Channel::from_bits(route), self.address(with).cast_const());
+                    let destinations = &[self.address(to)];
+                    let theirs = self.receive(machine, channel, action)?;
+                    let sources = &if message_is_first { [theirs, own] } else { [own, theirs] };
+                    let operands = Operands {
+                        sources,
+                        destinations,
+                        bytes: action.bytes,
+                        streamed: self.streams(to.buffer),
+                    };
+                    // SAFETY: the local ranges are the plan's, and the frame has their length.
+                    unsafe {
+                        machine.compute.reduce(plan.kernel, &operands, plan.finish_of(action))
+                    };
+                    machine.channels.release(channel, action.bytes);
                 }
-                ActionKind::Combine => {
-                    if !self.pending_sends.is_empty() && action.at == 0 {
-                        self.await_overwritten_sources(&machine.channels, batch, *next)?;
-                    }
-                    self.combine(machine, plan, action, sources, destinations)?;
-                }
-                ActionKind::Publish => self.publish(&mut machine.channels, destinations)?,
-                ActionKind::AwaitWindow { rank } => {
-                    self.await_window(machine, rank as usize, sources)?
-                }
+                _ => self.run_in_general(machine, plan, batch, action)?,
             }
             *next += 1;
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn run_in_general(
+        &mut self,
+        machine: &mut Machine,
+        plan: &Plan,
+        batch: &Batch,
+        action: &Action,
+    ) -> Result<(), Halt> {
+        let (sources, destinations) = batch.places(action);
+        match action.kind {
+            ActionKind::Publish => self.publish(&mut machine.channels, destinations),
+            ActionKind::AwaitWindow { rank } => self.await_window(machine, rank as usize, sources),
+            _ => self.combine(machine, plan, action, sources, destinations),
+        }
     }
 
     /// Forgets the offer of windows. No peer has used them, since all saw the same refusal.
@@ -163,23 +186,25 @@ impl Execution {
     }
 
     #[inline]
-    fn address(&self, buffer: Buffer, offset: usize) -> *mut u8 {
-        self.buffers[buffer as usize].wrapping_add(offset)
+    fn address(&self, spot: Spot) -> *mut u8 {
+        self.buffers[spot.buffer as usize].wrapping_add(spot.offset)
     }
 
+    /// 1 if stores to `buffer` go past the cache.
     #[inline]
+    fn streams(&self, buffer: Buffer) -> u32 {
+        (self.streams_output && buffer == Buffer::Output).into()
+    }
+
+    #[inline(always)]
     fn send(
         &mut self,
         channels: &mut Channels,
         action: &Action,
-        sources: &[Place],
-        destinations: &[Place],
+        channel: Channel,
+        from: Spot,
     ) -> Result<(), Halt> {
-        let channel = channel_of(destinations);
-        let start = match sources {
-            &[Place::Local { buffer, offset }] => self.address(buffer, offset),
-            _ => std::ptr::dangling_mut(),
-        };
+        let start = self.address(from);
         // SAFETY: the range is the plan's. While the send is pending, actions that would write to
         // it wait, and the call ends only by `finish` or `quiesce`.
         match unsafe {
@@ -195,21 +220,25 @@ impl Execution {
         }
     }
 
-    /// Checks all segments of the fragment at `first` now, because waiting between two of them
-    /// would let their claims lapse.
+    /// The checks before action `first` that are needed only after a refusal or a pending send.
     #[inline(never)]
-    fn await_overwritten_sources(
+    fn clear_the_way(
         &mut self,
         channels: &Channels,
         batch: &Batch,
         first: usize,
     ) -> Result<(), Halt> {
+        // Giving up only after the last peer's answer leaves none of their offers unread.
+        if self.declined && !matches!(batch.actions[first].kind, ActionKind::AwaitWindow { .. }) {
+            return Err(Halt::WindowsDeclined);
+        }
+        // A fragment's segments are all checked at its first: a wait between would lapse a claim.
         self.pending_sends.retain(|send| channels.is_pending(send.ticket));
         let later_segments = batch.actions[first + 1..].iter().take_while(|action| action.at > 0);
         for action in [&batch.actions[first]].into_iter().chain(later_segments) {
             for place in batch.places(action).1 {
-                let &Place::Local { buffer, offset } = place else { continue };
-                let start = self.address(buffer, offset) as usize;
+                let &Place::Local(spot) = place else { continue };
+                let start = self.address(spot) as usize;
                 let overlaps = |send: &&PendingSend| {
                     send.addresses.start < start + action.bytes && start < send.addresses.end
                 };
@@ -255,7 +284,7 @@ impl Execution {
         let mut reads = ArrayVec::<_, MAX_OPERANDS>::new();
         for place in sources {
             reads.push(match *place {
-                Place::Local { buffer, offset } => self.address(buffer, offset).cast_const(),
+                Place::Local(spot) => self.address(spot).cast_const(),
                 Place::Peer { route } => self
                     .receive(machine, Channel::from_bits(route), action)?
                     .wrapping_add(action.at),
@@ -269,7 +298,7 @@ impl Execution {
         let mut streamed = 0;
         for (index, place) in destinations.iter().enumerate() {
             let (address, buffer) = match *place {
-                Place::Local { buffer, offset } => (self.address(buffer, offset), Some(buffer)),
+                Place::Local(spot) => (self.address(spot), Some(spot.buffer)),
                 Place::Peer { route } => {
                     let channel = Channel::from_bits(route);
                     let replies = sources.contains(place);
@@ -282,19 +311,18 @@ impl Execution {
                     Some(buffer),
                 ),
             };
-            streamed |= u32::from(self.streams_output && buffer == Some(Buffer::Output)) << index;
+            streamed |= buffer.map_or(0, |buffer| self.streams(buffer)) << index;
             writes.push(address);
         }
 
         if action.bytes > 0 {
             let (sources, destinations) = (reads.as_slice(), writes.as_slice());
             let operands = Operands { sources, destinations, bytes: action.bytes, streamed };
-            let finish = if action.finishes { plan.finish } else { Finish::default() };
             // SAFETY: local ranges are the plan's, frames and slots are lent at the message's
             // length, and views were checked. A schedule's operands are equal or do not overlap.
             unsafe {
                 match sources.len() > 1 || action.finishes {
-                    true => compute.reduce(plan.kernel, &operands, finish),
+                    true => compute.reduce(plan.kernel, &operands, plan.finish_of(action)),
                     false => compute.copy(&operands),
                 }
             }

@@ -13,10 +13,7 @@ const BATCH_ACTIONS: usize = 48;
 /// An operand of an action.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Place {
-    Local {
-        buffer: Buffer,
-        offset: usize,
-    },
+    Local(Spot),
     /// `route` is whatever the lowering's caller made of the peer's rank.
     Peer {
         route: u32,
@@ -28,10 +25,29 @@ pub(crate) enum Place {
     },
 }
 
+/// A byte of local memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Spot {
+    pub buffer: Buffer,
+    pub offset: usize,
+}
+
+/// The commonest shapes carry their operands, so that the executor need not walk the places.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
 pub(crate) enum ActionKind {
     /// A `Combine` of local memory, or of nothing, into one whole message.
-    Send,
+    Send {
+        route: u32,
+        from: Spot,
+    },
+    /// A `Combine` of local memory and one whole message into local memory.
+    ReceiveAndReduce {
+        route: u32,
+        with: Spot,
+        to: Spot,
+        message_is_first: bool,
+    },
     Combine,
     Publish,
     AwaitWindow {
@@ -188,7 +204,7 @@ impl Program {
                     (offset, segment) = (start * self.element_bytes, segment.min(unbroken));
                 }
                 batch.places.push(match *operand {
-                    Operand::Local(blocks) => Place::Local { buffer: blocks.buffer, offset },
+                    Operand::Local(blocks) => Place::Local(Spot { buffer: blocks.buffer, offset }),
                     Operand::Peer(rank) => Place::Peer { route: route(rank.at(turn)) },
                     Operand::Window(rank, blocks) => {
                         Place::Window { rank: rank.at(turn) as u32, buffer: blocks.buffer, offset }
@@ -196,14 +212,14 @@ impl Program {
                 });
             }
             let whole = segment == fragment.len();
-            let kind = match (step.kind, &step.sources[..], &step.destinations[..]) {
-                (StepKind::Publish, ..) => ActionKind::Publish,
-                (StepKind::AwaitWindow, [Operand::Peer(rank)], _) => {
+            let (sources, destinations) =
+                batch.places[first_place as usize..].split_at(step.sources.len());
+            let kind = match (step.kind, &step.sources[..]) {
+                (StepKind::Publish, _) => ActionKind::Publish,
+                (StepKind::AwaitWindow, [Operand::Peer(rank)]) => {
                     ActionKind::AwaitWindow { rank: rank.at(turn) as u32 }
                 }
-                (_, [] | [Operand::Local(_)], [Operand::Peer(_)]) if whole && !step.finishes => {
-                    ActionKind::Send
-                }
+                _ if whole => shortcut(sources, destinations, step.finishes),
                 _ => ActionKind::Combine,
             };
             batch.actions.push(Action {
@@ -222,5 +238,20 @@ impl Program {
                 return;
             }
         }
+    }
+}
+
+fn shortcut(sources: &[Place], destinations: &[Place], finishes: bool) -> ActionKind {
+    use Place::{Local, Peer};
+    match (sources, destinations) {
+        ([], &[Peer { route }]) => {
+            ActionKind::Send { route, from: Spot { buffer: Buffer::Output, offset: 0 } }
+        }
+        (&[Local(from)], &[Peer { route }]) if !finishes => ActionKind::Send { route, from },
+        (&[Local(with), Peer { route }] | &[Peer { route }, Local(with)], &[Local(to)]) => {
+            let message_is_first = sources[0] == Peer { route };
+            ActionKind::ReceiveAndReduce { route, with, to, message_is_first }
+        }
+        _ => ActionKind::Combine,
     }
 }

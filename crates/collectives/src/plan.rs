@@ -12,7 +12,7 @@ use crate::choice::choose;
 use crate::engine::Host;
 use crate::group::GroupSpec;
 use crate::layout::Layout;
-use crate::lower::{Batch, Cursor, Program};
+use crate::lower::{Action, Batch, Cursor, Program};
 use crate::schedule::{Buffer, Operand, Schedule, Step};
 
 const PLANS_KEPT: usize = 128;
@@ -39,6 +39,13 @@ pub(crate) struct Plan {
     pub ordinary: Course,
     /// The course to offer if this rank's buffers are shared.
     pub windowed: Option<Box<Course>>,
+}
+
+impl Plan {
+    #[inline]
+    pub fn finish_of(&self, action: &Action) -> Finish {
+        if action.finishes { self.finish } else { Finish::default() }
+    }
 }
 
 #[derive(Default)]

@@ -35,7 +35,7 @@ unsafe impl Send for Request {}
 
 impl Request {
     /// Checks that the arguments fit each other.
-    #[inline]
+    #[inline(always)]
     pub fn new(collective: Collective, op: Op, buffers: RawBuffers) -> Result<Self> {
         let RawBuffers { data_type, input, output: (output, count) } = buffers;
         let (input, input_count) = input.unwrap_or((output, count));
