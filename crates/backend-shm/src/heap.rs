@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use allfold_transport_core::{Error, ErrorKind, Peer, Region, RemoteSpan, Result, Span};
@@ -20,10 +21,15 @@ struct Allocation {
     mapping: Mapping,
     file: Arc<OwnedFd>,
     offset: u64,
+    /// A late peer may still be reading the file's pages, and must not find them zeroed.
+    revoked: AtomicBool,
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        if *self.revoked.get_mut() {
+            return;
+        }
         // Frees the pages now, though peers may keep their views.
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let _ = fs::fallocate(&self.file, flags, self.offset, self.mapping.len() as u64);
@@ -80,7 +86,12 @@ impl Heap {
             .map_err(|error| refuse(error.to_string()))?;
 
         let address = mapping.start().as_ptr() as usize;
-        let allocation = Arc::new(Allocation { mapping, file: self.file.clone(), offset });
+        let allocation = Arc::new(Allocation {
+            mapping,
+            file: self.file.clone(),
+            offset,
+            revoked: false.into(),
+        });
         self.regions.retain(|_, listed| listed.allocation.strong_count() > 0);
         let key = [offset, mapped_len as u64];
         self.regions.insert(address, Listed { key, allocation: Arc::downgrade(&allocation) });
@@ -100,6 +111,7 @@ impl Heap {
             if listed.key == span.key
                 && let Some(allocation) = listed.allocation.upgrade()
             {
+                allocation.revoked.store(true, Ordering::Relaxed);
                 // This fails only when the kernel is out of memory, and then nothing else can help.
                 let _ = allocation.mapping.make_private(&allocation.file, allocation.offset);
             }

@@ -24,6 +24,11 @@ pub struct Pool {
 }
 
 impl Pool {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.free.is_empty()
+    }
+
     pub fn new(segment: Segment, peers: usize) -> Self {
         Self { segment, free: (0..POOL_SLOTS).rev().collect(), lets_peers_keep_slots: peers < 8 }
     }
@@ -287,6 +292,10 @@ impl Link {
             }
             Place::InCell => 0,
         }
+    }
+
+    pub fn holds_slots(&self) -> bool {
+        self.held != 0
     }
 
     pub fn read_receipt(&mut self, pool: &mut Pool) {

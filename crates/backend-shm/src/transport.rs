@@ -85,6 +85,7 @@ impl ShmTransport {
     /// `payload` is readable.
     #[inline(never)]
     unsafe fn send_by_claim(&mut self, position: usize, header: &Header, payload: &Span) -> Post {
+        self.refill_pool();
         let link = &mut self.links[position];
         link.drop_claim(&mut self.pool);
         let Some(slot) = link.claim(&mut self.pool, payload.len, Claim::Fresh) else {
@@ -95,6 +96,16 @@ impl ShmTransport {
         link.commit(header);
         self.note(position, sleep::FRAME);
         Post::Done
+    }
+
+    /// A link that has gone quiet brings no receipts, and would keep its slots for good.
+    #[inline]
+    fn refill_pool(&mut self) {
+        if self.pool.is_empty() {
+            for link in self.links.iter_mut().filter(|link| link.holds_slots() && !link.refused) {
+                link.read_receipt(&mut self.pool);
+            }
+        }
     }
 
     #[inline]
@@ -145,6 +156,7 @@ unsafe impl Transport for ShmTransport {
 
     fn claim(&mut self, peer: Peer, len: usize, claim: Claim) -> Option<NonNull<u8>> {
         let position = self.position(peer);
+        self.refill_pool();
         self.links[position].claim(&mut self.pool, len, claim)
     }
 

@@ -19,7 +19,7 @@ pub struct LinkModel {
     pub bytes_per_second: f64,
     /// The least time for which a frame occupies the sender's port.
     pub overhead: Duration,
-    /// The longest payload of one frame: a multiple of 64 bytes.
+    /// The longest payload of one frame: a multiple of 64 bytes, and at least 256.
     pub max_payload: usize,
     /// How many full frames in flight keep the link busy, as reported to callers.
     pub frames_in_flight: usize,
@@ -48,7 +48,7 @@ impl LinkModel {
 
     fn is_usable(&self) -> bool {
         let frames = self.frames_in_flight > 0 && self.capacity > 0;
-        let payload = self.max_payload > 0 && self.max_payload.is_multiple_of(64);
+        let payload = self.max_payload >= 256 && self.max_payload.is_multiple_of(64);
         frames && payload && self.bytes_per_second > 0.0
     }
 }
@@ -89,7 +89,7 @@ impl Fabric {
         }
         match [&self.within_node, &self.between_nodes].into_iter().find(|link| !link.is_usable()) {
             Some(link) => refuse(format!(
-                "{link:?}: rates and counts must be positive, and max_payload a multiple of 64"
+                "{link:?}: rates and counts must be positive, and max_payload a multiple of 64 from 256"
             )),
             None => Ok(()),
         }

@@ -4,7 +4,7 @@ use allfold_transport_core::{Error, ErrorKind};
 
 /// The most of a failure's text, and of its blamed ranks, that travels.
 const MAX_TEXT_BYTES: usize = 2048;
-const MAX_BLAMED: usize = 256;
+const MAX_BLAMED: usize = 32;
 
 /// The kinds of failure that can spread through a group, by their number on the wire.
 const KINDS: [ErrorKind; 7] = [

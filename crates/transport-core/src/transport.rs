@@ -86,7 +86,7 @@ pub enum Claim {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// The link may have a frame that has not been peeked. Every link that has one is reported.
+    /// The link may have a frame that has not been peeked. Each poll reports all that have.
     Readable(Peer),
     /// The source of a pending send can be reused.
     SourceFree(Ticket),
@@ -116,7 +116,7 @@ pub enum Arm {
 pub struct LinkFacts {
     /// The back end's name.
     pub backend: &'static str,
-    /// The longest payload of one frame: a multiple of 64 bytes.
+    /// The longest payload of one frame: a multiple of 64 bytes, and at least 256.
     pub max_payload: usize,
     /// How many full frames in flight keep the link busy.
     pub frames_in_flight: usize,
@@ -234,7 +234,8 @@ pub unsafe trait Transport: Send {
 
     /// Cuts peers off from the region that holds `span`, whatever they are doing.
     ///
-    /// The region keeps its address and contents, and can no longer be exported.
+    /// The region keeps its address and contents, and can no longer be exported. A view made
+    /// earlier goes on reading what it held, even after the region is dropped.
     fn revoke(&mut self, _span: &RemoteSpan) {}
 
     /// The bytes that this rank has set aside for frames, without the regions of `allocate`.

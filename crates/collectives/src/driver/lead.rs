@@ -35,7 +35,10 @@ impl Shared {
         mut state: Guard<'a>,
         outcome: impl Fn(&Engine) -> Option<Result<()>>,
     ) -> Result<()> {
-        if state.leader == Leader::Caller {
+        let this_thread = Some(std::thread::current().id());
+        // A completion that the leader runs may block in turn, and must not follow itself.
+        let nested = state.leader == Leader::Caller && state.caller == this_thread;
+        if state.leader == Leader::Caller && !nested {
             state = self.follow(state, &outcome);
             if let Some(outcome) = outcome(&state.engine) {
                 self.unlock(state);
@@ -43,7 +46,7 @@ impl Shared {
             }
         }
         let deposed = std::mem::replace(&mut state.leader, Leader::Caller) == Leader::Background;
-        state.leader_asleep = false;
+        (state.caller, state.leader_asleep) = (this_thread, false);
         let mut idleness = Idleness::default();
         let outcome = loop {
             let moved = state.engine.advance();
@@ -52,7 +55,7 @@ impl Shared {
             }
             state = self.pace(state, Leader::Caller, moved, &mut idleness);
         };
-        state.leader = Leader::Nobody;
+        state.leader = if nested { Leader::Caller } else { Leader::Nobody };
         self.leave(state, deposed);
         outcome
     }
@@ -200,7 +203,9 @@ impl Drop for Abandon<'_> {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         state.engine.abandon("it panicked");
-        state.leader = Leader::Nobody;
+        if state.leader != Leader::Caller || state.caller == Some(std::thread::current().id()) {
+            state.leader = Leader::Nobody;
+        }
         self.0.hand_over(state);
     }
 }

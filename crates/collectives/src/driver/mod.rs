@@ -9,10 +9,11 @@ mod doorbell;
 mod lead;
 mod task;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::task::Waker;
-use std::thread::JoinHandle;
+use std::thread::{JoinHandle, ThreadId};
 use std::time::Duration;
 
 use allfold_reduce::Compute;
@@ -41,6 +42,8 @@ enum Leader {
 struct State {
     engine: Engine,
     leader: Leader,
+    /// The last caller to lead.
+    caller: Option<ThreadId>,
     /// The leader is asleep, and nobody has rung for it yet.
     leader_asleep: bool,
     followers: usize,
@@ -238,6 +241,7 @@ impl Shared {
         let state = Mutex::new(State {
             engine,
             leader: Leader::Nobody,
+            caller: None,
             leader_asleep: false,
             followers: 0,
             closing: false,
@@ -272,7 +276,10 @@ impl Shared {
         }
         drop(state);
         if !finished.is_empty() {
-            finished.into_iter().for_each(|(completion, result)| completion.complete(result));
+            for (completion, result) in finished {
+                // It runs a waker and may drop buffers. A panic there must not strand the others.
+                let _ = catch_unwind(AssertUnwindSafe(|| completion.complete(result)));
+            }
             // A waiter may have looked at one of these calls before it was marked as ended.
             let mut state = self.lock();
             if state.leader == Leader::Caller {

@@ -329,9 +329,10 @@ impl Channels {
         }
     }
 
-    /// Queues a message of at most 4 KiB on the control lane.
-    pub fn send_control(&mut self, peer: Peer, message: Vec<u8>) {
+    /// Queues a message on the control lane. What does not fit in one frame is cut off.
+    pub fn send_control(&mut self, peer: Peer, mut message: Vec<u8>) {
         self.link(peer);
+        message.truncate(self.transport.link(peer).max_payload);
         self.control_outbox.push_back((peer, message));
     }
 

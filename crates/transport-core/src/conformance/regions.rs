@@ -126,4 +126,7 @@ pub fn revoke_cuts_peers_off(fixture: &mut dyn Fixture) {
     assert_eq!(shared.region.bytes(), bytes, "a revoked region moved");
     assert_eq!([shared.read(0), shared.read(OFFSET)], [1, 2], "a revoked region changed");
     assert_eq!(job[0].transport.export(shared.span()), None, "exported a revoked region");
+    drop(shared);
+    // SAFETY: as above.
+    assert_eq!(unsafe { stale.read_volatile() }, 3, "dropping a revoked region changed a view");
 }
