@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_backend_shm::ShmTransport;
-use allfold_collectives::{Algorithm, Driver, GroupId, GroupSpec, Host, Parts, Topology};
+use allfold_collectives::{
+    Algorithm, Driver, GroupId, GroupSpec, Host, Parts, Placement, Topology,
+};
 use allfold_reduce::{Element, HostCompute};
 use allfold_transport_core::{Peer, Result, SystemClock};
 
@@ -67,8 +69,8 @@ impl Communicator {
         let within_node = ShmTransport::facts();
         let remote = node_of.iter().position(|&node| node != node_of[rank]);
         let between_nodes = remote.map_or(within_node, |peer| transport.link(Peer(peer as u32)));
-        let nodes = node_of.iter().max().map_or(1, |&last| last as usize + 1);
-        let mut topology = Topology::new(size, nodes, within_node, between_nodes);
+        let placement = Placement::table(node_of.iter().map(|&node| node as usize));
+        let mut topology = Topology::new(placement, within_node, between_nodes);
         topology.crowded = joined.any_crowded;
 
         let mut host = Host::default();
@@ -144,6 +146,7 @@ impl Settings {
     pub(crate) fn world(&self, rank: usize, topology: Topology) -> GroupSpec {
         let mut world = GroupSpec::world(rank, topology, self.name.clone(), self.timeout);
         world.algorithm = self.algorithm;
+        (world.wide, world.reproducible) = (self.wide, self.reproducible);
         world
     }
 }

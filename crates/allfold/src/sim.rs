@@ -27,7 +27,7 @@ use std::time::Duration;
 
 pub use allfold_backend_sim::{Fabric, LinkModel};
 use allfold_backend_sim::{Noise, Runner, World};
-use allfold_collectives::{Driver, Host, Parts, Progress, Topology};
+use allfold_collectives::{Driver, Host, Parts, Placement, Progress, Topology};
 use allfold_reduce::HostCompute;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
@@ -148,9 +148,8 @@ impl Simulation {
         settings: &Settings,
     ) -> (Communicator, Progress) {
         let Self { ranks, fabric, .. } = self;
-        let nodes = ranks.div_ceil(fabric.ranks_per_node);
-        let topology =
-            Topology::new(*ranks, nodes, fabric.link_facts(true), fabric.link_facts(false));
+        let placement = Placement::blocks(*ranks, fabric.ranks_per_node);
+        let topology = Topology::new(placement, fabric.link_facts(true), fabric.link_facts(false));
         let (driver, group, progress) = Driver::with_task(Parts {
             transport: Box::new(world.transport(rank)),
             compute: Box::new(HostCompute),

@@ -9,8 +9,9 @@ use crate::algorithms::doublings;
 use crate::call::Completion;
 use crate::control::Notice;
 use crate::execute::Machine;
-use crate::group::{Finished, Group, GroupSpec, Turn};
+use crate::group::{Finished, Group, Turn};
 use crate::request::Request;
+use crate::spec::GroupSpec;
 
 /// How long frames may sit at the head of a link while nothing moves. They hide control messages
 /// and hold their sender's slots, but a frame that is left there is read without a copy.

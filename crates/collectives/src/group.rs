@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_transport_core::{Channel, Channels, Error, ErrorKind, Peer, Result, Span};
+use allfold_transport_core::{Channel, Channels, Error, ErrorKind, Result, Span};
 
 use crate::algorithms::Algorithm;
 use crate::call::{Call, Completion};
@@ -13,46 +13,7 @@ use crate::execute::{Execution, Halt, Machine};
 use crate::lower::{Batch, Cursor};
 use crate::plan::{Course, Plan, Planning, Plans};
 use crate::request::Request;
-use crate::topology::Topology;
-
-/// What a group is made from. All but `rank`, `name` and `timeout` is the same on every rank.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct GroupSpec {
-    /// This rank's number in the group.
-    pub rank: usize,
-    /// How the group's ranks are placed and linked.
-    pub topology: Topology,
-    /// What errors call the group.
-    pub name: String,
-    /// How long a call may go without progress.
-    pub timeout: Duration,
-    /// The algorithm for every collective that it can do in this group.
-    pub algorithm: Option<Algorithm>,
-    /// Names the group's channels.
-    pub(crate) key: u64,
-}
-
-impl GroupSpec {
-    /// The group of all the job's ranks.
-    pub fn world(rank: usize, topology: Topology, name: String, timeout: Duration) -> Self {
-        Self { rank, topology, name, timeout, algorithm: None, key: 1 }
-    }
-
-    pub(crate) fn peer(&self, rank: usize) -> Peer {
-        Peer(rank as u32)
-    }
-
-    pub(crate) fn rank_of(&self, peer: Peer) -> usize {
-        peer.index()
-    }
-
-    /// Opens the channel to `rank`, and gives it the form in which actions hold it.
-    fn route(&self, channels: &mut Channels, rank: usize) -> u32 {
-        let grain = self.topology.grain();
-        channels.open(self.key, self.peer(rank), grain.burst, grain.fragment_bytes).to_bits()
-    }
-}
+use crate::spec::GroupSpec;
 
 struct Queued {
     request: Request,

@@ -10,10 +10,10 @@ use crate::algorithms::{Algorithm, Seat, shared_window};
 use crate::call::{Call, Collective, OpKind};
 use crate::choice::choose;
 use crate::engine::Host;
-use crate::group::GroupSpec;
 use crate::layout::Layout;
 use crate::lower::{Action, Batch, Cursor, Program};
 use crate::schedule::{Buffer, Operand, Schedule, Step};
+use crate::spec::GroupSpec;
 
 const PLANS_KEPT: usize = 128;
 const SCHEDULES_KEPT: usize = 64;
@@ -97,8 +97,15 @@ impl Plans {
     fn build(&mut self, call: Call, planning: &mut Planning) -> Plan {
         let spec = planning.spec;
         let ranks = spec.topology.ranks;
-        let seat =
-            Seat { collective: call.collective, rank: spec.rank, ranks, topology: &spec.topology };
+        let seat = Seat {
+            collective: call.collective,
+            rank: spec.rank,
+            ranks,
+            root: call.root as usize,
+            uneven: false,
+            reproducible: spec.reproducible,
+            topology: &spec.topology,
+        };
         let bytes = call.count * call.data_type.size();
         let chosen = choose(&seat, bytes, spec.algorithm);
         let algorithm = if chosen == Algorithm::SharedWindow { Algorithm::Direct } else { chosen };

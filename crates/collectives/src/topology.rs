@@ -3,6 +3,7 @@
 use allfold_transport_core::LinkFacts;
 
 use crate::lower::Grain;
+use crate::placement::Placement;
 
 /// Scratch memory holds one stripe. Longer stripes hide more latency, shorter ones stay in cache.
 const STRIPE_BYTES: usize = 4 << 20;
@@ -15,6 +16,8 @@ pub struct Topology {
     pub ranks: usize,
     /// The number of nodes that they are on.
     pub nodes: usize,
+    /// Which ranks share a node.
+    pub placement: Placement,
     /// The links within a node.
     pub within_node: LinkFacts,
     /// The links between nodes.
@@ -24,14 +27,10 @@ pub struct Topology {
 }
 
 impl Topology {
-    /// `ranks` ranks on `nodes` nodes, each with a core of its own.
-    pub fn new(
-        ranks: usize,
-        nodes: usize,
-        within_node: LinkFacts,
-        between_nodes: LinkFacts,
-    ) -> Self {
-        Self { ranks, nodes, within_node, between_nodes, crowded: false }
+    /// Ranks that each have a core of their own.
+    pub fn new(placement: Placement, within_node: LinkFacts, between_nodes: LinkFacts) -> Self {
+        let (ranks, nodes) = (placement.ranks(), placement.nodes());
+        Self { ranks, nodes, placement, within_node, between_nodes, crowded: false }
     }
 
     /// The slowest kind of link in use.

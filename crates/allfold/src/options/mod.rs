@@ -34,6 +34,8 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 pub struct Options {
     backend: Option<Backend>,
     algorithm: Option<Algorithm>,
+    wide: Option<bool>,
+    reproducible: Option<bool>,
     timeout: Option<Duration>,
     interface: Option<String>,
     token: Option<Token>,
@@ -52,6 +54,18 @@ impl Options {
     /// Forces one algorithm. Overrides `ALLFOLD_ALGORITHM`. All ranks must choose the same.
     pub fn algorithm(self, algorithm: Algorithm) -> Self {
         Self { algorithm: Some(algorithm), ..self }
+    }
+
+    /// Keeps the partial sums and products of f16 and bf16 in f32 between ranks, so that they are
+    /// rounded once. Some algorithms then send twice the bytes. All ranks must choose the same.
+    pub fn wide(self, wide: bool) -> Self {
+        Self { wide: Some(wide), ..self }
+    }
+
+    /// Makes the bits of every reduction depend on nothing but its inputs and the number of ranks.
+    /// This implies [`wide`](Self::wide). All ranks must choose the same.
+    pub fn reproducible(self, reproducible: bool) -> Self {
+        Self { reproducible: Some(reproducible), ..self }
     }
 
     /// How long start-up and each call may wait: 10 minutes by default. Overrides
@@ -123,6 +137,8 @@ impl Options {
         Ok(Settings {
             backend: backend.unwrap_or_default(),
             algorithm: algorithm.flatten(),
+            wide: self.wide.unwrap_or(false),
+            reproducible: self.reproducible.unwrap_or(false),
             timeout: timeout.unwrap_or(DEFAULT_TIMEOUT).min(LONGEST_TIMEOUT),
             interface,
             token: self.token.clone().or(token).unwrap_or_default(),
@@ -138,6 +154,8 @@ impl Options {
 pub(crate) struct Settings {
     pub(crate) backend: Backend,
     pub(crate) algorithm: Option<Algorithm>,
+    pub(crate) wide: bool,
+    pub(crate) reproducible: bool,
     pub(crate) timeout: Duration,
     pub(crate) interface: Option<String>,
     pub(crate) token: Token,

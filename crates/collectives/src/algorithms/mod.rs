@@ -42,6 +42,13 @@ pub(crate) struct Seat<'a> {
     pub collective: Collective,
     pub rank: usize,
     pub ranks: usize,
+    /// Zero for a collective without a root.
+    pub root: usize,
+    /// The blocks have lengths of their own, so an operand may span only one. In a gather, a
+    /// scatter or an all-to-all, a rank knows only the lengths that it starts or ends with.
+    pub uneven: bool,
+    /// A reduction must follow the fixed tree over the rank numbers.
+    pub reproducible: bool,
     pub topology: &'a Topology,
 }
 

@@ -26,8 +26,8 @@ use crate::algorithms::Algorithm;
 use crate::call::Completion;
 use crate::engine::{Engine, GroupId, Host};
 use crate::execute::Machine;
-use crate::group::GroupSpec;
 use crate::request::Request;
+use crate::spec::GroupSpec;
 
 /// How long a closing rank waits for its last frames to leave.
 const LINGER: Duration = Duration::from_secs(10);
