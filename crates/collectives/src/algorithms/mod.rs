@@ -1,11 +1,19 @@
 //! The algorithms, one file each. An algorithm is a pure function from a [`Seat`] to a schedule.
 
+mod binomial;
+mod bruck;
+mod circulant;
 mod direct;
 mod dissemination;
+mod halving_doubling;
 mod one_shot;
+mod pairwise;
+mod pipeline;
 mod recursive_doubling;
 mod ring;
 pub(crate) mod shared_window;
+mod tree;
+mod two_level;
 
 use std::fmt;
 use std::str::FromStr;
@@ -30,8 +38,24 @@ pub enum Algorithm {
     SharedWindow,
     /// Blocks travel around a ring: the fewest bytes, and the most hops.
     Ring,
+    /// Fragments follow each other along a chain of ranks, from the root or to it.
+    Pipeline,
+    /// Two binary trees each carry half of the data, fragment by fragment.
+    Tree,
+    /// A tree in which the ranks reached double with each hop. It reduces for any group.
+    Binomial,
     /// Partners swap all their data, at distances 1, 2, 4 and so on.
     RecursiveDoubling,
+    /// Partners swap halves, quarters and so on to reduce, and the same in reverse to gather.
+    HalvingDoubling,
+    /// The bytes of a ring in a logarithmic number of hops, for any number of ranks.
+    Circulant,
+    /// An all-to-all in a logarithmic number of hops, for small blocks.
+    Bruck,
+    /// An all-to-all in which each rank swaps with one partner at a time.
+    Pairwise,
+    /// Ranks work within their nodes, so that the data crosses the network once for each node.
+    TwoLevel,
     /// A barrier by signals at distances 1, 2, 4 and so on.
     Dissemination,
 }
@@ -86,7 +110,15 @@ impl Algorithm {
         Self::Direct,
         Self::SharedWindow,
         Self::Ring,
+        Self::Pipeline,
+        Self::Tree,
+        Self::Binomial,
         Self::RecursiveDoubling,
+        Self::HalvingDoubling,
+        Self::Circulant,
+        Self::Bruck,
+        Self::Pairwise,
+        Self::TwoLevel,
         Self::Dissemination,
     ];
 
@@ -96,7 +128,15 @@ impl Algorithm {
             Self::Direct => &direct::RECIPE,
             Self::SharedWindow => &shared_window::RECIPE,
             Self::Ring => &ring::RECIPE,
+            Self::Pipeline => &pipeline::RECIPE,
+            Self::Tree => &tree::RECIPE,
+            Self::Binomial => &binomial::RECIPE,
             Self::RecursiveDoubling => &recursive_doubling::RECIPE,
+            Self::HalvingDoubling => &halving_doubling::RECIPE,
+            Self::Circulant => &circulant::RECIPE,
+            Self::Bruck => &bruck::RECIPE,
+            Self::Pairwise => &pairwise::RECIPE,
+            Self::TwoLevel => &two_level::RECIPE,
             Self::Dissemination => &dissemination::RECIPE,
         }
     }
@@ -104,6 +144,32 @@ impl Algorithm {
     /// Its name in options and flags, such as `recursive-doubling`.
     pub fn name(self) -> &'static str {
         self.recipe().name
+    }
+
+    /// Whether a reproducible group can force it: in this group it either follows the fixed tree
+    /// in some reduction, or does none.
+    pub fn can_be_reproducible(self, topology: &Topology) -> bool {
+        let reduces = |reproducible| {
+            Collective::ALL.iter().filter(|each| each.reduces()).any(|&collective| {
+                let ranks = topology.ranks;
+                let seat = Seat {
+                    collective,
+                    rank: 0,
+                    ranks,
+                    root: 0,
+                    uneven: false,
+                    reproducible,
+                    topology,
+                };
+                (self.recipe().work)(&seat).is_some()
+            })
+        };
+        reduces(true) || !reduces(false)
+    }
+
+    /// Whether one step adds all the contributions, so that no partial result is stored or sent.
+    pub fn reduces_in_one_step(self) -> bool {
+        matches!(self, Self::OneShot | Self::Direct | Self::SharedWindow)
     }
 }
 

@@ -14,7 +14,7 @@ pub const RECIPE: Recipe = Recipe { name: "ring", work, schedule };
 fn work(seat: &Seat) -> Option<Work> {
     let others = seat.ranks - 1;
     let share = others as f64 / seat.ranks as f64;
-    (seat.collective == Collective::AllReduce)
+    (seat.collective == Collective::AllReduce && !seat.reproducible)
         .then(|| Work::new(2 * others, 2 * others, 2.0 * share).reducing(share))
 }
 

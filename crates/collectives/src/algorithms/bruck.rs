@@ -1,0 +1,4 @@
+use super::Recipe;
+use crate::schedule::Schedule;
+
+pub const RECIPE: Recipe = Recipe { name: "bruck", work: |_| None, schedule: |_| Schedule::new(1) };
