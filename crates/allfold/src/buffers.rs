@@ -1,7 +1,7 @@
 //! What calls accept as their buffers.
 
 use allfold_collectives::RawBuffers;
-use allfold_reduce::Element;
+use allfold_reduce::{DataType, Element};
 
 /// Contiguous elements. Implement it for your own tensor type to pass that directly.
 pub trait Buffer {
@@ -35,6 +35,36 @@ macro_rules! buffer_by_deref {
 
 buffer_by_deref!([] [T], [const N: usize] [T; N], [] Vec<T>, [] Box<[T]>, [] crate::SharedBuffer<T>);
 
+/// Memory that Rust does not own, such as a framework's tensor. Pass one to work in place, or
+/// `(input, output)`, to a blocking or an async call.
+///
+/// The two of a pair may lie in each other just as they would in place. Any other overlap is
+/// refused, and so is an address that is not aligned for the type.
+#[derive(Debug, Clone, Copy)]
+pub struct RawBuffer {
+    start: *mut u8,
+    len: usize,
+    data_type: DataType,
+}
+
+// SAFETY: whoever made it promised that any thread may use the memory.
+unsafe impl Send for RawBuffer {}
+// SAFETY: as above.
+unsafe impl Sync for RawBuffer {}
+
+impl RawBuffer {
+    /// `len` elements at `start`.
+    ///
+    /// # Safety
+    ///
+    /// From when a call is given this value until that call has ended, any thread may read the
+    /// memory and nothing else writes it. If it is the call's output, the call may write it and
+    /// nothing else reads it. Dropping a [`Pending`](crate::Pending) collective does not end it.
+    pub unsafe fn new(start: *mut u8, len: usize, data_type: DataType) -> Self {
+        Self { start, len, data_type }
+    }
+}
+
 /// The buffers of a blocking call: `&mut buffer` to work in place, or `(&input, &mut output)`.
 pub trait BorrowedBuffers: sealed::Borrowed {}
 
@@ -49,7 +79,7 @@ pub trait OwnedBuffers: sealed::Owned + Send + 'static {}
 impl<B: sealed::Owned + Send + 'static> OwnedBuffers for B {}
 
 pub(crate) mod sealed {
-    use super::{Buffer, Element, RawBuffers};
+    use super::{Buffer, Element, RawBuffer, RawBuffers};
 
     pub trait Borrowed {
         fn into_raw(self) -> RawBuffers;
@@ -60,7 +90,7 @@ pub(crate) mod sealed {
         fn into_raw(self) -> RawBuffers {
             let output = self.elements_mut();
             let output = (output.as_mut_ptr().cast(), output.len());
-            RawBuffers { data_type: B::Element::TYPE, input: None, output }
+            RawBuffers { data_type: B::Element::TYPE, output, ..RawBuffers::NONE }
         }
     }
 
@@ -69,6 +99,30 @@ pub(crate) mod sealed {
         fn into_raw(self) -> RawBuffers {
             let input = self.0.elements();
             RawBuffers { input: Some((input.as_ptr().cast(), input.len())), ..self.1.into_raw() }
+        }
+    }
+
+    impl Borrowed for RawBuffer {
+        #[inline]
+        fn into_raw(self) -> RawBuffers {
+            let Self { start, len, data_type } = self;
+            RawBuffers { data_type, input: None, output: (start, len), unvetted: Some(data_type) }
+        }
+    }
+
+    impl Borrowed for (RawBuffer, RawBuffer) {
+        #[inline]
+        fn into_raw(self) -> RawBuffers {
+            let RawBuffer { start, len, data_type } = self.0;
+            let input = Some((start.cast_const(), len));
+            RawBuffers { input, unvetted: Some(data_type), ..self.1.into_raw() }
+        }
+    }
+
+    impl Borrowed for () {
+        #[inline]
+        fn into_raw(self) -> RawBuffers {
+            RawBuffers::NONE
         }
     }
 
@@ -89,9 +143,15 @@ pub(crate) mod sealed {
         }
     }
 
-    impl Owned for () {
-        fn raw(&mut self) -> RawBuffers {
-            RawBuffers::NONE
-        }
+    macro_rules! owned_by_copy {
+        ($($buffers:ty),*) => {$(
+            impl Owned for $buffers {
+                fn raw(&mut self) -> RawBuffers {
+                    (*self).into_raw()
+                }
+            }
+        )*};
     }
+
+    owned_by_copy!((), RawBuffer, (RawBuffer, RawBuffer));
 }

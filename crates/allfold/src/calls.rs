@@ -1,6 +1,6 @@
 //! The collective calls.
 
-use allfold_collectives::{Collective, Op, RawBuffers, Request};
+use allfold_collectives::{Call, Op, RawBuffers, Request};
 use allfold_transport_core::Result;
 
 use crate::buffers::{BorrowedBuffers, OwnedBuffers};
@@ -13,47 +13,151 @@ impl Communicator {
     /// Pass `&mut data` to work in place, or `(&input, &mut output)` of equal lengths.
     #[inline]
     pub fn all_reduce(&self, buffers: impl BorrowedBuffers, op: Op) -> Result<()> {
-        // SAFETY: `buffers` is borrowed for this whole call.
-        unsafe { self.run(Collective::AllReduce, op, buffers.into_raw()) }
+        self.run(&Call::all_reduce(op), buffers)
     }
 
-    /// Starts an [`all_reduce`](Self::all_reduce) on `data` or `(input, output)`.
+    /// Starts [`all_reduce`](Self::all_reduce) on `data` or `(input, output)`.
     pub fn all_reduce_async<B: OwnedBuffers>(&self, buffers: B, op: Op) -> Pending<B> {
-        self.start(Collective::AllReduce, op, buffers)
+        self.start(&Call::all_reduce(op), buffers)
+    }
+
+    /// Gives `root` the element-wise reduction of all ranks' inputs.
+    ///
+    /// On the other ranks nothing is written, and the output may have any length.
+    #[inline]
+    pub fn reduce(&self, buffers: impl BorrowedBuffers, op: Op, root: usize) -> Result<()> {
+        self.run(&Call::reduce(op, root), buffers)
+    }
+
+    /// Starts [`reduce`](Self::reduce) on `data` or `(input, output)`.
+    pub fn reduce_async<B: OwnedBuffers>(&self, buffers: B, op: Op, root: usize) -> Pending<B> {
+        self.start(&Call::reduce(op, root), buffers)
+    }
+
+    /// Gives rank `r` block `r` of the element-wise reduction of all ranks' inputs.
+    ///
+    /// The input has a block for each rank, and the output is one block. In place, the result is
+    /// block `r` of the buffer, and the other blocks may hold anything afterwards.
+    #[inline]
+    pub fn reduce_scatter(&self, buffers: impl BorrowedBuffers, op: Op) -> Result<()> {
+        self.run(&Call::reduce_scatter(op), buffers)
+    }
+
+    /// Starts [`reduce_scatter`](Self::reduce_scatter) on `data` or `(input, output)`.
+    pub fn reduce_scatter_async<B: OwnedBuffers>(&self, buffers: B, op: Op) -> Pending<B> {
+        self.start(&Call::reduce_scatter(op), buffers)
+    }
+
+    /// Gives every rank all ranks' inputs, in rank order.
+    ///
+    /// The input is one block, and the output has a block for each rank. In place, rank `r`'s
+    /// input is block `r` of the buffer.
+    #[inline]
+    pub fn all_gather(&self, buffers: impl BorrowedBuffers) -> Result<()> {
+        self.run(&Call::all_gather(), buffers)
+    }
+
+    /// Starts [`all_gather`](Self::all_gather) on `data` or `(input, output)`.
+    pub fn all_gather_async<B: OwnedBuffers>(&self, buffers: B) -> Pending<B> {
+        self.start(&Call::all_gather(), buffers)
+    }
+
+    /// Gives `root` all ranks' inputs, in rank order.
+    ///
+    /// The buffers are those of [`all_gather`](Self::all_gather). On the other ranks nothing is
+    /// written, and a separate output may have any length.
+    #[inline]
+    pub fn gather(&self, buffers: impl BorrowedBuffers, root: usize) -> Result<()> {
+        self.run(&Call::gather(root), buffers)
+    }
+
+    /// Starts [`gather`](Self::gather) on `data` or `(input, output)`.
+    pub fn gather_async<B: OwnedBuffers>(&self, buffers: B, root: usize) -> Pending<B> {
+        self.start(&Call::gather(root), buffers)
+    }
+
+    /// Gives rank `r` block `r` of the input of `root`.
+    ///
+    /// The buffers are those of [`reduce_scatter`](Self::reduce_scatter). On the other ranks a
+    /// separate input is not read, and may have any length.
+    #[inline]
+    pub fn scatter(&self, buffers: impl BorrowedBuffers, root: usize) -> Result<()> {
+        self.run(&Call::scatter(root), buffers)
+    }
+
+    /// Starts [`scatter`](Self::scatter) on `data` or `(input, output)`.
+    pub fn scatter_async<B: OwnedBuffers>(&self, buffers: B, root: usize) -> Pending<B> {
+        self.start(&Call::scatter(root), buffers)
+    }
+
+    /// Gives every rank the input of `root`.
+    ///
+    /// On the other ranks a separate input is not read, and may have any length.
+    #[inline]
+    pub fn broadcast(&self, buffers: impl BorrowedBuffers, root: usize) -> Result<()> {
+        self.run(&Call::broadcast(root), buffers)
+    }
+
+    /// Starts [`broadcast`](Self::broadcast) on `data` or `(input, output)`.
+    pub fn broadcast_async<B: OwnedBuffers>(&self, buffers: B, root: usize) -> Pending<B> {
+        self.start(&Call::broadcast(root), buffers)
+    }
+
+    /// Gives rank `r` block `r` of every rank's input, in rank order.
+    ///
+    /// The input and the output each have a block for each rank.
+    #[inline]
+    pub fn all_to_all(&self, buffers: impl BorrowedBuffers) -> Result<()> {
+        self.run(&Call::all_to_all(), buffers)
+    }
+
+    /// Starts [`all_to_all`](Self::all_to_all) on `data` or `(input, output)`.
+    pub fn all_to_all_async<B: OwnedBuffers>(&self, buffers: B) -> Pending<B> {
+        self.start(&Call::all_to_all(), buffers)
     }
 
     /// Returns once every rank has called it.
     pub fn barrier(&self) -> Result<()> {
-        // SAFETY: there are no buffers.
-        unsafe { self.run(Collective::Barrier, Op::Sum, RawBuffers::NONE) }
+        self.run(&Call::barrier(), ())
     }
 
     /// Starts a [`barrier`](Self::barrier).
     pub fn barrier_async(&self) -> Pending<()> {
-        self.start(Collective::Barrier, Op::Sum, ())
+        self.start(&Call::barrier(), ())
     }
 
-    /// # Safety
+    /// Runs any collective, in its even or its uneven form.
     ///
-    /// The buffers are valid, and used by nothing else, until this returns.
+    /// ```
+    /// # use allfold::{Call, Communicator};
+    /// # let comm = Communicator::from_env()?;
+    /// // Rank r brings r + 1 elements.
+    /// let counts: Vec<usize> = (1..=comm.size()).collect();
+    /// let own = vec![comm.rank() as u32; counts[comm.rank()]];
+    /// let mut all = vec![0; counts.iter().sum()];
+    /// comm.run(&Call::all_gather().counts(&counts), (&own, &mut all))?;
+    /// # Ok::<(), allfold::Error>(())
+    /// ```
     #[inline(always)]
-    unsafe fn run(&self, collective: Collective, op: Op, buffers: RawBuffers) -> Result<()> {
-        let request = self.request(collective, op, buffers)?;
-        // SAFETY: the caller's promise is the driver's.
+    pub fn run(&self, call: &Call, buffers: impl BorrowedBuffers) -> Result<()> {
+        let request = self.request(call, buffers.into_raw())?;
+        // SAFETY: `buffers` is borrowed, or vouched for, for this whole call.
         unsafe { self.driver.run(self.group, &request) }
     }
 
-    fn start<B: OwnedBuffers>(&self, collective: Collective, op: Op, buffers: B) -> Pending<B> {
+    /// Starts any collective, in its even or its uneven form.
+    pub fn start<B: OwnedBuffers>(&self, call: &Call, buffers: B) -> Pending<B> {
         Pending::start(&self.driver, buffers, |buffers, completion| {
-            let request = self.request(collective, op, buffers.raw())?;
+            let request = self.request(call, buffers.raw())?;
             // SAFETY: the completion owns the buffers, and nothing uses them before it is called.
             unsafe { self.driver.start(self.group, request, completion) }
         })
     }
 
     #[inline(always)]
-    fn request(&self, collective: Collective, op: Op, buffers: RawBuffers) -> Result<Request> {
-        Request::new(collective, op, buffers)
-            .map_err(|error| error.within(format_args!("rank {}: {collective}", self.rank())))
+    fn request(&self, call: &Call, buffers: RawBuffers) -> Result<Request> {
+        let (rank, collective) = (self.rank(), call.collective());
+        Request::new(call, buffers, (rank, self.size()))
+            .map_err(|error| error.within(format_args!("rank {rank}: {collective}")))
     }
 }

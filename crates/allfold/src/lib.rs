@@ -25,10 +25,10 @@ pub mod sim;
 mod startup;
 mod survey;
 
-pub use allfold_collectives::{Algorithm, Op};
+pub use allfold_collectives::{Algorithm, Call, Collective, CustomOp, Op};
 pub use allfold_reduce::{DataType, Element, bf16, f16};
 pub use allfold_transport_core::{Error, ErrorKind, Result};
-pub use buffers::{BorrowedBuffers, Buffer, OwnedBuffers};
+pub use buffers::{BorrowedBuffers, Buffer, OwnedBuffers, RawBuffer};
 pub use communicator::Communicator;
 pub use options::{Backend, LogLevel, Options};
 pub use pending::{Failed, Pending};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use allfold_reduce::{DataType, Operator};
+use crate::op::Op;
 
 /// A kind of collective call.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -81,6 +81,11 @@ impl Collective {
             Self::AllReduce | Self::Reduce | Self::Broadcast | Self::Barrier => (false, false),
         }
     }
+
+    /// Whether every rank needs all the counts of its uneven form.
+    pub(crate) fn shares_counts(self) -> bool {
+        matches!(self, Self::AllGather | Self::ReduceScatter)
+    }
 }
 
 impl fmt::Display for Collective {
@@ -89,117 +94,96 @@ impl fmt::Display for Collective {
     }
 }
 
-/// How a reduction combines elements.
+/// A collective call without its buffers. Make one for the uneven forms, or to choose the
+/// collective at run time.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
-pub enum Op {
-    /// The sum. Integers wrap.
-    Sum,
-    /// The product. Integers wrap.
-    Product,
-    /// The least. NaN wins, and -0 is below +0.
-    Min,
-    /// The greatest. NaN wins, and +0 is above -0.
-    Max,
-    /// The sum divided by the number of ranks. Integers round toward zero.
-    Average,
-    /// Bitwise and, for integers.
-    And,
-    /// Bitwise or, for integers.
-    Or,
-    /// Bitwise exclusive or, for integers.
-    Xor,
-}
-
-/// An [`Op`] without its data: the part that all ranks must agree on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum OpKind {
-    Plain(Operator),
-    Average,
-}
-
-impl Op {
-    #[inline]
-    pub(crate) fn kind(&self) -> OpKind {
-        match self {
-            Self::Sum => OpKind::Plain(Operator::Sum),
-            Self::Product => OpKind::Plain(Operator::Product),
-            Self::Min => OpKind::Plain(Operator::Min),
-            Self::Max => OpKind::Plain(Operator::Max),
-            Self::And => OpKind::Plain(Operator::And),
-            Self::Or => OpKind::Plain(Operator::Or),
-            Self::Xor => OpKind::Plain(Operator::Xor),
-            Self::Average => OpKind::Average,
-        }
-    }
-}
-
-impl OpKind {
-    /// The operator that its kernel applies.
-    pub fn operator(self) -> Operator {
-        match self {
-            Self::Plain(operator) => operator,
-            Self::Average => Operator::Sum,
-        }
-    }
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Plain(operator) => operator.name(),
-            Self::Average => "average",
-        }
-    }
-
-    fn code(self) -> u8 {
-        match self {
-            Self::Plain(operator) => operator as u8,
-            Self::Average => 32,
-        }
-    }
-}
-
-/// The part of a call that every rank must give alike.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Call {
-    pub collective: Collective,
-    pub data_type: DataType,
-    pub op: OpKind,
-    pub root: u32,
-    /// Elements in one block, or in the whole buffer if it has no block per rank.
-    pub count: usize,
+#[must_use]
+pub struct Call {
+    pub(crate) collective: Collective,
+    pub(crate) op: Op,
+    pub(crate) root: usize,
+    pub(crate) counts: Option<Arc<[usize]>>,
+    pub(crate) receive_counts: Option<Arc<[usize]>>,
 }
 
 impl Call {
-    /// A hash of the call that is the same on every machine.
-    pub fn signature(&self, algorithm: u8) -> u64 {
-        let small = [self.collective as u8, self.data_type as u8, self.op.code(), algorithm];
-        let fields = u64::from(u32::from_le_bytes(small)) << 32 | u64::from(self.root);
-        mix(mix(fields) ^ self.count as u64)
+    #[inline]
+    fn new(collective: Collective, op: Op, root: usize) -> Self {
+        Self { collective, op, root, counts: None, receive_counts: None }
     }
-}
 
-/// SplitMix64's finaliser: a bijection in which every input bit affects every output bit.
-#[inline]
-pub(crate) fn mix(word: u64) -> u64 {
-    let word = word.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let word = (word ^ (word >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let word = (word ^ (word >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    word ^ (word >> 31)
-}
+    /// See [`Collective::AllReduce`].
+    #[inline]
+    pub fn all_reduce(op: Op) -> Self {
+        Self::new(Collective::AllReduce, op, 0)
+    }
 
-impl fmt::Display for Call {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}(", self.collective)?;
-        if self.collective.reduces() {
-            write!(f, "{}, ", self.op.name())?;
-        }
-        if self.collective != Collective::Barrier {
-            write!(f, "{} x {}", self.data_type, self.count)?;
-        }
-        if self.collective.is_rooted() {
-            write!(f, ", root {}", self.root)?;
-        }
-        f.write_str(")")
+    /// See [`Collective::Reduce`].
+    #[inline]
+    pub fn reduce(op: Op, root: usize) -> Self {
+        Self::new(Collective::Reduce, op, root)
+    }
+
+    /// See [`Collective::ReduceScatter`].
+    #[inline]
+    pub fn reduce_scatter(op: Op) -> Self {
+        Self::new(Collective::ReduceScatter, op, 0)
+    }
+
+    /// See [`Collective::AllGather`].
+    #[inline]
+    pub fn all_gather() -> Self {
+        Self::new(Collective::AllGather, Op::Sum, 0)
+    }
+
+    /// See [`Collective::Gather`].
+    #[inline]
+    pub fn gather(root: usize) -> Self {
+        Self::new(Collective::Gather, Op::Sum, root)
+    }
+
+    /// See [`Collective::Scatter`].
+    #[inline]
+    pub fn scatter(root: usize) -> Self {
+        Self::new(Collective::Scatter, Op::Sum, root)
+    }
+
+    /// See [`Collective::Broadcast`].
+    #[inline]
+    pub fn broadcast(root: usize) -> Self {
+        Self::new(Collective::Broadcast, Op::Sum, root)
+    }
+
+    /// See [`Collective::AllToAll`].
+    #[inline]
+    pub fn all_to_all() -> Self {
+        Self::new(Collective::AllToAll, Op::Sum, 0)
+    }
+
+    /// See [`Collective::Barrier`].
+    #[inline]
+    pub fn barrier() -> Self {
+        Self::new(Collective::Barrier, Op::Sum, 0)
+    }
+
+    /// Gives each rank's block a length of its own, in elements. Blocks lie end to end.
+    ///
+    /// All ranks give the same counts, with two exceptions. In an all-to-all, they are what this
+    /// rank sends to each. In a gather or scatter out of place, only the root needs the others'.
+    pub fn counts(self, counts: &[usize]) -> Self {
+        Self { counts: Some(counts.into()), ..self }
+    }
+
+    /// What this rank receives from each in an all-to-all, if that is not its
+    /// [`counts`](Self::counts).
+    pub fn receive_counts(self, counts: &[usize]) -> Self {
+        Self { receive_counts: Some(counts.into()), ..self }
+    }
+
+    /// Which collective this is.
+    #[inline]
+    pub fn collective(&self) -> Collective {
+        self.collective
     }
 }
 

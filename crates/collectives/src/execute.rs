@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use allfold_reduce::{Compute, MAX_OPERANDS, Operands};
+use allfold_reduce::{Compute, Conversion, Finish, MAX_OPERANDS, Operands};
 use allfold_transport_core::{
     Channel, Channels, Claim, Error, Message, Peer, Post, RemoteSpan, Span, Ticket,
 };
 use arrayvec::ArrayVec;
 
 use crate::lower::{Action, ActionKind, Batch, Place, Spot};
+use crate::op::Op;
 use crate::plan::Plan;
 use crate::schedule::Buffer;
 
@@ -43,6 +44,8 @@ pub(crate) struct Execution {
     /// The stamp of the call's empty messages.
     stamp: u64,
     buffers: [*mut u8; Buffer::COUNT],
+    /// The call's operator, if it has data of its own.
+    pub op: Option<Op>,
     /// Whether output is written past the cache.
     pub streams_output: bool,
     pending_sends: Vec<PendingSend>,
@@ -69,6 +72,7 @@ impl Execution {
         Self {
             stamp: 0,
             buffers: [std::ptr::null_mut(); Buffer::COUNT],
+            op: None,
             streams_output: false,
             pending_sends: Vec::new(),
             published: None,
@@ -85,7 +89,7 @@ impl Execution {
     /// uses it. Only actions of that plan are run.
     #[inline]
     pub unsafe fn begin(&mut self, plan: &Plan, sequence: u64, buffers: [*mut u8; Buffer::COUNT]) {
-        self.stamp = plan.signature.wrapping_add(sequence.wrapping_mul(SEQUENCE_FACTOR));
+        self.stamp = plan.digest.wrapping_add(sequence.wrapping_mul(SEQUENCE_FACTOR));
         self.buffers = buffers;
     }
 
@@ -119,9 +123,7 @@ impl Execution {
                         streamed: self.streams(to.buffer),
                     };
                     // SAFETY: the local ranges are the plan's, and the frame has their length.
-                    unsafe {
-                        machine.compute.reduce(plan.kernel, &operands, plan.finish_of(action))
-                    };
+                    unsafe { self.reduce(&mut *machine.compute, plan, action, &operands) }?;
                     machine.channels.release(channel, action.bytes);
                 }
                 _ => self.run_in_general(machine, plan, batch, action)?,
@@ -143,6 +145,10 @@ impl Execution {
         match action.kind {
             ActionKind::Publish => self.publish(&mut machine.channels, destinations),
             ActionKind::AwaitWindow { rank } => self.await_window(machine, rank as usize, sources),
+            ActionKind::Convert { from, to } => {
+                self.convert(&mut *machine.compute, plan, action, from, to);
+                Ok(())
+            }
             _ => self.combine(machine, plan, action, sources, destinations),
         }
     }
@@ -161,12 +167,13 @@ impl Execution {
             }
             self.pending_sends.pop();
         }
-        self.published = None;
+        (self.published, self.op) = (None, None);
         Ok(())
     }
 
     /// Ends a failed call: after this, neither the transport nor a peer can touch its buffers.
     pub fn quiesce(&mut self, channels: &mut Channels) {
+        self.op = None;
         for send in self.pending_sends.drain(..) {
             channels.quiesce(send.ticket);
         }
@@ -194,6 +201,48 @@ impl Execution {
     #[inline]
     fn streams(&self, buffer: Buffer) -> u32 {
         (self.streams_output && buffer == Buffer::Output).into()
+    }
+
+    /// # Safety
+    ///
+    /// The operands are valid, and hold whole elements at their alignment.
+    #[inline(always)]
+    unsafe fn reduce(
+        &self,
+        compute: &mut dyn Compute,
+        plan: &Plan,
+        action: &Action,
+        operands: &Operands<'_>,
+    ) -> Result<(), Halt> {
+        // SAFETY: the caller's promise covers both.
+        unsafe {
+            match &self.op {
+                Some(Op::Custom(custom)) => custom.reduce(operands).map_err(Halt::Failed)?,
+                _ => compute.reduce(plan.kernel, operands, plan.finish_of(action)),
+            }
+        }
+        Ok(())
+    }
+
+    fn convert(
+        &self,
+        compute: &mut dyn Compute,
+        plan: &Plan,
+        action: &Action,
+        from: Spot,
+        to: Spot,
+    ) {
+        let (stored, staged) = (plan.signature.data_type, plan.kernel.data_type());
+        let (types, scale) = match (to.buffer, &self.op) {
+            (Buffer::Output, _) => ((staged, stored), None),
+            (_, &Some(Op::ScaledSum(factor))) => ((stored, staged), Some(factor)),
+            _ => ((stored, staged), None),
+        };
+        let conversion =
+            Conversion { from: types.0, to: types.1, scale, finish: Finish::default() };
+        let count = action.bytes / staged.size();
+        // SAFETY: both ranges are the plan's, and only one is in the staging buffer.
+        unsafe { compute.convert(&conversion, self.address(from), self.address(to), count) };
     }
 
     #[inline(always)]
@@ -322,7 +371,7 @@ impl Execution {
             // length, and views were checked. A schedule's operands are equal or do not overlap.
             unsafe {
                 match sources.len() > 1 || action.finishes {
-                    true => compute.reduce(plan.kernel, &operands, plan.finish_of(action)),
+                    true => self.reduce(&mut **compute, plan, action, &operands)?,
                     false => compute.copy(&operands),
                 }
             }

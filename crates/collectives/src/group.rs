@@ -7,12 +7,13 @@ use std::time::Duration;
 use allfold_transport_core::{Channel, Channels, Error, ErrorKind, Result, Span};
 
 use crate::algorithms::Algorithm;
-use crate::call::{Call, Completion};
+use crate::call::Completion;
 use crate::engine::Host;
 use crate::execute::{Execution, Halt, Machine};
 use crate::lower::{Batch, Cursor};
 use crate::plan::{Course, Plan, Planning, Plans};
 use crate::request::Request;
+use crate::signature::Signature;
 use crate::spec::GroupSpec;
 
 struct Queued {
@@ -49,6 +50,8 @@ pub(crate) struct Group {
     succeeded: u64,
     /// Why the group failed. It never recovers.
     failure: Option<Error>,
+    /// What stopped `try_now`, for the call's first turn to report.
+    halted: Option<Error>,
     position: Position,
     execution: Execution,
     plans: Plans,
@@ -69,6 +72,7 @@ impl Group {
             queue: VecDeque::with_capacity(4),
             succeeded: 0,
             failure: None,
+            halted: None,
             position: Position::default(),
             execution: Execution::new(),
             plans: Plans::default(),
@@ -89,8 +93,8 @@ impl Group {
         self.failure.is_some()
     }
 
-    pub fn current_call(&self) -> Option<&Call> {
-        self.queue.front().map(|queued| &queued.request.call)
+    pub fn current_call(&self) -> Option<&Signature> {
+        self.queue.front().map(|queued| &queued.request.signature)
     }
 
     /// Runs a call at once, without queueing it, if the group is idle and no action has to wait.
@@ -114,13 +118,19 @@ impl Group {
         }
         let plan = self.plans.current();
         let course = course(plan, self.position.windowed);
-        // A halted action has done nothing, so its turn in the queue meets the same halt again.
-        let done = self
-            .execution
-            .run(machine, plan, &course.first_batch, &mut self.position.next_action)
-            .is_ok()
-            && course.program.is_finished(&course.after_first_batch)
-            && self.execution.finish(&machine.channels).is_ok();
+        let next_action = &mut self.position.next_action;
+        let done = match self.execution.run(machine, plan, &course.first_batch, next_action) {
+            Ok(()) => {
+                course.program.is_finished(&course.after_first_batch)
+                    && self.execution.finish(&machine.channels).is_ok()
+            }
+            Err(Halt::Failed(error)) => {
+                self.halted = Some(error);
+                false
+            }
+            // The action has done nothing, so its turn in the queue meets the same halt again.
+            Err(_) => false,
+        };
         if done {
             self.last_algorithm = Some(course.algorithm);
             (self.succeeded, self.position.started) = (self.succeeded + 1, false);
@@ -140,15 +150,16 @@ impl Group {
     ) -> Result<u64> {
         let sequence = self.succeeded + self.queue.len() as u64;
         if let Some(failure) = &self.failure {
-            return Err(self.explain(failure, &request.call, sequence));
+            return Err(self.explain(failure, &request.signature, sequence));
         }
+        let completion = completion.map(|completion| request.keeping_op(completion));
         self.queue.push_back(Queued { request, completion });
         Ok(sequence)
     }
 
     /// How `call`, which was given the number `sequence`, ended. `None` if it has not.
     #[inline]
-    pub fn outcome(&self, call: &Call, sequence: u64) -> Option<Result<()>> {
+    pub fn outcome(&self, call: &Signature, sequence: u64) -> Option<Result<()>> {
         if sequence < self.succeeded {
             return Some(Ok(()));
         }
@@ -156,7 +167,7 @@ impl Group {
     }
 
     #[cold]
-    fn explain(&self, failure: &Error, call: &Call, sequence: u64) -> Error {
+    fn explain(&self, failure: &Error, call: &Signature, sequence: u64) -> Error {
         let GroupSpec { rank, name, .. } = &self.spec;
         let (collective, number) = (call.collective, sequence + 1);
         let context = format!("rank {rank}: {collective} #{number} on group {name:?} failed");
@@ -167,7 +178,7 @@ impl Group {
     pub fn fail(&mut self, failure: Error, channels: &mut Channels, finished: &mut Finished) {
         self.execution.quiesce(channels);
         for (sequence, queued) in (self.succeeded..).zip(std::mem::take(&mut self.queue)) {
-            let error = self.explain(&failure, &queued.request.call, sequence);
+            let error = self.explain(&failure, &queued.request.signature, sequence);
             finished.extend(queued.completion.map(|completion| (completion, Err(error))));
         }
         (self.failure, self.awaited, self.stalled_since) = (Some(failure), None, None);
@@ -181,6 +192,9 @@ impl Group {
         host: &Host,
         finished: &mut Finished,
     ) -> Turn {
+        if let Some(error) = self.halted.take() {
+            return Turn::Failed(error);
+        }
         if !self.position.started
             && let Err(error) =
                 self.start(&self.queue[0].request.clone(), &mut machine.channels, host)
@@ -231,9 +245,9 @@ impl Group {
 
     #[inline(always)]
     fn start(&mut self, request: &Request, channels: &mut Channels, host: &Host) -> Result<()> {
-        if !self.plans.select(&request.call) {
+        if !self.plans.select(request) {
             let route = &mut |rank| self.spec.route(channels, rank);
-            self.plans.add(request.call, &mut Planning { spec: &self.spec, host, route });
+            self.plans.add(request, &mut Planning { spec: &self.spec, host, route });
         }
         let plan = self.plans.current();
         if plan.windowed.is_some() && host.has_regions {
@@ -243,13 +257,19 @@ impl Group {
                 .and_then(|input| Some([input, export(request.output, plan.output_bytes)?]));
         }
         let scratch_words = plan.ordinary.scratch_bytes.div_ceil(8);
-        if self.scratch.len() < scratch_words {
-            grow(&mut self.scratch, scratch_words)?;
+        let words = scratch_words + plan.ordinary.staging_bytes.div_ceil(8);
+        if self.scratch.len() < words {
+            grow(&mut self.scratch, words)?;
         }
         let windowed = self.execution.published.is_some();
         self.position = Position { started: true, windowed, cursor: None, next_action: 0 };
         self.execution.streams_output = plan.ordinary.streams_output;
-        let buffers = [request.input.cast_mut(), request.output, self.scratch.as_mut_ptr().cast()];
+        if request.op.is_some() {
+            self.execution.op.clone_from(&request.op);
+        }
+        let scratch = self.scratch.as_mut_ptr();
+        let staging = scratch.wrapping_add(scratch_words);
+        let buffers = [request.input.cast_mut(), request.output, scratch.cast(), staging.cast()];
         // SAFETY: `submit` was promised the request's buffers, the scratch has just been sized for
         // the plan, and the plan stays current until the call ends.
         unsafe { self.execution.begin(plan, self.succeeded, buffers) };

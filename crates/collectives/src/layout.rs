@@ -1,10 +1,22 @@
 //! Where a schedule's blocks lie in the buffers of one call. Everything here counts elements.
 
+use std::sync::Arc;
+
 use crate::call::Collective;
 use crate::schedule::{Blocks, Buffer, Schedule};
 
 /// Blocks of a cut buffer start on a multiple of this, so that ranks share no cache line.
 const CUT_ALIGN: usize = 64;
+
+/// The lengths of a call's blocks.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Extents {
+    /// The length of one block, or of the whole buffer if it has no block per rank.
+    Even(usize),
+    /// Where each rank's block starts, and where the last ends. A buffer with no block per rank is
+    /// as long as this rank's block of the other, and its own entry is not read.
+    Uneven { input: Arc<[usize]>, output: Arc<[usize]> },
+}
 
 #[derive(Debug, Clone)]
 enum Shape {
@@ -12,6 +24,20 @@ enum Shape {
     Cut { len: usize },
     /// Blocks of `block_len` elements. Each stripe takes the same range of every block.
     Even { block_len: usize },
+    /// Like `Even`, for blocks of any lengths. An operand spans one.
+    Uneven { starts: Arc<[usize]> },
+}
+
+impl Shape {
+    /// The longest run that stripes divide.
+    fn longest(&self) -> usize {
+        match self {
+            &Self::Cut { len } | &Self::Even { block_len: len } => len,
+            Self::Uneven { starts } => {
+                starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
+            }
+        }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -35,35 +61,42 @@ impl Layout {
     /// `stripe_limit` bounds the elements of one stripe, over all its blocks.
     pub fn new(
         schedule: &Schedule,
-        (collective, count): (Collective, usize),
-        ranks: usize,
+        collective: Collective,
+        extents: &Extents,
+        (rank, ranks): (usize, usize),
         stripe_limit: usize,
     ) -> Self {
-        let (input_per_rank, output_per_rank) = collective.has_block_per_rank();
-        let cut = !input_per_rank && !output_per_rank;
-        let buffer = |per_rank: bool, packed: bool| match cut {
-            true => {
-                BufferLayout { shape: Shape::Cut { len: count }, blocks: schedule.parts, packed }
+        let even = |block_len, blocks| (Shape::Even { block_len }, blocks);
+        let uneven = |starts: &Arc<[usize]>| (Shape::Uneven { starts: starts.clone() }, ranks);
+        let own = |starts: &[usize]| even(starts[rank + 1] - starts[rank], 1);
+        let per_rank = collective.has_block_per_rank();
+        let (input, output) = match (extents, per_rank) {
+            (&Extents::Even(len), (false, false)) => {
+                let cut = (Shape::Cut { len }, schedule.parts);
+                (cut.clone(), cut)
             }
-            false => {
-                let blocks = if per_rank { ranks } else { 1 };
-                BufferLayout { shape: Shape::Even { block_len: count }, blocks, packed }
+            (&Extents::Even(len), (input, output)) => {
+                let blocks = |per_rank| if per_rank { ranks } else { 1 };
+                (even(len, blocks(input)), even(len, blocks(output)))
             }
+            (Extents::Uneven { input, .. }, (true, false)) => (uneven(input), own(input)),
+            (Extents::Uneven { output, .. }, (false, _)) => (own(output), uneven(output)),
+            (Extents::Uneven { input, output }, (true, true)) => (uneven(input), uneven(output)),
         };
-        let stripe_len = match (schedule.striped, cut) {
-            (false, _) => count,
-            (true, true) => count.min(stripe_limit),
-            (true, false) => count.min(stripe_limit / ranks),
+        let longest = input.0.longest().max(output.0.longest());
+        let stripe_len = match (schedule.striped, per_rank) {
+            (false, _) => longest,
+            (true, (false, false)) => longest.min(stripe_limit),
+            (true, _) => longest.min(stripe_limit / ranks),
         };
         let stripe_len = stripe_len.max(1);
+        let larger = if per_rank.0 { input.clone() } else { output.clone() };
+        let buffer = |(shape, blocks), packed| BufferLayout { shape, blocks, packed };
+        let temporary = buffer(larger, true);
         Self {
-            buffers: [
-                buffer(input_per_rank, false),
-                buffer(output_per_rank, false),
-                buffer(true, true),
-            ],
+            buffers: [buffer(input, false), buffer(output, false), temporary.clone(), temporary],
             stripe_len,
-            stripes: count.div_ceil(stripe_len).max(1),
+            stripes: longest.div_ceil(stripe_len).max(1),
         }
     }
 
@@ -74,7 +107,8 @@ impl Layout {
             (Shape::Cut { len }, false) => *len,
             (Shape::Cut { .. }, true) => self.stripe_len,
             (Shape::Even { block_len }, false) => block_len * layout.blocks,
-            (Shape::Even { .. }, true) => self.stripe_len * layout.blocks,
+            (Shape::Uneven { starts }, false) => starts[layout.blocks],
+            (Shape::Even { .. } | Shape::Uneven { .. }, true) => self.stripe_len * layout.blocks,
         }
     }
 
@@ -92,6 +126,10 @@ impl Layout {
                 head.len() + tail
             }
             Shape::Even { block_len } => self.share(block_len, stripe) * blocks.count,
+            Shape::Uneven { ref starts } => {
+                let block = blocks.first.at(turn) % layout.blocks;
+                self.share(starts[block + 1] - starts[block], stripe)
+            }
         }
     }
 
@@ -124,6 +162,11 @@ impl Layout {
                     false => 1,
                 };
                 (base + block * pitch + within, adjacent * piece - within)
+            }
+            Shape::Uneven { ref starts } => {
+                let block = blocks.first.at(turn) % layout.blocks;
+                let start = if layout.packed { block * self.stripe_len } else { starts[block] };
+                (base + start + position, self.len(blocks, turn, stripe) - position)
             }
         }
     }

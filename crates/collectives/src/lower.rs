@@ -49,6 +49,10 @@ pub(crate) enum ActionKind {
         message_is_first: bool,
     },
     Combine,
+    Convert {
+        from: Spot,
+        to: Spot,
+    },
     Publish,
     AwaitWindow {
         rank: u32,
@@ -116,13 +120,24 @@ pub(crate) struct Program {
     pub schedule: Arc<Schedule>,
     pub layout: Layout,
     pub grain: Grain,
+    /// The size of an element in messages and in temporary memory. Actions count such bytes.
     pub element_bytes: usize,
+    /// The size of an element in the input and the output.
+    pub stored_bytes: usize,
 }
 
 impl Program {
     #[inline]
     pub fn is_finished(&self, cursor: &Cursor) -> bool {
         cursor.stripe == self.layout.stripes
+    }
+
+    /// The size of an element of `buffer`.
+    pub fn bytes_in(&self, buffer: Buffer) -> usize {
+        match buffer {
+            Buffer::Input | Buffer::Output => self.stored_bytes,
+            Buffer::Scratch | Buffer::Staging => self.element_bytes,
+        }
     }
 
     /// Replaces `batch` with the actions from `cursor` on, and moves the cursor past them.
@@ -201,7 +216,8 @@ impl Program {
                 let mut offset = 0;
                 if let Some(blocks) = operand.blocks().filter(|_| segment > 0) {
                     let (start, unbroken) = self.layout.locate(blocks, turn, stripe, position);
-                    (offset, segment) = (start * self.element_bytes, segment.min(unbroken));
+                    (offset, segment) =
+                        (start * self.bytes_in(blocks.buffer), segment.min(unbroken));
                 }
                 batch.places.push(match *operand {
                     Operand::Local(blocks) => Place::Local(Spot { buffer: blocks.buffer, offset }),
@@ -219,6 +235,12 @@ impl Program {
                 (StepKind::AwaitWindow, [Operand::Peer(rank)]) => {
                     ActionKind::AwaitWindow { rank: rank.at(turn) as u32 }
                 }
+                (StepKind::Convert, _) => match (sources, destinations) {
+                    (&[Place::Local(from)], &[Place::Local(to)]) => {
+                        ActionKind::Convert { from, to }
+                    }
+                    _ => unreachable!("a conversion is local"),
+                },
                 _ if whole => shortcut(sources, destinations, step.finishes),
                 _ => ActionKind::Combine,
             };

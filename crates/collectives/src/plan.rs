@@ -3,17 +3,21 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use allfold_reduce::{Finish, Kernel};
+use allfold_reduce::{DataType, Finish, Kernel};
 use rustc_hash::FxHashMap;
 
 use crate::algorithms::{Algorithm, Seat, shared_window};
-use crate::call::{Call, Collective, OpKind};
+use crate::call::Collective;
 use crate::choice::choose;
 use crate::engine::Host;
-use crate::layout::Layout;
+use crate::layout::{Extents, Layout};
 use crate::lower::{Action, Batch, Cursor, Program};
+use crate::op::OpKind;
+use crate::request::Request;
 use crate::schedule::{Buffer, Operand, Schedule, Step};
+use crate::signature::{Signature, mix};
 use crate::spec::GroupSpec;
+use crate::staging::staged;
 
 const PLANS_KEPT: usize = 128;
 const SCHEDULES_KEPT: usize = 64;
@@ -25,13 +29,17 @@ pub(crate) struct Course {
     pub first_batch: Batch,
     pub after_first_batch: Cursor,
     pub scratch_bytes: usize,
+    pub staging_bytes: usize,
     /// The output is too large to stay in the cache, and the schedule never reads it.
     pub streams_output: bool,
 }
 
 pub(crate) struct Plan {
-    pub call: Call,
-    pub signature: u64,
+    pub signature: Signature,
+    extents: Extents,
+    /// A hash of all that the ranks must agree on.
+    pub digest: u64,
+    /// Works on the type that travels, which may be wider than the caller's.
     pub kernel: Kernel,
     pub finish: Finish,
     pub input_bytes: usize,
@@ -48,13 +56,23 @@ impl Plan {
     }
 }
 
+/// All that a schedule depends on, besides its group.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct ScheduleKey {
+    algorithm: Algorithm,
+    collective: Collective,
+    root: usize,
+    uneven: bool,
+    staged: bool,
+}
+
 #[derive(Default)]
 pub(crate) struct Plans {
     plans: Vec<Plan>,
-    by_call: FxHashMap<Call, usize>,
+    by_signature: FxHashMap<Signature, usize>,
     last_used: usize,
     next_victim: usize,
-    schedules: FxHashMap<(Algorithm, Collective, u32), Arc<Schedule>>,
+    schedules: FxHashMap<ScheduleKey, Arc<Schedule>>,
 }
 
 /// What planning needs from the group.
@@ -71,65 +89,78 @@ impl Plans {
         &self.plans[self.last_used]
     }
 
-    /// Makes the plan for `call` current, if there is one.
+    /// Makes the plan for `request` current, if there is one.
     #[inline]
-    pub fn select(&mut self, call: &Call) -> bool {
-        self.plans.get(self.last_used).is_some_and(|plan| plan.call == *call)
-            || self.by_call.get(call).map(|&index| self.last_used = index).is_some()
+    pub fn select(&mut self, request: &Request) -> bool {
+        let signature = &request.signature;
+        let found = self.plans.get(self.last_used).is_some_and(|plan| plan.signature == *signature)
+            || self.by_signature.get(signature).map(|&index| self.last_used = index).is_some();
+        found && (!signature.uneven || self.current().extents == request.extents())
     }
 
-    /// Plans `call`, and makes that plan current.
+    /// Plans `request`, and makes that plan current.
     #[inline(never)]
-    pub fn add(&mut self, call: Call, planning: &mut Planning) {
-        let plan = self.build(call, planning);
-        if self.plans.len() < PLANS_KEPT {
-            self.last_used = self.plans.len();
-            self.plans.push(plan);
-        } else {
-            self.last_used = self.next_victim;
-            self.next_victim = (self.next_victim + 1) % PLANS_KEPT;
-            let evicted = std::mem::replace(&mut self.plans[self.last_used], plan);
-            self.by_call.remove(&evicted.call);
+    pub fn add(&mut self, request: &Request, planning: &mut Planning) {
+        let plan = self.build(request.signature, request.extents(), planning);
+        self.last_used = match self.by_signature.get(&plan.signature) {
+            Some(&with_other_counts) => with_other_counts,
+            None if self.plans.len() < PLANS_KEPT => self.plans.len(),
+            None => {
+                self.next_victim = (self.next_victim + 1) % PLANS_KEPT;
+                self.by_signature.remove(&self.plans[self.next_victim].signature);
+                self.next_victim
+            }
+        };
+        self.by_signature.insert(plan.signature, self.last_used);
+        match self.plans.get_mut(self.last_used) {
+            Some(evicted) => *evicted = plan,
+            None => self.plans.push(plan),
         }
-        self.by_call.insert(call, self.last_used);
     }
 
-    fn build(&mut self, call: Call, planning: &mut Planning) -> Plan {
-        let spec = planning.spec;
-        let ranks = spec.topology.ranks;
-        let seat = Seat {
-            collective: call.collective,
-            rank: spec.rank,
-            ranks,
-            root: call.root as usize,
-            uneven: false,
-            reproducible: spec.reproducible,
-            topology: &spec.topology,
-        };
-        let bytes = call.count * call.data_type.size();
+    fn build(&mut self, signature: Signature, extents: Extents, planning: &mut Planning) -> Plan {
+        let Signature { collective, data_type, op, uneven, root, count } = signature;
+        let spec @ &GroupSpec { rank, reproducible, ref topology, .. } = planning.spec;
+        let (ranks, root) = (topology.ranks, root as usize);
+        let seat = Seat { collective, rank, ranks, root, uneven, reproducible, topology };
+        let blocks =
+            if uneven || collective.has_block_per_rank() == (false, false) { 1 } else { ranks };
+        let bytes = count * blocks * data_type.size();
+
         let chosen = choose(&seat, bytes, spec.algorithm);
         let algorithm = if chosen == Algorithm::SharedWindow { Algorithm::Direct } else { chosen };
+        let staging = staging_type(&signature, algorithm, spec);
         // Only an algorithm that starts with a message to every peer can answer an offer.
         let worthwhile = spec.algorithm.is_none()
             && bytes >= shared_window::MIN_BYTES
             && matches!(algorithm, Algorithm::OneShot | Algorithm::Direct);
         let offers_windows = (worthwhile || chosen == Algorithm::SharedWindow)
+            && staging.is_none()
             && (shared_window::RECIPE.work)(&seat).is_some();
 
-        let ordinary = self.course(algorithm, &call, &seat, planning);
-        let windowed = offers_windows
-            .then(|| Box::new(self.course(Algorithm::SharedWindow, &call, &seat, planning)));
-        let buffer_bytes =
-            |buffer| ordinary.program.layout.buffer_len(buffer) * call.data_type.size();
-        let averages = call.op == OpKind::Average;
+        let mut course =
+            |algorithm| self.course(algorithm, &seat, &extents, (data_type, staging), planning);
+        let ordinary = course(algorithm);
+        let windowed = offers_windows.then(|| Box::new(course(Algorithm::SharedWindow)));
+        let buffer_bytes = |buffer| ordinary.program.layout.buffer_len(buffer) * data_type.size();
+        let manner = [algorithm as u8, spec.wide.into(), reproducible.into(), 0];
         Plan {
-            call,
-            signature: call.signature(algorithm as u8),
-            kernel: Kernel::new(call.data_type, call.op.operator())
+            signature,
+            digest: signature.digest(
+                agreed_counts(collective, &extents)
+                    .iter()
+                    .fold(u32::from_le_bytes(manner).into(), |digest, &start| {
+                        mix(digest) ^ start as u64
+                    }),
+            ),
+            kernel: Kernel::new(staging.unwrap_or(data_type), op.operator())
                 .expect("a request's operator suits its type"),
-            finish: Finish { divisor: NonZeroU32::new(ranks as u32).filter(|_| averages) },
+            finish: Finish {
+                divisor: NonZeroU32::new(ranks as u32).filter(|_| op == OpKind::Average),
+            },
             input_bytes: buffer_bytes(Buffer::Input),
             output_bytes: buffer_bytes(Buffer::Output),
+            extents,
             ordinary,
             windowed,
         }
@@ -138,31 +169,34 @@ impl Plans {
     fn course(
         &mut self,
         algorithm: Algorithm,
-        call: &Call,
         seat: &Seat,
+        extents: &Extents,
+        (stored, staging): (DataType, Option<DataType>),
         planning: &mut Planning,
     ) -> Course {
-        if self.schedules.len() == SCHEDULES_KEPT {
-            self.schedules.clear();
-        }
-        let schedule = self.schedules.entry((algorithm, call.collective, call.root));
-        let schedule = schedule.or_insert_with(|| Arc::new(schedule_for(algorithm, seat))).clone();
-        let (grain, element_bytes) = (seat.topology.grain(), call.data_type.size());
+        let schedule = self.schedule(algorithm, seat, staging.is_some());
+        let (grain, element_bytes) = (seat.topology.grain(), staging.unwrap_or(stored).size());
         let stripe_limit = grain.stripe_bytes / element_bytes;
-        let layout =
-            Layout::new(&schedule, (call.collective, call.count), seat.ranks, stripe_limit);
+        let place = (seat.rank, seat.ranks);
+        let layout = Layout::new(&schedule, seat.collective, extents, place, stripe_limit);
+        let program =
+            Program { schedule, layout, grain, element_bytes, stored_bytes: stored.size() };
 
         let is =
             |buffer| move |operand: &Operand| operand.blocks().is_some_and(|b| b.buffer == buffer);
-        let uses_scratch = schedule.steps().flat_map(Step::operands).any(is(Buffer::Scratch));
-        let reads_output = schedule.steps().flat_map(|step| &step.sources).any(is(Buffer::Output));
-        let bytes = |buffer| layout.buffer_len(buffer) * element_bytes;
+        let steps = || program.schedule.steps();
+        let bytes = |buffer| match steps().flat_map(Step::operands).any(is(buffer)) {
+            true => program.layout.buffer_len(buffer) * program.bytes_in(buffer),
+            false => 0,
+        };
+        let reads_output = steps().flat_map(|step| &step.sources).any(is(Buffer::Output));
         let touched = bytes(Buffer::Input) + bytes(Buffer::Output);
         let mut course = Course {
             algorithm,
-            scratch_bytes: if uses_scratch { bytes(Buffer::Scratch) } else { 0 },
+            scratch_bytes: bytes(Buffer::Scratch),
+            staging_bytes: bytes(Buffer::Staging),
             streams_output: !reads_output && touched > planning.host.cache_bytes,
-            program: Program { schedule, layout, grain, element_bytes },
+            program,
             first_batch: Batch::default(),
             after_first_batch: Cursor::default(),
         };
@@ -172,6 +206,40 @@ impl Plans {
             planning.route,
         );
         course
+    }
+
+    fn schedule(&mut self, algorithm: Algorithm, seat: &Seat, is_staged: bool) -> Arc<Schedule> {
+        if self.schedules.len() == SCHEDULES_KEPT {
+            self.schedules.clear();
+        }
+        let &Seat { collective, root, uneven, .. } = seat;
+        let key = ScheduleKey { algorithm, collective, root, uneven, staged: is_staged };
+        let build = || {
+            let schedule = schedule_for(algorithm, seat);
+            Arc::new(if is_staged { staged(schedule, seat) } else { schedule })
+        };
+        self.schedules.entry(key).or_insert_with(build).clone()
+    }
+}
+
+/// The type in which a call must be staged, if it cannot work on the caller's elements as they are.
+fn staging_type(signature: &Signature, algorithm: Algorithm, spec: &GroupSpec) -> Option<DataType> {
+    let scales = signature.op == OpKind::ScaledSum;
+    let widens = (spec.wide || spec.reproducible)
+        && signature.collective.reduces()
+        && signature.op.rounds()
+        && matches!(signature.data_type, DataType::F16 | DataType::BF16)
+        // Within one step, partial results are f32 anyway.
+        && (scales || !algorithm.reduces_in_one_step());
+    if widens { Some(DataType::F32) } else { scales.then_some(signature.data_type) }
+}
+
+/// The block starts that every rank must give alike. Other uneven calls are checked pair by pair,
+/// through the lengths of their messages.
+fn agreed_counts(collective: Collective, extents: &Extents) -> &[usize] {
+    match extents {
+        Extents::Uneven { input, .. } if collective.shares_counts() => input,
+        _ => &[],
     }
 }
 

@@ -18,10 +18,13 @@ pub enum Buffer {
     Output,
     /// Temporary memory, cut like the larger of the two. It needs a [`Schedule::striped`].
     Scratch,
+    /// A widened or scaled copy of a stripe of the input. Only the library's rewriting names it.
+    #[doc(hidden)]
+    Staging,
 }
 
 impl Buffer {
-    pub(crate) const COUNT: usize = 3;
+    pub(crate) const COUNT: usize = 4;
 
     /// One block of this buffer.
     pub fn block(self, index: impl Into<Index>) -> Blocks {
@@ -128,6 +131,8 @@ pub(crate) enum StepKind {
     Combine,
     Publish,
     AwaitWindow,
+    /// Copies from the input to the staging buffer, or from there to the output.
+    Convert,
 }
 
 /// One thing that a rank does.

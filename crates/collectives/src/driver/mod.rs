@@ -152,7 +152,8 @@ impl Driver {
     ) -> Result<()> {
         // SAFETY: `wait_until` returns only once the call has ended.
         let sequence = unsafe { state.engine.submit(group, request.clone(), None) }?;
-        self.shared.wait_until(state, |engine| engine.group(group).outcome(&request.call, sequence))
+        self.shared
+            .wait_until(state, |engine| engine.group(group).outcome(&request.signature, sequence))
     }
 
     /// Starts a call, which goes on in the background. An error here means that it did not start.
