@@ -45,7 +45,7 @@ pub struct Args {
     #[arg(short = 'd', long, value_name = "TYPE", default_value = "float")]
     #[arg(value_parser = one_or_all::<Type>())]
     pub datatype: Choice<Type>,
-    /// Operator; `all` leaves out the bitwise ones
+    /// Operator, for operations that reduce; `all` leaves out the bitwise ones
     #[arg(short = 'o', long, value_name = "OPERATOR", default_value = "sum")]
     #[arg(value_parser = one_or_all::<Reduction>())]
     pub op: Choice<Reduction>,
@@ -62,6 +62,12 @@ pub struct Args {
     /// Force one algorithm [default: ALLFOLD_ALGORITHM, or chosen by size]
     #[arg(long, value_name = "NAME", value_parser = algorithms())]
     pub algorithm: Option<Algorithm>,
+    /// Keep the partial sums of half and bfloat16 in float, and round once
+    #[arg(long)]
+    pub wide: bool,
+    /// Reduce in one fixed order, for the same bits on every back end and at every size
+    #[arg(long)]
+    pub reproducible: bool,
     /// Where the buffers live
     #[arg(long, default_value = "host")]
     pub memory: Memory,
@@ -79,7 +85,8 @@ pub struct Args {
     /// Draw time and bandwidth against size
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
-    /// Print one JSON object per size, and nothing else; time only out of place
+    /// Print one JSON object per size, and nothing else; time only out of place, but a broadcast
+    /// only in place, which is the form that MPI has
     #[arg(long)]
     pub json: bool,
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use allfold::{Communicator, Op};
 
 use super::args::Memory;
-use super::operation::{Call, Shape};
+use super::part::{Part, Shape};
 use super::plan::Plan;
 use super::rig::{Buffers, Rig};
 use super::sweep;
@@ -44,15 +44,15 @@ impl Rig for Live {
     fn buffers<T: Number>(
         comm: &Communicator,
         plan: &Plan,
-        largest: Shape,
+        largest: usize,
     ) -> Result<LiveBuffers<T>> {
-        let allocate = |len| -> Result<Storage<T>> {
+        let allocate = || -> Result<Storage<T>> {
             Ok(match plan.memory {
-                Memory::Shared => Box::new(comm.allocate::<T>(len)?),
-                _ => Box::new(PageAligned::new(len)?),
+                Memory::Shared => Box::new(comm.allocate::<T>(largest)?),
+                _ => Box::new(PageAligned::new(largest)?),
             })
         };
-        Ok(LiveBuffers { input: allocate(largest.input)?, output: allocate(largest.output)? })
+        Ok(LiveBuffers { input: allocate()?, output: allocate()? })
     }
 
     async fn barrier(comm: &Communicator) -> Result {
@@ -79,10 +79,10 @@ impl<T: Number> Buffers<T> for LiveBuffers<T> {
         Ok((&mut self.input[..shape.input], &mut self.output[..shape.output]))
     }
 
-    async fn time(&mut self, comm: &Communicator, call: &Call, times: u64) -> Result<Duration> {
-        let (input, output) = self.slices(comm, call.shape)?;
+    async fn time(&mut self, comm: &Communicator, part: &Part, times: u64) -> Result<Duration> {
+        let (input, output) = self.slices(comm, part.shape)?;
         let start = Instant::now();
-        call.repeat(comm, input, output, times)?;
+        part.repeat(comm, input, output, times)?;
         Ok(start.elapsed())
     }
 }

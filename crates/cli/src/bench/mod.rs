@@ -1,11 +1,13 @@
 //! `allfold bench`: times and verifies one operation over a range of sizes.
 //!
 //! The flags (`args`) become a checked `plan`. Every rank then runs the same `sweep` on a `rig`,
-//! which is either `live` or `simulated`, and rank 0 writes the `report`.
+//! which is either `live` or `simulated`, and rank 0 writes the `report`. A new `operation` is a
+//! variant there and an arm in `part`.
 
 mod args;
 mod live;
 mod operation;
+mod part;
 mod pattern;
 mod plan;
 mod plot;

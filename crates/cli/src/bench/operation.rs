@@ -1,37 +1,44 @@
-//! All that differs between the operations. A new one is a variant and an arm in each `match`.
+//! The operations, and what a size and a bandwidth mean for each.
 
-use allfold::{Buffer, Communicator, Op};
 use clap::ValueEnum;
-
-use super::pattern::Pattern;
-use super::types::{Number, Reduction};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Operation {
     #[value(alias = "all_reduce")]
     AllReduce,
-}
-
-/// Elements in each of a rank's buffers.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Shape {
-    pub input: usize,
-    pub output: usize,
-}
-
-impl Shape {
-    /// The count that a size stands for: that of the larger buffer.
-    pub fn count(self) -> usize {
-        self.input.max(self.output)
-    }
+    #[value(alias = "reduce_scatter")]
+    ReduceScatter,
+    #[value(alias = "all_gather")]
+    AllGather,
+    #[value(aliases = ["all_to_all", "alltoall"])]
+    AllToAll,
+    Broadcast,
+    Reduce,
+    Gather,
+    Scatter,
+    Barrier,
 }
 
 impl Operation {
-    /// The largest shape whose buffers have at most `count` elements.
-    pub fn shape(self, count: usize) -> Shape {
-        match self {
-            Self::AllReduce => Shape { input: count, output: count },
-        }
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
+    }
+
+    pub fn has_root(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+
+    /// Whether the larger buffer is made of one equal block for each rank.
+    pub fn has_blocks(self) -> bool {
+        use Operation::*;
+        matches!(self, ReduceScatter | AllGather | AllToAll | Gather | Scatter)
+    }
+
+    /// The most elements, up to `limit`, that the larger of a rank's buffers can have.
+    ///
+    /// nccl-tests also rounds blocks down to 16 bytes, which would leave out the smallest sizes.
+    pub fn count(self, limit: usize, ranks: usize) -> usize {
+        if self.has_blocks() { limit - limit % ranks } else { limit }
     }
 
     /// Bus bandwidth over algorithm bandwidth: the share of the buffer that must cross each link.
@@ -39,57 +46,18 @@ impl Operation {
         let others = (ranks - 1) as f64 / ranks as f64;
         match self {
             Self::AllReduce => 2.0 * others,
+            _ if self.has_blocks() => others,
+            _ => 1.0,
         }
     }
 
-    /// The output to expect when each rank's input is its `Pattern::of_rank`.
-    pub fn expected<T: Number>(self, reduction: Reduction, ranks: usize) -> Pattern<T> {
-        match self {
-            Self::AllReduce => Pattern::reduced(reduction, ranks),
+    /// The values of `in_place` to measure. JSON has room for one: that which compares with MPI,
+    /// whose broadcast takes a single buffer and so makes no copy on the root.
+    pub fn placings(self, json: bool) -> &'static [bool] {
+        match (self, json) {
+            (Self::Broadcast, true) => &[true],
+            (Self::Barrier, _) | (_, true) => &[false],
+            (_, false) => &[false, true],
         }
-    }
-}
-
-/// One call, but for its buffers. In place, it uses only the output buffer.
-#[derive(Clone)]
-pub struct Call {
-    pub operation: Operation,
-    pub op: Op,
-    pub shape: Shape,
-    pub in_place: bool,
-}
-
-impl Call {
-    /// Makes the call `times` times. Each arm has its own loop, to keep the `match` out of it.
-    pub fn repeat<T: Number>(
-        &self,
-        comm: &Communicator,
-        input: &[T],
-        output: &mut [T],
-        times: u64,
-    ) -> Result<(), allfold::Error> {
-        let op = || self.op.clone();
-        match (self.operation, self.in_place) {
-            (Operation::AllReduce, false) => {
-                (0..times).try_for_each(|_| comm.all_reduce((input, &mut *output), op()))
-            }
-            (Operation::AllReduce, true) => {
-                (0..times).try_for_each(|_| comm.all_reduce(&mut *output, op()))
-            }
-        }
-    }
-
-    /// Makes the call once, asynchronously, and gives back the buffers.
-    pub async fn once<B: Buffer + Send + 'static>(
-        &self,
-        comm: &Communicator,
-        input: B,
-        output: B,
-    ) -> Result<(B, B), allfold::Error> {
-        let op = self.op.clone();
-        Ok(match (self.operation, self.in_place) {
-            (Operation::AllReduce, false) => comm.all_reduce_async((input, output), op).await?,
-            (Operation::AllReduce, true) => (input, comm.all_reduce_async(output, op).await?),
-        })
     }
 }

@@ -15,6 +15,11 @@ pub struct Pattern<T> {
 }
 
 impl<T: Number> Pattern<T> {
+    /// Values from all of the type's exact range, for data that is only moved.
+    pub fn varied() -> Self {
+        Self::of_rank(Reduction::Sum, 0, 1)
+    }
+
     /// What `rank` contributes.
     pub fn of_rank(reduction: Reduction, rank: usize, ranks: usize) -> Self {
         Self::new(|position| value::<T>(reduction, rank, ranks, position) as f64)
@@ -23,7 +28,7 @@ impl<T: Number> Pattern<T> {
     /// The reduction of what all the ranks contribute.
     pub fn reduced(reduction: Reduction, ranks: usize) -> Self {
         Self::new(|position| {
-            let values = (0..ranks).map(|rank| value::<T>(reduction, rank, ranks, position));
+            let values = terms::<T>(reduction, ranks, position);
             let total = values.reduce(|a, b| combine(reduction, a, b)).unwrap_or_default() as f64;
             if reduction == Reduction::Avg { total / ranks as f64 } else { total }
         })
@@ -61,6 +66,16 @@ impl<T: Number> Pattern<T> {
     }
 }
 
+/// What is combined at `position`, in rank order.
+fn terms<T: Number>(
+    reduction: Reduction,
+    ranks: usize,
+    position: usize,
+) -> impl Iterator<Item = i64> {
+    (0..ranks)
+        .map(move |rank| reduction.factor(rank) * value::<T>(reduction, rank, ranks, position))
+}
+
 /// Where a narrow type cannot hold a share from every rank, only a few contribute at each
 /// position and the rest give the identity. They take `turn`s, so every rank counts somewhere.
 fn value<T: Number>(reduction: Reduction, rank: usize, ranks: usize, position: usize) -> i64 {
@@ -70,9 +85,10 @@ fn value<T: Number>(reduction: Reduction, rank: usize, ranks: usize, position: u
     let middle = if T::SIGNED { 0 } else { 64 };
     let bits = if turn < 3 { noise & (T::EXACT_UP_TO - 1) } else { 0 };
     match reduction {
-        Reduction::Sum | Reduction::Avg => {
+        Reduction::Sum | Reduction::Avg | Reduction::Mulsum => {
             let contributors = (ranks as i64).min(T::EXACT_UP_TO / 4);
-            if turn < contributors { 1 + noise % (T::EXACT_UP_TO / contributors) } else { 0 }
+            let share = T::EXACT_UP_TO / contributors / reduction.factor(rank);
+            if turn < contributors { 1 + noise % share } else { 0 }
         }
         // At most 5 x 5 x 5, which fits an i8.
         Reduction::Prod => sign * if turn < 3 { 2 + noise % 4 } else { 1 },
@@ -85,7 +101,7 @@ fn value<T: Number>(reduction: Reduction, rank: usize, ranks: usize, position: u
 
 fn combine(reduction: Reduction, a: i64, b: i64) -> i64 {
     match reduction {
-        Reduction::Sum | Reduction::Avg => a + b,
+        Reduction::Sum | Reduction::Avg | Reduction::Mulsum => a + b,
         Reduction::Prod => a * b,
         Reduction::Max => a.max(b),
         Reduction::Min => a.min(b),
@@ -110,7 +126,7 @@ mod tests {
 
     fn assert_partial_results_are_exact<T: Number>(reduction: Reduction, ranks: usize) {
         for position in 0..PERIOD {
-            let mut values = (0..ranks).map(|rank| value::<T>(reduction, rank, ranks, position));
+            let mut values = terms::<T>(reduction, ranks, position);
             let least = if T::SIGNED { -T::EXACT_UP_TO } else { 0 };
             let mut partial = values.next().unwrap();
             for value in values {

@@ -4,7 +4,7 @@ use allfold::{Algorithm, Options};
 use clap::ValueEnum;
 
 use super::args::{Args, Backend, Choice, Memory, name};
-use super::operation::{Operation, Shape};
+use super::operation::Operation;
 use super::plot;
 use super::sizes::{self, Step};
 use super::types::{Reduction, Type};
@@ -38,11 +38,14 @@ pub enum Placement {
     },
 }
 
-/// The sizes for one type and operator, ascending.
+/// The sizes for one type, operator and root.
 pub struct Series {
+    pub operation: Operation,
     pub element: Type,
-    pub reduction: Reduction,
-    pub shapes: Vec<Shape>,
+    pub reduction: Option<Reduction>,
+    pub root: Option<usize>,
+    /// Elements in the larger buffer, ascending.
+    pub counts: Vec<usize>,
 }
 
 pub struct Plan {
@@ -53,6 +56,8 @@ pub struct Plan {
     pub ranks: usize,
     pub options: Options,
     pub forced: Option<Algorithm>,
+    pub wide: bool,
+    pub reproducible: bool,
     pub memory: Memory,
     pub fresh_input: bool,
     pub calls: Option<u64>,
@@ -73,7 +78,7 @@ impl Plan {
         }
         let forced = algorithm(args)?;
         let sizes = sizes(args, &layout)?;
-        let series = series(args, &sizes)?;
+        let series = series(args, &sizes, layout.ranks)?;
         if let Some(path) = args.plot.as_ref().filter(|_| layout.rank == 0) {
             plot::check_path(path)?;
         }
@@ -87,8 +92,10 @@ impl Plan {
             max_bytes: sizes.last().copied().unwrap_or_default(),
             placement: layout.placement,
             ranks: layout.ranks,
-            options: options(backend, forced, &layout)?,
+            options: options(args, backend, forced, &layout)?,
             forced,
+            wide: args.wide,
+            reproducible: args.reproducible,
             memory: args.memory,
             fresh_input: args.fresh_input,
             calls: args.iters,
@@ -125,8 +132,13 @@ fn algorithm(args: &Args) -> Result<Option<Algorithm>> {
     }
 }
 
-fn options(backend: Backend, forced: Option<Algorithm>, layout: &Layout) -> Result<Options> {
-    let mut options = Options::default();
+fn options(
+    args: &Args,
+    backend: Backend,
+    forced: Option<Algorithm>,
+    layout: &Layout,
+) -> Result<Options> {
+    let mut options = Options::default().wide(args.wide).reproducible(args.reproducible);
     match backend {
         Backend::Auto => options = options.backend(allfold::Backend::Auto),
         Backend::Shm => options = options.backend(allfold::Backend::Shm),
@@ -204,6 +216,9 @@ fn simulated(args: &Args) -> Result<Layout> {
 }
 
 fn sizes(args: &Args, layout: &Layout) -> Result<Vec<u64>> {
+    if args.operation == Operation::Barrier {
+        return Ok(vec![0]);
+    }
     let simulated = matches!(layout.placement, Placement::Simulate { .. });
     // An input and an output; then a copy of the input, and the simulator's data in flight.
     let buffers = 2 + u128::from(args.fresh_input) + u128::from(simulated);
@@ -239,26 +254,45 @@ fn sizes(args: &Args, layout: &Layout) -> Result<Vec<u64>> {
     Ok(sizes)
 }
 
-fn series(args: &Args, sizes: &[u64]) -> Result<Vec<Series>> {
+fn series(args: &Args, sizes: &[u64], ranks: usize) -> Result<Vec<Series>> {
+    let operation = args.operation;
+    let roots = if_used(operation.has_root(), args.root.among(&Vec::from_iter(0..ranks)));
+    let reductions = if_used(operation.reduces(), args.op.among(&Reduction::ARITHMETIC));
+    let mut elements = args.datatype.among(Type::value_variants());
+    if operation == Operation::Barrier {
+        elements.truncate(1);
+    }
+
     let mut all = Vec::new();
-    for element in args.datatype.among(Type::value_variants()) {
+    for element in elements {
         // A size is rounded down to whole elements. Only a size of zero asks for an empty call.
-        let shape = |&bytes: &u64| {
-            let shape = args.operation.shape(bytes as usize / element.bytes());
-            (shape.count() > 0 || bytes == 0).then_some(shape)
+        let count = |&bytes: &u64| {
+            let count = operation.count(bytes as usize / element.bytes(), ranks);
+            (count > 0 || bytes == 0).then_some(count)
         };
-        let mut shapes: Vec<Shape> = sizes.iter().filter_map(shape).collect();
-        shapes.dedup();
-        let reductions = args.op.among(&Reduction::ARITHMETIC).into_iter();
-        for reduction in reductions.filter(|reduction| reduction.applies_to(element)) {
-            all.push(Series { element, reduction, shapes: shapes.clone() });
+        let mut counts: Vec<usize> = sizes.iter().filter_map(count).collect();
+        counts.dedup();
+        for &reduction in &reductions {
+            if reduction.is_none_or(|reduction| reduction.applies_to(element)) {
+                let series =
+                    |&root| Series { operation, element, reduction, root, counts: counts.clone() };
+                all.extend(roots.iter().map(series));
+            }
         }
     }
     if all.is_empty() {
         return usage("bitwise operators need an integer type; add -d int32, for one");
     }
-    if all.iter().all(|series| series.shapes.is_empty()) {
-        return usage("no size in that range holds a whole element; raise --maxbytes");
+    if all.iter().all(|series| series.counts.is_empty()) {
+        let each = if operation.has_blocks() { " for each rank" } else { "" };
+        return usage(format!(
+            "no size in that range holds a whole element{each}; raise --maxbytes"
+        ));
     }
     Ok(all)
+}
+
+/// The values of a flag, or a single `None` if the operation has no use for it.
+fn if_used<T>(used: bool, values: Vec<T>) -> Vec<Option<T>> {
+    if used { values.into_iter().map(Some).collect() } else { vec![None] }
 }

@@ -9,6 +9,7 @@ use super::plot::{Plot, Point};
 use crate::failure::{Failure, Result, print};
 
 pub struct Measurement {
+    pub in_place: bool,
     pub seconds: f64,
     /// Elements, summed over the ranks, unless checking is off.
     pub wrong: Option<u64>,
@@ -18,8 +19,8 @@ pub struct Measurement {
 pub struct Row<'a> {
     pub series: &'a Series,
     pub count: usize,
-    pub out_of_place: Measurement,
-    pub in_place: Option<Measurement>,
+    /// One for each of the operation's placings.
+    pub measurements: Vec<Measurement>,
 }
 
 impl Row<'_> {
@@ -27,8 +28,21 @@ impl Row<'_> {
         self.count * self.series.element.bytes()
     }
 
-    fn measurements(&self) -> impl Iterator<Item = &Measurement> {
-        std::iter::once(&self.out_of_place).chain(&self.in_place)
+    fn reduction(&self) -> String {
+        self.series.reduction.map_or("none".into(), name)
+    }
+
+    /// The name of the plot's line for one of the measurements.
+    fn label(&self, measurement: &Measurement) -> String {
+        let reduction = self.series.reduction.map(|reduction| format!(" {}", name(reduction)));
+        let root = self.series.root.map(|root| format!(", root {root}"));
+        format!(
+            "{}{}{}, {}",
+            name(self.series.element),
+            reduction.unwrap_or_default(),
+            root.unwrap_or_default(),
+            if measurement.in_place { "in place" } else { "out of place" }
+        )
     }
 }
 
@@ -60,9 +74,12 @@ impl<'a> Report<'a> {
             title += &format!(" (virtual time, {ranks_per_node} per node)");
         }
         title += &format!(", {} memory", name(plan.memory));
-        if plan.fresh_input {
-            title += ", fresh input";
-        }
+        let modes = [
+            (plan.fresh_input, ", fresh input"),
+            (plan.wide, ", wide"),
+            (plan.reproducible, ", reproducible"),
+        ];
+        title.extend(modes.iter().filter(|(on, _)| *on).map(|(_, words)| *words));
         let reading = match plan.json {
             true => Ok(true),
             false => print(&format!("# allfold {}: {title}\n{COLUMNS}", env!("CARGO_PKG_VERSION"))),
@@ -73,13 +90,12 @@ impl<'a> Report<'a> {
 
     /// Tells whether more rows are wanted.
     pub fn add(&mut self, row: &Row) -> bool {
-        for (measurement, placing) in row.measurements().zip(["out of place", "in place"]) {
+        for measurement in &row.measurements {
             let (_, busbw) = self.bandwidths(row, measurement);
             self.wrong += measurement.wrong.unwrap_or(0);
             self.bus_bandwidths.push(busbw);
-            let (element, reduction) = (name(row.series.element), name(row.series.reduction));
             let point = Point { bytes: row.bytes(), time_us: measurement.seconds * 1e6, busbw };
-            self.plot.add(format!("{element} {reduction}, {placing}"), point);
+            self.plot.add(row.label(measurement), point);
         }
         self.print(&if self.plan.json { self.json(row) } else { self.table_row(row) });
         self.reading.as_ref().is_ok_and(|&reading| reading || self.plan.plot.is_some())
@@ -116,10 +132,14 @@ impl<'a> Report<'a> {
     }
 
     fn table_row(&self, row: &Row) -> String {
-        let (element, reduction) = (name(row.series.element), name(row.series.reduction));
-        let mut line =
-            format!("{:12}  {:12}  {element:>8}  {reduction:>6}  {:6}", row.bytes(), row.count, -1);
-        for measurement in row.measurements() {
+        let (element, reduction) = (name(row.series.element), row.reduction());
+        let root = row.series.root.map_or("-1".into(), |root| root.to_string());
+        let mut line = format!(
+            "{:12}  {:12}  {element:>8}  {reduction:>6}  {root:>6}",
+            row.bytes(),
+            row.count
+        );
+        for measurement in &row.measurements {
             let (algbw, busbw) = self.bandwidths(row, measurement);
             let time_us = measurement.seconds * 1e6;
             let decimals = [10.0, 100.0, 10_000.0].iter().filter(|&&limit| time_us < limit).count();
@@ -130,14 +150,16 @@ impl<'a> Report<'a> {
     }
 
     fn json(&self, row: &Row) -> String {
-        let measurement = &row.out_of_place;
+        let measurement = &row.measurements[0];
         let (algbw, busbw) = self.bandwidths(row, measurement);
-        let fields: [(&str, Value); 12] = [
+        let fields: [(&str, Value); 14] = [
             ("op", name(self.plan.operation).into()),
             ("bytes", row.bytes().into()),
             ("count", row.count.into()),
             ("dtype", name(row.series.element).into()),
-            ("redop", name(row.series.reduction).into()),
+            ("redop", row.reduction().into()),
+            ("root", row.series.root.into()),
+            ("in_place", measurement.in_place.into()),
             ("ranks", self.ranks.into()),
             ("backend", self.backend.as_str().into()),
             ("algorithm", measurement.algorithm.map(|algorithm| algorithm.to_string()).into()),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allfold::{Communicator, Op};
 
-use super::operation::{Call, Shape};
+use super::part::{Part, Shape};
 use super::plan::Plan;
 use super::types::Number;
 use crate::failure::Result;
@@ -16,11 +16,11 @@ pub trait Rig {
     /// Whether times are virtual, and so need no repeating.
     const SIMULATED: bool;
 
-    /// Buffers with room for the `largest` shape.
+    /// Buffers with room for `largest` elements each.
     fn buffers<T: Number>(
         comm: &Communicator,
         plan: &Plan,
-        largest: Shape,
+        largest: usize,
     ) -> Result<Self::Buffers<T>>;
 
     async fn barrier(comm: &Communicator) -> Result;
@@ -33,6 +33,13 @@ pub trait Buffers<T> {
     /// The input and the output. A new shape may lose their contents.
     fn slices(&mut self, comm: &Communicator, shape: Shape) -> Result<(&mut [T], &mut [T])>;
 
+    /// The elements that this rank contributes.
+    fn source(&mut self, comm: &Communicator, part: &Part) -> Result<&mut [T]> {
+        let (input, output) = self.slices(comm, part.shape)?;
+        let buffer = if part.in_place { output } else { input };
+        Ok(&mut buffer[part.source.elements.clone()])
+    }
+
     /// Makes the call `times` times, with the shape last given to `slices`, and times just that.
-    async fn time(&mut self, comm: &Communicator, call: &Call, times: u64) -> Result<Duration>;
+    async fn time(&mut self, comm: &Communicator, part: &Part, times: u64) -> Result<Duration>;
 }

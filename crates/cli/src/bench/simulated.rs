@@ -7,7 +7,7 @@ use allfold::sim::Simulation;
 use allfold::{Communicator, Op, SharedBuffer};
 
 use super::args::Memory;
-use super::operation::{Call, Shape};
+use super::part::{Part, Shape};
 use super::plan::Plan;
 use super::rig::{Buffers, Rig};
 use super::sweep;
@@ -35,7 +35,7 @@ impl Rig for Simulated {
 
     const SIMULATED: bool = true;
 
-    fn buffers<T: Number>(_: &Communicator, plan: &Plan, _: Shape) -> Result<OwnedBuffers<T>> {
+    fn buffers<T: Number>(_: &Communicator, plan: &Plan, _: usize) -> Result<OwnedBuffers<T>> {
         Ok(OwnedBuffers { memory: plan.memory, pair: None })
     }
 
@@ -76,17 +76,17 @@ impl<T: Number> Buffers<T> for OwnedBuffers<T> {
         })
     }
 
-    async fn time(&mut self, comm: &Communicator, call: &Call, times: u64) -> Result<Duration> {
+    async fn time(&mut self, comm: &Communicator, part: &Part, times: u64) -> Result<Duration> {
         let (shape, mut pair) = self.pair.take().expect("`slices` comes first");
         let start = comm.now();
         for _ in 0..times {
             pair = match pair {
                 Pair::Host(input, output) => {
-                    let (input, output) = call.once(comm, input, output).await?;
+                    let (input, output) = part.once(comm, input, output).await?;
                     Pair::Host(input, output)
                 }
                 Pair::Shared(input, output) => {
-                    let (input, output) = call.once(comm, input, output).await?;
+                    let (input, output) = part.once(comm, input, output).await?;
                     Pair::Shared(input, output)
                 }
             };

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use allfold::{Algorithm, Communicator, Op};
 
-use super::operation::Call;
+use super::operation::Operation;
+use super::part::{self, Part, Stretch};
 use super::pattern::Pattern;
 use super::plan::{Plan, Series};
 use super::report::{Measurement, Report, Row};
@@ -34,36 +35,27 @@ async fn run_series<R: Rig, T: Number>(
     series: &Series,
     report: &mut Option<Report<'_>>,
 ) -> Result<bool> {
-    let Some(&largest) = series.shapes.last() else { return Ok(true) };
-    let expected = plan.operation.expected(series.reduction, comm.size());
+    let Some(&largest) = series.counts.last() else { return Ok(true) };
+    let (mine, expected) = part::patterns(series, comm);
     let mut bench = Bench::<R, T> {
         comm,
         plan,
         buffers: R::buffers(comm, plan, largest)?,
         pristine: Vec::new(),
-        mine: Pattern::of_rank(series.reduction, comm.rank(), comm.size()),
+        mine,
         poison: expected.inverted(),
         expected,
         algorithm: None,
     };
     if plan.fresh_input {
-        bench
-            .pristine
-            .try_reserve_exact(largest.input)
-            .map_err(Failure::cannot("copy the input"))?;
-        bench.pristine.resize(largest.input, T::nearest(0.0));
-        bench.mine.fill(0, &mut bench.pristine);
+        bench.pristine.try_reserve_exact(largest).map_err(Failure::cannot("copy the input"))?;
     }
 
-    for &shape in &series.shapes {
-        let op = series.reduction.op();
-        let call = Call { operation: plan.operation, op, shape, in_place: false };
-        let out_of_place = bench.measure(&call).await?;
-        let in_place = match plan.json {
-            true => None,
-            false => Some(bench.measure(&Call { in_place: true, ..call }).await?),
-        };
-        let row = Row { series, count: shape.count(), out_of_place, in_place };
+    for &count in &series.counts {
+        let mut row = Row { series, count, measurements: Vec::new() };
+        for &in_place in series.operation.placings(plan.json) {
+            row.measurements.push(bench.measure(&Part::new(series, comm, count, in_place)).await?);
+        }
         let unwanted = report.as_mut().is_some_and(|report| !report.add(&row));
         if R::combine(comm, unwanted.into(), Op::Max).await? != 0 {
             return Ok(false);
@@ -86,13 +78,17 @@ struct Bench<'a, R: Rig, T: Number> {
 }
 
 impl<R: Rig, T: Number> Bench<'_, R, T> {
-    async fn measure(&mut self, call: &Call) -> Result<Measurement> {
-        self.prepare(call, 0)?;
-        let seconds = self.time(call).await?;
+    async fn measure(&mut self, part: &Part) -> Result<Measurement> {
+        self.prepare(part, 0)?;
+        if self.plan.fresh_input {
+            self.pristine.clear();
+            self.pristine.extend_from_slice(self.buffers.source(self.comm, part)?);
+        }
+        let seconds = self.time(part).await?;
         // The library falls back where it must, but these times would then pass for the wrong ones.
         if let (Some(forced), Some(ran)) = (self.plan.forced, self.algorithm)
             && forced != ran
-            && call.shape.count() > 0
+            && (part.shape.count() > 0 || self.plan.operation == Operation::Barrier)
             && self.comm.size() > 1
         {
             return Err(Failure::Run(format!(
@@ -101,72 +97,73 @@ impl<R: Rig, T: Number> Bench<'_, R, T> {
         }
         let wrong = match self.plan.checks {
             0 => None,
-            _ => Some(self.verify(call).await?),
+            _ => Some(self.verify(part).await?),
         };
-        Ok(Measurement { seconds, wrong, algorithm: self.algorithm })
+        Ok(Measurement { in_place: part.in_place, seconds, wrong, algorithm: self.algorithm })
     }
 
-    /// Writes the input from position `start` of its pattern, and spoils the output.
-    fn prepare(&mut self, call: &Call, start: usize) -> Result {
-        let (input, output) = self.buffers.slices(self.comm, call.shape)?;
-        if call.in_place {
-            self.mine.fill(start, output);
-        } else {
-            self.mine.fill(start, input);
-            self.poison.fill(start, output);
+    /// Spoils the results, and writes the input from `shift` positions further on in its pattern.
+    fn prepare(&mut self, part: &Part, shift: usize) -> Result {
+        self.spoil(part, shift)?;
+        self.mine.fill(part.source.position + shift, self.buffers.source(self.comm, part)?);
+        Ok(())
+    }
+
+    fn spoil(&mut self, part: &Part, shift: usize) -> Result {
+        let (_, output) = self.buffers.slices(self.comm, part.shape)?;
+        for Stretch { elements, position } in &part.results {
+            self.poison.fill(position + shift, &mut output[elements.clone()]);
         }
         Ok(())
     }
 
-    async fn time(&mut self, call: &Call) -> Result<f64> {
+    async fn time(&mut self, part: &Part) -> Result<f64> {
         // Virtual time has no noise: a few calls only thin out the skew that a barrier leaves.
-        let few = ((256 << 10) / call.shape.count().max(1)).clamp(1, 8) as u64;
+        let few = ((256 << 10) / part.shape.count().max(1)).clamp(1, 8) as u64;
         let fixed = self.plan.calls.or(R::SIMULATED.then_some(few));
         let default_warmup = match self.plan.calls {
             Some(_) => DEFAULT_WARMUP_CALLS,
             None => R::SIMULATED.into(),
         };
-        self.buffers.time(self.comm, call, self.plan.warmup.unwrap_or(default_warmup)).await?;
+        self.buffers.time(self.comm, part, self.plan.warmup.unwrap_or(default_warmup)).await?;
         if let Some(calls) = fixed {
-            return self.seconds_per_call(call, calls).await;
+            return self.seconds_per_call(part, calls).await;
         }
 
         // All ranks see the same estimates, so they agree on the number of calls.
-        self.seconds_per_call(call, 1).await?;
+        self.seconds_per_call(part, 1).await?;
         let mut calls = 1;
         let estimate = loop {
             calls *= 2;
-            let estimate = self.seconds_per_call(call, calls).await?;
+            let estimate = self.seconds_per_call(part, calls).await?;
             if estimate * calls as f64 >= SECONDS_PER_REPEAT / 5.0 {
                 break estimate;
             }
         };
         let calls = ((SECONDS_PER_REPEAT / estimate) as u64).max(1);
-        if !call.in_place {
-            self.poison.fill(0, self.buffers.slices(self.comm, call.shape)?.1);
+        if !part.in_place {
+            self.spoil(part, 0)?;
         }
         let mut repeats = [0.0; 3];
         for repeat in &mut repeats {
-            *repeat = self.seconds_per_call(call, calls).await?;
+            *repeat = self.seconds_per_call(part, calls).await?;
         }
         repeats.sort_by(f64::total_cmp);
         Ok(repeats[1])
     }
 
     /// The slowest rank's mean.
-    async fn seconds_per_call(&mut self, call: &Call, calls: u64) -> Result<f64> {
+    async fn seconds_per_call(&mut self, part: &Part, calls: u64) -> Result<f64> {
         let mut elapsed = Duration::ZERO;
         if self.plan.fresh_input {
             for _ in 0..calls {
-                let (input, output) = self.buffers.slices(self.comm, call.shape)?;
-                let source = if call.in_place { output } else { input };
-                source.copy_from_slice(&self.pristine[..source.len()]);
+                self.buffers.source(self.comm, part)?.copy_from_slice(&self.pristine);
                 R::barrier(self.comm).await?;
-                elapsed += self.buffers.time(self.comm, call, 1).await?;
+                elapsed += self.buffers.time(self.comm, part, 1).await?;
             }
         } else {
             R::barrier(self.comm).await?;
-            elapsed = self.buffers.time(self.comm, call, calls).await?;
+            elapsed = self.buffers.time(self.comm, part, calls).await?;
         }
         self.algorithm = self.comm.last_algorithm();
         let slowest_ns = R::combine(self.comm, elapsed.as_nanos() as u64, Op::Max).await?;
@@ -174,19 +171,23 @@ impl<R: Rig, T: Number> Bench<'_, R, T> {
     }
 
     /// The wrong elements in each rank's worst result, summed over the ranks.
-    async fn verify(&mut self, call: &Call) -> Result<u64> {
+    async fn verify(&mut self, part: &Part) -> Result<u64> {
         // In place, each timed call fed on the one before, so only out of place can they be judged.
-        let mut worst = if call.in_place { 0 } else { self.count_wrong(call, 0)? };
+        let mut worst = if part.in_place { 0 } else { self.count_wrong(part, 0)? };
         // New values each time: with the same ones, stale data would pass for the right answer.
-        for start in (1..=self.plan.checks).map(|check| check as usize) {
-            self.prepare(call, start)?;
-            self.buffers.time(self.comm, call, 1).await?;
-            worst = worst.max(self.count_wrong(call, start)?);
+        for shift in (1..=self.plan.checks).map(|check| check as usize) {
+            self.prepare(part, shift)?;
+            self.buffers.time(self.comm, part, 1).await?;
+            worst = worst.max(self.count_wrong(part, shift)?);
         }
         R::combine(self.comm, worst, Op::Sum).await
     }
 
-    fn count_wrong(&mut self, call: &Call, start: usize) -> Result<u64> {
-        Ok(self.expected.count_wrong(start, self.buffers.slices(self.comm, call.shape)?.1))
+    fn count_wrong(&mut self, part: &Part, shift: usize) -> Result<u64> {
+        let (_, output) = self.buffers.slices(self.comm, part.shape)?;
+        let wrong_in = |Stretch { elements, position }: &Stretch| {
+            self.expected.count_wrong(position + shift, &output[elements.clone()])
+        };
+        Ok(part.results.iter().map(wrong_in).sum())
     }
 }

@@ -107,6 +107,8 @@ pub enum Reduction {
     Min,
     #[value(alias = "average")]
     Avg,
+    /// The sum after each rank has multiplied its input by a factor of its own
+    Mulsum,
     And,
     Or,
     Xor,
@@ -114,19 +116,26 @@ pub enum Reduction {
 
 impl Reduction {
     /// Those that every type has.
-    pub const ARITHMETIC: [Self; 5] = [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg];
+    pub const ARITHMETIC: [Self; 6] =
+        [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg, Self::Mulsum];
 
     pub fn applies_to(self, element: Type) -> bool {
         Self::ARITHMETIC.contains(&self) || !element.is_float()
     }
 
-    pub fn op(self) -> Op {
+    /// What `rank`'s input is multiplied by before it is combined.
+    pub fn factor(self, rank: usize) -> i64 {
+        if self == Self::Mulsum && rank % 2 == 1 { 2 } else { 1 }
+    }
+
+    pub fn op(self, rank: usize) -> Op {
         match self {
             Self::Sum => Op::Sum,
             Self::Prod => Op::Product,
             Self::Max => Op::Max,
             Self::Min => Op::Min,
             Self::Avg => Op::Average,
+            Self::Mulsum => Op::ScaledSum(self.factor(rank) as f64),
             Self::And => Op::And,
             Self::Or => Op::Or,
             Self::Xor => Op::Xor,

@@ -5,13 +5,22 @@ use serde_json::Value;
 use crate::{allfold, closed_pipe, expect_error, expect_status, stdout_of};
 
 fn bench(flags: &str) -> Command {
-    allfold(&format!("bench all-reduce -n 2 -w 1 {flags}"))
+    bench_of("all-reduce", flags)
+}
+
+pub fn bench_of(operation: &str, flags: &str) -> Command {
+    allfold(&format!("bench {operation} -n 2 -w 1 {flags}"))
+}
+
+#[track_caller]
+fn rows(flags: &str) -> Vec<Value> {
+    rows_of("all-reduce", flags)
 }
 
 /// The JSON rows of a run, which must all be right.
 #[track_caller]
-fn rows(flags: &str) -> Vec<Value> {
-    let text = stdout_of(bench(flags).arg("--json"));
+pub fn rows_of(operation: &str, flags: &str) -> Vec<Value> {
+    let text = stdout_of(bench_of(operation, flags).arg("--json"));
     let rows: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(!rows.is_empty() && rows.iter().all(|row| row["wrong"] == 0), "{flags}:\n{text}");
     rows
@@ -21,7 +30,7 @@ fn sizes(flags: &str) -> Vec<u64> {
     rows(flags).iter().map(|row| row["bytes"].as_u64().unwrap()).collect()
 }
 
-fn table(text: &str) -> Vec<Vec<&str>> {
+pub fn table(text: &str) -> Vec<Vec<&str>> {
     let rows = text.lines().filter(|line| !line.starts_with('#'));
     rows.map(|line| line.split_whitespace().collect()).collect()
 }
@@ -61,7 +70,7 @@ fn sizes_step_and_round_to_whole_elements() {
 fn every_type_and_operator_is_right() {
     for ranks in ["--ranks 3", "--ranks 1", "--backend sim --nodes 3 --ranks-per-node 2"] {
         let text = stdout_of(&mut bench(&format!("{ranks} -b 5000 -e 5000 -d all -o all -c 2")));
-        assert_eq!(table(&text).len(), 12 * 5);
+        assert_eq!(table(&text).len(), 12 * 6);
     }
     for operator in ["and", "or", "xor"] {
         assert_eq!(rows(&format!("--ranks 4 -b 1K -e 1K -d all -o {operator}")).len(), 8);

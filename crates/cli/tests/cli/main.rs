@@ -2,6 +2,7 @@
 
 mod bench;
 mod info;
+mod operations;
 mod run;
 
 use std::process::{Command, Output, Stdio};

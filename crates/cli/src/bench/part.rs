@@ -1,0 +1,167 @@
+//! One rank's part in an operation: the call to make, where its input lies, and what must result.
+//!
+//! This is the only description of an operation; live and simulated ranks both follow it.
+
+use std::ops::Range;
+
+use allfold::{Buffer, Call, Communicator, Op};
+
+use super::operation::Operation;
+use super::pattern::Pattern;
+use super::plan::Series;
+use super::types::Number;
+
+/// Data that is only moved comes from one pattern, which each rank enters this much later than
+/// the rank before it.
+const RANK_STRIDE: usize = 137;
+
+/// Elements in each of a rank's buffers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Shape {
+    pub input: usize,
+    pub output: usize,
+}
+
+impl Shape {
+    /// The count that a size stands for: that of the larger buffer.
+    pub fn count(self) -> usize {
+        self.input.max(self.output)
+    }
+}
+
+/// Elements of a buffer that follow a pattern from `position` on.
+pub struct Stretch {
+    pub elements: Range<usize>,
+    pub position: usize,
+}
+
+pub struct Part {
+    action: Action,
+    /// In place, there is only an output buffer.
+    pub in_place: bool,
+    pub shape: Shape,
+    /// What this rank contributes: in the input or, in place, in the output.
+    pub source: Stretch,
+    /// What the output must hold afterwards.
+    pub results: Vec<Stretch>,
+}
+
+enum Action {
+    Collective(Call),
+    Barrier,
+}
+
+/// The patterns that a rank's `source` and its `results` follow.
+pub fn patterns<T: Number>(series: &Series, comm: &Communicator) -> (Pattern<T>, Pattern<T>) {
+    match series.reduction {
+        Some(reduction) => (
+            Pattern::of_rank(reduction, comm.rank(), comm.size()),
+            Pattern::reduced(reduction, comm.size()),
+        ),
+        None => (Pattern::varied(), Pattern::varied()),
+    }
+}
+
+impl Part {
+    /// `count` is the length of the larger buffer.
+    pub fn new(series: &Series, comm: &Communicator, count: usize, in_place: bool) -> Self {
+        let (rank, ranks) = (comm.rank(), comm.size());
+        let op = series.reduction.map_or(Op::Sum, |reduction| reduction.op(rank));
+        let root = series.root.unwrap_or(0);
+        let block_len = count / ranks;
+        let block = |rank: usize| rank * block_len..(rank + 1) * block_len;
+        let origin = |rank: usize| if series.reduction.is_some() { 0 } else { rank * RANK_STRIDE };
+
+        // The smaller buffer: in place, it is this rank's block of the larger.
+        let small = || if in_place { block(rank) } else { block(0) };
+        let whole = || 0..count;
+        let whole_on_root = || if rank == root { whole() } else { 0..0 };
+        let from = |rank, offset, elements| Stretch { elements, position: origin(rank) + offset };
+        let from_each = |offset| (0..ranks).map(|rank| from(rank, offset, block(rank))).collect();
+        let own_offset = block(rank).start;
+
+        let collective = Action::Collective;
+        let (action, (input, output), source, results) = match series.operation {
+            Operation::AllReduce => (
+                collective(Call::all_reduce(op)),
+                (count, count),
+                whole(),
+                vec![from(root, 0, whole())],
+            ),
+            Operation::ReduceScatter => (
+                collective(Call::reduce_scatter(op)),
+                (count, block_len),
+                whole(),
+                vec![from(root, own_offset, small())],
+            ),
+            Operation::AllGather => {
+                (collective(Call::all_gather()), (block_len, count), small(), from_each(0))
+            }
+            Operation::AllToAll => {
+                (collective(Call::all_to_all()), (count, count), whole(), from_each(own_offset))
+            }
+            Operation::Broadcast => (
+                collective(Call::broadcast(root)),
+                (count, count),
+                whole_on_root(),
+                vec![from(root, 0, whole())],
+            ),
+            Operation::Reduce => (
+                collective(Call::reduce(op, root)),
+                (count, count),
+                whole(),
+                vec![from(root, 0, whole_on_root())],
+            ),
+            Operation::Gather => (
+                collective(Call::gather(root)),
+                (block_len, count),
+                small(),
+                if rank == root { from_each(0) } else { Vec::new() },
+            ),
+            Operation::Scatter => (
+                collective(Call::scatter(root)),
+                (count, block_len),
+                whole_on_root(),
+                vec![from(root, own_offset, small())],
+            ),
+            Operation::Barrier => (Action::Barrier, (0, 0), 0..0, Vec::new()),
+        };
+        let shape =
+            if in_place { Shape { input: 0, output: count } } else { Shape { input, output } };
+        Self { action, in_place, shape, source: from(rank, 0, source), results }
+    }
+
+    /// Makes the call `times` times. Each arm has its own loop, to keep the `match` out of it.
+    pub fn repeat<T: Number>(
+        &self,
+        comm: &Communicator,
+        input: &[T],
+        output: &mut [T],
+        times: u64,
+    ) -> allfold::Result<()> {
+        let mut times = 0..times;
+        match (&self.action, self.in_place) {
+            (Action::Collective(call), false) => {
+                times.try_for_each(|_| comm.run(call, (input, &mut *output)))
+            }
+            (Action::Collective(call), true) => {
+                times.try_for_each(|_| comm.run(call, &mut *output))
+            }
+            (Action::Barrier, _) => times.try_for_each(|_| comm.barrier()),
+        }
+    }
+
+    /// Makes the call once, asynchronously, and gives back the buffers.
+    pub async fn once<B: Buffer + Send + 'static>(
+        &self,
+        comm: &Communicator,
+        input: B,
+        output: B,
+    ) -> allfold::Result<(B, B)> {
+        Ok(match (&self.action, self.in_place) {
+            (Action::Collective(call), false) => comm.start(call, (input, output)).await?,
+            (Action::Collective(call), true) => (input, comm.start(call, output).await?),
+            (Action::Barrier, _) => comm.barrier_async().await.map(|()| (input, output))?,
+        })
+    }
+}
