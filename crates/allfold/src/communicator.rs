@@ -11,6 +11,7 @@ use allfold_collectives::{
 use allfold_reduce::{Element, HostCompute};
 use allfold_transport_core::{Peer, Result, SystemClock};
 
+use crate::groups::Offspring;
 use crate::options::{Options, Settings};
 use crate::shared_buffer::SharedBuffer;
 use crate::startup::{self, Joined};
@@ -20,13 +21,14 @@ use crate::startup::{self, Joined};
 /// Every rank of a group must make the same collective calls in the same order. A communicator can
 /// be shared between threads; its calls then run in the order in which they reach it.
 ///
-/// Dropping it waits for its calls in flight, and for what it has sent to leave this process.
+/// Dropping it closes the group once its calls in flight have ended. Dropping a job's last one also
+/// waits for them, and for all that was sent to leave this process.
 pub struct Communicator {
     pub(crate) driver: Arc<Driver>,
     pub(crate) group: GroupId,
-    rank: usize,
-    size: usize,
-    backend: &'static str,
+    pub(crate) spec: GroupSpec,
+    pub(crate) backend: &'static str,
+    pub(crate) offspring: Offspring,
 }
 
 impl Communicator {
@@ -65,7 +67,7 @@ impl Communicator {
     }
 
     pub(crate) fn from_joined(joined: Joined, settings: &Settings) -> Result<Self> {
-        let Joined { rank, size, transport, backend, node_of, .. } = joined;
+        let Joined { rank, transport, backend, node_of, .. } = joined;
         let within_node = ShmTransport::facts();
         let remote = node_of.iter().position(|&node| node != node_of[rank]);
         let between_nodes = remote.map_or(within_node, |peer| transport.link(Peer(peer as u32)));
@@ -77,33 +79,39 @@ impl Communicator {
         host.members = joined.members.iter().map(ToString::to_string).collect();
         host.crowded = joined.crowded;
         host.cache_bytes = joined.cache_bytes;
+        let world = settings.world(rank, topology);
         let (driver, group) = Driver::with_thread(Parts {
             transport,
             compute: Box::new(HostCompute),
             clock: Arc::new(SystemClock::default()),
             host,
-            world: settings.world(rank, topology),
+            world: world.clone(),
         })?;
-        Ok(Self::new(driver, group, (rank, size), backend))
+        Ok(Self::new(Arc::new(driver), group, world, backend))
     }
 
     pub(crate) fn new(
-        driver: Driver,
+        driver: Arc<Driver>,
         group: GroupId,
-        (rank, size): (usize, usize),
+        spec: GroupSpec,
         backend: &'static str,
     ) -> Self {
-        Self { driver: Arc::new(driver), group, rank, size, backend }
+        Self { driver, group, spec, backend, offspring: Offspring::default() }
     }
 
     /// This rank's number in the group, from 0.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.spec.rank
     }
 
     /// The number of ranks in the group.
     pub fn size(&self) -> usize {
-        self.size
+        self.spec.topology.ranks
+    }
+
+    /// What errors call the group.
+    pub fn name(&self) -> &str {
+        &self.spec.name
     }
 
     /// What carries the job's data, such as `shm`, `tcp`, `shm+tcp` or `sim`.
@@ -134,10 +142,20 @@ impl Communicator {
     }
 }
 
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        // The last handle ends the links, which tells the peers as much.
+        if Arc::strong_count(&self.driver) > 1 {
+            self.driver.close(self.group);
+        }
+    }
+}
+
 impl fmt::Debug for Communicator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Communicator");
-        fields.field("rank", &self.rank).field("size", &self.size).field("backend", &self.backend);
+        fields.field("name", &self.name()).field("rank", &self.rank());
+        fields.field("size", &self.size()).field("backend", &self.backend);
         fields.finish_non_exhaustive()
     }
 }

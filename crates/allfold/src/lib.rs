@@ -17,6 +17,7 @@
 mod buffers;
 mod calls;
 mod communicator;
+mod groups;
 mod options;
 mod pending;
 mod router;
@@ -30,6 +31,7 @@ pub use allfold_reduce::{DataType, Element, bf16, f16};
 pub use allfold_transport_core::{Error, ErrorKind, Result};
 pub use buffers::{BorrowedBuffers, Buffer, OwnedBuffers, RawBuffer};
 pub use communicator::Communicator;
+pub use groups::Splitting;
 pub use options::{Backend, LogLevel, Options};
 pub use pending::{Failed, Pending};
 pub use shared_buffer::SharedBuffer;

@@ -22,6 +22,7 @@ use std::cell::RefCell;
 use std::future::poll_fn;
 use std::ops::ControlFlow;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -112,7 +113,7 @@ impl Simulation {
         let mut runner = Runner::new(&world);
         let returned = Rc::new(RefCell::new(Vec::with_capacity(ranks)));
         for rank in 0..ranks {
-            let (comm, progress) = self.communicator(&world, rank, &settings);
+            let (comm, progress) = self.communicator(&world, rank, &settings)?;
             runner.spawn(rank, drive(progress, world.clone()));
             let (code, returned) = (rank_code(comm), returned.clone());
             runner.spawn(rank, async move {
@@ -146,18 +147,20 @@ impl Simulation {
         world: &World,
         rank: usize,
         settings: &Settings,
-    ) -> (Communicator, Progress) {
+    ) -> Result<(Communicator, Progress)> {
         let Self { ranks, fabric, .. } = self;
         let placement = Placement::blocks(*ranks, fabric.ranks_per_node);
         let topology = Topology::new(placement, fabric.link_facts(true), fabric.link_facts(false));
+        let spec = settings.world(rank, topology);
+        spec.check()?;
         let (driver, group, progress) = Driver::with_task(Parts {
             transport: Box::new(world.transport(rank)),
             compute: Box::new(HostCompute),
             clock: world.clock(),
             host: Host::default(),
-            world: settings.world(rank, topology),
+            world: spec.clone(),
         });
-        (Communicator::new(driver, group, (rank, *ranks), "sim"), progress)
+        Ok((Communicator::new(Arc::new(driver), group, spec, "sim"), progress))
     }
 }
 

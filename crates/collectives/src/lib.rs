@@ -33,5 +33,5 @@ pub use engine::{GroupId, Host};
 pub use op::Op;
 pub use placement::Placement;
 pub use request::{RawBuffers, Request};
-pub use spec::GroupSpec;
+pub use spec::{Family, GroupSpec};
 pub use topology::Topology;

@@ -1,10 +1,13 @@
 //! What a group is made from.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_transport_core::{Channels, Peer};
+use allfold_transport_core::{Channels, Error, ErrorKind, Peer, Result};
+use rustc_hash::FxHashMap;
 
 use crate::algorithms::Algorithm;
+use crate::signature::mix;
 use crate::topology::Topology;
 
 /// What a group is made from. All but `rank`, `name` and `timeout` is the same on every rank.
@@ -25,9 +28,22 @@ pub struct GroupSpec {
     pub wide: bool,
     /// Reductions follow one tree over the rank numbers. This implies `wide`.
     pub reproducible: bool,
-    /// Names the group's channels.
+    /// Names the channels of the group's collectives. It is even, and not zero.
     pub(crate) key: u64,
+    /// `None` if the group has all the job's ranks, in their order.
+    members: Option<Arc<Members>>,
 }
+
+#[derive(Debug)]
+struct Members {
+    peers: Box<[Peer]>,
+    ranks: FxHashMap<Peer, u32>,
+}
+
+/// The groups that one parent makes in one way. Their members count them alike, which gives each
+/// group a key without a word being exchanged.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Family(u64);
 
 impl GroupSpec {
     /// The group of all the job's ranks.
@@ -40,16 +56,90 @@ impl GroupSpec {
             algorithm: None,
             wide: false,
             reproducible: false,
-            key: 1,
+            key: 2,
+            members: None,
         }
     }
 
+    /// The family of this group's subgroups of just these ranks, in this order.
+    pub fn family_of(&self, ranks: impl IntoIterator<Item = usize>) -> Family {
+        Family(ranks.into_iter().fold(mix(self.key), |hash, rank| mix(hash ^ rank as u64)))
+    }
+
+    /// The family of this group's splits. The parts of one split can share a key, as no rank is in
+    /// two of them.
+    pub fn family_of_splits(&self) -> Family {
+        Family(mix(!self.key))
+    }
+
+    /// A group of `ranks`, which are numbered anew in the order given, with this group's options.
+    /// It needs a [key](Self::set_key) of its own.
+    pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
+        let refuse = |cause: String| Err(Error::new(ErrorKind::InvalidArgument, cause));
+        let size = self.topology.ranks;
+        if ranks.iter().copied().eq(0..size) {
+            return Ok(self.clone());
+        }
+        let mut numbers = FxHashMap::default();
+        for (number, &rank) in ranks.iter().enumerate() {
+            if rank >= size {
+                return refuse(format!("there is no rank {rank} in a group of {size}"));
+            }
+            if numbers.insert(self.peer(rank), number as u32).is_some() {
+                return refuse(format!("rank {rank} is listed twice"));
+            }
+        }
+        let Some(rank) = ranks.iter().position(|&rank| rank == self.rank) else {
+            return refuse(format!(
+                "rank {} is not listed; only members make this call",
+                self.rank
+            ));
+        };
+        let peers = ranks.iter().map(|&rank| self.peer(rank)).collect();
+        let members = Some(Arc::new(Members { peers, ranks: numbers }));
+        Ok(Self { rank, topology: self.topology.part(ranks), members, ..self.clone() })
+    }
+
+    /// Makes this the group of `family` that has this `number`.
+    pub fn set_key(&mut self, family: Family, number: u64) {
+        // The top bit keeps it from zero, and from the world's key.
+        self.key = (family.0.wrapping_add(number) << 1) | 1 << 63;
+    }
+
+    /// Refuses options that contradict each other.
+    pub fn check(&self) -> Result<()> {
+        match self.algorithm {
+            Some(forced) if self.reproducible && !forced.can_be_reproducible(&self.topology) => {
+                let message = format!(
+                    "the {forced} algorithm cannot add in the fixed order of a reproducible group \
+                     of {} ranks; force another algorithm, or none",
+                    self.topology.ranks
+                );
+                Err(Error::new(ErrorKind::InvalidArgument, message))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Names the channels of the group's messages.
+    pub(crate) fn message_key(&self) -> u64 {
+        self.key | 1
+    }
+
     pub(crate) fn peer(&self, rank: usize) -> Peer {
-        Peer(rank as u32)
+        self.members.as_ref().map_or(Peer(rank as u32), |members| members.peers[rank])
+    }
+
+    /// The number of `peer` in this group, if it is a member.
+    pub(crate) fn find(&self, peer: Peer) -> Option<usize> {
+        match &self.members {
+            Some(members) => members.ranks.get(&peer).map(|&rank| rank as usize),
+            None => Some(peer.index()).filter(|&rank| rank < self.topology.ranks),
+        }
     }
 
     pub(crate) fn rank_of(&self, peer: Peer) -> usize {
-        peer.index()
+        self.find(peer).expect("a group opens channels only to its members")
     }
 
     /// Opens the channel to `rank`, and gives it the form in which actions hold it.

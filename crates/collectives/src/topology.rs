@@ -33,6 +33,12 @@ impl Topology {
         Self { ranks, nodes, placement, within_node, between_nodes, crowded: false }
     }
 
+    /// The topology of some of these ranks, in the order given.
+    pub(crate) fn part(&self, ranks: &[usize]) -> Self {
+        let placement = Placement::table(ranks.iter().map(|&rank| self.placement.locate(rank).0));
+        Self { ranks: ranks.len(), nodes: placement.nodes(), placement, ..self.clone() }
+    }
+
     /// The slowest kind of link in use.
     pub(crate) fn slowest_link(&self) -> &LinkFacts {
         if self.nodes == 1 { &self.within_node } else { &self.between_nodes }

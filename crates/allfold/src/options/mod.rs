@@ -9,7 +9,7 @@ mod tests;
 use std::fmt;
 use std::time::Duration;
 
-use allfold_collectives::Algorithm;
+use allfold_collectives::{Algorithm, GroupSpec};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 pub use self::backend::Backend;
@@ -21,7 +21,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// Stands for any longer timeout, so that adding one to a clock cannot overflow.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 
-/// The choices for one group. What is not set here comes from the environment.
+/// The choices for one group. What is not set here comes from the environment, or for a subgroup
+/// from its parent. A subgroup ignores what only start-up uses, such as the address and the token.
 ///
 /// ```
 /// use std::time::Duration;
@@ -93,7 +94,7 @@ impl Options {
         Self { log: Some(level), ..self }
     }
 
-    /// The group's name in errors: "world" by default.
+    /// The group's name in errors: by default "world", and a path such as "world/2" below it.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
     }
@@ -106,6 +107,23 @@ impl Options {
     /// The `host:port` where rank 0 meets the others. Overrides `MASTER_ADDR` and `MASTER_PORT`.
     pub fn address(self, address: impl Into<String>) -> Self {
         Self { address: Some(address.into()), ..self }
+    }
+
+    /// Overrides what a subgroup inherited. `backend` is what carries the job's data.
+    pub(crate) fn apply_to(&self, group: &mut GroupSpec, backend: &str) -> Result<()> {
+        if let Some(other) = self.backend.filter(|&b| b != Backend::Auto && b.name() != backend) {
+            return Err(invalid(format!(
+                "a subgroup shares its job's links, which are {backend}, so it cannot use {other}"
+            )));
+        }
+        group.algorithm = self.algorithm.or(group.algorithm);
+        group.wide = self.wide.unwrap_or(group.wide);
+        group.reproducible = self.reproducible.unwrap_or(group.reproducible);
+        group.timeout = usable(self.timeout.unwrap_or(group.timeout))?;
+        if let Some(name) = &self.name {
+            group.name.clone_from(name);
+        }
+        Ok(())
     }
 
     /// Fills in what was not set from this process's environment, then from the defaults.
@@ -126,9 +144,6 @@ impl Options {
         let algorithm =
             environment.unless(self.algorithm.map(Some), "ALLFOLD_ALGORITHM", parse_algorithm)?;
         let timeout = environment.unless(self.timeout, "ALLFOLD_TIMEOUT", parse_timeout)?;
-        if timeout.is_some_and(|timeout| timeout.is_zero()) {
-            return Err(invalid("the timeout is zero, so no call could finish"));
-        }
         let interface =
             environment
                 .unless(self.interface.clone(), "ALLFOLD_INTERFACE", |name| Ok(name.to_owned()))?;
@@ -139,7 +154,7 @@ impl Options {
             algorithm: algorithm.flatten(),
             wide: self.wide.unwrap_or(false),
             reproducible: self.reproducible.unwrap_or(false),
-            timeout: timeout.unwrap_or(DEFAULT_TIMEOUT).min(LONGEST_TIMEOUT),
+            timeout: usable(timeout.unwrap_or(DEFAULT_TIMEOUT))?,
             interface,
             token: self.token.clone().or(token).unwrap_or_default(),
             log,
@@ -177,6 +192,13 @@ impl fmt::Debug for Token {
 
 pub(crate) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
+}
+
+fn usable(timeout: Duration) -> Result<Duration> {
+    if timeout.is_zero() {
+        return Err(invalid("the timeout is zero, so no call could finish"));
+    }
+    Ok(timeout.min(LONGEST_TIMEOUT))
 }
 
 fn parse_algorithm(text: &str) -> Result<Option<Algorithm>> {

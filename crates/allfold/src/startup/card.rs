@@ -41,6 +41,8 @@ pub(super) struct Card {
     pub(super) host: Host,
     pub(super) backend: String,
     pub(super) algorithm: String,
+    pub(super) wide: bool,
+    pub(super) reproducible: bool,
     /// Whether the rank reached the store by a means that only its own machine has.
     pub(super) local: bool,
     /// Random bytes. Rank 0's, mixed with the token, make the job's key.
@@ -59,6 +61,8 @@ impl Card {
             .u64(*cache_bytes)
             .text(&self.backend, MAX_NAME_BYTES)
             .text(&self.algorithm, MAX_NAME_BYTES)
+            .u8(self.wide.into())
+            .u8(self.reproducible.into())
             .u8(self.local.into())
             .raw(&self.salt)
             .finish()
@@ -75,6 +79,8 @@ impl Card {
             },
             backend: reader.text(MAX_NAME_BYTES)?,
             algorithm: reader.text(MAX_NAME_BYTES)?,
+            wide: reader.u8()? != 0,
+            reproducible: reader.u8()? != 0,
             local: reader.u8()? != 0,
             salt: reader.array()?,
         })

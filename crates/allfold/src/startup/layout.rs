@@ -1,12 +1,13 @@
 //! What follows from the cards. Every rank has the same cards, so all conclude the same.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
 
-use allfold_transport_core::Result;
+use allfold_transport_core::{ErrorKind, Result};
 
 use super::card::Card;
 use super::host::{Host, MAX_AFFINITY_BYTES, Quota};
-use super::{failure, wording};
+use super::wording;
 
 /// Which ranks share a host.
 pub(super) struct Layout {
@@ -20,6 +21,8 @@ impl Layout {
     pub(super) fn new(cards: &[Card]) -> Result<Self> {
         require_same("back end", cards.iter().map(|card| &card.backend))?;
         require_same("algorithm", cards.iter().map(|card| &card.algorithm))?;
+        require_same("reproducible option", cards.iter().map(|card| card.reproducible))?;
+        require_same("wide option", cards.iter().map(|card| card.wide))?;
 
         let mut numbers = HashMap::new();
         let mut hosts: Vec<Vec<&Host>> = Vec::new();
@@ -45,10 +48,8 @@ impl Layout {
     }
 }
 
-fn require_same<'a>(setting: &str, values: impl Iterator<Item = &'a String>) -> Result<()> {
-    let Some((camps, minority)) = wording::disagreement(values.enumerate()) else { return Ok(()) };
-    let message = format!("the {setting} is {camps}. Every rank must choose the same.");
-    Err(failure(message).blaming(minority))
+fn require_same(setting: &str, values: impl Iterator<Item: Ord + Display>) -> Result<()> {
+    wording::require_same(ErrorKind::Startup, setting, values.enumerate())
 }
 
 fn is_crowded(ranks: &[&Host]) -> bool {

@@ -26,6 +26,7 @@ pub(crate) use self::card::Member;
 pub(crate) use self::job::Job;
 use self::store::{MemoryStore, TcpStore};
 use self::wiring::{Machine, wire};
+pub(crate) use self::wording::require_same;
 use crate::options::{Settings, invalid};
 
 /// Every pair of local ranks holds descriptors, so far fewer than this fit in most processes.
@@ -34,7 +35,6 @@ const MAX_THREADS: usize = 1024;
 /// One rank of a job that has started.
 pub(crate) struct Joined {
     pub(crate) rank: usize,
-    pub(crate) size: usize,
     pub(crate) transport: Box<dyn Transport>,
     /// "shm", "tcp" or "shm+tcp": the same on all ranks.
     pub(crate) backend: &'static str,

@@ -96,7 +96,7 @@ fn assert_connected(ranks: &mut [Joined]) {
 #[tokio::test]
 async fn without_a_job_the_group_has_one_rank_even_within_a_runtime() {
     let alone = join(&options().resolve_without_environment().unwrap()).unwrap();
-    assert_eq!((alone.rank, alone.size, alone.node_of), (0, 1, vec![0]));
+    assert_eq!((alone.rank, alone.node_of), (0, vec![0]));
     assert_eq!(alone.members[0].pid, std::process::id());
     assert!(alone.cache_bytes > 0);
 }
@@ -142,6 +142,8 @@ fn every_rank_learns_of_a_disagreement() {
         (venue.rank(2, 4), "size is 3 on ranks 0 and 1, but 4 on rank 2".to_owned()),
         (venue.rank(2, 3).backend(Backend::Tcp), "tcp on rank 2".to_owned()),
         (venue.rank(2, 3).algorithm(algorithm), format!("{algorithm} on rank 2")),
+        (venue.rank(2, 3).wide(true), "wide option is false on ranks 0 and 1".to_owned()),
+        (venue.rank(2, 3).reproducible(true), "reproducible option is false".to_owned()),
     ] {
         for outcome in start_all([venue.rank(0, 3), venue.rank(1, 3), odd.timeout(SHORT)]) {
             assert_fails(outcome, &expected);

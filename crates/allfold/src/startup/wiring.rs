@@ -48,6 +48,8 @@ pub(super) async fn wire(
         host: machine.host,
         backend: settings.backend.name().to_owned(),
         algorithm: settings.algorithm.map_or("auto", |algorithm| algorithm.name()).to_owned(),
+        wide: settings.wide || settings.reproducible,
+        reproducible: settings.reproducible,
         local: store.reach() == Reach::ThisMachine,
         salt: JobKey::random().0,
     };
@@ -77,7 +79,6 @@ pub(super) async fn wire(
     }
     Ok(Joined {
         rank,
-        size,
         transport,
         backend,
         crowded: layout.crowded[layout.host_of[rank] as usize],

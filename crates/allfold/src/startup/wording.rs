@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
+use allfold_transport_core::{Error, ErrorKind, Result};
+
 const MAX_LISTED: usize = 12;
 
 /// "rank 3", or "ranks 0, 2 and 5-9", from ascending ranks.
@@ -40,6 +42,17 @@ pub(super) fn disagreement<T: Ord + Display>(
     let mut told = camps.iter().map(|(value, camp)| format!("{value} on {}", ranks(camp)));
     let majority = told.next()?;
     (camps.len() > 1).then(|| (format!("{majority}, but {}", list(told)), minority))
+}
+
+/// Fails with `kind`, blaming the minority, unless all the ranks chose one value for `setting`.
+pub(crate) fn require_same<T: Ord + Display>(
+    kind: ErrorKind,
+    setting: &str,
+    values: impl IntoIterator<Item = (usize, T)>,
+) -> Result<()> {
+    let Some((camps, minority)) = disagreement(values) else { return Ok(()) };
+    let message = format!("the {setting} is {camps}. Every rank must choose the same.");
+    Err(Error::new(kind, message).blaming(minority))
 }
 
 #[cfg(test)]

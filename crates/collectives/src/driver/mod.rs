@@ -99,6 +99,7 @@ impl Driver {
         let refuse = |error: std::io::Error| {
             Error::new(ErrorKind::Unavailable, format!("cannot start the progress thread: {error}"))
         };
+        parts.world.check()?;
         let (caller, background) =
             (Doorbell::new().map_err(refuse)?, Doorbell::new().map_err(refuse)?);
         let fragment_bytes = parts.world.topology.grain().fragment_bytes;
@@ -114,6 +115,22 @@ impl Driver {
     pub fn with_task(parts: Parts) -> (Self, GroupId, Progress) {
         let (shared, world) = Shared::new(parts, None);
         (Self { shared: shared.clone(), background: None }, world, Progress::new(shared))
+    }
+
+    /// Adds a group. Its key must be one that this rank has not used.
+    pub fn open(&self, spec: GroupSpec) -> Result<GroupId> {
+        spec.check()?;
+        let mut state = self.shared.lock();
+        let group = state.engine.open(spec);
+        self.shared.step_out(state);
+        Ok(group)
+    }
+
+    /// Closes a group once its calls in flight have ended. No new call may be made on it.
+    pub fn close(&self, group: GroupId) {
+        let mut state = self.shared.lock();
+        state.engine.close(group);
+        self.shared.step_out(state);
     }
 
     /// Runs a call to its end on this thread.
@@ -289,6 +306,16 @@ impl Shared {
             if state.followers > 0 {
                 self.turn_taken.notify_all();
             }
+        }
+    }
+
+    /// Unlocks after a change to the engine by a thread that does not lead it.
+    fn step_out(&self, mut state: Guard<'_>) {
+        if self.doorbells.is_none() || state.leader == Leader::Caller {
+            state.engine.machine.channels.flush();
+            self.hand_over(state);
+        } else {
+            self.leave(state, false);
         }
     }
 

@@ -1,7 +1,7 @@
 //! Taking frames off the links: credit, control messages, and data that is in the way.
 
-use super::{CONTROL, CREDIT_ONLY, Channel, Channels, Message, News};
-use crate::{Event, Frame};
+use super::{CONTROL, CREDIT_ONLY, Channel, Channels, Message, News, Signal};
+use crate::{Event, Frame, Header, Peer};
 
 /// The most frames taken off one live link at a time, so that a fast sender cannot hold us here.
 const FRAMES_PER_VISIT: usize = 256;
@@ -17,13 +17,37 @@ impl Channels {
             if frame.header.channel == CONTROL {
                 // SAFETY: the frame is lent until the release below.
                 self.news.push_back(News::Control(peer, unsafe { payload(&frame) }.to_vec()));
-            } else if frame.header.flow & CREDIT_ONLY == 0 {
-                return Some(frame);
-            } else if let Some(channel) = self.by_name.get(&(frame.header.channel, peer)) {
+            } else if frame.header.flow & CREDIT_ONLY != 0 {
+                self.hear_signal(peer, &frame.header);
+            } else if let Some(channel) = self.addressee(peer, frame.header.channel) {
                 let state = &mut self.channels[channel.0 as usize];
-                state.spent = state.spent.saturating_sub(frame.header.flow & !CREDIT_ONLY);
+                if state.key % 2 == 1 && !std::mem::replace(&mut state.in_the_news, true) {
+                    self.news.push_back(News::Arrival(state.key, peer));
+                }
+                return Some(frame);
             }
             self.transport.release(peer);
+        }
+    }
+
+    /// The channel that `peer` speaks on. If this end has closed it, `peer` is told so instead.
+    fn addressee(&mut self, peer: Peer, key: u64) -> Option<Channel> {
+        if !self.by_name.contains_key(&(key, peer)) && self.is_closed(key) {
+            self.signal(peer, key, Signal::Farewell);
+            return None;
+        }
+        Some(self.find_or_add(key, peer))
+    }
+
+    fn hear_signal(&mut self, peer: Peer, &Header { channel: key, stamp, flow }: &Header) {
+        if stamp == Signal::Greeting as u64 {
+            self.addressee(peer, key);
+        } else if stamp == Signal::Farewell as u64 && !self.is_closed(key) {
+            let channel = self.find_or_add(key, peer);
+            self.channels[channel.0 as usize].closed_by_peer = true;
+        } else if let Some(channel) = self.by_name.get(&(key, peer)) {
+            let state = &mut self.channels[channel.0 as usize];
+            state.spent = state.spent.saturating_sub(flow & !CREDIT_ONLY);
         }
     }
 

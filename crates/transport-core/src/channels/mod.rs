@@ -5,7 +5,9 @@
 //! Credits bound what a channel can have there, so a link can always be drained, and a slow reader
 //! of one channel holds up no other.
 
+mod closed;
 mod intake;
+mod lifetime;
 mod stash;
 
 use std::collections::VecDeque;
@@ -13,6 +15,7 @@ use std::ptr::NonNull;
 
 use rustc_hash::FxHashMap;
 
+use self::closed::ClosedKeys;
 use self::stash::{Queue, Stash};
 use crate::{Claim, Event, Frame, Header, Peer, Post, Span, Ticket, Transport};
 
@@ -21,10 +24,26 @@ pub const GUARANTEED_FRAMES: usize = 4;
 
 /// What a frame costs in credit beyond its payload, so that empty frames are bounded too.
 const FRAME_COST: u32 = 256;
-/// Set in the flow word of a frame that only returns credit.
+/// Set in the flow word of a frame without data. Its stamp is a [`Signal`].
 const CREDIT_ONLY: u32 = 1 << 31;
 /// The key of the control lane, which needs no credit and is read as soon as it arrives.
 const CONTROL: u64 = 0;
+
+/// What a frame without data says.
+#[derive(Clone, Copy)]
+enum Signal {
+    Credit,
+    /// Its sender waits on the channel, and wants to hear if this end closes it.
+    Greeting,
+    /// Its sender has closed the channel.
+    Farewell,
+}
+
+impl Signal {
+    fn header(self, key: u64, credit: u32) -> Header {
+        Header { channel: key, stamp: self as u64, flow: credit | CREDIT_ONLY }
+    }
+}
 
 /// An open channel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -69,6 +88,10 @@ struct ChannelState {
     stashed: Queue,
     /// The credit that the lent frame brings, which counts once it is released.
     lent_credit: u32,
+    watched: bool,
+    closed_by_peer: bool,
+    /// An arrival on it is among the news.
+    in_the_news: bool,
 }
 
 struct LinkState {
@@ -83,6 +106,9 @@ struct LinkState {
 pub enum News {
     /// A message on the control lane.
     Control(Peer, Vec<u8>),
+    /// A frame waits on the channel with this key. Only odd keys are reported: they are for
+    /// readers who cannot know which peer speaks next.
+    Arrival(u64, Peer),
     /// The link ended. What the peer sent before can still be read.
     Lost(Peer),
 }
@@ -93,6 +119,8 @@ pub struct Channels {
     channels: Vec<ChannelState>,
     vacant: Vec<Channel>,
     by_name: FxHashMap<(u64, Peer), Channel>,
+    by_key: FxHashMap<u64, Vec<Channel>>,
+    closed: ClosedKeys,
     /// Only the peers that have been heard from or spoken to.
     links: Vec<LinkState>,
     link_of: FxHashMap<Peer, u32>,
@@ -101,7 +129,7 @@ pub struct Channels {
     obstructed: Vec<u32>,
     /// Channels whose credit the link had no room for.
     indebted: Vec<Channel>,
-    control_outbox: VecDeque<(Peer, Vec<u8>)>,
+    control_outbox: VecDeque<(Peer, Header, Vec<u8>)>,
     pending_sends: Vec<(Ticket, Peer)>,
     news: VecDeque<News>,
     events: Vec<Event>,
@@ -118,6 +146,8 @@ impl Channels {
             channels: Vec::new(),
             vacant: Vec::new(),
             by_name: FxHashMap::default(),
+            by_key: FxHashMap::default(),
+            closed: ClosedKeys::default(),
             links: Vec::new(),
             link_of: FxHashMap::default(),
             stash: Stash::default(),
@@ -138,6 +168,7 @@ impl Channels {
         self.obstructed.reserve(64);
         self.indebted.reserve(64);
         self.events.reserve(64);
+        self.news.reserve(64);
     }
 
     /// The transport, for all but frames and polling.
@@ -151,68 +182,16 @@ impl Channels {
         self.transport.reserved_bytes() + self.stash.touched_bytes()
     }
 
-    /// Opens a channel, or finds it. Both ends give the same `frames` and `max_payload`: the
-    /// channel has credit for [`GUARANTEED_FRAMES`] times `frames` frames of that length.
-    pub fn open(&mut self, key: u64, peer: Peer, frames: usize, max_payload: usize) -> Channel {
-        assert_ne!(key, CONTROL);
-        let channel = self.find_or_add(key, peer);
-        // Up to half of the window waits at the receiver to be returned.
-        let window = 2 * GUARANTEED_FRAMES * frames * (max_payload + FRAME_COST as usize);
-        self.channels[channel.0 as usize].window = window.min(1 << 30) as u32;
-        channel
-    }
-
-    /// Forgets every channel with this key, and the frames stashed for them.
-    pub fn close(&mut self, key: u64) {
-        for (index, state) in self.channels.iter_mut().enumerate() {
-            if state.key == key {
-                while !state.stashed.is_empty() {
-                    self.stash.pop(&mut state.stashed);
-                }
-                self.by_name.remove(&(key, state.peer));
-                (state.key, state.window, state.owed) = (CONTROL, 0, 0);
-                self.vacant.push(Channel(index as u32));
-            }
-        }
-    }
-
-    /// The far ends of the channels with this key.
-    pub fn peers_of(&self, key: u64) -> Vec<Peer> {
-        self.channels.iter().filter(|state| state.key == key).map(|state| state.peer).collect()
-    }
-
-    fn find_or_add(&mut self, key: u64, peer: Peer) -> Channel {
-        if let Some(&channel) = self.by_name.get(&(key, peer)) {
-            return channel;
-        }
-        let (link, stashed) = (self.link(peer), Queue::default());
-        let state =
-            ChannelState { key, peer, link, window: 0, spent: 0, owed: 0, stashed, lent_credit: 0 };
-        let channel = self.vacant.pop().unwrap_or(Channel(self.channels.len() as u32));
-        match self.channels.get_mut(channel.0 as usize) {
-            Some(vacant) => *vacant = state,
-            None => self.channels.push(state),
-        }
-        self.by_name.insert((key, peer), channel);
-        channel
-    }
-
-    fn link(&mut self, peer: Peer) -> u32 {
-        *self.link_of.entry(peer).or_insert_with(|| {
-            self.links.push(LinkState { peer, parked: false, lost: None });
-            self.links.len() as u32 - 1
-        })
-    }
-
     /// The far end of `channel`.
     #[inline]
     pub fn peer(&self, channel: Channel) -> Peer {
         self.channels[channel.0 as usize].peer
     }
 
-    /// Why the link to `peer` ended, if it has.
-    pub fn loss(&self, peer: Peer) -> Option<&str> {
-        self.links[*self.link_of.get(&peer)? as usize].lost.as_deref()
+    /// Whether frames of `channel` wait in the stash.
+    #[inline]
+    pub fn has_stashed(&self, channel: Channel) -> bool {
+        !self.channels[channel.0 as usize].stashed.is_empty()
     }
 
     #[inline]
@@ -253,6 +232,11 @@ impl Channels {
     /// Whether a send still reads its source.
     pub fn is_pending(&self, ticket: Ticket) -> bool {
         self.pending_sends.iter().any(|(pending, _)| *pending == ticket)
+    }
+
+    /// Whether any send to the far end of `channel` still reads its source.
+    pub fn is_sending(&self, channel: Channel) -> bool {
+        self.pending_sends.iter().any(|&(_, peer)| peer == self.peer(channel))
     }
 
     /// Frees the source of a pending send now.
@@ -333,13 +317,27 @@ impl Channels {
     pub fn send_control(&mut self, peer: Peer, mut message: Vec<u8>) {
         self.link(peer);
         message.truncate(self.transport.link(peer).max_payload);
-        self.control_outbox.push_back((peer, message));
+        self.control_outbox.push_back((
+            peer,
+            Header { channel: CONTROL, ..Header::default() },
+            message,
+        ));
+    }
+
+    fn signal(&mut self, peer: Peer, key: u64, signal: Signal) {
+        self.control_outbox.push_back((peer, signal.header(key, 0), Vec::new()));
     }
 
     /// The oldest news that has not been taken.
     #[inline]
     pub fn next_news(&mut self) -> Option<News> {
-        self.news.pop_front()
+        let news = self.news.pop_front()?;
+        if let News::Arrival(key, peer) = news
+            && let Some(channel) = self.by_name.get(&(key, peer))
+        {
+            self.channels[channel.0 as usize].in_the_news = false;
+        }
+        Some(news)
     }
 
     /// Sends the credit and control messages that are due, and wakes the peers that wait.
@@ -365,19 +363,18 @@ impl Channels {
             if state.owed == 0 || links[state.link as usize].lost.is_some() {
                 return false;
             }
-            let header = Header { channel: state.key, stamp: 0, flow: state.owed | CREDIT_ONLY };
+            let header = Signal::Credit.header(state.key, state.owed);
             let sent = send_copy(&mut **transport, state.peer, &header, &[]);
             state.owed = if sent { 0 } else { state.owed };
             !sent
         });
         let mut full = Vec::new();
-        self.control_outbox.retain(|(peer, message)| {
+        self.control_outbox.retain(|(peer, header, message)| {
             if links[link_of[peer] as usize].lost.is_some() {
                 return false;
             }
-            let header = Header { channel: CONTROL, ..Header::default() };
-            let kept = full.contains(peer) || !send_copy(&mut **transport, *peer, &header, message);
-            if kept {
+            let kept = full.contains(peer) || !send_copy(&mut **transport, *peer, header, message);
+            if kept && !full.contains(peer) {
                 full.push(*peer);
             }
             kept

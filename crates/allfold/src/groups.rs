@@ -1,0 +1,220 @@
+//! Making groups from a group. They share the job's links and its progress thread.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll};
+
+use allfold_collectives::{Algorithm, Driver, Family, GroupSpec};
+use allfold_transport_core::{Error, ErrorKind, Result};
+
+use crate::communicator::Communicator;
+use crate::options::Options;
+use crate::pending::{Failed, Pending};
+use crate::startup::require_same;
+
+/// A longer name is inherited as it is, so that names do not grow with each generation.
+const LONGEST_PATH_BYTES: usize = 64;
+
+/// Counts the groups that a group has made.
+#[derive(Default)]
+pub(crate) struct Offspring {
+    all: AtomicU64,
+    splits: AtomicU64,
+    by_family: Mutex<HashMap<Family, u64>>,
+}
+
+impl Communicator {
+    /// Splits the group into one for each `colour`. Every rank must call it, like a collective.
+    ///
+    /// The ranks of a new group are numbered in the order of their `key`, and then of their rank
+    /// here. They must choose the same algorithm and numerics. A rank with no colour gets no group.
+    ///
+    /// ```
+    /// use allfold::{Communicator, Options};
+    ///
+    /// let world = Communicator::from_env()?;
+    /// let row = world.split(Some(world.rank() as u64 / 4), 0, &Options::default().name("row"))?;
+    /// assert_eq!(row.unwrap().rank(), world.rank() % 4);
+    /// # Ok::<(), allfold::Error>(())
+    /// ```
+    pub fn split(&self, colour: Option<u64>, key: i64, options: &Options) -> Result<Option<Self>> {
+        let (split, mut ballots) = self.begin_split(colour, key, options)?;
+        self.all_gather(&mut ballots)?;
+        split.finish(&ballots)
+    }
+
+    /// Starts a [`split`](Self::split).
+    pub fn split_async(&self, colour: Option<u64>, key: i64, options: &Options) -> Splitting {
+        let begun = self.begin_split(colour, key, options);
+        Splitting(begun.map(|(split, ballots)| (split, self.all_gather_async(ballots))))
+    }
+
+    /// A group of `ranks`, numbered in the order given. Nothing is sent, and nobody is waited for.
+    ///
+    /// Only those ranks call it, each with the same list, algorithm and numerics. Calls with equal
+    /// lists pair up in the order in which each rank makes them.
+    pub fn subset(&self, ranks: &[usize], options: &Options) -> Result<Self> {
+        let family = self.spec.family_of(ranks.iter().copied());
+        let made = self.spec.subgroup(ranks).and_then(|spec| self.add(spec, family, options));
+        made.map_err(|error| refusal(error, &self.spec, "subset"))
+    }
+
+    /// The [`subset`](Self::subset) of all ranks: a group whose calls and messages never meet this
+    /// one's. Give one to each thread or library that makes calls in an order of its own.
+    pub fn duplicate(&self, options: &Options) -> Result<Self> {
+        let made = self.add(self.spec.clone(), self.spec.family_of(0..self.size()), options);
+        made.map_err(|error| refusal(error, &self.spec, "duplicate"))
+    }
+
+    fn add(&self, spec: GroupSpec, family: Family, options: &Options) -> Result<Self> {
+        let mut spec = self.customize(spec, options)?;
+        // A call that is refused takes no number.
+        spec.check()?;
+        let mut counts = self.offspring.by_family.lock().unwrap_or_else(PoisonError::into_inner);
+        let count = counts.entry(family).or_default();
+        spec.set_key(family, *count);
+        *count += 1;
+        drop(counts);
+        open(&self.driver, spec, self.backend)
+    }
+
+    fn customize(&self, mut spec: GroupSpec, options: &Options) -> Result<GroupSpec> {
+        let number = self.offspring.all.fetch_add(1, Ordering::Relaxed) + 1;
+        if spec.name.len() < LONGEST_PATH_BYTES {
+            spec.name = format!("{}/{number}", spec.name);
+        }
+        options.apply_to(&mut spec, self.backend)?;
+        Ok(spec)
+    }
+
+    /// Returns the buffer for the all-gather too, with this rank's ballot in its place.
+    fn begin_split(
+        &self,
+        colour: Option<u64>,
+        key: i64,
+        options: &Options,
+    ) -> Result<(Split, Vec<u64>)> {
+        let customized = self.customize(self.spec.clone(), options);
+        let whole = customized.map_err(|error| refusal(error, &self.spec, "split"))?;
+        let ballot = Ballot {
+            colour,
+            key,
+            number: self.offspring.splits.fetch_add(1, Ordering::Relaxed),
+            algorithm: whole.algorithm,
+            wide: whole.wide || whole.reproducible,
+            reproducible: whole.reproducible,
+        };
+        let mut ballots = vec![[0; Ballot::WORDS]; self.size()];
+        ballots[self.rank()] = ballot.encode();
+        let (driver, parent) = (self.driver.clone(), self.spec.clone());
+        Ok((Split { driver, backend: self.backend, parent, whole }, ballots.into_flattened()))
+    }
+}
+
+fn open(driver: &Arc<Driver>, spec: GroupSpec, backend: &'static str) -> Result<Communicator> {
+    Ok(Communicator::new(driver.clone(), driver.open(spec.clone())?, spec, backend))
+}
+
+fn refusal(error: Error, parent: &GroupSpec, call: &str) -> Error {
+    error.within(format_args!("rank {}: {call} of group {:?} failed", parent.rank, parent.name))
+}
+
+/// What each rank tells the others in a split.
+struct Ballot {
+    colour: Option<u64>,
+    key: i64,
+    /// Which of the parent's splits this is. Threads that split at once may number them in another
+    /// order on each rank, so rank 0's count holds for all.
+    number: u64,
+    algorithm: Option<Algorithm>,
+    wide: bool,
+    reproducible: bool,
+}
+
+impl Ballot {
+    const WORDS: usize = 4;
+
+    fn encode(&self) -> [u64; Self::WORDS] {
+        let Self { colour, key, number, algorithm, wide, reproducible } = *self;
+        let algorithm = algorithm.map_or(u8::MAX, |algorithm| algorithm as u8);
+        let flags = [colour.is_some().into(), algorithm, wide.into(), reproducible.into()];
+        [colour.unwrap_or(0), key as u64, number, u32::from_le_bytes(flags).into()]
+    }
+
+    fn decode(&[colour, key, number, flags]: &[u64; Self::WORDS]) -> Self {
+        let [has_colour, algorithm, wide, reproducible, ..] = flags.to_le_bytes();
+        Self {
+            colour: (has_colour != 0).then_some(colour),
+            key: key as i64,
+            number,
+            algorithm: Algorithm::ALL.iter().copied().find(|&each| each as u8 == algorithm),
+            wide: wide != 0,
+            reproducible: reproducible != 0,
+        }
+    }
+}
+
+/// A split that waits for the other ranks' ballots.
+struct Split {
+    driver: Arc<Driver>,
+    backend: &'static str,
+    parent: GroupSpec,
+    /// The parent's ranks, with the new group's options.
+    whole: GroupSpec,
+}
+
+impl Split {
+    fn finish(&self, words: &[u64]) -> Result<Option<Communicator>> {
+        let ballots: Vec<_> = words.as_chunks().0.iter().map(Ballot::decode).collect();
+        let joined = ballots[self.parent.rank].colour.map(|colour| self.join(colour, &ballots));
+        joined.transpose().map_err(|error| refusal(error, &self.parent, "split"))
+    }
+
+    fn join(&self, colour: u64, ballots: &[Ballot]) -> Result<Communicator> {
+        let members = || ballots.iter().enumerate().filter(|(_, b)| b.colour == Some(colour));
+        let algorithms = members().map(|(r, b)| (r, b.algorithm.map_or("auto", Algorithm::name)));
+        require_same(ErrorKind::Mismatch, "algorithm", algorithms)?;
+        let reproducible = members().map(|(rank, ballot)| (rank, ballot.reproducible));
+        require_same(ErrorKind::Mismatch, "reproducible option", reproducible)?;
+        require_same(ErrorKind::Mismatch, "wide option", members().map(|(r, b)| (r, b.wide)))?;
+
+        let mut ranks: Vec<_> = members().map(|(rank, _)| rank).collect();
+        ranks.sort_by_key(|&rank| ballots[rank].key);
+        let mut spec = self.whole.subgroup(&ranks)?;
+        spec.set_key(self.parent.family_of_splits(), ballots[0].number);
+        open(&self.driver, spec, self.backend)
+    }
+}
+
+/// A split in flight. Await it, or [`wait`](Self::wait), to get this rank's new group.
+///
+/// If this is dropped the split still ends on the other ranks, but this one never joins its group.
+#[must_use = "the other ranks will wait for this one in the new group"]
+pub struct Splitting(Result<(Split, Pending<Vec<u64>>)>);
+
+impl Splitting {
+    /// Blocks until the split ends. It panics where [`Pending::wait`] does.
+    pub fn wait(self) -> Result<Option<Communicator>> {
+        let (split, ballots) = self.0?;
+        split.finish(&ballots.wait()?)
+    }
+}
+
+impl Future for Splitting {
+    type Output = Result<Option<Communicator>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let (split, ballots) = self.0.as_mut().map_err(|error| error.clone())?;
+        let finish = |ballots: Result<Vec<u64>, Failed<_>>| split.finish(&ballots?);
+        Pin::new(ballots).poll(context).map(finish)
+    }
+}
+
+impl fmt::Debug for Splitting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Splitting").finish_non_exhaustive()
+    }
+}

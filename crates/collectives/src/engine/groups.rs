@@ -1,0 +1,95 @@
+//! The engine's table of groups, and how they come and go.
+
+use std::ops::{Index, IndexMut};
+
+use allfold_transport_core::Error;
+use rustc_hash::FxHashMap;
+
+use super::Engine;
+use crate::group::Group;
+use crate::spec::GroupSpec;
+
+/// Names a group to its [`Driver`](crate::Driver), until that group is closed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct GroupId(usize);
+
+pub(super) struct Entry {
+    pub group: Group,
+    /// No more calls will be made on it.
+    closing: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Groups {
+    entries: Vec<Option<Entry>>,
+    vacant: Vec<GroupId>,
+    by_key: FxHashMap<u64, GroupId>,
+    /// Why groups failed that this rank has yet to make, by key.
+    pub early_failures: FxHashMap<u64, Error>,
+}
+
+impl Groups {
+    pub fn find(&self, key: u64) -> Option<GroupId> {
+        self.by_key.get(&key).copied()
+    }
+
+    pub fn ids(&self) -> Vec<GroupId> {
+        (0..self.entries.len()).filter(|&at| self.entries[at].is_some()).map(GroupId).collect()
+    }
+}
+
+impl Index<GroupId> for Groups {
+    type Output = Entry;
+
+    #[inline]
+    fn index(&self, id: GroupId) -> &Entry {
+        self.entries[id.0].as_ref().expect("the group is open")
+    }
+}
+
+impl IndexMut<GroupId> for Groups {
+    #[inline]
+    fn index_mut(&mut self, id: GroupId) -> &mut Entry {
+        self.entries[id.0].as_mut().expect("the group is open")
+    }
+}
+
+impl Engine {
+    pub fn open(&mut self, spec: GroupSpec) -> GroupId {
+        let Groups { entries, vacant, by_key, early_failures } = &mut self.groups;
+        let id = vacant.pop().unwrap_or_else(|| {
+            entries.push(None);
+            GroupId(entries.len() - 1)
+        });
+        by_key.insert(spec.key, id);
+        let failure = early_failures.remove(&spec.key);
+        entries[id.0] = Some(Entry { group: Group::new(spec), closing: false });
+        if let Some(failure) = failure {
+            self.fail(id, failure);
+        }
+        id
+    }
+
+    /// Frees the group, now or when its last call ends.
+    pub fn close(&mut self, id: GroupId) {
+        self.groups[id].closing = true;
+        self.free_if_closed(id);
+    }
+
+    #[inline]
+    pub(super) fn free_if_closed(&mut self, id: GroupId) {
+        let entry = &self.groups[id];
+        if entry.closing && !entry.group.is_busy() {
+            self.free(id);
+        }
+    }
+
+    #[cold]
+    fn free(&mut self, id: GroupId) {
+        let Some(Entry { group, .. }) = self.groups.entries[id.0].take() else { return };
+        self.machine.channels.close(group.spec.key);
+        self.machine.channels.close(group.spec.message_key());
+        self.groups.by_key.remove(&group.spec.key);
+        self.groups.vacant.push(id);
+    }
+}

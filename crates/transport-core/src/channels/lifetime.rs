@@ -1,0 +1,103 @@
+//! Opening and closing channels, and learning that the far end has closed.
+//!
+//! A channel exists from when either end first uses it, so frames wait for a key that is not yet
+//! open here. Closing says farewell on each. Whatever comes for a closed key gets a farewell too.
+
+use super::stash::Queue;
+use super::{
+    CONTROL, Channel, ChannelState, Channels, FRAME_COST, GUARANTEED_FRAMES, LinkState, Signal,
+};
+use crate::Peer;
+
+impl Channels {
+    /// Opens a channel, or finds it. Both ends give the same `frames` and `max_payload`: the
+    /// channel has credit for [`GUARANTEED_FRAMES`] times `frames` frames of that length.
+    pub fn open(&mut self, key: u64, peer: Peer, frames: usize, max_payload: usize) -> Channel {
+        assert_ne!(key, CONTROL);
+        let channel = self.find_or_add(key, peer);
+        // Up to half of the window waits at the receiver to be returned.
+        let window = 2 * GUARANTEED_FRAMES * frames * (max_payload + FRAME_COST as usize);
+        self.channels[channel.0 as usize].window = window.min(1 << 30) as u32;
+        channel
+    }
+
+    /// Ends every channel with this key for good, and drops the frames stashed for them.
+    pub fn close(&mut self, key: u64) {
+        self.closed.insert(key);
+        for channel in self.by_key.remove(&key).unwrap_or_default() {
+            let state = &mut self.channels[channel.0 as usize];
+            while !state.stashed.is_empty() {
+                self.stash.pop(&mut state.stashed);
+            }
+            (state.key, state.window, state.owed) = (CONTROL, 0, 0);
+            let peer = state.peer;
+            if !state.closed_by_peer {
+                self.signal(peer, key, Signal::Farewell);
+            }
+            self.by_name.remove(&(key, peer));
+            self.vacant.push(channel);
+        }
+    }
+
+    /// Whether this key has been closed here. Of keys far apart, only the last 1,024 are sure to be
+    /// remembered.
+    pub fn is_closed(&self, key: u64) -> bool {
+        self.closed.contains(key)
+    }
+
+    /// The far ends of the channels with this key, in the order of their first use.
+    pub fn peers_of(&self, key: u64) -> Vec<Peer> {
+        self.by_key.get(&key).into_iter().flatten().map(|&channel| self.peer(channel)).collect()
+    }
+
+    /// Makes sure that the far end will say when it closes the channel, or that it has.
+    pub fn watch(&mut self, channel: Channel) {
+        let state = &mut self.channels[channel.0 as usize];
+        if !std::mem::replace(&mut state.watched, true) {
+            let (peer, key) = (state.peer, state.key);
+            self.signal(peer, key, Signal::Greeting);
+        }
+    }
+
+    /// Why nothing more will come on `channel`, if that is so. What came before is in the stash.
+    #[inline]
+    pub fn ending(&self, channel: Channel) -> Option<&str> {
+        let state = &self.channels[channel.0 as usize];
+        let lost = self.links[state.link as usize].lost.as_deref();
+        lost.or(state.closed_by_peer.then_some("it closed the group"))
+    }
+
+    pub(super) fn find_or_add(&mut self, key: u64, peer: Peer) -> Channel {
+        if let Some(&channel) = self.by_name.get(&(key, peer)) {
+            return channel;
+        }
+        let state = ChannelState {
+            key,
+            peer,
+            link: self.link(peer),
+            window: 0,
+            spent: 0,
+            owed: 0,
+            stashed: Queue::default(),
+            lent_credit: 0,
+            watched: false,
+            closed_by_peer: false,
+            in_the_news: false,
+        };
+        let channel = self.vacant.pop().unwrap_or(Channel(self.channels.len() as u32));
+        match self.channels.get_mut(channel.0 as usize) {
+            Some(vacant) => *vacant = state,
+            None => self.channels.push(state),
+        }
+        self.by_name.insert((key, peer), channel);
+        self.by_key.entry(key).or_default().push(channel);
+        channel
+    }
+
+    pub(super) fn link(&mut self, peer: Peer) -> u32 {
+        *self.link_of.entry(peer).or_insert_with(|| {
+            self.links.push(LinkState { peer, parked: false, lost: None });
+            self.links.len() as u32 - 1
+        })
+    }
+}
