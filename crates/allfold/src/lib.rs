@@ -21,6 +21,7 @@ mod groups;
 mod options;
 mod pending;
 mod router;
+pub mod schedule;
 mod shared_buffer;
 pub mod sim;
 mod startup;

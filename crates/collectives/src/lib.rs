@@ -6,6 +6,7 @@
 
 mod algorithms;
 mod call;
+mod check;
 mod choice;
 mod control;
 mod custom;
@@ -27,6 +28,7 @@ mod topology;
 
 pub use algorithms::Algorithm;
 pub use call::{Call, Collective, Completion};
+pub use check::{Check, Fault, FaultKind};
 pub use custom::CustomOp;
 pub use driver::{Driver, Parts, Progress};
 pub use engine::{GroupId, Host};

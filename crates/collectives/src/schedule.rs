@@ -50,14 +50,27 @@ pub struct Index {
 impl Index {
     /// `start + turn * stride`, modulo `modulus`.
     pub fn cycle(start: usize, stride: isize, modulus: usize) -> Self {
-        let stride = stride.rem_euclid(modulus as isize) as usize;
-        Self { start: start % modulus, stride, modulus, scale: 1, offset: 0 }
+        let stride = stride.checked_rem_euclid(modulus as isize).unwrap_or(0) as usize;
+        Self {
+            start: start.checked_rem(modulus).unwrap_or(0),
+            stride,
+            modulus,
+            scale: 1,
+            offset: 0,
+        }
     }
 
     /// `offset + scale * self`.
     #[must_use]
     pub fn spread(self, scale: usize, offset: usize) -> Self {
-        Self { scale: self.scale * scale, offset: self.offset * scale + offset, ..self }
+        let offset = self.offset.saturating_mul(scale).saturating_add(offset);
+        Self { scale: self.scale.saturating_mul(scale), offset, ..self }
+    }
+
+    /// What `at` gives, unless that has no meaning.
+    pub(crate) fn checked_at(self, turn: usize) -> Option<usize> {
+        let position = turn.checked_mul(self.stride)?.checked_add(self.start)?;
+        self.scale.checked_mul(position.checked_rem(self.modulus)?)?.checked_add(self.offset)
     }
 
     pub(crate) fn at(self, turn: usize) -> usize {

@@ -1,0 +1,364 @@
+//! Runs the actions of all ranks, waiting where the executor would.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use allfold_reduce::MAX_OPERANDS;
+use arrayvec::ArrayVec;
+
+use super::clock::{Clock, Event};
+use super::memory::{Access, Memory, Value};
+use super::network::{Frame, Network};
+use super::trees::Trees;
+use super::trial::Trial;
+use super::{Fault, FaultKind};
+use crate::call::Collective;
+use crate::lower::{Action, ActionKind, Batch, Cursor, Place, Spot};
+use crate::schedule::{Buffer, Operand, Step};
+
+/// A deadlock's message follows this many waits.
+const WAITS_SHOWN: usize = 6;
+
+/// What a rank needs before its next action.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Wait {
+    FrameFrom(usize),
+    RoomTo(usize),
+}
+
+#[derive(Default)]
+struct Rank {
+    cursor: Cursor,
+    batch: Batch,
+    next_in_batch: usize,
+    actions_done: usize,
+    wait: Option<Wait>,
+    clock: Option<Clock>,
+}
+
+struct Run<'a, 't> {
+    trial: &'a Trial<'a>,
+    trees: &'t mut Trees,
+    memory: Memory<'a>,
+    network: Network,
+    ranks: Vec<Rank>,
+    ready: VecDeque<usize>,
+    /// For each owner and each rank that has awaited its windows, that rank's last use of them.
+    windows: BTreeMap<(usize, usize), Option<Event>>,
+    /// The results of the fragment that is running. No rank waits between its segments.
+    results: Vec<Value>,
+}
+
+/// Runs a trial to its end, and returns what the buffers then hold.
+pub fn run<'a>(trial: &'a Trial<'a>, trees: &mut Trees) -> Result<Memory<'a>, Fault> {
+    let ranks = trial.check.ranks;
+    let steps = trial.programs.iter().flat_map(|program| program.schedule.steps());
+    let needs_clocks = trial.check.collective == Collective::Barrier
+        || steps.flat_map(Step::operands).any(|operand| matches!(operand, Operand::Window(..)));
+    let clock = needs_clocks.then(|| Clock::new(ranks));
+    let mut run = Run {
+        trial,
+        trees,
+        memory: Memory::new(trial),
+        network: Network::new(ranks, trial.credits),
+        ranks: (0..ranks).map(|_| Rank { clock: clock.clone(), ..Rank::default() }).collect(),
+        ready: (0..ranks).collect(),
+        windows: BTreeMap::new(),
+        results: Vec::new(),
+    };
+    while let Some(rank) = run.ready.pop_front() {
+        run.advance(rank).map_err(|fault| fault.at(trial.site(run.event(rank))))?;
+    }
+    run.check_end()?;
+    Ok(run.memory)
+}
+
+/// The peers among some operands.
+#[inline]
+fn peers(places: &[Place]) -> impl Iterator<Item = usize> {
+    places.iter().filter_map(|place| match *place {
+        Place::Peer { route } => Some(route as usize),
+        _ => None,
+    })
+}
+
+/// Whose memory an operand of `rank` is, and where.
+#[inline]
+fn memory_of(rank: usize, place: &Place) -> Option<(usize, Spot)> {
+    match *place {
+        Place::Local(spot) => Some((rank, spot)),
+        Place::Window { rank, buffer, offset } => Some((rank as usize, Spot { buffer, offset })),
+        Place::Peer { .. } => None,
+    }
+}
+
+impl Run<'_, '_> {
+    /// The action that `rank` is at.
+    fn event(&self, rank: usize) -> Event {
+        Event::new(rank, self.ranks[rank].actions_done)
+    }
+
+    fn is_after(&self, rank: usize, event: Event) -> bool {
+        self.ranks[rank].clock.as_ref().is_some_and(|clock| clock.is_after(rank, event))
+    }
+
+    fn wake(&mut self, rank: usize, met: Wait) {
+        if self.ranks[rank].wait.take_if(|wait| *wait == met).is_some() {
+            self.ready.push_back(rank);
+        }
+    }
+
+    /// Runs `rank` until it waits or ends.
+    fn advance(&mut self, rank: usize) -> Result<(), Fault> {
+        let mut batch = std::mem::take(&mut self.ranks[rank].batch);
+        loop {
+            let state = &mut self.ranks[rank];
+            if state.next_in_batch == batch.actions.len() {
+                let program = &self.trial.programs[rank];
+                program.lower(&mut state.cursor, &mut batch, &mut |peer| peer as u32);
+                state.next_in_batch = 0;
+            }
+            let Some(action) = batch.actions.get(state.next_in_batch) else { return Ok(()) };
+            let (sources, destinations) = batch.places(action);
+            if action.at == 0 {
+                let network = &self.network;
+                let silent = peers(sources).find(|&peer| network.peek(peer, rank).is_none());
+                let full = || peers(destinations).find(|&peer| !network.has_room(rank, peer));
+                state.wait = silent.map(Wait::FrameFrom).or_else(|| full().map(Wait::RoomTo));
+                if state.wait.is_some() {
+                    state.batch = batch;
+                    return Ok(());
+                }
+                self.begin_fragment(rank, action, sources)?;
+            }
+            if action.bytes > 0 {
+                self.check_ranges(rank, action.bytes, sources, destinations)?;
+                self.compute(rank, action, sources, destinations)?;
+            }
+            if action.at + action.bytes == action.message_bytes {
+                self.end_fragment(rank, action, sources, destinations);
+            }
+            let state = &mut self.ranks[rank];
+            state.next_in_batch += 1;
+            state.actions_done += 1;
+        }
+    }
+
+    /// Checks that the frames which have come are the ones that `action` expects.
+    fn begin_fragment(
+        &mut self,
+        rank: usize,
+        action: &Action,
+        sources: &[Place],
+    ) -> Result<(), Fault> {
+        self.results.clear();
+        let awaits = matches!(action.kind, ActionKind::AwaitWindow { .. });
+        for peer in peers(sources) {
+            let frame = self.network.peek(peer, rank).expect("the rank has waited for it");
+            let expected = (awaits, action.message_bytes, action.step_bytes);
+            let found = (frame.is_offer, frame.values.len(), frame.step_len);
+            if found != expected {
+                let [expected, found] = [expected, found].map(|message| match message {
+                    (true, ..) => "windows".into(),
+                    (_, _, 0) => "an empty message".into(),
+                    (_, len, step_len) => format!("{len} of {step_len} elements"),
+                });
+                let site = self.trial.site(frame.sent);
+                let message = format!("it expects {expected}, but gets {found} from {site}");
+                return Err(Fault::new(FaultKind::Message, message));
+            }
+            if let (Some(own), Some(theirs)) = (&mut self.ranks[rank].clock, &frame.clock) {
+                own.hear(frame.sent, theirs);
+            }
+            if awaits {
+                self.windows.entry((peer, rank)).or_default();
+            }
+        }
+        Ok(())
+    }
+
+    fn end_fragment(
+        &mut self,
+        rank: usize,
+        action: &Action,
+        sources: &[Place],
+        destinations: &[Place],
+    ) {
+        for peer in peers(destinations) {
+            let frame = Frame {
+                values: Vec::new(),
+                step_len: action.step_bytes,
+                is_offer: matches!(action.kind, ActionKind::Publish),
+                sent: self.event(rank),
+                clock: self.ranks[rank].clock.clone(),
+            };
+            self.network.send(peer, frame, &self.results);
+            self.wake(peer, Wait::FrameFrom(rank));
+        }
+        for peer in peers(sources) {
+            self.network.release(peer, rank);
+            self.wake(peer, Wait::RoomTo(rank));
+        }
+    }
+
+    /// Checks that an action's windows are open, and that what it writes overlaps nothing partly.
+    fn check_ranges(
+        &mut self,
+        rank: usize,
+        len: usize,
+        sources: &[Place],
+        destinations: &[Place],
+    ) -> Result<(), Fault> {
+        let (trial, event) = (self.trial, self.event(rank));
+        for (position, place) in sources.iter().chain(destinations).enumerate() {
+            let Some((owner, spot)) = memory_of(rank, place) else { continue };
+            if owner != rank {
+                let Some(last_use) = self.windows.get_mut(&(owner, rank)) else {
+                    let message = format!("it uses rank {owner}'s window without awaiting it");
+                    return Err(Fault::new(FaultKind::Window, message));
+                };
+                *last_use = Some(event);
+                if !self.memory.is_within(owner, spot, len) {
+                    let message = format!("it reaches past rank {owner}'s {:?}", spot.buffer);
+                    return Err(Fault::new(FaultKind::Window, message));
+                }
+            }
+            let Some(written) = position.checked_sub(sources.len()).filter(|_| len > 1) else {
+                continue;
+            };
+            for other in sources.iter().chain(&destinations[..written]) {
+                if let Some((other_owner, other)) = memory_of(rank, other)
+                    && other_owner == owner
+                    && self.memory.overlap_partly(owner, spot, other, len)
+                {
+                    let when = if spot.buffer == other.buffer { "" } else { "in place, " };
+                    let [a, b] = [other, spot].map(|spot| trial.block_of(owner, spot));
+                    let message =
+                        format!("{when}the operands from {a} and from {b} overlap partly");
+                    return Err(Fault::new(FaultKind::Overlap, message));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn compute(
+        &mut self,
+        rank: usize,
+        action: &Action,
+        sources: &[Place],
+        destinations: &[Place],
+    ) -> Result<(), Fault> {
+        let trial = self.trial;
+        let access = Access { event: self.event(rank), clock: self.ranks[rank].clock.as_ref() };
+        let input = |value: Value| {
+            trial.block_of(rank, Spot { buffer: Buffer::Input, offset: value.element as usize })
+        };
+        for index in 0..action.bytes {
+            let shifted = |spot: Spot| Spot { offset: spot.offset + index, ..spot };
+            let mut read = |place: &Place| match *place {
+                Place::Peer { route } => {
+                    let frame = self.network.peek(route as usize, rank);
+                    Ok(frame.expect("the rank has waited for it").values[action.at + index])
+                }
+                _ => {
+                    let (owner, spot) = memory_of(rank, place).expect("it is no peer");
+                    self.memory.read(owner, shifted(spot), access)
+                }
+            };
+            let mut value = read(&sources[0])?;
+            if sources.len() > 1 {
+                let mut terms = ArrayVec::<_, MAX_OPERANDS>::new();
+                terms.push(value.tree);
+                for place in &sources[1..] {
+                    let term = read(place)?;
+                    if term.element != value.element {
+                        let (a, b) = (input(value), input(term));
+                        let message = format!("it adds elements that lie apart, as in {a} and {b}");
+                        return Err(Fault::new(FaultKind::Misplaced, message));
+                    }
+                    terms.push(term.tree);
+                }
+                value.tree = self.trees.sum(&terms);
+            }
+            if action.finishes {
+                value.tree = self.trees.finish(value.tree);
+            }
+            for (owner, spot) in destinations.iter().filter_map(|place| memory_of(rank, place)) {
+                let spot = shifted(spot);
+                // Any two blocks of a cut buffer differ in length at some size.
+                if trial.check.is_cut()
+                    && spot.offset != value.element as usize
+                    && spot.offset != value.element as usize % trial.stripe_len
+                {
+                    let (from, to) = (input(value), trial.block_of(owner, spot));
+                    let message = format!("it writes the elements that match {from} to {to}");
+                    return Err(Fault::new(FaultKind::Misplaced, message));
+                }
+                self.memory.write(owner, spot, value, access)?;
+            }
+            self.results.push(value);
+        }
+        Ok(())
+    }
+
+    /// What must hold once no rank can go on.
+    fn check_end(&self) -> Result<(), Fault> {
+        let trial = self.trial;
+        if let Some(rank) = self.ranks.iter().position(|rank| rank.wait.is_some()) {
+            return Err(self.deadlock(rank));
+        }
+        if let Some((frame, to)) = self.network.left_over() {
+            let message = format!("rank {to} never receives its message");
+            return Err(Fault::new(FaultKind::Message, message).at(trial.site(frame.sent)));
+        }
+        for (&(owner, _), &last_use) in &self.windows {
+            if let Some(event) = last_use.filter(|&event| !self.is_after(owner, event)) {
+                let message = format!("rank {owner} can return while this step uses its window");
+                return Err(Fault::new(FaultKind::Window, message).at(trial.site(event)));
+            }
+        }
+        if trial.check.collective == Collective::Barrier {
+            let ranks = 0..self.ranks.len();
+            for rank in ranks.clone() {
+                let unheard = |&other: &usize| !self.is_after(rank, Event::new(other, 0));
+                if let Some(other) = ranks.clone().find(unheard) {
+                    let message = format!("rank {rank} can return before rank {other} has called");
+                    return Err(Fault::new(FaultKind::EarlyExit, message));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Follows the waits from `rank` to their cause: a cycle, or a rank that has ended.
+    fn deadlock(&self, mut rank: usize) -> Fault {
+        let mut chain = Vec::new();
+        while let Some(wait) = self.ranks[rank].wait {
+            if let Some(start) = chain.iter().position(|&(earlier, _)| earlier == rank) {
+                chain.drain(..start);
+                break;
+            }
+            chain.push((rank, wait));
+            let (Wait::FrameFrom(peer) | Wait::RoomTo(peer)) = wait;
+            rank = peer;
+        }
+        let hidden = chain.len().saturating_sub(WAITS_SHOWN);
+        let credits = self.trial.credits;
+        let waits = chain[hidden..].iter().map(|&(rank, wait)| {
+            let site = self.trial.site(self.event(rank));
+            match wait {
+                Wait::FrameFrom(peer) => format!("{site} waits for a message from rank {peer}"),
+                Wait::RoomTo(peer) => {
+                    format!("{site} waits for rank {peer} to take one of {credits} frames")
+                }
+            }
+        });
+        let mut message = format!("deadlock: {}", waits.collect::<Vec<_>>().join("; "));
+        if self.ranks[rank].wait.is_none() {
+            message += &format!("; rank {rank} has ended");
+        } else if hidden > 0 {
+            message += &format!("; and so on, in a cycle of {} ranks", chain.len());
+        }
+        Fault::new(FaultKind::Deadlock, message)
+    }
+}

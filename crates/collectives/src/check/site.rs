@@ -1,0 +1,81 @@
+//! Sites: where in a schedule something happens, in the words of a fault.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::lower::{Batch, Cursor, Place, Program};
+use crate::schedule::{Index, Operand, Schedule, Step, StepKind};
+
+/// One turn of one step of one rank.
+#[derive(Debug, Clone, Copy)]
+pub struct Site<'a> {
+    pub rank: usize,
+    round: usize,
+    number: usize,
+    pub turn: usize,
+    turns: usize,
+    pub step: &'a Step,
+}
+
+impl<'a> Site<'a> {
+    /// The first turn of each step of `schedule`.
+    pub fn of_steps(rank: usize, schedule: &'a Schedule) -> impl Iterator<Item = Self> {
+        schedule.rounds.iter().enumerate().flat_map(move |(round, steps)| {
+            let loops = steps.loops.iter();
+            let steps = loops.flat_map(|each| each.steps.iter().map(|step| (step, each.turns)));
+            let site =
+                move |(number, (step, turns))| Self { rank, round, number, turn: 0, turns, step };
+            steps.enumerate().map(site)
+        })
+    }
+
+    /// Every turn of this step.
+    pub fn turns(self) -> impl Iterator<Item = Self> {
+        (0..self.turns).map(move |turn| Self { turn, ..self })
+    }
+
+    /// Where action number `action` of `program` comes from.
+    ///
+    /// Actions do not record that. So the schedule is lowered again with one more destination in
+    /// each step, a peer whose rank is the number of the site.
+    pub fn of_action(rank: usize, program: &'a Program, mut action: usize) -> Self {
+        let mut marked = Schedule::clone(&program.schedule);
+        let mut sites = 0;
+        for looped in marked.rounds.iter_mut().flat_map(|round| &mut round.loops) {
+            for step in &mut looped.steps {
+                step.kind = StepKind::Combine;
+                step.destinations
+                    .push(Operand::peer(Index::cycle(0, 1, looped.turns).spread(1, sites)));
+                sites += looped.turns;
+            }
+        }
+        let marked = Program { schedule: Arc::new(marked), ..program.clone() };
+        let (mut cursor, mut batch) = (Cursor::default(), Batch::default());
+        while action >= batch.actions.len() {
+            action -= batch.actions.len();
+            marked.lower(&mut cursor, &mut batch, &mut |mark| mark as u32);
+            assert!(!batch.actions.is_empty(), "the action is one of the program's");
+        }
+        let Some(&Place::Peer { route: mark }) = batch.places(&batch.actions[action]).1.last()
+        else {
+            unreachable!("every step ends with its mark")
+        };
+        let mut sites = Self::of_steps(rank, &program.schedule).flat_map(Self::turns);
+        sites.nth(mark as usize).expect("a mark is the number of a site")
+    }
+}
+
+impl fmt::Display for Site<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {}, round {}, step {}", self.rank, self.round, self.number)?;
+        if self.turns > 1 {
+            write!(f, ", turn {}", self.turn)?;
+        }
+        let Some(blocks) = self.step.operands().find_map(Operand::blocks) else { return Ok(()) };
+        match (blocks.first.checked_at(self.turn), blocks.count) {
+            (None, _) => Ok(()),
+            (Some(first), 1) => write!(f, " ({:?} block {first})", blocks.buffer),
+            (Some(first), count) => write!(f, " ({count} {:?} blocks from {first})", blocks.buffer),
+        }
+    }
+}

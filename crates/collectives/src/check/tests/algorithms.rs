@@ -1,0 +1,185 @@
+//! Every algorithm, in every seat that it claims, passes the checker.
+
+use allfold_transport_core::LinkFacts;
+
+use crate::algorithms::{Algorithm, Seat};
+use crate::call::Collective;
+use crate::check::Check;
+use crate::placement::Placement;
+use crate::plan::schedule_for;
+use crate::schedule::Schedule;
+use crate::staging::staged;
+use crate::topology::Topology;
+
+/// Up to here, the quick test tries every variant. Above, it takes turns among them.
+const EVERY_VARIANT_UP_TO: usize = 9;
+
+/// One way to call a collective in a group of some size.
+#[derive(Debug, Clone)]
+struct Variant {
+    placement: Placement,
+    root: usize,
+    uneven: bool,
+    reproducible: bool,
+    staged: bool,
+}
+
+/// One node, one rank a node, blocks whose last may be short, and scattered nodes of unlike sizes.
+fn placements(ranks: usize) -> Vec<Placement> {
+    let blocks = [ranks, 1, 2, 3, 4, 8, 20].map(|per_node| Placement::blocks(ranks, per_node));
+    let scattered = Placement::table((0..ranks).map(|rank| (rank * rank + rank / 3) % 5));
+    distinct(blocks.into_iter().chain([scattered]))
+}
+
+fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for item in items {
+        if !kept.contains(&item) {
+            kept.push(item);
+        }
+    }
+    kept
+}
+
+fn variants(collective: Collective, ranks: usize) -> Vec<Variant> {
+    let roots = if collective.is_rooted() { vec![0, ranks - 1, ranks / 3] } else { vec![0] };
+    let has_uneven_form = collective.has_block_per_rank() != (false, false);
+    let modes = [(false, false), (false, true), (true, false), (true, true)];
+    let mut variants = Vec::new();
+    for placement in placements(ranks) {
+        for root in distinct(roots.clone()) {
+            for uneven in distinct([false, has_uneven_form]) {
+                for (reproducible, staged) in modes {
+                    if collective.reduces() || !staged {
+                        let placement = placement.clone();
+                        variants.push(Variant { placement, root, uneven, reproducible, staged });
+                    }
+                }
+            }
+        }
+    }
+    variants
+}
+
+impl Variant {
+    fn topology(&self) -> Topology {
+        let mut within_node = LinkFacts::new("shm", 1 << 16);
+        within_node.maps_regions = true;
+        Topology::new(self.placement.clone(), within_node, LinkFacts::new("tcp", 1 << 16))
+    }
+
+    fn seat<'a>(&self, collective: Collective, rank: usize, topology: &'a Topology) -> Seat<'a> {
+        let &Self { root, uneven, reproducible, .. } = self;
+        Seat { collective, rank, ranks: topology.ranks, root, uneven, reproducible, topology }
+    }
+
+    fn suits(&self, algorithm: Algorithm, collective: Collective) -> bool {
+        let topology = self.topology();
+        // Staging is private memory, which no window shows.
+        !(self.staged && algorithm == Algorithm::SharedWindow)
+            && (algorithm.recipe().work)(&self.seat(collective, 0, &topology)).is_some()
+    }
+
+    /// All that the checker is told: two variants with equal cases need only one check.
+    fn case(&self, algorithm: Algorithm, collective: Collective) -> Case {
+        let topology = self.topology();
+        let schedule = |rank| {
+            let seat = self.seat(collective, rank, &topology);
+            let schedule = schedule_for(algorithm, &seat);
+            if self.staged { staged(schedule, &seat) } else { schedule }
+        };
+        Case {
+            root: self.root,
+            uneven: self.uneven,
+            fixed_tree: self.reproducible && collective.reduces(),
+            schedules: (0..topology.ranks).map(schedule).collect(),
+        }
+    }
+}
+
+#[derive(PartialEq)]
+struct Case {
+    root: usize,
+    uneven: bool,
+    fixed_tree: bool,
+    schedules: Vec<Schedule>,
+}
+
+/// Checks up to `most` distinct cases of each algorithm and collective. The first is the plainest
+/// that the algorithm can do, and the rest change with the rank count.
+fn faults(ranks: usize, most: usize, budget: usize) -> Vec<String> {
+    let mut faults = Vec::new();
+    for &collective in Collective::ALL {
+        let variants = variants(collective, ranks);
+        for &algorithm in Algorithm::ALL {
+            let suited = variants.iter().filter(|variant| variant.suits(algorithm, collective));
+            let mut suited: Vec<_> = suited.enumerate().collect();
+            suited
+                .sort_by_key(|&(nth, _)| (nth * (2 * ranks + 1)).wrapping_mul(0x9e37_79b9) as u16);
+            let mut checked = Vec::new();
+            for (_, variant) in suited {
+                if checked.len() == most {
+                    break;
+                }
+                let case = variant.case(algorithm, collective);
+                if checked.contains(&case) {
+                    continue;
+                }
+                let Case { root, uneven, fixed_tree, .. } = case;
+                let check =
+                    Check { root, uneven, fixed_tree, budget, ..Check::new(collective, ranks) };
+                if let Err(fault) = check.run(|rank| case.schedules[rank].clone()) {
+                    faults.push(format!("{algorithm} {collective}, {variant:?}:\n    {fault}"));
+                    break;
+                }
+                checked.push(case);
+            }
+        }
+    }
+    faults
+}
+
+fn assert_no_faults(counts: impl IntoIterator<Item = usize>, effort: fn(usize) -> (usize, usize)) {
+    for ranks in counts {
+        let (most, budget) = effort(ranks);
+        let faults = faults(ranks, most, budget);
+        assert!(faults.is_empty(), "with {ranks} ranks:\n{}", faults.join("\n"));
+    }
+}
+
+/// How many cases to check, and the budget of each.
+fn effort(ranks: usize) -> (usize, usize) {
+    match std::env::var_os("FULL_TESTS") {
+        Some(_) => (usize::MAX, 1 << 17),
+        None if ranks <= EVERY_VARIANT_UP_TO => (usize::MAX, 1 << 13),
+        None => (2, 0),
+    }
+}
+
+#[test]
+fn every_algorithm_is_right_for_odd_counts_to_63() {
+    assert_no_faults((1..64).step_by(2), effort);
+}
+
+#[test]
+fn every_algorithm_is_right_for_even_counts_to_64() {
+    assert_no_faults((2..=64).step_by(2), effort);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn every_algorithm_is_right_for_large_awkward_counts() {
+    assert_no_faults([127, 257, 1000, 1025], |ranks| (if ranks < 1000 { 6 } else { 2 }, 0));
+}
+
+#[test]
+fn every_seat_has_an_algorithm() {
+    for ranks in (1..=64).chain([127, 257, 1000, 1025]) {
+        for &collective in Collective::ALL {
+            for variant in variants(collective, ranks) {
+                let served = Algorithm::ALL.iter().any(|&each| variant.suits(each, collective));
+                assert!(served, "no algorithm does {collective} for {variant:?}");
+            }
+        }
+    }
+}
