@@ -9,6 +9,7 @@ mod call;
 mod check;
 mod choice;
 mod control;
+mod cost;
 mod custom;
 mod driver;
 mod engine;

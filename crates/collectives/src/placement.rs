@@ -25,6 +25,7 @@ struct Table {
     /// Each rank's node, and its position there.
     seats: Vec<(u32, u32)>,
     members: Vec<Vec<u32>>,
+    consecutive: bool,
 }
 
 impl Placement {
@@ -36,7 +37,7 @@ impl Placement {
     /// A rank for each of `nodes`. Ranks with equal values share a node.
     pub fn table(nodes: impl IntoIterator<Item = usize>) -> Self {
         let mut numbers = FxHashMap::default();
-        let mut table = Table { seats: Vec::new(), members: Vec::new() };
+        let mut table = Table { seats: Vec::new(), members: Vec::new(), consecutive: false };
         for (rank, node) in nodes.into_iter().enumerate() {
             let node = *numbers.entry(node).or_insert_with(|| {
                 table.members.push(Vec::new());
@@ -45,6 +46,7 @@ impl Placement {
             table.seats.push((node as u32, table.members[node].len() as u32));
             table.members[node].push(rank as u32);
         }
+        table.consecutive = table.seats.is_sorted();
         let (ranks, per_node) = (table.seats.len(), table.members.first().map_or(1, Vec::len));
         match (0..ranks).all(|rank| table.seats[rank].0 as usize == rank / per_node) {
             true => Self::blocks(ranks, per_node),
@@ -86,6 +88,36 @@ impl Placement {
         match &self.form {
             Form::Blocks { per_node } => (self.ranks - node * per_node).min(*per_node),
             Form::Table(table) => table.members[node].len(),
+        }
+    }
+
+    pub(crate) fn most_on_a_node(&self) -> usize {
+        match &self.form {
+            Form::Blocks { per_node } => *per_node,
+            Form::Table(table) => table.members.iter().map(Vec::len).fold(0, usize::max),
+        }
+    }
+
+    pub(crate) fn fewest_on_a_node(&self) -> usize {
+        match &self.form {
+            Form::Blocks { .. } => self.ranks_on(self.nodes() - 1),
+            Form::Table(table) => table.members.iter().map(Vec::len).fold(self.ranks, usize::min),
+        }
+    }
+
+    /// Whether each node's ranks have consecutive numbers.
+    pub(crate) fn is_consecutive(&self) -> bool {
+        match &self.form {
+            Form::Blocks { .. } => true,
+            Form::Table(table) => table.consecutive,
+        }
+    }
+
+    /// The ranks of each node, if all nodes have as many and they are consecutive.
+    pub(crate) fn per_node(&self) -> Option<usize> {
+        match self.form {
+            Form::Blocks { per_node } if self.ranks.is_multiple_of(per_node) => Some(per_node),
+            _ => None,
         }
     }
 }

@@ -246,6 +246,11 @@ impl Round {
         self.repeat(1, [step])
     }
 
+    /// Adds steps, in order.
+    pub fn steps(&mut self, steps: impl IntoIterator<Item = Step>) -> &mut Self {
+        self.repeat(1, steps)
+    }
+
     /// Adds a loop over `steps`, whose indices move on with each of its turns.
     pub fn repeat(&mut self, turns: usize, steps: impl IntoIterator<Item = Step>) -> &mut Self {
         let steps: Vec<_> = steps.into_iter().collect();

@@ -40,7 +40,7 @@ impl Topology {
     }
 
     /// The slowest kind of link in use.
-    pub(crate) fn slowest_link(&self) -> &LinkFacts {
+    fn slowest_link(&self) -> &LinkFacts {
         if self.nodes == 1 { &self.within_node } else { &self.between_nodes }
     }
 

@@ -1,51 +1,138 @@
 //! Direct: each block goes straight to the rank that needs it.
 //!
-//! In an all-reduce, rank `r` is the *owner* of block `r`. It reduces everyone's copies of that
-//! block in one pass, and the same pass writes the result into the frames that it answers.
+//! Rank `r` is the *owner* of block `r`. It reduces everyone's copies of that block in one pass,
+//! and in an all-reduce the same pass writes the result into the frames that it answers. Receives
+//! lag behind sends, so a block that is overwritten in place has already left.
 
 use allfold_reduce::MAX_OPERANDS;
 
+use super::family::send_and_keep;
+use super::team::{Shares, Team};
 use super::{Recipe, Seat};
 use crate::call::Collective;
-use crate::choice::Work;
+use crate::cost::{Links, Work};
 use crate::schedule::Buffer::{Input, Output};
-use crate::schedule::{Blocks, Operand, Schedule, Step};
+use crate::schedule::{Blocks, Buffer, Operand, Round, Schedule, Step};
 
 pub const RECIPE: Recipe = Recipe { name: "direct", work, schedule };
 
 pub fn work(seat: &Seat) -> Option<Work> {
-    let others = seat.ranks - 1;
-    let share = others as f64 / seat.ranks as f64;
+    let (others, share) = (seat.ranks - 1, seat.foreign_share());
+    let few = seat.ranks <= MAX_OPERANDS;
+    let (pairs, root) = (Links::all_pairs(seat.topology), Links::shared_by(seat.topology, 1));
+    let exchange = exchange_work(pairs, seat.ranks);
     match seat.collective {
-        Collective::AllReduce if seat.ranks <= MAX_OPERANDS => {
-            Some(Work::new(2, 2 * others, 2.0 * share).reducing(share))
+        Collective::AllReduce => few.then(|| exchange.reducing(share) + exchange),
+        Collective::ReduceScatter => few.then(|| exchange.reducing(share)),
+        Collective::Reduce => {
+            few.then(|| root.carry(1, others, others as f64).reducing(others as f64))
         }
-        Collective::Barrier => Some(Work::new(1, others, 0.0)),
-        _ => None,
+        // With many senders at once, frames come before they are wanted and must be put aside.
+        Collective::AllGather | Collective::AllToAll => {
+            Some(if few { exchange } else { exchange.storing(share) })
+        }
+        Collective::Gather | Collective::Scatter => Some(exchange_work(root, seat.ranks)),
+        Collective::Broadcast => Some(root.carry(1, others, others as f64)),
+        Collective::Barrier => Some(pairs.carry(1, others, 0.0)),
     }
 }
 
-/// A source for each rank, in rank order: a message, or `own` for this rank.
-pub fn contributions(seat: &Seat, own: Blocks) -> impl Iterator<Item = Operand> {
-    (0..seat.ranks)
-        .map(move |rank| if rank == seat.rank { own.into() } else { Operand::peer(rank) })
+/// The work of sending a share to each other rank of a team of `size`.
+pub fn exchange_work(links: Links, size: usize) -> Work {
+    links.carry(1, size - 1, (size - 1) as f64 / size as f64)
+}
+
+/// Reduces this rank's share of everyone's `source` into `result`, in a team of up to 16.
+pub fn reduce_scatter(
+    round: &mut Round,
+    shares: &Shares,
+    source: Buffer,
+    result: impl IntoIterator<Item = Operand>,
+    finishes: bool,
+) {
+    let team = &shares.team;
+    let reduce = Step::combine(team.contributions(shares.own(source)), result);
+    round
+        .steps(team.others().map(|owner| Step::send(shares.of(source, owner), team.rank(owner))))
+        .step(reduce.finishing(finishes).lagging(1));
+}
+
+/// Brings each rank's share of the output to all the others, in a team of up to 16.
+pub fn all_gather(round: &mut Round, shares: &Shares) {
+    let (team, own) = (&shares.team, shares.own(Output));
+    let receive = |owner| Step::receive(team.rank(owner), shares.of(Output, owner)).lagging(1);
+    round
+        .step(send_and_keep(own, team.others().map(|position| team.rank(position)), own))
+        .steps(team.others().rev().map(receive));
+}
+
+/// Brings block `r` of the root's `source` to the output of each rank `r`.
+pub fn scatter(round: &mut Round, seat: &Seat, source: Buffer) {
+    let to = seat.walk(1, 1);
+    match seat.rank == seat.root {
+        true => round
+            .repeat(seat.ranks - 1, [Step::send(source.block(to), to)])
+            .step(Step::copy(source.block(seat.rank), Output.block(0))),
+        false => round.step(Step::receive(seat.root, Output.block(0))),
+    };
+}
+
+/// Sends the input to every other rank and copies it to `kept`, in one pass for up to 16 ranks.
+fn send_to_all<'a>(round: &'a mut Round, seat: &Seat, kept: Blocks) -> &'a mut Round {
+    let rest = Step::send(Input.block(0), seat.walk(MAX_OPERANDS as isize, 1));
+    round
+        .step(send_and_keep(Input.block(0), seat.others().take(MAX_OPERANDS - 1), kept))
+        .repeat(seat.ranks.saturating_sub(MAX_OPERANDS), [rest])
 }
 
 fn schedule(seat: &Seat) -> Schedule {
-    let mut schedule = Schedule::new(seat.ranks);
-    let others = seat.ranks - 1;
+    let parts = if seat.collective == Collective::AllReduce { seat.ranks } else { 1 };
+    let mut schedule = Schedule::new(parts);
+    let round = schedule.round();
+    let (own, others, is_root) = (seat.rank, seat.ranks - 1, seat.rank == seat.root);
     // Whoever is first to send to this rank is the first that it listens to.
     let (to, from) = (seat.walk(1, 1), seat.walk(-1, -1));
-    let round = schedule.round();
-    if seat.collective == Collective::Barrier {
-        round.repeat(others, [Step::signal(to)]).repeat(others, [Step::wait(from)]);
-        return schedule;
+    let receive = Step::receive(from, Output.block(from));
+    match seat.collective {
+        Collective::AllReduce => {
+            let everyone = seat.others().map(Operand::peer).chain([Output.block(own).into()]);
+            reduce_scatter(round, &Shares::of_everyone(seat), Input, everyone, true);
+            round.repeat(others, [receive.lagging(2)]);
+        }
+        Collective::ReduceScatter => {
+            reduce_scatter(round, &Shares::of_everyone(seat), Input, [Output.block(0).into()], true)
+        }
+        Collective::AllGather => {
+            send_to_all(round, seat, Output.block(own)).repeat(others, [receive.lagging(1)]);
+        }
+        Collective::AllToAll => {
+            round
+                .repeat(others, [Step::send(Input.block(to), to)])
+                .step(Step::copy(Input.block(own), Output.block(own)))
+                .repeat(others, [receive.lagging(1)]);
+        }
+        Collective::Reduce if is_root => {
+            let team = Team::everyone(seat);
+            let reduce =
+                Step::combine(team.contributions(Input.block(0)), [Output.block(0).into()]);
+            round.step(reduce.finishing(true));
+        }
+        Collective::Gather if is_root => {
+            round.step(Step::copy(Input.block(0), Output.block(own))).repeat(others, [receive]);
+        }
+        Collective::Reduce | Collective::Gather => {
+            round.step(Step::send(Input.block(0), seat.root));
+        }
+        Collective::Scatter => scatter(round, seat, Input),
+        Collective::Broadcast if is_root => {
+            send_to_all(round, seat, Output.block(0));
+        }
+        Collective::Broadcast => {
+            round.step(Step::receive(seat.root, Output.block(0)));
+        }
+        Collective::Barrier => {
+            round.repeat(others, [Step::signal(to)]).repeat(others, [Step::wait(from)]);
+        }
     }
-    let everyone = seat.others().map(Operand::peer).chain([Output.block(seat.rank).into()]);
-    let reduce = Step::combine(contributions(seat, Input.block(seat.rank)), everyone);
-    round
-        .repeat(others, [Step::send(Input.block(to), to)])
-        .step(reduce.finishing(true).lagging(1))
-        .repeat(others, [Step::receive(from, Output.block(from)).lagging(2)]);
     schedule
 }

@@ -1,26 +1,32 @@
 //! The dissemination barrier: after the signal from distance `d`, a rank knows that the `2d - 1`
 //! ranks before it have arrived.
 
-use super::{Recipe, Seat, doublings, log2_ceil};
+use super::team::Team;
+use super::{Recipe, Seat, doublings};
 use crate::call::Collective;
-use crate::choice::Work;
+use crate::cost::{Links, Work};
 use crate::schedule::{Schedule, Step};
 
 pub const RECIPE: Recipe = Recipe { name: "dissemination", work, schedule };
 
 fn work(seat: &Seat) -> Option<Work> {
-    let rounds = log2_ceil(seat.ranks);
-    (seat.collective == Collective::Barrier).then(|| Work::new(rounds, rounds, 0.0))
+    (seat.collective == Collective::Barrier)
+        .then(|| barrier_work(Links::all_pairs(seat.topology), seat.ranks))
+}
+
+pub fn barrier_work(links: Links, size: usize) -> Work {
+    doublings(size).map(|_| links.carry(1, 1, 0.0)).sum()
+}
+
+pub fn barrier(team: &Team) -> impl Iterator<Item = Step> {
+    doublings(team.size).flat_map(|distance| {
+        let (to, from) = (team.after(distance), team.before(distance));
+        [Step::signal(team.rank(to)), Step::wait(team.rank(from))]
+    })
 }
 
 fn schedule(seat: &Seat) -> Schedule {
     let mut schedule = Schedule::new(1);
-    for distance in doublings(seat.ranks) {
-        let distance = distance as isize;
-        let round = schedule.round();
-        round
-            .step(Step::signal(seat.neighbour(distance)))
-            .step(Step::wait(seat.neighbour(-distance)));
-    }
+    schedule.round().steps(barrier(&Team::everyone(seat)));
     schedule
 }

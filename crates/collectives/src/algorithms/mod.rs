@@ -1,10 +1,14 @@
 //! The algorithms, one file each. An algorithm is a pure function from a [`Seat`] to a schedule.
+//!
+//! [`team`] and [`family`] hold the peer arithmetic that they share. The *fixed tree* adds a run of
+//! ranks as the largest power of two below its length, plus the rest: `((0 + 1) + (2 + 3)) + 4`.
 
 mod binomial;
 mod bruck;
 mod circulant;
 mod direct;
 mod dissemination;
+mod family;
 mod halving_doubling;
 mod one_shot;
 mod pairwise;
@@ -12,6 +16,7 @@ mod pipeline;
 mod recursive_doubling;
 mod ring;
 pub(crate) mod shared_window;
+mod team;
 mod tree;
 mod two_level;
 
@@ -21,7 +26,7 @@ use std::str::FromStr;
 use allfold_transport_core::{Error, ErrorKind};
 
 use crate::call::Collective;
-use crate::choice::Work;
+use crate::cost::Work;
 use crate::schedule::{Index, Schedule};
 use crate::topology::Topology;
 
@@ -36,10 +41,10 @@ pub enum Algorithm {
     Direct,
     /// Ranks of one host work in each other's shared buffers. Other buffers go by `Direct`.
     SharedWindow,
-    /// Blocks travel around a ring: the fewest bytes, and the most hops.
-    Ring,
     /// Fragments follow each other along a chain of ranks, from the root or to it.
     Pipeline,
+    /// Blocks travel around a ring: the fewest bytes, and the most hops.
+    Ring,
     /// Two binary trees each carry half of the data, fragment by fragment.
     Tree,
     /// A tree in which the ranks reached double with each hop. It reduces for any group.
@@ -87,6 +92,16 @@ impl Seat<'_> {
         Index::cycle(self.neighbour(distance), stride, self.ranks)
     }
 
+    /// The part of a buffer with a block per rank that belongs to the other ranks.
+    pub fn foreign_share(&self) -> f64 {
+        (self.ranks - 1) as f64 / self.ranks as f64
+    }
+
+    /// Whether the collective is a reduction that must follow the fixed tree.
+    pub fn needs_fixed_tree(&self) -> bool {
+        self.reproducible && self.collective.reduces()
+    }
+
     /// Every other rank, starting with the next so that ranks do not all pick the same first.
     pub fn others(&self) -> impl Iterator<Item = usize> {
         (1..self.ranks).map(|distance| self.neighbour(distance as isize))
@@ -97,7 +112,7 @@ impl Seat<'_> {
 pub(crate) struct Recipe {
     name: &'static str,
     /// What the seat's collective costs, or `None` if the algorithm cannot do it. It does not
-    /// depend on the seat's rank.
+    /// depend on the seat's rank or root.
     pub work: fn(&Seat) -> Option<Work>,
     /// Called only for two or more ranks, and only where there is a `work`.
     pub schedule: fn(&Seat) -> Schedule,
@@ -109,8 +124,8 @@ impl Algorithm {
         Self::OneShot,
         Self::Direct,
         Self::SharedWindow,
-        Self::Ring,
         Self::Pipeline,
+        Self::Ring,
         Self::Tree,
         Self::Binomial,
         Self::RecursiveDoubling,

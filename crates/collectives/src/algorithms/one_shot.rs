@@ -2,10 +2,10 @@
 
 use allfold_reduce::MAX_OPERANDS;
 
-use super::direct::contributions;
+use super::team::Team;
 use super::{Recipe, Seat};
 use crate::call::Collective;
-use crate::choice::Work;
+use crate::cost::{Links, Work};
 use crate::schedule::Buffer::{Input, Output};
 use crate::schedule::{Schedule, Step};
 
@@ -13,13 +13,15 @@ pub const RECIPE: Recipe = Recipe { name: "one-shot", work, schedule };
 
 fn work(seat: &Seat) -> Option<Work> {
     let others = seat.ranks - 1;
-    (seat.collective == Collective::AllReduce && seat.ranks <= MAX_OPERANDS)
-        .then(|| Work::new(1, others, others as f64).reducing(others as f64))
+    (seat.collective == Collective::AllReduce && seat.ranks <= MAX_OPERANDS).then(|| {
+        Links::all_pairs(seat.topology).carry(1, others, others as f64).reducing(others as f64)
+    })
 }
 
 fn schedule(seat: &Seat) -> Schedule {
     let mut schedule = Schedule::new(1);
-    let reduce = Step::combine(contributions(seat, Input.block(0)), [Output.block(0).into()]);
+    let team = Team::everyone(seat);
+    let reduce = Step::combine(team.contributions(Input.block(0)), [Output.block(0).into()]);
     schedule
         .round()
         .repeat(seat.ranks - 1, [Step::send(Input.block(0), seat.walk(1, 1))])

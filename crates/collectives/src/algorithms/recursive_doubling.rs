@@ -5,18 +5,18 @@
 
 use super::{Recipe, Seat, doublings};
 use crate::call::Collective;
-use crate::choice::Work;
+use crate::cost::{Links, Work};
 use crate::schedule::Buffer::{Input, Output};
-use crate::schedule::{Blocks, Operand, Schedule, Step};
+use crate::schedule::{Blocks, Buffer, Operand, Schedule, Step};
 
 pub const RECIPE: Recipe = Recipe { name: "recursive-doubling", work, schedule };
 
 fn work(seat: &Seat) -> Option<Work> {
-    let folds = usize::from(!seat.ranks.is_power_of_two());
-    let swaps = seat.ranks.ilog2() as usize;
-    let hops = swaps + 2 * folds;
-    (seat.collective == Collective::AllReduce)
-        .then(|| Work::new(hops, swaps + folds, hops as f64).reducing((swaps + folds) as f64))
+    let swap =
+        |distance| Links::between_partners(seat.topology, distance).carry(1, 1, 1.0).reducing(1.0);
+    let swaps: Work = doublings(Core::size_for(seat.ranks)).map(swap).sum();
+    let folding = Core::folding_work(seat).filter(|_| seat.collective == Collective::AllReduce)?;
+    Some((folding + swaps).striped())
 }
 
 /// This rank's blocks and a message, the lower rank's first, so that both ends add alike.
@@ -33,6 +33,21 @@ pub struct Core {
 }
 
 impl Core {
+    pub fn size_for(ranks: usize) -> usize {
+        1 << ranks.ilog2()
+    }
+
+    /// What [`Core::fold`] adds, or `None` if it would leave a fixed tree that must be followed.
+    pub fn folding_work(seat: &Seat) -> Option<Work> {
+        if seat.ranks.is_power_of_two() {
+            return Some(Work::default());
+        }
+        // The pairs fill whole subtrees only if the count's set bits are adjacent: 3, 6, 7, 12...
+        let follows_tree = ((seat.ranks >> seat.ranks.trailing_zeros()) + 1).is_power_of_two();
+        let there_and_back = Links::at_distance(seat.topology, 1).carry(2, 1, 2.0);
+        (follows_tree || !seat.reproducible).then(|| there_and_back.reducing(1.0))
+    }
+
     /// The rank whose position differs from this one's in the bit `distance`.
     pub fn partner(&self, distance: usize) -> usize {
         let position = self.position ^ distance;
@@ -40,13 +55,13 @@ impl Core {
     }
 
     /// Adds the rounds of `among_core` to `schedule`, between the rounds that fold the extra ranks
-    /// in and out. `among_core` is told whether this rank's data starts in its output.
+    /// in and out. `among_core` is told which buffer holds this rank's data.
     pub fn fold(
         seat: &Seat,
         schedule: &mut Schedule,
-        among_core: impl FnOnce(&mut Schedule, &Core, bool),
+        among_core: impl FnOnce(&mut Schedule, &Core, Buffer),
     ) {
-        let size = 1 << seat.ranks.ilog2();
+        let size = Self::size_for(seat.ranks);
         let extra = seat.ranks - size;
         let paired = seat.rank < 2 * extra;
         let (input, output) = (Input.blocks(0, schedule.parts), Output.blocks(0, schedule.parts));
@@ -60,7 +75,7 @@ impl Core {
             schedule.round().step(Step::combine(in_rank_order(seat, input, mate), [output.into()]));
         }
         let position = if paired { seat.rank / 2 } else { seat.rank - extra };
-        among_core(schedule, &Core { size, position, extra }, paired);
+        among_core(schedule, &Core { size, position, extra }, if paired { Output } else { Input });
         if paired {
             schedule.round().step(Step::send(output, mate));
         }
@@ -69,9 +84,9 @@ impl Core {
 
 fn schedule(seat: &Seat) -> Schedule {
     let mut schedule = Schedule::new(1).striped();
-    Core::fold(seat, &mut schedule, |schedule, core, paired| {
+    Core::fold(seat, &mut schedule, |schedule, core, source| {
         for distance in doublings(core.size) {
-            let held = if paired || distance > 1 { Output } else { Input }.block(0);
+            let held = if distance > 1 { Output } else { source }.block(0);
             let partner = core.partner(distance);
             let reduce =
                 Step::combine(in_rank_order(seat, held, partner), [Output.block(0).into()]);

@@ -1,6 +1,6 @@
 //! Shared windows: ranks of one host work in each other's buffers, so data moves in one pass.
 //!
-//! Every rank publishes its buffers, does its share of the work through its peers' windows, and
+//! Every rank publishes its buffers, reads or writes its own block of each through the windows, and
 //! signals that it has left them. A rank whose buffers are not shared runs [`direct`] instead. That
 //! starts with a message to every peer, which tells them to do the same.
 
@@ -8,7 +8,7 @@ use allfold_reduce::MAX_OPERANDS;
 
 use super::{Recipe, Seat, direct};
 use crate::call::Collective;
-use crate::choice::Work;
+use crate::cost::Work;
 use crate::schedule::Buffer::{Input, Output};
 use crate::schedule::{Blocks, Operand, Schedule, Step};
 
@@ -19,7 +19,12 @@ pub const MIN_BYTES: usize = 4 << 10;
 
 fn work(seat: &Seat) -> Option<Work> {
     let possible = seat.topology.has_windows() && seat.ranks <= MAX_OPERANDS;
-    direct::work(seat).filter(|_| possible && seat.collective == Collective::AllReduce)
+    // In an all-to-all in place, a block could be overwritten before its reader has come.
+    let suits = matches!(
+        seat.collective,
+        Collective::AllReduce | Collective::ReduceScatter | Collective::AllGather
+    );
+    direct::work(seat).filter(|_| possible && suits)
 }
 
 /// `blocks` of every rank, in rank order.
@@ -35,9 +40,13 @@ fn schedule(seat: &Seat) -> Schedule {
     let others = seat.ranks - 1;
     let (to, from) = (seat.walk(1, 1), seat.walk(-1, -1));
     schedule.round().repeat(others, [Step::publish(to)]).repeat(others, [Step::await_window(from)]);
-    let (inputs, outputs) = (Input.block(seat.rank), Output.block(seat.rank));
-    let reduce = Step::combine(everywhere(seat, inputs), everywhere(seat, outputs));
-    schedule.round().step(reduce.finishing(true));
+    let [inputs, outputs] = [Input, Output].map(|buffer| everywhere(seat, buffer.block(seat.rank)));
+    let pass = match seat.collective {
+        Collective::ReduceScatter => Step::combine(inputs, [Output.block(0).into()]),
+        Collective::AllGather => Step::combine([Input.block(0).into()], outputs),
+        _ => Step::combine(inputs, outputs),
+    };
+    schedule.round().step(pass.finishing(seat.collective.reduces()));
     schedule.round().repeat(others, [Step::signal(to)]).repeat(others, [Step::wait(from)]);
     schedule
 }

@@ -1,4 +1,128 @@
-use super::Recipe;
-use crate::schedule::Schedule;
+//! The double binary tree: two trees over the same ranks each carry half of the data.
+//!
+//! ```text
+//!       4         Ranks have *labels* from 1, in order from left to right, so the odd labels are
+//!     /   \       the leaves. The second tree shifts the labels by one. A rank that forwards in
+//!    2     6      one tree is then a leaf in the other, and sends no more than it receives.
+//!   / \   /
+//!  1   3 5        With a root, the trees hold the other ranks, and both hang from the root.
+//! ```
+//!
+//! Every message is received one lag after it is sent. That keeps all levels busy, and where both
+//! trees use the same link, its two ends agree on the order.
 
-pub const RECIPE: Recipe = Recipe { name: "tree", work: |_| None, schedule: |_| Schedule::new(1) };
+use std::iter::successors;
+
+use super::family::Family;
+use super::team::Team;
+use super::{Recipe, Seat, log2_ceil};
+use crate::call::Collective;
+use crate::cost::{Links, Work};
+use crate::schedule::Buffer::{Input, Output};
+use crate::schedule::{Schedule, Step};
+
+pub const RECIPE: Recipe = Recipe { name: "tree", work, schedule };
+
+const TREES: usize = 2;
+
+fn work(seat: &Seat) -> Option<Work> {
+    // A node's edge cuts one branch at each level of the ranks on it.
+    let branches = 1 + log2_ceil(seat.topology.placement.most_on_a_node());
+    let links = Links::at_distance(seat.topology, branches);
+    let hops = match seat.collective.is_rooted() {
+        true => log2_ceil(seat.ranks),
+        false => seat.ranks.ilog2() as usize,
+    };
+    // At each level, a fragment may wait for its sibling's.
+    let way = |volume: f64| {
+        let relays = hops.saturating_sub(1);
+        links.carry(1, TREES + relays, volume) + links.relay(relays, volume)
+    };
+    match seat.collective {
+        _ if seat.needs_fixed_tree() => None,
+        Collective::AllReduce => Some(way(1.0).reducing(1.0) + way(1.0)),
+        Collective::Reduce => Some(way(1.0).reducing(1.0)),
+        Collective::Broadcast => Some(way(1.0)),
+        Collective::Barrier => Some(way(0.0) + way(0.0)),
+        _ => None,
+    }
+}
+
+/// One of the trees, over the labels from 1 to `size`.
+struct Tree {
+    size: usize,
+    shift: usize,
+}
+
+impl Tree {
+    fn height(&self) -> usize {
+        self.size.ilog2() as usize
+    }
+
+    fn top(&self) -> usize {
+        1 << self.height()
+    }
+
+    /// Counts from 0 among the ranks that the tree holds.
+    fn index_of(&self, label: usize) -> usize {
+        (label - 1 + self.shift) % self.size
+    }
+
+    fn label_of(&self, index: usize) -> usize {
+        (index + self.size - self.shift) % self.size + 1
+    }
+
+    /// The nearest ancestor in the full tree that this one has.
+    fn parent(&self, label: usize) -> Option<usize> {
+        let up = |&label: &usize| {
+            let bit = 1 << label.trailing_zeros();
+            (label != self.top()).then_some((label - bit) | (2 * bit))
+        };
+        successors(up(&label), up).find(|&ancestor| ancestor <= self.size)
+    }
+
+    fn children(&self, label: usize) -> impl Iterator<Item = usize> {
+        let reaches = (0..label.trailing_zeros()).rev().map(|bit| 1 << bit);
+        let right = reaches.clone().map(|reach| label + reach).find(|&child| child <= self.size);
+        right.into_iter().chain(reaches.take(1).map(move |reach| label - reach))
+    }
+
+    /// The family and the depth of this rank, where the tree holds the last positions of `team`.
+    /// A position before those is the root, above the top.
+    fn place(&self, team: &Team) -> (Family, usize) {
+        let roots = team.size - self.size;
+        let rank = |label| team.rank(roots + self.index_of(label));
+        let Some(index) = team.position.checked_sub(roots) else {
+            return (Family { parent: None, children: vec![rank(self.top())] }, 0);
+        };
+        let label = self.label_of(index);
+        let parent = self.parent(label).map(rank).or((roots > 0).then(|| team.rank(0)));
+        let ancestors = successors(self.parent(label), |&label| self.parent(label)).count();
+        (Family { parent, children: self.children(label).map(rank).collect() }, roots + ancestors)
+    }
+}
+
+fn schedule(seat: &Seat) -> Schedule {
+    let team = Team::everyone(seat).led_by(seat.root);
+    let roots = usize::from(seat.collective.is_rooted());
+    let mut schedule = Schedule::new(TREES);
+    let round = schedule.round();
+    for half in 0..TREES {
+        let tree = Tree { size: seat.ranks - roots, shift: half };
+        let (family, depth) = tree.place(&team);
+        let (input, output, height) =
+            (Input.block(half), Output.block(half), roots + tree.height());
+        let late = |steps: Vec<Step>, lag| steps.into_iter().map(move |step| step.lagging(lag));
+        let up = late(family.rooted(Collective::Reduce, input, output), height - depth);
+        match seat.collective {
+            Collective::AllReduce => {
+                round.steps(up).steps(late(family.broadcast(output, output), height + depth))
+            }
+            Collective::Reduce => round.steps(up),
+            Collective::Broadcast => round.steps(late(family.broadcast(input, output), depth)),
+            _ if half == 0 => round.steps(family.arrive()).steps(family.release()),
+            _ => round,
+        };
+    }
+    schedule
+}
