@@ -21,8 +21,6 @@ pub(crate) struct Work {
     seconds_per_byte: f64,
     /// What each byte of the first fragment takes to reach the end of a pipeline.
     filling_seconds_per_byte: f64,
-    /// The volume that goes through one pipeline.
-    piped: f64,
     striped: bool,
 }
 
@@ -39,8 +37,7 @@ impl Work {
 
     /// The same stages on one of `parts` equal parts of the data.
     pub fn on_one_of(self, parts: usize) -> Self {
-        let parts = parts as f64;
-        Self { seconds_per_byte: self.seconds_per_byte / parts, piped: self.piped / parts, ..self }
+        Self { seconds_per_byte: self.seconds_per_byte / parts as f64, ..self }
     }
 
     /// The hops are paid again for each stripe.
@@ -51,7 +48,7 @@ impl Work {
     pub fn seconds(&self, topology: &Topology, bytes: usize) -> f64 {
         let grain = topology.grain();
         let stripes = if self.striped { bytes.div_ceil(grain.stripe_bytes).max(1) } else { 1 };
-        let first_fragment = (bytes as f64 * self.piped).min(grain.fragment_bytes as f64);
+        let first_fragment = bytes.min(grain.fragment_bytes) as f64;
         stripes as f64 * (self.seconds + first_fragment * self.filling_seconds_per_byte)
             + bytes as f64 * self.seconds_per_byte
     }
@@ -65,7 +62,6 @@ impl Add for Work {
             seconds: self.seconds + next.seconds,
             seconds_per_byte: self.seconds_per_byte + next.seconds_per_byte,
             filling_seconds_per_byte: self.filling_seconds_per_byte + next.filling_seconds_per_byte,
-            piped: self.piped.max(next.piped),
             striped: self.striped || next.striped,
         }
     }
@@ -152,14 +148,13 @@ impl<'a> Links<'a> {
         }
     }
 
-    /// What a pipeline adds to its first hop: `relays` ranks in a row each take a whole fragment of
-    /// the volume `piped` before they pass it on.
-    pub fn relay(self, relays: usize, piped: f64) -> Work {
+    /// What a pipeline adds to its first hop: `relays` ranks in a row each take a whole fragment
+    /// before they pass it on.
+    pub fn relay(self, relays: usize) -> Work {
         let overhead = self.mean(|link| link.overhead.as_secs_f64());
         Work {
             seconds: relays as f64 * (self.hop_seconds() + overhead),
             filling_seconds_per_byte: relays as f64 * self.mean(|link| 1.0 / link.bytes_per_second),
-            piped,
             ..Work::default()
         }
     }

@@ -36,12 +36,15 @@ fn work(seat: &Seat) -> Option<Work> {
 
 /// `links` gives the links that a skip takes.
 pub fn all_gather_work<'a>(links: impl Fn(usize) -> Links<'a>, size: usize) -> Work {
-    rounds(size).map(|(skip, moved)| links(skip).carry(1, 1, moved as f64 / size as f64)).sum()
+    let round = |(skip, moved)| {
+        let volume = moved as f64 / size as f64;
+        links(skip).carry(1, 1, volume).storing(volume)
+    };
+    rounds(size).map(round).sum()
 }
 
 pub fn reduce_scatter_work<'a>(links: impl Fn(usize) -> Links<'a>, size: usize) -> Work {
-    let share = 1.0 - 1.0 / size as f64;
-    all_gather_work(links, size).reducing(share).storing(share)
+    all_gather_work(links, size).reducing(1.0 - 1.0 / size as f64)
 }
 
 /// Each round's skip, and the number of shares that it moves.

@@ -25,8 +25,9 @@ fn work(seat: &Seat) -> Option<Work> {
     let swap = |distance| {
         Links::between_partners(seat.topology, distance).carry(1, 1, 0.5 / distance as f64)
     };
-    let (doubling, share): (Work, _) = (doublings(size).map(swap).sum(), 1.0 - 1.0 / size as f64);
-    let halving = doubling.reducing(share).storing(share);
+    let share = 1.0 - 1.0 / size as f64;
+    let doubling = doublings(size).map(swap).sum::<Work>().storing(share);
+    let halving = doubling.reducing(share);
     match seat.collective {
         Collective::AllReduce => Some(Core::folding_work(seat)? + halving + doubling),
         _ if seat.uneven || size < seat.ranks => None,

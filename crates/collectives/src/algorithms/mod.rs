@@ -163,7 +163,7 @@ impl Algorithm {
 
     /// Whether a reproducible group can force it: in this group it either follows the fixed tree
     /// in some reduction, or does none.
-    pub fn can_be_reproducible(self, topology: &Topology) -> bool {
+    pub(crate) fn can_be_reproducible(self, topology: &Topology) -> bool {
         let reduces = |reproducible| {
             Collective::ALL.iter().filter(|each| each.reduces()).any(|&collective| {
                 let ranks = topology.ranks;
@@ -183,7 +183,7 @@ impl Algorithm {
     }
 
     /// Whether one step adds all the contributions, so that no partial result is stored or sent.
-    pub fn reduces_in_one_step(self) -> bool {
+    pub(crate) fn reduces_in_one_step(self) -> bool {
         matches!(self, Self::OneShot | Self::Direct | Self::SharedWindow)
     }
 }

@@ -16,7 +16,7 @@ pub const RECIPE: Recipe = Recipe { name: "pipeline", work, schedule };
 
 pub fn work(seat: &Seat) -> Option<Work> {
     let links = Links::along_ring(seat.topology);
-    let chain = links.carry(1, 1, 1.0) + links.relay(seat.ranks.saturating_sub(2), 1.0);
+    let chain = links.carry(1, 1, 1.0) + links.relay(seat.ranks.saturating_sub(2));
     match seat.collective {
         Collective::Broadcast => Some(chain),
         Collective::Reduce if !seat.reproducible => Some(chain.reducing(1.0)),

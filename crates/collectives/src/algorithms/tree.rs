@@ -33,10 +33,10 @@ fn work(seat: &Seat) -> Option<Work> {
         true => log2_ceil(seat.ranks),
         false => seat.ranks.ilog2() as usize,
     };
-    // At each level, a fragment may wait for its sibling's.
+    // At each level, a message may wait for its sibling's.
     let way = |volume: f64| {
         let relays = hops.saturating_sub(1);
-        links.carry(1, TREES + relays, volume) + links.relay(relays, volume)
+        links.carry(1, TREES + relays, volume) + links.relay(relays)
     };
     match seat.collective {
         _ if seat.needs_fixed_tree() => None,
