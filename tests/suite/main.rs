@@ -4,5 +4,6 @@ mod all_reduce;
 mod arguments;
 mod faults;
 mod harness;
+mod messages;
 mod progress;
 mod simulator;

@@ -28,6 +28,9 @@ pub(super) fn serve(shared: &Arc<Shared>) {
         // A caller that never waits never polls, and would miss what other peers say.
         if !state.leader_asleep {
             state.engine.poll();
+            if state.leader == Leader::Nobody && state.engine.is_busy() {
+                continue;
+            }
         }
         shared.unlock(state);
         shared.doorbell(Leader::Background).sleep(None, Some(VISIT_PERIOD));

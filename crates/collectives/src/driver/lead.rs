@@ -6,7 +6,7 @@ use std::sync::{Arc, PoisonError};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use allfold_transport_core::{Arm, Result};
+use allfold_transport_core::Arm;
 
 use super::{Guard, Leader, Shared, State};
 use crate::engine::Engine;
@@ -30,18 +30,19 @@ pub(super) struct Idleness {
 impl Shared {
     /// Waits until `outcome` gives one, and unlocks.
     #[inline]
-    pub(super) fn wait_until<'a>(
+    pub(super) fn wait_until<'a, T>(
         self: &'a Arc<Self>,
         mut state: Guard<'a>,
-        outcome: impl Fn(&Engine) -> Option<Result<()>>,
-    ) -> Result<()> {
+        mut outcome: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> T {
         let this_thread = Some(std::thread::current().id());
         // A completion that the leader runs may block in turn, and must not follow itself.
         let nested = state.leader == Leader::Caller && state.caller == this_thread;
         if state.leader == Leader::Caller && !nested {
-            state = self.follow(state, &outcome);
-            if let Some(outcome) = outcome(&state.engine) {
-                self.unlock(state);
+            let ended;
+            (state, ended) = self.follow(state, &mut outcome);
+            if let Some(outcome) = ended {
+                self.step_out(state);
                 return outcome;
             }
         }
@@ -50,7 +51,7 @@ impl Shared {
         let mut idleness = Idleness::default();
         let outcome = loop {
             let moved = state.engine.advance();
-            if let Some(outcome) = outcome(&state.engine) {
+            if let Some(outcome) = outcome(&mut state.engine) {
                 break outcome;
             }
             state = self.pace(state, Leader::Caller, moved, &mut idleness);
@@ -74,18 +75,22 @@ impl Shared {
 
     /// Waits until there is an outcome, or no caller leads.
     #[cold]
-    fn follow<'a>(
+    fn follow<'a, T>(
         &'a self,
         mut state: Guard<'a>,
-        outcome: &dyn Fn(&Engine) -> Option<Result<()>>,
-    ) -> Guard<'a> {
+        outcome: &mut dyn FnMut(&mut Engine) -> Option<T>,
+    ) -> (Guard<'a>, Option<T>) {
         self.rouse_leader(&mut state);
         state.followers += 1;
-        while state.leader == Leader::Caller && outcome(&state.engine).is_none() {
+        let ended = loop {
+            let ended = outcome(&mut state.engine);
+            if ended.is_some() || state.leader != Leader::Caller {
+                break ended;
+            }
             state = self.turn_taken.wait(state).unwrap_or_else(PoisonError::into_inner);
-        }
+        };
         state.followers -= 1;
-        state
+        (state, ended)
     }
 
     /// What the leader does between two turns: spin, let others in, poll, or sleep.

@@ -7,6 +7,7 @@
 mod background;
 mod doorbell;
 mod lead;
+mod messages;
 mod task;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -139,20 +140,25 @@ impl Driver {
     ///
     /// The request's buffers are valid, and used by nothing else, until this returns.
     pub unsafe fn run(&self, group: GroupId, request: &Request) -> Result<()> {
+        self.block(|mut state| {
+            // SAFETY: the call ends before `block` returns or unwinds.
+            if state.leader == Leader::Nobody && unsafe { state.engine.try_now(group, request) } {
+                self.shared.leave(state, false);
+                return Ok(());
+            }
+            // SAFETY: as above.
+            unsafe { self.run_queued(state, group, request) }
+        })
+    }
+
+    /// Locks the engine for a blocking call. If that unwinds, every call in flight is failed first.
+    #[inline(always)]
+    fn block<T>(&self, call: impl FnOnce(Guard<'_>) -> Result<T>) -> Result<T> {
         if self.shared.doorbells.is_none() {
             return Err(cannot_block());
         }
         let on_panic = Abandon(&self.shared);
-        let mut state = self.shared.lock();
-        // SAFETY: the call ends before this returns, and `on_panic` fails it before unwinding.
-        let result =
-            if state.leader == Leader::Nobody && unsafe { state.engine.try_now(group, request) } {
-                self.shared.leave(state, false);
-                Ok(())
-            } else {
-                // SAFETY: as above.
-                unsafe { self.run_queued(state, group, request) }
-            };
+        let result = call(self.shared.lock());
         std::mem::forget(on_panic);
         result
     }
@@ -230,6 +236,7 @@ impl Drop for Driver {
     fn drop(&mut self) {
         let mut state = self.shared.lock();
         state.closing = true;
+        state.engine.close_mailboxes();
         if std::thread::panicking() {
             state.engine.abandon("it panicked");
         }
@@ -310,6 +317,7 @@ impl Shared {
     }
 
     /// Unlocks after a change to the engine by a thread that does not lead it.
+    #[inline]
     fn step_out(&self, mut state: Guard<'_>) {
         if self.doorbells.is_none() || state.leader == Leader::Caller {
             state.engine.machine.channels.flush();

@@ -59,9 +59,10 @@ impl Engine {
         for peer in listeners {
             channels.send_control(peer, notice.encode());
         }
-        group.fail(notice.failure, channels, &mut self.finished);
+        group.fail(notice.failure.clone(), channels, &mut self.finished);
         self.busy.retain(|&busy| busy != id);
-        self.free_if_closed(id);
+        self.mail(id, |mailbox, context| mailbox.fail(context, &notice.failure));
+        self.stirred = true;
         self.machine.channels.flush();
         true
     }

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::Engine;
 use crate::group::Group;
+use crate::messages::Mailbox;
 use crate::spec::GroupSpec;
 
 /// Names a group to its [`Driver`](crate::Driver), until that group is closed.
@@ -15,6 +16,10 @@ pub struct GroupId(usize);
 
 pub(super) struct Entry {
     pub group: Group,
+    /// Made when it is first needed.
+    pub mailbox: Option<Box<Mailbox>>,
+    /// It is in the engine's `mailing`.
+    pub is_mailing: bool,
     /// No more calls will be made on it.
     closing: bool,
 }
@@ -63,15 +68,20 @@ impl Engine {
         });
         by_key.insert(spec.key, id);
         let failure = early_failures.remove(&spec.key);
-        entries[id.0] = Some(Entry { group: Group::new(spec), closing: false });
+        let (message_key, group) = (spec.message_key(), Group::new(spec));
+        entries[id.0] = Some(Entry { group, mailbox: None, is_mailing: false, closing: false });
         if let Some(failure) = failure {
             self.fail(id, failure);
+        }
+        for peer in self.machine.channels.peers_of(message_key) {
+            self.hear_arrival(message_key, peer);
         }
         id
     }
 
     /// Frees the group, now or when its last call ends.
     pub fn close(&mut self, id: GroupId) {
+        self.close_mailbox(id);
         self.groups[id].closing = true;
         self.free_if_closed(id);
     }
@@ -79,7 +89,10 @@ impl Engine {
     #[inline]
     pub(super) fn free_if_closed(&mut self, id: GroupId) {
         let entry = &self.groups[id];
-        if entry.closing && !entry.group.is_busy() {
+        if entry.closing
+            && !entry.group.is_busy()
+            && !entry.mailbox.as_ref().is_some_and(|mailbox| mailbox.has_calls())
+        {
             self.free(id);
         }
     }
@@ -91,5 +104,6 @@ impl Engine {
         self.machine.channels.close(group.spec.message_key());
         self.groups.by_key.remove(&group.spec.key);
         self.groups.vacant.push(id);
+        self.mailing.retain(|&other| other != id);
     }
 }

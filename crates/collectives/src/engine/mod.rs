@@ -2,6 +2,7 @@
 
 mod failure;
 mod groups;
+mod mail;
 mod stalls;
 
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use allfold_transport_core::{News, Result};
 
 pub use self::groups::GroupId;
 use self::groups::Groups;
+pub(crate) use self::stalls::WATCH_AFTER;
 use crate::call::Completion;
 use crate::execute::Machine;
 use crate::group::{Finished, Group, Turn};
@@ -56,6 +58,10 @@ pub(crate) struct Engine {
     groups: Groups,
     /// The groups that have calls.
     busy: Vec<GroupId>,
+    /// The groups whose mailboxes need turns.
+    mailing: Vec<GroupId>,
+    /// Something has moved or failed outside a turn, since the last one.
+    stirred: bool,
     pub finished: Finished,
     /// Counts the calls that have been made.
     pub activity: u64,
@@ -70,6 +76,8 @@ impl Engine {
             host,
             groups: Groups::default(),
             busy: Vec::with_capacity(4),
+            mailing: Vec::new(),
+            stirred: false,
             finished: Vec::new(),
             activity: 0,
             parked_since: None,
@@ -85,7 +93,7 @@ impl Engine {
 
     #[inline]
     pub fn is_busy(&self) -> bool {
-        !self.busy.is_empty()
+        !self.busy.is_empty() || !self.mailing.is_empty()
     }
 
     /// As [`Group::try_now`], if no other call needs turns meanwhile.
@@ -147,11 +155,14 @@ impl Engine {
             }
             next += 1;
         }
+        if !self.mailing.is_empty() && self.advance_mail() {
+            (moved, self.parked_since) = (true, None);
+        }
         if self.machine.channels.tend(!moved) {
             self.read_news();
-            return true;
+            moved = true;
         }
-        moved
+        std::mem::take(&mut self.stirred) || moved
     }
 
     /// Polls the transport, and acts on what peers have said.
@@ -164,9 +175,8 @@ impl Engine {
     /// Polls, and deals with calls that still cannot move. Returns when to come back, which is
     /// `now` if there may be work at once.
     pub fn settle(&mut self, now: Duration, about_to_sleep: bool) -> Option<Duration> {
-        let was_busy = self.busy.len();
         self.poll();
-        if self.advance() || self.busy.len() != was_busy {
+        if self.advance() {
             return Some(now);
         }
         self.machine.channels.flush();
@@ -184,8 +194,10 @@ impl Engine {
     #[inline(never)]
     fn read_news(&mut self) {
         while let Some(news) = self.machine.channels.next_news() {
-            if let News::Control(peer, message) = news {
-                self.hear_notice(peer, &message);
+            match news {
+                News::Control(peer, message) => self.hear_notice(peer, &message),
+                News::Arrival(key, peer) => self.hear_arrival(key, peer),
+                News::Lost(_) => {}
             }
         }
     }

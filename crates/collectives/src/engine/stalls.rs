@@ -18,9 +18,9 @@ impl Engine {
         if parking == Some(now) {
             return parking;
         }
-        let come_back = parking.into_iter().chain(self.check_groups(now)).min();
+        let come_back = [parking, self.check_groups(now), self.check_mail(now)];
         self.machine.channels.flush();
-        come_back
+        come_back.into_iter().flatten().min()
     }
 
     fn check_groups(&mut self, now: Duration) -> Option<Duration> {

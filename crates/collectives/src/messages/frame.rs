@@ -1,0 +1,87 @@
+//! The frames of the message lane, and the limits that both its ends keep.
+//!
+//! ```text
+//! eager:      Eager -> Data...                        <- Refund, now and then
+//! announced:  Announce ->  <- Grant or Decline        -> Data...
+//! ```
+//!
+//! Both ends number a lane's messages from 0, in the order of their first frames.
+
+use allfold_reduce::DataType;
+
+/// The longest message that is sent before a receive asks for it.
+pub const EAGER_BYTES: usize = 256 << 10;
+/// What one rank's eager messages may cost a receiver before any is refunded.
+pub const BUDGET: usize = 1 << 20;
+/// Refunds are gathered until they come to this.
+pub const REFUND_BYTES: usize = BUDGET / 4;
+/// The most messages of one rank that wait for a grant. Later ones wait at their sender.
+pub const MAX_ANNOUNCED: usize = 1 << 14;
+
+/// What a message takes from the budget. Its record counts too, so that empty ones are bounded.
+#[inline]
+pub fn cost(bytes: usize) -> usize {
+    bytes + 128
+}
+
+/// All that a frame says besides its payload. It travels as the frame's stamp.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Head {
+    /// A message of `bytes`, of which the payload is the first part or all.
+    Eager { tag: u32, data_type: DataType, bytes: usize },
+    /// A message that waits at its sender. The payload is its length in bytes, as a `u64`.
+    Announce { tag: u32, data_type: DataType },
+    /// The next part of the message with this number.
+    Data(u64),
+    /// Its sender has given up on the message with this number.
+    Retract(u64),
+    /// The receiver has room for the message with this number.
+    Grant(u64),
+    /// The receiver is closing, and will never have room for it.
+    Decline(u64),
+    /// This much of the budget is free again.
+    Refund(u64),
+}
+
+// A kind takes the top 3 bits. Below it is a number, or else 4 bits of type, 25 of length and a tag.
+const KIND_SHIFT: u32 = 61;
+const TYPE_SHIFT: u32 = 57;
+const BYTES_SHIFT: u32 = 32;
+const BYTES_MASK: u64 = (1 << (TYPE_SHIFT - BYTES_SHIFT)) - 1;
+const _: () = assert!(EAGER_BYTES as u64 <= BYTES_MASK && DataType::ALL.len() <= 16);
+
+impl Head {
+    #[inline]
+    pub fn encode(self) -> u64 {
+        let label = |tag: u32, data_type| (data_type as u64) << TYPE_SHIFT | u64::from(tag);
+        let (kind, rest) = match self {
+            Self::Eager { tag, data_type, bytes } => {
+                (0, label(tag, data_type) | (bytes as u64) << BYTES_SHIFT)
+            }
+            Self::Announce { tag, data_type } => (1, label(tag, data_type)),
+            Self::Data(number) => (2, number),
+            Self::Retract(number) => (3, number),
+            Self::Grant(number) => (4, number),
+            Self::Decline(number) => (5, number),
+            Self::Refund(bytes) => (6, bytes),
+        };
+        kind << KIND_SHIFT | rest
+    }
+
+    #[inline]
+    pub fn decode(stamp: u64) -> Option<Self> {
+        let rest = stamp & ((1 << KIND_SHIFT) - 1);
+        let data_type = || DataType::ALL.get((rest >> TYPE_SHIFT) as usize).copied();
+        let (tag, bytes) = (stamp as u32, (stamp >> BYTES_SHIFT & BYTES_MASK) as usize);
+        Some(match stamp >> KIND_SHIFT {
+            0 if bytes <= EAGER_BYTES => Self::Eager { tag, data_type: data_type()?, bytes },
+            1 => Self::Announce { tag, data_type: data_type()? },
+            2 => Self::Data(rest),
+            3 => Self::Retract(rest),
+            4 => Self::Grant(rest),
+            5 => Self::Decline(rest),
+            6 => Self::Refund(rest),
+            _ => return None,
+        })
+    }
+}

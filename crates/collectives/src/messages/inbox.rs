@@ -1,0 +1,189 @@
+//! The messages of one rank that this rank has heard of and not yet handed over.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use super::CallId;
+use super::frame::{BUDGET, EAGER_BYTES, Head, MAX_ANNOUNCED, REFUND_BYTES, cost};
+use super::request::Envelope;
+use super::storage::Storage;
+
+/// A message, of which any part may have arrived.
+pub(super) struct Record {
+    pub envelope: Envelope,
+    /// Its place among the messages of all ranks.
+    pub arrival: u64,
+    pub received_bytes: usize,
+    pub place: Place,
+    /// The receive that has matched it.
+    pub holder: Option<CallId>,
+    terms: Terms,
+}
+
+/// Where a message's bytes go.
+pub(super) enum Place {
+    /// None have come.
+    Undecided,
+    Own(Storage),
+    /// The buffer of its holder.
+    Lent(*mut u8),
+    /// There was no memory for them. The receive that matches it is told so.
+    Spoiled,
+}
+
+// SAFETY: the pointer is that of a `Wanted`, which is `Send`.
+unsafe impl Send for Place {}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Terms {
+    /// Its sender paid for it from the budget.
+    Eager,
+    /// Its bytes wait at its sender.
+    Announced,
+    /// Granted to a receive.
+    Granted,
+    /// Granted with no receive, because it is short and there was room.
+    Pulled,
+}
+
+impl Record {
+    pub fn bytes(&self) -> usize {
+        self.envelope.len * self.envelope.data_type.size()
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.received_bytes == self.bytes()
+    }
+
+    /// Whether its sender may send `len` more bytes of it.
+    pub fn expects(&self, len: usize) -> bool {
+        self.terms != Terms::Announced && len <= self.bytes() - self.received_bytes
+    }
+
+    pub fn start(&self) -> Option<*mut u8> {
+        match &self.place {
+            Place::Own(storage) => Some(storage.start()),
+            Place::Lent(start) => Some(*start),
+            Place::Undecided | Place::Spoiled => None,
+        }
+    }
+
+    pub fn fresh_place(&self) -> Place {
+        Storage::new(self.bytes(), self.envelope.data_type).map_or(Place::Spoiled, Place::Own)
+    }
+}
+
+/// Methods that take `answers` add to them what the sender must be told.
+#[derive(Default)]
+pub(super) struct Inbox {
+    /// By number.
+    pub records: BTreeMap<u64, Record>,
+    /// The number of the next message.
+    count: u64,
+    /// The part of the budget that the sender has spent, and the part of that which is free again.
+    spent: usize,
+    freed: usize,
+    /// The cost of the records that are eager or pulled.
+    held: usize,
+    announced: usize,
+    /// The short ones among the announced. Their sender was out of budget.
+    deferred: BTreeSet<u64>,
+    /// Bytes have come since the last look at the deadlines.
+    pub flowed: bool,
+}
+
+impl Inbox {
+    /// Whether a frame about message `number` can be meant. It may cross that message's end.
+    pub fn has_begun(&self, number: u64) -> bool {
+        number < self.count
+    }
+
+    #[inline]
+    pub fn can_afford(&self, bytes: usize) -> bool {
+        self.spent + cost(bytes) <= BUDGET
+    }
+
+    /// Counts an eager message that needed no record.
+    #[inline]
+    pub fn pass(&mut self, bytes: usize, answers: &mut VecDeque<Head>) {
+        (self.count, self.spent) = (self.count + 1, self.spent + cost(bytes));
+        self.free(cost(bytes), answers);
+    }
+
+    #[inline]
+    fn free(&mut self, cost: usize, answers: &mut VecDeque<Head>) {
+        self.freed += cost;
+        if self.freed >= REFUND_BYTES {
+            self.spent -= self.freed;
+            answers.push_back(Head::Refund(std::mem::take(&mut self.freed) as u64));
+        }
+    }
+
+    /// Records a message and returns its number, or `None` if it is beyond its sender's limits.
+    pub fn add(&mut self, envelope: Envelope, arrival: u64, is_eager: bool) -> Option<u64> {
+        let terms = if is_eager { Terms::Eager } else { Terms::Announced };
+        let place = Place::Undecided;
+        let record = Record { envelope, arrival, received_bytes: 0, place, holder: None, terms };
+        let (number, bytes) = (self.count, record.bytes());
+        if is_eager && self.can_afford(bytes) {
+            (self.spent, self.held) = (self.spent + cost(bytes), self.held + cost(bytes));
+        } else if !is_eager && self.announced < MAX_ANNOUNCED {
+            self.announced += 1;
+            self.deferred.extend((bytes <= EAGER_BYTES).then_some(number));
+        } else {
+            return None;
+        }
+        self.records.insert(number, record);
+        self.count += 1;
+        Some(number)
+    }
+
+    pub fn record(&mut self, number: u64) -> &mut Record {
+        self.records.get_mut(&number).expect("a message is known until it is removed")
+    }
+
+    /// Asks for the bytes of a message that now has a place, unless they are coming anyway.
+    pub fn grant(&mut self, number: u64, answers: &mut VecDeque<Head>) {
+        let record = self.record(number);
+        if record.terms == Terms::Announced {
+            record.terms = Terms::Granted;
+            self.announced -= 1;
+            self.deferred.remove(&number);
+            answers.push_back(Head::Grant(number));
+        }
+    }
+
+    /// Grants deferred messages while there is room. Whether a short send can end before its
+    /// receive then depends on what is held here, and not on when refunds arrive.
+    pub fn pull(&mut self, answers: &mut VecDeque<Head>) {
+        while let Some(&number) = self.deferred.first() {
+            let cost = cost(self.record(number).bytes());
+            if self.held + cost > BUDGET {
+                return;
+            }
+            self.held += cost;
+            self.grant(number, answers);
+            let record = self.record(number);
+            (record.place, record.terms) = (record.fresh_place(), Terms::Pulled);
+        }
+    }
+
+    /// Forgets a message. Any more of its bytes are dropped as they come.
+    pub fn remove(&mut self, number: u64, answers: &mut VecDeque<Head>) -> Record {
+        let record = self.records.remove(&number).expect("a message is removed once");
+        match record.terms {
+            Terms::Eager => {
+                self.held -= cost(record.bytes());
+                self.free(cost(record.bytes()), answers);
+            }
+            Terms::Pulled => self.held -= cost(record.bytes()),
+            Terms::Announced => {
+                self.announced -= 1;
+                self.deferred.remove(&number);
+                answers.push_back(Head::Decline(number));
+            }
+            Terms::Granted => {}
+        }
+        self.pull(answers);
+        record
+    }
+}

@@ -1,0 +1,156 @@
+//! Reading one rank's frames. None is trusted: one that breaks the protocol ends its link.
+
+use allfold_transport_core::{Error, ErrorKind, Message};
+
+use super::frame::Head;
+use super::request::Envelope;
+use super::{Address, Contact, Context, FRAMES_PER_VISIT, Mailbox};
+
+/// What a frame led to.
+enum Effect {
+    EndedReceive,
+    Other,
+}
+
+impl Mailbox {
+    /// Reads a contact's frames. Returns whether anything moved.
+    pub(super) fn read(&mut self, context: &mut Context<'_>, contact: usize, spins: u32) -> bool {
+        let mut frames = 0;
+        loop {
+            let Contact { rank, lane, ending, .. } = &mut self.contacts[contact];
+            let channels = &mut context.machine.channels;
+            let Some(frame) = lane.peek(channels, if frames == 0 { spins } else { 0 }) else {
+                if ending.is_none()
+                    && let Some(cause) = lane.channel().and_then(|it| channels.ending(it))
+                {
+                    *ending = Some(context.host.lost(context.group, *rank, cause));
+                }
+                return self.fail_those_awaiting(context, contact) || frames > 0;
+            };
+            let is_heard = ending.is_none();
+            let effect = if is_heard { self.hear(context, contact, frame) } else { None };
+            self.contacts[contact].lane.release(&mut context.machine.channels, frame.len);
+            if is_heard && effect.is_none() {
+                self.cut_off(context, contact);
+            }
+            frames += 1;
+            // The next message is left on its link, from where its receive can take it with one copy.
+            let pauses = frames >= FRAMES_PER_VISIT || matches!(effect, Some(Effect::EndedReceive));
+            if pauses && !self.contacts[contact].lane.has_backlog(&context.machine.channels) {
+                return true;
+            }
+        }
+    }
+
+    /// `None` if the frame breaks the protocol.
+    fn hear(
+        &mut self,
+        context: &mut Context<'_>,
+        contact: usize,
+        frame: Message,
+    ) -> Option<Effect> {
+        let Contact { rank, inbox, outbox, .. } = &mut self.contacts[contact];
+        // SAFETY: the frame is lent until its release, which comes after this.
+        let payload = unsafe { std::slice::from_raw_parts(frame.payload.as_ptr(), frame.len) };
+        match Head::decode(frame.stamp)? {
+            Head::Eager { tag, data_type, bytes } if payload.len() <= bytes => {
+                let envelope = Envelope::new(*rank, tag, data_type, bytes)?;
+                let address =
+                    Address { contact, number: inbox.add(envelope, self.arrivals, true)? };
+                self.arrivals += 1;
+                if self.offer(context, address) {
+                    let record = self.record(address);
+                    record.place = record.fresh_place();
+                } else if bytes == 0 {
+                    return Some(Effect::EndedReceive);
+                }
+                return self.absorb(context, address, payload);
+            }
+            Head::Announce { tag, data_type } => {
+                let bytes = isize::try_from(u64::from_le_bytes(payload.try_into().ok()?)).ok()?;
+                let envelope = Envelope::new(*rank, tag, data_type, bytes.unsigned_abs())?;
+                let number = inbox.add(envelope, self.arrivals, false)?;
+                self.arrivals += 1;
+                self.offer(context, Address { contact, number });
+                let Contact { inbox, outbox, .. } = &mut self.contacts[contact];
+                inbox.pull(&mut outbox.answers);
+            }
+            Head::Data(number) if inbox.has_begun(number) && !payload.is_empty() => {
+                return self.absorb(context, Address { contact, number }, payload);
+            }
+            _ if !payload.is_empty() => return None,
+            Head::Retract(number) if inbox.has_begun(number) => {
+                if inbox.records.get(&number).is_some_and(|record| !record.is_whole())
+                    && let Some(holder) = self.remove(Address { contact, number }).holder
+                {
+                    self.seek(context, holder);
+                }
+            }
+            Head::Grant(number) if outbox.has_begun(number) => outbox.hear_grant(number),
+            Head::Decline(number) if outbox.has_begun(number) => {
+                if let Some(send) = outbox.hear_decline(number) {
+                    let error = context.host.lost(context.group, *rank, "it closed the group");
+                    self.end_send(context, send, Err(error));
+                }
+            }
+            Head::Refund(bytes) => outbox.hear_refund(bytes)?,
+            _ => return None,
+        }
+        Some(Effect::Other)
+    }
+
+    /// Stores the next bytes of a message. `None` if they were not asked for.
+    fn absorb(
+        &mut self,
+        context: &mut Context<'_>,
+        address: Address,
+        part: &[u8],
+    ) -> Option<Effect> {
+        let inbox = &mut self.contacts[address.contact].inbox;
+        inbox.flowed = true;
+        let Some(record) = inbox.records.get_mut(&address.number) else {
+            return Some(Effect::Other);
+        };
+        if !record.expects(part.len()) {
+            return None;
+        }
+        if let Some(start) = record.start() {
+            let to = start.wrapping_add(record.received_bytes);
+            // SAFETY: a record's place has room for all its bytes, and the part is within them.
+            unsafe { context.copy(part.as_ptr(), to, part.len(), record.bytes()) };
+        }
+        record.received_bytes += part.len();
+        let Some(holder) = record.holder.filter(|_| record.is_whole()) else {
+            return Some(Effect::Other);
+        };
+        let envelope = record.envelope;
+        self.end_receive(context, holder, Ok(envelope));
+        Some(Effect::EndedReceive)
+    }
+
+    #[cold]
+    fn cut_off(&mut self, context: &mut Context<'_>, contact: usize) {
+        const CAUSE: &str = "it sent a malformed message frame";
+        let Contact { rank, ending, .. } = &mut self.contacts[contact];
+        context.machine.channels.transport().abort(context.group.peer(*rank), CAUSE);
+        let message =
+            format!("{} was cut off: {CAUSE}.", context.host.describe(context.group, *rank));
+        *ending = Some(Error::new(ErrorKind::Protocol, message).blaming([*rank]));
+    }
+
+    /// Fails the receives that wait for a contact, if it has ended. Returns whether there were any.
+    fn fail_those_awaiting(&mut self, context: &mut Context<'_>, contact: usize) -> bool {
+        let Contact { ending: Some(ending), awaited_by: 1.., .. } = &self.contacts[contact] else {
+            return false;
+        };
+        let ending = ending.clone();
+        let awaiting = self.receives.iter().filter(|(_, it)| it.awaits == Some(contact));
+        for (id, held) in awaiting.map(|(&id, it)| (id, it.holds)).collect::<Vec<_>>() {
+            if let Some(address) = held {
+                self.remove(address);
+            }
+            self.end_receive(context, id, Err(ending.clone()));
+        }
+        true
+    }
+}

@@ -1,0 +1,230 @@
+//! Tagged messages: a state machine for each group, which the engine advances like its collectives.
+//!
+//! A short message is sent at once, within a budget that bounds its receiver's memory. Any other is
+//! announced, and its bytes follow the match straight into the receiver's buffer. A message keeps
+//! its record until its receive is *claimed*, so a receive can be withdrawn at any moment before.
+
+mod frame;
+mod inbox;
+mod intake;
+mod lane;
+mod outbox;
+mod receiving;
+mod request;
+mod sending;
+mod stalls;
+mod storage;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use allfold_transport_core::{Error, Result};
+use rustc_hash::FxHashMap;
+
+use self::inbox::Inbox;
+use self::lane::Lane;
+use self::outbox::Outbox;
+use self::receiving::Receive;
+pub use self::request::{Delivery, Envelope, Outgoing, Sink, Source, Tag, Wanted};
+use crate::call::Completion;
+use crate::engine::Host;
+use crate::execute::Machine;
+use crate::group::Finished;
+use crate::spec::GroupSpec;
+
+/// The most frames read from one rank, or written to it, before the others get a turn.
+const FRAMES_PER_VISIT: usize = 32;
+/// A receive from any rank looks at this many links by itself. With more, it waits for a poll.
+const LINKS_WATCHED: usize = 16;
+
+/// Names a call to its group's mailbox. Later calls have greater ones.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CallId(u64);
+
+/// What a mailbox works with.
+pub(crate) struct Context<'a> {
+    pub machine: &'a mut Machine,
+    pub host: &'a Host,
+    pub group: &'a GroupSpec,
+    pub finished: &'a mut Finished,
+}
+
+/// What every call in flight has.
+struct Waiter {
+    id: CallId,
+    /// `None` if a thread blocks on the call.
+    completion: Option<Arc<dyn Completion>>,
+    /// Since when it has not moved. `None` until the clock is next read.
+    stalled_since: Option<Duration>,
+}
+
+/// A rank that this one has exchanged messages with, or waits for.
+struct Contact {
+    rank: usize,
+    lane: Lane,
+    inbox: Inbox,
+    outbox: Outbox,
+    /// The receives in flight that name it, or are being filled by it.
+    awaited_by: usize,
+    /// It is in the mailbox's `active`.
+    is_active: bool,
+    /// Why nothing more will be read from it.
+    ending: Option<Error>,
+}
+
+/// A message, by its sender's position in `contacts` and its number on that lane.
+#[derive(Clone, Copy)]
+struct Address {
+    contact: usize,
+    number: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Mailbox {
+    contacts: Vec<Contact>,
+    contact_of: FxHashMap<usize, usize>,
+    /// The contacts that get a visit in each turn. The others get one when a frame of theirs comes.
+    active: Vec<usize>,
+    calls_made: u64,
+    /// The sends in flight.
+    sends: BTreeSet<CallId>,
+    flushes: VecDeque<Waiter>,
+    /// How the sends and flushes ended whose threads have yet to look.
+    outcomes: BTreeMap<CallId, Result<()>>,
+    /// The first failure of an async send since the last flush.
+    unflushed_failure: Option<Error>,
+    /// Every receive, until it is claimed or withdrawn.
+    receives: BTreeMap<CallId, Receive>,
+    /// The receives that wait for a match, and how many of them take any rank's message.
+    posted: BTreeMap<CallId, Wanted>,
+    wildcards: usize,
+    /// The messages that wait for a match, in the order of their arrival.
+    unmatched: BTreeMap<u64, Address>,
+    arrivals: u64,
+    /// How many ranks in a row, from the one after this, are known to have ended.
+    ended_neighbours: usize,
+    /// Something has moved outside a turn.
+    stirred: bool,
+    next_deadline_check: Duration,
+    /// No more calls will be made.
+    closing: bool,
+    /// Why the group failed.
+    failure: Option<Error>,
+}
+
+impl Mailbox {
+    /// Whether it needs turns.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        !self.active.is_empty() || !self.posted.is_empty() || !self.flushes.is_empty()
+    }
+
+    /// Whether a call is in flight, or a receive has yet to be claimed.
+    pub fn has_calls(&self) -> bool {
+        !self.sends.is_empty() || !self.flushes.is_empty() || !self.receives.is_empty()
+    }
+
+    /// Says that no more calls will be made.
+    pub fn close(&mut self, context: &mut Context<'_>) {
+        self.closing = true;
+        self.take_turn(context, 0);
+    }
+
+    /// Does what can be done now, and returns whether anything moved. If it waits for just one
+    /// rank, it looks for a frame `spins` more times.
+    pub fn take_turn(&mut self, context: &mut Context<'_>, spins: u32) -> bool {
+        if self.failure.is_some() {
+            return false;
+        }
+        if self.closing && self.receives.is_empty() {
+            // Two ranks that close with sends for each other would otherwise wait for each other.
+            while let Some((_, &address)) = self.unmatched.first_key_value() {
+                self.remove(address);
+            }
+        }
+        if self.wildcards > 0 && self.contacts.len() <= LINKS_WATCHED {
+            (0..self.contacts.len()).for_each(|contact| self.activate(contact));
+        }
+        let spins = if self.active.len() == 1 { spins } else { 0 };
+        let (mut moved, mut next) = (false, 0);
+        while let Some(&contact) = self.active.get(next) {
+            moved |= self.visit(context, contact, spins);
+            if self.needs_visits(context, contact) {
+                next += 1;
+            } else {
+                self.contacts[contact].is_active = false;
+                self.active.swap_remove(next);
+            }
+        }
+        moved | self.end_flushes(context)
+    }
+
+    /// Reads what has come from `rank`.
+    pub fn hear_from(&mut self, context: &mut Context<'_>, rank: usize) {
+        if self.failure.is_none() {
+            let contact = self.contact(context, rank);
+            self.stirred |= self.visit(context, contact, 0);
+            if self.needs_visits(context, contact) {
+                self.activate(contact);
+            }
+        }
+    }
+
+    fn visit(&mut self, context: &mut Context<'_>, contact: usize, spins: u32) -> bool {
+        let outbox = &self.contacts[contact].outbox;
+        let only_waits = !outbox.has_frames() && outbox.answers.is_empty();
+        let read = self.read(context, contact, if only_waits { spins } else { 0 });
+        read | self.write(context, contact)
+    }
+
+    fn needs_visits(&self, context: &Context<'_>, contact: usize) -> bool {
+        let Contact { lane, outbox, awaited_by, .. } = &self.contacts[contact];
+        *awaited_by > 0
+            || outbox.has_sends()
+            || lane.has_backlog(&context.machine.channels)
+            // Answers alone do not keep a closing rank: its farewell says as much.
+            || !outbox.answers.is_empty() && (!self.closing || self.has_calls())
+    }
+
+    fn activate(&mut self, contact: usize) {
+        if self.failure.is_none() && !std::mem::replace(&mut self.contacts[contact].is_active, true)
+        {
+            self.active.push(contact);
+        }
+    }
+
+    #[inline]
+    fn contact(&mut self, context: &mut Context<'_>, rank: usize) -> usize {
+        match self.contact_of.get(&rank) {
+            Some(&contact) => contact,
+            None => self.add_contact(context, rank),
+        }
+    }
+
+    #[cold]
+    fn add_contact(&mut self, context: &mut Context<'_>, rank: usize) -> usize {
+        self.contact_of.insert(rank, self.contacts.len());
+        self.contacts.push(Contact {
+            rank,
+            lane: Lane::open(&mut context.machine.channels, context.group, rank),
+            inbox: Inbox::default(),
+            outbox: Outbox::default(),
+            awaited_by: 0,
+            is_active: false,
+            ending: None,
+        });
+        self.contacts.len() - 1
+    }
+
+    fn waiter(&mut self, completion: Option<Arc<dyn Completion>>) -> Waiter {
+        self.calls_made += 1;
+        Waiter { id: CallId(self.calls_made), completion, stalled_since: None }
+    }
+
+    /// Refuses `call` if the group has failed.
+    #[inline]
+    fn admit(&self, call: &dyn std::fmt::Display, group: &GroupSpec) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), |failure| Err(request::explain(failure, call, group)))
+    }
+}
