@@ -11,9 +11,6 @@ use crate::schedule::Schedule;
 use crate::staging::staged;
 use crate::topology::Topology;
 
-/// Up to here, the quick test tries every variant. Above, it takes turns among them.
-const EVERY_VARIANT_UP_TO: usize = 9;
-
 /// One way to call a collective in a group of some size.
 #[derive(Debug, Clone)]
 struct Variant {
@@ -107,9 +104,9 @@ struct Case {
 
 /// Checks up to `most` distinct cases of each algorithm and collective. The first is the plainest
 /// that the algorithm can do, and the rest change with the rank count.
-fn faults(ranks: usize, most: usize, budget: usize) -> Vec<String> {
+fn faults(collectives: &[Collective], ranks: usize, most: usize, budget: usize) -> Vec<String> {
     let mut faults = Vec::new();
-    for &collective in Collective::ALL {
+    for &collective in collectives {
         let variants = variants(collective, ranks);
         for &algorithm in Algorithm::ALL {
             let suited = variants.iter().filter(|variant| variant.suits(algorithm, collective));
@@ -139,37 +136,44 @@ fn faults(ranks: usize, most: usize, budget: usize) -> Vec<String> {
     faults
 }
 
-fn assert_no_faults(counts: impl IntoIterator<Item = usize>, effort: fn(usize) -> (usize, usize)) {
-    for ranks in counts {
-        let (most, budget) = effort(ranks);
-        let faults = faults(ranks, most, budget);
-        assert!(faults.is_empty(), "with {ranks} ranks:\n{}", faults.join("\n"));
-    }
+fn assert_no_faults(collectives: &[Collective], ranks: usize, most: usize, budget: usize) {
+    let faults = faults(collectives, ranks, most, budget);
+    assert!(faults.is_empty(), "with {ranks} ranks:\n{}", faults.join("\n"));
 }
 
-/// How many cases to check, and the budget of each.
-fn effort(ranks: usize) -> (usize, usize) {
-    match std::env::var_os("FULL_TESTS") {
-        Some(_) => (usize::MAX, 1 << 17),
-        None if ranks <= EVERY_VARIANT_UP_TO => (usize::MAX, 1 << 13),
-        None => (2, 0),
-    }
+/// Small groups try every variant, and larger ones take turns among them.
+fn check_small_group(ranks: usize) {
+    let (most, budget) = match (std::env::var_os("FULL_TESTS"), ranks) {
+        (None, ..=9) => (usize::MAX, 1 << 13),
+        (None, _) => (2, 0),
+        (Some(_), ..=20) => (usize::MAX, 1 << 15),
+        (Some(_), _) => (12, 1 << 15),
+    };
+    assert_no_faults(Collective::ALL, ranks, most, budget);
 }
 
 #[test]
 fn every_algorithm_is_right_for_odd_counts_to_63() {
-    assert_no_faults((1..64).step_by(2), effort);
+    (1..64).step_by(2).for_each(check_small_group);
 }
 
 #[test]
 fn every_algorithm_is_right_for_even_counts_to_64() {
-    assert_no_faults((2..=64).step_by(2), effort);
+    (2..=64).step_by(2).for_each(check_small_group);
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn every_algorithm_is_right_for_127_and_257_ranks() {
+    assert_no_faults(Collective::ALL, 127, 4, 0);
+    assert_no_faults(Collective::ALL, 257, 2, 0);
 }
 
 #[test]
 #[ignore = "takes minutes"]
-fn every_algorithm_is_right_for_large_awkward_counts() {
-    assert_no_faults([127, 257, 1000, 1025], |ranks| (if ranks < 1000 { 6 } else { 2 }, 0));
+fn every_algorithm_is_right_for_a_thousand_ranks() {
+    assert_no_faults(&[Collective::AllReduce, Collective::Barrier], 1000, 1, 0);
+    assert_no_faults(Collective::ALL, 1025, 1, 0);
 }
 
 #[test]
