@@ -17,9 +17,22 @@ pub enum Operation {
     Gather,
     Scatter,
     Barrier,
+    /// A message from rank 0 to rank 1 and one back; the time is half of that round trip
+    #[value(alias = "ping_pong")]
+    PingPong,
 }
 
 impl Operation {
+    /// Whether all ranks take part, by some algorithm. If not, ranks 0 and 1 do.
+    pub fn is_collective(self) -> bool {
+        self != Self::PingPong
+    }
+
+    /// How many times one timed call makes the trip that is reported.
+    pub fn trips(self) -> f64 {
+        if self == Self::PingPong { 2.0 } else { 1.0 }
+    }
+
     pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
     }

@@ -14,6 +14,7 @@ use super::types::Number;
 /// Data that is only moved comes from one pattern, which each rank enters this much later than
 /// the rank before it.
 const RANK_STRIDE: usize = 137;
+const TAG: u32 = 0;
 
 /// Elements in each of a rank's buffers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,6 +50,11 @@ pub struct Part {
 enum Action {
     Collective(Call),
     Barrier,
+    /// Sends to this rank, then receives from it.
+    Ping(usize),
+    /// Receives from this rank, then sends to it.
+    Pong(usize),
+    Nothing,
 }
 
 /// The patterns that a rank's `source` and its `results` follow.
@@ -125,6 +131,16 @@ impl Part {
                 vec![from(root, own_offset, small())],
             ),
             Operation::Barrier => (Action::Barrier, (0, 0), 0..0, Vec::new()),
+            Operation::PingPong => {
+                // In place, rank 1 sends back what it got.
+                let (reply, replier) = if in_place { (0..0, 0) } else { (whole(), 1) };
+                let (action, source, results) = match rank {
+                    0 => (Action::Ping(1), whole(), vec![from(replier, 0, whole())]),
+                    1 => (Action::Pong(0), reply, vec![from(0, 0, whole())]),
+                    _ => (Action::Nothing, 0..0, Vec::new()),
+                };
+                (action, (count, count), source, results)
+            }
         };
         let shape =
             if in_place { Shape { input: 0, output: count } } else { Shape { input, output } };
@@ -148,6 +164,15 @@ impl Part {
                 times.try_for_each(|_| comm.run(call, &mut *output))
             }
             (Action::Barrier, _) => times.try_for_each(|_| comm.barrier()),
+            (&Action::Ping(peer), in_place) => times.try_for_each(|_| {
+                comm.send(if in_place { &*output } else { input }, peer, TAG)?;
+                comm.receive(&mut *output, peer, TAG).map(drop)
+            }),
+            (&Action::Pong(peer), in_place) => times.try_for_each(|_| {
+                comm.receive(&mut *output, peer, TAG)?;
+                comm.send(if in_place { &*output } else { input }, peer, TAG)
+            }),
+            (Action::Nothing, _) => Ok(()),
         }
     }
 
@@ -162,6 +187,28 @@ impl Part {
             (Action::Collective(call), false) => comm.start(call, (input, output)).await?,
             (Action::Collective(call), true) => (input, comm.start(call, output).await?),
             (Action::Barrier, _) => comm.barrier_async().await.map(|()| (input, output))?,
+            (&Action::Ping(peer), _) => {
+                let (input, output) = self.send(comm, peer, input, output).await?;
+                (input, comm.receive_async(output, peer, TAG).await?.0)
+            }
+            (&Action::Pong(peer), _) => {
+                let (output, _) = comm.receive_async(output, peer, TAG).await?;
+                self.send(comm, peer, input, output).await?
+            }
+            (Action::Nothing, _) => (input, output),
+        })
+    }
+
+    async fn send<B: Buffer + Send + 'static>(
+        &self,
+        comm: &Communicator,
+        peer: usize,
+        input: B,
+        output: B,
+    ) -> allfold::Result<(B, B)> {
+        Ok(match self.in_place {
+            false => (comm.send_async(input, peer, TAG).await?, output),
+            true => (input, comm.send_async(output, peer, TAG).await?),
         })
     }
 }

@@ -76,6 +76,15 @@ impl Plan {
         {
             return usage(format!("--root is {root}, but the last rank is {}", layout.ranks - 1));
         }
+        if !args.operation.is_collective() {
+            let operation = name(args.operation);
+            if layout.ranks < 2 {
+                return usage(format!("{operation} needs at least two ranks"));
+            }
+            if args.algorithm.is_some() {
+                return usage(format!("{operation} has no algorithms; leave out --algorithm"));
+            }
+        }
         let forced = algorithm(args)?;
         let sizes = sizes(args, &layout)?;
         let series = series(args, &sizes, layout.ranks)?;

@@ -84,7 +84,7 @@ impl<R: Rig, T: Number> Bench<'_, R, T> {
             self.pristine.clear();
             self.pristine.extend_from_slice(self.buffers.source(self.comm, part)?);
         }
-        let seconds = self.time(part).await?;
+        let seconds = self.time(part).await? / self.plan.operation.trips();
         // The library falls back where it must, but these times would then pass for the wrong ones.
         if let (Some(forced), Some(ran)) = (self.plan.forced, self.algorithm)
             && forced != ran
@@ -165,7 +165,7 @@ impl<R: Rig, T: Number> Bench<'_, R, T> {
             R::barrier(self.comm).await?;
             elapsed = self.buffers.time(self.comm, part, calls).await?;
         }
-        self.algorithm = self.comm.last_algorithm();
+        self.algorithm = self.comm.last_algorithm().filter(|_| self.plan.operation.is_collective());
         let slowest_ns = R::combine(self.comm, elapsed.as_nanos() as u64, Op::Max).await?;
         Ok(slowest_ns as f64 / 1e9 / calls as f64)
     }

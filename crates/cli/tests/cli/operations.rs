@@ -105,12 +105,36 @@ fn a_barrier_has_one_time_and_no_size() {
 }
 
 #[test]
+fn ping_pong_is_right_while_other_ranks_look_on() {
+    for backend in ["shm", "tcp", "sim"] {
+        for flags in ["--ranks 2", "--ranks 3 --fresh-input", "--ranks 2 --memory shared"] {
+            verified("ping-pong", &format!("--backend {backend} {flags} -b 0 -e 3M -i 1100K -c 2"));
+            verified("ping-pong", &format!("--backend {backend} {flags} -e 64K -f 32 -d uint8"));
+        }
+    }
+}
+
+#[test]
+fn ping_pong_reports_one_way() {
+    let row = |operation| rows_of(operation, "--backend sim -b 8M -e 8M --fresh-input").remove(0);
+    let (ping_pong, broadcast) = (row("ping-pong"), row("broadcast"));
+    assert!(ping_pong["algorithm"].is_null());
+    assert_eq!(ping_pong["busbw"], ping_pong["algbw"]);
+    // Between two ranks, a broadcast makes the same trip once.
+    let ratio = ping_pong["time_us"].as_f64().unwrap() / broadcast["time_us"].as_f64().unwrap();
+    assert!((0.75..1.5).contains(&ratio), "{ratio}");
+}
+
+#[test]
 fn what_an_operation_cannot_do_is_refused() {
     for (operation, flags, message) in [
         ("broadcast", "--ranks 3 -r 3", "last rank is 2"),
         ("reduce", "-r -1", "a rank or `all`"),
         ("all-gather", "--ranks 3 -e 8", "whole element for each rank"),
         ("reduce-scatter", "-o xor", "integer type"),
+        ("ping-pong", "--ranks 1", "at least two ranks"),
+        ("ping-pong", "--backend sim --nodes 1", "at least two ranks"),
+        ("ping-pong", "--algorithm ring", "no algorithms"),
         ("all-scatter", "", "reduce-scatter"),
     ] {
         expect_error(&mut bench_of(operation, flags), 2, message);
