@@ -1,4 +1,4 @@
-//! A repeated blocking all-reduce allocates nothing, on any thread.
+//! A repeated blocking collective allocates nothing, on any thread.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::Barrier;
@@ -27,28 +27,49 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// A multiple of every rank count here.
+const LONGEST: usize = 6 << 17;
+
+/// Every even collective, at several lengths, in place and out of place.
+fn calls(comm: &Communicator, data: &mut [f32], other: &mut [f32]) -> allfold::Result<()> {
+    for len in [0, 6, 1002, 42_000, LONGEST] {
+        let (data, other, block) = (&mut data[..len], &mut other[..len], len / comm.size());
+        comm.all_reduce(&mut *data, Op::Max)?;
+        comm.all_reduce((&*data, &mut *other), Op::ScaledSum(0.5))?;
+        comm.reduce(&mut *data, Op::Max, 1)?;
+        comm.reduce((&*data, &mut *other), Op::Average, 1)?;
+        comm.reduce_scatter(&mut *data, Op::Max)?;
+        comm.reduce_scatter((&*data, &mut other[..block]), Op::Sum)?;
+        comm.all_gather(&mut *data)?;
+        comm.all_gather((&data[..block], &mut *other))?;
+        comm.gather(&mut *data, 0)?;
+        comm.gather((&data[..block], &mut *other), 0)?;
+        comm.scatter(&mut *data, 1)?;
+        comm.scatter((&*data, &mut other[..block]), 1)?;
+        comm.broadcast(&mut *data, 0)?;
+        comm.broadcast((&*data, &mut *other), 0)?;
+        comm.all_to_all(&mut *data)?;
+        comm.all_to_all((&*data, &mut *other))?;
+        comm.barrier()?;
+    }
+    Ok(())
+}
+
 /// The allocations of the whole process while every rank repeats its calls.
 fn count(ranks: usize, options: &Options, shared: bool) -> usize {
     let comms = Communicator::threads(ranks, options).unwrap();
     let meeting = Barrier::new(ranks);
     std::thread::scope(|scope| {
         let run = |comm: &Communicator| {
-            let mut private = vec![1.0f32; 1 << 20];
-            let mut allocated = comm.allocate::<f32>(1 << 20).unwrap();
-            let data = if shared { &mut allocated[..] } else { &mut private[..] };
-            let mut calls = |repeats| {
-                for len in [0, 2, 1000, 40_000, 1 << 20].repeat(repeats) {
-                    comm.all_reduce(&mut data[..len], Op::Max).unwrap();
-                }
-            };
-            calls(10);
+            let mut private = vec![1.0f32; 2 * LONGEST];
+            let mut allocated = comm.allocate::<f32>(2 * LONGEST).unwrap();
+            let memory = if shared { &mut allocated[..] } else { &mut private[..] };
+            let (data, other) = memory.split_at_mut(LONGEST);
+            let mut repeat = |times| (0..times).for_each(|_| calls(comm, data, other).unwrap());
+            repeat(4);
             meeting.wait();
             let before = ALLOCATIONS.load(Ordering::Relaxed);
-            for _ in 0..10 {
-                for len in [0, 2, 1000, 40_000, 1 << 20] {
-                    comm.all_reduce(&mut data[..len], Op::Max).unwrap();
-                }
-            }
+            repeat(2);
             let after = ALLOCATIONS.load(Ordering::Relaxed);
             meeting.wait();
             after - before
@@ -59,7 +80,7 @@ fn count(ranks: usize, options: &Options, shared: bool) -> usize {
 }
 
 #[test]
-fn a_repeated_all_reduce_allocates_nothing() {
+fn a_repeated_collective_allocates_nothing() {
     assert!(ALLOCATIONS.load(Ordering::Relaxed) > 0, "the counter counts");
     for backend in [Backend::Shm, Backend::Tcp] {
         let options = Options::default().backend(backend);

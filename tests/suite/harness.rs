@@ -1,5 +1,6 @@
 //! Ways to run rank code.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::net::TcpListener;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -15,15 +16,34 @@ pub fn options() -> Options {
     Options::default().timeout(TIMEOUT)
 }
 
+/// Whether this is `scripts/test --full`.
+pub fn is_full() -> bool {
+    std::env::var_os("FULL_TESTS").is_some()
+}
+
 /// Seeded, with `cases` cases, or twenty times as many under `scripts/test --full`.
 pub fn config(cases: u32) -> Config {
-    let cases = if std::env::var_os("FULL_TESTS").is_some() { 20 * cases } else { cases };
+    let cases = if is_full() { 20 * cases } else { cases };
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
+fn runner(cases: u32, seed: impl Hash) -> TestRunner {
+    let rng_seed = RngSeed::Fixed(BuildHasherDefault::<DefaultHasher>::new().hash_one(seed));
+    TestRunner::new(Config { rng_seed, ..config(cases) })
+}
+
+/// A property test within a loop, where each `seed` gives other cases.
+pub fn for_cases<S: Strategy>(cases: u32, seed: impl Hash, strategy: S, test: impl Fn(S::Value)) {
+    let outcome = runner(cases, seed).run(&strategy, |case| {
+        test(case);
+        Ok(())
+    });
+    outcome.unwrap_or_else(|failure| panic!("{failure}"));
+}
+
 /// The same values in every process.
-pub fn samples<S: Strategy>(strategy: S, count: usize) -> Vec<S::Value> {
-    let mut runner = TestRunner::deterministic();
+pub fn samples<S: Strategy>(strategy: S, count: usize, seed: impl Hash) -> Vec<S::Value> {
+    let mut runner = runner(0, seed);
     (0..count).map(|_| strategy.new_tree(&mut runner).unwrap().current()).collect()
 }
 
