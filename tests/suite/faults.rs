@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use allfold::sim::Simulation;
-use allfold::{Backend, ErrorKind, Op};
+use allfold::{Backend, Call, Collective, Communicator, ErrorKind, Op};
+use futures_lite::future::block_on;
 
+use crate::cases::{call, has_blocks, pairs};
 use crate::harness::{on_threads, options};
 
 #[test]
@@ -15,6 +17,69 @@ fn ranks_that_reduce_different_lengths_all_fail() {
             comm.all_reduce_async(vec![1.0f32; len], Op::Sum).await.unwrap_err().error.kind()
         });
         assert_eq!(report.unwrap().results, [ErrorKind::Mismatch; 4], "seed {seed}");
+    }
+}
+
+/// The error of a call in place, which a rank that only sends may get from its next call.
+async fn failure(comm: &Communicator, call: Call, len: usize) -> allfold::Error {
+    match comm.start(&call, vec![1u32; len]).await {
+        Ok(_) => comm.barrier_async().await.expect_err("the fault went unnoticed").error,
+        Err(failed) => failed.error,
+    }
+}
+
+#[test]
+fn ranks_that_disagree_on_uneven_counts_all_fail() {
+    // The last two differ by whole frames.
+    const VIEWS: [[[usize; 4]; 2]; 6] = [
+        [[1, 2, 3, 4], [1, 2, 5, 4]],
+        [[1, 2, 3, 4], [2, 2, 2, 4]],
+        [[0, 2, 0, 4], [3, 2, 3, 4]],
+        [[3, 2, 3, 4], [0, 2, 0, 4]],
+        [[16_384; 4], [32_768, 16_384, 32_768, 16_384]],
+        [[32_768, 16_384, 32_768, 16_384], [16_384; 4]],
+    ];
+    for (collective, algorithm) in pairs().filter(|&(collective, _)| has_blocks(collective)) {
+        for (views, seed) in VIEWS.into_iter().zip(0..) {
+            let simulation = Simulation::new(4).ranks_per_node(1 << (seed % 3)).seed(seed);
+            let report = simulation.options(options().algorithm(algorithm)).run(|comm| async move {
+                let view = views[usize::from(comm.rank() == 2)];
+                let counts = match collective {
+                    // The ranks of one view then agree pair by pair.
+                    Collective::AllToAll => [0, 1, 2, 3].map(|peer| view[peer ^ comm.rank()]),
+                    _ => view,
+                };
+                let call = call(collective, Op::Sum, 0).counts(&counts);
+                failure(&comm, call, counts.iter().sum()).await
+            });
+            for error in report.unwrap().results {
+                assert_eq!(error.kind(), ErrorKind::Mismatch, "{algorithm}, {views:?}: {error}");
+            }
+        }
+    }
+}
+
+/// Every rank's operator panics, so that the test holds whichever ranks apply it.
+async fn survive_a_panicking_operator(comm: &Communicator, collective: Collective) {
+    let op = Op::custom(|_: &mut [u32], _: &[u32]| std::panic::resume_unwind(Box::new("no")));
+    let error = failure(comm, call(collective, op, 0), 120_000).await;
+    assert!(error.to_string().contains("operator"), "{error}");
+    assert!(comm.barrier_async().await.is_err(), "a failed group stays failed");
+}
+
+#[test]
+fn a_custom_operator_that_panics_fails_the_group() {
+    for (collective, algorithm) in pairs().filter(|(collective, _)| collective.reduces()) {
+        let simulation = Simulation::new(4).ranks_per_node(2).options(options().algorithm(algorithm));
+        let rank_code = |comm| async move { survive_a_panicking_operator(&comm, collective).await };
+        simulation.run(rank_code).unwrap();
+    }
+    for backend in [Backend::Shm, Backend::Tcp] {
+        let meeting = std::sync::Barrier::new(3);
+        on_threads(3, &options().backend(backend), |comm| {
+            block_on(survive_a_panicking_operator(&comm, Collective::AllReduce));
+            meeting.wait();
+        });
     }
 }
 

@@ -99,23 +99,48 @@ impl Arena {
     }
 }
 
+/// The landmarks of a type's bits. For an integer, `infinity` is its greatest value.
+struct Fields {
+    fraction_bits: u32,
+    sign: u64,
+    fraction: u64,
+    infinity: u64,
+    one: u64,
+}
+
+impl Fields {
+    fn of(data_type: DataType) -> Self {
+        let fraction_bits = match data_type {
+            DataType::F16 => 10,
+            DataType::BF16 => 7,
+            DataType::F32 => 23,
+            DataType::F64 => 52,
+            _ => 0,
+        };
+        let sign = 1u64 << (8 * data_type.size() - 1);
+        let fraction = (1 << fraction_bits) - 1;
+        let infinity = (sign - 1) & !fraction;
+        Self { fraction_bits, sign, fraction, infinity, one: infinity >> 1 & infinity }
+    }
+}
+
+/// With either sign: zero, the least and greatest denormal and normal, one, infinity, and both
+/// kinds of NaN.
+pub fn edges(data_type: DataType) -> Vec<u64> {
+    let Fields { sign, fraction, infinity, one, .. } = Fields::of(data_type);
+    [0, 1, fraction, fraction + 1, infinity - 1, one, infinity, infinity | 1, infinity | fraction]
+        .into_iter()
+        .flat_map(|magnitude| [magnitude, magnitude | sign])
+        .collect()
+}
+
 /// `count` elements. The seed also sets how many are special, so that some long trees stay finite.
 pub fn elements(data_type: DataType, count: usize, seed: u64) -> Vec<u8> {
     let key = [seed | 1, !seed].map(u64::to_le_bytes).concat();
     let mut random = TestRng::from_seed(RngAlgorithm::XorShift, &key);
     let special_one_in = [1, 4, 64, 64][seed as usize % 4];
     let bits = 8 * data_type.size() as u32;
-    let fraction_bits = match data_type {
-        DataType::F16 => 10,
-        DataType::BF16 => 7,
-        DataType::F32 => 23,
-        DataType::F64 => 52,
-        _ => 0,
-    };
-    let sign = 1u64 << (bits - 1);
-    let fraction = (1 << fraction_bits) - 1;
-    let infinity = (sign - 1) & !fraction;
-    let one = infinity >> 1 & infinity;
+    let Fields { fraction_bits, sign, fraction, infinity, one } = Fields::of(data_type);
 
     let mut bytes = Vec::new();
     for _ in 0..count {

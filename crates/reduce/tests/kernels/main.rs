@@ -10,7 +10,7 @@ use allfold_reduce::DataType::{BF16, F16, F32};
 use allfold_reduce::{
     Compute, Conversion, DataType, Finish, HostCompute, Isa, Kernel, MAX_OPERANDS, Operator,
 };
-use arena::{Arena, Layout, Place, elements, layout, misalignment};
+use arena::{Arena, Layout, Place, edges, elements, layout, misalignment};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
@@ -43,14 +43,19 @@ fn kernels() -> impl Iterator<Item = Kernel> {
 }
 
 fn check_reduce(kernel: Kernel, layout: &Layout, count: usize, finish: Finish, seed: u64) {
+    let all = elements(kernel.data_type(), count * layout.sources.len(), seed);
+    check_reduce_of(kernel, layout, &all, finish);
+}
+
+/// `all` holds the sources one after another.
+fn check_reduce_of(kernel: Kernel, layout: &Layout, all: &[u8], finish: Finish) {
     let (data_type, operator) = (kernel.data_type(), kernel.operator());
-    let bytes = count * data_type.size();
-    let all = elements(data_type, count * layout.sources.len(), seed);
+    let bytes = all.len() / layout.sources.len();
     let inputs: Vec<_> = (0..layout.sources.len()).map(|i| &all[i * bytes..][..bytes]).collect();
     let expected = reference::reduce(data_type, operator, &inputs, finish);
     for isa in Isa::available() {
         let kernel = Kernel::with_isa(data_type, operator, isa).unwrap();
-        println!("{kernel:?} on {count} elements");
+        println!("{kernel:?} on {bytes} bytes");
         Arena::new(layout, &inputs, bytes).check(&expected, |operands| {
             // SAFETY: the arena lends valid operands.
             unsafe { HostCompute.reduce(kernel, operands, finish) }
@@ -101,6 +106,26 @@ fn reductions_match_the_reference() {
         for_cases(96, cases, |(layout, bytes, finish, seed)| {
             check_reduce(kernel, &layout, bytes / kernel.data_type().size(), finish, seed);
         });
+    }
+}
+
+#[test]
+fn every_pair_and_triple_of_edge_values_matches_the_reference() {
+    for kernel in kernels() {
+        let (edges, size) = (edges(kernel.data_type()), kernel.data_type().size());
+        for sources in [vec![0, 0], vec![1, 62], vec![0, 8, 33]] {
+            let count = edges.len().pow(sources.len() as u32);
+            let mut all = Vec::new();
+            for source in 0..sources.len() as u32 {
+                let edge = |at: usize| edges[at / edges.len().pow(source) % edges.len()];
+                (0..count).for_each(|at| all.extend(&edge(at).to_le_bytes()[..size]));
+            }
+            let destinations = vec![Place::Apart(sources[1])];
+            let layout = Layout { sources, destinations, streamed: 0 };
+            for divisor in [0, 3].map(NonZeroU32::new) {
+                check_reduce_of(kernel, &layout, &all, Finish { divisor });
+            }
+        }
     }
 }
 
