@@ -1,6 +1,8 @@
 //! Bad arguments get a clear error, and leave the group working.
 
-use allfold::{Backend, Call, Collective, Communicator, DataType, ErrorKind, Op, RawBuffer, Result};
+use allfold::{
+    Backend, Call, Collective, Communicator, DataType, ErrorKind, Op, RawBuffer, Result,
+};
 
 use crate::cases::{Memory, call, has_blocks};
 use crate::harness::{on_threads, options};
@@ -34,7 +36,8 @@ impl Caller<'_> {
     /// As `refuses`, on separate buffers of these lengths, which must stay untouched.
     #[track_caller]
     fn refuses_lengths(&self, call: &Call, input: Option<usize>, output: usize, cause: &str) {
-        let buffers = [input.unwrap_or(0), output].map(|len| Memory::new(DataType::F32, len, 0, None));
+        let buffers =
+            [input.unwrap_or(0), output].map(|len| Memory::new(DataType::F32, len, 0, None));
         let before = buffers[1].copy();
         // SAFETY: the buffers outlive the calls.
         let [from, to] = buffers.each_ref().map(|buffer| unsafe { buffer.raw(buffer.whole()) });
@@ -49,7 +52,7 @@ fn with_caller(bad_calls: impl Fn(Caller) + Sync) {
         if comm.rank() == RANK {
             bad_calls(Caller(&comm));
         }
-        let mut data = [comm.rank()  as u8 + 1];
+        let mut data = [comm.rank() as u8 + 1];
         comm.all_reduce(&mut data, Op::Sum).unwrap();
         assert_eq!(data, [6]);
     });
@@ -111,7 +114,8 @@ fn counts_that_do_not_fit() {
         let gather = Call::all_gather().counts(&[1; 3]).receive_counts(&[1; 3]);
         caller.refuses_lengths(&gather, None, 3, "only all_to_all takes receive counts");
 
-        let swap = |received: &[usize]| Call::all_to_all().counts(&[1, 2, 3]).receive_counts(received);
+        let swap =
+            |received: &[usize]| Call::all_to_all().counts(&[1, 2, 3]).receive_counts(received);
         caller.refuses_lengths(&swap(&[3, 2]), Some(6), 5, "2 counts for 3 ranks");
         caller.refuses_lengths(&swap(&[2, 1, 3]), Some(6), 6, "sends itself 2 elements");
         caller.refuses_lengths(&swap(&[3, 2, 1]), None, 6, "in place");

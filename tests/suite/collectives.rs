@@ -12,7 +12,9 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::cases::{Case, Mode, Operator, Reference, Setting, algorithms, cases, check, hash, pairs};
+use crate::cases::{
+    Case, Mode, Operator, Reference, Setting, algorithms, cases, check, hash, pairs,
+};
 use crate::harness::{for_cases, is_full, on_processes, on_threads, options, samples};
 
 /// More than the stripes into which a long call is cut.
@@ -103,8 +105,13 @@ fn every_type_with_every_operator() {
 
 fn past_a_stripe(collective: Collective) -> impl Strategy<Value = Case> {
     cases(&[collective], 6000)
-        .prop_filter("narrow types are slow to check", |case| is_full() || case.data_type.size() == 8)
-        .prop_map(|case| Case { len: case.len + PAST_A_STRIPE_BYTES / case.data_type.size(), ..case })
+        .prop_filter("narrow types are slow to check", |case| {
+            is_full() || case.data_type.size() == 8
+        })
+        .prop_map(|case| Case {
+            len: case.len + PAST_A_STRIPE_BYTES / case.data_type.size(),
+            ..case
+        })
 }
 
 #[test]
@@ -165,12 +172,14 @@ fn every_rank_and_every_run_gets_the_same_float_bits() {
         let run = |seed| {
             let per_node = if algorithm == Algorithm::TwoLevel { 3 } else { 7 };
             let simulation = Simulation::new(7).ranks_per_node(per_node).seed(seed);
-            let report = simulation.options(options().algorithm(algorithm)).run(|comm| async move {
-                let singles: Vec<_> = (0..3000).map(|index| value(comm.rank(), index)).collect();
-                let halves: Vec<_> = singles.iter().copied().map(bf16::from_f32).collect();
-                let singles = comm.all_reduce_async(singles, Op::Average).await.unwrap();
-                (singles, comm.all_reduce_async(halves, Op::Sum).await.unwrap())
-            });
+            let report =
+                simulation.options(options().algorithm(algorithm)).run(|comm| async move {
+                    let singles: Vec<_> =
+                        (0..3000).map(|index| value(comm.rank(), index)).collect();
+                    let halves: Vec<_> = singles.iter().copied().map(bf16::from_f32).collect();
+                    let singles = comm.all_reduce_async(singles, Op::Average).await.unwrap();
+                    (singles, comm.all_reduce_async(halves, Op::Sum).await.unwrap())
+                });
             report.unwrap().results
         };
         let results = [run(1), run(2)].concat();

@@ -42,16 +42,17 @@ fn ranks_that_disagree_on_uneven_counts_all_fail() {
     for (collective, algorithm) in pairs().filter(|&(collective, _)| has_blocks(collective)) {
         for (views, seed) in VIEWS.into_iter().zip(0..) {
             let simulation = Simulation::new(4).ranks_per_node(1 << (seed % 3)).seed(seed);
-            let report = simulation.options(options().algorithm(algorithm)).run(|comm| async move {
-                let view = views[usize::from(comm.rank() == 2)];
-                let counts = match collective {
-                    // The ranks of one view then agree pair by pair.
-                    Collective::AllToAll => [0, 1, 2, 3].map(|peer| view[peer ^ comm.rank()]),
-                    _ => view,
-                };
-                let call = call(collective, Op::Sum, 0).counts(&counts);
-                failure(&comm, call, counts.iter().sum()).await
-            });
+            let report =
+                simulation.options(options().algorithm(algorithm)).run(|comm| async move {
+                    let view = views[usize::from(comm.rank() == 2)];
+                    let counts = match collective {
+                        // The ranks of one view then agree pair by pair.
+                        Collective::AllToAll => [0, 1, 2, 3].map(|peer| view[peer ^ comm.rank()]),
+                        _ => view,
+                    };
+                    let call = call(collective, Op::Sum, 0).counts(&counts);
+                    failure(&comm, call, counts.iter().sum()).await
+                });
             for error in report.unwrap().results {
                 assert_eq!(error.kind(), ErrorKind::Mismatch, "{algorithm}, {views:?}: {error}");
             }
@@ -70,7 +71,8 @@ async fn survive_a_panicking_operator(comm: &Communicator, collective: Collectiv
 #[test]
 fn a_custom_operator_that_panics_fails_the_group() {
     for (collective, algorithm) in pairs().filter(|(collective, _)| collective.reduces()) {
-        let simulation = Simulation::new(4).ranks_per_node(2).options(options().algorithm(algorithm));
+        let simulation =
+            Simulation::new(4).ranks_per_node(2).options(options().algorithm(algorithm));
         let rank_code = |comm| async move { survive_a_panicking_operator(&comm, collective).await };
         simulation.run(rank_code).unwrap();
     }

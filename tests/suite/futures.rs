@@ -52,7 +52,11 @@ async fn abandon_calls(comm: &Communicator, forget: bool, meet: impl Fn()) {
             let (mut pending, dropped) = start(comm, collective);
             let only_sends = matches!(collective, Collective::Broadcast | Collective::Scatter);
             let has_ended = poll_once(&mut pending).await.is_some();
-            if forget { std::mem::forget(pending) } else { drop(pending) }
+            if forget {
+                std::mem::forget(pending)
+            } else {
+                drop(pending)
+            }
             let was_dropped = dropped.load(Ordering::SeqCst);
             meet();
             assert!(only_sends || !(has_ended || was_dropped), "{collective} ended by itself");
@@ -63,7 +67,8 @@ async fn abandon_calls(comm: &Communicator, forget: bool, meet: impl Fn()) {
             meet();
             let result = start(comm, collective).0.await.unwrap();
             let own = &result.elements[LEN / comm.size() * comm.rank()..][..LEN / comm.size()];
-            let defined = if collective == Collective::ReduceScatter { own } else { &result.elements };
+            let defined =
+                if collective == Collective::ReduceScatter { own } else { &result.elements };
             assert!(defined.iter().all(|&element| element == 1), "{collective}");
             comm.barrier_async().await.unwrap();
             comm.barrier_async().await.unwrap();
@@ -95,8 +100,9 @@ fn dropped_or_forgotten_on_real_links() {
 /// Starts forty generated calls before it waits for any.
 async fn many_in_flight(comm: &Communicator, seed: u64) {
     let sample = samples(cases(Collective::ALL, 30_000), 40, seed).into_iter();
-    let references: Vec<_> =
-        sample.map(|case| Reference::new(case.never_blocking(), Mode::Plain, comm.size())).collect();
+    let references: Vec<_> = sample
+        .map(|case| Reference::new(case.never_blocking(), Mode::Plain, comm.size()))
+        .collect();
     let mut in_flight = Vec::new();
     for reference in &references {
         let mut checking = Box::pin(check(comm, reference));

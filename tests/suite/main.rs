@@ -1,6 +1,5 @@
 //! Tests through the public API: on the simulator, on threads, and between real processes.
 
-
 mod arguments;
 mod cases;
 mod collectives;

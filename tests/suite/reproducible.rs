@@ -81,7 +81,10 @@ async fn check_every_route(comm: &Communicator, setting: Setting, sums: &[Refere
             data.write(0, &input);
             sum_by(comm, route, &mut data).await.unwrap();
             let difference = data.difference(&expected);
-            assert_eq!(difference, None, "rank {rank} of {ranks}, {data_type}, {route:?}, {setting:?}");
+            assert_eq!(
+                difference, None,
+                "rank {rank} of {ranks}, {data_type}, {route:?}, {setting:?}"
+            );
         }
     }
 }
@@ -108,7 +111,8 @@ fn on_the_simulator() {
 fn between_processes(backend: Backend) {
     on_processes([2, 3, 6, 17], |ranks| {
         let sums = sums(ranks, 40_000 / ranks.pow(2));
-        for setting in settings().filter(|each| ranks < 6 || each.algorithm.is_none() || is_full()) {
+        for setting in settings().filter(|each| ranks < 6 || each.algorithm.is_none() || is_full())
+        {
             let comm = Communicator::join(&setting.options().backend(backend)).unwrap();
             block_on(check_every_route(&comm, setting, &sums));
             comm.barrier().unwrap();

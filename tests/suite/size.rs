@@ -18,7 +18,8 @@ struct Pattern(Vec<u8>);
 impl Pattern {
     /// The sum of the inputs of `ranks`.
     fn of(ranks: Range<usize>) -> Self {
-        let sum = |at| ranks.clone().fold(0u8, |sum, rank| sum.wrapping_add(hash(0, rank, at) as u8));
+        let sum =
+            |at| ranks.clone().fold(0u8, |sum, rank| sum.wrapping_add(hash(0, rank, at) as u8));
         Self((0..PERIOD).map(sum).collect::<Vec<_>>().repeat(2))
     }
 
@@ -99,7 +100,8 @@ fn past_four_gibibytes() {
     on_processes([2], |_| {
         let mut data = vec![0; (1 << 32) + 10_002];
         for backend in [Backend::Shm, Backend::Tcp] {
-            let comm = Communicator::join(&options().backend(backend).timeout(5 * TIMEOUT)).unwrap();
+            let comm =
+                Communicator::join(&options().backend(backend).timeout(5 * TIMEOUT)).unwrap();
             check_each(&comm, Collective::ALL.iter().copied(), &mut data);
             let extra = peak_resident_bytes() - data.len();
             eprintln!("rank {} on {backend}: {} MiB beside its buffer", comm.rank(), extra >> 20);

@@ -80,7 +80,18 @@ impl Case {
     ) -> Self {
         let [in_place, aliased, shared, blocking] = [Ranks(0); 4];
         let (uneven, seed) = (false, 0);
-        Self { collective, data_type, operator, len, uneven, in_place, aliased, shared, blocking, seed }
+        Self {
+            collective,
+            data_type,
+            operator,
+            len,
+            uneven,
+            in_place,
+            aliased,
+            shared,
+            blocking,
+            seed,
+        }
     }
 
     pub fn never_blocking(self) -> Self {
@@ -97,7 +108,9 @@ impl Case {
         let either_in_place = self.in_place.contains(rank) || self.in_place.contains(peer);
         let noise = match self.collective {
             _ if !self.uneven => return even,
-            Collective::AllToAll if either_in_place => hash(self.seed, rank.min(peer), rank.max(peer)),
+            Collective::AllToAll if either_in_place => {
+                hash(self.seed, rank.min(peer), rank.max(peer))
+            }
             Collective::AllToAll => hash(self.seed, rank, peer),
             _ => hash(self.seed, 0, peer),
         };

@@ -22,7 +22,9 @@ pub async fn check(comm: &Communicator, reference: &Reference) -> Result<()> {
     let compare = |name: &str, got: &Memory, expected: &Memory| {
         if let Some(difference) = got.difference(expected) {
             let (ranks, mode, algorithm) = (comm.size(), reference.mode, comm.last_algorithm());
-            panic!("rank {rank} of {ranks}, {name}: {difference}; {algorithm:?}, {mode:?}, {case:?}");
+            panic!(
+                "rank {rank} of {ranks}, {name}: {difference}; {algorithm:?}, {mode:?}, {case:?}"
+            );
         }
     };
 

@@ -23,8 +23,7 @@ pub enum Operator {
 use Operator::*;
 
 impl Operator {
-    pub const ALL: [Self; 10] =
-        [Sum, Product, Min, Max, Average, ScaledSum, And, Or, Xor, Custom];
+    pub const ALL: [Self; 10] = [Sum, Product, Min, Max, Average, ScaledSum, And, Or, Xor, Custom];
 
     pub fn takes(self, data_type: DataType) -> bool {
         !(matches!(self, And | Or | Xor) && data_type.is_float())

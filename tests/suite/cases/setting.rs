@@ -51,7 +51,25 @@ impl Setting {
 pub fn algorithms(collective: Collective) -> &'static [Algorithm] {
     use Algorithm::*;
     match collective {
-        TABLE
+        Collective::AllReduce => &[
+            OneShot,
+            Direct,
+            SharedWindow,
+            Ring,
+            Tree,
+            Binomial,
+            RecursiveDoubling,
+            HalvingDoubling,
+            Circulant,
+            TwoLevel,
+        ],
+        Collective::Reduce => &[Direct, Pipeline, Binomial],
+        Collective::ReduceScatter => &[Direct, SharedWindow, Ring, Circulant],
+        Collective::AllGather => &[Direct, SharedWindow, Ring, Circulant],
+        Collective::Gather | Collective::Scatter => &[Direct, Binomial],
+        Collective::Broadcast => &[Direct, Pipeline, Binomial],
+        Collective::AllToAll => &[Direct, Bruck, Pairwise],
+        Collective::Barrier => &[Dissemination],
         _ => panic!("the tests do not know {collective}"),
     }
 }
