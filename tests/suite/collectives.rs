@@ -53,7 +53,8 @@ fn simulate(
             ran
         }
     });
-    let mut ran = report.unwrap().results;
+    let Some(report) = setting.unless_refused(ranks, report) else { return Vec::new() };
+    let mut ran = report.results;
     assert!(ran.iter().all(|each| *each == ran[0]), "ranks name different algorithms: {ran:?}");
     ran.swap_remove(0)
 }
@@ -134,7 +135,8 @@ fn between_processes(backend: Backend) {
             if setting.algorithm.is_some() && setting.mode != Mode::Plain && !is_full() {
                 continue;
             }
-            let comm = Communicator::join(&setting.options().backend(backend)).unwrap();
+            let joined = Communicator::join(&setting.options().backend(backend));
+            let Some(comm) = setting.unless_refused(ranks, joined) else { continue };
             assert_eq!(comm.backend(), backend.name());
             for &collective in Collective::ALL {
                 let is_forced = |algorithm| algorithms(collective).contains(&algorithm);

@@ -103,7 +103,7 @@ fn on_the_simulator() {
                 let sums = sums.clone();
                 async move { check_every_route(&comm, setting, &sums).await }
             });
-            report.unwrap();
+            setting.unless_refused(ranks, report);
         }
     }
 }
@@ -113,7 +113,8 @@ fn between_processes(backend: Backend) {
         let sums = sums(ranks, 40_000 / ranks.pow(2));
         for setting in settings().filter(|each| ranks < 6 || each.algorithm.is_none() || is_full())
         {
-            let comm = Communicator::join(&setting.options().backend(backend)).unwrap();
+            let joined = Communicator::join(&setting.options().backend(backend));
+            let Some(comm) = setting.unless_refused(ranks, joined) else { continue };
             block_on(check_every_route(&comm, setting, &sums));
             comm.barrier().unwrap();
         }
@@ -156,8 +157,13 @@ fn an_algorithm_that_cannot_follow_the_tree_is_refused() {
     assert!(!is_accepted(Algorithm::Ring));
     for &algorithm in Algorithm::ALL.iter().filter(|&&algorithm| !is_accepted(algorithm)) {
         let options = options().reproducible(true).algorithm(algorithm);
-        let simulated = Simulation::new(5).options(options.clone()).run(|_| async {});
-        for error in [simulated.unwrap_err(), Communicator::threads(5, &options).unwrap_err()] {
+        let simulation = Simulation::new(6).ranks_per_node(3).options(options.clone());
+        let mut errors = vec![simulation.run(|_| async {}).unwrap_err()];
+        // On one node, two levels have no reduction to do.
+        if algorithm != Algorithm::TwoLevel {
+            errors.push(Communicator::threads(6, &options).unwrap_err());
+        }
+        for error in errors {
             assert_eq!(error.kind(), ErrorKind::InvalidArgument, "{error}");
             let text = error.to_string();
             assert!(text.contains(algorithm.name()) && text.contains("reproducible"), "{text}");

@@ -1,6 +1,6 @@
 //! The options of a group that change how its collectives run.
 
-use allfold::{Algorithm, Collective, Options};
+use allfold::{Algorithm, Collective, ErrorKind, Options, Result};
 
 use crate::harness::options;
 
@@ -18,23 +18,35 @@ pub struct Setting {
 }
 
 impl Setting {
-    /// Every setting that a group accepts, with this algorithm forced.
+    /// Every setting that some groups accept, with this algorithm forced.
     pub fn forcing(algorithm: Option<Algorithm>) -> Vec<Self> {
         let modes = [Mode::Plain, Mode::Wide, Mode::Reproducible];
         let settings = modes.into_iter().map(|mode| Self { algorithm, mode });
-        settings.filter(|setting| setting.is_accepted()).collect()
+        settings.filter(|setting| setting.can_be_accepted()).collect()
     }
 
-    /// Every setting that a group accepts.
+    /// Every setting that some groups accept.
     pub fn all() -> Vec<Self> {
         let forced = Algorithm::ALL.iter().copied().map(Some);
         [None].into_iter().chain(forced).flat_map(Self::forcing).collect()
     }
 
-    fn is_accepted(self) -> bool {
+    fn can_be_accepted(self) -> bool {
         use Algorithm::*;
-        let leaves_the_tree = matches!(self.algorithm, Some(Ring | Pipeline | Tree | Circulant));
+        let leaves_the_tree =
+            matches!(self.algorithm, Some(Ring | Pipeline | Tree | Circulant | TwoLevel));
         !(self.mode == Mode::Reproducible && leaves_the_tree)
+    }
+
+    /// What making a group gave, unless its algorithm follows the tree only for other rank counts.
+    pub fn unless_refused<T>(self, ranks: usize, made: Result<T>) -> Option<T> {
+        use Algorithm::*;
+        let folds = matches!(self.algorithm, Some(RecursiveDoubling | HalvingDoubling));
+        let may_be_refused = folds && self.mode == Mode::Reproducible && !ranks.is_power_of_two();
+        match made {
+            Err(error) if may_be_refused && error.kind() == ErrorKind::InvalidArgument => None,
+            made => Some(made.unwrap()),
+        }
     }
 
     pub fn options(self) -> Options {
@@ -63,13 +75,18 @@ pub fn algorithms(collective: Collective) -> &'static [Algorithm] {
             Circulant,
             TwoLevel,
         ],
-        Collective::Reduce => &[Direct, Pipeline, Binomial],
-        Collective::ReduceScatter => &[Direct, SharedWindow, Ring, Circulant],
-        Collective::AllGather => &[Direct, SharedWindow, Ring, Circulant],
+        Collective::Reduce | Collective::Broadcast => {
+            &[Direct, Ring, Pipeline, Tree, Binomial, TwoLevel]
+        }
+        Collective::ReduceScatter => {
+            &[Direct, SharedWindow, Ring, Binomial, HalvingDoubling, Circulant, TwoLevel]
+        }
+        Collective::AllGather => {
+            &[Direct, SharedWindow, Ring, HalvingDoubling, Circulant, TwoLevel]
+        }
         Collective::Gather | Collective::Scatter => &[Direct, Binomial],
-        Collective::Broadcast => &[Direct, Pipeline, Binomial],
         Collective::AllToAll => &[Direct, Bruck, Pairwise],
-        Collective::Barrier => &[Dissemination],
+        Collective::Barrier => &[Direct, Tree, TwoLevel, Dissemination],
         _ => panic!("the tests do not know {collective}"),
     }
 }
