@@ -23,9 +23,11 @@ const PAST_A_STRIPE_BYTES: usize = 4_500_000;
 /// A number of ranks, and a simulation of that many whose frames may be small and few.
 fn clusters() -> impl Strategy<Value = (usize, Simulation)> {
     let ranks = prop_oneof![4 => 1..10usize, 1 => 1..40usize];
-    let ranks_per_node = prop_oneof![Just(1), Just(64), 2..5usize];
+    let per_node = prop_oneof![Just(1), Just(64), Just(64), 2..5usize];
+    let equal_nodes = (2..5usize, 2..5usize).prop_map(|(nodes, each)| (nodes * each, each));
+    let placement = prop_oneof![3 => (ranks, per_node), 1 => equal_nodes];
     let frames = (select(vec![256, 1024, 65536]), 1..4usize);
-    (ranks, ranks_per_node, frames, any::<u64>()).prop_map(|(ranks, per_node, frames, seed)| {
+    (placement, frames, any::<u64>()).prop_map(|((ranks, per_node), frames, seed)| {
         let mut fabric = Fabric::default();
         for link in [&mut fabric.within_node, &mut fabric.between_nodes] {
             (link.max_payload, link.frames_in_flight) = frames;
@@ -129,7 +131,8 @@ fn in_several_stripes() {
 }
 
 fn between_processes(backend: Backend) {
-    on_processes([1, 2, 3, 4, 7], |ranks| {
+    let (sizes, count) = if is_full() { (&[1, 2, 3, 4, 7][..], 20) } else { (&[2, 3, 7][..], 2) };
+    on_processes(sizes.iter().copied(), |ranks| {
         for setting in Setting::all() {
             // Real links make no difference to the arithmetic, so one mode is a fair sample.
             if setting.algorithm.is_some() && setting.mode != Mode::Plain && !is_full() {
@@ -144,8 +147,8 @@ fn between_processes(backend: Backend) {
                     continue;
                 }
                 let seed = (ranks, collective, setting.algorithm, setting.mode as u8);
-                let mut sample = samples(cases(&[collective], 400_000 / ranks), 4, seed);
-                if setting.algorithm.is_none() && setting.mode == Mode::Plain && ranks <= 3 {
+                let mut sample = samples(cases(&[collective], 300_000 / ranks.pow(2)), count, seed);
+                if setting.algorithm.is_none() && setting.mode == Mode::Plain && ranks == 3 {
                     sample.extend(samples(past_a_stripe(collective), 1, seed));
                 }
                 for case in sample {

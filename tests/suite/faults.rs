@@ -51,9 +51,10 @@ fn ranks_that_disagree_on_uneven_counts_all_fail() {
                         _ => view,
                     };
                     let call = call(collective, Op::Sum, 0).counts(&counts);
-                    failure(&comm, call, counts.iter().sum()).await
+                    // No rank leaves, which would be a second fault.
+                    (failure(&comm, call, counts.iter().sum()).await, comm)
                 });
-            for error in report.unwrap().results {
+            for (error, _) in report.unwrap().results {
                 assert_eq!(error.kind(), ErrorKind::Mismatch, "{algorithm}, {views:?}: {error}");
             }
         }

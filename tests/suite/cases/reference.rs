@@ -97,10 +97,13 @@ impl Reference {
 
     fn elements(&self, indices: Range<usize>, element: &dyn Fn(usize) -> u64) -> Vec<u8> {
         let size = self.case.data_type.size();
-        let mut bytes = Vec::with_capacity(indices.len() * size);
-        for index in indices {
-            bytes.extend_from_slice(&element(index).to_le_bytes()[..size]);
+        let len = indices.len() * size;
+        // Whole words are quicker to write, and each element covers the excess of the one before.
+        let mut bytes = vec![0; len + 8];
+        for (at, index) in (0..).step_by(size).zip(indices) {
+            *bytes[at..].first_chunk_mut().unwrap() = element(index).to_le_bytes();
         }
+        bytes.truncate(len);
         bytes
     }
 }
