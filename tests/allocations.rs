@@ -58,7 +58,7 @@ fn calls(comm: &Communicator, data: &mut [f32], other: &mut [f32]) -> allfold::R
 /// The allocations of the whole process while every rank repeats its calls.
 fn count(ranks: usize, options: &Options, shared: bool) -> usize {
     let comms = Communicator::threads(ranks, options).unwrap();
-    let meeting = Barrier::new(ranks);
+    let (meeting, growths) = (Barrier::new(ranks), AtomicUsize::new(0));
     std::thread::scope(|scope| {
         let run = |comm: &Communicator| {
             let mut private = vec![1.0f32; 2 * LONGEST];
@@ -66,13 +66,25 @@ fn count(ranks: usize, options: &Options, shared: bool) -> usize {
             let memory = if shared { &mut allocated[..] } else { &mut private[..] };
             let (data, other) = memory.split_at_mut(LONGEST);
             let mut repeat = |times| (0..times).for_each(|_| calls(comm, data, other).unwrap());
-            repeat(4);
-            meeting.wait();
-            let before = ALLOCATIONS.load(Ordering::Relaxed);
-            repeat(2);
-            let after = ALLOCATIONS.load(Ordering::Relaxed);
-            meeting.wait();
-            after - before
+            repeat(3);
+            // A transport's pool may take long to reach its bound, so a try that it grew in is void.
+            let mut growths_seen = 0;
+            for _ in 0..20 {
+                let pool_bytes = comm.transport_bytes();
+                meeting.wait();
+                let before = ALLOCATIONS.load(Ordering::Relaxed);
+                repeat(2);
+                let after = ALLOCATIONS.load(Ordering::Relaxed);
+                meeting.wait();
+                let grew = comm.transport_bytes() != pool_bytes;
+                growths.fetch_add(grew.into(), Ordering::Relaxed);
+                meeting.wait();
+                match growths.load(Ordering::Relaxed) {
+                    now if now == growths_seen => return after - before,
+                    now => growths_seen = now,
+                }
+            }
+            panic!("the transport keeps growing");
         };
         let threads: Vec<_> = comms.iter().map(|comm| scope.spawn(move || run(comm))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).sum()
