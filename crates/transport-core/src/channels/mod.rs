@@ -169,6 +169,7 @@ impl Channels {
         self.indebted.reserve(64);
         self.events.reserve(64);
         self.news.reserve(64);
+        self.control_outbox.reserve(64);
     }
 
     /// The transport, for all but frames and polling.
