@@ -39,7 +39,7 @@ async fn churn(comm: &Communicator, round: usize) {
     let copy = comm.duplicate(&inherit).unwrap();
     if comm.rank() != round % 3 {
         drop(copy.send_async(vec![0u8; 1000], round % 3, 0));
-        if round % 2 == 0 {
+        if round.is_multiple_of(2) {
             copy.all_reduce_async(vec![0u8; 100], Op::Sum).await.unwrap_err();
         }
     }

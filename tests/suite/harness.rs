@@ -47,6 +47,13 @@ pub fn samples<S: Strategy>(strategy: S, count: usize, seed: impl Hash) -> Vec<S
     (0..count).map(|_| strategy.new_tree(&mut runner).unwrap().current()).collect()
 }
 
+/// The most memory that this process has held, with what it shares.
+pub fn peak_resident_bytes() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+}
+
 /// Runs `rank_code` on a thread for each rank.
 pub fn on_threads<T: Send>(
     ranks: usize,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use allfold::sim::Simulation;
 use allfold::{Backend, Communicator, DataType, ErrorKind, RawBuffer, Source, Tag};
 
-use crate::harness::{TIMEOUT, on_processes, on_threads, options};
+use crate::harness::{TIMEOUT, on_processes, on_threads, options, peak_resident_bytes};
 
 /// Around a cell, a part, a frame, the eager limit and the budget.
 const LENGTHS: [usize; 12] =
@@ -363,4 +363,36 @@ fn bad_arguments_are_refused_and_the_message_stays() {
         blocking.unwrap().results[0].as_ref().unwrap_err().kind(),
         ErrorKind::InvalidArgument
     );
+}
+
+#[test]
+#[ignore = "takes 8 GiB of memory"]
+fn messages_past_four_gibibytes_are_exact_in_little_extra_memory() {
+    // A prime, so that no offset that has lost its high bits finds the right data.
+    const PERIOD: usize = 1_000_003;
+    on_processes([2], |_| {
+        let mut data = vec![0u8; (1 << 32) + 1];
+        for (salt, backend) in BACKENDS.into_iter().enumerate() {
+            let comm =
+                Communicator::join(&options().backend(backend).timeout(10 * TIMEOUT)).unwrap();
+            for len in [(1 << 31) - 1, 1 << 31, (1 << 32) + 1] {
+                let period = pattern(salt + len % 1000, PERIOD);
+                if comm.rank() == 0 {
+                    data[..len]
+                        .chunks_mut(PERIOD)
+                        .for_each(|it| it.copy_from_slice(&period[..it.len()]));
+                    comm.send(&data[..len], 1, 0).unwrap();
+                } else {
+                    assert_eq!(comm.probe(0, 0).unwrap().len, len);
+                    assert_eq!(comm.receive(&mut data, 0, 0).unwrap().len, len);
+                    assert!(
+                        data[..len].chunks(PERIOD).all(|it| period.starts_with(it)),
+                        "{len} bytes"
+                    );
+                }
+            }
+        }
+        let extra = peak_resident_bytes().saturating_sub(data.len());
+        assert!(extra < 64 << 20, "{extra} extra bytes");
+    });
 }
