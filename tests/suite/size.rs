@@ -5,7 +5,7 @@ use std::ops::Range;
 use allfold::{Backend, Collective, Communicator, Op};
 
 use crate::cases::{Mode, Setting, algorithms, call, has_blocks, hash};
-use crate::harness::{TIMEOUT, on_processes, on_threads, options};
+use crate::harness::{TIMEOUT, on_processes, on_threads, options, peak_resident_bytes};
 
 const MOST_EXTRA_BYTES: usize = 64 << 20;
 
@@ -70,13 +70,6 @@ fn check(comm: &Communicator, collective: Collective, counts: &[usize], data: &m
     let what = format!("rank {rank}: {collective} of {counts:?} by {:?}", comm.last_algorithm());
     assert!(is_exact, "{what} is wrong");
     assert!(extra < MOST_EXTRA_BYTES, "{what} took {extra} bytes more");
-}
-
-/// The most memory that this process has held, with what it shares.
-fn peak_resident_bytes() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
 }
 
 /// Checks `collectives` evenly, and then with nearly everything in the first block.
