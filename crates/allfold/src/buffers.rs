@@ -59,7 +59,8 @@ impl RawBuffer {
     ///
     /// From when a call is given this value until that call has ended, any thread may read the
     /// memory and nothing else writes it. If it is the call's output, the call may write it and
-    /// nothing else reads it. Dropping a [`Pending`](crate::Pending) collective does not end it.
+    /// nothing else reads it. Dropping a [`Pending`](crate::Pending) collective does not end it,
+    /// and an async receive ends only when its future is awaited, waited for or dropped.
     pub unsafe fn new(start: *mut u8, len: usize, data_type: DataType) -> Self {
         Self { start, len, data_type }
     }

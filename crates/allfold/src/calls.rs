@@ -1,6 +1,8 @@
 //! The collective calls.
 
-use allfold_collectives::{Call, Op, RawBuffers, Request};
+use std::sync::Arc;
+
+use allfold_collectives::{Call, Completion, Op, RawBuffers, Request};
 use allfold_transport_core::Result;
 
 use crate::buffers::{BorrowedBuffers, OwnedBuffers};
@@ -138,20 +140,43 @@ impl Communicator {
     /// comm.run(&Call::all_gather().counts(&counts), (&own, &mut all))?;
     /// # Ok::<(), allfold::Error>(())
     /// ```
-    #[inline(always)]
+    #[inline]
     pub fn run(&self, call: &Call, buffers: impl BorrowedBuffers) -> Result<()> {
-        let request = self.request(call, buffers.into_raw())?;
         // SAFETY: `buffers` is borrowed, or vouched for, for this whole call.
-        unsafe { self.driver.run(self.group, &request) }
+        unsafe { self.run_raw(call, &buffers.into_raw()) }
     }
 
     /// Starts any collective, in its even or its uneven form.
     pub fn start<B: OwnedBuffers>(&self, call: &Call, buffers: B) -> Pending<B> {
         Pending::start(&self.driver, buffers, |buffers, completion| {
-            let request = self.request(call, buffers.raw())?;
             // SAFETY: the completion owns the buffers, and nothing uses them before it is called.
-            unsafe { self.driver.start(self.group, request, completion) }
+            unsafe { self.start_raw(call, &buffers.raw(), completion) }
         })
+    }
+
+    /// Not generic and not inlined, so that callers do not compile the checks again and again.
+    ///
+    /// # Safety
+    ///
+    /// The buffers are valid, and used by nothing else, until this returns.
+    #[inline(never)]
+    unsafe fn run_raw(&self, call: &Call, buffers: &RawBuffers) -> Result<()> {
+        // SAFETY: the caller's promise is the driver's.
+        unsafe { self.driver.run(self.group, &self.request(call, *buffers)?) }
+    }
+
+    /// # Safety
+    ///
+    /// The buffers are valid, and used by nothing else, until `completion` is called.
+    #[inline(never)]
+    unsafe fn start_raw(
+        &self,
+        call: &Call,
+        buffers: &RawBuffers,
+        completion: Arc<dyn Completion>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise is the driver's.
+        unsafe { self.driver.start(self.group, self.request(call, *buffers)?, completion) }
     }
 
     #[inline(always)]

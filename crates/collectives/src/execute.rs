@@ -50,7 +50,7 @@ pub(crate) struct Execution {
     pub streams_output: bool,
     pending_sends: Vec<PendingSend>,
     /// This rank's windows, from when it may have published them.
-    pub published: Option<Windows>,
+    published: Option<Windows>,
     /// The peers' windows, by rank.
     windows: Vec<(Peer, Windows)>,
     declined: bool,
@@ -65,6 +65,9 @@ pub(crate) struct Machine {
     pub compute: Box<dyn Compute>,
     /// How many more times a receive looks for its frame before it gives up its turn.
     pub spins: u32,
+    /// The regions that calls in flight have published. A failed call revokes whole regions, so
+    /// no two calls may publish the same.
+    pub published: Vec<[u64; 2]>,
 }
 
 impl Execution {
@@ -153,32 +156,52 @@ impl Execution {
         }
     }
 
-    /// Forgets the offer of windows. No peer has used them, since all saw the same refusal.
-    pub fn withdraw_windows(&mut self) {
-        (self.declined, self.published) = (false, None);
+    /// Gives up on windows. They stay published, since a peer that disagrees on the call may have
+    /// missed the refusal.
+    pub fn forget_refusal(&mut self) {
+        self.declined = false;
     }
 
     /// Ends the call, once no send reads its buffers.
     #[inline]
-    pub fn finish(&mut self, channels: &Channels) -> Result<(), Halt> {
+    pub fn finish(&mut self, machine: &mut Machine) -> Result<(), Halt> {
         while let Some(send) = self.pending_sends.last() {
-            if channels.is_pending(send.ticket) {
+            if machine.channels.is_pending(send.ticket) {
                 return Err(Halt::SourceInUse(send.channel));
             }
             self.pending_sends.pop();
         }
-        (self.published, self.op) = (None, None);
+        self.op = None;
+        self.unpublish(machine);
         Ok(())
     }
 
+    /// Prepares to publish the call's buffers. Returns whether they can be.
+    pub fn export(&mut self, machine: &mut Machine, [input, output]: [Span; 2]) -> bool {
+        let mut export = |span| {
+            let window = machine.channels.transport().export(span);
+            window.filter(|window| !machine.published.contains(&window.key))
+        };
+        self.published = export(input).and_then(|input| Some([input, export(output)?]));
+        machine.published.extend(self.published.iter().flatten().map(|window| window.key));
+        self.published.is_some()
+    }
+
+    #[inline]
+    fn unpublish(&mut self, machine: &mut Machine) -> Option<Windows> {
+        let windows = self.published.take()?;
+        machine.published.retain(|key| windows.iter().all(|window| window.key != *key));
+        Some(windows)
+    }
+
     /// Ends a failed call: after this, neither the transport nor a peer can touch its buffers.
-    pub fn quiesce(&mut self, channels: &mut Channels) {
+    pub fn quiesce(&mut self, machine: &mut Machine) {
         self.op = None;
         for send in self.pending_sends.drain(..) {
-            channels.quiesce(send.ticket);
+            machine.channels.quiesce(send.ticket);
         }
-        for window in self.published.take().iter().flatten() {
-            channels.transport().revoke(window);
+        for window in self.unpublish(machine).iter().flatten() {
+            machine.channels.transport().revoke(window);
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_transport_core::{Channel, Channels, Error, ErrorKind, Result, Span};
+use allfold_transport_core::{Channel, Error, ErrorKind, Result, Span};
 
 use crate::algorithms::Algorithm;
 use crate::call::Completion;
@@ -110,10 +110,7 @@ impl Group {
         machine: &mut Machine,
         host: &Host,
     ) -> bool {
-        if self.is_busy()
-            || self.has_failed()
-            || self.start(request, &mut machine.channels, host).is_err()
-        {
+        if self.is_busy() || self.has_failed() || self.start(request, machine, host).is_err() {
             return false;
         }
         let plan = self.plans.current();
@@ -122,7 +119,7 @@ impl Group {
         let done = match self.execution.run(machine, plan, &course.first_batch, next_action) {
             Ok(()) => {
                 course.program.is_finished(&course.after_first_batch)
-                    && self.execution.finish(&machine.channels).is_ok()
+                    && self.execution.finish(machine).is_ok()
             }
             Err(Halt::Failed(error)) => {
                 self.halted = Some(error);
@@ -175,8 +172,8 @@ impl Group {
     }
 
     /// Fails the group and all its calls.
-    pub fn fail(&mut self, failure: Error, channels: &mut Channels, finished: &mut Finished) {
-        self.execution.quiesce(channels);
+    pub fn fail(&mut self, failure: Error, machine: &mut Machine, finished: &mut Finished) {
+        self.execution.quiesce(machine);
         for (sequence, queued) in (self.succeeded..).zip(std::mem::take(&mut self.queue)) {
             let error = self.explain(&failure, &queued.request.signature, sequence);
             finished.extend(queued.completion.map(|completion| (completion, Err(error))));
@@ -196,8 +193,7 @@ impl Group {
             return Turn::Failed(error);
         }
         if !self.position.started
-            && let Err(error) =
-                self.start(&self.queue[0].request.clone(), &mut machine.channels, host)
+            && let Err(error) = self.start(&self.queue[0].request.clone(), machine, host)
         {
             return Turn::Failed(error);
         }
@@ -210,7 +206,7 @@ impl Group {
         let first_action = self.position.next_action;
         let mut ran = self.execution.run(machine, plan, batch, &mut self.position.next_action);
         if ran.is_ok() && course.program.is_finished(cursor) {
-            ran = self.execution.finish(&machine.channels);
+            ran = self.execution.finish(machine);
             if ran.is_ok() {
                 self.last_algorithm = Some(course.algorithm);
                 self.complete(finished);
@@ -231,7 +227,7 @@ impl Group {
                 }
             }
             Err(Halt::WindowsDeclined) => {
-                self.execution.withdraw_windows();
+                self.execution.forget_refusal();
                 self.position = Position { started: true, ..Position::default() };
             }
             Err(Halt::Mismatch(channel)) => {
@@ -244,24 +240,25 @@ impl Group {
     }
 
     #[inline(always)]
-    fn start(&mut self, request: &Request, channels: &mut Channels, host: &Host) -> Result<()> {
+    fn start(&mut self, request: &Request, machine: &mut Machine, host: &Host) -> Result<()> {
         if !self.plans.select(request) {
-            let route = &mut |rank| self.spec.route(channels, rank);
+            let route = &mut |rank| self.spec.route(&mut machine.channels, rank);
             self.plans.add(request, &mut Planning { spec: &self.spec, host, route });
         }
         let plan = self.plans.current();
-        if plan.windowed.is_some() && host.has_regions {
-            let transport = channels.transport();
-            let mut export = |start, len| transport.export(Span::host(start, len));
-            self.execution.published = export(request.input, plan.input_bytes)
-                .and_then(|input| Some([input, export(request.output, plan.output_bytes)?]));
-        }
         let scratch_words = plan.ordinary.scratch_bytes.div_ceil(8);
         let words = scratch_words + plan.ordinary.staging_bytes.div_ceil(8);
         if self.scratch.len() < words {
             grow(&mut self.scratch, words)?;
         }
-        let windowed = self.execution.published.is_some();
+        let spans = || {
+            [
+                Span::host(request.input, plan.input_bytes),
+                Span::host(request.output, plan.output_bytes),
+            ]
+        };
+        let windowed =
+            plan.windowed.is_some() && host.has_regions && self.execution.export(machine, spans());
         self.position = Position { started: true, windowed, cursor: None, next_action: 0 };
         self.execution.streams_output = plan.ordinary.streams_output;
         if request.op.is_some() {

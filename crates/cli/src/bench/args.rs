@@ -85,8 +85,7 @@ pub struct Args {
     /// Draw time and bandwidth against size
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
-    /// Print one JSON object per size, and nothing else; time only out of place, but a broadcast
-    /// only in place, which is the form that MPI has
+    /// Print one JSON object per size, and nothing else; time only out of place
     #[arg(long)]
     pub json: bool,
 

@@ -5,6 +5,7 @@
 //! variant there and an arm in `part`.
 
 mod args;
+mod buffers;
 mod live;
 mod operation;
 mod part;

@@ -64,13 +64,8 @@ impl Operation {
         }
     }
 
-    /// The values of `in_place` to measure. JSON has room for one: that which compares with MPI,
-    /// whose broadcast takes a single buffer and so makes no copy on the root.
+    /// The values of `in_place` to measure. JSON has room for one.
     pub fn placings(self, json: bool) -> &'static [bool] {
-        match (self, json) {
-            (Self::Broadcast, true) => &[true],
-            (Self::Barrier, _) | (_, true) => &[false],
-            (_, false) => &[false, true],
-        }
+        if json || self == Self::Barrier { &[false] } else { &[false, true] }
     }
 }

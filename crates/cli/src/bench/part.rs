@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use allfold::{Buffer, Call, Communicator, Op};
+use allfold::{Call, Communicator, Op, RawBuffer};
 
 use super::operation::Operation;
 use super::pattern::Pattern;
@@ -58,13 +58,13 @@ enum Action {
 }
 
 /// The patterns that a rank's `source` and its `results` follow.
-pub fn patterns<T: Number>(series: &Series, comm: &Communicator) -> (Pattern<T>, Pattern<T>) {
+pub fn patterns<T: Number>(series: &Series, comm: &Communicator) -> (Pattern, Pattern) {
     match series.reduction {
         Some(reduction) => (
-            Pattern::of_rank(reduction, comm.rank(), comm.size()),
-            Pattern::reduced(reduction, comm.size()),
+            Pattern::of_rank::<T>(reduction, comm.rank(), comm.size()),
+            Pattern::reduced::<T>(reduction, comm.size()),
         ),
-        None => (Pattern::varied(), Pattern::varied()),
+        None => (Pattern::varied::<T>(), Pattern::varied::<T>()),
     }
 }
 
@@ -176,39 +176,28 @@ impl Part {
         }
     }
 
-    /// Makes the call once, asynchronously, and gives back the buffers.
-    pub async fn once<B: Buffer + Send + 'static>(
+    /// Makes the call once, asynchronously.
+    pub async fn once(
         &self,
         comm: &Communicator,
-        input: B,
-        output: B,
-    ) -> allfold::Result<(B, B)> {
-        Ok(match (&self.action, self.in_place) {
-            (Action::Collective(call), false) => comm.start(call, (input, output)).await?,
-            (Action::Collective(call), true) => (input, comm.start(call, output).await?),
-            (Action::Barrier, _) => comm.barrier_async().await.map(|()| (input, output))?,
-            (&Action::Ping(peer), _) => {
-                let (input, output) = self.send(comm, peer, input, output).await?;
-                (input, comm.receive_async(output, peer, TAG).await?.0)
+        input: RawBuffer,
+        output: RawBuffer,
+    ) -> allfold::Result<()> {
+        let sent = if self.in_place { output } else { input };
+        match self.action {
+            Action::Collective(ref call) if self.in_place => _ = comm.start(call, output).await?,
+            Action::Collective(ref call) => _ = comm.start(call, (input, output)).await?,
+            Action::Barrier => comm.barrier_async().await?,
+            Action::Ping(peer) => {
+                comm.send_async(sent, peer, TAG).await?;
+                comm.receive_async(output, peer, TAG).await?;
             }
-            (&Action::Pong(peer), _) => {
-                let (output, _) = comm.receive_async(output, peer, TAG).await?;
-                self.send(comm, peer, input, output).await?
+            Action::Pong(peer) => {
+                comm.receive_async(output, peer, TAG).await?;
+                comm.send_async(sent, peer, TAG).await?;
             }
-            (Action::Nothing, _) => (input, output),
-        })
-    }
-
-    async fn send<B: Buffer + Send + 'static>(
-        &self,
-        comm: &Communicator,
-        peer: usize,
-        input: B,
-        output: B,
-    ) -> allfold::Result<(B, B)> {
-        Ok(match self.in_place {
-            false => (comm.send_async(input, peer, TAG).await?, output),
-            true => (input, comm.send_async(output, peer, TAG).await?),
-        })
+            Action::Nothing => {}
+        }
+        Ok(())
     }
 }

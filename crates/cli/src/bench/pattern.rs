@@ -1,6 +1,6 @@
 //! Test values that differ by rank and by position, and whose reduction is exact in any order.
 
-use bytemuck::{bytes_of, bytes_of_mut, cast_slice};
+use bytemuck::cast_slice;
 
 use super::types::{Number, Reduction};
 
@@ -9,60 +9,61 @@ use super::types::{Number, Reduction};
 const PERIOD: usize = 509;
 
 /// An endless sequence of elements.
-pub struct Pattern<T> {
+pub struct Pattern {
     /// Two periods, so that one can be sliced out from any start.
-    values: Vec<T>,
+    bytes: Vec<u8>,
+    element_bytes: usize,
 }
 
-impl<T: Number> Pattern<T> {
+impl Pattern {
     /// Values from all of the type's exact range, for data that is only moved.
-    pub fn varied() -> Self {
-        Self::of_rank(Reduction::Sum, 0, 1)
+    pub fn varied<T: Number>() -> Self {
+        Self::of_rank::<T>(Reduction::Sum, 0, 1)
     }
 
     /// What `rank` contributes.
-    pub fn of_rank(reduction: Reduction, rank: usize, ranks: usize) -> Self {
-        Self::new(|position| value::<T>(reduction, rank, ranks, position) as f64)
+    pub fn of_rank<T: Number>(reduction: Reduction, rank: usize, ranks: usize) -> Self {
+        Self::new::<T>(|position| value::<T>(reduction, rank, ranks, position) as f64)
     }
 
     /// The reduction of what all the ranks contribute.
-    pub fn reduced(reduction: Reduction, ranks: usize) -> Self {
-        Self::new(|position| {
+    pub fn reduced<T: Number>(reduction: Reduction, ranks: usize) -> Self {
+        Self::new::<T>(|position| {
             let values = terms::<T>(reduction, ranks, position);
             let total = values.reduce(|a, b| combine(reduction, a, b)).unwrap_or_default() as f64;
             if reduction == Reduction::Avg { total / ranks as f64 } else { total }
         })
     }
 
-    fn new(value_at: impl Fn(usize) -> f64) -> Self {
+    fn new<T: Number>(value_at: impl Fn(usize) -> f64) -> Self {
         let period: Vec<T> = (0..PERIOD).map(|position| T::nearest(value_at(position))).collect();
-        Self { values: period.repeat(2) }
+        Self { bytes: cast_slice(&period).repeat(2), element_bytes: size_of::<T>() }
     }
 
     /// A pattern that differs from this one at every position.
     pub fn inverted(&self) -> Self {
-        let mut values = self.values.clone();
-        values.iter_mut().flat_map(bytes_of_mut).for_each(|byte| *byte = !*byte);
-        Self { values }
+        Self { bytes: self.bytes.iter().map(|byte| !byte).collect(), ..*self }
+    }
+
+    fn period_from(&self, start: usize) -> &[u8] {
+        &self.bytes[start % PERIOD * self.element_bytes..][..PERIOD * self.element_bytes]
     }
 
     /// Writes the sequence from position `start` on.
-    pub fn fill(&self, start: usize, buffer: &mut [T]) {
-        for chunk in buffer.chunks_mut(PERIOD) {
-            chunk.copy_from_slice(&self.values[start % PERIOD..][..chunk.len()]);
+    pub fn fill(&self, start: usize, buffer: &mut [u8]) {
+        let period = self.period_from(start);
+        for chunk in buffer.chunks_mut(period.len()) {
+            chunk.copy_from_slice(&period[..chunk.len()]);
         }
     }
 
     /// Counts the elements whose bits differ from what `fill` would write.
-    pub fn count_wrong(&self, start: usize, buffer: &[T]) -> u64 {
-        let wrong_in = |chunk: &[T]| {
-            let expected = &self.values[start % PERIOD..][..chunk.len()];
-            if cast_slice::<T, u8>(chunk) == cast_slice::<T, u8>(expected) {
-                return 0;
-            }
-            chunk.iter().zip(expected).filter(|&(a, b)| bytes_of(a) != bytes_of(b)).count() as u64
+    pub fn count_wrong(&self, start: usize, buffer: &[u8]) -> u64 {
+        let (period, size) = (self.period_from(start), self.element_bytes);
+        let wrong_in = |chunk: &[u8]| {
+            chunk.chunks(size).zip(period.chunks(size)).filter(|(a, b)| a != b).count() as u64
         };
-        buffer.chunks(PERIOD).map(wrong_in).sum()
+        buffer.chunks(period.len()).filter(|chunk| !period.starts_with(chunk)).map(wrong_in).sum()
     }
 }
 
@@ -149,13 +150,14 @@ mod tests {
 
     #[test]
     fn wrong_elements_are_counted() {
-        let expected = Pattern::<f32>::reduced(Reduction::Sum, 3);
-        let mut buffer = vec![0.0; 2000];
+        let expected = Pattern::reduced::<f32>(Reduction::Sum, 3);
+        let mut buffer = vec![0; 8000];
         expected.inverted().fill(7, &mut buffer);
         assert_eq!(expected.count_wrong(7, &buffer), 2000);
         expected.fill(7, &mut buffer);
         assert_eq!(expected.count_wrong(7, &buffer), 0);
-        buffer.swap(0, 1999);
+        buffer[0] ^= 1;
+        buffer[7999] ^= 1;
         assert_eq!(expected.count_wrong(7, &buffer), 2);
     }
 }

@@ -152,14 +152,13 @@ impl<'a> Report<'a> {
     fn json(&self, row: &Row) -> String {
         let measurement = &row.measurements[0];
         let (algbw, busbw) = self.bandwidths(row, measurement);
-        let fields: [(&str, Value); 14] = [
+        let fields: [(&str, Value); 13] = [
             ("op", name(self.plan.operation).into()),
             ("bytes", row.bytes().into()),
             ("count", row.count.into()),
             ("dtype", name(row.series.element).into()),
             ("redop", row.reduction().into()),
             ("root", row.series.root.into()),
-            ("in_place", measurement.in_place.into()),
             ("ranks", self.ranks.into()),
             ("backend", self.backend.as_str().into()),
             ("algorithm", measurement.algorithm.map(|algorithm| algorithm.to_string()).into()),

@@ -4,14 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allfold::sim::Simulation;
-use allfold::{Communicator, Op, SharedBuffer};
+use allfold::{Communicator, Op, RawBuffer};
 
-use super::args::Memory;
-use super::part::{Part, Shape};
+use super::buffers::Buffers;
+use super::part::Part;
 use super::plan::Plan;
-use super::rig::{Buffers, Rig};
+use super::rig::Rig;
 use super::sweep;
-use super::types::Number;
 use crate::failure::Result;
 
 pub fn run(plan: Plan, ranks_per_node: usize) -> Result {
@@ -31,12 +30,25 @@ pub fn run(plan: Plan, ranks_per_node: usize) -> Result {
 struct Simulated;
 
 impl Rig for Simulated {
-    type Buffers<T: Number> = OwnedBuffers<T>;
-
     const SIMULATED: bool = true;
 
-    fn buffers<T: Number>(_: &Communicator, plan: &Plan, _: usize) -> Result<OwnedBuffers<T>> {
-        Ok(OwnedBuffers { memory: plan.memory, pair: None })
+    async fn time(
+        comm: &Communicator,
+        part: &Part,
+        buffers: &mut Buffers,
+        times: u64,
+    ) -> Result<Duration> {
+        let (data_type, (input, output)) = (buffers.element.data_type(), buffers.pair(part));
+        // SAFETY: the buffers stay borrowed until each call has ended. This future is dropped
+        // early only when the simulation is over, and then no call advances again.
+        let [input, output] = [input, output].map(|bytes| unsafe {
+            RawBuffer::new(bytes.as_mut_ptr(), bytes.len() / data_type.size(), data_type)
+        });
+        let start = comm.now();
+        for _ in 0..times {
+            part.once(comm, input, output).await?;
+        }
+        Ok(comm.now() - start)
     }
 
     async fn barrier(comm: &Communicator) -> Result {
@@ -45,53 +57,5 @@ impl Rig for Simulated {
 
     async fn combine(comm: &Communicator, value: u64, op: Op) -> Result<u64> {
         Ok(comm.all_reduce_async(vec![value], op).await.map_err(allfold::Error::from)?[0])
-    }
-}
-
-/// Async calls take whole buffers, so each shape gets a pair of its own.
-struct OwnedBuffers<T: Number> {
-    memory: Memory,
-    pair: Option<(Shape, Pair<T>)>,
-}
-
-enum Pair<T: Number> {
-    Host(Vec<T>, Vec<T>),
-    Shared(SharedBuffer<T>, SharedBuffer<T>),
-}
-
-impl<T: Number> Buffers<T> for OwnedBuffers<T> {
-    fn slices(&mut self, comm: &Communicator, shape: Shape) -> Result<(&mut [T], &mut [T])> {
-        let kept = self.pair.take().filter(|(old, _)| *old == shape);
-        let zeros = |len| vec![T::nearest(0.0); len];
-        let pair = match (kept, self.memory) {
-            (Some((_, pair)), _) => pair,
-            (None, Memory::Shared) => {
-                Pair::Shared(comm.allocate(shape.input)?, comm.allocate(shape.output)?)
-            }
-            (None, _) => Pair::Host(zeros(shape.input), zeros(shape.output)),
-        };
-        Ok(match &mut self.pair.insert((shape, pair)).1 {
-            Pair::Host(input, output) => (input, output),
-            Pair::Shared(input, output) => (input, output),
-        })
-    }
-
-    async fn time(&mut self, comm: &Communicator, part: &Part, times: u64) -> Result<Duration> {
-        let (shape, mut pair) = self.pair.take().expect("`slices` comes first");
-        let start = comm.now();
-        for _ in 0..times {
-            pair = match pair {
-                Pair::Host(input, output) => {
-                    let (input, output) = part.once(comm, input, output).await?;
-                    Pair::Host(input, output)
-                }
-                Pair::Shared(input, output) => {
-                    let (input, output) = part.once(comm, input, output).await?;
-                    Pair::Shared(input, output)
-                }
-            };
-        }
-        self.pair = Some((shape, pair));
-        Ok(comm.now() - start)
     }
 }

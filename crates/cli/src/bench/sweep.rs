@@ -1,16 +1,18 @@
 //! One rank's way through the plan: how a size is timed, and how it is verified.
 
+use std::marker::PhantomData;
 use std::time::Duration;
 
 use allfold::{Algorithm, Communicator, Op};
 
+use super::buffers::Buffers;
 use super::operation::Operation;
 use super::part::{self, Part, Stretch};
 use super::pattern::Pattern;
 use super::plan::{Plan, Series};
 use super::report::{Measurement, Report, Row};
-use super::rig::{Buffers, Rig};
-use super::types::{Number, with_type};
+use super::rig::Rig;
+use super::types::with_type;
 use crate::failure::{Failure, Result};
 
 const SECONDS_PER_REPEAT: f64 = 0.05;
@@ -20,8 +22,7 @@ const DEFAULT_WARMUP_CALLS: u64 = 5;
 pub async fn run<R: Rig>(comm: &Communicator, plan: &Plan) -> Result {
     let mut report = (comm.rank() == 0).then(|| Report::begin(plan, comm));
     for series in &plan.series {
-        let wanted = with_type!(series.element, T => run_series::<R, T>(comm, plan, series, &mut report).await);
-        if !wanted? {
+        if !run_series::<R>(comm, plan, series, &mut report).await? {
             break;
         }
     }
@@ -29,18 +30,19 @@ pub async fn run<R: Rig>(comm: &Communicator, plan: &Plan) -> Result {
 }
 
 /// Tells whether more results are wanted.
-async fn run_series<R: Rig, T: Number>(
+async fn run_series<R: Rig>(
     comm: &Communicator,
     plan: &Plan,
     series: &Series,
     report: &mut Option<Report<'_>>,
 ) -> Result<bool> {
     let Some(&largest) = series.counts.last() else { return Ok(true) };
-    let (mine, expected) = part::patterns(series, comm);
-    let mut bench = Bench::<R, T> {
+    let (mine, expected) = with_type!(series.element, T => part::patterns::<T>(series, comm));
+    let mut bench = Bench::<R> {
+        rig: PhantomData,
         comm,
         plan,
-        buffers: R::buffers(comm, plan, largest)?,
+        buffers: Buffers::new(comm, plan.memory, series.element, largest)?,
         pristine: Vec::new(),
         mine,
         poison: expected.inverted(),
@@ -48,7 +50,10 @@ async fn run_series<R: Rig, T: Number>(
         algorithm: None,
     };
     if plan.fresh_input {
-        bench.pristine.try_reserve_exact(largest).map_err(Failure::cannot("copy the input"))?;
+        bench
+            .pristine
+            .try_reserve_exact(largest * series.element.bytes())
+            .map_err(Failure::cannot("copy the input"))?;
     }
 
     for &count in &series.counts {
@@ -64,25 +69,26 @@ async fn run_series<R: Rig, T: Number>(
     Ok(true)
 }
 
-struct Bench<'a, R: Rig, T: Number> {
+struct Bench<'a, R> {
+    rig: PhantomData<R>,
     comm: &'a Communicator,
     plan: &'a Plan,
-    buffers: R::Buffers<T>,
+    buffers: Buffers,
     /// What `--fresh-input` copies from. A whole buffer, so that it weighs on the cache like one.
-    pristine: Vec<T>,
-    mine: Pattern<T>,
-    expected: Pattern<T>,
-    poison: Pattern<T>,
+    pristine: Vec<u8>,
+    mine: Pattern,
+    expected: Pattern,
+    poison: Pattern,
     /// That of the last timed call.
     algorithm: Option<Algorithm>,
 }
 
-impl<R: Rig, T: Number> Bench<'_, R, T> {
+impl<R: Rig> Bench<'_, R> {
     async fn measure(&mut self, part: &Part) -> Result<Measurement> {
-        self.prepare(part, 0)?;
+        self.prepare(part, 0);
         if self.plan.fresh_input {
             self.pristine.clear();
-            self.pristine.extend_from_slice(self.buffers.source(self.comm, part)?);
+            self.pristine.extend_from_slice(self.buffers.source(part));
         }
         let seconds = self.time(part).await? / self.plan.operation.trips();
         // The library falls back where it must, but these times would then pass for the wrong ones.
@@ -103,18 +109,15 @@ impl<R: Rig, T: Number> Bench<'_, R, T> {
     }
 
     /// Spoils the results, and writes the input from `shift` positions further on in its pattern.
-    fn prepare(&mut self, part: &Part, shift: usize) -> Result {
-        self.spoil(part, shift)?;
-        self.mine.fill(part.source.position + shift, self.buffers.source(self.comm, part)?);
-        Ok(())
+    fn prepare(&mut self, part: &Part, shift: usize) {
+        self.spoil(part, shift);
+        self.mine.fill(part.source.position + shift, self.buffers.source(part));
     }
 
-    fn spoil(&mut self, part: &Part, shift: usize) -> Result {
-        let (_, output) = self.buffers.slices(self.comm, part.shape)?;
+    fn spoil(&mut self, part: &Part, shift: usize) {
         for Stretch { elements, position } in &part.results {
-            self.poison.fill(position + shift, &mut output[elements.clone()]);
+            self.poison.fill(position + shift, self.buffers.output(elements));
         }
-        Ok(())
     }
 
     async fn time(&mut self, part: &Part) -> Result<f64> {
@@ -125,7 +128,8 @@ impl<R: Rig, T: Number> Bench<'_, R, T> {
             Some(_) => DEFAULT_WARMUP_CALLS,
             None => R::SIMULATED.into(),
         };
-        self.buffers.time(self.comm, part, self.plan.warmup.unwrap_or(default_warmup)).await?;
+        R::time(self.comm, part, &mut self.buffers, self.plan.warmup.unwrap_or(default_warmup))
+            .await?;
         if let Some(calls) = fixed {
             return self.seconds_per_call(part, calls).await;
         }
@@ -142,7 +146,7 @@ impl<R: Rig, T: Number> Bench<'_, R, T> {
         };
         let calls = ((SECONDS_PER_REPEAT / estimate) as u64).max(1);
         if !part.in_place {
-            self.spoil(part, 0)?;
+            self.spoil(part, 0);
         }
         let mut repeats = [0.0; 3];
         for repeat in &mut repeats {
@@ -157,13 +161,13 @@ impl<R: Rig, T: Number> Bench<'_, R, T> {
         let mut elapsed = Duration::ZERO;
         if self.plan.fresh_input {
             for _ in 0..calls {
-                self.buffers.source(self.comm, part)?.copy_from_slice(&self.pristine);
+                self.buffers.source(part).copy_from_slice(&self.pristine);
                 R::barrier(self.comm).await?;
-                elapsed += self.buffers.time(self.comm, part, 1).await?;
+                elapsed += R::time(self.comm, part, &mut self.buffers, 1).await?;
             }
         } else {
             R::barrier(self.comm).await?;
-            elapsed = self.buffers.time(self.comm, part, calls).await?;
+            elapsed = R::time(self.comm, part, &mut self.buffers, calls).await?;
         }
         self.algorithm = self.comm.last_algorithm().filter(|_| self.plan.operation.is_collective());
         let slowest_ns = R::combine(self.comm, elapsed.as_nanos() as u64, Op::Max).await?;
@@ -173,21 +177,20 @@ impl<R: Rig, T: Number> Bench<'_, R, T> {
     /// The wrong elements in each rank's worst result, summed over the ranks.
     async fn verify(&mut self, part: &Part) -> Result<u64> {
         // In place, each timed call fed on the one before, so only out of place can they be judged.
-        let mut worst = if part.in_place { 0 } else { self.count_wrong(part, 0)? };
+        let mut worst = if part.in_place { 0 } else { self.count_wrong(part, 0) };
         // New values each time: with the same ones, stale data would pass for the right answer.
         for shift in (1..=self.plan.checks).map(|check| check as usize) {
-            self.prepare(part, shift)?;
-            self.buffers.time(self.comm, part, 1).await?;
-            worst = worst.max(self.count_wrong(part, shift)?);
+            self.prepare(part, shift);
+            R::time(self.comm, part, &mut self.buffers, 1).await?;
+            worst = worst.max(self.count_wrong(part, shift));
         }
         R::combine(self.comm, worst, Op::Sum).await
     }
 
-    fn count_wrong(&mut self, part: &Part, shift: usize) -> Result<u64> {
-        let (_, output) = self.buffers.slices(self.comm, part.shape)?;
+    fn count_wrong(&mut self, part: &Part, shift: usize) -> u64 {
         let wrong_in = |Stretch { elements, position }: &Stretch| {
-            self.expected.count_wrong(position + shift, &output[elements.clone()])
+            self.expected.count_wrong(position + shift, self.buffers.output(elements))
         };
-        Ok(part.results.iter().map(wrong_in).sum())
+        part.results.iter().map(wrong_in).sum()
     }
 }

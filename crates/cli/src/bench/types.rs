@@ -1,6 +1,6 @@
 //! Element types and operators, under the names that nccl-tests gives them.
 
-use allfold::{Element, Op, bf16, f16};
+use allfold::{DataType, Element, Op, bf16, f16};
 use bytemuck::Pod;
 use clap::ValueEnum;
 
@@ -51,8 +51,12 @@ macro_rules! with_type {
 pub(super) use with_type;
 
 impl Type {
+    pub fn data_type(self) -> DataType {
+        with_type!(self, T => T::TYPE)
+    }
+
     pub fn bytes(self) -> usize {
-        with_type!(self, T => size_of::<T>())
+        self.data_type().size()
     }
 
     pub fn is_float(self) -> bool {

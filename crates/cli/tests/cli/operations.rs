@@ -48,7 +48,7 @@ fn sizes_and_bandwidths_follow_nccl_tests() {
         let row = &rows_of(operation, "--backend sim --ranks 3 -b 4K -e 4K")[0];
         assert_eq!(row["op"], operation);
         assert_eq!(row["bytes"], bytes, "{operation}");
-        assert_eq!(row["in_place"], operation == "broadcast");
+
         let number = |key| row[key].as_f64().unwrap();
         assert!((number("algbw") * number("time_us") * 1e3 - bytes as f64).abs() < 1e-6);
         assert!((number("busbw") / number("algbw") - bus_factor).abs() < 1e-6, "{operation}");

@@ -261,7 +261,12 @@ impl Shared {
         let Parts { transport, compute, clock, host, world } = parts;
         let crowded = host.crowded;
         let spins = if crowded || doorbells.is_none() { 0 } else { SPINS_PER_TURN };
-        let machine = Machine { channels: Channels::new(transport), compute, spins };
+        let machine = Machine {
+            channels: Channels::new(transport),
+            compute,
+            spins,
+            published: Vec::with_capacity(4),
+        };
         let (engine, world) = Engine::new(machine, host, world);
         let state = Mutex::new(State {
             engine,

@@ -59,7 +59,7 @@ impl Engine {
         for peer in listeners {
             channels.send_control(peer, notice.encode());
         }
-        group.fail(notice.failure.clone(), channels, &mut self.finished);
+        group.fail(notice.failure.clone(), &mut self.machine, &mut self.finished);
         self.busy.retain(|&busy| busy != id);
         self.mail(id, |mailbox, context| mailbox.fail(context, &notice.failure));
         self.stirred = true;

@@ -1,0 +1,64 @@
+//! A rank's input and output, as bytes, so that only the timed call is compiled for each type.
+
+use std::ops::{DerefMut, Range};
+
+use allfold::Communicator;
+
+use super::args::Memory;
+use super::part::Part;
+use super::types::Type;
+use crate::failure::{Failure, Result};
+
+const PAGE_BYTES: usize = 4096;
+
+/// Allocated once; each size uses their beginning.
+pub struct Buffers {
+    pub element: Type,
+    input: Storage,
+    output: Storage,
+}
+
+/// Memory that is used from its first page boundary on.
+struct Storage(Box<dyn DerefMut<Target = [u8]>>);
+
+impl Storage {
+    fn new(comm: &Communicator, memory: Memory, bytes: usize) -> Result<Self> {
+        let padded = bytes.saturating_add(PAGE_BYTES);
+        Ok(Self(match memory {
+            Memory::Shared => Box::new(comm.allocate(padded)?),
+            _ => Box::new(
+                bytemuck::try_zeroed_vec(padded)
+                    .map_err(|()| Failure::Run(format!("cannot allocate {bytes} bytes")))?,
+            ),
+        }))
+    }
+
+    fn bytes(&mut self, element: Type, elements: Range<usize>) -> &mut [u8] {
+        let padding = self.0.as_ptr().addr().wrapping_neg() % PAGE_BYTES;
+        &mut self.0[padding..][elements.start * element.bytes()..elements.end * element.bytes()]
+    }
+}
+
+impl Buffers {
+    /// Buffers with room for `largest` elements each.
+    pub fn new(comm: &Communicator, memory: Memory, element: Type, largest: usize) -> Result<Self> {
+        let allocate = || Storage::new(comm, memory, largest * element.bytes());
+        Ok(Self { element, input: allocate()?, output: allocate()? })
+    }
+
+    /// The input and the output of `part`.
+    pub fn pair(&mut self, part: &Part) -> (&mut [u8], &mut [u8]) {
+        let input = self.input.bytes(self.element, 0..part.shape.input);
+        (input, self.output.bytes(self.element, 0..part.shape.output))
+    }
+
+    pub fn output(&mut self, elements: &Range<usize>) -> &mut [u8] {
+        self.output.bytes(self.element, elements.clone())
+    }
+
+    /// The elements that this rank contributes.
+    pub fn source(&mut self, part: &Part) -> &mut [u8] {
+        let storage = if part.in_place { &mut self.output } else { &mut self.input };
+        storage.bytes(self.element, part.source.elements.clone())
+    }
+}
