@@ -7,8 +7,6 @@ use crate::{Finish, Isa, MAX_OPERANDS, Operands};
 
 /// Up to here, a call of memcpy costs more than the copy.
 const INLINE_BYTES: usize = 64;
-/// From here, reading the source only once repays setting up the loop.
-const FAN_OUT_BYTES: usize = 4096;
 
 /// # Safety
 ///
@@ -21,11 +19,11 @@ pub unsafe fn copy(operands: &Operands<'_>) {
 
     // SAFETY: the caller lends valid operands, so those that differ do not overlap.
     unsafe {
-        if bytes > INLINE_BYTES
-            && (streamed != 0 || destinations.len() > 1 && bytes >= FAN_OUT_BYTES)
-        {
+        if bytes > INLINE_BYTES && streamed != 0 {
             return fan_out(operands);
         }
+        // A memcpy for each beats one loop for all: its string move claims whole cache lines
+        // without first fetching them from the core that last read them.
         for &destination in destinations {
             match bytes {
                 _ if std::ptr::eq(destination, source) => {}

@@ -21,7 +21,7 @@ pub(super) struct Entry {
     /// It is in the engine's `mailing`.
     pub is_mailing: bool,
     /// No more calls will be made on it.
-    closing: bool,
+    pub closing: bool,
 }
 
 #[derive(Default)]

@@ -16,8 +16,8 @@ impl Engine {
         id: GroupId,
         work: impl FnOnce(&mut Mailbox, &mut Context<'_>) -> T,
     ) -> T {
-        let Entry { group, mailbox, is_mailing, .. } = &mut self.groups[id];
-        let mailbox = mailbox.get_or_insert_default();
+        let Entry { group, mailbox, is_mailing, closing } = &mut self.groups[id];
+        let mailbox = mailbox.get_or_insert_with(|| Box::new(Mailbox::new(*closing)));
         let (machine, host, finished) = (&mut self.machine, &self.host, &mut self.finished);
         let result = work(mailbox, &mut Context { machine, host, group: &group.spec, finished });
         if mailbox.is_busy() != *is_mailing {

@@ -114,6 +114,10 @@ pub(crate) struct Mailbox {
 }
 
 impl Mailbox {
+    pub fn new(closing: bool) -> Self {
+        Self { closing, ..Self::default() }
+    }
+
     /// Whether it needs turns.
     #[inline]
     pub fn is_busy(&self) -> bool {
@@ -137,12 +141,7 @@ impl Mailbox {
         if self.failure.is_some() {
             return false;
         }
-        if self.closing && self.receives.is_empty() {
-            // Two ranks that close with sends for each other would otherwise wait for each other.
-            while let Some((_, &address)) = self.unmatched.first_key_value() {
-                self.remove(address);
-            }
-        }
+        self.decline_if_closing();
         if self.wildcards > 0 && self.contacts.len() <= LINKS_WATCHED {
             (0..self.contacts.len()).for_each(|contact| self.activate(contact));
         }
@@ -160,11 +159,21 @@ impl Mailbox {
         moved | self.end_flushes(context)
     }
 
+    /// Two ranks that close with sends for each other would otherwise wait for each other.
+    fn decline_if_closing(&mut self) {
+        if self.closing && self.receives.is_empty() {
+            while let Some((_, &address)) = self.unmatched.first_key_value() {
+                self.remove(address);
+            }
+        }
+    }
+
     /// Reads what has come from `rank`.
     pub fn hear_from(&mut self, context: &mut Context<'_>, rank: usize) {
         if self.failure.is_none() {
             let contact = self.contact(context, rank);
             self.stirred |= self.visit(context, contact, 0);
+            self.decline_if_closing();
             if self.needs_visits(context, contact) {
                 self.activate(contact);
             }

@@ -73,6 +73,8 @@ pub(super) struct Outbox {
     spent: usize,
     /// A frame of a message has gone since the last look at the deadlines.
     pub flowed: bool,
+    /// A frame of a granted message has, so the receiver is working through those announced.
+    pub was_pulled: bool,
 }
 
 impl Outbox {
@@ -179,6 +181,7 @@ impl Outbox {
         if send.is_whole() {
             self.leaving.extend(self.granted.pop_front());
         }
+        self.was_pulled |= sent;
         sent
     }
 

@@ -46,14 +46,15 @@ impl Mailbox {
         post: Post,
     ) -> CallId {
         let waiter = self.waiter(completion);
-        let (id, outbox) = (waiter.id, &mut self.contacts[contact].outbox);
+        let (id, Contact { lane, outbox, .. }) = (waiter.id, &mut self.contacts[contact]);
         match post {
             Post::Pending(ticket) => outbox.leaving.push(Send::leaving(waiter, *message, ticket)),
             _ => outbox.push(Send::new(waiter, *message)),
         }
         self.sends.insert(id);
         // Reading without need would take a message before its receive has been posted.
-        if outbox.needs_refund(message.bytes()) {
+        let has_ended = |channel| context.machine.channels.ending(channel).is_some();
+        if outbox.needs_refund(message.bytes()) || lane.channel().is_some_and(has_ended) {
             self.read(context, contact, 0);
         }
         self.write_now(context, contact);

@@ -67,8 +67,9 @@ impl Mailbox {
         for position in 0..self.active.len() {
             let contact = &mut self.contacts[self.active[position]];
             let (rank, flowed) = (contact.rank, std::mem::take(&mut contact.outbox.flowed));
+            let was_pulled = std::mem::take(&mut contact.outbox.was_pulled);
             let overdue = contact.outbox.retract(&mut context.machine.channels, |waiter, stage| {
-                if flowed && stage != Stage::Announced {
+                if was_pulled || flowed && stage != Stage::Announced {
                     waiter.stalled_since = None;
                 }
                 check.is_overdue(waiter)
