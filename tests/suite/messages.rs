@@ -8,7 +8,7 @@ use allfold::{Backend, Communicator, DataType, ErrorKind, RawBuffer, Source, Tag
 
 use crate::harness::{TIMEOUT, on_processes, on_threads, options, peak_resident_bytes};
 
-/// Around a cell, a part, a frame, the eager limit and the budget.
+/// Around a cell, a frame, the eager limit and the budget.
 const LENGTHS: [usize; 12] =
     [0, 1, 608, 609, 8192, 8193, 65_536, 65_537, 256 << 10, (256 << 10) + 1, 1 << 20, 3_000_001];
 const BACKENDS: [Backend; 2] = [Backend::Shm, Backend::Tcp];
@@ -238,6 +238,40 @@ fn a_deadline_fails_only_its_call() {
         run.unwrap();
     }
     const FLUSH: &str = r#"rank 0: flush on group "world" failed"#;
+}
+
+#[test]
+fn sends_in_line_for_a_steady_receiver_meet_no_deadline() {
+    let second = Duration::from_secs(1);
+    let run = Simulation::new(2).options(options().timeout(second)).run(|comm| async move {
+        for _ in 0..5 {
+            match comm.rank() {
+                0 => drop(comm.send_async(vec![1u8; 1 << 20], 1, 0)),
+                _ => {
+                    pause(&comm, second / 2).await;
+                    comm.receive_vec_async::<u8>(0, 0).await.unwrap();
+                }
+            }
+        }
+        comm.flush_async().await.unwrap();
+    });
+    run.unwrap();
+}
+
+#[test]
+fn a_send_to_a_rank_that_has_closed_the_group_fails() {
+    let run = Simulation::new(2).run(|comm| async move {
+        let group = comm.duplicate(&options()).unwrap();
+        if comm.rank() == 0 {
+            group.send_async([1u8], 1, 0).await.unwrap();
+            pause(&comm, Duration::from_secs(1)).await;
+            let error = group.send_async([2u8], 1, 0).await.unwrap_err().error;
+            assert_eq!((error.kind(), error.blamed()), (ErrorKind::PeerLost, &[1][..]));
+        }
+        drop(group);
+        comm.barrier_async().await.unwrap();
+    });
+    run.unwrap();
 }
 
 #[test]

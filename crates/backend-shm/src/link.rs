@@ -12,7 +12,7 @@ use crate::segment::{CELL_PAYLOAD, POOL_SLOTS, Port, RESERVE_SLOT, SLOT_BYTES, S
 use crate::sleep;
 
 /// More slots in flight than this would only push each other out of the cache.
-const SLOTS_PER_LINK: u32 = 8;
+const SLOTS_PER_LINK: u32 = 4;
 
 /// This rank's segment, and which of its slots are free.
 pub struct Pool {

@@ -74,6 +74,9 @@ pub struct Args {
     /// Rewrite the input and meet before each call; time only the call
     #[arg(long)]
     pub fresh_input: bool,
+    /// With --json, time the call in place instead of out of place
+    #[arg(long, requires = "json")]
+    pub in_place: bool,
 
     /// Nodes of the simulated cluster [default: one per rank]
     #[arg(long, value_name = "N", value_parser = parse_ranks)]

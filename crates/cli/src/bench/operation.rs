@@ -64,8 +64,13 @@ impl Operation {
         }
     }
 
-    /// The values of `in_place` to measure. JSON has room for one.
-    pub fn placings(self, json: bool) -> &'static [bool] {
-        if json || self == Self::Barrier { &[false] } else { &[false, true] }
+    /// The values of `in_place` to measure. JSON has room for `only` one.
+    pub fn placings(self, only: Option<bool>) -> &'static [bool] {
+        match only {
+            _ if self == Self::Barrier => &[false],
+            None => &[false, true],
+            Some(false) => &[false],
+            Some(true) => &[true],
+        }
     }
 }

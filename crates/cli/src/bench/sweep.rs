@@ -58,7 +58,7 @@ async fn run_series<R: Rig>(
 
     for &count in &series.counts {
         let mut row = Row { series, count, measurements: Vec::new() };
-        for &in_place in series.operation.placings(plan.json) {
+        for &in_place in series.operation.placings(plan.json.then_some(plan.in_place)) {
             row.measurements.push(bench.measure(&Part::new(series, comm, count, in_place)).await?);
         }
         let unwanted = report.as_mut().is_some_and(|report| !report.add(&row));

@@ -8,18 +8,12 @@ use allfold_transport_core::{Channel, Channels, Claim, Message, Post, Span};
 use super::frame::Head;
 use crate::spec::GroupSpec;
 
-/// On shared memory a message is cut in this many parts, so that both ends copy at once.
-const PARTS: usize = 8;
-/// But a part shorter than this costs more than it hides.
-const SHORTEST_PART_BYTES: usize = 8 << 10;
 const LOOP_FRAMES: usize = 4;
 const LOOP_PAYLOAD_BYTES: usize = 64 << 10;
 
 pub struct Lane {
     path: Path,
-    /// A message of up to this many bytes is one frame.
-    pub whole_bytes: usize,
-    max_payload: usize,
+    pub max_payload: usize,
 }
 
 enum Path {
@@ -32,14 +26,13 @@ impl Lane {
     pub fn open(channels: &mut Channels, group: &GroupSpec, rank: usize) -> Self {
         if rank == group.rank {
             let path = Path::Loop(VecDeque::new());
-            return Self { path, whole_bytes: LOOP_PAYLOAD_BYTES, max_payload: LOOP_PAYLOAD_BYTES };
+            return Self { path, max_payload: LOOP_PAYLOAD_BYTES };
         }
         let peer = group.peer(rank);
         let link = channels.transport().link(peer);
         let (frames, max_payload) = (link.frames_in_flight.max(2), link.max_payload);
         let path = Path::Link(channels.open(group.message_key(), peer, frames, max_payload));
-        let part = if link.maps_regions { SHORTEST_PART_BYTES } else { max_payload };
-        Self { path, whole_bytes: part.min(max_payload), max_payload }
+        Self { path, max_payload }
     }
 
     #[inline]
@@ -48,11 +41,6 @@ impl Lane {
             Path::Link(channel) => Some(channel),
             Path::Loop(_) => None,
         }
-    }
-
-    /// The length of the parts of a message of `bytes`.
-    pub fn part_bytes(&self, bytes: usize) -> usize {
-        (bytes / PARTS).next_multiple_of(4096).clamp(self.whole_bytes, self.max_payload)
     }
 
     /// # Safety

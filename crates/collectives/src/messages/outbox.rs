@@ -35,7 +35,7 @@ impl Send {
     /// Returns whether there was room.
     fn send_part(&mut self, lane: &mut Lane, channels: &mut Channels, head: Head) -> bool {
         let bytes = self.message.bytes();
-        let len = lane.part_bytes(bytes).min(bytes - self.sent_bytes);
+        let len = lane.max_payload.min(bytes - self.sent_bytes);
         let part = Span::host(self.message.start().wrapping_add(self.sent_bytes), len);
         // SAFETY: the buffer is lent until the send ends, which is only once its tickets are free.
         match unsafe { lane.send(channels, head, part) } {
@@ -114,7 +114,7 @@ impl Outbox {
         message: &Outgoing,
     ) -> Post {
         let bytes = message.bytes();
-        let ready = bytes <= lane.whole_bytes && self.can_afford(bytes) && self.queued.is_empty();
+        let ready = bytes <= lane.max_payload && self.can_afford(bytes) && self.queued.is_empty();
         let Some(channel) = lane.channel().filter(|&it| ready && channels.ending(it).is_none())
         else {
             return Post::TryAgain;
