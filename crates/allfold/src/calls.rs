@@ -4,6 +4,9 @@ use std::sync::Arc;
 
 use allfold_collectives::{Call, Completion, Op, RawBuffers, Request};
 use allfold_transport_core::Result;
+use tracing::Level;
+use tracing::level_filters::LevelFilter;
+use tracing::span::EnteredSpan;
 
 use crate::buffers::{BorrowedBuffers, OwnedBuffers};
 use crate::communicator::Communicator;
@@ -161,8 +164,15 @@ impl Communicator {
     /// The buffers are valid, and used by nothing else, until this returns.
     #[inline(never)]
     unsafe fn run_raw(&self, call: &Call, buffers: &RawBuffers) -> Result<()> {
+        let _span = (Level::TRACE <= LevelFilter::current()).then(|| self.span(call));
         // SAFETY: the caller's promise is the driver's.
         unsafe { self.driver.run(self.group, &self.request(call, *buffers)?) }
+    }
+
+    #[cold]
+    fn span(&self, call: &Call) -> Box<EnteredSpan> {
+        let (group, rank, collective) = (self.name(), self.rank(), call.collective().name());
+        Box::new(tracing::trace_span!(target: "allfold", "call", group, rank, collective).entered())
     }
 
     /// # Safety

@@ -75,7 +75,7 @@ impl Communicator {
         let mut topology = Topology::new(placement, within_node, between_nodes);
         topology.crowded = joined.any_crowded;
 
-        let mut host = Host::default();
+        let mut host = settings.host();
         host.members = joined.members.iter().map(ToString::to_string).collect();
         host.crowded = joined.crowded;
         host.cache_bytes = joined.cache_bytes;
@@ -161,9 +161,15 @@ impl fmt::Debug for Communicator {
 }
 
 impl Settings {
+    pub(crate) fn host(&self) -> Host {
+        let (mut host, log) = (Host::default(), self.log);
+        host.warn = Arc::new(move |message| log.warn(message));
+        host
+    }
+
     pub(crate) fn world(&self, rank: usize, topology: Topology) -> GroupSpec {
         let mut world = GroupSpec::world(rank, topology, self.name.clone(), self.timeout);
-        world.algorithm = self.algorithm;
+        (world.algorithm, world.strict) = (self.algorithm, self.strict);
         (world.wide, world.reproducible) = (self.wide, self.reproducible);
         world
     }

@@ -114,11 +114,15 @@ impl Communicator {
     }
 }
 
-fn open(driver: &Arc<Driver>, spec: GroupSpec, backend: &'static str) -> Result<Communicator> {
+pub(crate) fn open(
+    driver: &Arc<Driver>,
+    spec: GroupSpec,
+    backend: &'static str,
+) -> Result<Communicator> {
     Ok(Communicator::new(driver.clone(), driver.open(spec.clone())?, spec, backend))
 }
 
-fn refusal(error: Error, parent: &GroupSpec, call: &str) -> Error {
+pub(crate) fn refusal(error: Error, parent: &GroupSpec, call: &str) -> Error {
     error.within(format_args!("rank {}: {call} of group {:?} failed", parent.rank, parent.name))
 }
 
@@ -184,7 +188,7 @@ impl Split {
         let mut ranks: Vec<_> = members().map(|(rank, _)| rank).collect();
         ranks.sort_by_key(|&rank| ballots[rank].key);
         let mut spec = self.whole.subgroup(&ranks)?;
-        spec.set_key(self.parent.family_of_splits(), ballots[0].number);
+        spec.set_key(self.parent.family_of_splits(colour), ballots[0].number);
         open(&self.driver, spec, self.backend)
     }
 }

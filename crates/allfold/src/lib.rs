@@ -23,6 +23,7 @@ mod messages;
 mod options;
 mod pending;
 mod receiving;
+mod recovery;
 mod router;
 pub mod schedule;
 mod shared_buffer;
@@ -31,6 +32,7 @@ mod startup;
 mod survey;
 
 pub use allfold_collectives::{Algorithm, Call, Collective, CustomOp, Op};
+pub use allfold_collectives::{CallRecord, CallState, Counters};
 pub use allfold_collectives::{Envelope, Source, Tag};
 pub use allfold_reduce::{DataType, Element, bf16, f16};
 pub use allfold_transport_core::{Error, ErrorKind, Result};

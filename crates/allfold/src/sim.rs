@@ -28,7 +28,7 @@ use std::time::Duration;
 
 pub use allfold_backend_sim::{Fabric, LinkModel};
 use allfold_backend_sim::{Noise, Runner, World};
-use allfold_collectives::{Driver, Host, Parts, Placement, Progress, Topology};
+use allfold_collectives::{Driver, Parts, Placement, Progress, Topology};
 use allfold_reduce::HostCompute;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
@@ -157,7 +157,7 @@ impl Simulation {
             transport: Box::new(world.transport(rank)),
             compute: Box::new(HostCompute),
             clock: world.clock(),
-            host: Host::default(),
+            host: settings.host(),
             world: spec.clone(),
         });
         Ok((Communicator::new(Arc::new(driver), group, spec, "sim"), progress))

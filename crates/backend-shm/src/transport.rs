@@ -207,7 +207,8 @@ unsafe impl Transport for ShmTransport {
                 events.push(Event::Readable(link.peer));
             }
             if let Health::Ending(cause) = &mut link.health {
-                events.push(Event::Lost { peer: link.peer, cause: std::mem::take(cause) });
+                let (peer, cause, hung_up) = (link.peer, std::mem::take(cause), link.hung_up);
+                events.push(Event::Lost { peer, cause, hung_up });
                 link.health = Health::Ended;
             }
         }

@@ -10,7 +10,7 @@ use crate::MAX_PAYLOAD;
 use crate::inbox::{self, Inbox, Stop};
 use crate::outbox::Outbox;
 use crate::pool::Pool;
-use crate::socket::{Hangup, Socket};
+use crate::socket::{Hangup, Loss, Socket};
 
 /// What a link's socket is watched for when nothing is lent and nothing waits to be sent.
 pub(crate) const AT_REST: EventFlags = EventFlags::IN.union(EventFlags::RDHUP);
@@ -27,7 +27,7 @@ pub(crate) struct Link {
     inbox: Inbox,
     outbox: Outbox,
     /// Why the link ended, until that is reported.
-    cause: Option<String>,
+    cause: Option<Loss>,
     /// A send or claim was refused since the last poll.
     refused: bool,
 }
@@ -171,7 +171,7 @@ impl Link {
         match stop {
             Stop::Hangup(hangup) => self.end(hangup, pool),
             Stop::Oversized(len) => self.end(
-                format_args!("it sent a frame of {len} bytes where the limit is {MAX_PAYLOAD}"),
+                format!("it sent a frame of {len} bytes where the limit is {MAX_PAYLOAD}"),
                 pool,
             ),
         }
@@ -181,7 +181,7 @@ impl Link {
 
     /// Ends the link, unless it has ended. Lent memory and the frames that had arrived remain.
     #[cold]
-    pub(crate) fn end(&mut self, cause: impl ToString, pool: &mut Pool) {
+    pub(crate) fn end(&mut self, cause: impl Into<Loss>, pool: &mut Pool) {
         if let Wire::Ended(_) = self.wire {
             return;
         }
@@ -192,7 +192,7 @@ impl Link {
         if self.is_blocked() {
             self.outbox.clear(pool);
         }
-        self.cause = Some(cause.to_string());
+        self.cause = Some(cause.into());
     }
 
     /// Whether the link may have an unpeeked frame that epoll cannot see.
@@ -214,7 +214,7 @@ impl Link {
     }
 
     /// Why the link ended, the first time that this is asked.
-    pub(crate) fn take_cause(&mut self) -> Option<String> {
+    pub(crate) fn take_cause(&mut self) -> Option<Loss> {
         self.cause.take()
     }
 

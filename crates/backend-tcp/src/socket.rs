@@ -65,6 +65,25 @@ impl std::fmt::Display for Hangup {
     }
 }
 
+/// Why a link ended.
+pub(crate) struct Loss {
+    pub cause: String,
+    /// As in [`Event::Lost`](allfold_transport_core::Event::Lost).
+    pub hung_up: bool,
+}
+
+impl From<Hangup> for Loss {
+    fn from(hangup: Hangup) -> Self {
+        Self { cause: hangup.to_string(), hung_up: matches!(hangup, Hangup::Closed) }
+    }
+}
+
+impl From<String> for Loss {
+    fn from(cause: String) -> Self {
+        Self { cause, hung_up: false }
+    }
+}
+
 /// A level-triggered epoll set.
 #[derive(Clone)]
 pub(crate) struct Poller(Arc<OwnedFd>);

@@ -14,7 +14,7 @@ use crate::connect::Connector;
 use crate::handshake::Member;
 use crate::link::{AT_REST, Link};
 use crate::links::Links;
-use crate::socket::{Hangup, Poller, Socket};
+use crate::socket::{Hangup, Loss, Poller, Socket};
 use crate::{Addresses, FRAMES_IN_FLIGHT, MAX_PAYLOAD};
 
 /// The connector's token in the epoll set. A link's token is its peer's number.
@@ -69,7 +69,7 @@ impl TcpTransport {
     fn advance_connector(&mut self) {
         for (peer, outcome) in self.connector.advance() {
             let outcome = outcome.and_then(|socket| {
-                self.adopt(peer, socket).map_err(|error| Hangup::Failed(error).to_string())
+                self.adopt(peer, socket).map_err(|error| Hangup::Failed(error).into())
             });
             self.links.with(peer, |link, pool| match outcome {
                 Ok(socket) => link.connect(socket),
@@ -162,7 +162,11 @@ unsafe impl Transport for TcpTransport {
         self.scan(|peer| events.push(Event::Readable(peer)));
         self.links.retain_active(|peer, link, _| {
             events.extend(link.holds_unpeeked().then_some(Event::Readable(peer)));
-            events.extend(link.take_cause().map(|cause| Event::Lost { peer, cause }));
+            events.extend(link.take_cause().map(|Loss { cause, hung_up }| Event::Lost {
+                peer,
+                cause,
+                hung_up,
+            }));
             !link.is_at_rest()
         });
     }
@@ -186,7 +190,7 @@ unsafe impl Transport for TcpTransport {
 
     fn abort(&mut self, peer: Peer, cause: &str) {
         self.connector.forbid(peer);
-        self.links.with(peer, |link, pool| link.end(cause, pool));
+        self.links.with(peer, |link, pool| link.end(cause.to_owned(), pool));
     }
 
     // Acknowledged bytes are in the peer's kernel, which keeps them readable even after a reset.

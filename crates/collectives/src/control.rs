@@ -1,10 +1,18 @@
 //! Messages on the control lane, and their encoding.
+//!
+//! A `key` names a group. Ranks are numbered as in the job unless a field says otherwise, and
+//! none is trusted to be in range.
 
 use allfold_transport_core::{Error, ErrorKind};
+use serde::{Deserialize, Serialize};
+
+use crate::diagnosis::{Finding, Hop, Testimony};
+use crate::history::Mark;
 
 /// The most of a failure's text, and of its blamed ranks, that travels.
-const MAX_TEXT_BYTES: usize = 2048;
-const MAX_BLAMED: usize = 32;
+const MAX_TEXT_BYTES: usize = 4096;
+const MAX_BLAMED: usize = 1024;
+const MAX_NAME_BYTES: usize = 128;
 
 /// The kinds of failure that can spread through a group, by their number on the wire.
 const KINDS: [ErrorKind; 7] = [
@@ -17,33 +25,135 @@ const KINDS: [ErrorKind; 7] = [
     ErrorKind::Unavailable,
 ];
 
-/// Tells a rank that one of its groups has failed, and why.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Notice {
-    pub group_key: u64,
-    pub failure: Error,
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Control {
+    /// One of the receiver's groups has failed.
+    Notice {
+        key: u64,
+        failure: Failure,
+    },
+    /// A group of the job has failed, so its members may soon leave.
+    Trouble(Failure),
+    /// Asks for a sign of life, and compares calls.
+    Ping(Heartbeat),
+    Pong(Heartbeat),
+    /// A ping that goes to `target`, and back, through `witness`.
+    Echo {
+        asker: u32,
+        witness: u32,
+        target: u32,
+        wait: WaitId,
+        is_answer: bool,
+    },
+    /// Asks the receiver whom it waits for in turn. The last hop has waited for `waited_ms`, and
+    /// a rank counts as silent after `patience_us`.
+    Trace {
+        path: Vec<Hop>,
+        waited_ms: u64,
+        patience_us: u64,
+    },
+    /// The end of a trace, on its way back. The receiver made hop number `to`.
+    Found {
+        finding: Finding,
+        to: usize,
+    },
+    AskHistory {
+        key: u64,
+    },
+    History {
+        key: u64,
+        testimony: Testimony,
+    },
+    Succession {
+        key: u64,
+        motion: Motion,
+    },
 }
 
-impl Notice {
+/// A wait, by the key of its channel and by a number that its rank gave it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct WaitId {
+    pub key: u64,
+    pub number: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Heartbeat {
+    pub wait: WaitId,
+    /// How far the sender has come in that group.
+    pub mark: Mark,
+}
+
+/// A step in the choice of a failed group's successor. Ranks are numbered as in the group.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Motion {
+    /// Asks a candidate whether it stands.
+    Canvass,
+    Stand,
+    /// The sender's vote, and those that it was given.
+    Votes(Vec<u32>),
+    /// The successor has all ranks but these.
+    Decision {
+        left_out: Vec<u32>,
+    },
+    /// Only this many ranks voted for the sender, which is too few.
+    NoQuorum {
+        voters: u32,
+    },
+}
+
+/// A group's failure, as it travels.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    group: String,
+    kind: u8,
+    text: String,
+    /// Numbered as in the group.
+    blamed: Vec<usize>,
+    pub culprits: Vec<usize>,
+}
+
+impl Failure {
+    pub fn new(group: &str, error: &Error) -> Self {
+        let some = |ranks: &[usize]| ranks[..ranks.len().min(MAX_BLAMED)].to_vec();
+        Self {
+            group: clip_name(group),
+            kind: KINDS.iter().position(|kind| *kind == error.kind()).unwrap_or(0) as u8,
+            text: clip(&error.to_string(), MAX_TEXT_BYTES),
+            blamed: some(error.blamed()),
+            culprits: some(error.culprits()),
+        }
+    }
+
+    pub fn to_error(&self) -> Error {
+        let kind = KINDS.get(usize::from(self.kind)).copied().unwrap_or(ErrorKind::Protocol);
+        Error::new(kind, &self.text)
+            .blaming(self.blamed.clone())
+            .with_culprits(self.culprits.clone())
+    }
+
+    /// As an error of another group quotes it.
+    pub fn quote(&self) -> String {
+        format!("group {:?} had failed: {}", self.group, self.text)
+    }
+}
+
+pub(crate) fn clip_name(name: &str) -> String {
+    clip(name, MAX_NAME_BYTES)
+}
+
+fn clip(text: &str, bytes: usize) -> String {
+    let end = (0..=bytes.min(text.len())).rfind(|&end| text.is_char_boundary(end));
+    text[..end.unwrap_or(0)].to_owned()
+}
+
+impl Control {
     pub fn encode(&self) -> Vec<u8> {
-        let kind = KINDS.iter().position(|kind| *kind == self.failure.kind()).unwrap_or(0);
-        let blamed = &self.failure.blamed()[..self.failure.blamed().len().min(MAX_BLAMED)];
-        let text = self.failure.to_string();
-        let mut bytes = self.group_key.to_le_bytes().to_vec();
-        bytes.push(kind as u8);
-        bytes.extend((blamed.len() as u16).to_le_bytes());
-        bytes.extend(blamed.iter().flat_map(|&rank| (rank as u32).to_le_bytes()));
-        bytes.extend(text.bytes().take(MAX_TEXT_BYTES));
-        bytes
+        postcard::to_allocvec(self).expect("every field has a known length")
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (group_key, bytes) = bytes.split_first_chunk()?;
-        let (&kind, bytes) = bytes.split_first()?;
-        let (count, bytes) = bytes.split_first_chunk()?;
-        let (blamed, text) = bytes.split_at_checked(4 * usize::from(u16::from_le_bytes(*count)))?;
-        let blamed = blamed.as_chunks().0.iter().map(|rank| u32::from_le_bytes(*rank) as usize);
-        let failure = Error::new(*KINDS.get(usize::from(kind))?, String::from_utf8_lossy(text));
-        Some(Self { group_key: u64::from_le_bytes(*group_key), failure: failure.blaming(blamed) })
+        let (message, rest) = postcard::take_from_bytes(bytes).ok()?;
+        rest.is_empty().then_some(message)
     }
 }

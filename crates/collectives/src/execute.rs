@@ -13,8 +13,7 @@ use crate::op::Op;
 use crate::plan::Plan;
 use crate::schedule::Buffer;
 
-/// Odd constants that spread a call's number and a step's length over the whole stamp.
-const SEQUENCE_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
+/// An odd constant that spreads a step's length over the whole stamp.
 const LENGTH_FACTOR: u64 = 0xd6e8_feb8_6659_fd93;
 
 /// A rank's input and output, as it publishes them.
@@ -84,15 +83,15 @@ impl Execution {
         }
     }
 
-    /// Starts call number `sequence`.
+    /// Starts a call. `chain` is a hash of it and of all the group's earlier calls.
     ///
     /// # Safety
     ///
     /// Until the call ends, each buffer is valid for what the plan does with it, and nothing else
     /// uses it. Only actions of that plan are run.
     #[inline]
-    pub unsafe fn begin(&mut self, plan: &Plan, sequence: u64, buffers: [*mut u8; Buffer::COUNT]) {
-        self.stamp = plan.digest.wrapping_add(sequence.wrapping_mul(SEQUENCE_FACTOR));
+    pub unsafe fn begin(&mut self, chain: u64, buffers: [*mut u8; Buffer::COUNT]) {
+        self.stamp = chain;
         self.buffers = buffers;
     }
 

@@ -1,5 +1,6 @@
 //! A group's queue of calls, which run one at a time in the order they were made.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,8 +9,9 @@ use allfold_transport_core::{Channel, Error, ErrorKind, Result, Span};
 
 use crate::algorithms::Algorithm;
 use crate::call::Completion;
-use crate::engine::Host;
 use crate::execute::{Execution, Halt, Machine};
+use crate::history::{CallRecord, CallState, History, Mark};
+use crate::host::Host;
 use crate::lower::{Batch, Cursor};
 use crate::plan::{Course, Plan, Planning, Plans};
 use crate::request::Request;
@@ -21,14 +23,30 @@ struct Queued {
     completion: Option<Arc<dyn Completion>>,
 }
 
+/// Which of its plan's courses a call is on.
+#[derive(Default, Clone, Copy, PartialEq, Eq)]
+enum Leg {
+    #[default]
+    Ordinary,
+    Windowed,
+    Agreement,
+}
+
 /// How far the oldest call has come.
 #[derive(Default)]
 struct Position {
     started: bool,
-    windowed: bool,
+    leg: Leg,
     /// `None` while in the course's first batch; after that, where the later batch ends.
     cursor: Option<Cursor>,
     next_action: usize,
+}
+
+impl Position {
+    #[inline]
+    fn start_of(leg: Leg) -> Self {
+        Self { started: true, leg, cursor: None, next_action: 0 }
+    }
 }
 
 /// Completions that are due, to be called once the engine is unlocked.
@@ -50,6 +68,13 @@ pub(crate) struct Group {
     succeeded: u64,
     /// Why the group failed. It never recovers.
     failure: Option<Error>,
+    /// A call has returned that failure.
+    has_reported: Cell<bool>,
+    /// It is about to fail, once the cause is known. No call moves meanwhile.
+    is_frozen: bool,
+    pub history: History,
+    /// For [`Counters`](crate::Counters).
+    pub bytes: u64,
     /// What stopped `try_now`, for the call's first turn to report.
     halted: Option<Error>,
     position: Position,
@@ -72,6 +97,10 @@ impl Group {
             queue: VecDeque::with_capacity(4),
             succeeded: 0,
             failure: None,
+            has_reported: Cell::new(false),
+            is_frozen: false,
+            history: History::new(),
+            bytes: 0,
             halted: None,
             position: Position::default(),
             execution: Execution::new(),
@@ -89,12 +118,49 @@ impl Group {
         !self.queue.is_empty()
     }
 
-    pub fn has_failed(&self) -> bool {
-        self.failure.is_some()
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
     }
 
-    pub fn current_call(&self) -> Option<&Signature> {
-        self.queue.front().map(|queued| &queued.request.signature)
+    /// Its failure, if no call has returned that yet. It counts as reported after this.
+    pub fn unreported_failure(&self) -> Option<&Error> {
+        self.failure().filter(|_| !self.has_reported.replace(true))
+    }
+
+    pub fn freeze(&mut self) {
+        (self.is_frozen, self.awaited, self.stalled_since) = (true, None, None);
+    }
+
+    pub fn mark(&self) -> Mark {
+        self.history.mark(self.succeeded)
+    }
+
+    /// The oldest call, in words.
+    pub fn describe_call(&self) -> String {
+        let call = self.queue.front().map(|queued| queued.request.signature.collective.name());
+        format!("{} #{}", call.unwrap_or("call"), self.succeeded + 1)
+    }
+
+    /// Whether a thread is blocked on a call.
+    pub fn blocks_a_thread(&self) -> bool {
+        self.queue.iter().any(|queued| queued.completion.is_none())
+    }
+
+    /// The calls that are on record and those that wait, oldest first.
+    pub fn recent_calls(&self) -> Vec<CallRecord> {
+        let unfinished =
+            if self.failure.is_some() { CallState::Failed } else { CallState::Running };
+        let started = self.history.entries().map(|(number, entry)| {
+            let state = if number <= self.succeeded { CallState::Succeeded } else { unfinished };
+            CallRecord { number, signature: entry.signature, state }
+        });
+        let queued = (self.succeeded + 1..).zip(&self.queue).skip(self.position.started.into());
+        let queued = queued.map(|(number, Queued { request, .. })| CallRecord {
+            number,
+            signature: request.signature,
+            state: CallState::Queued,
+        });
+        started.chain(queued).collect()
     }
 
     /// Runs a call at once, without queueing it, if the group is idle and no action has to wait.
@@ -110,15 +176,16 @@ impl Group {
         machine: &mut Machine,
         host: &Host,
     ) -> bool {
-        if self.is_busy() || self.has_failed() || self.start(request, machine, host).is_err() {
+        if self.is_busy() || self.is_frozen || self.start(request, machine, host).is_err() {
             return false;
         }
         let plan = self.plans.current();
-        let course = course(plan, self.position.windowed);
+        let course = course(plan, self.position.leg);
         let next_action = &mut self.position.next_action;
         let done = match self.execution.run(machine, plan, &course.first_batch, next_action) {
             Ok(()) => {
                 course.program.is_finished(&course.after_first_batch)
+                    && plan.agreement.is_none()
                     && self.execution.finish(machine).is_ok()
             }
             Err(Halt::Failed(error)) => {
@@ -165,6 +232,7 @@ impl Group {
 
     #[cold]
     fn explain(&self, failure: &Error, call: &Signature, sequence: u64) -> Error {
+        self.has_reported.set(true);
         let GroupSpec { rank, name, .. } = &self.spec;
         let (collective, number) = (call.collective, sequence + 1);
         let context = format!("rank {rank}: {collective} #{number} on group {name:?} failed");
@@ -178,7 +246,8 @@ impl Group {
             let error = self.explain(&failure, &queued.request.signature, sequence);
             finished.extend(queued.completion.map(|completion| (completion, Err(error))));
         }
-        (self.failure, self.awaited, self.stalled_since) = (Some(failure), None, None);
+        self.failure = Some(failure);
+        self.freeze();
     }
 
     /// Runs the oldest call, for at most one batch.
@@ -189,6 +258,9 @@ impl Group {
         host: &Host,
         finished: &mut Finished,
     ) -> Turn {
+        if self.is_frozen {
+            return Turn::Stalled;
+        }
         if let Some(error) = self.halted.take() {
             return Turn::Failed(error);
         }
@@ -198,7 +270,7 @@ impl Group {
             return Turn::Failed(error);
         }
         let plan = self.plans.current();
-        let course = course(plan, self.position.windowed);
+        let course = course(plan, self.position.leg);
         let (batch, cursor) = match &self.position.cursor {
             None => (&course.first_batch, &course.after_first_batch),
             Some(cursor) => (&self.later_batch, cursor),
@@ -208,7 +280,14 @@ impl Group {
         if ran.is_ok() && course.program.is_finished(cursor) {
             ran = self.execution.finish(machine);
             if ran.is_ok() {
-                self.last_algorithm = Some(course.algorithm);
+                if self.position.leg != Leg::Agreement {
+                    self.last_algorithm = Some(course.algorithm);
+                    if plan.agreement.is_some() {
+                        self.position = Position::start_of(Leg::Agreement);
+                        self.stalled_since = None;
+                        return Turn::Progressed;
+                    }
+                }
                 self.complete(finished);
                 return Turn::Progressed;
             }
@@ -228,7 +307,7 @@ impl Group {
             }
             Err(Halt::WindowsDeclined) => {
                 self.execution.forget_refusal();
-                self.position = Position { started: true, ..Position::default() };
+                self.position = Position::start_of(Leg::Ordinary);
             }
             Err(Halt::Mismatch(channel)) => {
                 return Turn::Mismatch(self.spec.rank_of(machine.channels.peer(channel)));
@@ -259,7 +338,9 @@ impl Group {
         };
         let windowed =
             plan.windowed.is_some() && host.has_regions && self.execution.export(machine, spans());
-        self.position = Position { started: true, windowed, cursor: None, next_action: 0 };
+        self.position = Position::start_of(if windowed { Leg::Windowed } else { Leg::Ordinary });
+        let chain = self.history.add(request.signature, plan.ordinary.algorithm, plan.digest);
+        self.bytes += plan.input_bytes.max(plan.output_bytes) as u64;
         self.execution.streams_output = plan.ordinary.streams_output;
         if request.op.is_some() {
             self.execution.op.clone_from(&request.op);
@@ -269,7 +350,7 @@ impl Group {
         let buffers = [request.input.cast_mut(), request.output, scratch.cast(), staging.cast()];
         // SAFETY: `submit` was promised the request's buffers, the scratch has just been sized for
         // the plan, and the plan stays current until the call ends.
-        unsafe { self.execution.begin(plan, self.succeeded, buffers) };
+        unsafe { self.execution.begin(chain, buffers) };
         Ok(())
     }
 
@@ -284,8 +365,13 @@ impl Group {
 }
 
 #[inline]
-fn course(plan: &Plan, windowed: bool) -> &Course {
-    plan.windowed.as_deref().filter(|_| windowed).unwrap_or(&plan.ordinary)
+fn course(plan: &Plan, leg: Leg) -> &Course {
+    let special = match leg {
+        Leg::Ordinary => None,
+        Leg::Windowed => plan.windowed.as_deref(),
+        Leg::Agreement => plan.agreement.as_deref(),
+    };
+    special.unwrap_or(&plan.ordinary)
 }
 
 #[cold]

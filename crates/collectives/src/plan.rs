@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::algorithms::{Algorithm, Seat, shared_window};
 use crate::call::Collective;
 use crate::choice::choose;
-use crate::engine::Host;
+use crate::host::Host;
 use crate::layout::{Extents, Layout};
 use crate::lower::{Action, Batch, Cursor, Program};
 use crate::op::OpKind;
@@ -47,6 +47,8 @@ pub(crate) struct Plan {
     pub ordinary: Course,
     /// The course to offer if this rank's buffers are shared.
     pub windowed: Option<Box<Course>>,
+    /// The barrier that ends a call of a strict group, if ranks could otherwise finish alone.
+    pub agreement: Option<Box<Course>>,
 }
 
 impl Plan {
@@ -142,8 +144,13 @@ impl Plans {
             |algorithm| self.course(algorithm, &seat, &extents, (data_type, staging), planning);
         let ordinary = course(algorithm);
         let windowed = offers_windows.then(|| Box::new(course(Algorithm::SharedWindow)));
+        let agreement = (spec.strict && (uneven || collective.is_rooted())).then(|| {
+            let seat = Seat { collective: Collective::Barrier, root: 0, uneven: false, ..seat };
+            let (nothing, types) = (Extents::Even(0), (DataType::U8, None));
+            Box::new(self.course(Algorithm::Dissemination, &seat, &nothing, types, planning))
+        });
         let buffer_bytes = |buffer| ordinary.program.layout.buffer_len(buffer) * data_type.size();
-        let manner = [algorithm as u8, spec.wide.into(), reproducible.into(), 0];
+        let manner = [algorithm as u8, spec.wide.into(), reproducible.into(), spec.strict.into()];
         Plan {
             signature,
             digest: signature.digest(
@@ -163,6 +170,7 @@ impl Plans {
             extents,
             ordinary,
             windowed,
+            agreement,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_transport_core::{Channels, Error, ErrorKind, Peer, Result};
+use allfold_transport_core::{Channel, Channels, Error, ErrorKind, Peer, Result};
 use rustc_hash::FxHashMap;
 
 use crate::algorithms::Algorithm;
@@ -28,6 +28,10 @@ pub struct GroupSpec {
     pub wide: bool,
     /// Reductions follow one tree over the rank numbers. This implies `wide`.
     pub reproducible: bool,
+    /// No call succeeds on one rank before all have agreed on it.
+    pub strict: bool,
+    /// When this rank made the group.
+    pub(crate) opened_at: Duration,
     /// Names the channels of the group's collectives. It is even, and not zero.
     pub(crate) key: u64,
     /// `None` if the group has all the job's ranks, in their order.
@@ -56,6 +60,8 @@ impl GroupSpec {
             algorithm: None,
             wide: false,
             reproducible: false,
+            strict: false,
+            opened_at: Duration::ZERO,
             key: 2,
             members: None,
         }
@@ -66,10 +72,14 @@ impl GroupSpec {
         Family(ranks.into_iter().fold(mix(self.key), |hash, rank| mix(hash ^ rank as u64)))
     }
 
-    /// The family of this group's splits. The parts of one split can share a key, as no rank is in
-    /// two of them.
-    pub fn family_of_splits(&self) -> Family {
-        Family(mix(!self.key))
+    /// The family of the parts of this group's splits that have this `colour`.
+    pub fn family_of_splits(&self, colour: u64) -> Family {
+        Family(mix(mix(!self.key) ^ colour))
+    }
+
+    /// The family of the group that this one's survivors form.
+    pub fn family_of_successor(&self) -> Family {
+        Family(mix(self.key.rotate_left(32)))
     }
 
     /// A group of `ranks`, which are numbered anew in the order given, with this group's options.
@@ -121,6 +131,11 @@ impl GroupSpec {
         }
     }
 
+    /// Each rank's number in the job.
+    pub fn job_ranks(&self) -> Vec<usize> {
+        (0..self.topology.ranks).map(|rank| self.peer(rank).index()).collect()
+    }
+
     /// Names the channels of the group's messages.
     pub(crate) fn message_key(&self) -> u64 {
         self.key | 1
@@ -138,13 +153,49 @@ impl GroupSpec {
         }
     }
 
+    /// As `find`, for a number that may be out of range.
+    pub(crate) fn find_in_job(&self, rank: usize) -> Option<usize> {
+        self.find(Peer(rank.try_into().ok()?))
+    }
+
+    /// Has `error` blame these ranks of the group.
+    pub(crate) fn blame(&self, error: Error, ranks: impl IntoIterator<Item = usize>) -> Error {
+        let error = error.blaming(ranks);
+        let mut culprits: Vec<_> =
+            error.blamed().iter().map(|&rank| self.peer(rank).index()).collect();
+        culprits.sort_unstable();
+        error.with_culprits(culprits)
+    }
+
+    /// Has `error` blame these ranks of the job. If none is a member, it blames the member
+    /// `nearest` to them too.
+    pub(crate) fn trace_to(
+        &self,
+        error: Error,
+        culprits: Vec<usize>,
+        nearest: Option<usize>,
+    ) -> Error {
+        let mut members: Vec<_> = culprits.iter().filter_map(|&it| self.find_in_job(it)).collect();
+        members.sort_unstable();
+        match culprits[..] {
+            [] => self.blame(error, nearest),
+            _ if members.is_empty() => error.blaming(nearest).with_culprits(culprits),
+            _ => error.blaming(members).with_culprits(culprits),
+        }
+    }
+
     pub(crate) fn rank_of(&self, peer: Peer) -> usize {
         self.find(peer).expect("a group opens channels only to its members")
     }
 
-    /// Opens the channel to `rank`, and gives it the form in which actions hold it.
+    /// As `channel`, in the form in which actions hold it.
     pub(crate) fn route(&self, channels: &mut Channels, rank: usize) -> u32 {
+        self.channel(channels, rank).to_bits()
+    }
+
+    /// Opens the channel of the group's collectives to `rank`, or finds it.
+    pub(crate) fn channel(&self, channels: &mut Channels, rank: usize) -> Channel {
         let grain = self.topology.grain();
-        channels.open(self.key, self.peer(rank), grain.burst, grain.fragment_bytes).to_bits()
+        channels.open(self.key, self.peer(rank), grain.burst, grain.fragment_bytes)
     }
 }

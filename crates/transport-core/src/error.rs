@@ -37,19 +37,34 @@ struct Details {
     kind: ErrorKind,
     message: String,
     blamed: Vec<usize>,
+    /// `None` where they are the blamed ranks.
+    culprits: Option<Vec<usize>>,
 }
 
 impl Error {
     /// An error that blames no rank.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), blamed: Vec::new() }))
+        Self(Arc::new(Details {
+            kind,
+            message: message.into(),
+            blamed: Vec::new(),
+            culprits: None,
+        }))
     }
 
     /// Names the ranks at fault.
     #[must_use]
     pub fn blaming(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
         Arc::make_mut(&mut self.0).blamed = ranks.into_iter().collect();
+        self
+    }
+
+    /// Names the ranks at fault by their numbers in the job, where those are not the group's.
+    #[must_use]
+    pub fn with_culprits(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.culprits = Some(ranks.into_iter().collect()).filter(|it| *it != details.blamed);
         self
     }
 
@@ -69,6 +84,14 @@ impl Error {
     /// The ranks at fault, numbered as in the group of the failed call. Empty if no rank is.
     pub fn blamed(&self) -> &[usize] {
         &self.0.blamed
+    }
+
+    /// The ranks where the fault began, numbered as in the whole job.
+    ///
+    /// They may be outside the call's group, as when a member is stuck in another group. Then
+    /// [`blamed`](Self::blamed) has that member.
+    pub fn culprits(&self) -> &[usize] {
+        self.0.culprits.as_ref().unwrap_or(&self.0.blamed)
     }
 }
 

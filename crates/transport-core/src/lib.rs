@@ -10,8 +10,9 @@ mod error;
 mod memory;
 mod proof;
 mod transport;
+pub mod wording;
 
-pub use channels::{Channel, Channels, GUARANTEED_FRAMES, Message, News};
+pub use channels::{Channel, Channels, GUARANTEED_FRAMES, MAX_CONTROL_BYTES, Message, News};
 pub use clock::{Clock, SystemClock};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{MemoryKind, Region, RemoteSpan, Span};

@@ -97,6 +97,9 @@ pub enum Event {
         peer: Peer,
         /// How it ended, such as "its connection closed".
         cause: String,
+        /// The far end is known to have let go of the link, as when its process ends. Otherwise
+        /// it may be alive and out of reach.
+        hung_up: bool,
     },
 }
 

@@ -37,6 +37,7 @@ pub struct Options {
     algorithm: Option<Algorithm>,
     wide: Option<bool>,
     reproducible: Option<bool>,
+    strict: Option<bool>,
     timeout: Option<Duration>,
     interface: Option<String>,
     token: Option<Token>,
@@ -67,6 +68,12 @@ impl Options {
     /// This implies [`wide`](Self::wide). All ranks must choose the same.
     pub fn reproducible(self, reproducible: bool) -> Self {
         Self { reproducible: Some(reproducible), ..self }
+    }
+
+    /// Ends each call that has a root or uneven counts with a barrier, so that it succeeds on no
+    /// rank unless all agree on it. All ranks must choose the same.
+    pub fn strict(self, strict: bool) -> Self {
+        Self { strict: Some(strict), ..self }
     }
 
     /// How long start-up and each call may wait: 10 minutes by default. Overrides
@@ -119,6 +126,7 @@ impl Options {
         group.algorithm = self.algorithm.or(group.algorithm);
         group.wide = self.wide.unwrap_or(group.wide);
         group.reproducible = self.reproducible.unwrap_or(group.reproducible);
+        group.strict = self.strict.unwrap_or(group.strict);
         group.timeout = usable(self.timeout.unwrap_or(group.timeout))?;
         if let Some(name) = &self.name {
             group.name.clone_from(name);
@@ -154,6 +162,7 @@ impl Options {
             algorithm: algorithm.flatten(),
             wide: self.wide.unwrap_or(false),
             reproducible: self.reproducible.unwrap_or(false),
+            strict: self.strict.unwrap_or(false),
             timeout: usable(timeout.unwrap_or(DEFAULT_TIMEOUT))?,
             interface,
             token: self.token.clone().or(token).unwrap_or_default(),
@@ -171,6 +180,7 @@ pub(crate) struct Settings {
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) wide: bool,
     pub(crate) reproducible: bool,
+    pub(crate) strict: bool,
     pub(crate) timeout: Duration,
     pub(crate) interface: Option<String>,
     pub(crate) token: Token,

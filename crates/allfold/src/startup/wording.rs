@@ -1,31 +1,10 @@
-//! Lists of ranks as errors give them: short however large the job is.
+//! How errors say that ranks chose differently.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
+pub(super) use allfold_transport_core::wording::{list, ranks};
 use allfold_transport_core::{Error, ErrorKind, Result};
-
-const MAX_LISTED: usize = 12;
-
-/// "rank 3", or "ranks 0, 2 and 5-9", from ascending ranks.
-pub(super) fn ranks(ranks: &[usize]) -> String {
-    let runs = ranks.chunk_by(|&a, &b| a + 1 == b).flat_map(|run| match run {
-        [first, _, .., last] => vec![format!("{first}-{last}")],
-        short => short.iter().map(usize::to_string).collect(),
-    });
-    format!("{} {}", if ranks.len() == 1 { "rank" } else { "ranks" }, list(runs))
-}
-
-/// "a, b and c", cut short with "and others".
-pub(super) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
-    let mut items = items.into_iter();
-    let mut shown: Vec<_> = items.by_ref().take(MAX_LISTED).map(|item| item.to_string()).collect();
-    shown.extend(items.next().map(|_| "others".to_owned()));
-    match shown.split_last() {
-        Some((last, rest)) if !rest.is_empty() => format!("{} and {last}", rest.join(", ")),
-        _ => shown.concat(),
-    }
-}
 
 /// If the ranks' values differ: who has which, and the ranks outside the largest camp.
 pub(super) fn disagreement<T: Ord + Display>(

@@ -11,12 +11,12 @@ use crate::TraceKind;
 
 impl Network {
     /// Ends the link for the rank at `id`, and tells it so.
-    pub(super) fn lose(&mut self, id: EndId, cause: &str) {
+    pub(super) fn lose(&mut self, id: EndId, cause: &str, hung_up: bool) {
         let end = &mut self.links[id];
         if !mem::replace(&mut end.is_lost, true) {
             let (rank, peer) = (end.rank, end.peer);
             self.record_at(TraceKind::Lost, id, 0, Header::default());
-            self.report(rank, Event::Lost { peer, cause: cause.to_owned() });
+            self.report(rank, Event::Lost { peer, cause: cause.to_owned(), hung_up });
         }
     }
 
@@ -29,7 +29,7 @@ impl Network {
 
     pub fn abort(&mut self, near: EndId, cause: &str) {
         if !self.links[near].is_lost {
-            self.lose(near, cause);
+            self.lose(near, cause, false);
             self.notify_far_end(near, Due::Aborted);
         }
     }

@@ -130,8 +130,8 @@ impl Network {
                 Due::ReadSource(end, number) => self.finish_pending(end, number),
                 Due::Arrival(end) => self.arrive(end),
                 Due::Room(rank, polls) => self.offer_room(rank, polls),
-                Due::Aborted(end) => self.lose(end, "it aborted the link"),
-                Due::Closed(end) => self.lose(end, "its transport closed"),
+                Due::Aborted(end) => self.lose(end, "it aborted the link", false),
+                Due::Closed(end) => self.lose(end, "its transport closed", true),
                 Due::Timer(id) => {
                     self.woken.extend(self.timers.remove(&id));
                     self.record(TraceKind::Timer, Peer(0), Peer(0), 0, Header::default());

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use allfold_transport_core::{JobKey, Peer};
 use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
 
 use super::greeting::{Failure, Greeting};
 use crate::handshake::{Handshake, Member};
-use crate::socket::{self, Hangup, Poller, Socket};
+use crate::socket::{self, Hangup, Loss, Poller, Socket};
 
 /// The head start, as RFC 8305 recommends.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -28,6 +29,8 @@ pub(super) struct Dial {
     untried: VecDeque<SocketAddr>,
     attempts: Vec<(SocketAddr, Greeting)>,
     failures: Vec<String>,
+    /// The peer's host has said that nothing listens there any more.
+    was_refused: bool,
     next_start: Instant,
     redials_left: usize,
 }
@@ -45,6 +48,7 @@ impl Dial {
             untried: addresses.into(),
             attempts: Vec::new(),
             failures: Vec::new(),
+            was_refused: false,
             next_start: now,
             redials_left: REDIALS,
         }
@@ -66,7 +70,7 @@ impl Dial {
         &mut self,
         poller: &Poller,
         now: Instant,
-    ) -> Option<Result<Socket, String>> {
+    ) -> Option<Result<Socket, Loss>> {
         for (address, greeting) in std::mem::take(&mut self.attempts) {
             if let Some(socket) = self.attempt(address, greeting, now) {
                 return Some(Ok(socket));
@@ -84,12 +88,18 @@ impl Dial {
                         return Some(Ok(socket));
                     }
                 }
-                Err(error) => self.fail(address, error, now),
+                Err(error) => {
+                    self.was_refused |= error == Errno::CONNREFUSED;
+                    self.fail(address, error, now);
+                }
             }
         }
-        self.attempts.is_empty().then(|| match &self.failures[..] {
-            [] => Err("it has no address to connect to".to_owned()),
-            failures => Err(format!("it could not be reached at {}", failures.join("; or at "))),
+        self.attempts.is_empty().then(|| {
+            let cause = match &self.failures[..] {
+                [] => "it has no address to connect to".to_owned(),
+                failures => format!("it could not be reached at {}", failures.join("; or at ")),
+            };
+            Err(Loss { cause, hung_up: self.was_refused })
         })
     }
 
@@ -115,7 +125,11 @@ impl Dial {
                 self.untried.push_back(address);
                 self.next_start = now;
             }
-            Err(failure) => self.fail(address, failure, now),
+            Err(failure) => {
+                self.was_refused |=
+                    matches!(failure, Failure::Hangup(Hangup::Failed(Errno::CONNREFUSED)));
+                self.fail(address, failure, now);
+            }
         }
         None
     }

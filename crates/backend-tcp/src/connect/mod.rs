@@ -21,7 +21,7 @@ use self::door::Door;
 use self::greeting::Greeting;
 use crate::Addresses;
 use crate::handshake::Member;
-use crate::socket::{Poller, Socket};
+use crate::socket::{Loss, Poller, Socket};
 
 // Tokens in the epoll set. All sockets of a dial have its peer's number, which is below these.
 const TIMER: u64 = 1 << 32;
@@ -31,7 +31,7 @@ const FIRST_CALLER: u64 = TIMER + 2;
 const EVENTS_PER_ADVANCE: usize = 256;
 
 /// A peer's socket, or why it will have none.
-pub(crate) type Outcome = (Peer, Result<Socket, String>);
+pub(crate) type Outcome = (Peer, Result<Socket, Loss>);
 
 /// Its descriptor is readable while `advance` has work.
 pub(crate) struct Connector {
@@ -165,7 +165,7 @@ impl Connector {
         }
     }
 
-    fn settle(&mut self, peer: Peer, outcome: Result<Socket, String>) {
+    fn settle(&mut self, peer: Peer, outcome: Result<Socket, Loss>) {
         self.forbid(peer);
         self.outcomes.push((peer, outcome));
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::lead::{Abandon, Idleness};
-use super::{Guard, LINGER, Leader, Shared};
+use super::{Guard, Leader, Shared};
 
 /// How often it looks in on an engine that callers are using.
 const VISIT_PERIOD: Duration = Duration::from_millis(50);
@@ -27,7 +27,7 @@ pub(super) fn serve(shared: &Arc<Shared>) {
         }
         // A caller that never waits never polls, and would miss what other peers say.
         if !state.leader_asleep {
-            state.engine.poll();
+            state.engine.look_in();
             if state.leader == Leader::Nobody && state.engine.is_busy() {
                 continue;
             }
@@ -56,7 +56,7 @@ fn lead<'a>(shared: &'a Arc<Shared>, mut state: Guard<'a>) -> Guard<'a> {
 }
 
 fn linger<'a>(shared: &'a Shared, mut state: Guard<'a>) {
-    let give_up = shared.clock.now() + LINGER;
+    let give_up = shared.clock.now() + state.linger();
     while !state.engine.is_drained() && shared.clock.now() < give_up {
         shared.unlock(state);
         std::thread::sleep(LINGER_PERIOD);

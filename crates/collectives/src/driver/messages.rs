@@ -142,7 +142,7 @@ impl Driver {
     }
 
     fn change<T>(&self, group: GroupId, work: impl FnOnce(&mut Mailbox, &mut Context) -> T) -> T {
-        let mut state = self.shared.lock();
+        let mut state = self.enter();
         let result = state.engine.call_mail(group, work);
         self.shared.step_out(state);
         result

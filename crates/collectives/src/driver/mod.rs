@@ -25,13 +25,17 @@ use self::lead::{Abandon, SPINS_PER_TURN};
 pub use self::task::Progress;
 use crate::algorithms::Algorithm;
 use crate::call::Completion;
-use crate::engine::{Engine, GroupId, Host};
+use crate::engine::{Engine, GroupId};
 use crate::execute::Machine;
+use crate::history::{CallRecord, Counters};
+use crate::host::Host;
 use crate::request::Request;
 use crate::spec::GroupSpec;
 
 /// How long a closing rank waits for its last frames to leave.
 const LINGER: Duration = Duration::from_secs(10);
+/// The same after a failure, when those frames may be for a rank that will never take them.
+const LINGER_AFTER_FAILURE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Leader {
@@ -52,6 +56,12 @@ struct State {
     closing: bool,
     /// Wakes the task that stands in for the progress thread.
     task: Option<Waker>,
+}
+
+impl State {
+    fn linger(&self) -> Duration {
+        if self.engine.troubles.has_had_any() { LINGER_AFTER_FAILURE } else { LINGER }
+    }
 }
 
 struct Shared {
@@ -121,7 +131,7 @@ impl Driver {
     /// Adds a group. Its key must be one that this rank has not used.
     pub fn open(&self, spec: GroupSpec) -> Result<GroupId> {
         spec.check()?;
-        let mut state = self.shared.lock();
+        let mut state = self.enter();
         let group = state.engine.open(spec);
         self.shared.step_out(state);
         Ok(group)
@@ -151,14 +161,20 @@ impl Driver {
         })
     }
 
+    /// Locks the engine for a thread that makes calls.
+    #[inline(always)]
+    fn enter(&self) -> Guard<'_> {
+        let mut state = self.shared.lock();
+        state.engine.callers.note_this_thread();
+        state
+    }
+
     /// Locks the engine for a blocking call. If that unwinds, every call in flight is failed first.
     #[inline(always)]
     fn block<T>(&self, call: impl FnOnce(Guard<'_>) -> Result<T>) -> Result<T> {
-        if self.shared.doorbells.is_none() {
-            return Err(cannot_block());
-        }
+        self.check_blocking()?;
         let on_panic = Abandon(&self.shared);
-        let result = call(self.shared.lock());
+        let result = call(self.enter());
         std::mem::forget(on_panic);
         result
     }
@@ -190,7 +206,7 @@ impl Driver {
         request: Request,
         completion: Arc<dyn Completion>,
     ) -> Result<()> {
-        let mut state = self.shared.lock();
+        let mut state = self.enter();
         // SAFETY: the caller's promise is the engine's. The clone keeps the last reference, whose
         // drop may run the user's code, from going while the engine is locked.
         let submitted = unsafe { state.engine.submit(group, request, Some(completion.clone())) };
@@ -207,6 +223,48 @@ impl Driver {
         let result = self.shared.wait_until(self.shared.lock(), |_| ended().then_some(Ok(())));
         std::mem::forget(on_panic);
         result
+    }
+
+    /// Fails a group on all its ranks, unless it has failed. This never waits for a peer.
+    pub fn abort(&self, group: GroupId, reason: &str) {
+        let mut state = self.shared.lock();
+        state.engine.abort(group, reason);
+        self.shared.hand_over(state);
+    }
+
+    /// Starts to agree with a group's other survivors on who goes on. Ranks that are not known to
+    /// be gone are given `patience` to take part.
+    pub fn start_shrink(
+        &self,
+        group: GroupId,
+        patience: Duration,
+        completion: Arc<dyn Completion>,
+    ) -> Result<()> {
+        let mut state = self.enter();
+        let started = state.engine.shrink(group, patience, completion.clone());
+        self.shared.hand_over(state);
+        started
+    }
+
+    /// The ranks that go on, after a shrink that succeeded.
+    pub fn survivors(&self, group: GroupId) -> Vec<usize> {
+        self.shared.lock().engine.survivors(group)
+    }
+
+    /// The group's latest collective calls, oldest first.
+    pub fn recent_calls(&self, group: GroupId) -> Vec<CallRecord> {
+        self.shared.lock().engine.group(group).recent_calls()
+    }
+
+    /// What this rank has done in the group.
+    pub fn counters(&self, group: GroupId) -> Counters {
+        self.shared.lock().engine.counters(group)
+    }
+
+    /// Refuses a blocking call where nothing may block.
+    #[inline]
+    pub fn check_blocking(&self) -> Result<()> {
+        self.shared.doorbells.as_ref().map(drop).ok_or_else(cannot_block)
     }
 
     /// Memory that the ranks of this host can map, or `None` if the transport has none.
@@ -236,7 +294,7 @@ impl Drop for Driver {
     fn drop(&mut self) {
         let mut state = self.shared.lock();
         state.closing = true;
-        state.engine.close_mailboxes();
+        state.engine.close_all();
         if std::thread::panicking() {
             state.engine.abandon("it panicked");
         }
@@ -267,7 +325,7 @@ impl Shared {
             spins,
             published: Vec::with_capacity(4),
         };
-        let (engine, world) = Engine::new(machine, host, world);
+        let (engine, world) = Engine::new(machine, host, clock.clone(), world);
         let state = Mutex::new(State {
             engine,
             leader: Leader::Nobody,

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use allfold_transport_core::Arm;
 
-use super::{LINGER, Shared};
+use super::Shared;
 
 /// How often a closing rank checks whether its last frames have left.
-const LINGER_PERIOD: Duration = Duration::from_micros(100);
+const LINGER_PERIOD: Duration = Duration::from_millis(1);
 
 /// Advances the engine of a [`Driver::with_task`](super::Driver::with_task).
 pub struct Progress {
@@ -41,7 +41,8 @@ impl Progress {
         let mut closed = false;
         if state.closing && !state.engine.is_busy() {
             let now = self.shared.clock.now();
-            closed = state.engine.is_drained() || now >= *self.give_up.get_or_insert(now + LINGER);
+            closed = state.engine.is_drained()
+                || now >= *self.give_up.get_or_insert(now + state.linger());
             come_back = Some(now + LINGER_PERIOD);
         }
         state.task = Some(waker.clone());

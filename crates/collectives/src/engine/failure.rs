@@ -1,90 +1,113 @@
-//! Failing a group, and telling its other ranks why.
+//! Failing a group, and telling the other ranks why.
 
-use allfold_transport_core::{Error, ErrorKind, Peer};
+use std::sync::Arc;
 
-use super::{Engine, GroupId, Host};
+use allfold_transport_core::{Error, ErrorKind, Peer, Result};
+
+use super::{Engine, GroupId};
 use crate::algorithms::doublings;
-use crate::control::Notice;
-use crate::spec::GroupSpec;
+use crate::call::Completion;
+use crate::control::{Control, Failure};
 
-impl Host {
-    /// The error for a rank of `group` that has gone.
-    #[cold]
-    pub(crate) fn lost(&self, group: &GroupSpec, rank: usize, cause: &str) -> Error {
-        let message = format!("{} was lost: {cause}.", self.describe(group, rank));
-        Error::new(ErrorKind::PeerLost, message).blaming([rank])
-    }
+/// Among this many ranks, the first to find a fault tells all the others itself. Word then gets
+/// through however many of them have gone.
+const TOLD_DIRECTLY: usize = 64;
 
-    /// The error for a rank that has made a call wait for the whole of the group's timeout.
-    #[cold]
-    pub(crate) fn late(&self, group: &GroupSpec, rank: usize) -> Error {
-        let (who, timeout) = (self.describe(group, rank), group.timeout);
-        Error::new(ErrorKind::Deadline, format!("{who} kept it waiting for {timeout:?}."))
-            .blaming([rank])
-    }
+/// The ranks to pass word on to. Doubling distances reach everyone in a few hops.
+fn listeners(rank: usize, ranks: usize, is_first: bool) -> Vec<usize> {
+    let distances: Vec<_> = match is_first && ranks <= TOLD_DIRECTLY {
+        true => (1..ranks).collect(),
+        false => doublings(ranks).collect(),
+    };
+    distances.into_iter().map(|distance| (rank + distance) % ranks).collect()
 }
 
 impl Engine {
-    pub(super) fn hear_notice(&mut self, peer: Peer, message: &[u8]) {
-        let channels = &mut self.machine.channels;
-        let Some(Notice { group_key, failure }) = Notice::decode(message) else {
-            return channels.transport().abort(peer, "it sent a malformed control message");
-        };
-        if let Some(id) = self.groups.find(group_key) {
-            self.fail(id, failure);
-        } else if !channels.is_closed(group_key) {
-            self.groups.early_failures.entry(group_key).or_insert(failure);
+    /// Fails a group for a fault that this rank has found.
+    #[cold]
+    pub(super) fn fail(&mut self, id: GroupId, error: Error) {
+        let failure = Failure::new(&self.group(id).spec.name, &error);
+        self.fail_with(id, error, failure, true);
+    }
+
+    pub(super) fn hear_notice(&mut self, id: GroupId, failure: Failure) {
+        self.fail_with(id, failure.to_error(), failure, false);
+    }
+
+    fn fail_with(&mut self, id: GroupId, error: Error, failure: Failure, is_first: bool) {
+        let entry = &mut self.groups[id];
+        if entry.group.failure().is_some() {
+            return;
+        }
+        let (spec, channels) = (&entry.group.spec, &mut self.machine.channels);
+        let (key, ranks) = (spec.key, spec.topology.ranks);
+        // Those it exchanges data with hear it before they can see this rank go.
+        let mut peers = channels.peers_of(key);
+        peers.extend(channels.peers_of(spec.message_key()));
+        peers.extend(listeners(spec.rank, ranks, is_first).into_iter().map(|rank| spec.peer(rank)));
+        peers.sort_unstable();
+        peers.dedup();
+        let notice = Control::Notice { key, failure: failure.clone() }.encode();
+        peers.into_iter().for_each(|peer| channels.send_control(peer, &notice));
+
+        (entry.census, entry.vigils) = Default::default();
+        entry.group.fail(error.clone(), &mut self.machine, &mut self.finished);
+        self.busy.retain(|&busy| busy != id);
+        match ranks == self.job_size {
+            true => _ = self.troubles.note(&failure),
+            false => self.spread_trouble(&failure, is_first),
+        }
+        self.troubles.note_own(failure);
+        self.mail(id, |mailbox, context| mailbox.fail(context, &error));
+        self.stirred = true;
+        self.machine.channels.flush();
+    }
+
+    /// Tells the whole job of the first failure in a spell.
+    pub(super) fn spread_trouble(&mut self, failure: &Failure, is_first: bool) {
+        if self.troubles.note(failure) {
+            let message = Control::Trouble(failure.clone()).encode();
+            for rank in listeners(self.own.index(), self.job_size, is_first) {
+                self.machine.channels.send_control(Peer(rank as u32), &message);
+            }
         }
     }
 
-    /// Fails a group, and passes the cause on so that its other ranks blame the same. Returns
-    /// whether that changed anything.
-    #[cold]
-    pub(super) fn fail(&mut self, id: GroupId, failure: Error) -> bool {
-        let group = &mut self.groups[id].group;
-        if group.has_failed() {
-            return false;
-        }
-        let channels = &mut self.machine.channels;
-        let notice = Notice { group_key: group.spec.key, failure };
-        let (rank, ranks) = (group.spec.rank, group.spec.topology.ranks);
-        // Those it exchanges data with hear it before they can see this rank go. The doubling
-        // distances reach all the rest in a few hops.
-        let mut listeners = channels.peers_of(group.spec.key);
-        listeners.extend(channels.peers_of(group.spec.message_key()));
-        listeners
-            .extend(doublings(ranks).map(|distance| group.spec.peer((rank + distance) % ranks)));
-        listeners.sort_unstable();
-        listeners.dedup();
-        for peer in listeners {
-            channels.send_control(peer, notice.encode());
-        }
-        group.fail(notice.failure.clone(), &mut self.machine, &mut self.finished);
-        self.busy.retain(|&busy| busy != id);
-        self.mail(id, |mailbox, context| mailbox.fail(context, &notice.failure));
-        self.stirred = true;
-        self.machine.channels.flush();
-        true
+    /// Fails a group on all its ranks.
+    pub fn abort(&mut self, id: GroupId, reason: &str) {
+        let spec = &self.group(id).spec;
+        let message = format!("{} aborted it: {reason}", self.host.describe(spec, spec.rank));
+        self.fail(id, spec.blame(Error::new(ErrorKind::Aborted, message), [spec.rank]));
     }
 
     /// Fails every group, because this rank is going away with calls in flight.
     pub fn abandon(&mut self, why: &str) {
         for id in self.groups.ids() {
             let spec = &self.group(id).spec;
-            self.fail(id, self.host.lost(spec, spec.rank, why));
+            let error = self.troubles.lost(&self.host, spec, spec.rank, why);
+            self.fail(id, error);
         }
     }
 
-    #[cold]
-    pub(super) fn mismatch(&self, id: GroupId, rank: usize) -> Error {
+    /// Logs `message` once the engine is unlocked.
+    pub(super) fn warn(&mut self, message: String) {
+        struct Warning(Arc<dyn Fn(&str) + Send + Sync>, String);
+        impl Completion for Warning {
+            fn complete(self: Arc<Self>, _: Result<()>) {
+                self.0(&self.1);
+            }
+        }
+        self.finished.push((Arc::new(Warning(self.host.warn.clone(), message)), Ok(())));
+    }
+
+    /// For a group on which no more calls will be made: no call can now tell of a disagreement.
+    pub(super) fn warn_of_mismatch(&mut self, id: GroupId) {
         let group = self.group(id);
-        let who = self.host.describe(&group.spec, rank);
-        let call = group.current_call().map(ToString::to_string).unwrap_or_default();
-        let message = format!(
-            "{who} made a different call where rank {} called {call}. \
-             Every rank must make the same calls in the same order.",
-            group.spec.rank
-        );
-        Error::new(ErrorKind::Mismatch, message).blaming([rank])
+        if let Some(failure) =
+            group.unreported_failure().filter(|it| it.kind() == ErrorKind::Mismatch)
+        {
+            let (rank, name) = (group.spec.rank, &group.spec.name);
+            self.warn(format!("rank {rank}: group {name:?} failed after its last call: {failure}"));
+        }
     }
 }

@@ -1,12 +1,17 @@
 //! The engine's table of groups, and how they come and go.
 
+use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
-use allfold_transport_core::Error;
+use allfold_transport_core::Peer;
 use rustc_hash::FxHashMap;
 
 use super::Engine;
+use super::succession::Succession;
+use crate::control::Control;
+use crate::diagnosis::{Census, Vigil};
 use crate::group::Group;
+use crate::history::Counters;
 use crate::messages::Mailbox;
 use crate::spec::GroupSpec;
 
@@ -22,6 +27,12 @@ pub(super) struct Entry {
     pub is_mailing: bool,
     /// No more calls will be made on it.
     pub closing: bool,
+    /// The latest over a collective, and over a message.
+    pub vigils: [Option<Box<Vigil>>; 2],
+    /// How many vigils there have been.
+    pub stalls: u64,
+    pub census: Option<Box<Census>>,
+    pub succession: Succession,
 }
 
 #[derive(Default)]
@@ -29,8 +40,8 @@ pub(super) struct Groups {
     entries: Vec<Option<Entry>>,
     vacant: Vec<GroupId>,
     by_key: FxHashMap<u64, GroupId>,
-    /// Why groups failed that this rank has yet to make, by key.
-    pub early_failures: FxHashMap<u64, Error>,
+    /// What peers have said of groups that this rank has yet to make, with their keys.
+    pub early: VecDeque<(u64, Peer, Control)>,
 }
 
 impl Groups {
@@ -60,23 +71,45 @@ impl IndexMut<GroupId> for Groups {
 }
 
 impl Engine {
-    pub fn open(&mut self, spec: GroupSpec) -> GroupId {
-        let Groups { entries, vacant, by_key, early_failures } = &mut self.groups;
+    pub fn open(&mut self, mut spec: GroupSpec) -> GroupId {
+        spec.opened_at = self.clock.now();
+        let Groups { entries, vacant, by_key, .. } = &mut self.groups;
         let id = vacant.pop().unwrap_or_else(|| {
             entries.push(None);
             GroupId(entries.len() - 1)
         });
         by_key.insert(spec.key, id);
-        let failure = early_failures.remove(&spec.key);
-        let (message_key, group) = (spec.message_key(), Group::new(spec));
-        entries[id.0] = Some(Entry { group, mailbox: None, is_mailing: false, closing: false });
-        if let Some(failure) = failure {
-            self.fail(id, failure);
-        }
+        let message_key = spec.message_key();
+        entries[id.0] = Some(Entry {
+            group: Group::new(spec),
+            mailbox: None,
+            is_mailing: false,
+            closing: false,
+            vigils: Default::default(),
+            stalls: 0,
+            census: None,
+            succession: Succession::default(),
+        });
+        self.hear_early_word(id);
         for peer in self.machine.channels.peers_of(message_key) {
             self.hear_arrival(message_key, peer);
         }
         id
+    }
+
+    pub fn counters(&self, id: GroupId) -> Counters {
+        let Entry { group, mailbox, stalls, .. } = &self.groups[id];
+        let (messages_sent, messages_arrived) = mailbox.as_ref().map_or((0, 0), |it| it.counts());
+        let (collectives, collective_bytes) = (group.mark().succeeded, group.bytes);
+        Counters { collectives, collective_bytes, messages_sent, messages_arrived, stalls: *stalls }
+    }
+
+    /// Says that no more calls will be made on any group.
+    pub fn close_all(&mut self) {
+        for id in self.groups.ids() {
+            self.warn_of_mismatch(id);
+            self.close_mailbox(id);
+        }
     }
 
     /// Frees the group, now or when its last call ends.
@@ -99,6 +132,9 @@ impl Engine {
 
     #[cold]
     fn free(&mut self, id: GroupId) {
+        self.warn_of_mismatch(id);
+        self.end_election(id, Err("the group was closed".to_owned()));
+        self.deliberating.retain(|&other| other != id);
         let Some(Entry { group, .. }) = self.groups.entries[id.0].take() else { return };
         self.machine.channels.close(group.spec.key);
         self.machine.channels.close(group.spec.message_key());

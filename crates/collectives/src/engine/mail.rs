@@ -16,10 +16,11 @@ impl Engine {
         id: GroupId,
         work: impl FnOnce(&mut Mailbox, &mut Context<'_>) -> T,
     ) -> T {
-        let Entry { group, mailbox, is_mailing, closing } = &mut self.groups[id];
+        let Entry { group, mailbox, is_mailing, closing, .. } = &mut self.groups[id];
         let mailbox = mailbox.get_or_insert_with(|| Box::new(Mailbox::new(*closing)));
         let (machine, host, finished) = (&mut self.machine, &self.host, &mut self.finished);
-        let result = work(mailbox, &mut Context { machine, host, group: &group.spec, finished });
+        let (group, troubles) = (&group.spec, &self.troubles);
+        let result = work(mailbox, &mut Context { machine, host, group, troubles, finished });
         if mailbox.is_busy() != *is_mailing {
             *is_mailing = !*is_mailing;
             match *is_mailing {
@@ -87,11 +88,6 @@ impl Engine {
             self.mail(id, |mailbox, context| mailbox.hear_from(context, rank));
             self.stirred = true;
         }
-    }
-
-    /// Tells every mailbox that no more calls will be made.
-    pub fn close_mailboxes(&mut self) {
-        self.groups.ids().into_iter().for_each(|id| self.close_mailbox(id));
     }
 
     pub(super) fn close_mailbox(&mut self, id: GroupId) {

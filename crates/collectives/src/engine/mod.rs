@@ -1,65 +1,49 @@
 //! The engine: all of one rank's groups on one transport. It never waits and starts no thread.
 
+mod control;
+mod disagreement;
 mod failure;
 mod groups;
+mod heartbeats;
 mod mail;
 mod stalls;
+mod succession;
+mod waits;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_transport_core::{News, Result};
+use allfold_transport_core::{Clock, News, Peer, Result};
 
+use self::disagreement::Audit;
 pub use self::groups::GroupId;
 use self::groups::Groups;
-pub(crate) use self::stalls::WATCH_AFTER;
+use self::waits::Callers;
 use crate::call::Completion;
+use crate::diagnosis::Troubles;
 use crate::execute::Machine;
 use crate::group::{Finished, Group, Turn};
+use crate::host::Host;
 use crate::request::Request;
 use crate::spec::GroupSpec;
-
-/// What a rank knows of its own machine and of its job.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Host {
-    /// Where each rank of the job runs, as errors say it. Empty if that is not known.
-    pub members: Arc<[String]>,
-    /// This host has more ranks than cores, so a waiting rank must not spin.
-    pub crowded: bool,
-    /// This rank's share of the last-level cache. A call with more data writes past the cache.
-    pub cache_bytes: usize,
-    /// This rank has allocated a region, so its buffers may be shared.
-    pub(crate) has_regions: bool,
-}
-
-impl Default for Host {
-    fn default() -> Self {
-        Self { members: Arc::new([]), crowded: false, cache_bytes: 16 << 20, has_regions: false }
-    }
-}
-
-impl Host {
-    /// A rank of `group`, as errors name it.
-    pub(crate) fn describe(&self, group: &GroupSpec, rank: usize) -> String {
-        let peer = group.peer(rank).index();
-        let in_job = (peer != rank).then(|| format!("rank {peer} of the job"));
-        let details: Vec<_> = in_job.into_iter().chain(self.members.get(peer).cloned()).collect();
-        match details.is_empty() {
-            true => format!("rank {rank}"),
-            false => format!("rank {rank} ({})", details.join(", ")),
-        }
-    }
-}
 
 pub(crate) struct Engine {
     pub machine: Machine,
     pub host: Host,
+    /// For what is rare. Whoever drives the engine tells it the time otherwise.
+    clock: Arc<dyn Clock>,
+    own: Peer,
+    job_size: usize,
     groups: Groups,
     /// The groups that have calls.
     busy: Vec<GroupId>,
     /// The groups whose mailboxes need turns.
     mailing: Vec<GroupId>,
+    /// The groups that hold a census or an election.
+    deliberating: Vec<GroupId>,
+    pub troubles: Troubles,
+    pub callers: Callers,
+    audit: Audit,
     /// Something has moved or failed outside a turn, since the last one.
     stirred: bool,
     pub finished: Finished,
@@ -70,10 +54,22 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(machine: Machine, host: Host, world: GroupSpec) -> (Self, GroupId) {
+    pub fn new(
+        machine: Machine,
+        host: Host,
+        clock: Arc<dyn Clock>,
+        world: GroupSpec,
+    ) -> (Self, GroupId) {
         let mut engine = Self {
             machine,
             host,
+            troubles: Troubles::new(clock.clone()),
+            clock,
+            own: world.peer(world.rank),
+            job_size: world.topology.ranks,
+            deliberating: Vec::new(),
+            callers: Callers::default(),
+            audit: Audit::default(),
             groups: Groups::default(),
             busy: Vec::with_capacity(4),
             mailing: Vec::new(),
@@ -150,8 +146,11 @@ impl Engine {
                         continue;
                     }
                 }
-                Turn::Mismatch(rank) => return self.fail(id, self.mismatch(id, rank)),
-                Turn::Failed(error) => return self.fail(id, error),
+                Turn::Mismatch(rank) => self.suspect(id, rank),
+                Turn::Failed(error) => {
+                    self.fail(id, error);
+                    return true;
+                }
             }
             next += 1;
         }
@@ -183,6 +182,14 @@ impl Engine {
         self.check_stalls(now, about_to_sleep)
     }
 
+    /// Polls, and answers what hides behind frames that busy callers leave unread.
+    pub fn look_in(&mut self) {
+        self.machine.channels.poll();
+        self.machine.channels.unpark();
+        self.read_news();
+        self.machine.channels.flush();
+    }
+
     /// For a closing rank: whether all that it sent would arrive if it ended now.
     pub fn is_drained(&mut self) -> bool {
         self.poll();
@@ -195,9 +202,9 @@ impl Engine {
     fn read_news(&mut self) {
         while let Some(news) = self.machine.channels.next_news() {
             match news {
-                News::Control(peer, message) => self.hear_notice(peer, &message),
+                News::Control(peer, message) => self.hear_bytes(peer, &message),
                 News::Arrival(key, peer) => self.hear_arrival(key, peer),
-                News::Lost(_) => {}
+                News::Lost(peer) => self.troubles.note_loss(peer),
             }
         }
     }

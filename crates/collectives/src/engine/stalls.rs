@@ -2,13 +2,18 @@
 
 use std::time::Duration;
 
-use super::Engine;
+use allfold_transport_core::{Error, ErrorKind};
+
+use super::heartbeats::Kind;
+use super::{Engine, GroupId};
+use crate::control::WaitId;
+use crate::diagnosis::{End, Pulse, Wait, watch_after};
 
 /// How long frames may sit at the head of a link while nothing moves. They hide control messages
 /// and hold their sender's slots, but a frame that is left there is read without a copy.
 const PARKING_LIMIT: Duration = Duration::from_millis(10);
-/// How long a call waits before it asks whether its peer still has the group open.
-pub(crate) const WATCH_AFTER: Duration = Duration::from_millis(100);
+/// How long a loss waits for word of a failure behind it, or for a sign that only a link is lost.
+const LOSS_GRACE: Duration = Duration::from_millis(200);
 
 impl Engine {
     /// Returns when to come back, which is `now` if there may be work at once.
@@ -18,37 +23,133 @@ impl Engine {
         if parking == Some(now) {
             return parking;
         }
-        let come_back = [parking, self.check_groups(now), self.check_mail(now)];
+        let come_back = [
+            parking,
+            self.check_collectives(now),
+            self.check_mail(now),
+            self.check_message_waits(now),
+            self.check_deliberations(now),
+            self.check_unread(now),
+        ];
         self.machine.channels.flush();
         come_back.into_iter().flatten().min()
     }
 
-    fn check_groups(&mut self, now: Duration) -> Option<Duration> {
+    fn check_collectives(&mut self, now: Duration) -> Option<Duration> {
+        let mut come_back = None;
+        for position in 0..self.busy.len() {
+            let due = self.check_collective(self.busy[position], now);
+            // A group that has failed has left the list.
+            if due == Some(now) {
+                return due;
+            }
+            come_back = come_back.into_iter().chain(due).min();
+        }
+        come_back
+    }
+
+    fn check_collective(&mut self, id: GroupId, now: Duration) -> Option<Duration> {
+        let group = &mut self.groups[id].group;
+        let (awaited, timeout) = (group.awaited?, group.spec.timeout);
+        let watch_at = *group.stalled_since.get_or_insert(now) + watch_after(timeout);
         let channels = &mut self.machine.channels;
-        let mut come_back = None::<Duration>;
-        for &id in &self.busy {
-            let group = &mut self.groups[id].group;
-            let Some(awaited) = group.awaited else { continue };
-            let since = *group.stalled_since.get_or_insert(now);
-            let deadline = since.saturating_add(group.spec.timeout);
-            let rank = || group.spec.rank_of(channels.peer(awaited));
-            // A peer may finish and close before this end hears that its last send is over.
-            let ending = channels.ending(awaited).filter(|_| !channels.is_sending(awaited));
-            let failure = if let Some(cause) = ending {
-                self.host.lost(&group.spec, rank(), cause)
-            } else if now >= deadline {
-                self.host.late(&group.spec, rank())
-            } else {
-                let mut due = deadline;
-                match now >= since + WATCH_AFTER {
-                    true => channels.watch(awaited),
-                    false => due = due.min(since + WATCH_AFTER),
-                }
-                come_back = Some(come_back.map_or(due, |sooner| sooner.min(due)));
-                continue;
-            };
-            self.fail(id, failure);
+        // A peer may finish and close before this end hears that its last send is over.
+        let ending = channels.ending(awaited).filter(|_| !channels.is_sending(awaited));
+        if ending.is_none() && now < watch_at {
+            return Some(watch_at);
+        }
+        let ending = ending.map(str::to_owned);
+        channels.watch(awaited);
+        let wait = self.wait(id, Kind::Collective)?;
+        if let Some(cause) = ending {
+            return self.check_loss(id, wait, &cause, now);
+        }
+        let vigil = self.keep_vigil(id, Kind::Collective, wait);
+        let is_far = vigil.finding.as_ref().is_some_and(|finding| finding.end == End::TooFar);
+        let deadline =
+            wait.since + timeout + if is_far { vigil.patience() } else { Duration::ZERO };
+        if now >= deadline {
+            self.fail(id, self.overdue(id, wait.peer, now));
             return Some(now);
+        }
+        Some(
+            self.do_chores(id, Kind::Collective, wait, now)
+                .map_or(deadline, |due| due.min(deadline)),
+        )
+    }
+
+    fn check_loss(
+        &mut self,
+        id: GroupId,
+        wait: Wait,
+        cause: &str,
+        now: Duration,
+    ) -> Option<Duration> {
+        let vigil = self.keep_vigil(id, Kind::Collective, wait);
+        let is_new = vigil.lost_at.is_none();
+        if is_new {
+            vigil.pulse = Pulse::AskedAround;
+        }
+        let (lost_at, is_cut, number) =
+            (*vigil.lost_at.get_or_insert(now), vigil.pulse == Pulse::Cut, vigil.number);
+        let spec = &self.group(id).spec;
+        let (rank, due) = (spec.rank_of(wait.peer), lost_at + LOSS_GRACE.min(spec.timeout / 2));
+        let error = if is_cut {
+            let ends = [rank.min(spec.rank), rank.max(spec.rank)];
+            let [one, other] = ends.map(|end| self.host.describe(spec, end));
+            let message =
+                format!("the link between {one} and {other} is cut, and both are alive: {cause}.");
+            spec.blame(Error::new(ErrorKind::PeerLost, message), ends)
+        } else if now >= due
+            || self.job_size <= 2
+            || self.troubles.before_loss(spec, rank).is_some()
+        {
+            self.troubles.lost(&self.host, spec, rank, cause)
+        } else {
+            if is_new && self.machine.channels.is_lost(wait.peer) {
+                self.ask_around(wait.peer, WaitId { key: spec.key, number });
+            }
+            return Some(due);
+        };
+        self.fail(id, error);
+        Some(now)
+    }
+
+    fn check_message_waits(&mut self, now: Duration) -> Option<Duration> {
+        let mut come_back = None;
+        for position in 0..self.mailing.len() {
+            let id = self.mailing[position];
+            let Some(wait) = self.wait(id, Kind::Message) else { continue };
+            let due = match wait.since + watch_after(self.group(id).spec.timeout) {
+                watch_at if now < watch_at => Some(watch_at),
+                _ => self.do_chores(id, Kind::Message, wait, now),
+            };
+            come_back = come_back.into_iter().chain(due).min();
+        }
+        come_back
+    }
+
+    /// Has the group's census or election looked after until it ends.
+    pub(super) fn deliberate(&mut self, id: GroupId) {
+        if !self.deliberating.contains(&id) {
+            self.deliberating.push(id);
+        }
+        self.stirred = true;
+    }
+
+    fn check_deliberations(&mut self, now: Duration) -> Option<Duration> {
+        let mut come_back = None;
+        for position in 0..self.deliberating.len() {
+            let id = self.deliberating[position];
+            let due = self.check_census(id, now).or_else(|| self.check_election(id, now));
+            if due.is_none() {
+                self.deliberating.swap_remove(position);
+            }
+            // Either way the list may have changed.
+            if due.is_none_or(|due| due == now) {
+                return Some(now);
+            }
+            come_back = come_back.into_iter().chain(due).min();
         }
         come_back
     }

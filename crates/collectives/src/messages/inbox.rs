@@ -78,7 +78,7 @@ pub(super) struct Inbox {
     /// By number.
     pub records: BTreeMap<u64, Record>,
     /// The number of the next message.
-    count: u64,
+    pub count: u64,
     /// The part of the budget that the sender has spent, and the part of that which is free again.
     spent: usize,
     freed: usize,

@@ -23,7 +23,8 @@ impl Mailbox {
                 if ending.is_none()
                     && let Some(cause) = lane.channel().and_then(|it| channels.ending(it))
                 {
-                    *ending = Some(context.host.lost(context.group, *rank, cause));
+                    *ending =
+                        Some(context.troubles.lost(context.host, context.group, *rank, cause));
                 }
                 return self.fail_those_awaiting(context, contact) || frames > 0;
             };
@@ -89,7 +90,7 @@ impl Mailbox {
             Head::Grant(number) if outbox.has_begun(number) => outbox.hear_grant(number),
             Head::Decline(number) if outbox.has_begun(number) => {
                 if let Some(send) = outbox.hear_decline(number) {
-                    let error = context.host.lost(context.group, *rank, "it closed the group");
+                    let error = context.lost(*rank, "it closed the group");
                     self.end_send(context, send, Err(error));
                 }
             }
@@ -135,7 +136,7 @@ impl Mailbox {
         context.machine.channels.transport().abort(context.group.peer(*rank), CAUSE);
         let message =
             format!("{} was cut off: {CAUSE}.", context.host.describe(context.group, *rank));
-        *ending = Some(Error::new(ErrorKind::Protocol, message).blaming([*rank]));
+        *ending = Some(context.group.blame(Error::new(ErrorKind::Protocol, message), [*rank]));
     }
 
     /// Fails the receives that wait for a contact, if it has ended. Returns whether there were any.

@@ -28,9 +28,10 @@ use self::outbox::Outbox;
 use self::receiving::Receive;
 pub use self::request::{Delivery, Envelope, Outgoing, Sink, Source, Tag, Wanted};
 use crate::call::Completion;
-use crate::engine::Host;
+use crate::diagnosis::{Troubles, Wait};
 use crate::execute::Machine;
 use crate::group::Finished;
+use crate::host::Host;
 use crate::spec::GroupSpec;
 
 /// The most frames read from one rank, or written to it, before the others get a turn.
@@ -47,7 +48,14 @@ pub(crate) struct Context<'a> {
     pub machine: &'a mut Machine,
     pub host: &'a Host,
     pub group: &'a GroupSpec,
+    pub troubles: &'a Troubles,
     pub finished: &'a mut Finished,
+}
+
+impl Context<'_> {
+    fn lost(&self, rank: usize, cause: &str) -> Error {
+        self.troubles.lost(self.host, self.group, rank, cause)
+    }
 }
 
 /// What every call in flight has.
@@ -107,6 +115,10 @@ pub(crate) struct Mailbox {
     /// Something has moved outside a turn.
     stirred: bool,
     next_deadline_check: Duration,
+    /// The call that most deserves a vigil, as of the last look at the deadlines.
+    longest_wait: Option<(CallId, Wait)>,
+    /// The error for a call that this rank makes wait too long, if the cause has been traced.
+    pub diagnosis: Option<(usize, Error)>,
     /// No more calls will be made.
     closing: bool,
     /// Why the group failed.
@@ -127,6 +139,14 @@ impl Mailbox {
     /// Whether a call is in flight, or a receive has yet to be claimed.
     pub fn has_calls(&self) -> bool {
         !self.sends.is_empty() || !self.flushes.is_empty() || !self.receives.is_empty()
+    }
+
+    /// How many messages it has begun to send, and how many have begun to arrive.
+    pub fn counts(&self) -> (u64, u64) {
+        (
+            self.contacts.iter().map(|contact| contact.outbox.count).sum(),
+            self.contacts.iter().map(|contact| contact.inbox.count).sum(),
+        )
     }
 
     /// Says that no more calls will be made.

@@ -68,7 +68,7 @@ pub(super) struct Outbox {
     /// Sent, but perhaps still being read by the transport.
     pub leaving: Vec<Send>,
     /// The number of the next message.
-    count: u64,
+    pub count: u64,
     /// The part of the budget that has not been refunded.
     spent: usize,
     /// A frame of a message has gone since the last look at the deadlines.

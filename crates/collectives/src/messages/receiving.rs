@@ -307,6 +307,7 @@ impl Mailbox {
     }
 
     fn set_awaited(&mut self, id: CallId, contact: Option<usize>) {
+        self.forget_wait(id);
         if let Some(before) = std::mem::replace(&mut self.receive(id).awaits, contact) {
             self.contacts[before].awaited_by -= 1;
         }

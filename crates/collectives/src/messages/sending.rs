@@ -145,6 +145,7 @@ impl Mailbox {
     }
 
     fn report(&mut self, context: &mut Context<'_>, waiter: Waiter, result: Result<()>) {
+        self.forget_wait(waiter.id);
         match waiter.completion {
             Some(completion) => context.finished.push((completion, result)),
             None => drop(self.outcomes.insert(waiter.id, result)),

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use allfold_transport_core::{Error, ErrorKind};
+use allfold_transport_core::{Error, ErrorKind, Peer};
 
 use super::outbox::Stage;
-use super::{Context, Mailbox, Waiter};
-use crate::engine::WATCH_AFTER;
+use super::{CallId, Context, Mailbox, Waiter};
+use crate::diagnosis::{WATCH_AFTER, Wait};
 
 /// The least time between two looks at every call in flight.
 const CHECK_PERIOD: Duration = Duration::from_millis(1);
@@ -16,6 +16,7 @@ struct Check {
     now: Duration,
     timeout: Duration,
     come_back: Option<Duration>,
+    longest_wait: Option<(CallId, Wait)>,
 }
 
 impl Check {
@@ -30,6 +31,16 @@ impl Check {
             self.come_back_by(due);
         }
         self.now >= due
+    }
+
+    /// A call that blocks a thread comes before one that has only waited longer.
+    fn note_wait(&mut self, waiter: &mut Waiter, peer: Peer) {
+        let since = *waiter.stalled_since.get_or_insert(self.now);
+        let wait = Wait { peer, since, blocks: waiter.completion.is_none() };
+        let order = |wait: Wait| (!wait.blocks, wait.since);
+        if self.longest_wait.is_none_or(|(_, longest)| order(wait) < order(longest)) {
+            self.longest_wait = Some((waiter.id, wait));
+        }
     }
 
     fn is_overdue(&mut self, waiter: &mut Waiter) -> bool {
@@ -49,9 +60,12 @@ impl Mailbox {
             return Some(self.next_deadline_check);
         }
         self.next_deadline_check = now + CHECK_PERIOD;
-        let mut check = Check { now, timeout: context.group.timeout, come_back: None };
+        let mut check =
+            Check { now, timeout: context.group.timeout, come_back: None, longest_wait: None };
         self.check_sends(context, &mut check);
         self.check_receives(context, &mut check);
+        // If a call has just ended, the next look finds the longest wait.
+        self.longest_wait = check.longest_wait.filter(|_| check.come_back != Some(now));
         if self.flush_awaits_transport() {
             // A transport gives no signal when its last frames have left.
             check.come_back_by(self.next_deadline_check);
@@ -63,19 +77,45 @@ impl Mailbox {
         check.come_back
     }
 
+    /// The wait for another rank that most deserves a vigil.
+    pub fn longest_wait(&self) -> Option<Wait> {
+        self.longest_wait.map(|(_, wait)| wait)
+    }
+
+    /// That call, in words.
+    pub fn describe_call(&self) -> String {
+        let is_send = self.longest_wait.is_some_and(|(id, _)| self.sends.contains(&id));
+        if is_send { "a send" } else { "a receive" }.to_owned()
+    }
+
+    #[inline]
+    pub(super) fn forget_wait(&mut self, id: CallId) {
+        self.longest_wait.take_if(|(longest, _)| *longest == id);
+    }
+
+    /// The error for a rank that has made a call wait for the whole of the group's timeout.
+    fn late(&self, context: &Context<'_>, rank: usize) -> Error {
+        match &self.diagnosis {
+            Some((traced, error)) if *traced == rank => error.clone(),
+            _ => context.host.late(context.group, rank),
+        }
+    }
+
     fn check_sends(&mut self, context: &mut Context<'_>, check: &mut Check) {
         for position in 0..self.active.len() {
             let contact = &mut self.contacts[self.active[position]];
             let (rank, flowed) = (contact.rank, std::mem::take(&mut contact.outbox.flowed));
+            let peer = (rank != context.group.rank).then(|| context.group.peer(rank));
             let was_pulled = std::mem::take(&mut contact.outbox.was_pulled);
             let overdue = contact.outbox.retract(&mut context.machine.channels, |waiter, stage| {
                 if was_pulled || flowed && stage != Stage::Announced {
                     waiter.stalled_since = None;
                 }
+                peer.inspect(|&peer| check.note_wait(waiter, peer));
                 check.is_overdue(waiter)
             });
             for send in overdue {
-                self.end_send(context, send, Err(context.host.late(context.group, rank)));
+                self.end_send(context, send, Err(self.late(context, rank)));
             }
         }
     }
@@ -86,6 +126,9 @@ impl Mailbox {
             let contact = receive.awaits.map(|contact| &self.contacts[contact]);
             if receive.holds.is_some() && contact.is_some_and(|contact| contact.inbox.flowed) {
                 receive.waiter.stalled_since = None;
+            }
+            if let Some(contact) = contact.filter(|it| it.rank != context.group.rank) {
+                check.note_wait(&mut receive.waiter, context.group.peer(contact.rank));
             }
             if check.is_overdue(&mut receive.waiter) {
                 overdue.push(id);
@@ -105,7 +148,7 @@ impl Mailbox {
             let error = match &self.receives[&id] {
                 receive if receive.result.is_some() => continue,
                 receive => match receive.awaits {
-                    Some(contact) => context.host.late(context.group, self.contacts[contact].rank),
+                    Some(contact) => self.late(context, self.contacts[contact].rank),
                     None => {
                         let message = format!("no such message came in {:?}.", check.timeout);
                         Error::new(ErrorKind::Deadline, message)
@@ -148,7 +191,7 @@ impl Mailbox {
         }
         let message = "every other rank has ended or closed the group.";
         let others = (0..ranks).filter(|&rank| rank != own);
-        (ranks > 1).then(|| Error::new(ErrorKind::PeerLost, message).blaming(others))
+        (ranks > 1).then(|| context.group.blame(Error::new(ErrorKind::PeerLost, message), others))
     }
 
     /// Fails every call in flight, and all later ones. Nothing touches their buffers after this.

@@ -1,6 +1,8 @@
 //! Taking frames off the links: credit, control messages, and data that is in the way.
 
-use super::{CONTROL, CREDIT_ONLY, Channel, Channels, Message, News, Signal};
+use super::{
+    CONTINUED, CONTROL, CREDIT_ONLY, Channel, Channels, MAX_CONTROL_BYTES, Message, News, Signal,
+};
 use crate::{Event, Frame, Header, Peer};
 
 /// The most frames taken off one live link at a time, so that a fast sender cannot hold us here.
@@ -16,7 +18,7 @@ impl Channels {
             let frame = frame?;
             if frame.header.channel == CONTROL {
                 // SAFETY: the frame is lent until the release below.
-                self.news.push_back(News::Control(peer, unsafe { payload(&frame) }.to_vec()));
+                self.hear_control(link, unsafe { payload(&frame) }, frame.header.stamp);
             } else if frame.header.flow & CREDIT_ONLY != 0 {
                 self.hear_signal(peer, &frame.header);
             } else if let Some(channel) = self.addressee(peer, frame.header.channel) {
@@ -27,6 +29,17 @@ impl Channels {
                 return Some(frame);
             }
             self.transport.release(peer);
+        }
+    }
+
+    fn hear_control(&mut self, link: u32, part: &[u8], stamp: u64) {
+        let link = &mut self.links[link as usize];
+        if link.control.len() + part.len() > MAX_CONTROL_BYTES {
+            return self.transport.abort(link.peer, "it sent an oversized control message");
+        }
+        link.control.extend_from_slice(part);
+        if stamp != CONTINUED {
+            self.news.push_back(News::Control(link.peer, std::mem::take(&mut link.control)));
         }
     }
 
@@ -144,10 +157,11 @@ impl Channels {
                     self.first_data(link);
                 }
                 Event::SourceFree(ticket) => self.pending_sends.retain(|send| send.0 != ticket),
-                Event::Lost { peer, cause } => {
+                Event::Lost { peer, cause, hung_up } => {
                     let link = self.link(peer);
                     while self.stash_one(link) {}
-                    self.links[link as usize].lost = Some(cause);
+                    let link = &mut self.links[link as usize];
+                    (link.lost, link.hung_up) = (Some(cause), hung_up);
                     self.pending_sends.retain(|send| send.1 != peer);
                     self.news.push_back(News::Lost(peer));
                 }

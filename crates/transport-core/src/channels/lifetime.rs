@@ -67,6 +67,17 @@ impl Channels {
         lost.or(state.closed_by_peer.then_some("it closed the group"))
     }
 
+    /// Whether the far end of `channel` has closed it or ended, and is not just out of reach.
+    pub fn has_left(&self, channel: Channel) -> bool {
+        let state = &self.channels[channel.0 as usize];
+        state.closed_by_peer || self.links[state.link as usize].hung_up
+    }
+
+    /// Whether the link to `peer` has ended.
+    pub fn is_lost(&self, peer: Peer) -> bool {
+        self.link_of.get(&peer).is_some_and(|&link| self.links[link as usize].lost.is_some())
+    }
+
     pub(super) fn find_or_add(&mut self, key: u64, peer: Peer) -> Channel {
         if let Some(&channel) = self.by_name.get(&(key, peer)) {
             return channel;
@@ -96,7 +107,13 @@ impl Channels {
 
     pub(super) fn link(&mut self, peer: Peer) -> u32 {
         *self.link_of.entry(peer).or_insert_with(|| {
-            self.links.push(LinkState { peer, parked: false, lost: None });
+            self.links.push(LinkState {
+                peer,
+                parked: false,
+                lost: None,
+                hung_up: false,
+                control: Vec::new(),
+            });
             self.links.len() as u32 - 1
         })
     }

@@ -28,6 +28,10 @@ const FRAME_COST: u32 = 256;
 const CREDIT_ONLY: u32 = 1 << 31;
 /// The key of the control lane, which needs no credit and is read as soon as it arrives.
 const CONTROL: u64 = 0;
+/// The stamp of a control frame whose message goes on in the next.
+const CONTINUED: u64 = 1;
+/// The longest message on the control lane. A peer that sends a longer one is cut off.
+pub const MAX_CONTROL_BYTES: usize = 256 << 10;
 
 /// What a frame without data says.
 #[derive(Clone, Copy)]
@@ -99,6 +103,9 @@ struct LinkState {
     /// Its head has been peeked and not released, so it wakes nobody.
     parked: bool,
     lost: Option<String>,
+    hung_up: bool,
+    /// The start of a control message that takes several frames.
+    control: Vec<u8>,
 }
 
 /// Something that happened on the channels, from [`Channels::next_news`].
@@ -193,6 +200,17 @@ impl Channels {
     #[inline]
     pub fn has_stashed(&self, channel: Channel) -> bool {
         !self.channels[channel.0 as usize].stashed.is_empty()
+    }
+
+    /// How many frames have ever been stashed, if any is there now.
+    pub fn stash_mark(&self) -> Option<u64> {
+        self.stash.mark()
+    }
+
+    /// The key and the peer of each channel that has frames in the stash.
+    pub fn unread(&self) -> Vec<(u64, Peer)> {
+        let unread = self.channels.iter().filter(|state| !state.stashed.is_empty());
+        unread.map(|state| (state.key, state.peer)).collect()
     }
 
     #[inline]
@@ -314,15 +332,15 @@ impl Channels {
         }
     }
 
-    /// Queues a message on the control lane. What does not fit in one frame is cut off.
-    pub fn send_control(&mut self, peer: Peer, mut message: Vec<u8>) {
+    /// Queues a message of 1 to [`MAX_CONTROL_BYTES`] bytes on the control lane.
+    pub fn send_control(&mut self, peer: Peer, message: &[u8]) {
         self.link(peer);
-        message.truncate(self.transport.link(peer).max_payload);
-        self.control_outbox.push_back((
-            peer,
-            Header { channel: CONTROL, ..Header::default() },
-            message,
-        ));
+        let mut parts = message.chunks(self.transport.link(peer).max_payload);
+        while let Some(part) = parts.next() {
+            let stamp = if parts.len() > 0 { CONTINUED } else { 0 };
+            let header = Header { channel: CONTROL, stamp, flow: 0 };
+            self.control_outbox.push_back((peer, header, part.to_vec()));
+        }
     }
 
     fn signal(&mut self, peer: Peer, key: u64, signal: Signal) {

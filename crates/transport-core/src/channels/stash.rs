@@ -35,6 +35,7 @@ pub struct Stash {
     /// Unused nodes that still have a buffer, and those that do not.
     spare: Vec<usize>,
     bare: Vec<usize>,
+    pushes: u64,
 }
 
 impl Stash {
@@ -51,6 +52,7 @@ impl Stash {
             self.nodes.push(Node::default());
             self.nodes.len() - 1
         });
+        self.pushes += 1;
         let node = &mut self.nodes[index];
         (node.stamp, node.len, node.next) = (stamp, payload.len(), None);
         node.words.resize(node.words.len().max(payload.len().div_ceil(8)), 0);
@@ -82,6 +84,11 @@ impl Stash {
             node.words = Vec::new();
             self.bare.push(first);
         }
+    }
+
+    /// How many frames have ever been pushed, if any is held now.
+    pub fn mark(&self) -> Option<u64> {
+        (self.spare.len() + self.bare.len() < self.nodes.len()).then_some(self.pushes)
     }
 
     /// The bytes that have ever been written in the buffers still held.

@@ -102,7 +102,7 @@ impl Endpoint {
                     assert!(self.tickets.contains(&ticket), "{ticket:?} was never given out");
                     self.free_source(ticket);
                 }
-                Event::Lost { peer, cause } => {
+                Event::Lost { peer, cause, .. } => {
                     let before = self.lost[peer.index()].replace(cause);
                     assert_eq!(before, None, "the loss of {peer:?} was reported twice");
                     let sources = self.pending.extract_if(|_, (to, _)| *to == peer.index());

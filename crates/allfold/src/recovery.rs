@@ -1,0 +1,107 @@
+//! Ending a group, going on without some of its ranks, and looking at what it has done.
+
+use allfold_collectives::{CallRecord, Counters, GroupSpec};
+use allfold_transport_core::Result;
+
+use crate::communicator::Communicator;
+use crate::groups::{open, refusal};
+use crate::options::Options;
+use crate::pending::Pending;
+
+impl Communicator {
+    /// Fails the group on all its ranks, with [`Aborted`](crate::ErrorKind::Aborted) and `reason`.
+    ///
+    /// Any thread may call it, and it waits for no peer. Calls in flight fail, and so do all later
+    /// ones. A group that has failed already keeps its first error.
+    pub fn abort(&self, reason: &str) {
+        self.driver.abort(self.group, reason);
+    }
+
+    /// Agrees with the other survivors on a new group, in which they keep their order. It aborts
+    /// this group if that has not failed.
+    ///
+    /// Ranks that have ended, or dropped the group, are left out at once. A rank that the failure
+    /// blames for being late or lost gets a second to take part, and any other the new group's
+    /// timeout. A group has at most one successor, so this fails on a rank that was left out, and
+    /// on all if half of the ranks are missing and may be alive.
+    ///
+    /// ```
+    /// use allfold::{Communicator, ErrorKind, Op, Options};
+    ///
+    /// let mut comm = Communicator::from_env()?;
+    /// let gradients = [1.0f32; 8];
+    /// let mut average = [0.0; 8];
+    /// match comm.all_reduce((&gradients, &mut average), Op::Average) {
+    ///     Err(error) if error.kind() == ErrorKind::PeerLost => {
+    ///         comm = comm.shrink(&Options::default())?;
+    ///     }
+    ///     result => result?,
+    /// }
+    /// # Ok::<(), allfold::Error>(())
+    /// ```
+    pub fn shrink(&self, options: &Options) -> Result<Self> {
+        self.driver.check_blocking()?;
+        let shrunk = self.begin_shrink(options).and_then(|(whole, election)| {
+            election.wait()?;
+            self.finish_shrink(&whole)
+        });
+        shrunk.map_err(|error| refusal(error, &self.spec, "shrink"))
+    }
+
+    /// The async form of [`shrink`](Self::shrink). It starts when it is first polled. If it is
+    /// dropped after that, this rank may be counted in and never join.
+    pub async fn shrink_async(&self, options: &Options) -> Result<Self> {
+        let shrink = async {
+            let (whole, election) = self.begin_shrink(options)?;
+            election.await?;
+            self.finish_shrink(&whole)
+        };
+        shrink.await.map_err(|error| refusal(error, &self.spec, "shrink"))
+    }
+
+    /// Returns this group's ranks with the new group's options, too.
+    fn begin_shrink(&self, options: &Options) -> Result<(GroupSpec, Pending<()>)> {
+        let mut whole = self.spec.clone();
+        options.apply_to(&mut whole, self.backend)?;
+        let election = Pending::start(&self.driver, (), |(), completion| {
+            self.driver.start_shrink(self.group, whole.timeout, completion)
+        });
+        Ok((whole, election))
+    }
+
+    fn finish_shrink(&self, whole: &GroupSpec) -> Result<Self> {
+        let mut spec = whole.subgroup(&self.driver.survivors(self.group))?;
+        spec.set_key(self.spec.family_of_successor(), 0);
+        open(&self.driver, spec, self.backend)
+    }
+
+    /// Closes the group once all its ranks have called this, and agree on every call before.
+    ///
+    /// Dropping a communicator waits for nobody, so it can miss that ranks disagreed on a last call
+    /// with a root.
+    pub fn close(self) -> Result<()> {
+        self.barrier()
+    }
+
+    /// The async form of [`close`](Self::close). It starts when it is first polled.
+    pub async fn close_async(self) -> Result<()> {
+        Ok(self.barrier_async().await?)
+    }
+
+    /// Each rank's number in the whole job, in the order of the ranks.
+    pub fn job_ranks(&self) -> Vec<usize> {
+        self.spec.job_ranks()
+    }
+
+    /// The last 64 collective calls that have started in this group, and then those that wait.
+    ///
+    /// Any thread may ask, also while a call is stalled and after the group has failed.
+    pub fn recent_calls(&self) -> Vec<CallRecord> {
+        self.driver.recent_calls(self.group)
+    }
+
+    /// What this rank has done in this group.
+    pub fn counters(&self) -> Counters {
+        self.driver.counters(self.group)
+    }
+}

@@ -1,0 +1,140 @@
+//! Where a chain of ranks that wait for each other ends, and how to say so.
+
+use allfold_transport_core::{Error, ErrorKind};
+use serde::{Deserialize, Serialize};
+
+use crate::control::{Failure, WaitId};
+use crate::host::Host;
+use crate::spec::GroupSpec;
+
+/// A rank that waits for the next one on the path.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Hop {
+    pub rank: u32,
+    pub wait: WaitId,
+    /// The call and its group, in words.
+    pub call: String,
+    /// The only thread that has ever called on that rank is blocked in this call.
+    pub is_stuck: bool,
+    /// It is an async send or receive, which its rank may not be waiting for at all.
+    pub is_aside: bool,
+}
+
+/// What the rank that the last hop waits for is doing.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) enum End {
+    /// It is alive, and has not made the call.
+    Absent,
+    /// It is in the call, and not stalled.
+    Slow,
+    /// It has not made the call, and a group of its own has failed meanwhile.
+    Failed(Failure),
+    Silent,
+    /// It answers another rank, but not the last hop.
+    Cut,
+    /// It is the hop with this number.
+    Cycle(usize),
+    /// It waits too, but the path is as long as it may be.
+    TooFar,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Finding {
+    /// Never empty. It starts with the rank that asked.
+    pub path: Vec<Hop>,
+    /// The rank that the last hop waits for.
+    pub rank: u32,
+    pub end: End,
+}
+
+impl Finding {
+    /// Whether these ranks can never go on.
+    pub fn is_deadlock(&self) -> bool {
+        self.cycle().is_some_and(|cycle| cycle.iter().all(|hop| hop.is_stuck))
+    }
+
+    fn cycle(&self) -> Option<&[Hop]> {
+        let End::Cycle(first) = self.end else { return None };
+        self.path.get(first..).filter(|cycle| !cycle.is_empty())
+    }
+
+    /// A rank is not excused by a receive that it has left in the background, unless a real fault
+    /// lies behind that.
+    pub fn without_excuses(mut self) -> Self {
+        let is_fault = matches!(self.end, End::Failed(_) | End::Silent | End::Cut);
+        if let Some(aside) = (1..self.path.len()).find(|&hop| !is_fault && self.path[hop].is_aside)
+        {
+            (self.rank, self.end) = (self.path[aside].rank, End::Absent);
+            self.path.truncate(aside);
+        }
+        self
+    }
+
+    /// The error of a call of `group` that has waited for its whole timeout, or is deadlocked.
+    pub fn to_error(&self, host: &Host, group: &GroupSpec) -> Error {
+        let (story, culprits) = self.explain(host, group);
+        let is_collective = |hop: &Hop| hop.wait.key % 2 == 0;
+        let error = match self.cycle() {
+            Some(cycle) if cycle.iter().all(is_collective) || self.is_deadlock() => {
+                Error::new(ErrorKind::Mismatch, story)
+            }
+            _ => Error::new(ErrorKind::Deadline, format!("after {:?}, {story}", group.timeout)),
+        };
+        let awaited = self.path.iter().map(|hop| hop.rank).chain([self.rank]).skip(1);
+        let nearest = awaited.filter_map(|rank| group.find_in_job(rank as usize)).last();
+        group.trace_to(error, culprits, nearest)
+    }
+
+    /// What holds the call up, as a sentence, and the ranks at fault.
+    pub fn explain(&self, host: &Host, group: &GroupSpec) -> (String, Vec<usize>) {
+        let name = |rank: u32| host.describe_in_job(group, rank as usize);
+        if let Some(cycle) = self.cycle() {
+            return explain_cycle(cycle, name);
+        }
+        let last = &self.path[self.path.len() - 1];
+        let (who, waiter) = (name(self.rank), name(last.rank));
+        let mut culprits = vec![self.rank as usize];
+        let deed = if last.wait.key % 2 == 0 { "made that call" } else { "done its part" };
+        let state = match &self.end {
+            End::Absent => format!("is alive, but has not {deed}"),
+            End::Slow => "is alive, but slow".to_owned(),
+            End::Silent => "does not answer: it is frozen, or out of reach".to_owned(),
+            End::Cut => {
+                culprits.push(last.rank as usize);
+                "answers other ranks: the link between the two is cut".to_owned()
+            }
+            End::Failed(failure) => {
+                if !failure.culprits.is_empty() {
+                    culprits.clone_from(&failure.culprits);
+                }
+                format!("has not {deed} since {}", failure.quote().trim_end_matches('.'))
+            }
+            End::Cycle(_) | End::TooFar => "waits in turn, in a long line of ranks".to_owned(),
+        };
+        culprits.sort_unstable();
+        (format!("{waiter} waits in {} for {who}, which {state}.", last.call), culprits)
+    }
+}
+
+fn explain_cycle(cycle: &[Hop], name: impl Fn(u32) -> String) -> (String, Vec<usize>) {
+    let before = |at: usize| &cycle[(at + cycle.len() - 1) % cycle.len()];
+    let switches = (0..cycle.len()).filter(|&at| cycle[at].wait.key != before(at).wait.key);
+    let mut hops: Vec<_> = switches.map(|at| &cycle[at]).collect();
+    let is_crossed = !hops.is_empty();
+    if !is_crossed {
+        hops.extend(cycle);
+    }
+    hops.sort_by_key(|hop| hop.rank);
+    let waits = hops.iter().take(8).map(|hop| format!("{} waits in {}", name(hop.rank), hop.call));
+    let waits = waits.collect::<Vec<_>>().join(", and ");
+    let story = match is_crossed {
+        true => format!(
+            "ranks made their calls in opposite orders, and wait for each other: {waits}. \
+             Ranks must use the groups that they share in the same order."
+        ),
+        false => format!("ranks wait for each other: {waits}."),
+    };
+    let mut culprits: Vec<_> = hops.iter().map(|hop| hop.rank as usize).collect();
+    culprits.dedup();
+    (story, culprits)
+}

@@ -1,0 +1,11 @@
+//! Working out who is at fault from what ranks say. Nothing here sends or waits.
+
+mod census;
+mod finding;
+mod troubles;
+mod vigil;
+
+pub(crate) use self::census::{Census, Testimony};
+pub(crate) use self::finding::{End, Finding, Hop};
+pub(crate) use self::troubles::Troubles;
+pub(crate) use self::vigil::{Chore, Pulse, Vigil, WATCH_AFTER, Wait, watch_after};

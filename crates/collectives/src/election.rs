@@ -1,0 +1,217 @@
+//! How the survivors of a failed group agree on its one successor. Nothing here sends or waits.
+//!
+//! A few ranks are *candidates*. Each survivor gives its one vote to the lowest candidate that
+//! stands, and a candidate that votes for another passes on the votes that it holds. One that votes
+//! for itself decides, if it holds a *quorum*: more than half of the ranks that are not known to
+//! have left, or half with the lowest of them. No two ranks can, even across a partition.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use allfold_transport_core::{Error, ErrorKind};
+
+use crate::control::Motion;
+
+const MOST_CANDIDATES: usize = 16;
+/// How long a rank that the failure blames for not answering has to show up.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+
+/// What the links say of a rank.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Presence {
+    Unknown,
+    OutOfReach,
+    /// It has ended or closed the group, so it will never vote.
+    Left,
+}
+
+/// The ranks that are left out, or why there is no successor.
+pub(crate) type Outcome = Result<Vec<u32>, String>;
+
+pub(crate) struct Election {
+    rank: usize,
+    ranks: usize,
+    patience: Duration,
+    /// The ranks that the failure blames for being lost or late.
+    suspects: Vec<usize>,
+    /// The two ends of a link that is cut, if that was the failure.
+    cut: Option<[usize; 2]>,
+    /// When this rank began, and later when it voted.
+    since: Duration,
+    standing: BTreeSet<usize>,
+    voted_for: Option<usize>,
+    votes: BTreeSet<usize>,
+    /// The ranks below this one have voted, or are no longer waited for.
+    counted: usize,
+    pub outbox: Vec<(usize, Motion)>,
+    pub outcome: Option<Outcome>,
+}
+
+impl Election {
+    pub fn new(
+        (rank, ranks): (usize, usize),
+        failure: &Error,
+        patience: Duration,
+        now: Duration,
+    ) -> Self {
+        let is_absence = matches!(failure.kind(), ErrorKind::PeerLost | ErrorKind::Deadline);
+        let suspects = if is_absence { failure.blamed().to_vec() } else { Vec::new() };
+        let mut election = Self {
+            rank,
+            ranks,
+            patience,
+            cut: suspects[..].try_into().ok(),
+            suspects,
+            since: now,
+            standing: BTreeSet::new(),
+            voted_for: None,
+            votes: BTreeSet::from([rank]),
+            counted: 0,
+            outbox: Vec::new(),
+            outcome: None,
+        };
+        let lower = candidates(ranks).take_while(|&candidate| candidate != rank);
+        election.outbox.extend(lower.map(|candidate| (candidate, Motion::Canvass)));
+        if candidates(ranks).any(|candidate| candidate == rank) {
+            election.standing.insert(rank);
+            election.tell_all(&Motion::Stand);
+        }
+        election
+    }
+
+    fn tell_all(&mut self, motion: &Motion) {
+        let others = (0..self.ranks).filter(|&rank| rank != self.rank);
+        self.outbox.extend(others.map(|rank| (rank, motion.clone())));
+    }
+
+    pub fn hear(&mut self, from: usize, motion: Motion) {
+        match (motion, self.voted_for) {
+            (Motion::Canvass, _) => self.outbox.push((from, Motion::Stand)),
+            (Motion::Stand, _) => _ = self.standing.insert(from),
+            (votes @ Motion::Votes(_), Some(leader)) if leader != self.rank => {
+                self.outbox.push((leader, votes));
+            }
+            (Motion::Votes(votes), _) => {
+                let votes = votes.into_iter().map(|rank| rank as usize);
+                self.votes.extend(votes.filter(|&rank| rank < self.ranks));
+            }
+            (Motion::Decision { left_out }, _) => self.outcome = Some(Ok(left_out)),
+            (Motion::NoQuorum { voters }, _) => self.give_up(voters as usize),
+        }
+    }
+
+    /// Does what is due. Unless there is an outcome, it returns when to come back.
+    pub fn advance(
+        &mut self,
+        now: Duration,
+        mut presence: impl FnMut(usize) -> Presence,
+    ) -> Option<Duration> {
+        if self.outcome.is_none()
+            && self.voted_for.is_none()
+            && let Some(come_back) = self.vote(now, &mut presence)
+        {
+            return Some(come_back);
+        }
+        let leader = self.voted_for.filter(|_| self.outcome.is_none())?;
+        if leader == self.rank {
+            return self.count(now, &mut presence);
+        }
+        // The leader may wait once for lower candidates, and once for votes.
+        let deadline = self.since + 2 * self.patience + LAST_CHANCE;
+        if now < deadline && presence(leader) == Presence::Unknown {
+            return Some(deadline);
+        }
+        self.outcome =
+            Some(Err(format!("rank {leader}, which was to decide, was lost or is silent")));
+        None
+    }
+
+    /// Until when to wait for `rank`, if that is later than now.
+    fn awaits(
+        &self,
+        rank: usize,
+        now: Duration,
+        presence: &mut impl FnMut(usize) -> Presence,
+    ) -> Option<Duration> {
+        let is_suspect = self.suspects.contains(&rank);
+        let until =
+            self.since + if is_suspect { LAST_CHANCE.min(self.patience) } else { self.patience };
+        (presence(rank) == Presence::Unknown && now < until).then_some(until)
+    }
+
+    fn vote(
+        &mut self,
+        now: Duration,
+        presence: &mut impl FnMut(usize) -> Presence,
+    ) -> Option<Duration> {
+        for candidate in candidates(self.ranks) {
+            if candidate == self.rank
+                || self.standing.contains(&candidate) && presence(candidate) == Presence::Unknown
+            {
+                if candidate != self.rank {
+                    let votes = self.votes.iter().map(|&rank| rank as u32).collect();
+                    self.outbox.push((candidate, Motion::Votes(votes)));
+                }
+                (self.voted_for, self.since) = (Some(candidate), now);
+                return None;
+            }
+            if let Some(until) = self.awaits(candidate, now, presence) {
+                return Some(until);
+            }
+        }
+        self.outcome = Some(Err("none of the ranks that could decide took part".to_owned()));
+        None
+    }
+
+    fn count(
+        &mut self,
+        now: Duration,
+        presence: &mut impl FnMut(usize) -> Presence,
+    ) -> Option<Duration> {
+        while self.counted < self.ranks {
+            if !self.votes.contains(&self.counted)
+                && let Some(until) = self.awaits(self.counted, now, presence)
+            {
+                return Some(until);
+            }
+            self.counted += 1;
+        }
+        let mut may_vote =
+            |&rank: &usize| self.votes.contains(&rank) || presence(rank) != Presence::Left;
+        let electorate: Vec<_> = (0..self.ranks).filter(&mut may_vote).collect();
+        let voters = self.votes.len();
+        if 2 * voters + usize::from(self.votes.contains(&electorate[0])) <= electorate.len() {
+            let others = self.votes.iter().filter(|&&rank| rank != self.rank);
+            self.outbox
+                .extend(others.map(|&rank| (rank, Motion::NoQuorum { voters: voters as u32 })));
+            self.give_up(voters);
+            return None;
+        }
+        // With both ends of a cut link, the successor would fail in the same way.
+        if let Some([one, other]) =
+            self.cut.filter(|ends| ends.iter().all(|end| self.votes.contains(end)))
+        {
+            self.votes.remove(if other == self.rank { &one } else { &other });
+        }
+        self.votes.retain(|&rank| rank == self.rank || presence(rank) != Presence::Left);
+        let left_out = (0..self.ranks).filter(|rank| !self.votes.contains(rank));
+        let left_out: Vec<_> = left_out.map(|rank| rank as u32).collect();
+        self.tell_all(&Motion::Decision { left_out: left_out.clone() });
+        self.outcome = Some(Ok(left_out));
+        None
+    }
+
+    fn give_up(&mut self, voters: usize) {
+        self.outcome = Some(Err(format!(
+            "only {voters} of its {} ranks took part, and the others may be alive and forming a \
+             group of their own",
+            self.ranks
+        )));
+    }
+}
+
+/// Spread evenly, so that they are on different hosts.
+fn candidates(ranks: usize) -> impl Iterator<Item = usize> {
+    let count = ranks.min(MOST_CANDIDATES);
+    (0..count).map(move |candidate| candidate * ranks / count)
+}

@@ -1,0 +1,182 @@
+//! Following who waits for whom, across groups, to the rank that holds the others up.
+//!
+//! A *trace* passes from each rank to the one that it waits for, and its finding comes back the
+//! same way, over links that are known to work.
+
+use std::time::Duration;
+
+use allfold_transport_core::{Error, Peer};
+
+use super::heartbeats::Kind;
+use super::{Engine, GroupId};
+use crate::control::{Control, clip_name};
+use crate::diagnosis::{End, Finding, Hop, Pulse, Vigil};
+
+/// Ranks that are further from the cause hear of it when a nearer one fails.
+const MOST_HOPS: usize = 64;
+
+/// Which threads have made calls.
+#[derive(Default)]
+pub(crate) struct Callers {
+    first: Option<usize>,
+    are_many: bool,
+}
+
+impl Callers {
+    #[inline]
+    pub fn note_this_thread(&mut self) {
+        thread_local!(static MARK: u8 = const { 0 });
+        let thread = MARK.with(|mark| std::ptr::from_ref(mark).addr());
+        self.are_many |= *self.first.get_or_insert(thread) != thread;
+    }
+
+    pub(super) fn are_one(&self) -> bool {
+        !self.are_many
+    }
+}
+
+impl Engine {
+    fn hop(&self, id: GroupId, kind: Kind, vigil: &Vigil) -> Hop {
+        let entry = &self.groups[id];
+        let call = match (kind, &entry.mailbox) {
+            (Kind::Message, Some(mailbox)) => mailbox.describe_call(),
+            _ => entry.group.describe_call(),
+        };
+        Hop {
+            rank: self.own.0,
+            wait: self.wait_id(id, kind, vigil),
+            call: format!("{call} on group {:?}", clip_name(&entry.group.spec.name)),
+            is_stuck: vigil.wait.blocks && self.callers.are_one(),
+            is_aside: kind == Kind::Message && !vigil.wait.blocks,
+        }
+    }
+
+    pub(super) fn start_trace(&mut self, id: GroupId, kind: Kind, now: Duration) {
+        if let Some(vigil) = self.vigil(id, kind) {
+            self.extend_trace(Vec::new(), (id, kind), vigil.patience(), now);
+        }
+    }
+
+    pub(super) fn hear_trace(&mut self, path: Vec<Hop>, waited_ms: u64, patience_us: u64) {
+        let Some(last) = path.last() else { return };
+        let is_called = |&id: &GroupId| self.group(id).is_busy();
+        let end = match self.groups.find(last.wait.key).filter(is_called) {
+            Some(id) => {
+                self.vigil(id, Kind::Collective).map(|_| (id, Kind::Collective)).ok_or(End::Slow)
+            }
+            None => self.main_wait().ok_or_else(|| {
+                let excuse = self.troubles.excuse(Duration::from_millis(waited_ms));
+                excuse.cloned().map_or(End::Absent, End::Failed)
+            }),
+        };
+        match end {
+            Ok(wait) => {
+                self.extend_trace(path, wait, Duration::from_micros(patience_us), self.clock.now())
+            }
+            Err(end) => self.conclude(Finding { path, rank: self.own.0, end }),
+        }
+    }
+
+    /// The wait that most likely keeps this rank from making a call.
+    fn main_wait(&self) -> Option<(GroupId, Kind)> {
+        let collectives = self.busy.iter().map(|&id| (id, Kind::Collective));
+        let waits = collectives.chain(self.mailing.iter().map(|&id| (id, Kind::Message)));
+        let watched = waits.filter_map(|(id, kind)| Some((id, kind, self.vigil(id, kind)?.wait)));
+        let main = watched.min_by_key(|&(_, kind, wait)| (!wait.blocks, kind as u8, wait.since));
+        main.map(|(id, kind, _)| (id, kind))
+    }
+
+    fn extend_trace(
+        &mut self,
+        mut path: Vec<Hop>,
+        (id, kind): (GroupId, Kind),
+        patience: Duration,
+        now: Duration,
+    ) {
+        let Some(vigil) = self.vigil(id, kind) else { return };
+        let (hop, rank) = (self.hop(id, kind, vigil), self.own.0);
+        if let Some(first) = path.iter().position(|it| (it.rank, it.wait) == (rank, hop.wait)) {
+            return self.conclude(Finding { path, rank, end: End::Cycle(first) });
+        }
+        if path.len() >= MOST_HOPS {
+            return self.conclude(Finding { path, rank, end: End::TooFar });
+        }
+        path.push(hop);
+        match silence(vigil, now, patience) {
+            Some(end) => self.conclude(Finding { path, rank: vigil.wait.peer.0, end }),
+            None => {
+                let waited_ms = (now - vigil.wait.since).as_millis() as u64;
+                let patience_us = patience.as_micros() as u64;
+                self.tell(vigil.wait.peer, &Control::Trace { path, waited_ms, patience_us });
+            }
+        }
+    }
+
+    fn conclude(&mut self, finding: Finding) {
+        let last = finding.path.len() - 1;
+        self.hand_back(finding, last);
+    }
+
+    /// Sends a finding back along its path, from hop number `to` on.
+    pub(super) fn hand_back(&mut self, finding: Finding, to: usize) {
+        let Some(hops) = finding.path.get(..=to) else { return };
+        // Where this rank comes earlier in the path too, the hops between can be left out.
+        match hops.iter().position(|hop| hop.rank == self.own.0) {
+            Some(0) => self.hear_finding(finding.without_excuses()),
+            own => {
+                let to = own.map_or(to, |own| own - 1);
+                self.tell(Peer(hops[to].rank), &Control::Found { finding, to });
+            }
+        }
+    }
+
+    fn hear_finding(&mut self, finding: Finding) {
+        let now = self.clock.now();
+        let Some((id, kind, vigil)) = self.find_vigil(finding.path[0].wait) else { return };
+        let (is_deadlock, peer) = (vigil.hear(finding.clone(), now), vigil.wait.peer);
+        let entry = &mut self.groups[id];
+        let error = finding.to_error(&self.host, &entry.group.spec);
+        match (kind, &mut entry.mailbox) {
+            (Kind::Message, Some(mailbox)) => {
+                mailbox.diagnosis = Some((entry.group.spec.rank_of(peer), error));
+            }
+            _ if is_deadlock => self.fail(id, error),
+            _ => {}
+        }
+    }
+
+    /// The best that is known of why the call waits.
+    fn finding(&self, id: GroupId, kind: Kind, now: Duration) -> Option<Finding> {
+        let vigil = self.vigil(id, kind)?;
+        let own =
+            |end| Finding { path: vec![self.hop(id, kind, vigil)], rank: vigil.wait.peer.0, end };
+        silence(vigil, now, vigil.patience()).map(own).or_else(|| vigil.finding.clone())
+    }
+
+    /// The error for a collective that has waited for its group's whole timeout.
+    pub(super) fn overdue(&self, id: GroupId, peer: Peer, now: Duration) -> Error {
+        let spec = &self.group(id).spec;
+        match self.finding(id, Kind::Collective, now) {
+            Some(finding) => finding.to_error(&self.host, spec),
+            None => self.host.late(spec, spec.rank_of(peer)),
+        }
+    }
+
+    pub(super) fn warn_of_stall(&mut self, id: GroupId, kind: Kind, now: Duration) {
+        let (Some(vigil), spec) = (self.vigil(id, kind), &self.group(id).spec) else { return };
+        let (call, seconds) = (self.hop(id, kind, vigil).call, (now - vigil.wait.since).as_secs());
+        let awaited = self.host.describe(spec, spec.rank_of(vigil.wait.peer));
+        let mut message =
+            format!("rank {}: {call} has waited {seconds} s for {awaited}", spec.rank);
+        if let Some(finding) = self.finding(id, kind, now) {
+            message += &format!(": {}", finding.explain(&self.host, spec).0);
+        }
+        self.warn(message);
+    }
+}
+
+/// What is wrong with the rank that `vigil` waits for, if it does not answer.
+fn silence(vigil: &Vigil, now: Duration, patience: Duration) -> Option<End> {
+    let end = if vigil.pulse == Pulse::Cut { End::Cut } else { End::Silent };
+    vigil.is_silent(now, patience).then_some(end)
+}

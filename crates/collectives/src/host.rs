@@ -1,0 +1,66 @@
+//! What a rank knows of its own machine and of its job.
+
+use std::sync::Arc;
+
+use allfold_transport_core::{Error, ErrorKind};
+
+use crate::spec::GroupSpec;
+
+/// What a rank knows of its own machine and of its job.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Host {
+    /// Where each rank of the job runs, as errors say it. Empty if that is not known.
+    pub members: Arc<[String]>,
+    /// This host has more ranks than cores, so a waiting rank must not spin.
+    pub crowded: bool,
+    /// This rank's share of the last-level cache. A call with more data writes past the cache.
+    pub cache_bytes: usize,
+    /// Takes warnings. It is called with no lock held.
+    pub warn: Arc<dyn Fn(&str) + Send + Sync>,
+    /// This rank has allocated a region, so its buffers may be shared.
+    pub(crate) has_regions: bool,
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        Self {
+            members: Arc::new([]),
+            crowded: false,
+            cache_bytes: 16 << 20,
+            warn: Arc::new(|_| {}),
+            has_regions: false,
+        }
+    }
+}
+
+impl Host {
+    /// A rank of `group`, as errors name it.
+    pub(crate) fn describe(&self, group: &GroupSpec, rank: usize) -> String {
+        let peer = group.peer(rank).index();
+        let in_job = (peer != rank).then(|| format!("rank {peer} of the job"));
+        self.with_place(format!("rank {rank}"), in_job, peer)
+    }
+
+    /// A rank of the job, as the errors of `group` name it.
+    pub(crate) fn describe_in_job(&self, group: &GroupSpec, peer: usize) -> String {
+        match group.find_in_job(peer) {
+            Some(rank) => self.describe(group, rank),
+            None => self.with_place(format!("rank {peer} of the job"), None, peer),
+        }
+    }
+
+    /// The error for a rank that has made a call wait for the whole of the group's timeout, if
+    /// nothing more is known.
+    #[cold]
+    pub(crate) fn late(&self, group: &GroupSpec, rank: usize) -> Error {
+        let (who, timeout) = (self.describe(group, rank), group.timeout);
+        let message = format!("{who} kept it waiting for {timeout:?}.");
+        group.blame(Error::new(ErrorKind::Deadline, message), [rank])
+    }
+
+    fn with_place(&self, name: String, alias: Option<String>, peer: usize) -> String {
+        let details: Vec<_> = alias.into_iter().chain(self.members.get(peer).cloned()).collect();
+        if details.is_empty() { name } else { format!("{name} ({})", details.join(", ")) }
+    }
+}
