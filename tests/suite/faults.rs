@@ -9,17 +9,6 @@ use futures_lite::future::block_on;
 use crate::cases::{call, has_blocks, pairs};
 use crate::harness::{on_threads, options};
 
-#[test]
-fn ranks_that_reduce_different_lengths_all_fail() {
-    for seed in 0..20 {
-        let report = Simulation::new(4).seed(seed).run(|comm| async move {
-            let len = if comm.rank() == 2 { 1000 } else { 998 };
-            comm.all_reduce_async(vec![1.0f32; len], Op::Sum).await.unwrap_err().error.kind()
-        });
-        assert_eq!(report.unwrap().results, [ErrorKind::Mismatch; 4], "seed {seed}");
-    }
-}
-
 /// The error of a call in place, which a rank that only sends may get from its next call.
 async fn failure(comm: &Communicator, call: Call, len: usize) -> allfold::Error {
     match comm.start(&call, vec![1u32; len]).await {

@@ -3,6 +3,7 @@
 mod arguments;
 mod cases;
 mod collectives;
+mod disagreement;
 mod faults;
 mod futures;
 mod groups;

@@ -103,9 +103,8 @@ impl Engine {
     /// For a group on which no more calls will be made: no call can now tell of a disagreement.
     pub(super) fn warn_of_mismatch(&mut self, id: GroupId) {
         let group = self.group(id);
-        if let Some(failure) =
-            group.unreported_failure().filter(|it| it.kind() == ErrorKind::Mismatch)
-        {
+        let is_missed = |it: &&Error| it.kind() == ErrorKind::Mismatch && group.mark().started > 0;
+        if let Some(failure) = group.unreported_failure().filter(is_missed) {
             let (rank, name) = (group.spec.rank, &group.spec.name);
             self.warn(format!("rank {rank}: group {name:?} failed after its last call: {failure}"));
         }

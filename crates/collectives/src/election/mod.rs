@@ -215,3 +215,6 @@ fn candidates(ranks: usize) -> impl Iterator<Item = usize> {
     let count = ranks.min(MOST_CANDIDATES);
     (0..count).map(move |candidate| candidate * ranks / count)
 }
+
+#[cfg(test)]
+mod tests;
