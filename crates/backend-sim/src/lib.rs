@@ -2,8 +2,8 @@
 //!
 //! A [`World`] carries real payloads between [`SimTransport`]s in virtual time, and a [`Runner`]
 //! runs the ranks' tasks on one thread. [`Noise`] makes the links do the awkward things that
-//! `Transport` allows. The same seed gives the same run, and a call that breaks the trait's
-//! contract panics.
+//! `Transport` allows, and a [`Fault`] stops ranks and links. The same seed
+//! gives the same run, and a call that breaks the trait's contract panics.
 //!
 //! ```
 //! use std::time::Duration;
@@ -20,6 +20,7 @@
 mod agenda;
 mod buffer;
 mod fabric;
+mod fault;
 mod network;
 mod noise;
 mod region;
@@ -31,6 +32,7 @@ mod transport;
 mod world;
 
 pub use fabric::{Fabric, LinkModel};
+pub use fault::Fault;
 pub use noise::Noise;
 pub use rng::Rng;
 pub use runner::{Outcome, Runner};

@@ -6,6 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
+use allfold_transport_core::Peer;
+
+use crate::network::Gate;
 use crate::time::nanos;
 use crate::{Rng, World};
 
@@ -56,6 +59,9 @@ impl Wake for Doorbell {
 
 struct Task {
     rank: usize,
+    is_background: bool,
+    /// When the task of a slow rank goes on, if it has been woken.
+    resumes_at: Option<Duration>,
     future: Pin<Box<dyn Future<Output = ()>>>,
     doorbell: Arc<Doorbell>,
     waker: Waker,
@@ -96,14 +102,33 @@ impl Runner {
 
     /// Adds a task that belongs to `rank`. A rank may have several.
     pub fn spawn(&mut self, rank: usize, future: impl Future<Output = ()> + 'static) {
+        self.add(rank, false, Box::pin(future));
+    }
+
+    /// Adds a task that goes on while its rank straggles or is slow, like a progress thread.
+    pub fn spawn_background(&mut self, rank: usize, future: impl Future<Output = ()> + 'static) {
+        self.add(rank, true, Box::pin(future));
+    }
+
+    fn add(&mut self, rank: usize, is_background: bool, future: Pin<Box<dyn Future<Output = ()>>>) {
         let ranks = self.world.ranks();
         assert!(rank < ranks, "there is no rank {rank} in a world of {ranks}");
         let (task, ready) = (self.tasks.len(), self.ready.clone());
         let doorbell = Arc::new(Doorbell { task, is_queued: AtomicBool::new(false), ready });
         let waker = Waker::from(doorbell.clone());
         waker.wake_by_ref();
-        let (future, polled_at) = (Box::pin(future), Duration::ZERO);
-        self.tasks.push(Some(Task { rank, future, doorbell, waker, polled_at, polls: 0 }));
+        self.world.with(|network| network.ranks[rank].tasks.push(waker.clone()));
+        let (resumes_at, polled_at) = (None, Duration::ZERO);
+        self.tasks.push(Some(Task {
+            rank,
+            is_background,
+            resumes_at,
+            future,
+            doorbell,
+            waker,
+            polled_at,
+            polls: 0,
+        }));
         self.unfinished += 1;
     }
 
@@ -145,12 +170,24 @@ impl Runner {
     fn poll(&mut self, index: usize) -> Option<Outcome> {
         let task = self.tasks[index].as_mut()?;
         task.doorbell.is_queued.swap(false, Ordering::AcqRel);
-        if task.future.as_mut().poll(&mut Context::from_waker(&task.waker)).is_ready() {
+        let now = self.world.now();
+        let rank = Peer(task.rank as u32);
+        let is_gone = match self.world.with(|network| network.gate(rank, task.is_background)) {
+            Gate::Shut => return None,
+            Gate::Delayed(delay) if task.resumes_at.is_none() => {
+                let resumes_at = *task.resumes_at.insert(now.saturating_add(delay));
+                self.world.wake_at(resumes_at, task.waker.clone());
+                return None;
+            }
+            Gate::Delayed(_) if task.resumes_at > Some(now) => return None,
+            gate => matches!(gate, Gate::Gone),
+        };
+        task.resumes_at = None;
+        if is_gone || task.future.as_mut().poll(&mut Context::from_waker(&task.waker)).is_ready() {
             self.tasks[index] = None;
             self.unfinished -= 1;
             return None;
         }
-        let now = self.world.now();
         task.polls = if task.polled_at == now { task.polls.saturating_add(1) } else { 0 };
         task.polled_at = now;
         if task.polls < FREE_POLLS {

@@ -32,6 +32,10 @@ pub enum TraceKind {
     Ended,
     /// A timer fired. Both ranks are 0.
     Timer,
+    /// The fault with the number `len` began. Both ranks are the one that it names first.
+    FaultBegan,
+    /// That fault healed.
+    FaultHealed,
 }
 
 /// One thing that happened.

@@ -101,7 +101,13 @@ unsafe impl Transport for SimTransport {
         let rank = self.rank;
         let has_neighbours = self.world.fabric().ranks_per_node > 1;
         has_neighbours.then(|| {
-            self.world.with(|network| network.ranks[rank.index()].regions.allocate(rank, len))
+            self.world.with(|network| {
+                if network.refuses_memory(rank) {
+                    let message = format!("a simulated fault refuses a region of {len} bytes");
+                    return Err(Error::new(ErrorKind::OutOfMemory, message));
+                }
+                network.ranks[rank.index()].regions.allocate(rank, len)
+            })
         })
     }
 

@@ -8,7 +8,7 @@ use allfold_transport_core::{Clock, Peer};
 
 use crate::network::{Life, Network, TimerId};
 use crate::time::{VirtualClock, nanos};
-use crate::{Fabric, Noise, SimTransport, TraceEvent, Traffic};
+use crate::{Fabric, Fault, Noise, SimTransport, TraceEvent, Traffic};
 
 /// A simulated cluster. Clones are handles to the same one.
 ///
@@ -60,6 +60,26 @@ impl World {
             *life = Life::Running;
         });
         SimTransport::new(self.clone(), Peer(rank as u32))
+    }
+
+    /// Plans a fault. Only a [`Runner`](crate::Runner) stops the tasks of a rank.
+    ///
+    /// # Panics
+    ///
+    /// If the fault fails [`Fault::validate`].
+    pub fn add_fault(&self, fault: Fault) {
+        fault.validate(self.ranks()).unwrap_or_else(|error| panic!("{error}"));
+        self.with(|network| network.plan(fault));
+    }
+
+    /// When each fault began, if it has, in the order in which they were added.
+    pub fn fault_times(&self) -> Vec<Option<Duration>> {
+        self.with(|network| network.faults.iter().map(|fault| fault.began).collect())
+    }
+
+    /// Whether a fault has stopped the code of `rank` for good.
+    pub fn has_stopped(&self, rank: usize) -> bool {
+        self.with(|network| network.has_stopped(Peer(rank as u32)))
     }
 
     /// A clock that shows virtual time.

@@ -62,6 +62,8 @@ pub struct End {
     pub held: usize,
     /// No frame may arrive before this, or it would overtake another.
     pub last_arrival_ns: u64,
+    /// The number of the first frame that was lost with its sender.
+    pub first_dropped: Option<u32>,
     pub is_peeked: bool,
     /// Whether the rank's `readable` list has this end.
     pub is_listed: bool,
@@ -84,6 +86,7 @@ impl End {
             arrived: 0,
             held: 0,
             last_arrival_ns: 0,
+            first_dropped: None,
             is_peeked: false,
             is_listed: false,
             claim: None,

@@ -43,9 +43,15 @@ impl Network {
 
     /// Ends every link of a rank whose transport is dropped, and returns its waker.
     pub fn end_rank(&mut self, rank: Peer) -> Option<Waker> {
-        self.record(TraceKind::Ended, rank, rank, 0, Header::default());
         self.lapse_all(rank);
-        for near in mem::take(&mut self.ranks[rank.index()].ends) {
+        self.end_links(rank)
+    }
+
+    pub(super) fn end_links(&mut self, rank: Peer) -> Option<Waker> {
+        if !self.has_ended(rank) {
+            self.record(TraceKind::Ended, rank, rank, 0, Header::default());
+        }
+        for near in self.ranks[rank.index()].ends.clone() {
             self.close(near);
         }
         let state = &mut self.ranks[rank.index()];

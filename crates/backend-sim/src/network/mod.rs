@@ -5,6 +5,7 @@
 //!
 //! No waker is woken or dropped in here, because either can run code that takes the lock again.
 
+mod faults;
 mod link;
 mod loss;
 mod receiving;
@@ -16,6 +17,8 @@ use std::task::Waker;
 use allfold_transport_core::{Clock, Event, Header, Peer};
 use rustc_hash::FxHashMap;
 
+pub use self::faults::Gate;
+use self::faults::Planned;
 pub use self::link::EndId;
 use self::link::{End, Links};
 use crate::agenda::Agenda;
@@ -39,6 +42,9 @@ enum Due {
     /// This end learns that the other's transport was dropped.
     Closed(EndId),
     Timer(TimerId),
+    /// The fault with this number begins.
+    Onset(usize),
+    Healing(usize),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -57,6 +63,10 @@ pub struct Rank {
     pub life: Life,
     pub traffic: Traffic,
     pub regions: Regions,
+    /// The wakers of its tasks, for when a fault ends or frees them.
+    pub tasks: Vec<Waker>,
+    /// Counts of frames sent, and the fault that begins at each.
+    fuses: Vec<(u64, usize)>,
     ends: Vec<EndId>,
     /// The ends that may have an unpeeked frame.
     readable: Vec<EndId>,
@@ -77,6 +87,9 @@ pub struct Network {
     /// To be woken once the lock is released.
     pub woken: Vec<Waker>,
     pub rng: Rng,
+    pub faults: Vec<Planned>,
+    /// What would have crossed a link that is cut, in order.
+    held_up: Vec<Due>,
     clock: Arc<VirtualClock>,
     noise: Noise,
     wires: Wires,
@@ -100,6 +113,8 @@ impl Network {
             trace: Trace::default(),
             woken: Vec::new(),
             rng: Rng::new(seed),
+            faults: Vec::new(),
+            held_up: Vec::new(),
             clock,
             noise,
             wires: Wires::new(fabric, ranks),
@@ -126,19 +141,29 @@ impl Network {
     pub fn advance_to(&mut self, time_ns: u64) {
         while let Some(due_ns) = self.next_due_ns().filter(|&due_ns| due_ns <= time_ns) {
             self.clock.advance_to(due_ns);
-            match self.agenda.pop().expect("an event was just seen") {
-                Due::ReadSource(end, number) => self.finish_pending(end, number),
-                Due::Arrival(end) => self.arrive(end),
-                Due::Room(rank, polls) => self.offer_room(rank, polls),
-                Due::Aborted(end) => self.lose(end, "it aborted the link", false),
-                Due::Closed(end) => self.lose(end, "its transport closed", true),
-                Due::Timer(id) => {
-                    self.woken.extend(self.timers.remove(&id));
-                    self.record(TraceKind::Timer, Peer(0), Peer(0), 0, Header::default());
-                }
-            }
+            let due = self.agenda.pop().expect("an event was just seen");
+            self.happen(due);
         }
         self.clock.advance_to(time_ns);
+    }
+
+    fn happen(&mut self, due: Due) {
+        match due {
+            Due::Arrival(end) | Due::Aborted(end) | Due::Closed(end) if self.is_cut(end) => {
+                self.held_up.push(due);
+            }
+            Due::ReadSource(end, number) => self.finish_pending(end, number),
+            Due::Arrival(end) => self.arrive(end),
+            Due::Room(rank, polls) => self.offer_room(rank, polls),
+            Due::Aborted(end) => self.lose(end, "it aborted the link", false),
+            Due::Closed(end) => self.lose(end, "its transport closed", true),
+            Due::Timer(id) => {
+                self.woken.extend(self.timers.remove(&id));
+                self.record(TraceKind::Timer, Peer(0), Peer(0), 0, Header::default());
+            }
+            Due::Onset(fault) => self.begin(fault),
+            Due::Healing(fault) => self.heal(fault),
+        }
     }
 
     pub fn set_timer(&mut self, time_ns: u64, waker: Waker) -> TimerId {
@@ -178,9 +203,12 @@ impl Network {
         let near = self.links.insert(ends);
         self.ranks[rank.index()].ends.push(near);
         self.ranks[peer.index()].ends.push(near.far());
-        if self.ranks[peer.index()].life == Life::Ended {
-            self.close(near.far());
+        for end in [near, near.far()] {
+            if self.has_ended(self.links[end].rank) {
+                self.close(end);
+            }
         }
+        self.vet_new_link(near);
         near
     }
 

@@ -13,7 +13,8 @@ impl Network {
         let end = &mut self.links[id];
         let parcel = &end.inbox[end.arrived];
         // A source that is still unread went with its sender. It stops the frames behind it too.
-        if end.is_lost || parcel.source.is_some() {
+        let is_dropped = end.first_dropped == Some(end.number(end.arrived));
+        if end.is_lost || parcel.source.is_some() || is_dropped {
             return;
         }
         let (len, header) = (parcel.payload.len(), parcel.header);

@@ -124,7 +124,9 @@ impl Network {
         }
         let polls = self.ranks[rank.index()].polls;
         let far = &self.links[near.far()];
-        let refusal = if far.inbox.len() >= far.capacity {
+        let refusal = if self.refuses_sends(rank) {
+            TraceKind::Refused
+        } else if far.inbox.len() >= far.capacity {
             self.links[near].full_at_poll = Some(polls);
             TraceKind::Full
         } else if self.rng.chance(self.noise.refusal_chance) {
@@ -162,6 +164,7 @@ impl Network {
         } else {
             self.launch(near);
         }
+        self.burn_fuses(self.links[near].rank);
     }
 
     pub fn flush(&mut self, rank: Peer) {

@@ -16,7 +16,23 @@
 //! # Ok::<(), allfold::Error>(())
 //! ```
 //!
-//! Rank code must use the async calls, and may await nothing that depends on real time or I/O.
+//! Rank code must use the async calls, and may await nothing that depends on real time or I/O. It
+//! can [`sleep`] in virtual time, and a [`Fault`] shows how it copes with trouble:
+//!
+//! ```
+//! use allfold::Op;
+//! use allfold::sim::{Fault, Simulation};
+//!
+//! let report = Simulation::new(4).fault(Fault::crash(2)).run(|comm| async move {
+//!     comm.all_reduce_async(vec![1.0f32; 8], Op::Sum).await.unwrap_err().error
+//! })?;
+//! assert_eq!(report.stopped, [2]);
+//! assert!(report.results.iter().all(|error| error.blamed() == [2]));
+//! # Ok::<(), allfold::Error>(())
+//! ```
+
+mod current;
+mod report;
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -26,17 +42,21 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-pub use allfold_backend_sim::{Fabric, LinkModel};
-use allfold_backend_sim::{Noise, Runner, World};
+pub use allfold_backend_sim::{Fabric, Fault, LinkModel, TraceEvent, TraceKind};
+use allfold_backend_sim::{Noise, Outcome, Runner, World};
 use allfold_collectives::{Driver, Parts, Placement, Progress, Topology};
 use allfold_reduce::HostCompute;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
+pub use self::current::{inject, now, sleep};
+pub use self::report::Report;
 use crate::communicator::Communicator;
 use crate::options::{Options, Settings, invalid};
 
 /// The most ranks that a simulation takes.
 pub const MAX_RANKS: usize = 1 << 16;
+
+const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A simulated job, ready to [`run`](Self::run).
 #[derive(Debug, Clone)]
@@ -47,27 +67,17 @@ pub struct Simulation {
     fabric: Fabric,
     noise: Noise,
     options: Options,
-}
-
-/// What a simulation did.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Report<T> {
-    /// What each rank's code returned, in rank order.
-    pub results: Vec<T>,
-    /// The virtual time at which the last rank returned.
-    pub elapsed: Duration,
-    /// A hash of every event on the fabric. Two runs with the same one went the same way.
-    pub trace_digest: u64,
-    /// The payload bytes that each rank sent.
-    pub bytes_sent: Vec<u64>,
+    faults: Vec<Fault>,
+    time_limit: Duration,
+    records_trace: bool,
 }
 
 impl Simulation {
     /// `ranks` ranks, each on a node of its own, with seed 0.
     pub fn new(ranks: usize) -> Self {
-        let (fabric, noise, options) = Default::default();
-        Self { ranks, seed: 0, fabric, noise, options }
+        let (fabric, noise, options, faults, records_trace) = Default::default();
+        let time_limit = DEFAULT_TIME_LIMIT;
+        Self { ranks, seed: 0, fabric, noise, options, faults, time_limit, records_trace }
     }
 
     /// Sets the seed that decides every delay, refusal and order of events.
@@ -96,9 +106,27 @@ impl Simulation {
         Self { noise: Noise::NONE, ..self }
     }
 
-    /// Runs `rank_code` once for each rank, until all have returned. A rank's panic is passed on.
+    /// Adds a fault. Rank code can add more with [`inject`].
+    pub fn fault(mut self, fault: Fault) -> Self {
+        self.faults.push(fault);
+        self
+    }
+
+    /// Sets the virtual time after which a run counts as hung. The default is a day.
+    pub fn time_limit(self, time_limit: Duration) -> Self {
+        Self { time_limit, ..self }
+    }
+
+    /// Keeps every event on the fabric, for [`Report::trace`].
+    pub fn record_trace(self) -> Self {
+        Self { records_trace: true, ..self }
+    }
+
+    /// Runs `rank_code` once for each rank, until each has returned or a fault has stopped it for
+    /// good. A rank's panic is passed on.
     ///
-    /// Fails if the simulation is ill-formed, or if a rank awaits something that can never happen.
+    /// Fails if the simulation is ill-formed, if a rank awaits something that can never happen, or
+    /// at the [`time_limit`](Self::time_limit).
     pub fn run<F>(&self, mut rank_code: impl FnMut(Communicator) -> F) -> Result<Report<F::Output>>
     where
         F: Future + 'static,
@@ -108,36 +136,56 @@ impl Simulation {
             return Err(invalid(format!("a simulation has 1 to {MAX_RANKS} ranks, not {ranks}")));
         }
         self.fabric.validate()?;
+        self.faults.iter().try_for_each(|fault| fault.validate(ranks))?;
         let settings = self.options.resolve_without_environment()?;
         let world = World::new(ranks, self.fabric.clone(), self.noise, seed);
+        let _entered = current::Entered::new(&world);
+        if self.records_trace {
+            world.record_trace();
+        }
         let mut runner = Runner::new(&world);
-        let returned = Rc::new(RefCell::new(Vec::with_capacity(ranks)));
+        runner.set_time_limit(self.time_limit);
+        let returned = Rc::new(RefCell::new(Vec::from_iter((0..ranks).map(|_| None))));
         for rank in 0..ranks {
             let (comm, progress) = self.communicator(&world, rank, &settings)?;
-            runner.spawn(rank, drive(progress, world.clone()));
-            let (code, returned) = (rank_code(comm), returned.clone());
+            runner.spawn_background(rank, drive(progress, world.clone()));
+            let (code, returned, world) = (rank_code(comm), returned.clone(), world.clone());
             runner.spawn(rank, async move {
                 let result = code.await;
-                returned.borrow_mut().push((rank, result));
+                // A fault may have begun within this very poll.
+                if !world.has_stopped(rank) {
+                    returned.borrow_mut()[rank] = Some(result);
+                }
             });
         }
-        let _ = runner.run_until(|| returned.borrow().len() == ranks);
-
-        let mut returned = returned.take();
-        returned.sort_by_key(|(rank, _)| *rank);
-        if returned.len() < ranks {
-            let is_stuck = |rank: &usize| returned.binary_search_by_key(rank, |(r, _)| *r).is_err();
-            let stuck: Vec<_> = (0..ranks).filter(is_stuck).collect();
-            let message = format!(
-                "with seed {seed}, rank {} awaits something that never happens in the simulation",
-                stuck[0]
+        self.faults.iter().for_each(|fault| world.add_fault(fault.clone()));
+        let is_running =
+            |&rank: &usize| returned.borrow()[rank].is_none() && !world.has_stopped(rank);
+        let mut first_running = 0;
+        let outcome = runner.run_until(|| {
+            first_running = (first_running..ranks).find(is_running).unwrap_or(ranks);
+            first_running == ranks
+        });
+        if outcome != Outcome::Met {
+            let problem = match outcome {
+                Outcome::TimedOut => {
+                    format!("is still running at the time limit of {:?}", self.time_limit)
+                }
+                _ => "awaits something that never happens in the simulation".to_owned(),
+            };
+            let message = format!("with seed {seed}, rank {first_running} {problem}");
+            return Err(
+                Error::new(ErrorKind::Deadline, message).blaming((0..ranks).filter(is_running))
             );
-            return Err(Error::new(ErrorKind::Deadline, message).blaming(stuck));
         }
+        let returned = returned.take();
         Ok(Report {
-            results: returned.into_iter().map(|(_, result)| result).collect(),
+            stopped: (0..ranks).filter(|&rank| returned[rank].is_none()).collect(),
+            results: returned.into_iter().flatten().collect(),
+            fault_times: world.fault_times(),
             elapsed: world.now(),
             trace_digest: world.trace_digest(),
+            trace: world.take_trace(),
             bytes_sent: (0..ranks).map(|rank| world.traffic(rank).bytes).collect(),
         })
     }
