@@ -1,13 +1,13 @@
 //! Ways to run rank code.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-use std::net::TcpListener;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use allfold::{Communicator, Options};
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use crate::job::{Job, supervise};
 
 /// Long enough for a loaded machine, short enough that a hang fails the test.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
@@ -71,32 +71,6 @@ pub fn on_threads<T: Send>(
 /// Runs the current test again as each rank of a job, once for each of `sizes`. In those
 /// processes, it calls `rank_code` with the job's size.
 pub fn on_processes(sizes: impl IntoIterator<Item = usize>, rank_code: impl FnOnce(usize)) {
-    const FINISHED: &str = "the rank's code finished";
-    if let Ok(size) = std::env::var("TEST_JOB_SIZE") {
-        rank_code(size.parse().unwrap());
-        return println!("{FINISHED}");
-    }
-    let test = std::thread::current().name().unwrap().to_owned();
-    for size in sizes {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let start = |rank: usize| {
-            Command::new(std::env::current_exe().unwrap())
-                .args([&test, "--exact", "--include-ignored", "--nocapture"])
-                .envs(["TEST_JOB_SIZE", "WORLD_SIZE"].map(|name| (name, size.to_string())))
-                .envs([("RANK", rank.to_string()), ("MASTER_PORT", port.to_string())])
-                .env("MASTER_ADDR", "127.0.0.1")
-                .stdout(Stdio::piped())
-                .spawn()
-                .unwrap()
-        };
-        let children: Vec<_> = (0..size).map(start).collect();
-        let outputs: Vec<_> = children.into_iter().map(|child| child.wait_with_output()).collect();
-        for (rank, output) in outputs.into_iter().map(Result::unwrap).enumerate() {
-            let text = String::from_utf8_lossy(&output.stdout);
-            assert!(
-                output.status.success() && text.contains(FINISHED),
-                "rank {rank} of {size}: {text}"
-            );
-        }
-    }
+    let rank_code = || rank_code(std::env::var("WORLD_SIZE").unwrap().parse().unwrap());
+    supervise(rank_code, || sizes.into_iter().for_each(|it| Job::local(it, &[]).finish(0..it)));
 }

@@ -1,5 +1,6 @@
 //! Tests through the public API: on the simulator, on threads, and between real processes.
 
+mod across_hosts;
 mod arguments;
 mod cases;
 mod collectives;
@@ -8,6 +9,8 @@ mod faults;
 mod futures;
 mod groups;
 mod harness;
+mod hosts;
+mod job;
 mod message_frames;
 mod message_model;
 mod messages;
