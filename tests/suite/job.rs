@@ -64,12 +64,17 @@ impl Job {
 
     /// Starts `size` ranks on this host, with these variables set.
     pub fn local(size: usize, variables: &[(&str, &str)]) -> Self {
-        let master = ("127.0.0.1", free_port());
+        let port = free_port();
         Self::start((0..size).map(|rank| {
-            let mut command = Command::new(std::env::current_exe().unwrap());
+            let mut command = Self::local_rank(rank, size, port);
             command.envs(variables.iter().copied());
-            as_rank(command, rank, size, master)
+            command
         }))
+    }
+
+    /// The command for one rank of a job on this host.
+    pub fn local_rank(rank: usize, size: usize, port: u16) -> Command {
+        as_rank(Command::new(std::env::current_exe().unwrap()), rank, size, ("127.0.0.1", port))
     }
 
     /// Starts one more process, which gets the next number here whatever its rank.
@@ -78,8 +83,9 @@ impl Job {
         let (output, (sender, words)) = (BufReader::new(child.stdout.take().unwrap()), channel());
         std::thread::spawn(move || {
             for line in output.lines().map_while(Result::ok) {
-                if let Some((_, words)) = line.split_once(MARK) {
-                    sender.send(words.to_owned()).ok();
+                match line.split_once(MARK) {
+                    Some((_, words)) => drop(sender.send(words.to_owned())),
+                    None => println!("  | {line}"),
                 }
             }
         });

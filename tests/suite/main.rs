@@ -15,6 +15,7 @@ mod message_frames;
 mod message_model;
 mod messages;
 mod precision;
+mod processes;
 mod progress;
 mod reproducible;
 mod simulator;

@@ -70,6 +70,7 @@ impl Communicator {
     }
 
     fn add(&self, spec: GroupSpec, family: Family, options: &Options) -> Result<Self> {
+        self.driver.check_process()?;
         let mut spec = self.customize(spec, options)?;
         // A call that is refused takes no number.
         spec.check()?;

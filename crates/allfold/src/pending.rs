@@ -63,7 +63,7 @@ impl<B: Send + 'static> Pending<B> {
 impl<B> Pending<B> {
     /// Whether the call has ended, so that awaiting it would not wait.
     pub fn is_finished(&self) -> bool {
-        lock(&self.flight.ending).result.is_some()
+        self.result().is_some()
     }
 
     /// Blocks until the call ends, and helps it along meanwhile.
@@ -72,14 +72,23 @@ impl<B> Pending<B> {
     ///
     /// In a simulation, where nothing may block, if the call has not ended.
     pub fn wait(self) -> Result<B, Failed<B>> {
-        if let Err(error) = self.driver.wait(|| self.is_finished()) {
+        if let Err(error) = self.driver.wait(|| self.is_finished())
+            && !self.is_finished()
+        {
             panic!("{error}");
         }
         self.take().expect("the call has ended")
     }
 
+    fn result(&self) -> Option<Result<()>> {
+        match self.driver.check_process() {
+            Ok(()) => lock(&self.flight.ending).result.clone(),
+            refused => Some(refused),
+        }
+    }
+
     fn take(&self) -> Option<Result<B, Failed<B>>> {
-        let result = lock(&self.flight.ending).result.clone()?;
+        let result = self.result()?;
         let buffers = lock(&self.flight.buffers).take().expect("a call gives its result once");
         Some(match result {
             Ok(()) => Ok(buffers),
@@ -92,7 +101,9 @@ impl<B> Future for Pending<B> {
     type Output = Result<B, Failed<B>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        lock(&self.flight.ending).waker = Some(context.waker().clone());
+        if !self.is_finished() {
+            lock(&self.flight.ending).waker = Some(context.waker().clone());
+        }
         self.take().map_or(Poll::Pending, Poll::Ready)
     }
 }

@@ -1,9 +1,10 @@
 //! One transport made of two: shared memory within a host, and a network between hosts.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::task::Waker;
 
+use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{
     Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post, Region, RemoteSpan,
     Result, Span, Ticket, Transport,
@@ -20,7 +21,7 @@ pub(crate) struct Router {
     /// The ranks of this host, ascending.
     local_peers: Box<[Peer]>,
     /// Readable while the descriptor of either side is.
-    epoll: OwnedFd,
+    epoll: CloseOnFork,
 }
 
 impl Router {
@@ -49,8 +50,8 @@ impl Router {
     }
 }
 
-fn watch(sides: &[Box<dyn Transport>]) -> std::io::Result<OwnedFd> {
-    let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+fn watch(sides: &[Box<dyn Transport>]) -> std::io::Result<CloseOnFork> {
+    let epoll = CloseOnFork::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
     for side in sides {
         let descriptor = side.descriptor().ok_or(std::io::ErrorKind::Unsupported)?;
         // Level-triggered, so there is nothing to drain here: each side's `poll` clears its own.

@@ -13,6 +13,8 @@ use allfold_transport_core::{Error, ErrorKind, Region, Result};
 ///
 /// When all ranks of a group are on one host and pass such buffers, they work in each other's
 /// memory and copy nothing. In every other case it is as fast as a `Vec`.
+///
+/// A forked child may share the elements with its parent, so it must not write to them.
 pub struct SharedBuffer<T>(Storage<T>);
 
 enum Storage<T> {

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{Error, ErrorKind, JobKey, Peer, Result, WIRE_VERSION};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -39,7 +40,7 @@ pub fn host_identity() -> [u8; 32] {
 pub struct ShmAddress(pub [u8; 16]);
 
 impl ShmAddress {
-    fn socket_address(&self) -> rustix::io::Result<SocketAddrUnix> {
+    pub(crate) fn socket_address(&self) -> rustix::io::Result<SocketAddrUnix> {
         let name = format!("allfold-{:032x}", u128::from_le_bytes(self.0));
         SocketAddrUnix::new_abstract_name(name.as_bytes())
     }
@@ -48,7 +49,7 @@ impl ShmAddress {
 /// A rank that has an address and has yet to meet its peers.
 #[derive(Debug)]
 pub struct ShmEndpoint {
-    listener: OwnedFd,
+    pub(crate) listener: CloseOnFork,
     address: ShmAddress,
 }
 
@@ -105,16 +106,16 @@ impl ShmEndpoint {
 
 /// One connection. The dialler greets, the listener greets back, and then each sends its file.
 struct Handshake {
-    socket: OwnedFd,
+    socket: CloseOnFork,
     /// The peer's position among the local ranks: known if we dialled it, or once it is proven.
     index: Option<usize>,
     proven: bool,
     file_sent: bool,
-    file: Option<OwnedFd>,
+    file: Option<CloseOnFork>,
 }
 
 impl Handshake {
-    fn new(socket: OwnedFd, index: Option<usize>) -> Self {
+    fn new(socket: CloseOnFork, index: Option<usize>) -> Self {
         Self { socket, index, proven: false, file_sent: false, file: None }
     }
 
@@ -127,11 +128,11 @@ struct Meeting<'a> {
     local: &'a [(Peer, ShmAddress)],
     our_index: usize,
     key: JobKey,
-    file: &'a OwnedFd,
+    file: &'a CloseOnFork,
 }
 
 impl Meeting<'_> {
-    fn run(&self, listener: &OwnedFd, timeout: Duration) -> Result<Vec<Handshake>> {
+    fn run(&self, listener: &CloseOnFork, timeout: Duration) -> Result<Vec<Handshake>> {
         let started = Instant::now();
         let mut open = Vec::new();
         for index in 0..self.our_index {
@@ -139,8 +140,9 @@ impl Meeting<'_> {
             open.push(Handshake::new(socket, Some(index)));
         }
         loop {
-            loop {
-                match net::accept_with(listener, SOCKET_FLAGS) {
+            // No more than can be held, so that a flood of strangers cannot keep this rank here.
+            for _ in 0..MAX_STRANGERS {
+                match CloseOnFork::open(|| net::accept_with(listener, SOCKET_FLAGS)) {
                     Ok(socket) => open.push(Handshake::new(socket, None)),
                     Err(error @ (Errno::MFILE | Errno::NFILE)) => return Err(unavailable(error)),
                     Err(_) => break,
@@ -178,14 +180,14 @@ impl Meeting<'_> {
         }
     }
 
-    fn dial(&self, index: usize) -> rustix::io::Result<OwnedFd> {
+    fn dial(&self, index: usize) -> rustix::io::Result<CloseOnFork> {
         let socket = new_socket()?;
         net::connect(&socket, &self.local[index].1.socket_address()?)?;
         self.greet(&socket, index)?;
         Ok(socket)
     }
 
-    fn greet(&self, socket: &OwnedFd, to: usize) -> rustix::io::Result<()> {
+    fn greet(&self, socket: &CloseOnFork, to: usize) -> rustix::io::Result<()> {
         let proof = self.key.prove(&[&self.proof_subject(self.our_index, to)]);
         let greeting = [&(self.our_index as u32).to_le_bytes()[..], &proof].concat();
         net::send(socket, &greeting, SendFlags::NOSIGNAL).map(drop)
@@ -211,12 +213,12 @@ impl Meeting<'_> {
         let sent = if shake.file_sent { Ok(()) } else { send_file(&shake.socket, self.file) };
         shake.file_sent = sent.is_ok();
         if shake.file.is_none() {
-            shake.file = Some(receive_file(&shake.socket)?);
+            shake.file = Some(CloseOnFork::open(|| receive_file(&shake.socket))?);
         }
         sent
     }
 
-    fn read_greeting(&self, socket: &OwnedFd) -> rustix::io::Result<usize> {
+    fn read_greeting(&self, socket: &CloseOnFork) -> rustix::io::Result<usize> {
         let mut greeting = [0; GREETING_LEN];
         let (len, _) = net::recv(socket, &mut greeting, RecvFlags::empty())?;
         let [a, b, c, d, proof @ ..] = greeting;
@@ -239,11 +241,13 @@ impl Meeting<'_> {
     }
 }
 
-fn new_socket() -> rustix::io::Result<OwnedFd> {
-    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SOCKET_FLAGS, None)
+pub(crate) fn new_socket() -> rustix::io::Result<CloseOnFork> {
+    CloseOnFork::open(|| {
+        net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SOCKET_FLAGS, None)
+    })
 }
 
-fn send_file(socket: &OwnedFd, file: &OwnedFd) -> rustix::io::Result<()> {
+fn send_file(socket: &CloseOnFork, file: &CloseOnFork) -> rustix::io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     let files = [file.as_fd()];
@@ -251,7 +255,7 @@ fn send_file(socket: &OwnedFd, file: &OwnedFd) -> rustix::io::Result<()> {
     net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL).map(drop)
 }
 
-fn receive_file(socket: &OwnedFd) -> rustix::io::Result<OwnedFd> {
+fn receive_file(socket: &CloseOnFork) -> rustix::io::Result<OwnedFd> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC;

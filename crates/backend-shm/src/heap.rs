@@ -4,11 +4,11 @@
 //! used again, so a stale view or a frozen peer cannot touch a later region.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
+use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{Error, ErrorKind, Peer, Region, RemoteSpan, Result, Span};
 use rustix::fs::{self, FallocateFlags};
 
@@ -19,7 +19,7 @@ const VIEWS_KEPT: usize = 256;
 
 struct Allocation {
     mapping: Mapping,
-    file: Arc<OwnedFd>,
+    file: Arc<CloseOnFork>,
     offset: u64,
     /// A late peer may still be reading the file's pages, and must not find them zeroed.
     revoked: AtomicBool,
@@ -50,7 +50,7 @@ unsafe impl Region for SharedRegion {
 
 /// This rank's regions.
 pub struct Heap {
-    file: Arc<OwnedFd>,
+    file: Arc<CloseOnFork>,
     file_len: u64,
     /// By address. A freed address can come back, so an entry counts only while it is alive.
     regions: BTreeMap<usize, Listed>,
@@ -62,7 +62,7 @@ struct Listed {
 }
 
 impl Heap {
-    pub fn new(file: OwnedFd, file_len: u64) -> Self {
+    pub fn new(file: CloseOnFork, file_len: u64) -> Self {
         Self { file: Arc::new(file), file_len, regions: BTreeMap::new() }
     }
 
@@ -129,7 +129,12 @@ pub struct Views {
 }
 
 impl Views {
-    pub fn view(&mut self, peer: Peer, file: &OwnedFd, span: &RemoteSpan) -> Result<NonNull<u8>> {
+    pub fn view(
+        &mut self,
+        peer: Peer,
+        file: &CloseOnFork,
+        span: &RemoteSpan,
+    ) -> Result<NonNull<u8>> {
         let refuse = |kind, cause: &dyn std::fmt::Display| {
             Error::new(kind, format!("cannot map a shared buffer of rank {}: {cause}", peer.0))
         };

@@ -16,6 +16,8 @@ mod loom_tests;
 
 #[cfg(not(loom))]
 mod endpoint;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 #[cfg(not(loom))]
 mod heap;
 #[cfg(not(loom))]

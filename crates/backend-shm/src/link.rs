@@ -1,8 +1,8 @@
 //! One rank's end of a link, and the pool of slots that its links share.
 
-use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
+use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{Claim, Frame, Header, Peer, Span};
 use rustix::net::{self, SendFlags, Shutdown};
 
@@ -44,9 +44,9 @@ pub enum Health {
 
 pub struct Link {
     pub peer: Peer,
-    pub socket: OwnedFd,
+    pub socket: CloseOnFork,
     /// The peer's memory file.
-    pub file: OwnedFd,
+    pub file: CloseOnFork,
     pub health: Health,
     /// The peer has let go of our memory.
     pub hung_up: bool,
@@ -81,7 +81,7 @@ impl Link {
     /// `ours` must outlive the link.
     pub fn new(
         (peer, their_index): (Peer, usize),
-        (socket, file, theirs): (OwnedFd, OwnedFd, Segment),
+        (socket, file, theirs): (CloseOnFork, CloseOnFork, Segment),
         (ours, our_index): (&Segment, usize),
     ) -> Self {
         Self {

@@ -1,8 +1,9 @@
 //! Anonymous memory files and their mappings.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
 
+use allfold_transport_core::process::CloseOnFork;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -11,14 +12,15 @@ use rustix::process::{Resource, getrlimit};
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// A sparse file in memory that can only grow, so that no mapping of it can raise SIGBUS.
-pub fn create_file(len: u64) -> Result<OwnedFd> {
-    let file = fs::memfd_create("allfold", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+pub fn create_file(len: u64) -> Result<CloseOnFork> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = CloseOnFork::open(|| fs::memfd_create("allfold", flags))?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
     grow_file(&file, len)?;
     Ok(file)
 }
 
-pub fn grow_file(file: &OwnedFd, len: u64) -> Result<()> {
+pub fn grow_file(file: &CloseOnFork, len: u64) -> Result<()> {
     // Past this limit the kernel would end the process with SIGXFSZ.
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| len > limit) {
         return Err(Errno::FBIG);

@@ -7,8 +7,9 @@
 //! The file is sparse: only what is touched takes memory.
 
 use std::cell::UnsafeCell;
-use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
+
+use allfold_transport_core::process::CloseOnFork;
 
 use crate::mapping::Mapping;
 use crate::ring::{CELLS, Head, MAX_LEN, ReceiptLine};
@@ -68,7 +69,7 @@ impl Segment {
         (size_of::<Asleep>() + ranks * size_of::<Port>()).next_multiple_of(SLOT_BYTES)
     }
 
-    pub fn map(file: &OwnedFd, ranks: usize) -> rustix::io::Result<Self> {
+    pub fn map(file: &CloseOnFork, ranks: usize) -> rustix::io::Result<Self> {
         let mapping = Mapping::new(file, 0, Self::len(ranks))?;
         Ok(Self { mapping, ranks, slots_offset: Self::slots_offset(ranks) })
     }

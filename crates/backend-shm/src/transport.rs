@@ -1,11 +1,12 @@
 //! The `Transport` over all of a rank's links.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::task::Waker;
 use std::time::Duration;
 
+use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{
     Arm, Claim, Event, Frame, Header, LinkFacts, Peer, Post, Region, RemoteSpan, Result, Span,
     Transport,
@@ -30,7 +31,7 @@ pub struct ShmTransport {
     /// A bit for the position, modulo 64, of each link that has news for its peer.
     unflushed: u64,
     /// Watches every link's socket, under the link's position.
-    epoll: OwnedFd,
+    epoll: CloseOnFork,
     armed: bool,
     heap: Heap,
     views: Views,
@@ -53,7 +54,7 @@ impl ShmTransport {
         segment: Segment,
         heap: Heap,
     ) -> rustix::io::Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let epoll = CloseOnFork::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
         for (position, link) in links.iter().enumerate() {
             let data = epoll::EventData::new_u64(position as u64);
             epoll::add(&epoll, &link.socket, data, epoll::EventFlags::IN)?;

@@ -1,8 +1,9 @@
 //! The listening socket, which exists before the ranks know each other's addresses.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr};
 
+use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{Error, ErrorKind, JobKey, Peer, Result};
 use rustix::net::{self, sockopt};
 
@@ -14,7 +15,7 @@ pub type Addresses = Box<dyn Fn(Peer) -> Vec<SocketAddr> + Send>;
 /// A rank's listening socket. Peers can dial it at once, and are answered once it is a transport.
 #[derive(Debug)]
 pub struct TcpEndpoint {
-    listener: TcpListener,
+    listener: CloseOnFork,
     port: u16,
 }
 
@@ -34,8 +35,8 @@ impl TcpEndpoint {
         net::bind(&socket, &SocketAddr::new(address, 0))?;
         // Every rank may dial at once. The kernel lowers this to `net.core.somaxconn`.
         net::listen(&socket, i32::MAX)?;
-        let listener = TcpListener::from(socket);
-        Ok(Self { port: listener.local_addr()?.port(), listener })
+        let port = SocketAddr::try_from(net::getsockname(&socket)?)?.port();
+        Ok(Self { listener: socket, port })
     }
 
     /// The port to tell the peers.
@@ -58,7 +59,7 @@ impl TcpEndpoint {
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let member = crate::handshake::Member { me, size, key };
-        TcpTransport::new(self.listener.into(), member, addresses).map_err(|error| {
+        TcpTransport::new(self.listener, member, addresses).map_err(|error| {
             Error::new(ErrorKind::Unavailable, format!("cannot start the TCP back end: {error}"))
         })
     }

@@ -7,10 +7,13 @@
 mod connect;
 mod endpoint;
 mod frame;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 pub mod handshake;
 mod inbox;
 mod link;
 mod links;
+mod liveness;
 mod outbox;
 mod pool;
 mod socket;

@@ -32,6 +32,11 @@ impl Links {
         }
     }
 
+    /// The ranks of the job.
+    pub(crate) fn size(&self) -> usize {
+        self.by_peer.len()
+    }
+
     pub(crate) fn count(&self) -> usize {
         self.count
     }

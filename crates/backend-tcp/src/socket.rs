@@ -3,10 +3,11 @@
 use std::ffi::c_int;
 use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use allfold_transport_core::process::CloseOnFork;
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -19,15 +20,15 @@ type Result<T, E = Errno> = std::result::Result<T, E>;
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
 /// A socket of the family of `address`. Sockets accepted from it inherit `TCP_NODELAY`.
-pub(crate) fn open(address: IpAddr) -> Result<OwnedFd> {
+pub(crate) fn open(address: IpAddr) -> Result<CloseOnFork> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
+    let socket = CloseOnFork::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
     sockopt::set_tcp_nodelay(&socket, true)?;
     Ok(socket)
 }
 
 /// Starts to connect. Until that ends a write takes nothing, and a failure is the write's error.
-pub(crate) fn dial(address: SocketAddr) -> Result<OwnedFd> {
+pub(crate) fn dial(address: SocketAddr) -> Result<CloseOnFork> {
     let socket = open(address.ip())?;
     match net::connect(&socket, &address) {
         Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
@@ -35,8 +36,8 @@ pub(crate) fn dial(address: SocketAddr) -> Result<OwnedFd> {
     }
 }
 
-pub(crate) fn accept(listener: impl AsFd) -> Result<OwnedFd> {
-    retry_on_intr(|| net::accept_with(&listener, FLAGS))
+pub(crate) fn accept(listener: impl AsFd) -> Result<CloseOnFork> {
+    CloseOnFork::open(|| retry_on_intr(|| net::accept_with(&listener, FLAGS)))
 }
 
 /// Why a socket carries no more.
@@ -86,11 +87,11 @@ impl From<String> for Loss {
 
 /// A level-triggered epoll set.
 #[derive(Clone)]
-pub(crate) struct Poller(Arc<OwnedFd>);
+pub(crate) struct Poller(Arc<CloseOnFork>);
 
 impl Poller {
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self(Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)))
+        Ok(Self(Arc::new(CloseOnFork::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?)))
     }
 
     /// Adds a descriptor that lives as long as the set.
@@ -114,14 +115,14 @@ impl AsFd for Poller {
 
 /// A socket in an epoll set.
 pub(crate) struct Socket {
-    fd: OwnedFd,
+    fd: CloseOnFork,
     poller: Poller,
     token: u64,
     interest: EventFlags,
 }
 
 impl Socket {
-    pub(crate) fn new(fd: OwnedFd, poller: &Poller, token: u64) -> Result<Self> {
+    pub(crate) fn new(fd: CloseOnFork, poller: &Poller, token: u64) -> Result<Self> {
         poller.add(&fd, token)?;
         Ok(Self { fd, poller: poller.clone(), token, interest: EventFlags::IN })
     }
@@ -202,7 +203,7 @@ impl Socket {
         }
         arrived.truncate(filled);
         let _ = sockopt::set_socket_linger(&self.fd, Some(Duration::ZERO));
-        // Closing alone tells the peer nothing while a forked child holds the descriptor.
+        // Closing alone tells the peer nothing while a child that has yet to exec holds a copy.
         let _ = net::connect_unspec(&self.fd);
         arrived
     }
@@ -216,7 +217,7 @@ impl AsFd for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // Closing leaves the socket in the set for as long as a forked child holds it.
+        // Closing leaves the socket in the set while a child that has yet to exec holds a copy.
         let _ = epoll::delete(&self.poller, &self.fd);
     }
 }
@@ -237,7 +238,8 @@ mod tests {
 
     #[test]
     fn accepted_sockets_send_without_delay() {
-        let listener = TcpListener::from(open(Ipv4Addr::LOCALHOST.into()).unwrap());
+        let listener =
+            TcpListener::from(open(Ipv4Addr::LOCALHOST.into()).unwrap().try_clone().unwrap());
         net::bind(&listener, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
         net::listen(&listener, 1).unwrap();
         listener.set_nonblocking(false).unwrap();

@@ -1,10 +1,11 @@
 //! [`Transport`] over one socket for each peer.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::task::Waker;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{
     Arm, Claim, Event, Frame, Header, LinkFacts, Peer, Post, Span, Transport,
 };
@@ -14,6 +15,7 @@ use crate::connect::Connector;
 use crate::handshake::Member;
 use crate::link::{AT_REST, Link};
 use crate::links::Links;
+use crate::liveness::{self, CHECK_PERIOD, SILENCE_LIMIT};
 use crate::socket::{Hangup, Loss, Poller, Socket};
 use crate::{Addresses, FRAMES_IN_FLIGHT, MAX_PAYLOAD};
 
@@ -32,6 +34,8 @@ pub struct TcpTransport {
     poller: Poller,
     /// Has room for every member of the epoll set, so that one call reports them all.
     ready: Vec<epoll::Event>,
+    /// When to look for dead links.
+    next_check: Instant,
 }
 
 // SAFETY: the only pointers are in `ready`, whose event data always holds integers.
@@ -39,7 +43,7 @@ unsafe impl Send for TcpTransport {}
 
 impl TcpTransport {
     pub(crate) fn new(
-        listener: OwnedFd,
+        listener: CloseOnFork,
         member: Member,
         addresses: Addresses,
     ) -> rustix::io::Result<Self> {
@@ -47,7 +51,7 @@ impl TcpTransport {
         let poller = Poller::new()?;
         poller.add(&connector, CONNECTOR)?;
         let (links, ready) = (Links::new(member.size), Vec::with_capacity(1));
-        Ok(Self { me: member.me, links, connector, poller, ready })
+        Ok(Self { me: member.me, links, connector, poller, ready, next_check: Instant::now() })
     }
 
     /// Starts or advances the dial to `peer`, since a caller may retry without ever polling.
@@ -77,11 +81,28 @@ impl TcpTransport {
             });
         }
         self.ready.reserve((self.links.count() + 1).saturating_sub(self.ready.len()));
+        self.end_dead_links();
+    }
+
+    /// Does its work when that is due, and has the connector's timer bring this rank back here.
+    fn end_dead_links(&mut self) {
+        let now = Instant::now();
+        if now >= self.next_check {
+            self.next_check = now + CHECK_PERIOD;
+            for peer in (0..self.links.size()).map(|index| Peer(index as u32)) {
+                if self.links.get(peer).and_then(Link::socket).is_some_and(liveness::is_dead) {
+                    let cause = format!("its host has not answered for {SILENCE_LIMIT:?}");
+                    self.links.with(peer, |link, pool| link.end(cause, pool));
+                }
+            }
+        }
+        self.connector.ring_by(Some(self.next_check), now);
     }
 
     fn adopt(&self, peer: Peer, mut socket: Socket) -> rustix::io::Result<Socket> {
         socket.move_to(&self.poller, peer.0.into())?;
         socket.watch(AT_REST)?;
+        liveness::keep_alive(&socket)?;
         Ok(socket)
     }
 

@@ -1,22 +1,23 @@
-//! A warm link allocates nothing.
+//! A warm link allocates nothing, and a bad frame is refused without allocating for it.
 
 mod common;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::io::Write;
 
 use allfold_backend_tcp::MAX_PAYLOAD;
 use allfold_transport_core::{Peer, Transport};
 use common::*;
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+thread_local!(static ALLOCATED_BYTES: Cell<usize> = const { Cell::new(0) });
 
 struct Counting;
 
 // SAFETY: every call is passed on to the system's allocator, which owns the memory.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        ALLOCATED_BYTES.set(ALLOCATED_BYTES.get() + layout.size());
         // SAFETY: the caller's promises are the same for both allocators.
         unsafe { System.alloc(layout) }
     }
@@ -36,7 +37,7 @@ fn a_warm_link_allocates_nothing() {
     let [zero, one] = &mut ranks[..] else { unreachable!() };
     deliver(zero, one);
     let (payload, mut events) = (vec![1; MAX_PAYLOAD], Vec::with_capacity(4));
-    let before = ALLOCATIONS.get();
+    let before = ALLOCATED_BYTES.get();
     for len in [0, 8, 4096, MAX_PAYLOAD].into_iter().cycle().take(80) {
         until(|| send(zero, 1, &payload[..len]).then_some(()));
         until(|| {
@@ -48,5 +49,24 @@ fn a_warm_link_allocates_nothing() {
         });
         one.release(Peer(0));
     }
-    assert_eq!(ALLOCATIONS.get(), before);
+    assert_eq!(ALLOCATED_BYTES.get(), before);
+}
+
+#[test]
+fn an_oversized_frame_is_refused_without_allocating_for_it() {
+    for len in [MAX_PAYLOAD as u32 + 1, u32::MAX] {
+        let (mut one, address) = rank(1, KEY, &[]);
+        let mut zero = join(&mut one, address);
+        zero.write_all(&[0; 24]).unwrap();
+        assert_eq!(until(|| take(&mut one, 0)), b"");
+
+        let before = ALLOCATED_BYTES.get();
+        zero.write_all(&[&len.to_le_bytes()[..], &[0; 100]].concat()).unwrap();
+        let cause = until(|| {
+            assert_eq!(take(&mut one, 0), None);
+            poll(&mut one)
+        });
+        assert!(cause.contains("limit"), "{cause}");
+        assert!(ALLOCATED_BYTES.get() - before < 4096);
+    }
 }

@@ -8,6 +8,7 @@ mod clock;
 pub mod conformance;
 mod error;
 mod memory;
+pub mod process;
 mod proof;
 mod transport;
 pub mod wording;

@@ -1,9 +1,9 @@
 //! Accepts connections, and holds a bounded number of them until they prove themselves.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{JobKey, Peer};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
@@ -38,7 +38,7 @@ pub(super) struct Door {
 
 impl Door {
     pub(super) fn new(
-        listener: OwnedFd,
+        listener: CloseOnFork,
         member: Member,
         poller: &Poller,
     ) -> rustix::io::Result<Self> {

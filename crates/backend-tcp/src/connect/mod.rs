@@ -9,10 +9,11 @@ mod door;
 mod greeting;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use allfold_transport_core::Peer;
+use allfold_transport_core::process::CloseOnFork;
 use rustix::event::epoll;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
@@ -39,7 +40,7 @@ pub(crate) struct Connector {
     addresses: Addresses,
     poller: Poller,
     ready: Vec<epoll::Event>,
-    timer: OwnedFd,
+    timer: CloseOnFork,
     /// When the timer rings, if it is set.
     alarm: Option<Instant>,
     door: Door,
@@ -53,13 +54,13 @@ pub(crate) struct Connector {
 
 impl Connector {
     pub(crate) fn new(
-        listener: OwnedFd,
+        listener: CloseOnFork,
         member: Member,
         addresses: Addresses,
     ) -> rustix::io::Result<Self> {
         let poller = Poller::new()?;
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
+        let timer = CloseOnFork::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags))?;
         poller.add(&timer, TIMER)?;
         Ok(Self {
             member,
@@ -171,7 +172,7 @@ impl Connector {
     }
 
     /// Brings the timer forward to `deadline`. Ringing with nothing due does no harm.
-    fn ring_by(&mut self, deadline: Option<Instant>, now: Instant) {
+    pub(crate) fn ring_by(&mut self, deadline: Option<Instant>, now: Instant) {
         let Some(deadline) = deadline else { return };
         if self.alarm.is_none_or(|alarm| deadline < alarm) {
             // A delay of zero would stop the timer.

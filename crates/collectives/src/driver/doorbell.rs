@@ -1,15 +1,16 @@
 //! Sleeping until a doorbell rings, the transport has work, or some time has passed.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use allfold_transport_core::process::CloseOnFork;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-pub struct Doorbell(OwnedFd);
+pub struct Doorbell(CloseOnFork);
 
 impl Doorbell {
     pub fn new() -> std::io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+        Ok(Self(CloseOnFork::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?))
     }
 
     pub fn ring(&self) {

@@ -77,7 +77,7 @@ impl Driver {
 
     /// The envelope of the first message that `wanted` matches, if one has come.
     pub fn try_probe(&self, group: GroupId, wanted: &Wanted) -> Result<Option<Envelope>> {
-        let mut state = self.shared.lock();
+        let mut state = self.lock()?;
         let found = state.engine.try_probe(group, wanted);
         // The poll has disarmed the transport.
         self.shared.rouse_leader(&mut state);
@@ -97,7 +97,7 @@ impl Driver {
         completion: &Arc<dyn Completion>,
     ) -> Result<()> {
         // SAFETY: the caller's promise is the mailbox's.
-        self.change(group, |it, context| unsafe { it.send(context, message, Some(completion)) })
+        self.change(group, |it, context| unsafe { it.send(context, message, Some(completion)) })?
             .map(drop)
     }
 
@@ -115,12 +115,12 @@ impl Driver {
     ) -> Result<CallId> {
         let completion = Some(completion.clone());
         // SAFETY: the caller's promise is the mailbox's.
-        self.change(group, |mailbox, context| unsafe { mailbox.post(context, wanted, completion) })
+        self.change(group, |mailbox, context| unsafe { mailbox.post(context, wanted, completion) })?
     }
 
     /// Starts a `flush`.
     pub fn start_flush(&self, group: GroupId, completion: &Arc<dyn Completion>) -> Result<()> {
-        self.change(group, |it, context| it.flush(context, Some(completion.clone()))).map(drop)
+        self.change(group, |it, context| it.flush(context, Some(completion.clone())))?.map(drop)
     }
 
     /// Hands over the message of a receive whose completion has been called.
@@ -129,23 +129,27 @@ impl Driver {
     ///
     /// If that receive is in flight.
     pub fn claim(&self, group: GroupId, id: CallId) -> Result<Delivery> {
-        self.change(group, |it, context| it.claim(context, id)).expect("the receive has ended")
+        self.change(group, |it, context| it.claim(context, id))?.expect("the receive has ended")
     }
 
     /// Undoes a receive that has not been claimed. Its message, if it has one, goes back in line.
     pub fn withdraw(&self, group: GroupId, id: CallId) {
-        self.change(group, |mailbox, context| {
+        let _ = self.change(group, |mailbox, context| {
             let completion = mailbox.withdraw(context, id);
             mailbox.take_turn(context, 0);
             completion
         });
     }
 
-    fn change<T>(&self, group: GroupId, work: impl FnOnce(&mut Mailbox, &mut Context) -> T) -> T {
-        let mut state = self.enter();
+    fn change<T>(
+        &self,
+        group: GroupId,
+        work: impl FnOnce(&mut Mailbox, &mut Context) -> T,
+    ) -> Result<T> {
+        let mut state = self.enter()?;
         let result = state.engine.call_mail(group, work);
         self.shared.step_out(state);
-        result
+        Ok(result)
     }
 
     #[inline(always)]

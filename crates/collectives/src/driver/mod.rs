@@ -7,17 +7,18 @@
 mod background;
 mod doorbell;
 mod lead;
+mod locking;
 mod messages;
 mod task;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::task::Waker;
 use std::thread::{JoinHandle, ThreadId};
 use std::time::Duration;
 
 use allfold_reduce::Compute;
+use allfold_transport_core::process::{Origin, without_signals};
 use allfold_transport_core::{Channels, Clock, Error, ErrorKind, Region, Result, Transport};
 
 use self::doorbell::Doorbell;
@@ -84,8 +85,10 @@ type Guard<'a> = MutexGuard<'a, State>;
 
 /// One rank's engine, for any number of threads to call into.
 ///
-/// Dropping it waits for the calls in flight, because the peers still need this rank.
+/// Dropping it waits for the calls in flight, because the peers still need this rank. In a forked
+/// child every call is refused, and a drop does nothing.
 pub struct Driver {
+    origin: Origin,
     shared: Arc<Shared>,
     background: Option<JoinHandle<()>>,
 }
@@ -118,20 +121,22 @@ impl Driver {
         shared.lock().engine.machine.channels.reserve(fragment_bytes);
         let theirs = shared.clone();
         let thread = std::thread::Builder::new().name("allfold".into());
-        let background = thread.spawn(move || background::serve(&theirs)).map_err(refuse)?;
-        Ok((Self { shared, background: Some(background) }, world))
+        let background =
+            without_signals(|| thread.spawn(move || background::serve(&theirs))).map_err(refuse)?;
+        Ok((Self { origin: Origin::here(), shared, background: Some(background) }, world))
     }
 
     /// A driver that starts no thread and refuses blocking calls. Its owner polls the [`Progress`].
     pub fn with_task(parts: Parts) -> (Self, GroupId, Progress) {
         let (shared, world) = Shared::new(parts, None);
-        (Self { shared: shared.clone(), background: None }, world, Progress::new(shared))
+        let driver = Self { origin: Origin::here(), shared: shared.clone(), background: None };
+        (driver, world, Progress::new(shared))
     }
 
     /// Adds a group. Its key must be one that this rank has not used.
     pub fn open(&self, spec: GroupSpec) -> Result<GroupId> {
         spec.check()?;
-        let mut state = self.enter();
+        let mut state = self.enter()?;
         let group = state.engine.open(spec);
         self.shared.step_out(state);
         Ok(group)
@@ -139,7 +144,7 @@ impl Driver {
 
     /// Closes a group once its calls in flight have ended. No new call may be made on it.
     pub fn close(&self, group: GroupId) {
-        let mut state = self.shared.lock();
+        let Ok(mut state) = self.lock() else { return };
         state.engine.close(group);
         self.shared.step_out(state);
     }
@@ -161,20 +166,33 @@ impl Driver {
         })
     }
 
+    /// Refuses a forked child, where the lock may be held by a thread that is not there.
+    #[inline(always)]
+    pub fn check_process(&self) -> Result<()> {
+        if self.origin.is_inherited() { Err(inherited()) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn lock(&self) -> Result<Guard<'_>> {
+        self.check_process()?;
+        Ok(self.shared.lock())
+    }
+
     /// Locks the engine for a thread that makes calls.
     #[inline(always)]
-    fn enter(&self) -> Guard<'_> {
-        let mut state = self.shared.lock();
+    fn enter(&self) -> Result<Guard<'_>> {
+        let mut state = self.lock()?;
         state.engine.callers.note_this_thread();
-        state
+        Ok(state)
     }
 
     /// Locks the engine for a blocking call. If that unwinds, every call in flight is failed first.
     #[inline(always)]
     fn block<T>(&self, call: impl FnOnce(Guard<'_>) -> Result<T>) -> Result<T> {
         self.check_blocking()?;
+        let state = self.enter()?;
         let on_panic = Abandon(&self.shared);
-        let result = call(self.enter());
+        let result = call(state);
         std::mem::forget(on_panic);
         result
     }
@@ -206,7 +224,7 @@ impl Driver {
         request: Request,
         completion: Arc<dyn Completion>,
     ) -> Result<()> {
-        let mut state = self.enter();
+        let mut state = self.enter()?;
         // SAFETY: the caller's promise is the engine's. The clone keeps the last reference, whose
         // drop may run the user's code, from going while the engine is locked.
         let submitted = unsafe { state.engine.submit(group, request, Some(completion.clone())) };
@@ -216,6 +234,7 @@ impl Driver {
 
     /// Drives the engine on this thread until `ended` is true of a call made with `start`.
     pub fn wait(&self, ended: impl Fn() -> bool) -> Result<()> {
+        self.check_process()?;
         if self.shared.doorbells.is_none() && !ended() {
             return Err(cannot_block());
         }
@@ -227,7 +246,7 @@ impl Driver {
 
     /// Fails a group on all its ranks, unless it has failed. This never waits for a peer.
     pub fn abort(&self, group: GroupId, reason: &str) {
-        let mut state = self.shared.lock();
+        let Ok(mut state) = self.lock() else { return };
         state.engine.abort(group, reason);
         self.shared.hand_over(state);
     }
@@ -240,7 +259,7 @@ impl Driver {
         patience: Duration,
         completion: Arc<dyn Completion>,
     ) -> Result<()> {
-        let mut state = self.enter();
+        let mut state = self.enter()?;
         let started = state.engine.shrink(group, patience, completion.clone());
         self.shared.hand_over(state);
         started
@@ -248,17 +267,17 @@ impl Driver {
 
     /// The ranks that go on, after a shrink that succeeded.
     pub fn survivors(&self, group: GroupId) -> Vec<usize> {
-        self.shared.lock().engine.survivors(group)
+        self.inspect(|engine| engine.survivors(group))
     }
 
     /// The group's latest collective calls, oldest first.
     pub fn recent_calls(&self, group: GroupId) -> Vec<CallRecord> {
-        self.shared.lock().engine.group(group).recent_calls()
+        self.inspect(|engine| engine.group(group).recent_calls())
     }
 
     /// What this rank has done in the group.
     pub fn counters(&self, group: GroupId) -> Counters {
-        self.shared.lock().engine.counters(group)
+        self.inspect(|engine| engine.counters(group))
     }
 
     /// Refuses a blocking call where nothing may block.
@@ -269,19 +288,26 @@ impl Driver {
 
     /// Memory that the ranks of this host can map, or `None` if the transport has none.
     pub fn allocate(&self, bytes: usize) -> Option<Result<Box<dyn Region>>> {
-        let engine = &mut self.shared.lock().engine;
-        engine.host.has_regions = true;
-        engine.machine.channels.transport().allocate(bytes)
+        let allocate = |mut state: Guard<'_>| {
+            state.engine.host.has_regions = true;
+            state.engine.machine.channels.transport().allocate(bytes)
+        };
+        self.lock().map_or_else(|error| Some(Err(error)), allocate)
     }
 
     /// The algorithm of the group's last call that succeeded.
     pub fn last_algorithm(&self, group: GroupId) -> Option<Algorithm> {
-        self.shared.lock().engine.group(group).last_algorithm
+        self.inspect(|engine| engine.group(group).last_algorithm)
     }
 
     /// The bytes that this rank holds for frames in transit.
     pub fn transport_bytes(&self) -> usize {
-        self.shared.lock().engine.machine.channels.held_bytes()
+        self.inspect(|engine| engine.machine.channels.held_bytes())
+    }
+
+    /// A forked child sees nothing.
+    fn inspect<T: Default>(&self, look: impl FnOnce(&mut Engine) -> T) -> T {
+        self.lock().map(|mut state| look(&mut state.engine)).unwrap_or_default()
     }
 
     /// The time on the engine's clock.
@@ -292,6 +318,10 @@ impl Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            // The thread is not in this process, and may have left the engine half changed.
+            return std::mem::forget((self.background.take(), self.shared.clone()));
+        }
         let mut state = self.shared.lock();
         state.closing = true;
         state.engine.close_all();
@@ -306,6 +336,13 @@ impl Drop for Driver {
             let _ = background.join();
         }
     }
+}
+
+#[cold]
+fn inherited() -> Error {
+    let message = "this process is a fork of the one that made the communicator, and only that one \
+                   can use it; a child may join a job of its own";
+    Error::new(ErrorKind::InvalidArgument, message)
 }
 
 #[cold]
@@ -337,78 +374,5 @@ impl Shared {
         });
         let (contenders, turn_taken) = (AtomicU32::new(0), Condvar::new());
         (Arc::new(Self { state, contenders, turn_taken, clock, crowded, doorbells }), world)
-    }
-
-    #[inline]
-    fn lock(&self) -> Guard<'_> {
-        match self.state.try_lock() {
-            Ok(state) => state,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => self.queue_for_lock(),
-        }
-    }
-
-    #[cold]
-    fn queue_for_lock(&self) -> Guard<'_> {
-        self.contenders.fetch_add(1, Ordering::Relaxed);
-        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        self.contenders.fetch_sub(1, Ordering::Relaxed);
-        state
-    }
-
-    /// Unlocks, and then calls the completions that are due.
-    fn unlock(&self, mut state: Guard<'_>) {
-        let finished = std::mem::take(&mut state.engine.finished);
-        if state.followers > 0 {
-            self.turn_taken.notify_all();
-        }
-        drop(state);
-        if !finished.is_empty() {
-            for (completion, result) in finished {
-                // It runs a waker and may drop buffers. A panic there must not strand the others.
-                let _ = catch_unwind(AssertUnwindSafe(|| completion.complete(result)));
-            }
-            // A waiter may have looked at one of these calls before it was marked as ended.
-            let mut state = self.lock();
-            if state.leader == Leader::Caller {
-                self.rouse_leader(&mut state);
-            }
-            if state.followers > 0 {
-                self.turn_taken.notify_all();
-            }
-        }
-    }
-
-    /// Unlocks after a change to the engine by a thread that does not lead it.
-    #[inline]
-    fn step_out(&self, mut state: Guard<'_>) {
-        if self.doorbells.is_none() || state.leader == Leader::Caller {
-            state.engine.machine.channels.flush();
-            self.hand_over(state);
-        } else {
-            self.leave(state, false);
-        }
-    }
-
-    /// Makes sure that somebody will look at the engine's new work, and unlocks.
-    fn hand_over(&self, mut state: Guard<'_>) {
-        let task = state.task.take();
-        match (&self.doorbells, state.leader) {
-            (Some(doorbells), Leader::Nobody) => doorbells.background.ring(),
-            _ => self.rouse_leader(&mut state),
-        }
-        self.unlock(state);
-        task.into_iter().for_each(Waker::wake);
-    }
-
-    fn rouse_leader(&self, state: &mut State) {
-        if std::mem::take(&mut state.leader_asleep) {
-            self.doorbell(state.leader).ring();
-        }
-    }
-
-    fn doorbell(&self, leader: Leader) -> &Doorbell {
-        let doorbells = self.doorbells.as_ref().expect("only a threaded driver has sleepers");
-        if leader == Leader::Caller { &doorbells.caller } else { &doorbells.background }
     }
 }

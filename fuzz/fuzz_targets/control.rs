@@ -1,0 +1,10 @@
+//! Control messages, as they are decoded and as live engines act on them.
+#![no_main]
+
+use allfold_fuzz::job::{self, Input};
+use allfold_fuzz::tamper::Lane;
+
+#[global_allocator]
+static ALLOCATOR: allfold_fuzz::Frugal = allfold_fuzz::Frugal;
+
+libfuzzer_sys::fuzz_target!(|input: Input| job::run(input, Lane::Control));

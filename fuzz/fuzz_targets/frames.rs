@@ -1,0 +1,10 @@
+//! The frames of channels, collectives and tagged messages, in live engines.
+#![no_main]
+
+use allfold_fuzz::job::{self, Input};
+use allfold_fuzz::tamper::Lane;
+
+#[global_allocator]
+static ALLOCATOR: allfold_fuzz::Frugal = allfold_fuzz::Frugal;
+
+libfuzzer_sys::fuzz_target!(|input: Input| job::run(input, Lane::Data));

@@ -1,0 +1,171 @@
+//! Ranks that die, freeze or leave are named by all, and the others can go on without them.
+
+use allfold::{Communicator, ErrorKind, Options};
+use rustix::process::Signal;
+
+use super::{SECOND, assert_blames, join, on_each_backend, reduce, reduce_until_failure, within};
+use crate::harness::options;
+use crate::job::{listen, say};
+
+const SURVIVORS: [usize; 3] = [0, 1, 3];
+
+#[test]
+fn a_killed_rank_is_named_and_the_survivors_go_on() {
+    let rank_code = || {
+        let comm = join();
+        assert_blames(&reduce_until_failure(&comm), ErrorKind::PeerLost, 2);
+        say("named");
+        let survivors = comm.shrink(&Options::default()).unwrap();
+        assert_eq!(survivors.job_ranks(), SURVIVORS);
+        reduce(&survivors, 100_000).unwrap();
+    };
+    on_each_backend(4, rank_code, |job| {
+        job.expect(0..4, "reducing");
+        job.signal(2, Signal::KILL);
+        within(SECOND, || job.expect(SURVIVORS, "named"));
+        job.finish(SURVIVORS);
+    });
+}
+
+/// Rank 2 runs `ending` while the others are in a call. They leave as soon as they have named it.
+fn an_ending_is_named(ending: fn(&Communicator)) {
+    let rank_code = || {
+        let comm = join();
+        comm.barrier().unwrap();
+        say("ready");
+        if comm.rank() == 2 {
+            listen();
+            ending(&comm);
+        }
+        assert_blames(&reduce(&comm, 100_000).unwrap_err(), ErrorKind::PeerLost, 2);
+        say("named");
+    };
+    on_each_backend(4, rank_code, |job| {
+        job.expect(0..4, "ready");
+        job.tell([2], "end");
+        within(SECOND, || job.expect(SURVIVORS, "named"));
+        job.finish(SURVIVORS);
+    });
+}
+
+fn panic_quietly() -> ! {
+    std::panic::resume_unwind(Box::new("planned"))
+}
+
+#[test]
+fn a_rank_that_panics_is_named() {
+    an_ending_is_named(|_| panic_quietly());
+}
+
+#[test]
+fn a_rank_that_panics_with_subgroups_and_calls_in_flight_is_named() {
+    an_ending_is_named(|comm| {
+        let groups = [(); 2].map(|()| comm.duplicate(&Options::default()).unwrap());
+        let _never_joined = groups[0].barrier_async();
+        panic_quietly()
+    });
+}
+
+#[test]
+fn a_rank_that_panics_and_leaks_a_subgroup_is_named() {
+    an_ending_is_named(|comm| {
+        std::mem::forget(comm.duplicate(&Options::default()));
+        panic_quietly()
+    });
+}
+
+#[test]
+fn a_rank_that_exits_is_named() {
+    an_ending_is_named(|_| std::process::exit(0));
+}
+
+#[test]
+fn a_stopped_rank_is_blamed_unless_it_goes_on_in_time() {
+    let rank_code = || {
+        let world = join();
+        let hasty = world.duplicate(&options().timeout(2 * SECOND)).unwrap();
+        say("ready");
+        listen();
+        world.barrier().unwrap();
+        say("passed");
+        listen();
+        if world.rank() != 2 {
+            let error = within(2 * SECOND, || hasty.barrier()).unwrap_err();
+            assert_blames(&error, ErrorKind::Deadline, 2);
+            assert!(error.to_string().contains("frozen"), "{error}");
+            say("named");
+        }
+        world.barrier().unwrap();
+    };
+    on_each_backend(4, rank_code, |job| {
+        job.expect(0..4, "ready");
+        job.signal(2, Signal::STOP);
+        job.tell(0..4, "go");
+        std::thread::sleep(SECOND);
+        job.signal(2, Signal::CONT);
+        job.expect(0..4, "passed");
+
+        job.signal(2, Signal::STOP);
+        job.tell(0..4, "go");
+        job.expect(SURVIVORS, "named");
+        job.signal(2, Signal::CONT);
+        job.finish(0..4);
+    });
+}
+
+#[test]
+fn a_second_thread_aborts_the_wait_for_a_stopped_rank_and_the_survivors_go_on() {
+    let rank_code = || {
+        let comm = join();
+        say("ready");
+        listen();
+        let queued = comm.barrier_async();
+        let error = std::thread::scope(|scope| {
+            if comm.rank() == 1 {
+                scope.spawn(|| {
+                    std::thread::sleep(SECOND / 5);
+                    within(SECOND, || comm.abort("enough"));
+                });
+            }
+            within(SECOND, || comm.barrier()).unwrap_err()
+        });
+        assert_blames(&error, ErrorKind::Aborted, 1);
+        assert_blames(&queued.wait().unwrap_err().error, ErrorKind::Aborted, 1);
+        say("aborted");
+        let survivors = comm.shrink(&options().timeout(3 * SECOND)).unwrap();
+        assert_eq!(survivors.job_ranks(), SURVIVORS);
+        reduce(&survivors, 1000).unwrap();
+    };
+    on_each_backend(4, rank_code, |job| {
+        job.expect(0..4, "ready");
+        job.signal(2, Signal::STOP);
+        job.tell(SURVIVORS, "go");
+        job.expect(SURVIVORS, "aborted");
+        job.finish(SURVIVORS);
+    });
+}
+
+#[test]
+fn messages_that_were_flushed_outlive_their_sender() {
+    let rank_code = || {
+        let comm = join();
+        if comm.rank() == 0 {
+            (0..100u32).for_each(|number| comm.send(&[number; 100], 1, 0).unwrap());
+            comm.flush().unwrap();
+            std::process::exit(0);
+        }
+        drop(comm.receive_async(vec![0u32; 100], 0, 0));
+        listen();
+        let mut message = [0u32; 100];
+        for number in 0..100 {
+            comm.receive(&mut message, 0, 0).unwrap();
+            assert_eq!(message, [number; 100]);
+        }
+        assert_blames(&comm.receive(&mut message, 0, 0).unwrap_err(), ErrorKind::PeerLost, 0);
+    };
+    on_each_backend(2, rank_code, |mut job| {
+        assert!(job.wait(0).success());
+        job.tell([1], "read");
+        job.finish([1]);
+    });
+}
