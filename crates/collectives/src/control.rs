@@ -87,9 +87,11 @@ pub(crate) struct Heartbeat {
 /// A step in the choice of a failed group's successor. Ranks are numbered as in the group.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Motion {
-    /// Asks a candidate whether it stands.
+    /// Asks a rank whether it takes part.
     Canvass,
     Stand,
+    /// Comes before the vote of this rank, which cannot hear the other one that was blamed.
+    Deaf(u32),
     /// The sender's vote, and those that it was given.
     Votes(Vec<u32>),
     /// The successor has all ranks but these.

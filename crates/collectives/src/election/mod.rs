@@ -34,8 +34,10 @@ pub(crate) struct Election {
     patience: Duration,
     /// The ranks that the failure blames for being lost or late.
     suspects: Vec<usize>,
-    /// The two ends of a link that is cut, if that was the failure.
-    cut: Option<[usize; 2]>,
+    /// If two ranks are blamed and this is one, the other, until the link to it has been tried.
+    far_end: Option<usize>,
+    /// The suspects that cannot hear each other.
+    deaf: BTreeSet<usize>,
     /// When this rank began, and later when it voted.
     since: Duration,
     standing: BTreeSet<usize>,
@@ -60,7 +62,12 @@ impl Election {
             rank,
             ranks,
             patience,
-            cut: suspects[..].try_into().ok(),
+            far_end: match suspects[..] {
+                [one, other] | [other, one] if one == rank => Some(other),
+                _ => None,
+            }
+            .filter(|&other| other != rank && other < ranks),
+            deaf: BTreeSet::new(),
             suspects,
             since: now,
             standing: BTreeSet::new(),
@@ -71,7 +78,7 @@ impl Election {
             outcome: None,
         };
         let lower = candidates(ranks).take_while(|&candidate| candidate != rank);
-        election.outbox.extend(lower.map(|candidate| (candidate, Motion::Canvass)));
+        election.outbox.extend(lower.chain(election.far_end).map(|rank| (rank, Motion::Canvass)));
         if candidates(ranks).any(|candidate| candidate == rank) {
             election.standing.insert(rank);
             election.tell_all(&Motion::Stand);
@@ -88,8 +95,11 @@ impl Election {
         match (motion, self.voted_for) {
             (Motion::Canvass, _) => self.outbox.push((from, Motion::Stand)),
             (Motion::Stand, _) => _ = self.standing.insert(from),
-            (votes @ Motion::Votes(_), Some(leader)) if leader != self.rank => {
+            (votes @ (Motion::Votes(_) | Motion::Deaf(_)), Some(leader)) if leader != self.rank => {
                 self.outbox.push((leader, votes));
+            }
+            (Motion::Deaf(rank), _) => {
+                self.deaf.extend(self.suspects.iter().filter(|&&it| it == rank as usize));
             }
             (Motion::Votes(votes), _) => {
                 let votes = votes.into_iter().map(|rank| rank as usize);
@@ -144,11 +154,21 @@ impl Election {
         now: Duration,
         presence: &mut impl FnMut(usize) -> Presence,
     ) -> Option<Duration> {
+        if let Some(far_end) = self.far_end.filter(|rank| !self.standing.contains(rank)) {
+            let until = self.since + LAST_CHANCE.min(self.patience) / 2;
+            if now < until && presence(far_end) == Presence::Unknown {
+                return Some(until);
+            }
+            self.deaf.insert(self.rank);
+        }
+        self.far_end = None;
         for candidate in candidates(self.ranks) {
             if candidate == self.rank
                 || self.standing.contains(&candidate) && presence(candidate) == Presence::Unknown
             {
                 if candidate != self.rank {
+                    let deaf = self.deaf.iter().map(|&rank| (candidate, Motion::Deaf(rank as u32)));
+                    self.outbox.extend(deaf);
                     let votes = self.votes.iter().map(|&rank| rank as u32).collect();
                     self.outbox.push((candidate, Motion::Votes(votes)));
                 }
@@ -188,10 +208,10 @@ impl Election {
             return None;
         }
         // With both ends of a cut link, the successor would fail in the same way.
-        if let Some([one, other]) =
-            self.cut.filter(|ends| ends.iter().all(|end| self.votes.contains(end)))
+        if self.deaf.len() > 1
+            && let Some(end) = self.deaf.iter().rfind(|&&end| end != self.rank)
         {
-            self.votes.remove(if other == self.rank { &one } else { &other });
+            self.votes.remove(end);
         }
         self.votes.retain(|&rank| rank == self.rank || presence(rank) != Presence::Left);
         let left_out = (0..self.ranks).filter(|rank| !self.votes.contains(rank));

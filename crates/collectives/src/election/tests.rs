@@ -18,8 +18,13 @@ enum Role {
 }
 
 /// Runs an election whose links keep their order and are slow as `seed` decides. A partition heals
-/// after `healing` ticks.
-fn elect(roles: &[Role], suspects: &[usize], healing: u32, mut seed: u64) -> Vec<Option<Outcome>> {
+/// after `healing` ticks. `cut` says that the suspects cannot hear each other.
+fn elect(
+    roles: &[Role],
+    (suspects, cut): (&[usize], bool),
+    healing: u32,
+    mut seed: u64,
+) -> Vec<Option<Outcome>> {
     let failure = Error::new(ErrorKind::Deadline, "").blaming(suspects.iter().copied());
     let presence = |rank: usize| match roles[rank] {
         Role::Dead => Presence::Left,
@@ -38,7 +43,8 @@ fn elect(roles: &[Role], suspects: &[usize], healing: u32, mut seed: u64) -> Vec
                 let election = elections[rank].get_or_insert_with(begin);
                 for (from, &sender) in roles.iter().enumerate() {
                     seed = mix(seed);
-                    let is_cut = matches!(sender, Role::Alive { side: its, .. } if its != side);
+                    let is_cut = matches!(sender, Role::Alive { side: its, .. } if its != side)
+                        || cut && [from, rank].iter().all(|end| suspects.contains(end));
                     if (!is_cut || tick >= healing)
                         && !seed.is_multiple_of(4)
                         && election.outcome.is_none()
@@ -62,7 +68,7 @@ const PROMPT: Role = Role::Alive { start: 0, side: 0 };
 const FROZEN: Role = Role::Alive { start: u32::MAX, side: 0 };
 
 fn left_out(roles: &[Role], suspects: &[usize]) -> Vec<Option<Vec<u32>>> {
-    elect(roles, suspects, u32::MAX, 1).into_iter().map(|outcome| outcome?.ok()).collect()
+    elect(roles, (suspects, false), u32::MAX, 1).into_iter().map(|outcome| outcome?.ok()).collect()
 }
 
 #[test]
@@ -86,7 +92,8 @@ fn a_rank_that_is_not_suspected_is_waited_for() {
 
 #[test]
 fn one_end_of_a_cut_link_is_left_out() {
-    assert_eq!(left_out(&[PROMPT; 4], &[1, 3]), vec![Some(vec![3]); 4]);
+    assert_eq!(elect(&[PROMPT; 4], (&[1, 3], true), u32::MAX, 1), vec![Some(Ok(vec![3])); 4]);
+    assert_eq!(left_out(&[PROMPT; 4], &[1, 3]), vec![Some(vec![]); 4], "the link works");
 }
 
 #[test]
@@ -106,7 +113,7 @@ fn there_is_never_more_than_one_successor() {
                 _ => Role::Alive { start: below(4) as u32, side: below(sides) },
             })
             .collect();
-        let outcomes = elect(&roles, &[below(ranks) as usize], below(100) as u32, seed);
+        let outcomes = elect(&roles, (&[below(ranks) as usize], false), below(100) as u32, seed);
         let successors: BTreeSet<_> = outcomes.into_iter().flatten().flatten().collect();
         assert!(successors.len() <= 1, "seed {seed}: {successors:?}");
         *(if successors.is_empty() { &mut without } else { &mut with_successor }) += 1;

@@ -57,11 +57,27 @@ impl Engine {
         let succession = &mut self.groups[id].succession;
         match (&mut succession.running, motion) {
             (Some(running), motion) => running.0.hear(from, motion),
-            (None, Motion::Decision { left_out }) => {
-                _ = succession.left_out.get_or_insert(left_out)
-            }
+            (None, Motion::Decision { left_out }) => self.adopt_decision(id, left_out),
             (None, _) => {}
         }
+    }
+
+    /// Tells the ranks that are left out. Each then hears it before it can see this rank close the
+    /// old group, which it would take for an abstention.
+    fn adopt_decision(&mut self, id: GroupId, left_out: Vec<u32>) {
+        let entry = &mut self.groups[id];
+        if entry.succession.left_out.is_some() {
+            return;
+        }
+        let spec = &entry.group.spec;
+        for &rank in &left_out {
+            if rank as usize != spec.rank && (rank as usize) < spec.topology.ranks {
+                let motion = Motion::Decision { left_out: vec![rank] };
+                let message = Control::Succession { key: spec.key, motion }.encode();
+                self.machine.channels.send_control(spec.peer(rank as usize), &message);
+            }
+        }
+        entry.succession.left_out = Some(left_out);
     }
 
     /// Returns when to come back.
@@ -100,7 +116,7 @@ impl Engine {
                 Err(entry.group.spec.blame(error, [rank]))
             }
             Ok(left_out) => {
-                entry.succession.left_out = Some(left_out);
+                self.adopt_decision(id, left_out);
                 Ok(())
             }
             Err(cause) => Err(Error::new(ErrorKind::PeerLost, cause)),
