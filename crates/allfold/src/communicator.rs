@@ -43,6 +43,15 @@ impl Communicator {
         Self::from_joined(startup::join(&settings)?, &settings)
     }
 
+    /// Joins a job without blocking the caller, under any executor.
+    ///
+    /// Start-up begins at this call. Dropping the future does not stop it: the group is then closed
+    /// as soon as it has formed.
+    pub fn join_async(options: &Options) -> impl Future<Output = Result<Self>> + Send + use<> {
+        let options = options.clone();
+        startup::in_background(move || Self::join(&options))
+    }
+
     /// Starts a job of `ranks` ranks within this process. Give each to a thread of its own.
     ///
     /// ```

@@ -36,6 +36,8 @@ pub use allfold_collectives::{CallRecord, CallState, Counters};
 pub use allfold_collectives::{Envelope, Source, Tag};
 pub use allfold_reduce::{DataType, Element, bf16, f16};
 pub use allfold_transport_core::{Error, ErrorKind, Result};
+/// For implementing [`Store`].
+pub use async_trait::async_trait;
 pub use buffers::{BorrowedBuffers, Buffer, OwnedBuffers, RawBuffer};
 pub use communicator::Communicator;
 pub use groups::Splitting;
@@ -44,4 +46,5 @@ pub use options::{Backend, LogLevel, Options};
 pub use pending::{Failed, Pending};
 pub use receiving::{Probing, Receiving, ReceivingVec};
 pub use shared_buffer::SharedBuffer;
+pub use startup::{FileStore, Launch, Store};
 pub use survey::{Offer, Survey, survey};

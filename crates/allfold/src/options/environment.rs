@@ -1,23 +1,34 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::fmt;
+use std::path::PathBuf;
 use std::sync::Once;
 
 use allfold_transport_core::Result;
 
 use super::{LogLevel, invalid};
 
-const KNOWN_NAMES: [&str; 6] = [
+const KNOWN_NAMES: [&str; 8] = [
     "ALLFOLD_BACKEND",
     "ALLFOLD_ALGORITHM",
     "ALLFOLD_TIMEOUT",
     "ALLFOLD_INTERFACE",
     "ALLFOLD_TOKEN",
     "ALLFOLD_LOG",
+    "ALLFOLD_STORE",
+    "ALLFOLD_ATTEMPT",
 ];
 
 /// A copy of some environment variables. An empty variable counts as unset.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Environment(BTreeMap<String, OsString>);
+
+// Variables hold secrets.
+impl fmt::Debug for Environment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Environment(..)")
+    }
+}
 
 impl Environment {
     pub(crate) fn of_process() -> Self {
@@ -29,6 +40,20 @@ impl Environment {
             .into_iter()
             .filter_map(|(name, value)| Some((name.into().into_string().ok()?, value.into())));
         Self(named.filter(|(_, value)| !value.is_empty()).collect())
+    }
+
+    /// From words such as `A=1 B=2`.
+    #[cfg(test)]
+    pub(crate) fn of_line(line: &str) -> Self {
+        Self::new(line.split(' ').filter_map(|pair| pair.split_once('=')))
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    pub(crate) fn path(&self, name: &str) -> Option<PathBuf> {
+        self.0.get(name).map(PathBuf::from)
     }
 
     pub(crate) fn bytes(&self, name: &str) -> Option<&[u8]> {

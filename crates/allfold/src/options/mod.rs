@@ -7,6 +7,7 @@ mod log;
 mod tests;
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_collectives::{Algorithm, GroupSpec};
@@ -15,7 +16,7 @@ use allfold_transport_core::{Error, ErrorKind, Result};
 pub use self::backend::Backend;
 pub(crate) use self::environment::Environment;
 pub use self::log::LogLevel;
-use crate::startup::Job;
+use crate::startup::{Given, SharedStore, Store};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// Stands for any longer timeout, so that adding one to a clock cannot overflow.
@@ -43,8 +44,8 @@ pub struct Options {
     token: Option<Token>,
     log: Option<LogLevel>,
     name: Option<String>,
-    rank_and_size: Option<(usize, usize)>,
-    address: Option<String>,
+    attempt: Option<u32>,
+    given: Given,
 }
 
 impl Options {
@@ -106,14 +107,28 @@ impl Options {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// This process's rank and the number of ranks. Overrides `RANK` and `WORLD_SIZE`.
+    /// This process's rank and the number of ranks. Overrides the launcher's variables, so the job
+    /// then needs an address or a store.
     pub fn rank(self, rank: usize, size: usize) -> Self {
-        Self { rank_and_size: Some((rank, size)), ..self }
+        Self { given: Given { rank_and_size: Some((rank, size)), ..self.given }, ..self }
     }
 
     /// The `host:port` where rank 0 meets the others. Overrides `MASTER_ADDR` and `MASTER_PORT`.
     pub fn address(self, address: impl Into<String>) -> Self {
-        Self { address: Some(address.into()), ..self }
+        Self { given: Given { address: Some(address.into()), store: None, ..self.given }, ..self }
+    }
+
+    /// A store through which the ranks find rank 0, in place of an address. Overrides
+    /// `ALLFOLD_STORE` and the launcher's service. Groups that start through one store at the same
+    /// time need different [names](Self::name).
+    pub fn store(self, store: Arc<dyn Store>) -> Self {
+        Self { given: Given { store: Some(SharedStore(store)), ..self.given }, ..self }
+    }
+
+    /// Numbers the restarts of a job, so that a process which still waits to join an earlier
+    /// attempt is refused. Overrides `ALLFOLD_ATTEMPT`. All ranks must choose the same.
+    pub fn attempt(self, attempt: u32) -> Self {
+        Self { attempt: Some(attempt), ..self }
     }
 
     /// Overrides what a subgroup inherited. `backend` is what carries the job's data.
@@ -155,6 +170,9 @@ impl Options {
         let interface =
             environment
                 .unless(self.interface.clone(), "ALLFOLD_INTERFACE", |name| Ok(name.to_owned()))?;
+        let attempt = environment.unless(self.attempt, "ALLFOLD_ATTEMPT", |text| {
+            text.parse().map_err(|_| invalid(format!("expected a number from 0 to {}", u32::MAX)))
+        })?;
         let token = environment.bytes("ALLFOLD_TOKEN").map(|bytes| Token(bytes.to_vec()));
 
         Ok(Settings {
@@ -168,7 +186,9 @@ impl Options {
             token: self.token.clone().or(token).unwrap_or_default(),
             log,
             name: self.name.clone().unwrap_or_else(|| "world".to_owned()),
-            job: Job::find(self.rank_and_size, self.address.as_deref(), environment),
+            attempt: attempt.unwrap_or(0),
+            given: self.given.clone(),
+            environment: Arc::new(environment.clone()),
         })
     }
 }
@@ -186,8 +206,10 @@ pub(crate) struct Settings {
     pub(crate) token: Token,
     pub(crate) log: LogLevel,
     pub(crate) name: String,
-    /// An error here waits until the job is joined: ranks that are threads need no launcher.
-    pub(crate) job: Result<Job>,
+    pub(crate) attempt: u32,
+    /// These two name the job, once it is joined: ranks that are threads need no launcher.
+    pub(crate) given: Given,
+    pub(crate) environment: Arc<Environment>,
 }
 
 /// The user's secret, or no bytes.

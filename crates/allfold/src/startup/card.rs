@@ -43,18 +43,18 @@ pub(super) struct Card {
     pub(super) algorithm: String,
     pub(super) wide: bool,
     pub(super) reproducible: bool,
-    /// Whether the rank reached the store by a means that only its own machine has.
+    /// Whether the rank reached the meeting by a means that only its own machine has.
     pub(super) local: bool,
-    /// Random bytes. Rank 0's, mixed with the token, make the job's key.
+    /// Random bytes on rank 0, which with the meeting's key make the job's. Zeros elsewhere.
     pub(super) salt: [u8; 32],
 }
 
 impl Card {
     pub(super) fn encode(&self) -> Vec<u8> {
         let Host { identity, affinity, quota, cache_bytes } = &self.host;
+        // What differs between neighbours comes together, since only that part is sent to all.
         self.member
-            .write(Writer::default())
-            .raw(identity)
+            .write(Writer::default().raw(identity))
             .bytes(affinity)
             .u32(quota.cores)
             .u64(quota.cgroup)
@@ -69,10 +69,11 @@ impl Card {
     }
 
     pub(super) fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        let identity = reader.array()?;
         Some(Self {
             member: Member::read(reader)?,
             host: Host {
-                identity: reader.array()?,
+                identity,
                 affinity: reader.bytes(MAX_AFFINITY_BYTES)?.to_vec(),
                 quota: Quota { cores: reader.u32()?, cgroup: reader.u64()? },
                 cache_bytes: reader.u64()?,

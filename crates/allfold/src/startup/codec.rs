@@ -22,6 +22,10 @@ impl Writer {
         self.raw(&[value])
     }
 
+    pub(super) fn u16(self, value: u16) -> Self {
+        self.raw(&value.to_le_bytes())
+    }
+
     pub(super) fn u32(self, value: u32) -> Self {
         self.raw(&value.to_le_bytes())
     }
@@ -75,12 +79,20 @@ impl<'a> Reader<'a> {
         std::mem::take(&mut self.0)
     }
 
+    pub(super) fn raw(&mut self, len: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..len)
+    }
+
     pub(super) fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
         self.0.split_off(..N)?.try_into().ok()
     }
 
     pub(super) fn u8(&mut self) -> Option<u8> {
         self.array().map(u8::from_le_bytes)
+    }
+
+    pub(super) fn u16(&mut self) -> Option<u16> {
+        self.array().map(u16::from_le_bytes)
     }
 
     pub(super) fn u32(&mut self) -> Option<u32> {
@@ -93,7 +105,7 @@ impl<'a> Reader<'a> {
 
     pub(super) fn bytes(&mut self, max_bytes: usize) -> Option<&'a [u8]> {
         let len = Some(self.u32()? as usize).filter(|&len| len <= max_bytes)?;
-        self.0.split_off(..len)
+        self.raw(len)
     }
 
     pub(super) fn text(&mut self, max_bytes: usize) -> Option<String> {
@@ -107,4 +119,13 @@ impl<'a> Reader<'a> {
         let blamed = blamed.iter().map(|&rank| u32::from_le_bytes(rank) as usize);
         Some(Error::new(kind, message).blaming(blamed))
     }
+}
+
+pub(super) fn to_hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub(super) fn from_hex(text: &str) -> Option<Vec<u8>> {
+    let byte = |at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok();
+    (0..text.len()).step_by(2).map(byte).collect()
 }

@@ -2,47 +2,106 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use allfold_transport_core::Result;
 
+use super::launcher::{Launch, Launcher, pmi, slurm};
+use super::store::SharedStore;
 use crate::options::{Environment, invalid};
 
 /// The most ranks that a job may have.
 pub(super) const MAX_RANKS: usize = 1 << 20;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Job {
+/// What the options say about the job.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Given {
+    pub(crate) rank_and_size: Option<(usize, usize)>,
+    pub(crate) address: Option<String>,
+    pub(crate) store: Option<SharedStore>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(super) enum Job {
     Alone,
-    /// Several ranks, which meet at a store that rank 0 serves.
-    Served {
-        rank: u32,
-        size: u32,
-        address: Address,
-    },
+    Served(Served),
+}
+
+/// One of several ranks, whose meeting rank 0 serves.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Served {
+    pub(super) rank: u32,
+    pub(super) size: u32,
+    pub(super) place: Place,
+    /// Whether the launcher says that no other host takes part.
+    pub(super) is_local: bool,
+}
+
+/// Where rank 0 is, or where it says so.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) enum Place {
+    Address(Address),
+    Store(SharedStore),
+    Folder(PathBuf),
+    /// torchrun's store has the address.
+    Torchrun(Address),
+    Pmi(pmi::Channel),
+    Pmix,
+}
+
+impl Place {
+    fn chosen_by_user(given: &Given, environment: &Environment) -> Result<Option<Self>> {
+        if let Some(store) = &given.store {
+            return Ok(Some(Self::Store(store.clone())));
+        }
+        if let Some(text) = &given.address {
+            return Ok(Some(Self::Address(Address::parse(text)?)));
+        }
+        if let Some(folder) = environment.path("ALLFOLD_STORE") {
+            return Ok(Some(Self::Folder(folder)));
+        }
+        let master = both(environment, ("MASTER_ADDR", parse_host), ("MASTER_PORT", parse_port))?;
+        let is_taken = environment.bytes("TORCHELASTIC_USE_AGENT_STORE") == Some(b"True");
+        let place = if is_taken { Self::Torchrun } else { Self::Address };
+        Ok(master.map(|(host, port)| place(Address::new(host, port))))
+    }
+
+    fn offered_by(launch: &Launch, environment: &Environment) -> Result<Option<Self>> {
+        Ok(match launch.launcher {
+            Launcher::Torchrun => None,
+            // On one host, mpirun's private folder serves without a library.
+            Launcher::OpenMpi => match environment.path("PMIX_SERVER_TMPDIR") {
+                Some(folder) if launch.is_local() && is_private(&folder) => {
+                    Some(Self::Folder(folder))
+                }
+                _ => Some(Self::Pmix),
+            },
+            Launcher::Pmi => pmi::Channel::find(environment)?.map(Self::Pmi),
+            Launcher::Slurm => Some(Self::Address(slurm::address(environment, launch.is_local())?)),
+        })
+    }
+}
+
+fn is_private(folder: &Path) -> bool {
+    folder.metadata().is_ok_and(|folder| folder.mode() & 0o077 == 0)
 }
 
 impl Job {
-    pub(crate) fn find(
-        rank_and_size: Option<(usize, usize)>,
-        address: Option<&str>,
-        environment: &Environment,
-    ) -> Result<Self> {
-        let rank_and_size = match rank_and_size {
-            Some(given) => Some(given),
-            None => both(environment, ("RANK", parse_count), ("WORLD_SIZE", parse_count))?,
+    pub(super) fn find(given: &Given, environment: &Environment) -> Result<Self> {
+        // A job that the options define need not be the launcher's.
+        let launch = match given.rank_and_size {
+            Some(_) => None,
+            None => Launch::find(environment)?,
         };
-        let find_address = || match address {
-            Some(text) => Address::parse(text).map(Some),
-            None => both(environment, ("MASTER_ADDR", parse_host), ("MASTER_PORT", parse_port))
-                .map(|found| found.map(|(host, port)| Address { host, port })),
-        };
-        let Some((rank, size)) = rank_and_size else {
-            return match find_address()? {
+        let told = launch.as_ref().map(|launch| (launch.rank, launch.size));
+        let Some((rank, size)) = given.rank_and_size.or(told) else {
+            return match Place::chosen_by_user(given, environment)? {
                 None => Ok(Self::Alone),
-                Some(address) => Err(invalid(format!(
-                    "the job meets at {address}, but this process has no rank; \
-                     set RANK and WORLD_SIZE, or call Options::rank"
-                ))),
+                Some(_) => Err(invalid(
+                    "the job has an address or a store, but this process has no rank; \
+                     set RANK and WORLD_SIZE, or call Options::rank",
+                )),
             };
         };
         if !(1..=MAX_RANKS).contains(&size) {
@@ -56,28 +115,39 @@ impl Job {
         if size == 1 {
             return Ok(Self::Alone);
         }
-        let address = find_address()?.ok_or_else(|| {
+        let place = match (Place::chosen_by_user(given, environment)?, &launch) {
+            (None, Some(launch)) => Place::offered_by(launch, environment)?,
+            (chosen, _) => chosen,
+        };
+        let place = place.ok_or_else(|| {
             invalid(format!(
-                "a job of {size} ranks needs a place to meet; \
-                 set MASTER_ADDR and MASTER_PORT, or call Options::address"
+                "a job of {size} ranks needs a place to meet; set MASTER_ADDR and MASTER_PORT \
+                 or ALLFOLD_STORE, or call Options::address or Options::store"
             ))
         })?;
-        Ok(Self::Served { rank: rank as u32, size: size as u32, address })
+        let is_local = launch.is_some_and(|launch| launch.is_local());
+        Ok(Self::Served(Served { rank: rank as u32, size: size as u32, place, is_local }))
     }
 }
 
-/// Where rank 0 serves the store.
+/// A host and a port that the ranks know in advance.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Address {
     pub(super) host: String,
     pub(super) port: u16,
+    /// Tells the job from another that happens on the same port. It may be empty.
+    pub(super) job: Vec<u8>,
 }
 
 impl Address {
+    fn new(host: String, port: u16) -> Self {
+        Self { host, port, job: Vec::new() }
+    }
+
     fn parse(text: &str) -> Result<Self> {
         let parts = text.rsplit_once(':').ok_or_else(|| invalid("expected host:port"));
         parts
-            .and_then(|(host, port)| Ok(Self { host: parse_host(host)?, port: parse_port(port)? }))
+            .and_then(|(host, port)| Ok(Self::new(parse_host(host)?, parse_port(port)?)))
             .map_err(|error| error.within(format_args!("the address {text:?}")))
     }
 
@@ -94,13 +164,13 @@ impl Address {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { host, port } = self;
+        let Self { host, port, .. } = self;
         if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
     }
 }
 
 /// Reads two variables that make sense only together.
-fn both<A, B>(
+pub(super) fn both<A, B>(
     environment: &Environment,
     (first, parse_first): (&str, impl FnOnce(&str) -> Result<A>),
     (second, parse_second): (&str, impl FnOnce(&str) -> Result<B>),
@@ -114,16 +184,16 @@ fn both<A, B>(
     }
 }
 
-fn parse_count(text: &str) -> Result<usize> {
+pub(super) fn parse_count(text: &str) -> Result<usize> {
     text.parse().map_err(|_| invalid(format!("expected a whole number from 0 to {MAX_RANKS}")))
 }
 
-fn parse_port(text: &str) -> Result<u16> {
+pub(super) fn parse_port(text: &str) -> Result<u16> {
     let port = text.parse().ok().filter(|&port| port != 0);
     port.ok_or_else(|| invalid("expected a port from 1 to 65535"))
 }
 
-fn parse_host(text: &str) -> Result<String> {
+pub(super) fn parse_host(text: &str) -> Result<String> {
     let host = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
     let is_name = host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
     if host.parse::<IpAddr>().is_ok() || (is_name && !host.is_empty()) {
@@ -137,21 +207,29 @@ fn parse_host(text: &str) -> Result<String> {
 mod tests {
     use super::*;
 
-    fn environment(line: &str) -> Environment {
-        Environment::new(line.split(' ').filter_map(|pair| pair.split_once('=')))
+    fn find(
+        rank_and_size: Option<(usize, usize)>,
+        address: Option<&str>,
+        line: &str,
+    ) -> Result<Job> {
+        let given = Given { rank_and_size, address: address.map(str::to_owned), store: None };
+        Job::find(&given, &Environment::of_line(line))
     }
 
     #[test]
     fn the_options_and_the_launcher_each_give_a_part() {
-        let launcher = environment("RANK=1 WORLD_SIZE=4 MASTER_ADDR=node0 MASTER_PORT=29500");
+        let launcher = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=node0 MASTER_PORT=29500";
         let served = |rank, size, host: &str, port| {
-            Ok(Job::Served { rank, size, address: Address { host: host.into(), port } })
+            let place = Place::Address(Address::new(host.into(), port));
+            Ok(Job::Served(Served { rank, size, place, is_local: false }))
         };
-        assert_eq!(Job::find(None, None, &launcher), served(1, 4, "node0", 29500));
-        assert_eq!(Job::find(Some((0, 2)), None, &launcher), served(0, 2, "node0", 29500));
-        assert_eq!(Job::find(None, Some("[::1]:7"), &launcher), served(1, 4, "::1", 7));
-        assert_eq!(Job::find(Some((0, 1)), None, &launcher), Ok(Job::Alone));
-        assert_eq!(Job::find(None, None, &environment("RANK=")), Ok(Job::Alone));
+        assert_eq!(find(None, None, launcher), served(1, 4, "node0", 29500));
+        assert_eq!(find(Some((0, 2)), None, launcher), served(0, 2, "node0", 29500));
+        assert_eq!(find(None, Some("[::1]:7"), launcher), served(1, 4, "::1", 7));
+        assert_eq!(find(Some((0, 1)), None, launcher), Ok(Job::Alone));
+        assert_eq!(find(None, None, "RANK="), Ok(Job::Alone));
+        let mpiexec = "PMI_RANK=1 PMI_SIZE=2 PMI_FD=9 MASTER_ADDR=a MASTER_PORT=1";
+        assert_eq!(find(None, None, mpiexec), served(1, 2, "a", 1));
     }
 
     #[test]
@@ -168,7 +246,7 @@ mod tests {
             ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=0", "port from 1 to 65535"),
             ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a:1 MASTER_PORT=1", "expected a host name"),
         ] {
-            let error = Job::find(None, None, &environment(line)).unwrap_err();
+            let error = find(None, None, line).unwrap_err();
             assert!(error.to_string().contains(expected), "{line}: {error}");
         }
     }

@@ -1,14 +1,20 @@
 //! Start-up: from settings to a connected transport.
 //!
-//! [`job`] says which job this process is in, a [`store`] lets that job's ranks exchange bytes,
-//! and [`wiring`] uses any store to choose and connect the back ends.
+//! [`job`] says which job this process is in, from the options and the [`launcher`]. Its ranks
+//! exchange bytes at a [`meeting`] that rank 0 serves, and [`wiring`] uses that to choose and
+//! connect the back ends. [`rendezvous`] leads each rank there: by an address, or by a [`notice`]
+//! that rank 0 leaves in a [`store`] or with the launcher.
 
 mod card;
 mod codec;
 mod host;
 mod job;
+mod launcher;
 mod layout;
+mod meeting;
 mod network;
+mod notice;
+mod rendezvous;
 mod solo;
 mod store;
 #[cfg(test)]
@@ -21,10 +27,16 @@ use std::time::Instant;
 
 use allfold_transport_core::{Error, ErrorKind, Result, Transport};
 use tokio::task::JoinSet;
+use tracing::subscriber::NoSubscriber;
+use tracing::{Dispatch, Span};
 
 pub(crate) use self::card::Member;
-pub(crate) use self::job::Job;
-use self::store::{MemoryStore, TcpStore};
+pub(crate) use self::job::Given;
+use self::job::Job;
+pub use self::launcher::Launch;
+use self::meeting::MemoryMeeting;
+pub(crate) use self::store::SharedStore;
+pub use self::store::{FileStore, Store};
 use self::wiring::{Machine, wire};
 pub(crate) use self::wording::require_same;
 use crate::options::{Settings, invalid};
@@ -52,16 +64,13 @@ pub(crate) struct Joined {
 /// Joins the job that `settings` name, and blocks until all of its ranks have.
 pub(crate) fn join(settings: &Settings) -> Result<Joined> {
     let deadline = Instant::now() + settings.timeout;
-    let Job::Served { rank, size, address } = settings.job.clone()? else {
+    let Job::Served(job) = Job::find(&settings.given, &settings.environment)? else {
         return Ok(threads(1, settings)?.remove(0));
     };
-    let joined = on_own_thread(async {
-        let mut store = TcpStore::open(rank, size, &address, settings, deadline).await?;
-        let joined = wire(&mut store, rank as usize, Machine::probe(), settings, deadline).await;
-        store.close().await;
-        joined
-    });
-    let name = &settings.name;
+    let (name, rank, size) = (&settings.name, job.rank, job.size);
+    let _span =
+        tracing::info_span!(target: "allfold", "start_up", group = name, rank, size).entered();
+    let joined = on_own_thread(rendezvous::join(&job, settings, deadline));
     joined.map_err(|e| e.within(format_args!("rank {rank}: start-up of group {name:?} failed")))
 }
 
@@ -78,11 +87,12 @@ fn threads_on(machines: Vec<Machine>, settings: &Settings) -> Result<Vec<Joined>
     let deadline = Instant::now() + settings.timeout;
     let joined = on_own_thread(async {
         let mut tasks = JoinSet::new();
-        for (rank, (mut store, machine)) in
-            MemoryStore::for_ranks(machines.len()).zip(machines).enumerate()
+        for (rank, (mut meeting, machine)) in
+            MemoryMeeting::for_ranks(machines.len()).zip(machines).enumerate()
         {
             let settings = settings.clone();
-            tasks.spawn(async move { wire(&mut store, rank, machine, &settings, deadline).await });
+            tasks
+                .spawn(async move { wire(&mut meeting, rank, machine, &settings, deadline).await });
         }
         let mut ranks = Vec::new();
         while let Some(outcome) = tasks.join_next().await {
@@ -94,20 +104,53 @@ fn threads_on(machines: Vec<Machine>, settings: &Settings) -> Result<Vec<Joined>
     joined.map_err(|e| e.within(format_args!("start-up of group {:?} failed", settings.name)))
 }
 
+/// Runs `work` on a new thread, at once.
+pub(crate) fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> impl Future<Output = Result<T>> + Send {
+    let (sender, outcome) = tokio::sync::oneshot::channel();
+    let work = traced(work);
+    let started = thread().spawn(move || drop(sender.send(work())));
+    async move {
+        started.map_err(refused)?;
+        outcome.await.unwrap_or_else(|_| Err(panicked()))
+    }
+}
+
 /// Runs `work` in a runtime that ends with it, on a new thread: the caller may be in a runtime.
 fn on_own_thread<T: Send>(work: impl Future<Output = Result<T>> + Send) -> Result<T> {
-    let refused = |error| Error::new(ErrorKind::Unavailable, format!("cannot start: {error}"));
-    let run = || {
+    let run = traced(|| {
         let mut builder = tokio::runtime::Builder::new_current_thread();
         // Ranks that are threads all block at once while they connect shared memory.
         builder.enable_all().max_blocking_threads(MAX_THREADS);
         builder.build().map_err(refused)?.block_on(work)
-    };
+    });
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().name("allfold-startup".into());
-        let ended = thread.spawn_scoped(scope, run).map_err(refused)?.join();
-        ended.unwrap_or_else(|_| Err(failure("the start-up thread panicked")))
+        let ended = thread().spawn_scoped(scope, run).map_err(refused)?.join();
+        ended.unwrap_or_else(|_| Err(panicked()))
     })
+}
+
+/// Lets `work` take this thread's subscriber and span to another.
+fn traced<T>(work: impl FnOnce() -> T) -> impl FnOnce() -> T {
+    let (subscriber, span) = (tracing::dispatcher::get_default(Dispatch::clone), Span::current());
+    move || {
+        let is_set = !subscriber.is::<NoSubscriber>();
+        let _subscribed = is_set.then(|| tracing::dispatcher::set_default(&subscriber));
+        span.in_scope(work)
+    }
+}
+
+fn thread() -> std::thread::Builder {
+    std::thread::Builder::new().name("allfold-startup".into())
+}
+
+fn refused(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::Unavailable, format!("cannot start: {error}"))
+}
+
+fn panicked() -> Error {
+    failure("the start-up thread panicked")
 }
 
 fn failure(message: impl Into<String>) -> Error {

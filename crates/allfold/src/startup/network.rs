@@ -8,7 +8,7 @@ use allfold_backend_tcp::TcpEndpoint;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 use super::codec::{Reader, Writer};
-use super::store::Reach;
+use super::meeting::Reach;
 use super::wording;
 use crate::options::invalid;
 
@@ -18,10 +18,26 @@ const MAX_ADDRESSES: usize = 16;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Contact {
     ips: Vec<IpAddr>,
-    port: u16,
+    pub(super) port: u16,
 }
 
 impl Contact {
+    pub(super) fn loopback(port: u16) -> Self {
+        Self { ips: vec![Ipv4Addr::LOCALHOST.into()], port }
+    }
+
+    /// Every address by which another host might reach this one, those of `favourite` first.
+    pub(super) fn of_host(favourite: Option<&str>, port: u16) -> Result<Self> {
+        let mut interfaces = interfaces()?;
+        interfaces.retain(|(_, ip)| !ip.is_loopback());
+        interfaces.sort_by_key(|(name, ip)| (Some(name.as_str()) != favourite, ip.is_ipv6()));
+        Ok(Self { ips: interfaces.iter().take(MAX_ADDRESSES).map(|&(_, ip)| ip).collect(), port })
+    }
+
+    pub(super) fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.ips.iter().map(|&ip| SocketAddr::new(ip, self.port))
+    }
+
     pub(super) fn write(&self, writer: Writer) -> Writer {
         let ips: Vec<u8> = self.ips.iter().flat_map(|&ip| as_v6(ip).octets()).collect();
         writer.bytes(&ips).raw(&self.port.to_le_bytes())
@@ -36,7 +52,7 @@ impl Contact {
 
 impl fmt::Display for Contact {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&wording::list(self.ips.iter().map(|&ip| SocketAddr::new(ip, self.port))))
+        f.write_str(&wording::list(self.addresses()))
     }
 }
 
@@ -97,7 +113,7 @@ pub(super) struct Directory {
 impl Directory {
     /// The addresses to try for `peer`, in order.
     pub(super) fn addresses(&self, peer: usize) -> Vec<SocketAddr> {
-        let Some(Contact { ips, port }) = self.contacts.get(peer) else { return Vec::new() };
+        let Some(contact) = self.contacts.get(peer) else { return Vec::new() };
         let (own, elsewhere) =
             (&self.contacts[self.me].ips, self.host_of[peer] != self.host_of[self.me]);
         let shared_prefix = |ip| match self.reach {
@@ -106,7 +122,7 @@ impl Directory {
             }
             _ => 0,
         };
-        let mut addresses: Vec<_> = ips.iter().map(|&ip| SocketAddr::new(ip, *port)).collect();
+        let mut addresses: Vec<_> = contact.addresses().collect();
         // An address that both hosts have, such as Docker's bridge, leads back to this one.
         addresses.sort_by_key(|at| {
             (elsewhere && own.contains(&at.ip()), Reverse(shared_prefix(at.ip())))
@@ -131,7 +147,7 @@ mod tests {
     }
 
     #[test]
-    fn the_route_to_the_store_is_offered_first_and_loopback_never() {
+    fn the_route_to_rank_0_is_offered_first_and_loopback_never() {
         let all = ips("127.0.0.1 198.51.100.1 2001:db8::1 192.0.2.5");
         let interfaces: Vec<_> = all.iter().map(|&ip| ("any".to_owned(), ip)).collect();
         let offered = |route| everywhere(route, &interfaces).unwrap().1;

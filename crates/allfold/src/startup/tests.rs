@@ -180,7 +180,7 @@ fn rank_0_names_a_wire_version_that_it_refused() {
 fn another_program_on_the_port_is_reported() {
     for (rank, banner, expected) in [
         (0, b"SSH-2.0\r\n".to_vec(), "Address already in use"),
-        (1, b"SSH-2.0\r\n".to_vec(), "is not an allfold rank"),
+        (1, b"SSH-2.0\r\n".to_vec(), "is no rank of this job"),
         (1, greeting_of_the_next_version(), "Install the same allfold"),
     ] {
         let other = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -9,9 +9,9 @@ use super::card::{Card, Member};
 use super::codec::{Reader, Writer};
 use super::host::Host;
 use super::layout::Layout;
+use super::meeting::{Meeting, Reach};
 use super::network::{self, Directory};
 use super::solo::Solo;
-use super::store::{Reach, Store};
 use super::{Joined, failure, wording};
 use crate::options::{Backend, Settings};
 use crate::router::Router;
@@ -37,7 +37,7 @@ impl Machine {
 
 /// Connects one rank. `deadline` bounds the wait for the other ranks to arrive.
 pub(super) async fn wire(
-    store: &mut dyn Store,
+    meeting: &mut dyn Meeting,
     rank: usize,
     machine: Machine,
     settings: &Settings,
@@ -50,16 +50,16 @@ pub(super) async fn wire(
         algorithm: settings.algorithm.map_or("auto", |algorithm| algorithm.name()).to_owned(),
         wide: settings.wide || settings.reproducible,
         reproducible: settings.reproducible,
-        local: store.reach() == Reach::ThisMachine,
-        salt: JobKey::random().0,
+        local: meeting.reach() == Reach::ThisMachine,
+        salt: if rank == 0 { JobKey::random().0 } else { [0; 32] },
     };
-    let cards = read_all(&store.exchange(card.encode(), deadline).await?, Card::read)?;
+    let cards = read_all(&meeting.exchange(card.encode(), deadline).await?, Card::read)?;
     let layout = Layout::new(&cards)?;
-    let key = JobKey::derive(&[b"job", &settings.token.0, &cards[0].salt]);
+    let key = JobKey::derive(&[b"job", &meeting.key().0, &cards[0].salt]);
     let neighbours = layout.neighbours(rank);
 
     let mut wiring = Wiring {
-        store,
+        meeting,
         rank,
         settings,
         cards: &cards,
@@ -89,11 +89,11 @@ pub(super) async fn wire(
     })
 }
 
-/// How a step ended, as all ranks know it. A failed store is the `Result` around this one.
+/// How a step ended, as all ranks know it. A failed meeting is the `Result` around this one.
 type Agreed<T> = Result<T>;
 
 struct Wiring<'a> {
-    store: &'a mut dyn Store,
+    meeting: &'a mut dyn Meeting,
     rank: usize,
     settings: &'a Settings,
     cards: &'a [Card],
@@ -152,7 +152,7 @@ impl Wiring<'_> {
         let entry = |&rank: &usize| (Peer(rank as u32), ShmAddress(addresses[rank]));
         let local: Vec<_> = self.neighbours.iter().map(entry).collect();
         let (me, key, patience) = (Peer(self.rank as u32), self.key, self.shm_patience());
-        // This thread must go on serving the store.
+        // This thread must go on serving the meeting.
         let connected =
             tokio::task::spawn_blocking(move || endpoint.connect(me, &local, key, patience)).await;
         let connected = connected.unwrap_or_else(|error| Err(failure(error.to_string())));
@@ -162,7 +162,7 @@ impl Wiring<'_> {
     /// The inner result is this rank's alone, and is yet to be confirmed.
     async fn connect_tcp(&mut self) -> Result<Result<Box<dyn Transport>>> {
         let is_local = self.layout.hosts() == 1 || self.cards.iter().all(|card| card.local);
-        let reach = match self.store.reach() {
+        let reach = match self.meeting.reach() {
             _ if is_local => Reach::ThisMachine,
             Reach::ThisMachine => Reach::Network { from: None },
             network => network,
@@ -193,7 +193,7 @@ impl Wiring<'_> {
         };
         // A rank that failed at once waits here while the others give up on it.
         let deadline = Instant::now() + self.settings.timeout + self.shm_patience();
-        let entries = self.store.exchange(entry.finish(), deadline).await?;
+        let entries = self.meeting.exchange(entry.finish(), deadline).await?;
         let outcomes = read_all(&entries, |reader| match reader.u8()? {
             SUCCEEDED => read(reader).map(Ok),
             FAILED => reader.error().map(Err),

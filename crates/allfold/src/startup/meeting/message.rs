@@ -1,12 +1,12 @@
-//! What the TCP store and its clients say. Each message follows its length.
+//! What the meeting's host, rank 0, and its ranks say. Each message follows its length.
 //!
 //! ```text
-//! store                      rank
-//!   Greeting           ->          the store speaks first, so no rank writes to another program
+//! host                       rank
+//!   Greeting           ->          the host speaks first, so no rank writes to another program
 //!                      <-  Greeting, Claim
-//!   Welcome or Refused ->
+//!   Welcome or Refused ->          or Failed, to a rank of an earlier attempt
 //!                      <-  Entry   } once for
-//!   Entry x size       ->          } each exchange, unless the store answers Failed
+//!   Entries, ...       ->          } each exchange, unless the host answers Failed
 //! ```
 
 use std::io;
@@ -21,6 +21,7 @@ use crate::startup::codec::{Reader, Writer};
 use crate::startup::job::MAX_RANKS;
 
 const MAX_MESSAGE_BYTES: usize = 4096;
+pub(super) const MAX_ENTRY_BYTES: usize = 4000;
 const MAGIC: [u8; 7] = *b"allfold";
 
 // A greeting starts with its tag, the magic and the version in every wire version.
@@ -30,6 +31,7 @@ const WELCOME: u8 = 2;
 const REFUSED: u8 = 3;
 const ENTRY: u8 = 4;
 const FAILED: u8 = 5;
+const ENTRIES: u8 = 6;
 
 type Nonce = [u8; 32];
 type Proof = [u8; 32];
@@ -39,6 +41,7 @@ type Proof = [u8; 32];
 pub(super) struct Seat {
     pub(super) rank: u32,
     pub(super) size: u32,
+    pub(super) attempt: u32,
     pub(super) member: Member,
 }
 
@@ -53,6 +56,8 @@ pub(super) enum Message {
     Refused,
     /// Bytes to exchange, and how much longer their rank will wait for the others.
     Entry(Vec<u8>, Duration),
+    /// Some of an exchange's entries, packed.
+    Entries(Vec<u8>),
     Failed(Error),
 }
 
@@ -63,12 +68,13 @@ impl Message {
         let body = match self {
             Self::Greeting(nonce) => tag(GREETING).raw(&MAGIC).u32(WIRE_VERSION).raw(nonce),
             Self::OtherVersion(version) => tag(GREETING).raw(&MAGIC).u32(*version),
-            Self::Claim(proof, Seat { rank, size, member }) => {
-                member.write(tag(CLAIM).raw(proof).u32(*rank).u32(*size))
+            Self::Claim(proof, Seat { rank, size, attempt, member }) => {
+                member.write(tag(CLAIM).raw(proof).u32(*rank).u32(*size).u32(*attempt))
             }
             Self::Welcome(proof) => tag(WELCOME).raw(proof),
             Self::Refused => tag(REFUSED),
             Self::Entry(bytes, patience) => tag(ENTRY).u64(patience.as_millis() as u64).raw(bytes),
+            Self::Entries(chunk) => tag(ENTRIES).raw(chunk),
             Self::Failed(error) => tag(FAILED).error(error),
         };
         Writer::default().bytes(&body.finish()).finish()
@@ -82,15 +88,18 @@ impl Message {
             },
             CLAIM => {
                 let (proof, rank, size) = (reader.array()?, reader.u32()?, reader.u32()?);
-                let seat = Seat { rank, size, member: Member::read(reader)? };
+                let seat =
+                    Seat { rank, size, attempt: reader.u32()?, member: Member::read(reader)? };
                 (rank < size && size as usize <= MAX_RANKS).then_some(Self::Claim(proof, seat))
             }
             WELCOME => reader.array().map(Self::Welcome),
             REFUSED => Some(Self::Refused),
             ENTRY => {
                 let patience = Duration::from_millis(reader.u64()?);
-                Some(Self::Entry(reader.rest().to_vec(), patience))
+                let entry = reader.rest();
+                (entry.len() <= MAX_ENTRY_BYTES).then(|| Self::Entry(entry.to_vec(), patience))
             }
+            ENTRIES => Some(Self::Entries(reader.rest().to_vec())),
             FAILED => reader.error().map(Self::Failed),
             _ => None,
         })
@@ -109,27 +118,49 @@ impl Message {
 /// Who gives a proof. It is part of the proof, so neither end can echo the other's.
 #[derive(Clone, Copy)]
 pub(super) enum Prover {
-    Store,
+    Host,
     Rank,
+}
+
+/// What the ranks of one meeting share.
+#[derive(Clone, Copy)]
+pub(super) struct Keys {
+    pub(super) key: JobKey,
+    /// Starts the host's nonces, which tells it from whoever has its port after it has gone.
+    sign: [u8; 8],
+}
+
+impl Keys {
+    pub(super) fn new(token: &Token, secret: &[u8]) -> Self {
+        let JobKey(hash) = JobKey::derive(&[b"sign", secret]);
+        let key = JobKey::derive(&[b"meeting", &token.0, secret]);
+        Self { key, sign: std::array::from_fn(|i| hash[i]) }
+    }
+
+    pub(super) fn host_nonce(&self) -> Nonce {
+        let mut nonce = JobKey::random().0;
+        nonce[..self.sign.len()].copy_from_slice(&self.sign);
+        nonce
+    }
+
+    pub(super) fn made(&self, nonce: &Nonce) -> bool {
+        nonce.starts_with(&self.sign)
+    }
 }
 
 /// Proofs of the token that hold for one connection only.
 pub(super) struct Challenge {
     pub(super) key: JobKey,
-    pub(super) store_nonce: Nonce,
+    pub(super) host_nonce: Nonce,
     pub(super) rank_nonce: Nonce,
 }
 
 impl Challenge {
-    pub(super) fn key(token: &Token) -> JobKey {
-        JobKey::derive(&[b"store", &token.0])
-    }
-
     pub(super) fn prove(&self, prover: Prover) -> Proof {
-        self.key.prove(&[&[prover as u8], &self.store_nonce, &self.rank_nonce])
+        self.key.prove(&[&[prover as u8], &self.host_nonce, &self.rank_nonce])
     }
 
     pub(super) fn verify(&self, prover: Prover, proof: &Proof) -> bool {
-        self.key.verify(&[&[prover as u8], &self.store_nonce, &self.rank_nonce], proof)
+        self.key.verify(&[&[prover as u8], &self.host_nonce, &self.rank_nonce], proof)
     }
 }

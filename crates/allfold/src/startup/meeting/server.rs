@@ -1,19 +1,19 @@
-//! Rank 0's side of the TCP store: sockets and time around a [`Roster`].
+//! Rank 0's side of the meeting: sockets and time around a [`Roster`].
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_transport_core::{JobKey, WIRE_VERSION};
+use allfold_transport_core::{Error, WIRE_VERSION};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::message::{Challenge, Message, Prover, Seat};
-use super::roster::Roster;
-use crate::startup::job::Address;
+use super::entries;
+use super::message::{Challenge, Keys, Message, Prover, Seat};
+use super::roster::{Admission, Roster};
 
 /// A connection that proves nothing in this time is dropped. A real rank then tries again.
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
@@ -26,17 +26,18 @@ type Outbox = mpsc::UnboundedReceiver<Arc<[u8]>>;
 type Inbox = mpsc::Sender<Input>;
 
 enum Input {
-    /// Dropping the sender turns the process away.
-    Arrive(Seat, oneshot::Sender<Outbox>),
+    /// Dropping the sender tells the process to try again.
+    Arrive(Seat, oneshot::Sender<Result<Outbox, Error>>),
     Submit(u32, Vec<u8>, Duration),
     Leave(u32),
     Note(String),
+    GiveWay,
 }
 
-/// Listens on loopback alone if `address` says that the job is local.
-pub(super) fn listen(address: &Address) -> io::Result<TcpListener> {
+/// Listens on all addresses, or `only` on one.
+pub(crate) fn listen(only: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
     let bind = |ip| {
-        let at = SocketAddr::new(ip, address.port);
+        let at = SocketAddr::new(ip, port);
         let socket = reusable_socket(at)?;
         if at.is_ipv6() {
             rustix::net::sockopt::set_ipv6_v6only(&socket, false)?;
@@ -44,7 +45,7 @@ pub(super) fn listen(address: &Address) -> io::Result<TcpListener> {
         socket.bind(at)?;
         socket.listen(BACKLOG)
     };
-    match address.loopback() {
+    match only {
         Some(ip) => bind(ip),
         None => bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into())),
     }
@@ -58,11 +59,20 @@ pub(super) fn reusable_socket(family_of: SocketAddr) -> io::Result<TcpSocket> {
 }
 
 /// Serves one start-up, until every rank that was admitted has hung up.
-pub(super) async fn serve(listener: TcpListener, size: u32, key: JobKey) {
+pub(super) async fn serve(
+    listener: TcpListener,
+    mut roster: Roster,
+    keys: Keys,
+    replaced: oneshot::Receiver<()>,
+) {
     let started = Instant::now();
-    let mut roster = Roster::new(size);
     let (inbox, mut inputs) = mpsc::channel(256);
-    let mut acceptor = Some(tokio::spawn(accept(listener, key, inbox)));
+    let messenger = inbox.clone();
+    tokio::spawn(async move {
+        replaced.await.ok()?;
+        messenger.send(Input::GiveWay).await.ok()
+    });
+    let mut acceptor = Some(tokio::spawn(accept(listener, keys, inbox)));
     let mut outboxes = Vec::new();
     let mut connected = 0;
 
@@ -71,13 +81,16 @@ pub(super) async fn serve(listener: TcpListener, size: u32, key: JobKey) {
         let input = timeout(wait.unwrap_or(Duration::MAX), inputs.recv()).await;
         let now = started.elapsed();
         match input {
-            Ok(Some(Input::Arrive(seat, answer))) => {
-                if roster.admit(now, seat) {
+            Ok(Some(Input::Arrive(seat, answer))) => match roster.admit(now, seat) {
+                Admission::Seated => {
                     let (sender, outbox) = mpsc::unbounded_channel();
                     outboxes.push(sender);
-                    connected += usize::from(answer.send(outbox).is_ok());
+                    connected += usize::from(answer.send(Ok(outbox)).is_ok());
                 }
-            }
+                Admission::Refused(error) => drop(answer.send(Err(error))),
+                Admission::NotHere => {}
+            },
+            Ok(Some(Input::GiveWay)) => roster.give_way(),
             Ok(Some(Input::Submit(rank, entry, patience))) => {
                 roster.submit(now, rank, entry, patience);
             }
@@ -96,9 +109,9 @@ pub(super) async fn serve(listener: TcpListener, size: u32, key: JobKey) {
             acceptor.abort();
             let _cancelled = acceptor.await;
         }
-        let frame = |entry| Message::Entry(entry, Duration::ZERO).frame();
+        let frame = |chunk| Message::Entries(chunk).frame();
         let frames: Arc<[u8]> = match verdict {
-            Ok(entries) => entries.into_iter().flat_map(frame).collect(),
+            Ok(entries) => entries::pack(&entries).into_iter().flat_map(frame).collect(),
             Err(error) => Message::Failed(error).frame().into(),
         };
         for outbox in &outboxes {
@@ -107,10 +120,10 @@ pub(super) async fn serve(listener: TcpListener, size: u32, key: JobKey) {
     }
 }
 
-async fn accept(listener: TcpListener, key: JobKey, inbox: Inbox) {
+async fn accept(listener: TcpListener, keys: Keys, inbox: Inbox) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(attend(stream, key, inbox.clone()))),
+            Ok((stream, _)) => drop(tokio::spawn(attend(stream, keys, inbox.clone()))),
             Err(error) => {
                 let note = format!("rank 0 could not accept a connection: {error}");
                 let _ended = inbox.send(Input::Note(note)).await;
@@ -121,14 +134,17 @@ async fn accept(listener: TcpListener, key: JobKey, inbox: Inbox) {
 }
 
 /// Serves one connection. There is nobody to tell when that fails, hence the `Option`.
-async fn attend(mut stream: TcpStream, key: JobKey, inbox: Inbox) -> Option<()> {
+async fn attend(mut stream: TcpStream, keys: Keys, inbox: Inbox) -> Option<()> {
     stream.set_nodelay(true).ok()?;
     let (seat, welcome) =
-        timeout(HANDSHAKE_PATIENCE, vet(&mut stream, key, &inbox)).await.ok()??;
+        timeout(HANDSHAKE_PATIENCE, vet(&mut stream, keys, &inbox)).await.ok()??;
     let rank = seat.rank;
     let (answer, admitted) = oneshot::channel();
     inbox.send(Input::Arrive(seat, answer)).await.ok()?;
-    let mut outbox = admitted.await.ok()?;
+    let mut outbox = match admitted.await.ok()? {
+        Ok(outbox) => outbox,
+        Err(error) => return stream.write_all(&Message::Failed(error).frame()).await.ok(),
+    };
 
     let (mut reader, mut writer) = stream.split();
     let write = async {
@@ -152,14 +168,14 @@ async fn attend(mut stream: TcpStream, key: JobKey, inbox: Inbox) -> Option<()> 
 }
 
 /// The seat that the other end claims and the welcome that it has earned, or `None` for a stranger.
-async fn vet(stream: &mut TcpStream, key: JobKey, inbox: &Inbox) -> Option<(Seat, Message)> {
+async fn vet(stream: &mut TcpStream, keys: Keys, inbox: &Inbox) -> Option<(Seat, Message)> {
     let from = stream.peer_addr().ok()?.ip().to_canonical();
     let refuse = async |reason: &str| {
         let note = format!("rank 0 refused a process at {from} that {reason}");
         let _ended = inbox.send(Input::Note(note)).await;
     };
-    let store_nonce = JobKey::random().0;
-    stream.write_all(&Message::Greeting(store_nonce).frame()).await.ok()?;
+    let host_nonce = keys.host_nonce();
+    stream.write_all(&Message::Greeting(host_nonce).frame()).await.ok()?;
     let rank_nonce = match Message::receive(stream).await.ok()? {
         Message::Greeting(nonce) => nonce,
         Message::OtherVersion(other) => {
@@ -168,12 +184,12 @@ async fn vet(stream: &mut TcpStream, key: JobKey, inbox: &Inbox) -> Option<(Seat
         }
         _ => return None,
     };
-    let challenge = Challenge { key, store_nonce, rank_nonce };
+    let challenge = Challenge { key: keys.key, host_nonce, rank_nonce };
     let Message::Claim(proof, seat) = Message::receive(stream).await.ok()? else { return None };
     if !challenge.verify(Prover::Rank, &proof) {
         refuse("has a different token").await;
         stream.write_all(&Message::Refused.frame()).await.ok()?;
         return None;
     }
-    Some((seat, Message::Welcome(challenge.prove(Prover::Store))))
+    Some((seat, Message::Welcome(challenge.prove(Prover::Host))))
 }

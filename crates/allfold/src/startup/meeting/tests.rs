@@ -3,25 +3,27 @@ use std::time::Duration;
 use allfold_transport_core::{JobKey, WIRE_VERSION};
 use proptest::prelude::*;
 
+use super::entries::{pack, unpack};
 use super::message::{Challenge, Message, Prover, Seat};
-use super::roster::{GRACE, Roster};
+use super::roster::{Admission, GRACE, Roster};
 use crate::startup::card::{Card, Member};
 use crate::startup::codec::Reader;
 use crate::startup::failure;
 use crate::startup::network::Contact;
+use crate::startup::notice::Notice;
 
 const START: Duration = Duration::ZERO;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 fn seat(rank: u32, size: u32) -> Seat {
-    Seat { rank, size, member: Member { host: "node".into(), pid: 100 + rank } }
+    Seat { rank, size, attempt: 0, member: Member { host: "node".into(), pid: 100 + rank } }
 }
 
 /// A roster at which each of `ranks` has handed in its first entry.
 fn roster(size: u32, ranks: &[u32]) -> Roster {
-    let mut roster = Roster::new(size);
+    let mut roster = Roster::new(size, 0);
     for &rank in ranks {
-        assert!(roster.admit(START, seat(rank, size)));
+        assert_eq!(roster.admit(START, seat(rank, size)), Admission::Seated);
         roster.submit(START, rank, vec![rank as u8], PATIENCE);
     }
     roster
@@ -39,7 +41,7 @@ fn assert_fails(mut roster: Roster, at: Duration, start: &str, blamed: &[usize])
 fn a_full_roster_answers_in_rank_order_and_admits_no_more() {
     let mut roster = roster(3, &[2, 0, 1]);
     assert_eq!(roster.verdict(START), Some(Ok(vec![vec![0], vec![1], vec![2]])));
-    assert!(!roster.admit(START, seat(1, 3)));
+    assert_eq!(roster.admit(START, seat(1, 3)), Admission::NotHere);
     roster.leave(START, 1);
     assert_eq!(roster.verdict(PATIENCE), None);
 }
@@ -74,14 +76,14 @@ fn a_rank_that_dies_or_freezes_between_exchanges_is_named() {
 
 #[test]
 fn a_proof_cannot_be_echoed_or_replayed() {
-    let first = Challenge { key: JobKey::random(), store_nonce: [1; 32], rank_nonce: [2; 32] };
+    let first = Challenge { key: JobKey::random(), host_nonce: [1; 32], rank_nonce: [2; 32] };
     let proof = first.prove(Prover::Rank);
     assert!(first.verify(Prover::Rank, &proof));
-    assert!(!first.verify(Prover::Store, &proof));
-    assert!(!Challenge { store_nonce: [3; 32], ..first }.verify(Prover::Rank, &proof));
+    assert!(!first.verify(Prover::Host, &proof));
+    assert!(!Challenge { host_nonce: [3; 32], ..first }.verify(Prover::Rank, &proof));
 }
 
-fn messages() -> [Message; 7] {
+fn messages() -> [Message; 8] {
     [
         Message::Greeting([1; 32]),
         Message::OtherVersion(WIRE_VERSION + 1),
@@ -89,6 +91,7 @@ fn messages() -> [Message; 7] {
         Message::Welcome([3; 32]),
         Message::Refused,
         Message::Entry(vec![4; 4000], PATIENCE),
+        Message::Entries(pack(&[vec![1, 2, 3], vec![1, 3]]).remove(0)),
         Message::Failed(failure("no").blaming([5, 6])),
     ]
 }
@@ -113,12 +116,28 @@ async fn the_longest_error_fits_a_message_and_a_false_length_is_refused() {
 
 proptest! {
     #[test]
-    fn damaged_bytes_cause_no_panic(which in 0..7usize, at: usize, byte: u8, len: usize) {
+    fn entries_survive_packing(
+        mut entries in prop::collection::vec(prop::collection::vec(0..2u8, 0..6), 1..900),
+        at: usize,
+    ) {
+        entries.insert(at % entries.len(), vec![7; 4000]);
+        let mut unpacked = Vec::new();
+        for chunk in pack(&entries) {
+            prop_assert!(chunk.len() < 4096);
+            prop_assert_eq!(unpack(&chunk, &mut unpacked, entries.len()), Some(()));
+        }
+        prop_assert_eq!(unpacked, entries);
+    }
+
+    #[test]
+    fn damaged_bytes_cause_no_panic(which in 0..8usize, at: usize, byte: u8, len: usize) {
         let mut body = messages()[which].frame().split_off(4);
         let (at, len) = (at % body.len(), len % body.len());
         body[at] = byte;
         for bytes in [&body[..], &body[..len], &body[at..]] {
             Message::decode(bytes);
+Notice::decode(bytes);
+unpack(bytes, &mut vec![vec![0; 9]], 4);
             Reader::whole(bytes, Card::read);
             Reader::whole(bytes, Contact::read);
         }

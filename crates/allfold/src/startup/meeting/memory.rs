@@ -1,14 +1,14 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use allfold_transport_core::Result;
+use allfold_transport_core::{JobKey, Result};
 use async_trait::async_trait;
 use tokio::sync::{Barrier, Mutex};
 
-use super::{Reach, Store};
+use super::{Meeting, Reach};
 
-/// The store of ranks that are tasks of one runtime. None can go missing, so it keeps no deadline.
-pub(crate) struct MemoryStore {
+/// The meeting of ranks that are tasks of one runtime. None can go missing, so it has no deadline.
+pub(crate) struct MemoryMeeting {
     rank: usize,
     shared: Arc<Shared>,
 }
@@ -16,21 +16,23 @@ pub(crate) struct MemoryStore {
 struct Shared {
     entries: Mutex<Vec<Vec<u8>>>,
     barrier: Barrier,
+    key: JobKey,
 }
 
-impl MemoryStore {
+impl MemoryMeeting {
     /// A handle for each rank, in order.
     pub(crate) fn for_ranks(size: usize) -> impl Iterator<Item = Self> {
         let entries = Mutex::new(vec![Vec::new(); size]);
-        let shared = Arc::new(Shared { entries, barrier: Barrier::new(size) });
+        let shared =
+            Arc::new(Shared { entries, barrier: Barrier::new(size), key: JobKey::random() });
         (0..size).map(move |rank| Self { rank, shared: shared.clone() })
     }
 }
 
 #[async_trait]
-impl Store for MemoryStore {
+impl Meeting for MemoryMeeting {
     async fn exchange(&mut self, entry: Vec<u8>, _: Instant) -> Result<Vec<Vec<u8>>> {
-        let Shared { entries, barrier } = &*self.shared;
+        let Shared { entries, barrier, .. } = &*self.shared;
         entries.lock().await[self.rank] = entry;
         barrier.wait().await;
         let all = entries.lock().await.clone();
@@ -41,5 +43,9 @@ impl Store for MemoryStore {
 
     fn reach(&self) -> Reach {
         Reach::ThisMachine
+    }
+
+    fn key(&self) -> JobKey {
+        self.shared.key
     }
 }

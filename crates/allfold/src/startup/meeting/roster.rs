@@ -1,4 +1,4 @@
-//! The TCP store's decisions, without sockets or a clock. Times count from the store's start.
+//! The meeting's decisions, without sockets or a clock. Times count from its start.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -12,9 +12,22 @@ use crate::startup::{failure, wording};
 pub(super) const GRACE: Duration = Duration::from_secs(5);
 const MAX_NOTES: usize = 4;
 
+/// The answer to a process that claims a seat.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Admission {
+    Seated,
+    /// It belongs to the next start-up, and should try again.
+    NotHere,
+    /// It belongs to an earlier attempt.
+    Refused(Error),
+}
+
 #[derive(Default)]
 pub(super) struct Roster {
     size: u32,
+    attempt: u32,
+    /// Why this start-up must make room for a newer one.
+    superseded: Option<Error>,
     /// Who has claimed each rank.
     seats: BTreeMap<u32, Vec<Seat>>,
     arrivals: u32,
@@ -32,14 +45,21 @@ pub(super) struct Roster {
 }
 
 impl Roster {
-    pub(super) fn new(size: u32) -> Self {
-        Self { size, largest_size: size, ..Self::default() }
+    pub(super) fn new(size: u32, attempt: u32) -> Self {
+        Self { size, attempt, largest_size: size, ..Self::default() }
     }
 
-    /// Seats a process that has proved the token. Returns false if it is too late.
-    pub(super) fn admit(&mut self, now: Duration, seat: Seat) -> bool {
-        if self.closed {
-            return false;
+    /// Answers a process that has proved the token.
+    pub(super) fn admit(&mut self, now: Duration, seat: Seat) -> Admission {
+        let (ours, theirs) = (self.attempt, seat.attempt);
+        if theirs < ours {
+            return Admission::Refused(outdated(theirs, ours).blaming([seat.rank as usize]));
+        }
+        if theirs > ours {
+            self.supersede(outdated(ours, theirs));
+        }
+        if self.closed || self.must_make_room() {
+            return Admission::NotHere;
         }
         if seat.size != self.size || self.seats.contains_key(&seat.rank) {
             self.doomed_at.get_or_insert(now);
@@ -47,7 +67,29 @@ impl Roster {
         self.arrivals += 1;
         self.largest_size = self.largest_size.max(seat.size);
         self.seats.entry(seat.rank).or_default().push(seat);
-        true
+        Admission::Seated
+    }
+
+    /// Ends a start-up that still waits for ranks, because they now look for another rank 0.
+    pub(super) fn give_way(&mut self) {
+        self.supersede(
+            failure(
+                "several processes claim rank 0, and a later one has taken over the store. \
+             Give each job a store of its own, and each restart a higher ALLFOLD_ATTEMPT.",
+            )
+            .blaming([0]),
+        );
+    }
+
+    fn supersede(&mut self, why: Error) {
+        if !self.closed {
+            self.superseded.get_or_insert(why);
+        }
+    }
+
+    /// After a rank has left, whoever comes may be its replacement, and must not share this fate.
+    fn must_make_room(&self) -> bool {
+        self.superseded.is_some() || !self.left.is_empty()
     }
 
     pub(super) fn submit(&mut self, now: Duration, rank: u32, entry: Vec<u8>, patience: Duration) {
@@ -72,17 +114,22 @@ impl Roster {
     pub(super) fn next_deadline(&self) -> Option<Duration> {
         // Leaving between exchanges is how a start-up ends, so no wait means no failure.
         let deadline = self.deadline?;
+        if self.must_make_room() {
+            return Some(Duration::ZERO);
+        }
         let grace = if self.arrivals >= self.largest_size { Duration::ZERO } else { GRACE };
         Some(self.doomed_at.map_or(deadline, |doomed_at| deadline.min(doomed_at + grace)))
     }
 
     /// What to tell every rank now, if anything: all the entries, or why the job cannot start.
     pub(super) fn verdict(&mut self, now: Duration) -> Option<Result<Vec<Vec<u8>>>> {
-        let complete = self.doomed_at.is_none() && self.entries.len() == self.size as usize;
+        let is_sound = self.doomed_at.is_none() && self.superseded.is_none();
+        let complete = is_sound && self.entries.len() == self.size as usize;
         if !complete && now < self.next_deadline()? {
             return None;
         }
-        let failure = (!complete).then(|| self.explain());
+        let failure =
+            (!complete).then(|| self.superseded.clone().unwrap_or_else(|| self.explain()));
         let entries = std::mem::take(&mut self.entries).into_values().collect();
         (self.closed, self.deadline) = (true, None);
         Some(failure.map_or(Ok(entries), Err))
@@ -136,4 +183,11 @@ impl Roster {
         ))
         .blaming(blamed)
     }
+}
+
+fn outdated(old: u32, new: u32) -> Error {
+    failure(format!(
+        "this process belongs to attempt {old}, and the job has gone on to attempt {new}. \
+         End it, or give every rank the same ALLFOLD_ATTEMPT or Options::attempt."
+    ))
 }

@@ -1,0 +1,1 @@
+//! Start-ups in virtual time.

@@ -1,0 +1,124 @@
+//! How rank 0 tells the others where it listens, when the job has no address.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use allfold_transport_core::{JobKey, Result};
+use tokio::net::TcpListener;
+use tokio::time::{sleep, timeout_at};
+
+use super::codec::{Reader, Writer};
+use super::failure;
+use super::meeting::{self, Venue};
+use super::network::Contact;
+use super::store::Store;
+use crate::options::Settings;
+
+/// How often a rank that is busy with one notice looks whether another has replaced it.
+const WATCH_PAUSE: Duration = Duration::from_millis(200);
+
+/// Its form is the same in every wire version, so that ranks meet and can name their versions.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Notice {
+    attempt: u32,
+    pub(super) secret: [u8; 32],
+    /// Ranks on this host come by loopback.
+    host: [u8; 32],
+    pub(super) contact: Contact,
+}
+
+impl Notice {
+    /// Listens on a free port: on loopback alone if the job `is_local`.
+    pub(super) fn listen(is_local: bool, settings: &Settings) -> Result<(TcpListener, Self)> {
+        let refused = |error| failure(format!("cannot listen for the other ranks: {error}"));
+        let only = is_local.then_some(Ipv4Addr::LOCALHOST.into());
+        let listener = meeting::listen(only, 0).map_err(refused)?;
+        let port = listener.local_addr().map_err(refused)?.port();
+        let notice = Self {
+            attempt: settings.attempt,
+            secret: JobKey::random().0,
+            host: allfold_backend_shm::host_identity(),
+            contact: match is_local {
+                true => Contact::loopback(port),
+                false => Contact::of_host(settings.interface.as_deref(), port)?,
+            },
+        };
+        Ok((listener, notice))
+    }
+
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let writer = Writer::default().u32(self.attempt).raw(&self.secret).raw(&self.host);
+        self.contact.write(writer).finish()
+    }
+
+    pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
+        Reader::whole(bytes, |reader| {
+            let (attempt, secret, host) = (reader.u32()?, reader.array()?, reader.array()?);
+            Some(Self { attempt, secret, host, contact: Contact::read(reader)? })
+        })
+    }
+
+    pub(super) fn venue(&self) -> Venue {
+        let addresses: Vec<SocketAddr> = match self.host == allfold_backend_shm::host_identity() {
+            true => Contact::loopback(self.contact.port).addresses().collect(),
+            false => self.contact.addresses().collect(),
+        };
+        Venue { addresses, secret: self.secret.to_vec() }
+    }
+}
+
+/// The key of a store that holds a group's notice.
+pub(super) struct Board<'a> {
+    store: &'a dyn Store,
+    pub(super) key: String,
+}
+
+impl<'a> Board<'a> {
+    pub(super) fn new(store: &'a dyn Store, group: &str) -> Self {
+        Self { store, key: format!("allfold/{group}") }
+    }
+
+    /// What is no notice counts as none: rank 0 will overwrite it.
+    pub(super) async fn read(&self, deadline: Instant) -> Result<Option<Notice>> {
+        let value = answer(self.store.get(&self.key), deadline).await?;
+        Ok(value.as_deref().and_then(Notice::decode))
+    }
+
+    pub(super) async fn post(&self, notice: &Notice, deadline: Instant) -> Result<()> {
+        answer(self.store.set(&self.key, &notice.encode()), deadline).await
+    }
+
+    pub(super) async fn take_down(&self, notice: &Notice, deadline: Instant) -> Result<()> {
+        if self.read(deadline).await?.as_ref() != Some(notice) {
+            return Ok(());
+        }
+        answer(self.store.remove(&self.key), deadline).await
+    }
+
+    /// Waits until another notice is where `notice` was.
+    pub(super) async fn successor(&self, notice: &Notice, deadline: Instant) -> Notice {
+        loop {
+            sleep(WATCH_PAUSE).await;
+            // Rank 0 has been announced, so start-up can do without a store that fails now.
+            match self.read(deadline).await {
+                Ok(Some(other)) if other != *notice => return other,
+                _ => {}
+            }
+        }
+    }
+
+    /// Keeps `notice` up against those of earlier attempts. Returns when any other replaces it.
+    pub(super) async fn defend(&self, notice: &Notice, deadline: Instant) {
+        while self.successor(notice, deadline).await.attempt < notice.attempt {
+            let _tried_again = self.post(notice, deadline).await;
+        }
+    }
+}
+
+async fn answer<T>(call: impl Future<Output = io::Result<T>>, deadline: Instant) -> Result<T> {
+    match timeout_at(deadline.into(), call).await {
+        Ok(outcome) => outcome.map_err(|error| failure(format!("the store failed: {error}"))),
+        Err(_elapsed) => Err(failure("the store did not answer before the timeout")),
+    }
+}
