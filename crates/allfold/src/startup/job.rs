@@ -43,9 +43,9 @@ pub(super) struct Served {
 pub(super) enum Place {
     Address(Address),
     Store(SharedStore),
-    Folder(PathBuf),
-    /// torchrun's store has the address.
-    Torchrun(Address),
+    /// A launcher's store may serve several jobs, so these two carry a prefix for its keys.
+    Folder(PathBuf, String),
+    Torchrun(Address, String),
     Pmi(pmi::Channel),
     Pmix,
 }
@@ -59,11 +59,14 @@ impl Place {
             return Ok(Some(Self::Address(Address::parse(text)?)));
         }
         if let Some(folder) = environment.path("ALLFOLD_STORE") {
-            return Ok(Some(Self::Folder(folder)));
+            return Ok(Some(Self::Folder(folder, String::new())));
         }
         let master = both(environment, ("MASTER_ADDR", parse_host), ("MASTER_PORT", parse_port))?;
         let is_taken = environment.bytes("TORCHELASTIC_USE_AGENT_STORE") == Some(b"True");
-        let place = if is_taken { Self::Torchrun } else { Self::Address };
+        let place = |address| match is_taken {
+            true => Self::Torchrun(address, prefix(environment, "TORCHELASTIC_RUN_ID")),
+            false => Self::Address(address),
+        };
         Ok(master.map(|(host, port)| place(Address::new(host, port))))
     }
 
@@ -73,7 +76,7 @@ impl Place {
             // On one host, mpirun's private folder serves without a library.
             Launcher::OpenMpi => match environment.path("PMIX_SERVER_TMPDIR") {
                 Some(folder) if launch.is_local() && is_private(&folder) => {
-                    Some(Self::Folder(folder))
+                    Some(Self::Folder(folder, prefix(environment, "PMIX_NAMESPACE")))
                 }
                 _ => Some(Self::Pmix),
             },
@@ -81,6 +84,23 @@ impl Place {
             Launcher::Slurm => Some(Self::Address(slurm::address(environment, launch.is_local())?)),
         })
     }
+}
+
+pub(super) fn check_rank(rank: usize, size: usize) -> Result<()> {
+    if !(1..=MAX_RANKS).contains(&size) {
+        return Err(invalid(format!("a job has 1 to {MAX_RANKS} ranks, not {size}")));
+    }
+    if rank >= size {
+        return Err(invalid(format!(
+            "there is no rank {rank} in a job of size {size}; ranks count from 0"
+        )));
+    }
+    Ok(())
+}
+
+fn prefix(environment: &Environment, job_name: &str) -> String {
+    let name = environment.bytes(job_name).map(String::from_utf8_lossy);
+    name.map_or_else(String::new, |name| format!("{name}/"))
 }
 
 fn is_private(folder: &Path) -> bool {
@@ -104,14 +124,7 @@ impl Job {
                 )),
             };
         };
-        if !(1..=MAX_RANKS).contains(&size) {
-            return Err(invalid(format!("a job has 1 to {MAX_RANKS} ranks, not {size}")));
-        }
-        if rank >= size {
-            return Err(invalid(format!(
-                "there is no rank {rank} in a job of size {size}; ranks count from 0"
-            )));
-        }
+        check_rank(rank, size)?;
         if size == 1 {
             return Ok(Self::Alone);
         }

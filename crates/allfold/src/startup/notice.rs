@@ -29,8 +29,9 @@ pub(super) struct Notice {
 }
 
 impl Notice {
-    /// Listens on a free port: on loopback alone if the job `is_local`.
+    /// Listens on a free port: on loopback alone if the job `is_local`, or was told to use that.
     pub(super) fn listen(is_local: bool, settings: &Settings) -> Result<(TcpListener, Self)> {
+        let is_local = is_local || settings.interface.as_deref() == Some("lo");
         let refused = |error| failure(format!("cannot listen for the other ranks: {error}"));
         let only = is_local.then_some(Ipv4Addr::LOCALHOST.into());
         let listener = meeting::listen(only, 0).map_err(refused)?;

@@ -24,9 +24,11 @@ pub(super) async fn join(job: &Served, settings: &Settings, deadline: Instant) -
             way.attend(way.visitor.host_at(address).await?).await
         }
         Place::Address(address) => way.follow(Guide::Address(address)).await,
-        Place::Store(store) => way.by_store(&*store.0).await,
-        Place::Folder(folder) => way.by_store(&FileStore::new(folder)).await,
-        Place::Torchrun(address) => way.by_store(&TorchStore::new(address.clone())).await,
+        Place::Store(store) => way.by_store(&*store.0, "").await,
+        Place::Folder(folder, prefix) => way.by_store(&FileStore::new(folder), prefix).await,
+        Place::Torchrun(address, prefix) => {
+            way.by_store(&TorchStore::new(address.clone()), prefix).await
+        }
         Place::Pmi(channel) => way.by_launcher(|own| pmi::broadcast(channel, own, deadline)).await,
         Place::Pmix => way.by_launcher(|own| pmix::broadcast(own, deadline)).await,
     }
@@ -40,8 +42,8 @@ struct Way<'a> {
 }
 
 impl Way<'_> {
-    async fn by_store(&self, store: &dyn Store) -> Result<Joined> {
-        let board = Board::new(store, &self.settings.name);
+    async fn by_store(&self, store: &dyn Store, prefix: &str) -> Result<Joined> {
+        let board = Board::new(store, &format!("{prefix}{}", self.settings.name));
         if self.job.rank != 0 {
             return self.follow(Guide::Board(&board)).await;
         }

@@ -15,7 +15,7 @@ use crate::options::{Backend, LogLevel, Options};
 
 const SHORT: Duration = Duration::from_millis(1500);
 
-fn options() -> Options {
+pub(super) fn options() -> Options {
     Options::default().timeout(Duration::from_secs(60)).log(LogLevel::Off)
 }
 
@@ -49,11 +49,11 @@ impl Venue {
     }
 }
 
-fn start(options: Options) -> thread::JoinHandle<Result<Joined>> {
+pub(super) fn start(options: Options) -> thread::JoinHandle<Result<Joined>> {
     thread::spawn(move || join(&options.resolve_without_environment()?))
 }
 
-fn start_all<const N: usize>(ranks: [Options; N]) -> [Result<Joined>; N] {
+pub(super) fn start_all<const N: usize>(ranks: [Options; N]) -> [Result<Joined>; N] {
     ranks.map(start).map(|thread| thread.join().unwrap())
 }
 
@@ -70,14 +70,14 @@ fn pretend(hosts: &[u8], options: Options, broken_shm: Option<usize>) -> Result<
 }
 
 #[track_caller]
-fn assert_fails<T>(outcome: Result<T>, expected: &str) -> Error {
+pub(super) fn assert_fails<T>(outcome: Result<T>, expected: &str) -> Error {
     let error = outcome.err().expect("start-up should fail");
     assert!(error.to_string().contains(expected), "{error}");
     error
 }
 
 /// Sends a frame from each rank to the next.
-fn assert_connected(ranks: &mut [Joined]) {
+pub(super) fn assert_connected(ranks: &mut [Joined]) {
     let deadline = Instant::now() + Duration::from_secs(30);
     for (from, to) in (0..ranks.len()).zip((0..ranks.len()).cycle().skip(1)) {
         let mut sent = false;
@@ -161,6 +161,37 @@ fn strangers_do_not_disturb_a_start_up() {
     }
     let second = start(venue.rank(1, 2).token("secret"));
     assert_connected(&mut [first, second].map(|thread| thread.join().unwrap().unwrap()));
+}
+
+/// The bytes that a rank of a job of `size` sends to the meeting, and those that it receives.
+fn traffic_of_a_rank(size: usize, backend: Backend) -> [u64; 2] {
+    let (venue, meter) = (Venue::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut ranks: Vec<_> = (0..size).map(|rank| venue.rank(rank, size).backend(backend)).collect();
+    ranks[1] = ranks[1].clone().address(meter.local_addr().unwrap().to_string());
+    let threads: Vec<_> = ranks.into_iter().map(start).collect();
+    let (rank, host) = (meter.accept().unwrap().0, venue.intrude(b""));
+    let relay = |mut from: &TcpStream, mut to: &TcpStream| {
+        let bytes = std::io::copy(&mut from, &mut to).unwrap();
+        to.shutdown(std::net::Shutdown::Write).ok();
+        bytes
+    };
+    let traffic = thread::scope(|scope| {
+        let received = scope.spawn(|| relay(&host, &rank));
+        [relay(&rank, &host), received.join().unwrap()]
+    });
+    let joined: Result<Vec<_>> = threads.into_iter().map(|thread| thread.join().unwrap()).collect();
+    joined.unwrap();
+    traffic
+}
+
+#[test]
+fn a_rank_sends_the_same_bytes_at_any_size_and_receives_a_few_for_each_rank() {
+    for backend in [Backend::Tcp, Backend::Shm] {
+        let [small, large] = [4, 12].map(|size| traffic_of_a_rank(size, backend));
+        println!("{backend}: {small:?} at 4 ranks, {large:?} at 12");
+        assert!(small[0] == large[0] && small[0] < 600);
+        assert!(large[1] - small[1] <= (12 - 4) * 64);
+    }
 }
 
 fn greeting_of_the_next_version() -> Vec<u8> {

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use allfold::{Communicator, Op};
+use allfold::{Communicator, Launch, Op};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -15,16 +15,13 @@ use super::rig::Rig;
 use super::sweep;
 use super::types::with_type;
 use crate::failure::Result;
-use crate::{machine, variable};
+use crate::machine;
 
 pub fn run(plan: &Plan) -> Result {
     // Before joining, so that the library's threads and memory follow. A job that spans hosts is
     // left to its launcher: two of its "hosts" may be containers on the same cores.
-    let number = |name| variable(name)?.parse().ok();
-    if let (Some(rank), Some(ranks)) = (number("LOCAL_RANK"), number("LOCAL_WORLD_SIZE"))
-        && number("WORLD_SIZE") == Some(ranks)
-    {
-        machine::pin(rank, ranks);
+    if let Some(launch) = Launch::from_env()?.filter(Launch::is_local) {
+        machine::pin(launch.rank, launch.size);
     }
     let comm = Communicator::join(&plan.options)?;
     match pin!(sweep::run::<Live>(&comm, plan)).poll(&mut Context::from_waker(Waker::noop())) {

@@ -1,6 +1,6 @@
 //! Turns the flags into the work to do, and refuses what cannot be done before anything starts.
 
-use allfold::{Algorithm, Options};
+use allfold::{Algorithm, Launch, Options};
 use clap::ValueEnum;
 
 use super::args::{Args, Backend, Choice, Memory, name};
@@ -18,14 +18,6 @@ const DEFAULT_MIN_BYTES: u64 = 8;
 const DEFAULT_MAX_BYTES: u64 = 128 << 20;
 /// What a rank needs besides its buffers: the process, and the transport's memory.
 const RANK_OVERHEAD_BYTES: u128 = 16 << 20;
-
-/// Each launcher's variables for a process's rank, the ranks of its job, and those on its host.
-const LAUNCHERS: [[&str; 3]; 4] = [
-    ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"],
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS_PER_NODE"],
-];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Placement {
@@ -193,19 +185,14 @@ fn live(args: &Args) -> Result<Layout> {
             "--nodes and --ranks-per-node describe a simulated cluster; add --backend sim",
         );
     }
-    let launcher = LAUNCHERS.iter().find(|[_, ranks, _]| variable(ranks).is_some());
-    let Some([rank, ranks, local_ranks]) =
-        launcher.filter(|_| args.launched || args.ranks.is_none())
-    else {
-        return Ok(Layout::local(Placement::Launch, args.ranks.unwrap_or(DEFAULT_RANKS)));
-    };
-    let number = |name| variable(name)?.parse::<usize>().ok();
-    let local_ranks = number(local_ranks).unwrap_or(1).clamp(1, MAX_RANKS);
-    match (number(rank), number(ranks)) {
-        (Some(rank), Some(ranks)) if rank < ranks => {
+    let launch = if args.launched || args.ranks.is_none() { Launch::from_env() } else { Ok(None) };
+    match launch {
+        Ok(None) => Ok(Layout::local(Placement::Launch, args.ranks.unwrap_or(DEFAULT_RANKS))),
+        Ok(Some(Launch { rank, size: ranks, local_size, .. })) => {
+            let local_ranks = local_size.unwrap_or(1).clamp(1, MAX_RANKS);
             Ok(Layout { placement: Placement::Join, ranks, local_ranks, rank })
         }
-        _ => usage(format!("{rank} must be a number below {ranks}; set both, or give --ranks")),
+        Err(error) => usage(format!("{error}, or give --ranks")),
     }
 }
 

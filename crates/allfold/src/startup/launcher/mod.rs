@@ -10,7 +10,7 @@ use std::time::Duration;
 use allfold_transport_core::{Error, Result};
 
 use super::failure;
-use super::job::{both, parse_count};
+use super::job::{both, check_rank, parse_count};
 use crate::options::Environment;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -63,10 +63,16 @@ impl Launch {
             let found = match launcher {
                 // A batch script has a rank too, but is no step.
                 Launcher::Slurm if !environment.has(size) => None,
-                Launcher::Pmi if !environment.has(rank) => pmi::ask_rank_and_size(environment)?,
+                Launcher::Pmi => match pmi::Channel::find(environment)? {
+                    Some(port @ pmi::Channel::Port { .. }) => port.ask_rank_and_size()?,
+                    // srun sets these variables even when it serves no PMI.
+                    None if environment.has("SLURM_STEP_NUM_TASKS") => None,
+                    _ => both(environment, (rank, parse_count), (size, parse_count))?,
+                },
                 _ => both(environment, (rank, parse_count), (size, parse_count))?,
             };
             let Some((rank, size)) = found else { continue };
+            check_rank(rank, size)?;
             let hint = |name| environment.parse(name, parse_count).ok().flatten();
             let mut local = (hint(local_rank), hint(local_size));
             // srun can be what speaks PMI.
@@ -116,8 +122,8 @@ mod tests {
     fn the_innermost_launcher_wins() {
         let layers = [
             "SLURM_PROCID=0 SLURM_NTASKS=9",
-            "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2",
-            "PMI_RANK=2 PMI_SIZE=3 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1",
+            "PMI_RANK=1 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2",
+            "PMI_RANK=2 PMI_SIZE=3 PMI_FD=9 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1",
             "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4",
             "RANK=4 WORLD_SIZE=5 LOCAL_WORLD_SIZE=5",
         ];

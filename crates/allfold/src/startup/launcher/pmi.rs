@@ -46,6 +46,11 @@ impl Channel {
         Ok(port.map(|(address, id)| Self::Port { address, id }))
     }
 
+    /// With a port in place of a descriptor, the rank and the size are in no variable.
+    pub(super) fn ask_rank_and_size(&self) -> Result<Option<(usize, usize)>> {
+        self.with_client(|client| Ok(client.rank_and_size))
+    }
+
     fn with_client<T>(&self, work: impl FnOnce(&mut Client) -> Result<T>) -> Result<T> {
         let mut client = CLIENT.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         if client.is_none() {
@@ -53,14 +58,6 @@ impl Channel {
             at_exit(say_goodbye);
         }
         work(client.as_mut().expect("it has just been connected"))
-    }
-}
-
-/// With a port in place of a descriptor, the rank and the size are in no variable.
-pub(super) fn ask_rank_and_size(environment: &Environment) -> Result<Option<(usize, usize)>> {
-    match Channel::find(environment)? {
-        Some(channel @ Channel::Port { .. }) => channel.with_client(|it| Ok(it.rank_and_size)),
-        _ => Ok(None),
     }
 }
 

@@ -1,6 +1,8 @@
 //! Key-value stores through which rank 0 tells the others where to find it.
 
 mod file;
+#[cfg(test)]
+mod tests;
 mod torch;
 
 use std::sync::Arc;
@@ -42,6 +44,7 @@ pub(super) use self::torch::TorchStore;
 /// }
 ///
 /// let options = Options::default().store(Arc::new(Table::default()));
+/// # let options = options.interface("lo");
 /// let second = options.clone().rank(1, 2);
 /// let second = std::thread::spawn(move || Communicator::join(&second));
 /// assert_eq!(Communicator::join(&options.rank(0, 2))?.size(), 2);
