@@ -94,7 +94,7 @@ impl Plan {
             max_bytes: sizes.last().copied().unwrap_or_default(),
             placement: layout.placement,
             ranks: layout.ranks,
-            options: options(args, backend, forced, &layout)?,
+            options: options(args, backend, forced)?,
             forced,
             wide: args.wide,
             reproducible: args.reproducible,
@@ -135,12 +135,7 @@ fn algorithm(args: &Args) -> Result<Option<Algorithm>> {
     }
 }
 
-fn options(
-    args: &Args,
-    backend: Backend,
-    forced: Option<Algorithm>,
-    layout: &Layout,
-) -> Result<Options> {
+fn options(args: &Args, backend: Backend, forced: Option<Algorithm>) -> Result<Options> {
     let mut options = Options::default().wide(args.wide).reproducible(args.reproducible);
     match backend {
         Backend::Auto => options = options.backend(allfold::Backend::Auto),
@@ -156,9 +151,6 @@ fn options(
     }
     if let Some(algorithm) = forced {
         options = options.algorithm(algorithm);
-    }
-    if layout.placement == Placement::Join {
-        options = options.rank(layout.rank, layout.ranks);
     }
     Ok(options)
 }

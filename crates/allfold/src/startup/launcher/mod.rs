@@ -65,8 +65,6 @@ impl Launch {
                 Launcher::Slurm if !environment.has(size) => None,
                 Launcher::Pmi => match pmi::Channel::find(environment)? {
                     Some(port @ pmi::Channel::Port { .. }) => port.ask_rank_and_size()?,
-                    // srun sets these variables even when it serves no PMI.
-                    None if environment.has("SLURM_STEP_NUM_TASKS") => None,
                     _ => both(environment, (rank, parse_count), (size, parse_count))?,
                 },
                 _ => both(environment, (rank, parse_count), (size, parse_count))?,
@@ -122,7 +120,7 @@ mod tests {
     fn the_innermost_launcher_wins() {
         let layers = [
             "SLURM_PROCID=0 SLURM_NTASKS=9",
-            "PMI_RANK=1 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2",
+            "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2",
             "PMI_RANK=2 PMI_SIZE=3 PMI_FD=9 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1",
             "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4",
             "RANK=4 WORLD_SIZE=5 LOCAL_WORLD_SIZE=5",
