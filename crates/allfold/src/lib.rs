@@ -48,3 +48,6 @@ pub use receiving::{Probing, Receiving, ReceivingVec};
 pub use shared_buffer::SharedBuffer;
 pub use startup::{FileStore, Launch, Store};
 pub use survey::{Offer, Survey, survey};
+
+#[cfg(fuzzing)]
+pub use startup::fuzzing;

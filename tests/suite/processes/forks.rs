@@ -8,6 +8,7 @@ use allfold::{Communicator, Error, ErrorKind, Op, Options};
 use futures_lite::future::block_on;
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 
+use super::strangers::own_ports;
 use super::{SECOND, assert_blames, join, on_each_backend, reduce, reduce_until_failure, within};
 use crate::harness::{on_threads, options};
 use crate::job::{listen, say};
@@ -164,5 +165,28 @@ fn a_living_child_does_not_keep_its_parents_listener() {
         job.signal(1, Signal::KILL);
         job.tell([0], "go");
         job.finish([0]);
+    });
+}
+
+#[test]
+fn a_child_forked_during_start_up_does_not_keep_the_port() {
+    let rank_code = || {
+        if listen() == "late" {
+            return (0..2).for_each(|_| reduce(&join(), 10).unwrap());
+        }
+        let starting = std::thread::spawn(join);
+        while own_ports().is_empty() {
+            std::thread::sleep(SECOND / 100);
+        }
+        fork((), |()| drop(std::io::stdin().lines().next()));
+        say("forked");
+        reduce(&starting.join().unwrap(), 10).unwrap();
+        reduce(&join(), 10).unwrap();
+    };
+    on_each_backend(2, rank_code, |job| {
+        job.tell([0], "early");
+        job.expect([0], "forked");
+        job.tell([1], "late");
+        job.finish(0..2);
     });
 }

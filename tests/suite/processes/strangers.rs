@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use allfold::Communicator;
 use rustix::net::{getsockname, sockopt};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::leftovers::listing;
 use super::{BACKENDS, SECOND, join, reduce, within};
@@ -32,10 +33,10 @@ fn strangers(port: u16) -> Vec<TcpStream> {
         stream
     };
     drop(call());
-    speeches.into_iter().chain([&b""[..]; 150]).map(speak).collect()
+    speeches.into_iter().chain([&b""[..]; 220]).map(speak).collect()
 }
 
-fn own_ports() -> Vec<u16> {
+pub fn own_ports() -> Vec<u16> {
     let port = |number: String| {
         // SAFETY: the descriptor is only asked about, and one that has closed gives an error.
         let socket = unsafe { BorrowedFd::borrow_raw(number.parse().ok()?) };
@@ -53,6 +54,9 @@ fn strangers_at_start_up_and_after_it_are_ignored() {
         if std::env::var("ALLFOLD_TOKEN").unwrap() == "wrong" {
             return drop(Communicator::join(&options().timeout(SECOND)).unwrap_err());
         }
+        // Fewer than there are strangers.
+        let limit = Rlimit { current: Some(200), ..getrlimit(Resource::Nofile) };
+        setrlimit(Resource::Nofile, limit).unwrap();
         let comm = join();
         say(own_ports().iter().map(|port| format!("{port} ")).collect::<String>());
         listen();

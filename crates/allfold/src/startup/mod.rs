@@ -25,6 +25,7 @@ mod wording;
 use std::sync::Arc;
 use std::time::Instant;
 
+use allfold_transport_core::process::without_signals;
 use allfold_transport_core::{Error, ErrorKind, Result, Transport};
 use tokio::task::JoinSet;
 use tracing::subscriber::NoSubscriber;
@@ -35,6 +36,8 @@ pub(crate) use self::job::Given;
 use self::job::Job;
 pub use self::launcher::Launch;
 use self::meeting::MemoryMeeting;
+#[cfg(fuzzing)]
+pub use self::meeting::fuzzing;
 pub(crate) use self::store::SharedStore;
 pub use self::store::{FileStore, Store};
 use self::wiring::{Machine, wire};
@@ -110,7 +113,7 @@ pub(crate) fn in_background<T: Send + 'static>(
 ) -> impl Future<Output = Result<T>> + Send {
     let (sender, outcome) = tokio::sync::oneshot::channel();
     let work = traced(work);
-    let started = thread().spawn(move || drop(sender.send(work())));
+    let started = without_signals(|| thread().spawn(move || drop(sender.send(work()))));
     async move {
         started.map_err(refused)?;
         outcome.await.unwrap_or_else(|_| Err(panicked()))
@@ -126,7 +129,7 @@ fn on_own_thread<T: Send>(work: impl Future<Output = Result<T>> + Send) -> Resul
         builder.build().map_err(refused)?.block_on(work)
     });
     std::thread::scope(|scope| {
-        let ended = thread().spawn_scoped(scope, run).map_err(refused)?.join();
+        let ended = without_signals(|| thread().spawn_scoped(scope, run)).map_err(refused)?.join();
         ended.unwrap_or_else(|_| Err(panicked()))
     })
 }

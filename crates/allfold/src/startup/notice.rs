@@ -5,12 +5,11 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use allfold_transport_core::{JobKey, Result};
-use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout_at};
 
 use super::codec::{Reader, Writer};
 use super::failure;
-use super::meeting::{self, Venue};
+use super::meeting::{self, Listener, Venue};
 use super::network::Contact;
 use super::store::Store;
 use crate::options::Settings;
@@ -30,7 +29,7 @@ pub(super) struct Notice {
 
 impl Notice {
     /// Listens on a free port: on loopback alone if the job `is_local`, or was told to use that.
-    pub(super) fn listen(is_local: bool, settings: &Settings) -> Result<(TcpListener, Self)> {
+    pub(super) fn listen(is_local: bool, settings: &Settings) -> Result<(Listener, Self)> {
         let is_local = is_local || settings.interface.as_deref() == Some("lo");
         let refused = |error| failure(format!("cannot listen for the other ranks: {error}"));
         let only = is_local.then_some(Ipv4Addr::LOCALHOST.into());

@@ -2,6 +2,8 @@
 
 mod client;
 mod entries;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod memory;
 mod message;
 mod roster;
@@ -20,7 +22,7 @@ use async_trait::async_trait;
 
 pub(super) use self::client::TcpMeeting;
 pub(super) use self::memory::MemoryMeeting;
-pub(super) use self::server::listen;
+pub(super) use self::server::{Listener, listen};
 pub(super) use self::visitor::{Guide, Venue, Visitor};
 
 /// One rank's access to a place where all the ranks of one start-up meet.

@@ -1,15 +1,17 @@
 //! Rank 0's side of the meeting: sockets and time around a [`Roster`].
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{Error, WIRE_VERSION};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::entries;
 use super::message::{Challenge, Keys, Message, Prover, Seat};
@@ -17,10 +19,16 @@ use super::roster::{Admission, Roster};
 
 /// A connection that proves nothing in this time is dropped. A real rank then tries again.
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+/// The most callers held before they have proved themselves. Others wait in the kernel's queue.
+const MAX_CALLERS: usize = 128;
+/// How long the oldest of them has while another waits for its place.
+const CROWDED_PATIENCE: Duration = Duration::from_millis(500);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// The kernel lowers this to its own limit.
 const BACKLOG: u32 = 65_535;
 
+/// A forked child must not keep the port from the next start-up.
+pub(crate) type Listener = CloseOnFork<TcpListener>;
 /// Frames to write to one rank.
 type Outbox = mpsc::UnboundedReceiver<Arc<[u8]>>;
 type Inbox = mpsc::Sender<Input>;
@@ -35,7 +43,7 @@ enum Input {
 }
 
 /// Listens on all addresses, or `only` on one.
-pub(crate) fn listen(only: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
+pub(crate) fn listen(only: Option<IpAddr>, port: u16) -> io::Result<Listener> {
     let bind = |ip| {
         let at = SocketAddr::new(ip, port);
         let socket = reusable_socket(at)?;
@@ -45,10 +53,10 @@ pub(crate) fn listen(only: Option<IpAddr>, port: u16) -> io::Result<TcpListener>
         socket.bind(at)?;
         socket.listen(BACKLOG)
     };
-    match only {
+    CloseOnFork::open(|| match only {
         Some(ip) => bind(ip),
         None => bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into())),
-    }
+    })
 }
 
 /// A socket whose remains do not keep the next start-up from its port.
@@ -60,7 +68,7 @@ pub(super) fn reusable_socket(family_of: SocketAddr) -> io::Result<TcpSocket> {
 
 /// Serves one start-up, until every rank that was admitted has hung up.
 pub(super) async fn serve(
-    listener: TcpListener,
+    listener: Listener,
     mut roster: Roster,
     keys: Keys,
     replaced: oneshot::Receiver<()>,
@@ -120,10 +128,22 @@ pub(super) async fn serve(
     }
 }
 
-async fn accept(listener: TcpListener, keys: Keys, inbox: Inbox) {
+async fn accept(listener: Listener, keys: Keys, inbox: Inbox) {
+    // Oldest first. Dropping a sender hangs up on its caller, unless that has proved itself.
+    let mut callers = VecDeque::<(Instant, oneshot::Sender<()>)>::new();
     loop {
+        callers.retain(|(_, place)| !place.is_closed());
+        if callers.len() >= MAX_CALLERS
+            && let Some((since, mut place)) = callers.pop_front()
+        {
+            let _unproved = timeout_at(since + CROWDED_PATIENCE, place.closed()).await;
+        }
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(attend(stream, keys, inbox.clone()))),
+            Ok((stream, _)) => {
+                let (place, displaced) = oneshot::channel();
+                callers.push_back((Instant::now(), place));
+                tokio::spawn(attend(stream, keys, inbox.clone(), displaced));
+            }
             Err(error) => {
                 let note = format!("rank 0 could not accept a connection: {error}");
                 let _ended = inbox.send(Input::Note(note)).await;
@@ -134,10 +154,17 @@ async fn accept(listener: TcpListener, keys: Keys, inbox: Inbox) {
 }
 
 /// Serves one connection. There is nobody to tell when that fails, hence the `Option`.
-async fn attend(mut stream: TcpStream, keys: Keys, inbox: Inbox) -> Option<()> {
+async fn attend(
+    mut stream: TcpStream,
+    keys: Keys,
+    inbox: Inbox,
+    displaced: oneshot::Receiver<()>,
+) -> Option<()> {
     stream.set_nodelay(true).ok()?;
-    let (seat, welcome) =
-        timeout(HANDSHAKE_PATIENCE, vet(&mut stream, keys, &inbox)).await.ok()??;
+    let (seat, welcome) = tokio::select! {
+        vetted = timeout(HANDSHAKE_PATIENCE, vet(&mut stream, keys, &inbox)) => vetted.ok()??,
+        _ = displaced => return None,
+    };
     let rank = seat.rank;
     let (answer, admitted) = oneshot::channel();
     inbox.send(Input::Arrive(seat, answer)).await.ok()?;

@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use allfold_transport_core::{JobKey, Result, WIRE_VERSION};
 use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, lookup_host};
+use tokio::net::lookup_host;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout, timeout_at};
@@ -67,7 +67,7 @@ impl<'a> Visitor<'a> {
     /// Serves the meeting and takes the first seat. The sender makes it give way to another rank 0.
     pub(crate) async fn host(
         &self,
-        listener: TcpListener,
+        listener: server::Listener,
         venue: Venue,
     ) -> Result<(TcpMeeting, oneshot::Sender<()>)> {
         let (give_way, replaced) = oneshot::channel();

@@ -1,0 +1,52 @@
+//! Start-up: the meeting's messages, and what ranks and stores hold.
+#![no_main]
+
+use allfold::fuzzing::{hold_meeting, read_values};
+
+#[global_allocator]
+static ALLOCATOR: allfold_fuzz::Frugal = allfold_fuzz::Frugal;
+
+#[derive(Debug, arbitrary::Arbitrary)]
+enum Input<'a> {
+    Values(Vec<Vec<Field<'a>>>),
+    Meeting(Vec<Vec<Field<'a>>>),
+}
+
+/// Most of what is written is a small number, a key, or bytes after their length.
+#[derive(Debug, arbitrary::Arbitrary)]
+enum Field<'a> {
+    Raw(&'a [u8]),
+    Byte(u8),
+    Word(u8),
+    Key(u8),
+    Counted(&'a [u8]),
+}
+
+fn counted(bytes: &[u8]) -> Vec<u8> {
+    [&(bytes.len() as u32).to_le_bytes(), bytes].concat()
+}
+
+fn write(fields: &[Field<'_>]) -> Vec<u8> {
+    let bytes = |field: &Field<'_>| match *field {
+        Field::Raw(bytes) => bytes.to_vec(),
+        Field::Byte(byte) => vec![byte],
+        Field::Word(low) => vec![low, 0, 0, 0],
+        Field::Key(byte) => vec![byte; 32],
+        Field::Counted(bytes) => counted(bytes),
+    };
+    fields.iter().flat_map(bytes).collect()
+}
+
+libfuzzer_sys::fuzz_target!(|input: Input| match input {
+    Input::Values(values) => {
+        let values: Vec<_> = values.iter().map(|fields| write(fields)).collect();
+        read_values(&values.iter().map(Vec::as_slice).collect::<Vec<_>>());
+    }
+    Input::Meeting(messages) => {
+        let stream = |fields: &Vec<Field<'_>>| match &fields[..] {
+            [Field::Raw(with_its_own_length)] => with_its_own_length.to_vec(),
+            fields => counted(&write(fields)),
+        };
+        hold_meeting(&messages.iter().map(stream).collect::<Vec<_>>());
+    }
+});
