@@ -12,6 +12,7 @@ use crate::job::{Job, as_rank};
 pub const MASTER_PORT: u16 = 29500;
 
 /// Tells whoever runs the tests, past the capture of their output.
+#[expect(clippy::explicit_write, reason = "`eprintln!` is captured")]
 pub fn skip(reason: &str) {
     let test = std::thread::current().name().unwrap().to_owned();
     writeln!(std::io::stderr(), "SKIPPED {test}: {reason}").unwrap();
