@@ -1,0 +1,166 @@
+//! Draws a scenario.
+
+use std::time::Duration;
+
+use allfold::{Algorithm, Collective};
+
+use crate::choices::Choices;
+use crate::scenario::{Action, Cause, Group, Mishap, Reaction, Scenario, Shape, Step};
+
+/// Long enough for heartbeats to begin.
+const LONG_PAUSE: Duration = Duration::from_millis(120);
+/// More than a message can have and still be sent before it is asked for.
+const LONG_MESSAGE: usize = 66_000;
+
+impl Scenario {
+    /// The scenario that belongs to `seed`.
+    pub fn from_seed(seed: u64) -> Self {
+        Self::draw(&mut Choices::new(&[], seed))
+    }
+
+    /// The scenario that a fuzzer's bytes describe. Any bytes do.
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        Self::draw(&mut Choices::new(bytes, 0))
+    }
+
+    fn draw(choices: &mut Choices) -> Self {
+        let most_ranks = choices.pick(&[4, 6, 8, 8, 12, 16, 32]);
+        let ranks = choices.within(2..=most_ranks);
+        let mut scenario = Self {
+            ranks,
+            ranks_per_node: choices.pick(&[1, 2, 3, 4, 8, 32]),
+            frame_bytes: choices.pick(&[256, 1024, 4096]),
+            noise_seed: choices.word(),
+            timeout: Duration::from_secs(choices.pick(&[2, 2, 2, 4, 8, 40])),
+            groups: vec![draw_group(choices, (0..ranks).collect())],
+            steps: Vec::new(),
+            mishap: None,
+            reaction: choices.pick(&[Reaction::Leave, Reaction::Stay, Reaction::Shrink]),
+        };
+        for _ in 0..choices.within(1..=3) {
+            let mut members = choices.shuffled(0..ranks);
+            members.truncate(choices.within(2..=ranks));
+            scenario.groups.push(draw_group(choices, members));
+        }
+        // `None` stands for messages.
+        let mut kinds: Vec<_> = Collective::ALL.iter().copied().map(Some).collect();
+        for _ in 0..choices.within(1..=4) {
+            kinds.push(choices.pick(&[None, None, Some(Collective::AllReduce)]));
+        }
+        for kind in choices.shuffled(kinds) {
+            let step = scenario.draw_step(choices, kind);
+            scenario.steps.push(step);
+        }
+        scenario.mishap = (!choices.one_in(20)).then(|| scenario.draw_mishap(choices));
+        // These bring out whatever has gone unnoticed.
+        for group in (0..scenario.groups.len()).rev() {
+            let action = Action::Collective(Shape::plain(Collective::Barrier, 0));
+            scenario.steps.push(Step { group, action, stays_in_flight: false, pause: None });
+        }
+        scenario
+    }
+
+    fn draw_step(&self, choices: &mut Choices, collective: Option<Collective>) -> Step {
+        let group = choices.below(self.groups.len());
+        let Group { members, algorithm, .. } = &self.groups[group];
+        let size = members.len();
+        let has_blocks = collective.is_some_and(|it| it.has_block_per_rank() != (false, false));
+        let longest = choices.pick(&[0, 8, 8, 200, 200, 1500]) / if has_blocks { size } else { 1 };
+        let len = choices.within(0..=longest + 1);
+        let action = match collective {
+            Some(collective) => Action::Collective(Shape {
+                collective,
+                takes_maximum: choices.one_in(4),
+                root: choices.below(size),
+                len,
+                is_uneven: has_blocks && choices.one_in(3),
+                is_in_place: choices.one_in(2),
+                is_shared: self.ranks_per_node >= self.ranks
+                    && (*algorithm == Some(Algorithm::SharedWindow) || choices.one_in(8)),
+                salt: choices.word(),
+            }),
+            None => {
+                let is_long = self.frame_bytes == 4096 && size <= 4 && choices.one_in(4);
+                let len = if is_long { LONG_MESSAGE } else { len };
+                Action::Messages { distance: choices.within(1..=size - 1), len }
+            }
+        };
+        let pause = match choices.below(24) {
+            0 => Some(LONG_PAUSE),
+            1..=4 => Some(Duration::from_micros(choices.within(1..=100) as u64)),
+            _ => None,
+        };
+        let pause = pause.map(|pause| (choices.pick(members), pause));
+        Step { group, action, stays_in_flight: choices.one_in(3), pause }
+    }
+
+    fn draw_mishap(&mut self, choices: &mut Choices) -> Mishap {
+        let mut step = choices.below(self.steps.len());
+        let kind = choices.below(15);
+        // These need the start of the job, a shared buffer, or a collective.
+        let is_fit = |step: &Step| match (kind, step.action) {
+            (9, Action::Collective(shape)) => shape.is_shared,
+            (9..=11, Action::Messages { .. }) => false,
+            _ => true,
+        };
+        if kind == 7 {
+            step = 0;
+        } else if !is_fit(&self.steps[step]) {
+            step = self.steps.iter().position(is_fit).unwrap_or(step);
+        }
+        let members = &self.groups[self.steps[step].group].members;
+        let (rank, size) = (choices.pick(members), members.len());
+        let others = choices.shuffled((0..self.ranks).filter(|&other| other != rank));
+        let cause = match (kind, &mut self.steps[step].action) {
+            (0 | 13, _) => Cause::Crash,
+            (1 | 14, _) => Cause::Freeze,
+            (2, _) => Cause::Straggler,
+            (3, _) => Cause::Slow(self.timeout / choices.within(100..=1000) as u32),
+            (4, _) => Cause::Partition([&[rank], &others[..choices.below(others.len())]].concat()),
+            (5, _) => Cause::CutLink(others[0]),
+            (6, _) => Cause::BreakLink(others[0]),
+            (7, _) => Cause::RefuseConnection(others[0]),
+            (8, _) => Cause::RefuseSends,
+            (9, _) => Cause::RefuseMemory,
+            (10 | 11, Action::Collective(shape)) => Cause::Disagreement(vary(choices, shape, size)),
+            _ => Cause::Abort,
+        };
+        let can_heal = matches!(kind, 1 | 2 | 4 | 5 | 8 | 14);
+        let duration = match choices.below(6) {
+            0 | 1 if can_heal => Some(self.timeout * choices.within(1..=70) as u32 / 100),
+            2 if matches!(cause, Cause::Freeze | Cause::Straggler) => {
+                Some(self.timeout * choices.within(150..=400) as u32 / 100)
+            }
+            _ => None,
+        };
+        let is_before = matches!(kind, 7 | 9..=11) || choices.one_in(4);
+        let depth = if is_before { 0 } else { choices.within(1..=2 * size) as u64 };
+        Mishap { rank, step, cause, depth, duration }
+    }
+}
+
+fn draw_group(choices: &mut Choices, members: Vec<usize>) -> Group {
+    let algorithm = Algorithm::ALL.get(choices.below(Algorithm::ALL.len() + 2)).copied();
+    Group { members, algorithm, is_strict: choices.one_in(6) }
+}
+
+/// A call that differs from `shape` in one respect, and in all its data.
+fn vary(choices: &mut Choices, shape: &mut Shape, size: usize) -> Shape {
+    // Ranks that disagree on uneven counts have no majority.
+    shape.is_uneven = false;
+    let mut other = Shape { salt: !shape.salt, ..*shape };
+    match choices.below(4) {
+        0 if shape.collective.reduces() => other.takes_maximum ^= true,
+        1 if shape.collective.is_rooted() => {
+            other.root = (shape.root + choices.within(1..=size - 1)) % size;
+        }
+        0..=2 if shape.collective != Collective::Barrier => {
+            other.len = if shape.len > 0 && choices.one_in(3) { 0 } else { shape.len + 2 };
+        }
+        _ => {
+            let others = Collective::ALL.iter().filter(|&&other| other != shape.collective);
+            other.collective = *choices.pick(&others.collect::<Vec<_>>());
+        }
+    }
+    other
+}

@@ -1,0 +1,24 @@
+//! Seeded jobs with faults for allfold's simulator, and the oracle that judges them.
+//!
+//! This crate serves `allfold sim`, the tests and the fuzzer. It uses allfold as any program does,
+//! and is no stable interface: what a seed means may change with each version.
+//!
+//! ```
+//! let run = allfold_scenarios::Scenario::from_seed(7).run();
+//! assert_eq!(run.violation(), None, "{run}");
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod choices;
+mod coverage;
+mod generate;
+mod oracle;
+mod rank;
+mod reference;
+mod run;
+mod scenario;
+
+pub use coverage::Coverage;
+pub use run::{Run, Span};
+pub use scenario::Scenario;

@@ -1,0 +1,148 @@
+//! Judges a run: each call gives the right result, or an error that names the right cause.
+
+use allfold::{Collective, Error, ErrorKind};
+
+use crate::rank::Entry;
+use crate::run::Run;
+use crate::scenario::{Action, Cause, Mishap, Reaction};
+
+type Verdict = Result<(), String>;
+
+fn require(holds: bool, complaint: impl FnOnce() -> String) -> Verdict {
+    if holds { Ok(()) } else { Err(complaint()) }
+}
+
+impl Run {
+    /// The first thing that allfold got wrong in this run.
+    pub fn violation(&self) -> Option<String> {
+        let check = |rank| self.check_rank(rank).map_err(|wrong| format!("rank {rank}: {wrong}"));
+        self.breakdown.clone().or_else(|| {
+            (0..self.scenario.ranks).try_for_each(check).and_then(|()| self.check_successor()).err()
+        })
+    }
+
+    fn check_rank(&self, rank: usize) -> Verdict {
+        let diary = &self.diaries[rank];
+        require(diary.wrongs.is_empty(), || diary.wrongs[0].clone())?;
+        require(diary.has_finished || self.stopped.contains(&rank), || "it hangs".to_owned())?;
+        for entry in &diary.entries {
+            let verdict = match &entry.ended {
+                Some((_, None)) => self.check_success(entry),
+                Some((_, Some(error))) => self.check_error(rank, entry, error),
+                None => Ok(()),
+            };
+            verdict.map_err(|wrong| format!("{wrong}, in {}", self.name(entry)))?;
+        }
+        Ok(())
+    }
+
+    /// A right result is not enough where the call promises that all its ranks made it.
+    fn check_success(&self, entry: &Entry) -> Verdict {
+        let (Some(number), Some((ended, _))) = (entry.step, &entry.ended) else { return Ok(()) };
+        let step = &self.scenario.steps[number];
+        let group = &self.scenario.groups[step.group];
+        let Action::Collective(shape) = step.action else { return Ok(()) };
+        let disagreement = self.scenario.mishap.as_ref().filter(|mishap| {
+            matches!(mishap.cause, Cause::Disagreement(_))
+                && mishap.step <= number
+                && self.scenario.steps[mishap.step].group == step.group
+        });
+        let is_rooted = shape.collective.is_rooted()
+            || matches!(disagreement, Some(&Mishap { cause: Cause::Disagreement(odd), step, .. })
+                if step == number && odd.collective.is_rooted());
+        require(disagreement.is_none() || is_rooted && !group.is_strict, || {
+            "it succeeded although ranks had disagreed".to_owned()
+        })?;
+        let has_called = |&member: &usize| {
+            let mut entries = self.diaries[member].entries.iter();
+            entries.any(|theirs| theirs.step == entry.step && theirs.began <= *ended)
+        };
+        let waits_for_all = group.is_strict || shape.collective == Collective::Barrier && !is_rooted;
+        require(!waits_for_all || group.members.iter().all(has_called), || {
+            "it succeeded before all ranks had called".to_owned()
+        })
+    }
+
+    fn check_error(&self, rank: usize, entry: &Entry, error: &Error) -> Verdict {
+        let mishap = self.scenario.mishap.as_ref().filter(|_| !self.scenario.is_harmless());
+        let mishap = mishap.ok_or_else(|| format!("{:?} without a lasting fault", error.kind()))?;
+        require(self.is_right_kind(mishap, entry, error.kind()), || {
+            format!("{:?} is the wrong kind for this {}", error.kind(), mishap.cause.name())
+        })?;
+        require(self.are_right_culprits(mishap, rank, error.culprits()), || {
+            format!("wrong culprits for this {}: {:?}", mishap.cause.name(), error.culprits())
+        })
+    }
+
+    fn is_right_kind(&self, mishap: &Mishap, entry: &Entry, kind: ErrorKind) -> bool {
+        let own_kind = match mishap.cause {
+            Cause::Crash | Cause::BreakLink(_) | Cause::RefuseConnection(_) => ErrorKind::PeerLost,
+            Cause::Disagreement(_) => ErrorKind::Mismatch,
+            Cause::Abort => ErrorKind::Aborted,
+            _ => ErrorKind::Deadline,
+        };
+        let steps = &self.scenario.steps;
+        let group = entry.step.map(|step| steps[step].group);
+        // A fault in the use of one group must reach all of that group as what it is.
+        let is_direct = mishap.fault().is_none() && group == Some(steps[mishap.step].group);
+        // Elsewhere a call may fail because of what a rank did after an error of its own.
+        let follows_reaction = match (self.scenario.reaction, kind) {
+            (Reaction::Leave | Reaction::Shrink, ErrorKind::PeerLost) => true,
+            (Reaction::Stay, ErrorKind::Deadline) => true,
+            (Reaction::Shrink, ErrorKind::Aborted) => group == Some(0),
+            _ => false,
+        };
+        let first_errors = self.diaries.iter().flat_map(|diary| diary.errors());
+        let has_precedent = || first_errors.into_iter().any(|(_, error)| error.kind() == own_kind);
+        kind == own_kind || !is_direct && follows_reaction && has_precedent()
+    }
+
+    fn are_right_culprits(&self, mishap: &Mishap, rank: usize, culprits: &[usize]) -> bool {
+        let members = &self.scenario.groups[self.scenario.steps[mishap.step].group].members;
+        let are_pair = |peer: usize| culprits == [mishap.rank.min(peer), mishap.rank.max(peer)];
+        match &mishap.cause {
+            // Two ranks have neither a majority nor a witness.
+            Cause::Disagreement(_) if members.len() == 2 => members.iter().any(|&it| are_pair(it)),
+            &Cause::CutLink(peer) | &Cause::BreakLink(peer) | &Cause::RefuseConnection(peer) => {
+                if self.scenario.ranks == 2 { culprits == [1 - rank] } else { are_pair(peer) }
+            }
+            Cause::Partition(side) => {
+                let is_beyond = |culprit| side.contains(culprit) != side.contains(&rank);
+                !culprits.is_empty() && culprits.iter().all(is_beyond)
+            }
+            // To a rank that cannot send, all others are silent.
+            Cause::RefuseSends if rank == mishap.rank => !culprits.is_empty(),
+            _ => culprits == [mishap.rank],
+        }
+    }
+
+    fn check_successor(&self) -> Verdict {
+        let successor = |rank: usize| self.diaries[rank].successor.as_ref();
+        let ranks = 0..self.scenario.ranks;
+        let members = ranks.clone().find_map(|rank| successor(rank)?.as_ref().ok());
+        for rank in ranks.clone() {
+            if let Some(Ok(own)) = successor(rank) {
+                require(Some(own) == members && own.contains(&rank), || {
+                    format!("rank {rank} went on with {own:?}, and another with {members:?}")
+                })?;
+            }
+        }
+        let Some(mishap) = &self.scenario.mishap else { return Ok(()) };
+        // While the links are sound, all healthy ranks that try must get through, if they can
+        // outvote a rank that may be alive.
+        let healthy = ranks.filter(|&rank| rank != mishap.rank && successor(rank).is_some());
+        let least = match mishap.cause {
+            Cause::Crash | Cause::Disagreement(_) | Cause::Abort => 1,
+            Cause::Freeze | Cause::Straggler | Cause::RefuseSends => 2,
+            _ => return Ok(()),
+        };
+        let has_failed = |&rank: &usize| {
+            successor(rank).is_some_and(Result::is_err)
+                || self.diaries[rank].errors().any(|(entry, _)| entry.step.is_none())
+        };
+        match healthy.clone().find(has_failed) {
+            Some(rank) if healthy.count() >= least => Err(format!("rank {rank} could not go on")),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Runs a scenario, and tells what happened.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::time::Duration;
+
+use allfold::sim::{Fabric, Simulation, TraceEvent, sleep};
+use allfold::{Error, LogLevel, Options};
+use futures_lite::FutureExt;
+
+use crate::rank::{Diary, Entry, Rank};
+use crate::scenario::Scenario;
+
+/// What came of a [`Scenario`]. It prints as the scenario and what each rank got.
+#[derive(Debug)]
+pub struct Run {
+    pub(crate) scenario: Rc<Scenario>,
+    pub(crate) diaries: Vec<Diary>,
+    /// The ranks that the fault stopped for good.
+    pub(crate) stopped: Vec<usize>,
+    pub(crate) fault_time: Option<Duration>,
+    /// Why the simulation itself did not end well.
+    pub(crate) breakdown: Option<String>,
+    /// A hash of every event on the fabric.
+    pub trace_digest: u64,
+    /// Those events, after [`Scenario::run_traced`].
+    pub trace: Vec<TraceEvent>,
+}
+
+/// One call of one rank.
+#[derive(Debug)]
+pub struct Span<'a> {
+    /// The rank, in the job.
+    pub rank: usize,
+    /// The call, in words.
+    pub name: String,
+    /// When it was made.
+    pub began: Duration,
+    /// When the rank saw it end, if it did.
+    pub ended: Option<Duration>,
+    /// Why it failed.
+    pub error: Option<&'a Error>,
+}
+
+impl Scenario {
+    /// Runs the job on this thread. A panic within it counts as a violation.
+    pub fn run(self) -> Run {
+        self.run_with(|simulation| simulation)
+    }
+
+    /// The same run, with its [`trace`](Run::trace).
+    pub fn run_traced(self) -> Run {
+        self.run_with(Simulation::record_trace)
+    }
+
+    /// A rank that has not finished by then hangs.
+    pub(crate) fn time_limit(&self) -> Duration {
+        60 * self.timeout
+    }
+
+    fn run_with(self, adapt: impl FnOnce(Simulation) -> Simulation) -> Run {
+        let mut fabric = Fabric::default();
+        fabric.ranks_per_node = self.ranks_per_node;
+        fabric.within_node.max_payload = self.frame_bytes;
+        fabric.between_nodes.max_payload = self.frame_bytes;
+        let options = Options::default().timeout(self.timeout).log(LogLevel::Off);
+        let simulation = Simulation::new(self.ranks).seed(self.noise_seed).fabric(fabric);
+        let simulation = adapt(simulation.options(options));
+
+        let scenario = Rc::new(self);
+        let diaries: Vec<Rc<RefCell<Diary>>> = (0..scenario.ranks).map(|_| Rc::default()).collect();
+        let simulate = || {
+            simulation.run(|comm| {
+                let (rank, scenario) = (comm.rank(), scenario.clone());
+                // A hang ends here, and not at the simulation's limit, so that it has a trace.
+                let hang = sleep(scenario.time_limit());
+                Rank { scenario, rank, diary: diaries[rank].clone() }.run(comm).or(hang)
+            })
+        };
+        // Stalls are the point here, so their warnings are noise.
+        let ended = tracing::dispatcher::with_default(&tracing::Dispatch::none(), || {
+            catch_unwind(AssertUnwindSafe(simulate))
+        });
+        let mut diaries: Vec<_> = diaries.iter().map(|diary| diary.take()).collect();
+        diaries.iter_mut().for_each(Diary::check_spent_buffers);
+        let (stopped, fault_time, breakdown, trace_digest, trace) = Default::default();
+        let mut run = Run { scenario, diaries, stopped, fault_time, breakdown, trace_digest, trace };
+        match ended {
+            Ok(Ok(report)) => {
+                let aborted_at = run.diaries.iter().find_map(|diary| diary.aborted_at);
+                run.fault_time = report.fault_times.first().copied().unwrap_or(aborted_at);
+                (run.stopped, run.trace) = (report.stopped, report.trace);
+                run.trace_digest = report.trace_digest;
+            }
+            Ok(Err(error)) => run.breakdown = Some(error.to_string()),
+            Err(panic) => {
+                let text = panic.downcast_ref::<String>().map(String::as_str);
+                let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+                run.breakdown = Some(format!("a panic: {text}"));
+            }
+        }
+        run
+    }
+}
+
+impl Run {
+    /// The scenario that was run.
+    pub fn scenario(&self) -> &Scenario {
+        &self.scenario
+    }
+
+    /// Every call of every rank.
+    pub fn spans(&self) -> impl Iterator<Item = Span<'_>> {
+        self.diaries.iter().enumerate().flat_map(move |(rank, diary)| {
+            diary.entries.iter().map(move |entry @ Entry { began, ended, .. }| Span {
+                rank,
+                name: self.name(entry),
+                began: *began,
+                ended: ended.as_ref().map(|(time, _)| *time),
+                error: ended.as_ref().and_then(|(_, error)| error.as_ref()),
+            })
+        })
+    }
+
+    pub(crate) fn name(&self, entry: &Entry) -> String {
+        entry.step.map_or("the successor's call".to_owned(), |number| {
+            let step = &self.scenario.steps[number];
+            format!("step {number} on g{}: {}", step.group, step.action)
+        })
+    }
+}
+
+impl fmt::Display for Run {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.scenario)?;
+        if let Some(time) = self.fault_time {
+            writeln!(f, "the fault began at {time:?}")?;
+        }
+        for (rank, diary) in self.diaries.iter().enumerate() {
+            let ended = diary.entries.iter().filter_map(|entry| entry.ended.as_ref());
+            let successes = ended.filter(|(_, error)| error.is_none()).count();
+            let fate = match diary.has_finished {
+                _ if self.stopped.contains(&rank) => ", stopped by the fault",
+                true => "",
+                false => ", never finished",
+            };
+            writeln!(f, "rank {rank}: {successes} of {} calls succeeded{fate}", diary.entries.len())?;
+            for entry in &diary.entries {
+                if let Some((time, Some(error))) = &entry.ended {
+                    let (name, culprits) = (self.name(entry), error.culprits());
+                    writeln!(f, "  at {time:?}, {name}: culprits {culprits:?}, {error:?}")?;
+                }
+            }
+            match &diary.successor {
+                Some(Ok(members)) => writeln!(f, "  went on with ranks {members:?}")?,
+                Some(Err(error)) => writeln!(f, "  did not go on: {error:?}")?,
+                None => {}
+            }
+        }
+        Ok(())
+    }
+}
