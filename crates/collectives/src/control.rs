@@ -34,6 +34,11 @@ pub(crate) enum Control {
     },
     /// A group of the job has failed, so its members may soon leave.
     Trouble(Failure),
+    /// The sender is about to close this group, soon after a call of its own failed.
+    Parting {
+        key: u64,
+        failure: Failure,
+    },
     /// Asks for a sign of life, and compares calls.
     Ping(Heartbeat),
     Pong(Heartbeat),
@@ -108,6 +113,8 @@ pub(crate) enum Motion {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Failure {
     group: String,
+    /// Only one send or receive failed.
+    pub is_of_message: bool,
     kind: u8,
     text: String,
     /// Numbered as in the group.
@@ -120,6 +127,7 @@ impl Failure {
         let some = |ranks: &[usize]| ranks[..ranks.len().min(MAX_BLAMED)].to_vec();
         Self {
             group: clip_name(group),
+            is_of_message: false,
             kind: KINDS.iter().position(|kind| *kind == error.kind()).unwrap_or(0) as u8,
             text: clip(&error.to_string(), MAX_TEXT_BYTES),
             blamed: some(error.blamed()),
@@ -136,7 +144,8 @@ impl Failure {
 
     /// As an error of another group quotes it.
     pub fn quote(&self) -> String {
-        format!("group {:?} had failed: {}", self.group, self.text)
+        let what = if self.is_of_message { "a message on group" } else { "group" };
+        format!("{what} {:?} had failed: {}", self.group, self.text)
     }
 }
 

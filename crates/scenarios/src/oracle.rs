@@ -1,5 +1,7 @@
 //! Judges a run: each call gives the right result, or an error that names the right cause.
 
+use std::time::Duration;
+
 use allfold::{Collective, Error, ErrorKind};
 
 use crate::rank::Entry;
@@ -24,7 +26,7 @@ impl Run {
     fn check_rank(&self, rank: usize) -> Verdict {
         let diary = &self.diaries[rank];
         require(diary.wrongs.is_empty(), || diary.wrongs[0].clone())?;
-        require(diary.has_finished || self.stopped.contains(&rank), || "it hangs".to_owned())?;
+        require(diary.finished_at.is_some() || self.stopped.contains(&rank), || "it hangs".to_owned())?;
         for entry in &diary.entries {
             let verdict = match &entry.ended {
                 Some((_, None)) => self.check_success(entry),
@@ -101,10 +103,11 @@ impl Run {
         let members = &self.scenario.groups[self.scenario.steps[mishap.step].group].members;
         let are_pair = |peer: usize| culprits == [mishap.rank.min(peer), mishap.rank.max(peer)];
         match &mishap.cause {
-            // Two ranks have neither a majority nor a witness.
+            // Two ranks have no majority.
             Cause::Disagreement(_) if members.len() == 2 => members.iter().any(|&it| are_pair(it)),
             &Cause::CutLink(peer) | &Cause::BreakLink(peer) | &Cause::RefuseConnection(peer) => {
-                if self.scenario.ranks == 2 { culprits == [1 - rank] } else { are_pair(peer) }
+                let is_an_end = culprits == [mishap.rank] || culprits == [peer];
+                are_pair(peer) || is_an_end && !self.can_prove_cut([mishap.rank, peer])
             }
             Cause::Partition(side) => {
                 let is_beyond = |culprit| side.contains(culprit) != side.contains(&rank);
@@ -112,18 +115,42 @@ impl Run {
             }
             // To a rank that cannot send, all others are silent.
             Cause::RefuseSends if rank == mishap.rank => !culprits.is_empty(),
+            // An async message that is late does not excuse its rank, which may not be waiting.
+            Cause::Straggler if culprits.len() == 1 && self.awaits_a_message(culprits[0]) => true,
             _ => culprits == [mishap.rank],
         }
+    }
+
+    /// That takes both ends, and a third rank that has not ended.
+    fn can_prove_cut(&self, ends: [usize; 2]) -> bool {
+        let has_stayed = |rank: usize| self.diaries[rank].errors().next().is_some();
+        let mut thirds = (0..self.scenario.ranks).filter(|rank| !ends.contains(rank));
+        ends.into_iter().all(has_stayed) && thirds.any(has_stayed)
+    }
+
+    fn awaits_a_message(&self, rank: usize) -> bool {
+        self.diaries[rank].entries.iter().any(|Entry { step, began, ended }| {
+            let action = step.map(|step| self.scenario.steps[step].action);
+            let waited = ended.as_ref().map_or(Duration::ZERO, |(time, _)| *time - *began);
+            matches!(action, Some(Action::Messages { .. })) && waited > self.scenario.timeout / 2
+        })
     }
 
     fn check_successor(&self) -> Verdict {
         let successor = |rank: usize| self.diaries[rank].successor.as_ref();
         let ranks = 0..self.scenario.ranks;
-        let members = ranks.clone().find_map(|rank| successor(rank)?.as_ref().ok());
-        for rank in ranks.clone() {
-            if let Some(Ok(own)) = successor(rank) {
-                require(Some(own) == members && own.contains(&rank), || {
-                    format!("rank {rank} went on with {own:?}, and another with {members:?}")
+        let went_on = |rank| Some((rank, successor(rank)?.as_ref().ok()?));
+        // A successor that has ended before anyone else heard of it leaves no trace.
+        let has_ended_before = |members: &[usize], rank: usize| {
+            let time = self.diaries[rank].shrunk_at;
+            members.iter().all(|&it| self.diaries[it].finished_at.is_some_and(|end| end < time))
+        };
+        for (rank, own) in ranks.clone().filter_map(went_on) {
+            require(own.contains(&rank), || format!("rank {rank} went on with {own:?}"))?;
+            for (other, theirs) in ranks.clone().filter_map(went_on) {
+                let are_apart = || has_ended_before(own, other) || has_ended_before(theirs, rank);
+                require(own == theirs || are_apart(), || {
+                    format!("rank {rank} went on with {own:?}, and rank {other} with {theirs:?}")
                 })?;
             }
         }

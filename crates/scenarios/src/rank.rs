@@ -24,9 +24,10 @@ pub struct Diary {
     pub was_refused_memory: bool,
     /// The job ranks of the group that it went on with, if it tried to shrink.
     pub successor: Option<Result<Vec<usize>, Error>>,
+    pub shrunk_at: Duration,
     /// Results that were wrong, and buffers that changed after their call.
     pub wrongs: Vec<String>,
-    pub has_finished: bool,
+    pub finished_at: Option<Duration>,
     spent_buffers: Vec<Memory>,
 }
 
@@ -109,7 +110,7 @@ impl Rank {
                 }
             }
         }
-        self.diary.borrow_mut().has_finished = true;
+        self.diary.borrow_mut().finished_at = Some(now());
     }
 
     /// Returns whether all succeeded.
@@ -157,6 +158,7 @@ impl Rank {
         let shrunk = failed.shrink_async(&Options::default().timeout(4 * self.scenario.timeout)).await;
         let members = shrunk.as_ref().map(Communicator::job_ranks).map_err(Clone::clone);
         self.diary.borrow_mut().successor = Some(members);
+        self.diary.borrow_mut().shrunk_at = now();
         if let Ok(comm) = shrunk {
             self.start(&comm, None, Shape::plain(Collective::AllReduce, 100)).await;
         }

@@ -141,7 +141,7 @@ impl fmt::Display for Run {
         for (rank, diary) in self.diaries.iter().enumerate() {
             let ended = diary.entries.iter().filter_map(|entry| entry.ended.as_ref());
             let successes = ended.filter(|(_, error)| error.is_none()).count();
-            let fate = match diary.has_finished {
+            let fate = match diary.finished_at.is_some() {
                 _ if self.stopped.contains(&rank) => ", stopped by the fault",
                 true => "",
                 false => ", never finished",

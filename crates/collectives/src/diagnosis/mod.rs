@@ -7,5 +7,5 @@ mod vigil;
 
 pub(crate) use self::census::{Census, Testimony};
 pub(crate) use self::finding::{End, Finding, Hop};
-pub(crate) use self::troubles::Troubles;
+pub(crate) use self::troubles::{Troubles, loss_grace};
 pub(crate) use self::vigil::{Chore, Pulse, Vigil, WATCH_AFTER, Wait, watch_after};

@@ -14,19 +14,46 @@ use crate::spec::GroupSpec;
 const AFTERMATH: Duration = Duration::from_secs(10);
 /// How much later than a loss the word of its cause may come.
 const SLOWEST_NEWS: Duration = Duration::from_secs(1);
+const LONGEST_GRACE: Duration = Duration::from_millis(200);
+
+/// How long a loss waits for word of a failure behind it, or for a sign that only a link is lost.
+pub(crate) fn loss_grace(group: &GroupSpec) -> Duration {
+    LONGEST_GRACE.min(group.timeout / 2)
+}
+
+/// A link that has ended.
+struct Loss {
+    at: Duration,
+    /// Its far end has been heard from since, through a third rank.
+    is_cut: bool,
+    /// A message has waited for its cause.
+    was_doubted: bool,
+}
+
+/// A link that has ended, while its far end may be alive. Messages wait for the answer.
+struct Doubt {
+    peer: Peer,
+    until: Duration,
+    is_asked: bool,
+}
 
 pub(crate) struct Troubles {
     clock: Arc<dyn Clock>,
+    job_size: usize,
     /// The first failure of the latest spell, and when this rank heard of it.
     first: Option<(Failure, Duration)>,
-    /// The last failure of one of this rank's own groups.
+    /// The last failure of one of this rank's own groups or messages.
     own: Option<(Failure, Duration)>,
-    lost_at: FxHashMap<Peer, Duration>,
+    losses: FxHashMap<Peer, Loss>,
+    doubts: Vec<Doubt>,
+    /// Why peers have said that they leave the group with this key.
+    partings: FxHashMap<u64, FxHashMap<Peer, Failure>>,
 }
 
 impl Troubles {
-    pub fn new(clock: Arc<dyn Clock>) -> Self {
-        Self { clock, first: None, own: None, lost_at: FxHashMap::default() }
+    pub fn new(clock: Arc<dyn Clock>, job_size: usize) -> Self {
+        let (first, own, losses, doubts, partings) = Default::default();
+        Self { clock, job_size, first, own, losses, doubts, partings }
     }
 
     /// Returns whether the failure begins a new spell, and so is news.
@@ -43,8 +70,71 @@ impl Troubles {
         self.own = Some((failure, self.clock.now()));
     }
 
+    pub fn note_failed_message(&mut self, group: &GroupSpec, error: &Error) {
+        let is_absence = matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Deadline);
+        if is_absence && !error.culprits().is_empty() {
+            let mut failure = Failure::new(&group.name, error);
+            failure.is_of_message = true;
+            self.note_own(failure);
+        }
+    }
+
+    pub fn note_parting(&mut self, key: u64, peer: Peer, failure: Failure) {
+        self.partings.entry(key).or_default().insert(peer, failure);
+    }
+
+    pub fn forget_group(&mut self, key: u64) {
+        self.partings.remove(&key);
+    }
+
     pub fn note_loss(&mut self, peer: Peer) {
-        self.lost_at.insert(peer, self.clock.now());
+        self.losses.insert(peer, Loss { at: self.clock.now(), is_cut: false, was_doubted: false });
+    }
+
+    /// `peer` has been heard from through a third rank.
+    pub fn note_alive(&mut self, peer: Peer) {
+        if let Some(loss) = self.losses.get_mut(&peer) {
+            loss.is_cut = true;
+        }
+    }
+
+    /// Whether a message should wait to learn why the link to `rank` has ended.
+    #[cold]
+    pub fn doubt(&mut self, group: &GroupSpec, rank: usize) -> bool {
+        let (peer, now) = (group.peer(rank), self.clock.now());
+        if self.can_explain_loss(group, rank) {
+            return false;
+        }
+        // Without a record, the engine has yet to read the news.
+        let Some(loss) = self.losses.get_mut(&peer) else { return true };
+        if !std::mem::replace(&mut loss.was_doubted, true) {
+            self.doubts.push(Doubt { peer, until: now + loss_grace(group), is_asked: false });
+        }
+        self.is_in_doubt(peer)
+    }
+
+    pub fn is_in_doubt(&self, peer: Peer) -> bool {
+        self.doubts.iter().any(|doubt| doubt.peer == peer)
+    }
+
+    /// A peer in doubt that no third rank has been asked about. It counts as asked after this.
+    pub fn next_new_doubt(&mut self) -> Option<Peer> {
+        let doubt = self.doubts.iter_mut().find(|doubt| !doubt.is_asked)?;
+        doubt.is_asked = true;
+        Some(doubt.peer)
+    }
+
+    /// Ends the doubts that have lasted long enough. Returns when to come back.
+    pub fn end_doubts(&mut self, now: Duration) -> Option<Duration> {
+        let come_back = self.doubts.iter().map(|doubt| doubt.until.max(now)).min();
+        self.doubts.retain(|doubt| doubt.until > now);
+        come_back
+    }
+
+    /// A failure of this rank's own that may be why it gives up on `group` now.
+    pub fn reason_to_leave(&self, group: &GroupSpec) -> Option<&Failure> {
+        let (failure, time) = self.own.as_ref()?;
+        (group.opened_at <= *time && self.clock.now() <= *time + AFTERMATH).then_some(failure)
     }
 
     /// A failure that may be why this rank has not made a call that another has `waited` for.
@@ -59,16 +149,34 @@ impl Troubles {
     }
 
     /// The failure after which `rank` left `group`. A group that was made later is a fresh start.
-    pub fn before_loss(&self, group: &GroupSpec, rank: usize) -> Option<&Failure> {
-        let (failure, heard) = self.first.as_ref()?;
-        let lost = self.lost_at.get(&group.peer(rank)).copied().unwrap_or(self.clock.now());
-        let follows = *heard <= lost + SLOWEST_NEWS && lost <= *heard + AFTERMATH;
-        (follows && group.opened_at <= *heard).then_some(failure)
+    fn before_loss(&self, group: &GroupSpec, rank: usize) -> Option<&Failure> {
+        let peer = group.peer(rank);
+        let lost = self.losses.get(&peer).map_or(self.clock.now(), |loss| loss.at);
+        let first = self.first.as_ref().filter(|&&(_, heard)| {
+            heard <= lost + SLOWEST_NEWS && lost <= heard + AFTERMATH && group.opened_at <= heard
+        });
+        first.map(|(failure, _)| failure).or_else(|| self.partings.get(&group.key)?.get(&peer))
+    }
+
+    fn is_cut(&self, peer: Peer) -> bool {
+        self.losses.get(&peer).is_some_and(|loss| loss.is_cut)
+    }
+
+    /// Whether waiting can bring no better account of why `rank` has gone.
+    pub fn can_explain_loss(&self, group: &GroupSpec, rank: usize) -> bool {
+        self.job_size <= 2 || self.is_cut(group.peer(rank)) || self.before_loss(group, rank).is_some()
     }
 
     /// The error for a rank of `group` that has gone.
     #[cold]
     pub fn lost(&self, host: &Host, group: &GroupSpec, rank: usize, cause: &str) -> Error {
+        if self.is_cut(group.peer(rank)) {
+            let ends = [rank.min(group.rank), rank.max(group.rank)];
+            let [one, other] = ends.map(|end| host.describe(group, end));
+            let message =
+                format!("the link between {one} and {other} is cut, and both are alive: {cause}.");
+            return group.blame(Error::new(ErrorKind::PeerLost, message), ends);
+        }
         let lost = format!("{} was lost: {cause}.", host.describe(group, rank));
         match self.before_loss(group, rank) {
             Some(failure) if failure.culprits != [group.peer(rank).index()] => {

@@ -29,6 +29,11 @@ impl Engine {
     fn hear(&mut self, peer: Peer, message: Control) {
         match message {
             Control::Trouble(failure) => self.spread_trouble(&failure, false),
+            Control::Parting { key, failure } => {
+                if self.member(key, peer).is_some() {
+                    self.troubles.note_parting(key, peer, failure);
+                }
+            }
             Control::Ping(heartbeat) => self.hear_ping(peer, heartbeat),
             Control::Pong(heartbeat) => self.hear_pong(peer, heartbeat),
             echo @ Control::Echo { .. } => self.hear_echo(peer, echo),

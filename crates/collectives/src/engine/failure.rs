@@ -39,17 +39,10 @@ impl Engine {
         if entry.group.failure().is_some() {
             return;
         }
-        let (spec, channels) = (&entry.group.spec, &mut self.machine.channels);
-        let (key, ranks) = (spec.key, spec.topology.ranks);
-        // Those it exchanges data with hear it before they can see this rank go.
-        let mut peers = channels.peers_of(key);
-        peers.extend(channels.peers_of(spec.message_key()));
-        peers.extend(listeners(spec.rank, ranks, is_first).into_iter().map(|rank| spec.peer(rank)));
-        peers.sort_unstable();
-        peers.dedup();
-        let notice = Control::Notice { key, failure: failure.clone() }.encode();
-        peers.into_iter().for_each(|peer| channels.send_control(peer, &notice));
+        let (key, ranks) = (entry.group.spec.key, entry.group.spec.topology.ranks);
+        self.tell_group(id, &Control::Notice { key, failure: failure.clone() }, is_first);
 
+        let entry = &mut self.groups[id];
         (entry.census, entry.vigils) = Default::default();
         entry.group.fail(error.clone(), &mut self.machine, &mut self.finished);
         self.busy.retain(|&busy| busy != id);
@@ -57,10 +50,32 @@ impl Engine {
             true => _ = self.troubles.note(&failure),
             false => self.spread_trouble(&failure, is_first),
         }
-        self.troubles.note_own(failure);
         self.mail(id, |mailbox, context| mailbox.fail(context, &error));
+        self.troubles.note_own(failure);
         self.stirred = true;
         self.machine.channels.flush();
+    }
+
+    fn tell_group(&mut self, id: GroupId, message: &Control, is_first: bool) {
+        let (spec, channels) = (&self.groups[id].group.spec, &mut self.machine.channels);
+        // Those it exchanges data with hear it before they can see this rank go.
+        let mut peers = channels.peers_of(spec.key);
+        peers.extend(channels.peers_of(spec.message_key()));
+        let listeners = listeners(spec.rank, spec.topology.ranks, is_first);
+        peers.extend(listeners.into_iter().map(|rank| spec.peer(rank)));
+        peers.sort_unstable();
+        peers.dedup();
+        let message = message.encode();
+        peers.into_iter().for_each(|peer| channels.send_control(peer, &message));
+    }
+
+    /// Tells a group that this rank is about to close of the failure that may be why. Word of a
+    /// group's failure can be slower than the farewell, and that of a message's does not spread.
+    pub(super) fn explain_parting(&mut self, id: GroupId) {
+        let spec = &self.group(id).spec;
+        if let Some(failure) = self.troubles.reason_to_leave(spec).cloned() {
+            self.tell_group(id, &Control::Parting { key: spec.key, failure }, true);
+        }
     }
 
     /// Tells the whole job of the first failure in a spell.
@@ -77,7 +92,15 @@ impl Engine {
     pub fn abort(&mut self, id: GroupId, reason: &str) {
         let spec = &self.group(id).spec;
         let message = format!("{} aborted it: {reason}", self.host.describe(spec, spec.rank));
-        self.fail(id, spec.blame(Error::new(ErrorKind::Aborted, message), [spec.rank]));
+        let error = match self.troubles.reason_to_leave(spec) {
+            Some(failure) if !failure.culprits.is_empty() => {
+                let message = format!("{}. Before that, {}", message.trim_end_matches('.'), failure.quote());
+                let error = Error::new(ErrorKind::Aborted, message).blaming([spec.rank]);
+                error.with_culprits(failure.culprits.clone())
+            }
+            _ => spec.blame(Error::new(ErrorKind::Aborted, message), [spec.rank]),
+        };
+        self.fail(id, error);
     }
 
     /// Fails every group, because this rank is going away with calls in flight.

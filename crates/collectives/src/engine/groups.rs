@@ -108,6 +108,7 @@ impl Engine {
     pub fn close_all(&mut self) {
         for id in self.groups.ids() {
             self.warn_of_mismatch(id);
+            self.explain_parting(id);
             self.close_mailbox(id);
         }
     }
@@ -133,9 +134,12 @@ impl Engine {
     #[cold]
     fn free(&mut self, id: GroupId) {
         self.warn_of_mismatch(id);
+        self.explain_parting(id);
         self.end_election(id, Err("the group was closed".to_owned()));
         self.deliberating.retain(|&other| other != id);
         let Some(Entry { group, .. }) = self.groups.entries[id.0].take() else { return };
+        self.end_inquiries(group.spec.key);
+        self.troubles.forget_group(group.spec.key);
         self.machine.channels.close(group.spec.key);
         self.machine.channels.close(group.spec.message_key());
         self.groups.by_key.remove(&group.spec.key);

@@ -85,35 +85,6 @@ impl Engine {
         Some(now)
     }
 
-    /// Pings `target` through a third rank, if the job has one.
-    pub(super) fn ask_around(&mut self, target: Peer, wait: WaitId) {
-        let others = (1..self.job_size).map(|step| (self.own.index() + step) % self.job_size);
-        let is_fit = |&peer: &Peer| peer != target && !self.machine.channels.is_lost(peer);
-        if let Some(witness) = others.map(|rank| Peer(rank as u32)).find(is_fit) {
-            let (asker, target) = (self.own.0, target.0);
-            self.tell(
-                witness,
-                &Control::Echo { asker, witness: witness.0, target, wait, is_answer: false },
-            );
-        }
-    }
-
-    pub(super) fn hear_echo(&mut self, from: Peer, echo: Control) {
-        let Control::Echo { asker, witness, target, wait, is_answer } = echo else { return };
-        if self.own.0 == witness {
-            let (origin, next) = if is_answer { (target, asker) } else { (asker, target) };
-            if from.0 == origin {
-                self.tell(Peer(next), &echo);
-            }
-        } else if !is_answer {
-            self.tell(from, &Control::Echo { asker, witness, target, wait, is_answer: true });
-        } else if let Some((_, _, vigil)) = self.find_vigil(wait)
-            && vigil.pulse == Pulse::AskedAround
-        {
-            vigil.pulse = Pulse::Cut;
-        }
-    }
-
     pub(super) fn hear_ping(&mut self, peer: Peer, Heartbeat { wait, mark }: Heartbeat) {
         let mut own = Default::default();
         if let Some((id, rank)) = self.member(wait.key & !1, peer) {

@@ -19,7 +19,7 @@ impl Engine {
         let Entry { group, mailbox, is_mailing, closing, .. } = &mut self.groups[id];
         let mailbox = mailbox.get_or_insert_with(|| Box::new(Mailbox::new(*closing)));
         let (machine, host, finished) = (&mut self.machine, &self.host, &mut self.finished);
-        let (group, troubles) = (&group.spec, &self.troubles);
+        let (group, troubles) = (&group.spec, &mut self.troubles);
         let result = work(mailbox, &mut Context { machine, host, group, troubles, finished });
         if mailbox.is_busy() != *is_mailing {
             *is_mailing = !*is_mailing;

@@ -9,6 +9,7 @@ mod mail;
 mod stalls;
 mod succession;
 mod waits;
+mod witnesses;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +20,7 @@ use self::disagreement::Audit;
 pub use self::groups::GroupId;
 use self::groups::Groups;
 use self::waits::Callers;
+use self::witnesses::Inquiry;
 use crate::call::Completion;
 use crate::diagnosis::Troubles;
 use crate::execute::Machine;
@@ -44,6 +46,7 @@ pub(crate) struct Engine {
     pub troubles: Troubles,
     pub callers: Callers,
     audit: Audit,
+    inquiries: Vec<Inquiry>,
     /// Something has moved or failed outside a turn, since the last one.
     stirred: bool,
     pub finished: Finished,
@@ -63,13 +66,14 @@ impl Engine {
         let mut engine = Self {
             machine,
             host,
-            troubles: Troubles::new(clock.clone()),
+            troubles: Troubles::new(clock.clone(), world.topology.ranks),
             clock,
             own: world.peer(world.rank),
             job_size: world.topology.ranks,
             deliberating: Vec::new(),
             callers: Callers::default(),
             audit: Audit::default(),
+            inquiries: Vec::new(),
             groups: Groups::default(),
             busy: Vec::with_capacity(4),
             mailing: Vec::new(),
@@ -204,7 +208,7 @@ impl Engine {
             match news {
                 News::Control(peer, message) => self.hear_bytes(peer, &message),
                 News::Arrival(key, peer) => self.hear_arrival(key, peer),
-                News::Lost(peer) => self.troubles.note_loss(peer),
+                News::Lost(peer) => self.hear_loss(peer),
             }
         }
     }

@@ -2,18 +2,14 @@
 
 use std::time::Duration;
 
-use allfold_transport_core::{Error, ErrorKind};
-
 use super::heartbeats::Kind;
 use super::{Engine, GroupId};
 use crate::control::WaitId;
-use crate::diagnosis::{End, Pulse, Wait, watch_after};
+use crate::diagnosis::{End, Pulse, Wait, loss_grace, watch_after};
 
 /// How long frames may sit at the head of a link while nothing moves. They hide control messages
 /// and hold their sender's slots, but a frame that is left there is read without a copy.
 const PARKING_LIMIT: Duration = Duration::from_millis(10);
-/// How long a loss waits for word of a failure behind it, or for a sign that only a link is lost.
-const LOSS_GRACE: Duration = Duration::from_millis(200);
 
 impl Engine {
     /// Returns when to come back, which is `now` if there may be work at once.
@@ -28,6 +24,7 @@ impl Engine {
             self.check_collectives(now),
             self.check_mail(now),
             self.check_message_waits(now),
+            self.check_doubts(now),
             self.check_deliberations(now),
             self.check_unread(now),
         ];
@@ -90,20 +87,10 @@ impl Engine {
         if is_new {
             vigil.pulse = Pulse::AskedAround;
         }
-        let (lost_at, is_cut, number) =
-            (*vigil.lost_at.get_or_insert(now), vigil.pulse == Pulse::Cut, vigil.number);
+        let (lost_at, number) = (*vigil.lost_at.get_or_insert(now), vigil.number);
         let spec = &self.group(id).spec;
-        let (rank, due) = (spec.rank_of(wait.peer), lost_at + LOSS_GRACE.min(spec.timeout / 2));
-        let error = if is_cut {
-            let ends = [rank.min(spec.rank), rank.max(spec.rank)];
-            let [one, other] = ends.map(|end| self.host.describe(spec, end));
-            let message =
-                format!("the link between {one} and {other} is cut, and both are alive: {cause}.");
-            spec.blame(Error::new(ErrorKind::PeerLost, message), ends)
-        } else if now >= due
-            || self.job_size <= 2
-            || self.troubles.before_loss(spec, rank).is_some()
-        {
+        let (rank, due) = (spec.rank_of(wait.peer), lost_at + loss_grace(spec));
+        let error = if now >= due || self.troubles.can_explain_loss(spec, rank) {
             self.troubles.lost(&self.host, spec, rank, cause)
         } else {
             if is_new && self.machine.channels.is_lost(wait.peer) {

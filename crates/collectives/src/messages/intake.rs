@@ -21,7 +21,9 @@ impl Mailbox {
             let channels = &mut context.machine.channels;
             let Some(frame) = lane.peek(channels, if frames == 0 { spins } else { 0 }) else {
                 if ending.is_none()
-                    && let Some(cause) = lane.channel().and_then(|it| channels.ending(it))
+                    && let Some(channel) = lane.channel()
+                    && let Some(cause) = channels.ending(channel)
+                    && (channels.has_left(channel) || !context.troubles.doubt(context.group, *rank))
                 {
                     *ending =
                         Some(context.troubles.lost(context.host, context.group, *rank, cause));

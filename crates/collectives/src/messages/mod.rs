@@ -48,13 +48,19 @@ pub(crate) struct Context<'a> {
     pub machine: &'a mut Machine,
     pub host: &'a Host,
     pub group: &'a GroupSpec,
-    pub troubles: &'a Troubles,
+    pub troubles: &'a mut Troubles,
     pub finished: &'a mut Finished,
 }
 
 impl Context<'_> {
     fn lost(&self, rank: usize, cause: &str) -> Error {
         self.troubles.lost(self.host, self.group, rank, cause)
+    }
+
+    /// This rank may leave or be late because of a call that failed so.
+    #[cold]
+    fn note_failure(&mut self, error: &Error) {
+        self.troubles.note_failed_message(self.group, error);
     }
 }
 

@@ -273,6 +273,7 @@ impl Mailbox {
         self.unpost(id);
         self.set_awaited(id, None);
         let receive = self.receive(id);
+        let result = result.inspect_err(|error| context.note_failure(error));
         let result = result.map_err(|error| explain(error, &receive.wanted, context.group));
         if let Some(completion) = &receive.waiter.completion {
             context.finished.push((completion.clone(), result.clone().map(drop)));

@@ -110,6 +110,7 @@ impl Mailbox {
     }
 
     pub(super) fn end_send(&mut self, context: &mut Context<'_>, send: Send, result: Result<()>) {
+        let result = result.inspect_err(|error| context.note_failure(error));
         let result = result.map_err(|error| explain(error, &send.message, context.group));
         if send.waiter.completion.is_some() && self.unflushed_failure.is_none() {
             self.unflushed_failure = result.clone().err();
