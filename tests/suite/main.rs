@@ -19,6 +19,7 @@ mod precision;
 mod processes;
 mod progress;
 mod reproducible;
+mod simulated_faults;
 mod simulator;
 mod size;
 mod startup;

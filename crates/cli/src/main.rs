@@ -6,6 +6,7 @@ mod info;
 mod launch;
 mod machine;
 mod run;
+mod sim;
 
 use std::io;
 use std::process::ExitCode;
@@ -31,6 +32,8 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Start the ranks of a program on this machine
     Run(run::Args),
+    /// Run seeded jobs with faults on the simulator, and check what each rank got
+    Sim(sim::Args),
     /// Show what this machine offers, what would be chosen, and why the rest is unavailable
     Info,
     #[command(name = launch::GUARD_COMMAND, hide = true)]
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
     let outcome = start_logging().and_then(|()| match cli.command {
         Command::Bench(args) => bench::main(&args),
         Command::Run(args) => run::main(&args),
+        Command::Sim(args) => sim::main(&args),
         Command::Info => info::main(),
         Command::Guard => launch::guard(),
     });

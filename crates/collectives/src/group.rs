@@ -86,6 +86,8 @@ pub(crate) struct Group {
     pub last_algorithm: Option<Algorithm>,
     /// The channel that the oldest call waited for in its last turn.
     pub awaited: Option<Channel>,
+    /// The channel that stopped its last turn. It takes two turns to change a stalled call's wait.
+    last_halt: Option<Channel>,
     /// Since when that call has not moved. `None` until the clock is next read.
     pub stalled_since: Option<Duration>,
 }
@@ -109,6 +111,7 @@ impl Group {
             scratch: Vec::new(),
             last_algorithm: None,
             awaited: None,
+            last_halt: None,
             stalled_since: None,
         }
     }
@@ -300,8 +303,14 @@ impl Group {
                 (self.position.cursor, self.position.next_action) = (Some(cursor), 0);
             }
             Err(Halt::Waiting(channel) | Halt::SourceInUse(channel)) => {
+                let is_stalled = self.position.next_action == first_action;
+                // A passing refusal on one link must not end the vigil over another.
+                let is_new = self.last_halt.replace(channel) != Some(channel);
+                if is_stalled && is_new && self.stalled_since.is_some() {
+                    return Turn::Progressed;
+                }
                 self.awaited = Some(channel);
-                if self.position.next_action == first_action {
+                if is_stalled {
                     return Turn::Stalled;
                 }
             }

@@ -71,7 +71,7 @@ impl Run {
         require(self.is_right_kind(mishap, entry, error.kind()), || {
             format!("{:?} is the wrong kind for this {}", error.kind(), mishap.cause.name())
         })?;
-        require(self.are_right_culprits(mishap, rank, error.culprits()), || {
+        require(self.are_right_culprits(mishap, rank, entry, error.culprits()), || {
             format!("wrong culprits for this {}: {:?}", mishap.cause.name(), error.culprits())
         })
     }
@@ -91,6 +91,8 @@ impl Run {
         let follows_reaction = match (self.scenario.reaction, kind) {
             (Reaction::Leave | Reaction::Shrink, ErrorKind::PeerLost) => true,
             (Reaction::Stay, ErrorKind::Deadline) => true,
+            // A member may never hear that it was counted in, across a link that is lost.
+            (Reaction::Shrink, ErrorKind::Deadline) => group.is_none(),
             (Reaction::Shrink, ErrorKind::Aborted) => group == Some(0),
             _ => false,
         };
@@ -99,7 +101,7 @@ impl Run {
         kind == own_kind || !is_direct && follows_reaction && has_precedent()
     }
 
-    fn are_right_culprits(&self, mishap: &Mishap, rank: usize, culprits: &[usize]) -> bool {
+    fn are_right_culprits(&self, mishap: &Mishap, rank: usize, entry: &Entry, culprits: &[usize]) -> bool {
         let members = &self.scenario.groups[self.scenario.steps[mishap.step].group].members;
         let are_pair = |peer: usize| culprits == [mishap.rank.min(peer), mishap.rank.max(peer)];
         match &mishap.cause {
@@ -107,7 +109,7 @@ impl Run {
             Cause::Disagreement(_) if members.len() == 2 => members.iter().any(|&it| are_pair(it)),
             &Cause::CutLink(peer) | &Cause::BreakLink(peer) | &Cause::RefuseConnection(peer) => {
                 let is_an_end = culprits == [mishap.rank] || culprits == [peer];
-                are_pair(peer) || is_an_end && !self.can_prove_cut([mishap.rank, peer])
+                are_pair(peer) || is_an_end && (entry.step.is_none() || !self.can_prove_cut([mishap.rank, peer]))
             }
             Cause::Partition(side) => {
                 let is_beyond = |culprit| side.contains(culprit) != side.contains(&rank);

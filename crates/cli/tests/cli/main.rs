@@ -4,6 +4,7 @@ mod bench;
 mod info;
 mod operations;
 mod run;
+mod sim;
 
 use std::process::{Command, Output, Stdio};
 

@@ -145,7 +145,9 @@ impl Troubles {
 
     /// Whether some rank may be unable to take what this one sends.
     pub fn has_had_any(&self) -> bool {
-        self.first.is_some()
+        let is_recent = |time: Duration| self.clock.now() <= time + AFTERMATH;
+        let has_timed_out = |(own, time): &(Failure, _)| own.to_error().kind() == ErrorKind::Deadline && is_recent(*time);
+        self.first.is_some() || self.own.as_ref().is_some_and(has_timed_out)
     }
 
     /// The failure after which `rank` left `group`. A group that was made later is a fresh start.

@@ -9,18 +9,20 @@ use allfold_transport_core::Arm;
 
 use super::Shared;
 
-/// How often a closing rank checks whether its last frames have left.
+/// How often a closing rank checks whether its last frames have left, at first.
 const LINGER_PERIOD: Duration = Duration::from_millis(1);
+const LONGEST_LINGER_PERIOD: Duration = Duration::from_millis(100);
 
 /// Advances the engine of a [`Driver::with_task`](super::Driver::with_task).
 pub struct Progress {
     shared: Arc<Shared>,
     give_up: Option<Duration>,
+    linger_period: Duration,
 }
 
 impl Progress {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, give_up: None }
+        Self { shared, give_up: None, linger_period: LINGER_PERIOD }
     }
 
     /// Does all that can be done now. Call it again when `waker` wakes, or at the time that it
@@ -43,7 +45,8 @@ impl Progress {
             let now = self.shared.clock.now();
             closed = state.engine.is_drained()
                 || now >= *self.give_up.get_or_insert(now + state.linger());
-            come_back = Some(now + LINGER_PERIOD);
+            let period = self.linger_period;
+            (come_back, self.linger_period) = (Some(now + period), LONGEST_LINGER_PERIOD.min(2 * period));
         }
         state.task = Some(waker.clone());
         self.shared.unlock(state);

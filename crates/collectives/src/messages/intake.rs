@@ -23,6 +23,8 @@ impl Mailbox {
                 if ending.is_none()
                     && let Some(channel) = lane.channel()
                     && let Some(cause) = channels.ending(channel)
+                    // Word of why it left may be among the news.
+                    && !channels.has_news()
                     && (channels.has_left(channel) || !context.troubles.doubt(context.group, *rank))
                 {
                     *ending =

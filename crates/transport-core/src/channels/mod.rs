@@ -347,6 +347,11 @@ impl Channels {
         self.control_outbox.push_back((peer, signal.header(key, 0), Vec::new()));
     }
 
+    /// Whether some news has not been taken.
+    pub fn has_news(&self) -> bool {
+        !self.news.is_empty()
+    }
+
     /// The oldest news that has not been taken.
     #[inline]
     pub fn next_news(&mut self) -> Option<News> {

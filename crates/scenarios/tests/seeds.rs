@@ -1,0 +1,31 @@
+//! The share of the seeds that every change must pass.
+
+use allfold_scenarios::{Coverage, Scenario};
+
+#[test]
+fn every_seed_passes_and_every_branch_runs() {
+    let seeds = if std::env::var_os("FULL_TESTS").is_some() { 100_000 } else { 2000 };
+    let mut coverage = Coverage::default();
+    for seed in 0..seeds {
+        let run = Scenario::from_seed(seed).run();
+        assert_eq!(run.violation(), None, "allfold sim --seed {seed}\n{run}");
+        coverage.add(&run);
+    }
+    assert!(coverage.missed().is_empty() && coverage.mid_call_share() >= 0.5, "{coverage}");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..50 {
+        let (one, other) = (Scenario::from_seed(seed).run(), Scenario::from_seed(seed).run_traced());
+        assert_eq!((one.trace_digest, one.to_string()), (other.trace_digest, other.to_string()));
+    }
+}
+
+#[test]
+fn any_bytes_are_a_scenario() {
+    for bytes in [&[][..], &[0; 500], &[128; 500], &[255; 500]] {
+        let run = Scenario::from_bytes(bytes).run();
+        assert_eq!(run.violation(), None, "{run}");
+    }
+}
