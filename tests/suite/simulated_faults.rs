@@ -53,8 +53,10 @@ fn a_rank_that_leaves_early_is_named_by_all_within_a_second() {
 
 #[test]
 fn a_frozen_rank_is_blamed_by_all_unless_it_thaws_in_time() {
-    let barrier = |comm: Communicator| async move { comm.barrier_async().await.map_err(Error::from) };
-    let report = job(4).fault(Fault::freeze(3)).run(|comm| async move { barrier(comm).await.unwrap_err() });
+    let barrier =
+        |comm: Communicator| async move { comm.barrier_async().await.map_err(Error::from) };
+    let report =
+        job(4).fault(Fault::freeze(3)).run(|comm| async move { barrier(comm).await.unwrap_err() });
     assert_all(&report.unwrap(), &[Deadline], &[3], SECOND * 21 / 10);
 
     let pause = SECOND * 19 / 10;
@@ -101,9 +103,10 @@ fn messages_outlive_their_sender() {
 
 #[test]
 fn a_cut_link_names_both_ends() {
-    for (fault, kind, within) in
-        [(Fault::cut_link(1, 2), Deadline, SECOND * 21 / 10), (Fault::break_link(1, 2), PeerLost, SECOND)]
-    {
+    for (fault, kind, within) in [
+        (Fault::cut_link(1, 2), Deadline, SECOND * 21 / 10),
+        (Fault::break_link(1, 2), PeerLost, SECOND),
+    ] {
         let options = Options::default().timeout(2 * SECOND).algorithm(Algorithm::Ring);
         let simulation = job(5).options(options).fault(fault.after_frames(5));
         assert_all(&simulation.run(reduce_until_failure).unwrap(), &[kind], &[1, 2], within);
@@ -147,7 +150,8 @@ fn a_call_that_stalls_for_30_s_warns_of_the_rank_behind_it() {
     };
     assert_eq!(log_after(29), "");
     let log = log_after(31);
-    let blames = |line: &&str| line.contains("waited 30 s") && line.contains("rank 2, which is alive");
+    let blames =
+        |line: &&str| line.contains("waited 30 s") && line.contains("rank 2, which is alive");
     assert_eq!(log.lines().filter(blames).count(), 3, "{log}");
 }
 

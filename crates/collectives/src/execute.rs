@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use allfold_reduce::{Compute, Conversion, Finish, MAX_OPERANDS, Operands};
 use allfold_transport_core::{
-    Channel, Channels, Claim, Error, Message, Peer, Post, RemoteSpan, Span, Ticket,
+    Channel, Channels, Claim, Error, ErrorKind, Message, Peer, Post, RemoteSpan, Span, Ticket,
 };
 use arrayvec::ArrayVec;
 
@@ -463,7 +463,12 @@ impl Execution {
         let window = windows[buffer as usize];
         let offset = window.offset.saturating_add(range.start as u64);
         let span = RemoteSpan { offset, len: range.len() as u64, ..window };
-        channels.transport().view(*peer, &span).map(|start| start.as_ptr()).map_err(Halt::Failed)
+        let blame = |error: Error| match error.kind() {
+            ErrorKind::PeerLost => error.blaming([rank as usize]).with_culprits([peer.index()]),
+            _ => error,
+        };
+        let start = channels.transport().view(*peer, &span);
+        start.map(|start| start.as_ptr()).map_err(|error| Halt::Failed(blame(error)))
     }
 }
 

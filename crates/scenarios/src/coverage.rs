@@ -23,7 +23,8 @@ pub struct Coverage(BTreeMap<String, u64>);
 
 impl Default for Coverage {
     fn default() -> Self {
-        let branches = [FIRED, MID_CALL, HEALED, WENT_ON, LEFT_OUT, LARGE].map(String::from).into_iter();
+        let branches =
+            [FIRED, MID_CALL, HEALED, WENT_ON, LEFT_OUT, LARGE].map(String::from).into_iter();
         let branches = branches
             .chain(Cause::NAMES.map(cause))
             .chain(Algorithm::ALL.iter().map(algorithm))
@@ -65,7 +66,8 @@ impl Coverage {
             };
             let is_mid_call = run.fault_time.is_some_and(|time| {
                 let mut begun = diary.entries.iter().filter(|entry| entry.began <= time);
-                mishap.depth > 0 && begun.any(|it| it.ended.as_ref().is_none_or(|end| end.0 >= time))
+                mishap.depth > 0
+                    && begun.any(|it| it.ended.as_ref().is_none_or(|end| end.0 >= time))
             });
             let has_healed = mishap.duration.is_some() && run.scenario.is_harmless();
             let branches = [(true, FIRED), (is_mid_call, MID_CALL), (has_healed, HEALED)];

@@ -26,7 +26,9 @@ impl Run {
     fn check_rank(&self, rank: usize) -> Verdict {
         let diary = &self.diaries[rank];
         require(diary.wrongs.is_empty(), || diary.wrongs[0].clone())?;
-        require(diary.finished_at.is_some() || self.stopped.contains(&rank), || "it hangs".to_owned())?;
+        require(diary.finished_at.is_some() || self.stopped.contains(&rank), || {
+            "it hangs".to_owned()
+        })?;
         for entry in &diary.entries {
             let verdict = match &entry.ended {
                 Some((_, None)) => self.check_success(entry),
@@ -59,7 +61,8 @@ impl Run {
             let mut entries = self.diaries[member].entries.iter();
             entries.any(|theirs| theirs.step == entry.step && theirs.began <= *ended)
         };
-        let waits_for_all = group.is_strict || shape.collective == Collective::Barrier && !is_rooted;
+        let waits_for_all =
+            group.is_strict || shape.collective == Collective::Barrier && !is_rooted;
         require(!waits_for_all || group.members.iter().all(has_called), || {
             "it succeeded before all ranks had called".to_owned()
         })
@@ -101,7 +104,13 @@ impl Run {
         kind == own_kind || !is_direct && follows_reaction && has_precedent()
     }
 
-    fn are_right_culprits(&self, mishap: &Mishap, rank: usize, entry: &Entry, culprits: &[usize]) -> bool {
+    fn are_right_culprits(
+        &self,
+        mishap: &Mishap,
+        rank: usize,
+        entry: &Entry,
+        culprits: &[usize],
+    ) -> bool {
         let members = &self.scenario.groups[self.scenario.steps[mishap.step].group].members;
         let are_pair = |peer: usize| culprits == [mishap.rank.min(peer), mishap.rank.max(peer)];
         match &mishap.cause {
@@ -109,7 +118,9 @@ impl Run {
             Cause::Disagreement(_) if members.len() == 2 => members.iter().any(|&it| are_pair(it)),
             &Cause::CutLink(peer) | &Cause::BreakLink(peer) | &Cause::RefuseConnection(peer) => {
                 let is_an_end = culprits == [mishap.rank] || culprits == [peer];
-                are_pair(peer) || is_an_end && (entry.step.is_none() || !self.can_prove_cut([mishap.rank, peer]))
+                are_pair(peer)
+                    || is_an_end
+                        && (entry.step.is_none() || !self.can_prove_cut([mishap.rank, peer]))
             }
             Cause::Partition(side) => {
                 let is_beyond = |culprit| side.contains(culprit) != side.contains(&rank);
@@ -117,6 +128,10 @@ impl Run {
             }
             // To a rank that cannot send, all others are silent.
             Cause::RefuseSends if rank == mishap.rank => !culprits.is_empty(),
+            // A rank that wakes after the deadline may never hear why the others gave up.
+            Cause::Freeze | Cause::Straggler if rank == mishap.rank && culprits.len() == 1 => {
+                culprits == [rank] || self.diaries[culprits[0]].errors().next().is_some()
+            }
             // An async message that is late does not excuse its rank, which may not be waiting.
             Cause::Straggler if culprits.len() == 1 && self.awaits_a_message(culprits[0]) => true,
             _ => culprits == [mishap.rank],

@@ -155,7 +155,8 @@ impl Rank {
 
     async fn go_on(&self, failed: &Communicator) {
         // Others may need a timeout or two to get out of their calls.
-        let shrunk = failed.shrink_async(&Options::default().timeout(4 * self.scenario.timeout)).await;
+        let shrunk =
+            failed.shrink_async(&Options::default().timeout(4 * self.scenario.timeout)).await;
         let members = shrunk.as_ref().map(Communicator::job_ranks).map_err(Clone::clone);
         self.diary.borrow_mut().successor = Some(members);
         self.diary.borrow_mut().shrunk_at = now();
@@ -165,7 +166,13 @@ impl Rank {
     }
 
     /// Room for `len` elements, which has `contents` from `start` on.
-    fn memory(&self, sharer: Option<&Communicator>, len: usize, start: usize, contents: &[u32]) -> Memory {
+    fn memory(
+        &self,
+        sharer: Option<&Communicator>,
+        len: usize,
+        start: usize,
+        contents: &[u32],
+    ) -> Memory {
         let mut memory = match sharer.map(|comm| comm.allocate::<u32>(len)) {
             Some(Ok(shared)) => Memory(Box::new(shared)),
             None => Memory(Box::new(vec![0; len])),
@@ -195,7 +202,13 @@ impl Rank {
         self.follow(step, expected, output_start, async { unpack(pending.await, |it| vec![it]) })
     }
 
-    fn exchange(&self, comm: &Communicator, step: usize, distance: usize, len: usize) -> [Flight; 2] {
+    fn exchange(
+        &self,
+        comm: &Communicator,
+        step: usize,
+        distance: usize,
+        len: usize,
+    ) -> [Flight; 2] {
         let (rank, size, tag) = (comm.rank(), comm.size(), step as u32);
         let (to, from) = ((rank + distance) % size, (rank + size - distance) % size);
         let data = |rank| Vec::from_iter((0..len).map(|index| element(tag.into(), rank, index)));
@@ -203,7 +216,10 @@ impl Rank {
         let receiving = comm.receive_async(self.memory(None, len, 0, &[]), from, tag);
         let sent = async { unpack(sending.await, |it| vec![it]) };
         let received = async { unpack(receiving.await.map(|(it, _)| it), |it| vec![it]) };
-        [self.follow(Some(step), None, 0, sent), self.follow(Some(step), Some(data(from)), 0, received)]
+        [
+            self.follow(Some(step), None, 0, sent),
+            self.follow(Some(step), Some(data(from)), 0, received),
+        ]
     }
 
     /// Enters a call in the diary. Its first buffer must end up with `expected` from `start` on.
@@ -221,9 +237,12 @@ impl Rank {
             let (mut buffers, error) = call.await;
             let (mut diary, has_succeeded) = (diary.borrow_mut(), error.is_none());
             let mut pairs = expected.iter().flatten().zip(&buffers[0].0[start..]).enumerate();
-            if let Some((index, (wanted, got))) = pairs.find(|(_, (a, b))| has_succeeded && a != b) {
+            if let Some((index, (wanted, got))) = pairs.find(|(_, (a, b))| has_succeeded && a != b)
+            {
                 let call = step.map_or("the successor's call".into(), |it| format!("step {it}"));
-                diary.wrongs.push(format!("element {index} of {call} is {got:#x}, not {wanted:#x}"));
+                diary
+                    .wrongs
+                    .push(format!("element {index} of {call} is {got:#x}, not {wanted:#x}"));
             }
             buffers.iter_mut().for_each(|buffer| buffer.0.fill(POISON));
             diary.spent_buffers.append(&mut buffers);
@@ -234,7 +253,10 @@ impl Rank {
     }
 }
 
-fn unpack<B>(ended: Result<B, Failed<B>>, list: impl Fn(B) -> Vec<Memory>) -> (Vec<Memory>, Option<Error>) {
+fn unpack<B>(
+    ended: Result<B, Failed<B>>,
+    list: impl Fn(B) -> Vec<Memory>,
+) -> (Vec<Memory>, Option<Error>) {
     match ended {
         Ok(buffers) => (list(buffers), None),
         Err(failed) => (list(failed.buffers), Some(failed.error)),

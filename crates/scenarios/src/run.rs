@@ -86,7 +86,8 @@ impl Scenario {
         let mut diaries: Vec<_> = diaries.iter().map(|diary| diary.take()).collect();
         diaries.iter_mut().for_each(Diary::check_spent_buffers);
         let (stopped, fault_time, breakdown, trace_digest, trace) = Default::default();
-        let mut run = Run { scenario, diaries, stopped, fault_time, breakdown, trace_digest, trace };
+        let mut run =
+            Run { scenario, diaries, stopped, fault_time, breakdown, trace_digest, trace };
         match ended {
             Ok(Ok(report)) => {
                 let aborted_at = run.diaries.iter().find_map(|diary| diary.aborted_at);
@@ -146,7 +147,11 @@ impl fmt::Display for Run {
                 true => "",
                 false => ", never finished",
             };
-            writeln!(f, "rank {rank}: {successes} of {} calls succeeded{fate}", diary.entries.len())?;
+            writeln!(
+                f,
+                "rank {rank}: {successes} of {} calls succeeded{fate}",
+                diary.entries.len()
+            )?;
             for entry in &diary.entries {
                 if let Some((time, Some(error))) = &entry.ended {
                     let (name, culprits) = (self.name(entry), error.culprits());

@@ -43,7 +43,10 @@ pub struct Step {
 pub enum Action {
     Collective(Shape),
     /// Each rank sends `len` elements to the one `distance` after it.
-    Messages { distance: usize, len: usize },
+    Messages {
+        distance: usize,
+        len: usize,
+    },
 }
 
 /// A collective call.

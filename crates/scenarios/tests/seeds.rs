@@ -17,7 +17,8 @@ fn every_seed_passes_and_every_branch_runs() {
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..50 {
-        let (one, other) = (Scenario::from_seed(seed).run(), Scenario::from_seed(seed).run_traced());
+        let (one, other) =
+            (Scenario::from_seed(seed).run(), Scenario::from_seed(seed).run_traced());
         assert_eq!((one.trace_digest, one.to_string()), (other.trace_digest, other.to_string()));
     }
 }

@@ -51,7 +51,8 @@ fn sweep(&Args { seeds, first, threads, .. }: &Args) -> Result {
         return Err(Failure::Usage("the last seed would not fit in 64 bits; lower --first".into()));
     }
     let threads = threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
-    let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} seeds, {eta} left");
+    let style =
+        ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} seeds, {eta} left");
     let bar = ProgressBar::new(seeds).with_style(style.expect("the template is well-formed"));
     let (taken, coverage) = (AtomicU64::new(0), Mutex::new(Coverage::default()));
     let failures = Mutex::new(Vec::new());

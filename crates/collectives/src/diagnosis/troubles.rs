@@ -146,7 +146,9 @@ impl Troubles {
     /// Whether some rank may be unable to take what this one sends.
     pub fn has_had_any(&self) -> bool {
         let is_recent = |time: Duration| self.clock.now() <= time + AFTERMATH;
-        let has_timed_out = |(own, time): &(Failure, _)| own.to_error().kind() == ErrorKind::Deadline && is_recent(*time);
+        let has_timed_out = |(own, time): &(Failure, _)| {
+            own.to_error().kind() == ErrorKind::Deadline && is_recent(*time)
+        };
         self.first.is_some() || self.own.as_ref().is_some_and(has_timed_out)
     }
 
@@ -166,7 +168,23 @@ impl Troubles {
 
     /// Whether waiting can bring no better account of why `rank` has gone.
     pub fn can_explain_loss(&self, group: &GroupSpec, rank: usize) -> bool {
-        self.job_size <= 2 || self.is_cut(group.peer(rank)) || self.before_loss(group, rank).is_some()
+        self.job_size <= 2
+            || self.is_cut(group.peer(rank))
+            || self.before_loss(group, rank).is_some()
+    }
+
+    /// The error for a wait for `rank` that has timed out before it could be traced.
+    #[cold]
+    pub fn late(&self, host: &Host, group: &GroupSpec, rank: usize) -> Error {
+        let late = host.late(group, rank);
+        match self.reason_to_leave(group).filter(|failure| !failure.is_of_message) {
+            Some(failure) => {
+                let message = format!("{late} Before that, {}", failure.quote());
+                let error = Error::new(ErrorKind::Deadline, message);
+                group.trace_to(error, failure.culprits.clone(), Some(rank))
+            }
+            None => late,
+        }
     }
 
     /// The error for a rank of `group` that has gone.

@@ -46,7 +46,8 @@ impl Progress {
             closed = state.engine.is_drained()
                 || now >= *self.give_up.get_or_insert(now + state.linger());
             let period = self.linger_period;
-            (come_back, self.linger_period) = (Some(now + period), LONGEST_LINGER_PERIOD.min(2 * period));
+            (come_back, self.linger_period) =
+                (Some(now + period), LONGEST_LINGER_PERIOD.min(2 * period));
         }
         state.task = Some(waker.clone());
         self.shared.unlock(state);

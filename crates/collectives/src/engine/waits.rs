@@ -158,7 +158,7 @@ impl Engine {
         let spec = &self.group(id).spec;
         match self.finding(id, Kind::Collective, now) {
             Some(finding) => finding.to_error(&self.host, spec),
-            None => self.host.late(spec, spec.rank_of(peer)),
+            None => self.troubles.late(&self.host, spec, spec.rank_of(peer)),
         }
     }
 

@@ -97,7 +97,13 @@ impl Mailbox {
     fn late(&self, context: &Context<'_>, rank: usize) -> Error {
         match &self.diagnosis {
             Some((traced, error)) if *traced == rank => error.clone(),
-            _ => context.host.late(context.group, rank),
+            // Only the longest wait is traced, and its cause is the best guess for the others.
+            Some((_, error)) => {
+                let late = context.host.late(context.group, rank);
+                let late = Error::new(ErrorKind::Deadline, format!("{late} Meanwhile, {error}"));
+                context.group.trace_to(late, error.culprits().to_vec(), Some(rank))
+            }
+            None => context.troubles.late(context.host, context.group, rank),
         }
     }
 
