@@ -86,8 +86,8 @@ pub(crate) struct Group {
     pub last_algorithm: Option<Algorithm>,
     /// The channel that the oldest call waited for in its last turn.
     pub awaited: Option<Channel>,
-    /// The channel that stopped its last turn. It takes two turns to change a stalled call's wait.
-    last_halt: Option<Channel>,
+    /// Another channel that has stopped the stalled call's latest turns, and since when.
+    pub detour: Option<(Channel, Option<Duration>)>,
     /// Since when that call has not moved. `None` until the clock is next read.
     pub stalled_since: Option<Duration>,
 }
@@ -111,7 +111,7 @@ impl Group {
             scratch: Vec::new(),
             last_algorithm: None,
             awaited: None,
-            last_halt: None,
+            detour: None,
             stalled_since: None,
         }
     }
@@ -304,12 +304,11 @@ impl Group {
             }
             Err(Halt::Waiting(channel) | Halt::SourceInUse(channel)) => {
                 let is_stalled = self.position.next_action == first_action;
-                // A passing refusal on one link must not end the vigil over another.
-                let is_new = self.last_halt.replace(channel) != Some(channel);
-                if is_stalled && is_new && self.stalled_since.is_some() {
-                    return Turn::Progressed;
+                if !is_stalled || self.stalled_since.is_none() || self.awaited == Some(channel) {
+                    (self.awaited, self.detour) = (Some(channel), None);
+                } else if self.detour.is_none_or(|(other, _)| other != channel) {
+                    self.detour = Some((channel, None));
                 }
-                self.awaited = Some(channel);
                 if is_stalled {
                     return Turn::Stalled;
                 }

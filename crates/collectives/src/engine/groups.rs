@@ -115,6 +115,11 @@ impl Engine {
 
     /// Frees the group, now or when its last call ends.
     pub fn close(&mut self, id: GroupId) {
+        if self.groups[id].mailbox.is_some() {
+            // It declines messages before it is freed.
+            self.explain_parting(id);
+            self.machine.channels.flush();
+        }
         self.close_mailbox(id);
         self.groups[id].closing = true;
         self.free_if_closed(id);

@@ -10,6 +10,9 @@ use crate::diagnosis::{End, Pulse, Wait, loss_grace, watch_after};
 /// How long frames may sit at the head of a link while nothing moves. They hide control messages
 /// and hold their sender's slots, but a frame that is left there is read without a copy.
 const PARKING_LIMIT: Duration = Duration::from_millis(10);
+/// A call that sends on several links may find any of them full for a moment, even of heartbeats.
+/// That must not end the vigil over the rank that really holds it up.
+const LONGEST_DETOUR: Duration = Duration::from_millis(10);
 
 impl Engine {
     /// Returns when to come back, which is `now` if there may be work at once.
@@ -47,7 +50,15 @@ impl Engine {
 
     fn check_collective(&mut self, id: GroupId, now: Duration) -> Option<Duration> {
         let group = &mut self.groups[id].group;
-        let (awaited, timeout) = (group.awaited?, group.spec.timeout);
+        let (mut awaited, timeout) = (group.awaited?, group.spec.timeout);
+        if let Some((channel, since)) = &mut group.detour {
+            let due = *since.get_or_insert(now) + LONGEST_DETOUR.min(watch_after(timeout));
+            if now < due {
+                return Some(due);
+            }
+            awaited = *channel;
+            (group.awaited, group.detour) = (Some(awaited), None);
+        }
         let watch_at = *group.stalled_since.get_or_insert(now) + watch_after(timeout);
         let channels = &mut self.machine.channels;
         // A peer may finish and close before this end hears that its last send is over.

@@ -32,6 +32,10 @@ impl Mailbox {
                 }
                 return self.fail_those_awaiting(context, contact) || frames > 0;
             };
+            // As above, the news comes first. The send that is declined brings another visit.
+            if channels.has_news() && matches!(Head::decode(frame.stamp), Some(Head::Decline(_))) {
+                return true;
+            }
             let is_heard = ending.is_none();
             let effect = if is_heard { self.hear(context, contact, frame) } else { None };
             self.contacts[contact].lane.release(&mut context.machine.channels, frame.len);
