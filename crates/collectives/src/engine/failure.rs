@@ -94,8 +94,7 @@ impl Engine {
         let message = format!("{} aborted it: {reason}", self.host.describe(spec, spec.rank));
         let error = match self.troubles.reason_to_leave(spec) {
             Some(failure) if !failure.culprits.is_empty() => {
-                let message =
-                    format!("{}. Before that, {}", message.trim_end_matches('.'), failure.quote());
+                let message = format!("{}. Then {message}", failure.quote().trim_end_matches('.'));
                 let error = Error::new(ErrorKind::Aborted, message).blaming([spec.rank]);
                 error.with_culprits(failure.culprits.clone())
             }
