@@ -65,7 +65,7 @@ fn a_count_differs() {
 #[test]
 fn a_type_or_an_operator_differs() {
     let typed = async |comm: &Communicator| match comm.rank() {
-        3 => Ok(drop(comm.all_reduce_async(vec![1i32; 8], Op::Sum).await?)),
+        3 => comm.all_reduce_async([1i32; 8], Op::Sum).await.map(drop).map_err(Error::from),
         _ => run(comm, Call::all_reduce(Op::Sum), 8).await,
     };
     expect_mismatch(Simulation::new(4), typed, (&[3], &["i32 x 8", "f32 x 8"]));

@@ -82,6 +82,12 @@ pub(crate) struct WaitId {
     pub number: u64,
 }
 
+impl WaitId {
+    pub fn is_collective(self) -> bool {
+        self.key.is_multiple_of(2)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Heartbeat {
     pub wait: WaitId,

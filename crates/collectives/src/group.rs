@@ -287,7 +287,7 @@ impl Group {
                     self.last_algorithm = Some(course.algorithm);
                     if plan.agreement.is_some() {
                         self.position = Position::start_of(Leg::Agreement);
-                        self.stalled_since = None;
+                        (self.awaited, self.stalled_since) = (None, None);
                         return Turn::Progressed;
                     }
                 }
@@ -301,6 +301,7 @@ impl Group {
                 let route = &mut |rank| self.spec.route(&mut machine.channels, rank);
                 course.program.lower(&mut cursor, &mut self.later_batch, route);
                 (self.position.cursor, self.position.next_action) = (Some(cursor), 0);
+                self.awaited = None;
             }
             Err(Halt::Waiting(channel) | Halt::SourceInUse(channel)) => {
                 let is_stalled = self.position.next_action == first_action;
@@ -316,6 +317,7 @@ impl Group {
             Err(Halt::WindowsDeclined) => {
                 self.execution.forget_refusal();
                 self.position = Position::start_of(Leg::Ordinary);
+                self.awaited = None;
             }
             Err(Halt::Mismatch(channel)) => {
                 return Turn::Mismatch(self.spec.rank_of(machine.channels.peer(channel)));

@@ -169,3 +169,47 @@ fn messages_that_were_flushed_outlive_their_sender() {
         job.finish([1]);
     });
 }
+
+#[test]
+fn a_job_that_is_suspended_past_its_deadline_goes_on() {
+    let rank_code = || {
+        let comm = join().duplicate(&options().timeout(3 * SECOND)).unwrap();
+        say("ready");
+        listen();
+        comm.barrier().unwrap();
+    };
+    on_each_backend(2, rank_code, |job| {
+        job.expect(0..2, "ready");
+        job.tell([0], "go");
+        std::thread::sleep(SECOND / 2);
+        (0..2).for_each(|rank| job.signal(rank, Signal::STOP));
+        std::thread::sleep(3 * SECOND);
+        job.signal(0, Signal::CONT);
+        std::thread::sleep(SECOND / 10);
+        job.signal(1, Signal::CONT);
+        job.tell([1], "go");
+        job.finish(0..2);
+    });
+}
+
+#[test]
+fn traffic_in_another_group_hides_no_deadline() {
+    let rank_code = || {
+        let world = join();
+        let quiet = world.duplicate(&options().timeout(SECOND)).unwrap();
+        let stalled = (world.rank() == 0).then(|| quiet.barrier_async());
+        within(SECOND, || {
+            let mut has_ended = [0u8];
+            while has_ended == [0] {
+                has_ended = [stalled.as_ref().is_some_and(|call| call.is_finished()).into()];
+                world.all_reduce(&mut has_ended, allfold::Op::Max).unwrap();
+            }
+        });
+        if let Some(call) = stalled {
+            let error = call.wait().unwrap_err().error;
+            assert_blames(&error, ErrorKind::Deadline, 1);
+            assert!(error.to_string().contains("is alive"), "{error}");
+        }
+    };
+    on_each_backend(2, rank_code, |job| job.finish(0..2));
+}

@@ -29,8 +29,8 @@ pub(super) struct Dial {
     untried: VecDeque<SocketAddr>,
     attempts: Vec<(SocketAddr, Greeting)>,
     failures: Vec<String>,
-    /// The peer's host has said that nothing listens there any more.
-    was_refused: bool,
+    /// How many of the failures say that nothing listens there. One may come from another host.
+    refusals: usize,
     next_start: Instant,
     redials_left: usize,
 }
@@ -48,7 +48,7 @@ impl Dial {
             untried: addresses.into(),
             attempts: Vec::new(),
             failures: Vec::new(),
-            was_refused: false,
+            refusals: 0,
             next_start: now,
             redials_left: REDIALS,
         }
@@ -89,7 +89,7 @@ impl Dial {
                     }
                 }
                 Err(error) => {
-                    self.was_refused |= error == Errno::CONNREFUSED;
+                    self.refusals += usize::from(error == Errno::CONNREFUSED);
                     self.fail(address, error, now);
                 }
             }
@@ -99,7 +99,7 @@ impl Dial {
                 [] => "it has no address to connect to".to_owned(),
                 failures => format!("it could not be reached at {}", failures.join("; or at ")),
             };
-            Err(Loss { cause, hung_up: self.was_refused })
+            Err(Loss { cause, hung_up: self.refusals > 0 && self.refusals == self.failures.len() })
         })
     }
 
@@ -126,8 +126,9 @@ impl Dial {
                 self.next_start = now;
             }
             Err(failure) => {
-                self.was_refused |=
+                let refused =
                     matches!(failure, Failure::Hangup(Hangup::Failed(Errno::CONNREFUSED)));
+                self.refusals += usize::from(refused);
                 self.fail(address, failure, now);
             }
         }

@@ -73,7 +73,7 @@ impl Finding {
     /// The error of a call of `group` that has waited for its whole timeout, or is deadlocked.
     pub fn to_error(&self, host: &Host, group: &GroupSpec) -> Error {
         let (story, culprits) = self.explain(host, group);
-        let is_collective = |hop: &Hop| hop.wait.key % 2 == 0;
+        let is_collective = |hop: &Hop| hop.wait.is_collective();
         let error = match self.cycle() {
             Some(cycle) if cycle.iter().all(is_collective) || self.is_deadlock() => {
                 Error::new(ErrorKind::Mismatch, story)
@@ -94,7 +94,7 @@ impl Finding {
         let last = &self.path[self.path.len() - 1];
         let (who, waiter) = (name(self.rank), name(last.rank));
         let mut culprits = vec![self.rank as usize];
-        let deed = if last.wait.key % 2 == 0 { "made that call" } else { "done its part" };
+        let deed = if last.wait.is_collective() { "made that call" } else { "done its part" };
         let state = match &self.end {
             End::Absent => format!("is alive, but has not {deed}"),
             End::Slow => "is alive, but slow".to_owned(),

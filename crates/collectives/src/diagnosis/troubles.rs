@@ -137,19 +137,22 @@ impl Troubles {
         (group.opened_at <= *time && self.clock.now() <= *time + AFTERMATH).then_some(failure)
     }
 
-    /// A failure that may be why this rank has not made a call that another has `waited` for.
-    pub fn excuse(&self, waited: Duration) -> Option<&Failure> {
+    /// A failure that may be why this rank has not made a call that another has `waited` for,
+    /// in a group that this rank opened at that time.
+    pub fn excuse(&self, opened_at: Duration, waited: Duration) -> Option<&Failure> {
         let (failure, time) = self.own.as_ref()?;
-        (self.clock.now() - *time <= waited.saturating_add(AFTERMATH)).then_some(failure)
+        (opened_at <= *time && self.clock.now() - *time <= waited.saturating_add(AFTERMATH))
+            .then_some(failure)
     }
 
     /// Whether some rank may be unable to take what this one sends.
-    pub fn has_had_any(&self) -> bool {
+    pub fn are_recent(&self) -> bool {
         let is_recent = |time: Duration| self.clock.now() <= time + AFTERMATH;
         let has_timed_out = |(own, time): &(Failure, _)| {
             own.to_error().kind() == ErrorKind::Deadline && is_recent(*time)
         };
-        self.first.is_some() || self.own.as_ref().is_some_and(has_timed_out)
+        self.first.as_ref().is_some_and(|&(_, heard)| is_recent(heard))
+            || self.own.as_ref().is_some_and(has_timed_out)
     }
 
     /// The failure after which `rank` left `group`. A group that was made later is a fresh start.

@@ -61,7 +61,7 @@ struct State {
 
 impl State {
     fn linger(&self) -> Duration {
-        if self.engine.troubles.has_had_any() { LINGER_AFTER_FAILURE } else { LINGER }
+        if self.engine.is_troubled() { LINGER_AFTER_FAILURE } else { LINGER }
     }
 }
 

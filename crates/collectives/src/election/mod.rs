@@ -39,7 +39,7 @@ pub(crate) struct Election {
     /// The suspects that cannot hear each other.
     deaf: BTreeSet<usize>,
     /// When this rank began, and later when it voted.
-    since: Duration,
+    pub since: Duration,
     standing: BTreeSet<usize>,
     voted_for: Option<usize>,
     votes: BTreeSet<usize>,

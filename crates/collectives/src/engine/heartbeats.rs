@@ -37,7 +37,7 @@ impl Engine {
 
     pub(super) fn find_vigil(&mut self, wait: WaitId) -> Option<(GroupId, Kind, &mut Vigil)> {
         let id = self.groups.find(wait.key & !1)?;
-        let kind = if wait.key % 2 == 0 { Kind::Collective } else { Kind::Message };
+        let kind = if wait.is_collective() { Kind::Collective } else { Kind::Message };
         self.vigil(id, kind).filter(|vigil| vigil.number == wait.number)?;
         Some((id, kind, self.groups[id].vigils[kind as usize].as_mut()?))
     }

@@ -55,7 +55,10 @@ impl Engine {
     }
 
     /// Has `work` done for each mailbox that is busy.
-    fn for_busy_mailboxes(&mut self, mut work: impl FnMut(&mut Mailbox, &mut Context<'_>)) {
+    pub(super) fn for_busy_mailboxes(
+        &mut self,
+        mut work: impl FnMut(&mut Mailbox, &mut Context<'_>),
+    ) {
         let mut next = 0;
         while let Some(&id) = self.mailing.get(next) {
             self.mail(id, &mut work);

@@ -54,6 +54,8 @@ pub(crate) struct Engine {
     pub activity: u64,
     /// Since when frames have been parked with nothing moving.
     parked_since: Option<Duration>,
+    /// When it last asked to be called back.
+    expected_back: Option<Duration>,
 }
 
 impl Engine {
@@ -81,6 +83,7 @@ impl Engine {
             finished: Vec::new(),
             activity: 0,
             parked_since: None,
+            expected_back: None,
         };
         let world = engine.open(world);
         (engine, world)
@@ -186,12 +189,19 @@ impl Engine {
         self.check_stalls(now, about_to_sleep)
     }
 
-    /// Polls, and answers what hides behind frames that busy callers leave unread.
-    pub fn look_in(&mut self) {
+    /// As `settle`, for an engine whose other calls may never stop moving.
+    pub fn look_in(&mut self, now: Duration) {
         self.machine.channels.poll();
         self.machine.channels.unpark();
         self.read_news();
-        self.machine.channels.flush();
+        self.stirred |= self.advance();
+        self.check_calls(now);
+    }
+
+    /// Whether a peer may never take what this rank has yet to send.
+    pub fn is_troubled(&self) -> bool {
+        let has_failed = |id| self.group(id).failure().is_some();
+        self.troubles.are_recent() || self.groups.ids().into_iter().any(has_failed)
     }
 
     /// For a closing rank: whether all that it sent would arrive if it ended now.

@@ -6,6 +6,7 @@ use super::heartbeats::Kind;
 use super::{Engine, GroupId};
 use crate::control::WaitId;
 use crate::diagnosis::{End, Pulse, Wait, loss_grace, watch_after};
+use crate::messages::Mailbox;
 
 /// How long frames may sit at the head of a link while nothing moves. They hide control messages
 /// and hold their sender's slots, but a frame that is left there is read without a copy.
@@ -13,6 +14,11 @@ const PARKING_LIMIT: Duration = Duration::from_millis(10);
 /// A call that sends on several links may find any of them full for a moment, even of heartbeats.
 /// That must not end the vigil over the rank that really holds it up.
 const LONGEST_DETOUR: Duration = Duration::from_millis(10);
+
+/// A rank that comes back this much later than it meant to has been stopped.
+const SUSPENSION: Duration = Duration::from_millis(500);
+/// So that a stop shows, a rank with a deadline never means to sleep for longer.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 impl Engine {
     /// Returns when to come back, which is `now` if there may be work at once.
@@ -22,17 +28,39 @@ impl Engine {
         if parking == Some(now) {
             return parking;
         }
+        parking.into_iter().chain(self.check_calls(now)).min()
+    }
+
+    /// Each call must have had a turn since frames were last stashed. Returns when to come back.
+    pub(super) fn check_calls(&mut self, now: Duration) -> Option<Duration> {
+        if self.expected_back.is_some_and(|expected| now > expected + SUSPENSION) {
+            self.restart_clocks(now);
+        }
         let come_back = [
-            parking,
             self.check_collectives(now),
             self.check_mail(now),
             self.check_message_waits(now),
             self.check_doubts(now),
             self.check_deliberations(now),
             self.check_unread(now),
+            self.machine.channels.has_news().then_some(now),
         ];
         self.machine.channels.flush();
-        come_back.into_iter().flatten().min()
+        let come_back = come_back.into_iter().flatten().min();
+        self.expected_back = come_back.map(|time| time.min(now + LONGEST_SLEEP));
+        self.expected_back
+    }
+
+    /// This rank has been stopped, and perhaps the whole job with it. That was nobody's lateness.
+    #[cold]
+    fn restart_clocks(&mut self, now: Duration) {
+        for &id in &self.busy {
+            self.groups[id].group.stalled_since = None;
+        }
+        self.for_busy_mailboxes(Mailbox::restart_clocks);
+        for &id in &self.deliberating {
+            self.groups[id].succession.restart_clock(now);
+        }
     }
 
     fn check_collectives(&mut self, now: Duration) -> Option<Duration> {

@@ -19,6 +19,14 @@ pub(super) struct Succession {
     left_out: Option<Vec<u32>>,
 }
 
+impl Succession {
+    pub fn restart_clock(&mut self, now: Duration) {
+        if let Some(running) = &mut self.running {
+            running.0.since = now;
+        }
+    }
+}
+
 impl Engine {
     /// Fails the group if it has not failed, and starts the choice of its successor.
     pub fn shrink(

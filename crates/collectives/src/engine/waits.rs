@@ -65,7 +65,9 @@ impl Engine {
                 self.vigil(id, Kind::Collective).map(|_| (id, Kind::Collective)).ok_or(End::Slow)
             }
             None => self.main_wait().ok_or_else(|| {
-                let excuse = self.troubles.excuse(Duration::from_millis(waited_ms));
+                let group = self.groups.find(last.wait.key & !1);
+                let opened_at = group.map_or(Duration::ZERO, |id| self.group(id).spec.opened_at);
+                let excuse = self.troubles.excuse(opened_at, Duration::from_millis(waited_ms));
                 excuse.cloned().map_or(End::Absent, End::Failed)
             }),
         };

@@ -77,6 +77,15 @@ impl Mailbox {
         check.come_back
     }
 
+    /// Gives every call its whole timeout again.
+    pub fn restart_clocks(&mut self, _: &mut Context<'_>) {
+        self.receives.values_mut().for_each(|receive| receive.waiter.stalled_since = None);
+        self.flushes.iter_mut().for_each(|flush| flush.stalled_since = None);
+        for &contact in &self.active {
+            self.contacts[contact].outbox.was_pulled = true;
+        }
+    }
+
     /// The wait for another rank that most deserves a vigil.
     pub fn longest_wait(&self) -> Option<Wait> {
         self.longest_wait.map(|(_, wait)| wait)
