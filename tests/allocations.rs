@@ -58,7 +58,7 @@ fn calls(comm: &Communicator, data: &mut [f32], other: &mut [f32]) -> allfold::R
 /// The allocations of the whole process while every rank repeats its calls.
 fn count(ranks: usize, options: &Options, shared: bool) -> usize {
     let comms = Communicator::threads(ranks, options).unwrap();
-    let (meeting, growths) = (Barrier::new(ranks), AtomicUsize::new(0));
+    let (meeting, spoiled) = (Barrier::new(ranks), AtomicUsize::new(0));
     std::thread::scope(|scope| {
         let run = |comm: &Communicator| {
             let mut private = vec![1.0f32; 2 * LONGEST];
@@ -67,24 +67,21 @@ fn count(ranks: usize, options: &Options, shared: bool) -> usize {
             let (data, other) = memory.split_at_mut(LONGEST);
             let mut repeat = |times| (0..times).for_each(|_| calls(comm, data, other).unwrap());
             repeat(3);
-            // A transport's pool may take long to reach its bound, so a try that it grew in is void.
-            let mut growths_seen = 0;
+            // A pool that grows, or a heartbeat after a long wait, spoils a try. A call would spoil all.
+            let (mut spoiled_seen, mut allocations) = (0, 0);
             for _ in 0..20 {
-                let pool_bytes = comm.transport_bytes();
                 meeting.wait();
                 let before = ALLOCATIONS.load(Ordering::Relaxed);
                 repeat(2);
-                let after = ALLOCATIONS.load(Ordering::Relaxed);
+                allocations = ALLOCATIONS.load(Ordering::Relaxed) - before;
+                spoiled.fetch_add((allocations > 0).into(), Ordering::Relaxed);
                 meeting.wait();
-                let grew = comm.transport_bytes() != pool_bytes;
-                growths.fetch_add(grew.into(), Ordering::Relaxed);
-                meeting.wait();
-                match growths.load(Ordering::Relaxed) {
-                    now if now == growths_seen => return after - before,
-                    now => growths_seen = now,
+                match spoiled.load(Ordering::Relaxed) {
+                    now if now == spoiled_seen => break,
+                    now => spoiled_seen = now,
                 }
             }
-            panic!("the transport keeps growing");
+            allocations
         };
         let threads: Vec<_> = comms.iter().map(|comm| scope.spawn(move || run(comm))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).sum()

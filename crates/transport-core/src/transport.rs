@@ -174,9 +174,9 @@ pub unsafe trait Transport: Send {
 
     /// Lends `len` writable bytes for the next frame to `peer`, or `None` if there is no room now.
     ///
-    /// Claiming the same length again gives the same slot, with what was written to it. Up to 16
-    /// peers can hold a claim at once. A claim lapses at the next `poll` or `arm`, and at any other
-    /// send or claim to that peer.
+    /// Claiming the same length again gives the same slot, with what was written to it. A claim for
+    /// one peer never takes the last room of another. It lapses at the next `poll` or `arm`, and at
+    /// any other send or claim to that peer.
     fn claim(&mut self, peer: Peer, len: usize, claim: Claim) -> Option<NonNull<u8>>;
 
     /// Sends the slot that was just claimed for `peer`.

@@ -10,8 +10,6 @@ use super::{Due, Network};
 use crate::TraceKind;
 use crate::buffer::UNWRITTEN;
 
-const MAX_CLAIMS: usize = 16;
-
 impl Network {
     /// # Safety
     ///
@@ -52,9 +50,7 @@ impl Network {
         if !self.admit(near, len) {
             return None;
         }
-        let claiming = &mut self.ranks[rank.index()].claiming;
-        assert!(claiming.len() < MAX_CLAIMS, "rank {} holds more than {MAX_CLAIMS} claims", rank.0);
-        claiming.push(near);
+        self.ranks[rank.index()].claiming.push(near);
         if reply_slot.is_some() && self.rng.chance(self.noise.in_place_chance) {
             self.record(TraceKind::ClaimedInPlace, rank, peer, len, Header::default());
             self.links[near].claim = Some(Slot::InPlace);

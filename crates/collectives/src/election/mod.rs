@@ -8,8 +8,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use allfold_transport_core::{Error, ErrorKind};
-
 use crate::control::Motion;
 
 const MOST_CANDIDATES: usize = 16;
@@ -52,12 +50,10 @@ pub(crate) struct Election {
 impl Election {
     pub fn new(
         (rank, ranks): (usize, usize),
-        failure: &Error,
+        suspects: Vec<usize>,
         patience: Duration,
         now: Duration,
     ) -> Self {
-        let is_absence = matches!(failure.kind(), ErrorKind::PeerLost | ErrorKind::Deadline);
-        let suspects = if is_absence { failure.blamed().to_vec() } else { Vec::new() };
         let mut election = Self {
             rank,
             ranks,

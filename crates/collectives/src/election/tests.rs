@@ -25,7 +25,6 @@ fn elect(
     healing: u32,
     mut seed: u64,
 ) -> Vec<Option<Outcome>> {
-    let failure = Error::new(ErrorKind::Deadline, "").blaming(suspects.iter().copied());
     let presence = |rank: usize| match roles[rank] {
         Role::Dead => Presence::Left,
         Role::Alive { .. } => Presence::Unknown,
@@ -39,7 +38,8 @@ fn elect(
                 if tick < start {
                     continue;
                 }
-                let begin = || Election::new((rank, roles.len()), &failure, PATIENCE, TICK * tick);
+                let begin =
+                    || Election::new((rank, roles.len()), suspects.to_vec(), PATIENCE, TICK * tick);
                 let election = elections[rank].get_or_insert_with(begin);
                 for (from, &sender) in roles.iter().enumerate() {
                     seed = mix(seed);

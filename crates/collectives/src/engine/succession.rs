@@ -9,6 +9,7 @@ use super::{Engine, GroupId};
 use crate::call::Completion;
 use crate::control::{Control, Motion};
 use crate::election::{Election, Outcome, Presence};
+use crate::spec::GroupSpec;
 
 #[derive(Default)]
 pub(super) struct Succession {
@@ -43,7 +44,8 @@ impl Engine {
         let (spec, failure) =
             (&entry.group.spec, entry.group.failure().expect("it has just failed"));
         let place = (spec.rank, spec.topology.ranks);
-        let mut election = Election::new(place, failure, patience, self.clock.now());
+        let mut election =
+            Election::new(place, suspects(spec, failure), patience, self.clock.now());
         entry.group.unreported_failure();
         if let Some(left_out) = entry.succession.left_out.clone() {
             (election.outcome, election.outbox) = (Some(Ok(left_out)), Vec::new());
@@ -130,5 +132,17 @@ impl Engine {
             Err(cause) => Err(Error::new(ErrorKind::PeerLost, cause)),
         };
         self.finished.push((running.1, result));
+    }
+}
+
+/// The members that may be lost or late, and so are not waited for long.
+fn suspects(group: &GroupSpec, failure: &Error) -> Vec<usize> {
+    let culprits: Vec<_> =
+        failure.culprits().iter().filter_map(|&it| group.find_in_job(it)).collect();
+    match failure.kind() {
+        ErrorKind::PeerLost | ErrorKind::Deadline => culprits,
+        // It was aborted because of an earlier failure.
+        ErrorKind::Aborted if culprits != failure.blamed() => culprits,
+        _ => Vec::new(),
     }
 }
