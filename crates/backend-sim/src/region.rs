@@ -32,11 +32,14 @@ impl Mapping {
         Ok(Arc::new(Self { start: NonNull::new(start.cast()).expect("mapped at null"), len }))
     }
 
-    fn detach(&self) {
+    /// Swaps the pages for private copies of `original`, a mapping of the same ones.
+    fn detach(&self, original: &Self) {
         let flags = MapFlags::PRIVATE | MapFlags::FIXED;
         // SAFETY: the range is this mapping's own, and stays readable and writable throughout.
         unsafe { mm::mmap_anonymous(self.start.as_ptr().cast(), self.len, READ_WRITE, flags) }
             .expect("replacing the peers' mapping of a region");
+        // SAFETY: both mappings are this long, and no longer share pages.
+        unsafe { self.start.copy_from_nonoverlapping(original.start, self.len) };
     }
 }
 
@@ -116,9 +119,10 @@ impl Regions {
     }
 
     pub fn revoke(&self, span: &RemoteSpan) {
-        if let Some(memory) = self.live().find(|memory| memory.key == span.key) {
-            memory.revoked.store(true, Ordering::Relaxed);
-            memory.peers.detach();
+        if let Some(memory) = self.live().find(|memory| memory.key == span.key)
+            && !memory.revoked.swap(true, Ordering::Relaxed)
+        {
+            memory.peers.detach(&memory.own);
         }
     }
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::diagnosis::{Finding, Hop, Testimony};
 use crate::history::Mark;
+use crate::spec::GroupSpec;
 
 /// The most of a failure's text, and of its blamed ranks, that travels.
 const MAX_TEXT_BYTES: usize = 4096;
@@ -118,6 +119,7 @@ pub(crate) enum Motion {
 /// A group's failure, as it travels.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Failure {
+    key: u64,
     group: String,
     /// Only one send or receive failed.
     pub is_of_message: bool,
@@ -129,10 +131,11 @@ pub(crate) struct Failure {
 }
 
 impl Failure {
-    pub fn new(group: &str, error: &Error) -> Self {
+    pub fn new(group: &GroupSpec, error: &Error) -> Self {
         let some = |ranks: &[usize]| ranks[..ranks.len().min(MAX_BLAMED)].to_vec();
         Self {
-            group: clip_name(group),
+            key: group.key,
+            group: clip_name(&group.name),
             is_of_message: false,
             kind: KINDS.iter().position(|kind| *kind == error.kind()).unwrap_or(0) as u8,
             text: clip(&error.to_string(), MAX_TEXT_BYTES),
@@ -146,6 +149,11 @@ impl Failure {
         Error::new(kind, &self.text)
             .blaming(self.blamed.clone())
             .with_culprits(self.culprits.clone())
+    }
+
+    /// Whether it is `group` that has failed.
+    pub fn is_of(&self, group: &GroupSpec) -> bool {
+        self.key == group.key && !self.is_of_message
     }
 
     /// As an error of another group quotes it.

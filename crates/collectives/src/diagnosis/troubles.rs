@@ -73,7 +73,7 @@ impl Troubles {
     pub fn note_failed_message(&mut self, group: &GroupSpec, error: &Error) {
         let is_absence = matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Deadline);
         if is_absence && !error.culprits().is_empty() {
-            let mut failure = Failure::new(&group.name, error);
+            let mut failure = Failure::new(group, error);
             failure.is_of_message = true;
             self.note_own(failure);
         }
@@ -202,6 +202,8 @@ impl Troubles {
         }
         let lost = format!("{} was lost: {cause}.", host.describe(group, rank));
         match self.before_loss(group, rank) {
+            // The notice is still on its way.
+            Some(failure) if failure.is_of(group) => failure.to_error(),
             Some(failure) if failure.culprits != [group.peer(rank).index()] => {
                 let message = format!("{lost} Before that, {}", failure.quote());
                 let error = Error::new(ErrorKind::PeerLost, message);

@@ -26,7 +26,7 @@ impl Engine {
     /// Fails a group for a fault that this rank has found.
     #[cold]
     pub(super) fn fail(&mut self, id: GroupId, error: Error) {
-        let failure = Failure::new(&self.group(id).spec.name, &error);
+        let failure = Failure::new(&self.group(id).spec, &error);
         self.fail_with(id, error, failure, true);
     }
 

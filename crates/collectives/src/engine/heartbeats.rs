@@ -91,7 +91,7 @@ impl Engine {
             let group = self.group(id);
             own = group.mark();
             if let Some(error) = group.failure() {
-                let (key, failure) = (group.spec.key, Failure::new(&group.spec.name, error));
+                let (key, failure) = (group.spec.key, Failure::new(&group.spec, error));
                 self.tell(peer, &Control::Notice { key, failure });
             }
             self.compare(id, rank, mark);

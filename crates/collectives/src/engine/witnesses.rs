@@ -58,7 +58,10 @@ impl Engine {
                 self.tell(Peer(next), &echo);
             }
         } else if !is_answer {
-            self.troubles.note_alive(Peer(asker));
+            // A rank that has hung up may have asked before it ended.
+            if !self.machine.channels.has_hung_up(Peer(asker)) {
+                self.troubles.note_alive(Peer(asker));
+            }
             self.tell(from, &Control::Echo { asker, witness, target, wait, is_answer: true });
         } else {
             self.inquiries.retain(|it| (it.target, it.wait) != (Peer(target), wait));

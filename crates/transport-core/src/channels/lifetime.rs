@@ -78,6 +78,11 @@ impl Channels {
         self.link_of.get(&peer).is_some_and(|&link| self.links[link as usize].lost.is_some())
     }
 
+    /// Whether it has ended because `peer` let go of it.
+    pub fn has_hung_up(&self, peer: Peer) -> bool {
+        self.link_of.get(&peer).is_some_and(|&link| self.links[link as usize].hung_up)
+    }
+
     pub(super) fn find_or_add(&mut self, key: u64, peer: Peer) -> Channel {
         if let Some(&channel) = self.by_name.get(&(key, peer)) {
             return channel;

@@ -121,6 +121,10 @@ pub fn revoke_cuts_peers_off(fixture: &mut dyn Fixture) {
     let late = job[1].transport.view(peer(0), &shared.remote).ok();
     for view in late.into_iter().chain([stale]) {
         // SAFETY: rank 1 has not polled since it took the view.
+        unsafe { assert_eq!(view.read_volatile(), 2, "revoking a region changed a view") };
+    }
+    for view in late.into_iter().chain([stale]) {
+        // SAFETY: as above.
         unsafe { view.write_volatile(3) };
     }
     assert_eq!(shared.region.bytes(), bytes, "a revoked region moved");
