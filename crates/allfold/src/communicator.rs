@@ -29,6 +29,7 @@ pub struct Communicator {
     pub(crate) spec: GroupSpec,
     pub(crate) backend: &'static str,
     pub(crate) offspring: Offspring,
+    is_closed: bool,
 }
 
 impl Communicator {
@@ -105,7 +106,14 @@ impl Communicator {
         spec: GroupSpec,
         backend: &'static str,
     ) -> Self {
-        Self { driver, group, spec, backend, offspring: Offspring::default() }
+        Self { driver, group, spec, backend, offspring: Offspring::default(), is_closed: false }
+    }
+
+    /// Says that no more calls will be made.
+    pub(crate) fn close_now(&mut self) {
+        if !std::mem::replace(&mut self.is_closed, true) {
+            self.driver.close(self.group);
+        }
     }
 
     /// This rank's number in the group, from 0.
@@ -155,7 +163,7 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         // The last handle ends the links, which tells the peers as much.
         if Arc::strong_count(&self.driver) > 1 {
-            self.driver.close(self.group);
+            self.close_now();
         }
     }
 }

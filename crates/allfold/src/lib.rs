@@ -18,6 +18,7 @@ mod buffers;
 mod calls;
 mod communicator;
 mod groups;
+mod heap;
 mod message_buffers;
 mod messages;
 mod options;
@@ -33,7 +34,7 @@ mod survey;
 
 pub use allfold_collectives::{Algorithm, Call, Collective, CustomOp, Op};
 pub use allfold_collectives::{CallRecord, CallState, Counters};
-pub use allfold_collectives::{Envelope, Source, Tag};
+pub use allfold_collectives::{Envelope, Signal, Source, Tag, Until};
 pub use allfold_reduce::{DataType, Element, bf16, f16};
 pub use allfold_transport_core::{Error, ErrorKind, Result};
 /// For implementing [`Store`].
@@ -41,6 +42,7 @@ pub use async_trait::async_trait;
 pub use buffers::{BorrowedBuffers, Buffer, OwnedBuffers, RawBuffer};
 pub use communicator::Communicator;
 pub use groups::Splitting;
+pub use heap::{Symmetric, SymmetricHeap};
 pub use message_buffers::{MessageBuffer, ReceiveBuffer, SendBuffer};
 pub use options::{Backend, LogLevel, Options};
 pub use pending::{Failed, Pending};

@@ -1,13 +1,14 @@
 //! One transport made of two: shared memory within a host, and a network between hosts.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::task::Waker;
 
 use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{
-    Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post, Region, RemoteSpan,
-    Result, Span, Ticket, Transport,
+    Access, Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post, Rdma,
+    Region, Remote, RemoteSpan, Result, Span, Ticket, Transport,
 };
 use rustix::event::epoll;
 
@@ -22,6 +23,8 @@ pub(crate) struct Router {
     local_peers: Box<[Peer]>,
     /// Readable while the descriptor of either side is.
     epoll: CloseOnFork,
+    /// The start and length of each shared region that the network has registered, by its key.
+    registered: HashMap<[u64; 2], (usize, usize)>,
 }
 
 impl Router {
@@ -36,12 +39,16 @@ impl Router {
         let epoll = watch(&sides).map_err(|cause| {
             Error::new(ErrorKind::Unavailable, format!("cannot wait on two back ends: {cause}"))
         })?;
-        Ok(Self { sides, local_peers, epoll })
+        Ok(Self { sides, local_peers, epoll, registered: HashMap::new() })
     }
 
     #[inline]
     fn side_of(&self, peer: Peer) -> Side {
         if self.local_peers.binary_search(&peer).is_ok() { LOCAL } else { NETWORK }
+    }
+
+    fn network(&mut self) -> &mut dyn Rdma {
+        self.sides[NETWORK].rdma().expect("the router has `rdma` only if its network has")
     }
 
     #[inline]
@@ -159,11 +166,72 @@ unsafe impl Transport for Router {
     }
 
     fn revoke(&mut self, span: &RemoteSpan) {
+        // The region gets other pages, and the network would go on using the old ones.
+        if let Some((start, len)) = self.registered.remove(&span.key) {
+            self.network().unregister(Span::host(start as *const u8, len));
+        }
         self.sides[LOCAL].revoke(span);
+    }
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        self.sides[NETWORK].rdma().is_some().then_some(self)
     }
 
     fn reserved_bytes(&self) -> usize {
         self.sides.iter().map(|side| side.reserved_bytes()).sum()
+    }
+}
+
+impl Rdma for Router {
+    unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
+        // SAFETY: the caller's promise is the network's.
+        let key = unsafe { self.network().register(span) }?;
+        let shared = self.sides[LOCAL].export(span);
+        self.registered.extend(shared.map(|it| (it.key, (span.start as usize, span.len))));
+        Ok(key)
+    }
+
+    fn unregister(&mut self, span: Span) {
+        self.registered.retain(|_, &mut (start, _)| start != span.start as usize);
+        self.network().unregister(span);
+    }
+
+    fn can_use(&mut self, span: Span) -> bool {
+        self.network().can_use(span)
+    }
+
+    fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
+        self.network().import(peer, key)
+    }
+
+    fn forget(&mut self, remote: Remote) {
+        self.network().forget(remote);
+    }
+
+    unsafe fn access(&mut self, remote: Remote, offset: u64, access: Access, local: Span) -> Post {
+        // SAFETY: as in `send`.
+        match unsafe { self.network().access(remote, offset, access, local) } {
+            Post::Pending(ticket) => Post::Pending(tag(ticket, NETWORK)),
+            finished => finished,
+        }
+    }
+
+    unsafe fn receive_whole(&mut self, peer: Peer, destination: Span) -> Option<(Ticket, u64)> {
+        let rdma = self.route(peer).rdma()?;
+        // SAFETY: as in `send`.
+        let (ticket, name) = unsafe { rdma.receive_whole(peer, destination) }?;
+        Some((tag(ticket, self.side_of(peer)), name))
+    }
+
+    unsafe fn send_whole(&mut self, peer: Peer, name: u64, source: Span) -> Option<Ticket> {
+        // SAFETY: as in `send`.
+        let ticket = unsafe { self.route(peer).rdma()?.send_whole(peer, name, source) }?;
+        Some(tag(ticket, self.side_of(peer)))
+    }
+
+    fn cancel_receive(&mut self, ticket: Ticket) -> bool {
+        let (ticket, side) = untag(ticket);
+        self.sides[side].rdma().is_some_and(|rdma| rdma.cancel_receive(ticket))
     }
 }
 

@@ -1,29 +1,24 @@
-//! Buffers that the ranks of one host can map.
+//! Buffers that the ranks of one host can map, and that the network has registered.
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
-use allfold_collectives::Driver;
+use allfold_collectives::{Allocation, Driver};
 use allfold_reduce::Element;
-use allfold_transport_core::{Error, ErrorKind, Region, Result};
+use allfold_transport_core::{Error, ErrorKind, Result};
 
 /// Elements from [`Communicator::allocate`](crate::Communicator::allocate). It is a slice in all
 /// else, and may outlive the communicator.
 ///
 /// When all ranks of a group are on one host and pass such buffers, they work in each other's
-/// memory and copy nothing. In every other case it is as fast as a `Vec`.
+/// memory and copy nothing. It is registered with an RDMA network too, which then sends from it and
+/// receives long messages into it without a copy.
 ///
 /// A forked child may share the elements with its parent, so it must not write to them.
-pub struct SharedBuffer<T>(Storage<T>);
-
-enum Storage<T> {
-    Mapped {
-        elements: NonNull<[T]>,
-        _region: Box<dyn Region>,
-    },
-    /// No peer could map it.
-    Private(Vec<T>),
+pub struct SharedBuffer<T> {
+    elements: NonNull<[T]>,
+    _memory: Allocation,
 }
 
 // SAFETY: the buffer owns its elements as a `Vec` does. Peers touch them only during a call that
@@ -39,13 +34,9 @@ impl<T: Element> SharedBuffer<T> {
             Error::new(ErrorKind::OutOfMemory, message)
         };
         let bytes = std::alloc::Layout::array::<T>(len).map_err(|_| refuse())?.size();
-        Ok(Self(match driver.allocate(bytes).transpose()? {
-            Some(region) => {
-                let elements = NonNull::slice_from_raw_parts(region.bytes().cast(), len);
-                Storage::Mapped { elements, _region: region }
-            }
-            None => Storage::Private(bytemuck::try_zeroed_vec(len).map_err(|()| refuse())?),
-        }))
+        let memory = driver.allocate(bytes)?;
+        let elements = NonNull::slice_from_raw_parts(memory.bytes().cast(), len);
+        Ok(Self { elements, _memory: memory })
     }
 }
 
@@ -54,22 +45,16 @@ impl<T> Deref for SharedBuffer<T> {
 
     #[inline]
     fn deref(&self) -> &[T] {
-        match &self.0 {
-            // SAFETY: the region is ours, aligned and long enough, and any bits are elements.
-            Storage::Mapped { elements, .. } => unsafe { elements.as_ref() },
-            Storage::Private(elements) => elements,
-        }
+        // SAFETY: the memory is ours, aligned and long enough, and any bits are elements.
+        unsafe { self.elements.as_ref() }
     }
 }
 
 impl<T> DerefMut for SharedBuffer<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
-        match &mut self.0 {
-            // SAFETY: as in `deref`, and `self` is borrowed exclusively.
-            Storage::Mapped { elements, .. } => unsafe { elements.as_mut() },
-            Storage::Private(elements) => elements,
-        }
+        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        unsafe { self.elements.as_mut() }
     }
 }
 

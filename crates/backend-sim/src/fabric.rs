@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold_transport_core::{Error, ErrorKind, LinkFacts, Peer, Result};
+use allfold_transport_core::{Error, ErrorKind, LinkFacts, Peer, Reach, Result};
 
 use crate::time::nanos;
 
@@ -25,6 +25,8 @@ pub struct LinkModel {
     pub frames_in_flight: usize,
     /// How many frames one direction holds, from their post to their release.
     pub capacity: usize,
+    /// Whether puts, gets, atomics and long messages go without frames, and so in any order.
+    pub has_rdma: bool,
 }
 
 impl LinkModel {
@@ -36,6 +38,7 @@ impl LinkModel {
         max_payload: 64 << 10,
         frames_in_flight: 4,
         capacity: 64,
+        has_rdma: false,
     };
 
     /// A 100 Gbit/s network with RDMA.
@@ -43,6 +46,7 @@ impl LinkModel {
         latency: Duration::from_micros(2),
         bytes_per_second: 12.5e9,
         overhead: Duration::from_nanos(250),
+        has_rdma: true,
         ..Self::SHARED_MEMORY
     };
 
@@ -116,6 +120,8 @@ impl Fabric {
         facts.overhead = model.overhead;
         facts.bytes_per_second = model.bytes_per_second;
         facts.maps_regions = within_node;
+        facts.reach = if model.has_rdma { Reach::Offloaded } else { Reach::None };
+        facts.has_atomics = model.has_rdma;
         facts
     }
 }

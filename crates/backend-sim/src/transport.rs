@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use allfold_transport_core::{
-    Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post, Region, RemoteSpan,
-    Result, Span, Ticket, Transport,
+    Access, Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post, Rdma,
+    Region, Remote, RemoteSpan, Result, Span, Ticket, Transport,
 };
 
 use crate::World;
@@ -137,8 +137,58 @@ unsafe impl Transport for SimTransport {
         self.world.with(|network| network.ranks[self.rank.index()].regions.revoke(span));
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        let fabric = self.world.fabric();
+        (fabric.between_nodes.has_rdma || fabric.within_node.has_rdma).then_some(self)
+    }
+
     fn reserved_bytes(&self) -> usize {
         self.world.with(|network| network.unreleased_bytes(self.rank))
+    }
+}
+
+impl Rdma for SimTransport {
+    unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
+        self.world.with(|network| match network.refuses_memory(self.rank) {
+            true => {
+                let message = format!("a simulated fault refuses to register {} bytes", span.len);
+                Err(Error::new(ErrorKind::OutOfMemory, message))
+            }
+            false => Ok(network.transfers.register(self.rank, span)),
+        })
+    }
+
+    fn unregister(&mut self, span: Span) {
+        self.world.with(|network| network.transfers.unregister(self.rank, span));
+    }
+
+    fn can_use(&mut self, span: Span) -> bool {
+        self.world.with(|network| network.transfers.can_use(self.rank, span))
+    }
+
+    fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
+        self.world.with(|network| network.transfers.import(peer, key))
+    }
+
+    fn forget(&mut self, _: Remote) {}
+
+    unsafe fn access(&mut self, remote: Remote, offset: u64, access: Access, local: Span) -> Post {
+        let ticket =
+            self.world.with(|network| network.access(self.rank, remote, offset, access, local));
+        ticket.map_or(Post::TryAgain, Post::Pending)
+    }
+
+    unsafe fn receive_whole(&mut self, peer: Peer, destination: Span) -> Option<(Ticket, u64)> {
+        let ticket = self.world.with(|network| network.receive_whole(self.rank, peer, destination));
+        ticket.map(|ticket| (ticket, ticket.0))
+    }
+
+    unsafe fn send_whole(&mut self, peer: Peer, tag: u64, source: Span) -> Option<Ticket> {
+        self.world.with(|network| network.send_whole(self.rank, peer, tag, source))
+    }
+
+    fn cancel_receive(&mut self, ticket: Ticket) -> bool {
+        self.world.with(|network| network.transfers.cancel_receive(ticket))
     }
 }
 

@@ -10,6 +10,7 @@ mod error;
 mod memory;
 pub mod process;
 mod proof;
+mod rdma;
 mod transport;
 pub mod wording;
 
@@ -17,6 +18,7 @@ pub use channels::{Channel, Channels, GUARANTEED_FRAMES, MAX_CONTROL_BYTES, Mess
 pub use clock::{Clock, SystemClock};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{MemoryKind, Region, RemoteSpan, Span};
+pub use rdma::{Access, MAX_KEY_BYTES, Rdma, Reach, Remote};
 pub use transport::{
     Arm, Claim, Event, Frame, Header, JobKey, LinkFacts, PAYLOAD_ALIGN, Peer, Post, Ticket,
     Transport, WIRE_VERSION,

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::{Error, ErrorKind, Region, RemoteSpan, Result, Span};
+use crate::{Error, ErrorKind, Rdma, Reach, Region, RemoteSpan, Result, Span};
 
 /// The version of everything that ranks send each other. Different versions refuse each other.
 pub const WIRE_VERSION: u32 = 1;
@@ -88,7 +88,7 @@ pub enum Claim {
 pub enum Event {
     /// The link may have a frame that has not been peeked. Each poll reports all that have.
     Readable(Peer),
-    /// The source of a pending send can be reused.
+    /// The source of a pending send can be reused, or a transfer of [`Rdma`] is complete.
     SourceFree(Ticket),
     /// The link has ended; reported once. Frames that had arrived can still be peeked, one after
     /// another without waiting. Later sends are refused, and no pending source is read again.
@@ -131,6 +131,10 @@ pub struct LinkFacts {
     pub bytes_per_second: f64,
     /// Whether [`Transport::view`] can map the peer's regions.
     pub maps_regions: bool,
+    /// What [`Transport::rdma`] offers on it.
+    pub reach: Reach,
+    /// Whether that includes atomic accesses.
+    pub has_atomics: bool,
 }
 
 impl LinkFacts {
@@ -144,6 +148,8 @@ impl LinkFacts {
             overhead: Duration::from_micros(2),
             bytes_per_second: 3e9,
             maps_regions: false,
+            reach: Reach::None,
+            has_atomics: false,
         }
     }
 }
@@ -212,7 +218,8 @@ pub unsafe trait Transport: Send {
     /// Ends the link to `peer` at once. Both ends get [`Event::Lost`], this one with `cause`.
     fn abort(&mut self, peer: Peer, cause: &str);
 
-    /// Frees the source of a pending send now, by copying it or by ending its link.
+    /// Frees the source of a pending send now: by copying it, by driving it to its end for up to
+    /// about a second, or else by ending its link.
     fn quiesce(&mut self, _ticket: Ticket) {}
 
     /// Whether all that was sent would still arrive if this process ended now.
@@ -240,6 +247,11 @@ pub unsafe trait Transport: Send {
     /// The region keeps its address and contents, and can no longer be exported. A view made
     /// earlier goes on reading what it held, even after the region is dropped.
     fn revoke(&mut self, _span: &RemoteSpan) {}
+
+    /// Transfers without frames, if any link has them.
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        None
+    }
 
     /// The bytes that this rank has set aside for frames, without the regions of `allocate`.
     fn reserved_bytes(&self) -> usize;

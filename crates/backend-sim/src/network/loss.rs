@@ -54,6 +54,7 @@ impl Network {
         for near in self.ranks[rank.index()].ends.clone() {
             self.close(near);
         }
+        self.transfers.forget_rank(rank);
         let state = &mut self.ranks[rank.index()];
         state.life = Life::Ended;
         state.waker.take()

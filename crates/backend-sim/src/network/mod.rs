@@ -10,6 +10,7 @@ mod link;
 mod loss;
 mod receiving;
 mod sending;
+mod transfers;
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -21,6 +22,7 @@ pub use self::faults::Gate;
 use self::faults::Planned;
 pub use self::link::EndId;
 use self::link::{End, Links};
+use self::transfers::Transfers;
 use crate::agenda::Agenda;
 use crate::buffer::Pool;
 use crate::fabric::Wires;
@@ -41,6 +43,8 @@ enum Due {
     Aborted(EndId),
     /// This end learns that the other's transport was dropped.
     Closed(EndId),
+    /// The transfer with this ticket takes effect, or is reported.
+    Transfer(u64),
     Timer(TimerId),
     /// The fault with this number begins.
     Onset(usize),
@@ -88,6 +92,7 @@ pub struct Network {
     pub woken: Vec<Waker>,
     pub rng: Rng,
     pub faults: Vec<Planned>,
+    pub transfers: Transfers,
     /// What would have crossed a link that is cut, in order.
     held_up: Vec<Due>,
     clock: Arc<VirtualClock>,
@@ -114,6 +119,7 @@ impl Network {
             woken: Vec::new(),
             rng: Rng::new(seed),
             faults: Vec::new(),
+            transfers: Transfers::default(),
             held_up: Vec::new(),
             clock,
             noise,
@@ -161,6 +167,7 @@ impl Network {
                 self.woken.extend(self.timers.remove(&id));
                 self.record(TraceKind::Timer, Peer(0), Peer(0), 0, Header::default());
             }
+            Due::Transfer(number) => self.advance_transfer(number),
             Due::Onset(fault) => self.begin(fault),
             Due::Healing(fault) => self.heal(fault),
         }

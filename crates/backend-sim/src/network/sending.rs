@@ -213,6 +213,9 @@ impl Network {
     }
 
     pub fn quiesce(&mut self, rank: Peer, ticket: Ticket) {
+        if self.transfers.withdraw(ticket) {
+            return;
+        }
         let (far, number) = EndId::of_ticket(ticket);
         let is_own = self.ranks[rank.index()].ends.contains(&far.far());
         assert!(is_own, "rank {} quiesced {ticket:?}, which it was never given", rank.0);

@@ -66,7 +66,11 @@ impl Shared {
     pub(super) fn leave(&self, mut state: Guard<'_>, deposed: bool) {
         let engine = &mut state.engine;
         engine.machine.channels.flush();
-        if deposed || engine.is_busy() || engine.machine.channels.has_backlog() {
+        if deposed
+            || engine.is_busy()
+            || engine.machine.channels.has_backlog()
+            || engine.is_server && state.leader == Leader::Nobody
+        {
             self.hand_over(state);
         } else if state.followers > 0 || !state.engine.finished.is_empty() {
             self.unlock(state);

@@ -6,6 +6,7 @@
 
 mod background;
 mod doorbell;
+mod heaps;
 mod lead;
 mod locking;
 mod messages;
@@ -19,9 +20,10 @@ use std::time::Duration;
 
 use allfold_reduce::Compute;
 use allfold_transport_core::process::{Origin, without_signals};
-use allfold_transport_core::{Channels, Clock, Error, ErrorKind, Region, Result, Transport};
+use allfold_transport_core::{Channels, Clock, Error, ErrorKind, Result, Transport};
 
 use self::doorbell::Doorbell;
+pub use self::heaps::Allocation;
 use self::lead::{Abandon, SPINS_PER_TURN};
 pub use self::task::Progress;
 use crate::algorithms::Algorithm;
@@ -284,15 +286,6 @@ impl Driver {
     #[inline]
     pub fn check_blocking(&self) -> Result<()> {
         self.shared.doorbells.as_ref().map(drop).ok_or_else(cannot_block)
-    }
-
-    /// Memory that the ranks of this host can map, or `None` if the transport has none.
-    pub fn allocate(&self, bytes: usize) -> Option<Result<Box<dyn Region>>> {
-        let allocate = |mut state: Guard<'_>| {
-            state.engine.host.has_regions = true;
-            state.engine.machine.channels.transport().allocate(bytes)
-        };
-        self.lock().map_or_else(|error| Some(Err(error)), allocate)
     }
 
     /// The algorithm of the group's last call that succeeded.

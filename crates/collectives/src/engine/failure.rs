@@ -50,7 +50,10 @@ impl Engine {
             true => _ = self.troubles.note(&failure),
             false => self.spread_trouble(&failure, is_first),
         }
-        self.mail(id, |mailbox, context| mailbox.fail(context, &error));
+        match self.groups[id].heap {
+            Some(_) => self.with_heap(id, |heap, context| heap.fail(context, &error)),
+            None => self.mail(id, |mailbox, context| mailbox.fail(context, &error)),
+        }
         self.troubles.note_own(failure);
         self.stirred = true;
         self.machine.channels.flush();

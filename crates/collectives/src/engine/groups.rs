@@ -11,6 +11,7 @@ use super::succession::Succession;
 use crate::control::Control;
 use crate::diagnosis::{Census, Vigil};
 use crate::group::Group;
+use crate::heap::Heap;
 use crate::history::Counters;
 use crate::messages::Mailbox;
 use crate::spec::GroupSpec;
@@ -23,6 +24,8 @@ pub(super) struct Entry {
     pub group: Group,
     /// Made when it is first needed.
     pub mailbox: Option<Box<Mailbox>>,
+    /// It takes the place of messages, and uses their channels.
+    pub heap: Option<Box<Heap>>,
     /// It is in the engine's `mailing`.
     pub is_mailing: bool,
     /// No more calls will be made on it.
@@ -83,6 +86,7 @@ impl Engine {
         entries[id.0] = Some(Entry {
             group: Group::new(spec),
             mailbox: None,
+            heap: None,
             is_mailing: false,
             closing: false,
             vigils: Default::default(),
@@ -122,7 +126,10 @@ impl Engine {
         }
         self.close_mailbox(id);
         self.groups[id].closing = true;
-        self.free_if_closed(id);
+        match self.groups[id].heap {
+            Some(_) => _ = self.with_heap(id, Heap::take_turn),
+            None => self.free_if_closed(id),
+        }
     }
 
     #[inline]
@@ -131,6 +138,7 @@ impl Engine {
         if entry.closing
             && !entry.group.is_busy()
             && !entry.mailbox.as_ref().is_some_and(|mailbox| mailbox.has_calls())
+            && !entry.heap.as_ref().is_some_and(|heap| heap.has_calls())
         {
             self.free(id);
         }
@@ -141,6 +149,7 @@ impl Engine {
         self.warn_of_mismatch(id);
         self.explain_parting(id);
         self.end_election(id, Err("the group was closed".to_owned()));
+        self.close_heap(id);
         self.deliberating.retain(|&other| other != id);
         let Some(Entry { group, .. }) = self.groups.entries[id.0].take() else { return };
         self.end_inquiries(group.spec.key);

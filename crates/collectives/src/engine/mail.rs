@@ -88,7 +88,10 @@ impl Engine {
         if let Some(id) = self.groups.find(message_key & !1)
             && let Some(rank) = self.group(id).spec.find(peer)
         {
-            self.mail(id, |mailbox, context| mailbox.hear_from(context, rank));
+            match self.groups[id].heap {
+                Some(_) => self.with_heap(id, |heap, context| heap.hear_from(context, rank)),
+                None => self.mail(id, |mailbox, context| mailbox.hear_from(context, rank)),
+            }
             self.stirred = true;
         }
     }

@@ -4,6 +4,7 @@ mod control;
 mod disagreement;
 mod failure;
 mod groups;
+mod heaps;
 mod heartbeats;
 mod mail;
 mod stalls;
@@ -19,6 +20,7 @@ use allfold_transport_core::{Clock, News, Peer, Result};
 use self::disagreement::Audit;
 pub use self::groups::GroupId;
 use self::groups::Groups;
+use self::heaps::Quarantine;
 use self::waits::Callers;
 use self::witnesses::Inquiry;
 use crate::call::Completion;
@@ -30,6 +32,7 @@ use crate::request::Request;
 use crate::spec::GroupSpec;
 
 pub(crate) struct Engine {
+    /// First, so that the transport is dropped before the memory that it has registered.
     pub machine: Machine,
     pub host: Host,
     /// For what is rare. Whoever drives the engine tells it the time otherwise.
@@ -41,6 +44,13 @@ pub(crate) struct Engine {
     busy: Vec<GroupId>,
     /// The groups whose mailboxes need turns.
     mailing: Vec<GroupId>,
+    /// The groups that have heaps, and those whose heaps need turns.
+    heaps: Vec<GroupId>,
+    accessing: Vec<GroupId>,
+    /// Peers' one-sided calls may need this engine at any moment.
+    pub is_server: bool,
+    quarantine: Quarantine,
+    has_warned_of_staging: bool,
     /// The groups that hold a census or an election.
     deliberating: Vec<GroupId>,
     pub troubles: Troubles,
@@ -72,6 +82,11 @@ impl Engine {
             clock,
             own: world.peer(world.rank),
             job_size: world.topology.ranks,
+            heaps: Vec::new(),
+            accessing: Vec::new(),
+            is_server: false,
+            quarantine: Quarantine::default(),
+            has_warned_of_staging: false,
             deliberating: Vec::new(),
             callers: Callers::default(),
             audit: Audit::default(),
@@ -96,7 +111,7 @@ impl Engine {
 
     #[inline]
     pub fn is_busy(&self) -> bool {
-        !self.busy.is_empty() || !self.mailing.is_empty()
+        !self.busy.is_empty() || !self.mailing.is_empty() || !self.accessing.is_empty()
     }
 
     /// As [`Group::try_now`], if no other call needs turns meanwhile.
@@ -164,6 +179,9 @@ impl Engine {
         if !self.mailing.is_empty() && self.advance_mail() {
             (moved, self.parked_since) = (true, None);
         }
+        if !self.accessing.is_empty() && self.advance_heaps() {
+            (moved, self.parked_since) = (true, None);
+        }
         if self.machine.channels.tend(!moved) {
             self.read_news();
             moved = true;
@@ -218,7 +236,10 @@ impl Engine {
             match news {
                 News::Control(peer, message) => self.hear_bytes(peer, &message),
                 News::Arrival(key, peer) => self.hear_arrival(key, peer),
-                News::Lost(peer) => self.hear_loss(peer),
+                News::Lost(peer) => {
+                    self.hear_loss(peer);
+                    self.tell_heaps_of_loss(peer);
+                }
             }
         }
     }

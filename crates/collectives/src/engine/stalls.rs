@@ -33,13 +33,15 @@ impl Engine {
 
     /// Each call must have had a turn since frames were last stashed. Returns when to come back.
     pub(super) fn check_calls(&mut self, now: Duration) -> Option<Duration> {
-        if self.expected_back.is_some_and(|expected| now > expected + SUSPENSION) {
+        let was_suspended = self.expected_back.is_some_and(|expected| now > expected + SUSPENSION);
+        if was_suspended {
             self.restart_clocks(now);
         }
         let come_back = [
             self.check_collectives(now),
             self.check_mail(now),
             self.check_message_waits(now),
+            self.check_heaps(now, was_suspended),
             self.check_doubts(now),
             self.check_deliberations(now),
             self.check_unread(now),

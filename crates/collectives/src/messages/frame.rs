@@ -3,6 +3,7 @@
 //! ```text
 //! eager:      Eager -> Data...                        <- Refund, now and then
 //! announced:  Announce ->  <- Grant or Decline        -> Data...
+//! whole:      Announce ->  <- Pull   (a transfer without frames)   <- Taken or Grant
 //! ```
 //!
 //! Both ends number a lane's messages from 0, in the order of their first frames.
@@ -37,6 +38,10 @@ pub enum Head {
     Retract(u64),
     /// The receiver has room for the message with this number.
     Grant(u64),
+    /// A grant whose payload is a tag: the receiver would take that message without frames.
+    Pull { number: u64, tag: u64 },
+    /// It has taken it so. If it has cancelled instead, it sends a plain grant.
+    Taken(u64),
     /// The receiver is closing, and will never have room for it.
     Decline(u64),
     /// This much of the budget is free again.
@@ -61,7 +66,8 @@ impl Head {
             Self::Announce { tag, data_type } => (1, label(tag, data_type)),
             Self::Data(number) => (2, number),
             Self::Retract(number) => (3, number),
-            Self::Grant(number) => (4, number),
+            Self::Grant(number) | Self::Pull { number, .. } => (4, number),
+            Self::Taken(number) => (7, number),
             Self::Decline(number) => (5, number),
             Self::Refund(bytes) => (6, bytes),
         };
@@ -81,6 +87,7 @@ impl Head {
             4 => Self::Grant(rest),
             5 => Self::Decline(rest),
             6 => Self::Refund(rest),
+            7 => Self::Taken(rest),
             _ => return None,
         })
     }

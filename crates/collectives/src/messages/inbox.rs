@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use allfold_transport_core::Ticket;
+
 use super::CallId;
 use super::frame::{BUDGET, EAGER_BYTES, Head, MAX_ANNOUNCED, REFUND_BYTES, cost};
 use super::request::Envelope;
@@ -50,6 +52,11 @@ impl Record {
         self.envelope.len * self.envelope.data_type.size()
     }
 
+    /// Whether its bytes wait at its sender, and are enough to be worth sending whole.
+    pub fn is_long_and_announced(&self) -> bool {
+        self.terms == Terms::Announced && self.bytes() > EAGER_BYTES
+    }
+
     pub fn is_whole(&self) -> bool {
         self.received_bytes == self.bytes()
     }
@@ -87,6 +94,8 @@ pub(super) struct Inbox {
     announced: usize,
     /// The short ones among the announced. Their sender was out of budget.
     deferred: BTreeSet<u64>,
+    /// The messages that may come without frames, straight into their holders' buffers.
+    pub expected_whole: Vec<(u64, Ticket)>,
     /// Bytes have come since the last look at the deadlines.
     pub flowed: bool,
 }

@@ -58,7 +58,7 @@ impl Mailbox {
         contact: usize,
         frame: Message,
     ) -> Option<Effect> {
-        let Contact { rank, inbox, outbox, .. } = &mut self.contacts[contact];
+        let Contact { rank, lane, inbox, outbox, .. } = &mut self.contacts[contact];
         // SAFETY: the frame is lent until its release, which comes after this.
         let payload = unsafe { std::slice::from_raw_parts(frame.payload.as_ptr(), frame.len) };
         match Head::decode(frame.stamp)? {
@@ -85,10 +85,18 @@ impl Mailbox {
                 inbox.pull(&mut outbox.answers);
             }
             Head::Data(number) if inbox.has_begun(number) && !payload.is_empty() => {
+                // Its sender could not send it whole.
+                self.finish_whole(context, Address { contact, number });
                 return self.absorb(context, Address { contact, number }, payload);
+            }
+            Head::Grant(number) if outbox.has_begun(number) && !payload.is_empty() => {
+                let tag = u64::from_le_bytes(payload.try_into().ok()?);
+                outbox.hear_pull(lane, &mut context.machine.channels, number, tag);
             }
             _ if !payload.is_empty() => return None,
             Head::Retract(number) if inbox.has_begun(number) => {
+                self.finish_whole(context, Address { contact, number });
+                let inbox = &self.contacts[contact].inbox;
                 if inbox.records.get(&number).is_some_and(|record| !record.is_whole())
                     && let Some(holder) = self.remove(Address { contact, number }).holder
                 {
@@ -96,6 +104,7 @@ impl Mailbox {
                 }
             }
             Head::Grant(number) if outbox.has_begun(number) => outbox.hear_grant(number),
+            Head::Taken(number) if outbox.has_begun(number) => outbox.hear_taken(number),
             Head::Decline(number) if outbox.has_begun(number) => {
                 if let Some(send) = outbox.hear_decline(number) {
                     let error = context.lost(*rank, "it closed the group");
@@ -156,6 +165,7 @@ impl Mailbox {
         let awaiting = self.receives.iter().filter(|(_, it)| it.awaits == Some(contact));
         for (id, held) in awaiting.map(|(&id, it)| (id, it.holds)).collect::<Vec<_>>() {
             if let Some(address) = held {
+                self.cancel_whole(context, address);
                 self.remove(address);
             }
             self.end_receive(context, id, Err(ending.clone()));

@@ -14,6 +14,7 @@ mod request;
 mod sending;
 mod stalls;
 mod storage;
+mod whole;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use std::time::Duration;
 use allfold_transport_core::{Error, Result};
 use rustc_hash::FxHashMap;
 
+use self::frame::Head;
 use self::inbox::Inbox;
 use self::lane::Lane;
 use self::outbox::Outbox;
@@ -207,10 +209,13 @@ impl Mailbox {
     }
 
     fn visit(&mut self, context: &mut Context<'_>, contact: usize, spins: u32) -> bool {
+        let taken = self.take_whole(context, contact);
         let outbox = &self.contacts[contact].outbox;
-        let only_waits = !outbox.has_frames() && outbox.answers.is_empty();
+        let only_waits = !outbox.has_frames()
+            && outbox.answers.is_empty()
+            && !context.machine.channels.has_pending_sends();
         let read = self.read(context, contact, if only_waits { spins } else { 0 });
-        read | self.write(context, contact)
+        taken | read | self.write(context, contact)
     }
 
     fn needs_visits(&self, context: &Context<'_>, contact: usize) -> bool {
@@ -220,6 +225,7 @@ impl Mailbox {
             || lane.has_backlog(&context.machine.channels)
             // Answers alone do not keep a closing rank: its farewell says as much.
             || !outbox.answers.is_empty() && (!self.closing || self.has_calls())
+            || outbox.answers.iter().any(|answer| matches!(answer, Head::Taken(_)))
     }
 
     fn activate(&mut self, contact: usize) {

@@ -58,11 +58,11 @@ impl Send {
 /// A send passes through the queues in the order in which they are listed, and may skip some.
 #[derive(Default)]
 pub(super) struct Outbox {
-    /// Frames without a payload. They go first.
+    /// Frames about the other rank's messages. They go first.
     pub answers: VecDeque<Head>,
     /// In the order of the calls. The first may be an eager message that has partly gone.
     queued: VecDeque<Send>,
-    /// Waiting for a grant, by number.
+    /// Waiting for a grant, or for word that they were taken whole, by number.
     announced: BTreeMap<u64, Send>,
     granted: VecDeque<Send>,
     /// Sent, but perhaps still being read by the transport.
@@ -132,7 +132,9 @@ impl Outbox {
     pub fn write(&mut self, lane: &mut Lane, channels: &mut Channels) -> bool {
         let mut answered = false;
         while let Some(&head) = self.answers.front() {
-            if !lane.send_copy(channels, head, &[]) {
+            let tag =
+                if let Head::Pull { tag, .. } = head { Some(tag.to_le_bytes()) } else { None };
+            if !lane.send_copy(channels, head, tag.as_ref().map_or(&[], |tag| tag)) {
                 return answered;
             }
             self.answers.pop_front();
@@ -204,7 +206,26 @@ impl Outbox {
         self.granted.extend(self.announced.remove(&number));
     }
 
+    pub fn hear_pull(&mut self, lane: &Lane, channels: &mut Channels, number: u64, tag: u64) {
+        let Some(send) = self.announced.get_mut(&number).filter(|it| it.tickets.is_empty()) else {
+            return;
+        };
+        let source = Span::host(send.message.start(), send.message.bytes());
+        // SAFETY: the buffer is lent until the send ends, which is only once its tickets are free.
+        let whole = |channel| unsafe { channels.send_whole(channel, tag, source) };
+        match lane.channel().filter(|_| source.len > 0).and_then(whole) {
+            Some(ticket) => send.tickets.push(ticket),
+            None => self.hear_grant(number),
+        }
+    }
+
+    pub fn hear_taken(&mut self, number: u64) {
+        self.leaving.extend(self.announced.remove(&number));
+        (self.flowed, self.was_pulled) = (true, true);
+    }
+
     pub fn hear_decline(&mut self, number: u64) -> Option<Send> {
+        self.announced.get(&number).filter(|send| send.tickets.is_empty())?;
         self.announced.remove(&number)
     }
 

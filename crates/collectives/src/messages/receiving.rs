@@ -198,7 +198,7 @@ impl Mailbox {
     fn meet(&mut self, context: &mut Context<'_>, id: CallId, address: Address) {
         self.unpost(id);
         let sink = self.receive(id).wanted.sink;
-        let Contact { inbox, outbox, ending, .. } = &mut self.contacts[address.contact];
+        let Contact { inbox, ending, .. } = &mut self.contacts[address.contact];
         let record = inbox.record(address.number);
         let (envelope, bytes) = (record.envelope, record.bytes());
         if !sink.suits(&envelope) {
@@ -231,8 +231,8 @@ impl Mailbox {
         record.holder = Some(id);
         self.unmatched.remove(&record.arrival);
         let is_whole = record.is_whole();
-        inbox.grant(address.number, &mut outbox.answers);
-        if !outbox.answers.is_empty() {
+        self.ask_for(context, address);
+        if !self.contacts[address.contact].outbox.answers.is_empty() {
             self.activate(address.contact);
         }
         let receive = self.receive(id);
@@ -246,6 +246,7 @@ impl Mailbox {
     /// Puts the message that a receive holds back in line, with all of it that has come.
     fn give_back(&mut self, context: &mut Context<'_>, id: CallId) {
         let Some(address) = self.receive(id).holds.take() else { return };
+        self.cancel_whole(context, address);
         let record = self.record(address);
         record.holder = None;
         if let Place::Lent(buffer) = record.place {

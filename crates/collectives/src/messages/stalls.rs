@@ -225,6 +225,7 @@ impl Mailbox {
         let in_flight = self.receives.iter().filter(|(_, receive)| receive.result.is_none());
         for (id, held) in in_flight.map(|(&id, it)| (id, it.holds)).collect::<Vec<_>>() {
             if let Some(address) = held {
+                self.cancel_whole(context, address);
                 self.remove(address);
             }
             self.end_receive(context, id, Err(failure.clone()));

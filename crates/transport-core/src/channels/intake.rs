@@ -162,7 +162,8 @@ impl Channels {
                     while self.stash_one(link) {}
                     let link = &mut self.links[link as usize];
                     (link.lost, link.hung_up) = (Some(cause), hung_up);
-                    self.pending_sends.retain(|send| send.1 != peer);
+                    let ended = self.pending_sends.extract_if(.., |send| send.1 == peer);
+                    self.cut_short.extend(ended.map(|send| send.0));
                     self.news.push_back(News::Lost(peer));
                 }
             }

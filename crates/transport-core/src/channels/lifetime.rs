@@ -73,6 +73,11 @@ impl Channels {
         state.closed_by_peer || self.links[state.link as usize].hung_up
     }
 
+    /// Whether the far end has closed `channel`, whatever has become of the link since.
+    pub fn was_closed(&self, channel: Channel) -> bool {
+        self.channels[channel.0 as usize].closed_by_peer
+    }
+
     /// Whether the link to `peer` has ended.
     pub fn is_lost(&self, peer: Peer) -> bool {
         self.link_of.get(&peer).is_some_and(|&link| self.links[link as usize].lost.is_some())

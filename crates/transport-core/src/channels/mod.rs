@@ -9,6 +9,7 @@ mod closed;
 mod intake;
 mod lifetime;
 mod stash;
+mod transfers;
 
 use std::collections::VecDeque;
 use std::ptr::NonNull;
@@ -138,6 +139,8 @@ pub struct Channels {
     indebted: Vec<Channel>,
     control_outbox: VecDeque<(Peer, Header, Vec<u8>)>,
     pending_sends: Vec<(Ticket, Peer)>,
+    /// The tickets that were pending when their link ended.
+    cut_short: Vec<Ticket>,
     news: VecDeque<News>,
     events: Vec<Event>,
     /// A link had no room since the last poll.
@@ -162,6 +165,7 @@ impl Channels {
             indebted: Vec::new(),
             control_outbox: VecDeque::new(),
             pending_sends: Vec::new(),
+            cut_short: Vec::new(),
             news: VecDeque::new(),
             events: Vec::new(),
             congested: false,

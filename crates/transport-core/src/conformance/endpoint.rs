@@ -70,7 +70,9 @@ pub struct Endpoint {
     /// How each link ended.
     pub lost: Vec<Option<String>>,
     pub pending: FxHashMap<Ticket, (usize, Vec<u8>)>,
-    tickets: FxHashSet<Ticket>,
+    pub tickets: FxHashSet<Ticket>,
+    /// The tickets that have been reported.
+    pub freed: FxHashSet<Ticket>,
     woken: Arc<Flag>,
 }
 
@@ -85,6 +87,7 @@ impl Endpoint {
             lost: vec![None; ranks],
             pending: FxHashMap::default(),
             tickets: FxHashSet::default(),
+            freed: FxHashSet::default(),
             woken: Arc::default(),
         }
     }
@@ -100,6 +103,7 @@ impl Endpoint {
                 Event::Readable(from) => self.readable.push(from.index()),
                 Event::SourceFree(ticket) => {
                     assert!(self.tickets.contains(&ticket), "{ticket:?} was never given out");
+                    self.freed.insert(ticket);
                     self.free_source(ticket);
                 }
                 Event::Lost { peer, cause, .. } => {

@@ -25,12 +25,13 @@ mod job;
 mod loss;
 mod pressure;
 mod regions;
+mod transfers;
 mod waking;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use self::{claims::*, frames::*, loss::*, pressure::*, regions::*, waking::*};
+use self::{claims::*, frames::*, loss::*, pressure::*, regions::*, transfers::*, waking::*};
 use crate::Transport;
 
 /// Makes the endpoints that the checks run on.
@@ -126,6 +127,12 @@ macro_rules! __conformance_checks {
             regions_are_shared_with_peers
             views_stay_within_their_region
             revoke_cuts_peers_off
+            puts_and_gets_move_just_their_bytes
+            atomics_of_all_ranks_exclude_each_other
+            whole_buffers_pass_unread_frames
+            a_cancelled_receive_frees_both_ends
+            a_transfer_wakes_both_ends
+            a_malformed_key_is_refused
         }
     };
 }

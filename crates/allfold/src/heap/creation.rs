@@ -1,0 +1,160 @@
+//! Making a heap, and ending one. Both take all ranks.
+
+use std::pin::pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll, Waker};
+
+use allfold_collectives::{Call, Door};
+use allfold_transport_core::{Error, ErrorKind, MAX_KEY_BYTES, RemoteSpan, Result, wording};
+use bytemuck::{Pod, Zeroable};
+
+use super::SymmetricHeap;
+use crate::communicator::Communicator;
+use crate::groups::refusal;
+use crate::options::Options;
+use crate::pending::Pending;
+use crate::startup::require_same;
+
+static HEAPS_MADE: AtomicUsize = AtomicUsize::new(0);
+
+/// What each rank tells the others, before its key.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Card {
+    bytes: u64,
+    has_memory: u64,
+    has_window: u64,
+    window: RemoteSpan,
+    key_bytes: u64,
+}
+
+/// How to wait for a call, so that each sequence of calls is written once.
+#[derive(Clone, Copy)]
+enum Manner {
+    Blocking,
+    Async,
+}
+
+impl Manner {
+    async fn finish<B>(self, call: Pending<B>) -> Result<B> {
+        Ok(match self {
+            Self::Blocking => call.wait()?,
+            Self::Async => call.await?,
+        })
+    }
+
+    /// Runs calls that are all finished in the blocking manner.
+    fn block<T>(comm: &Communicator, calls: impl Future<Output = Result<T>>) -> Result<T> {
+        comm.driver.check_blocking()?;
+        match pin!(calls).poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(result) => result,
+            Poll::Pending => unreachable!("a blocking call never suspends"),
+        }
+    }
+}
+
+impl Communicator {
+    /// Makes a [`SymmetricHeap`] of `bytes` on each rank. Every rank must call it with the same
+    /// size, and in the same order as [`duplicate`](Self::duplicate).
+    ///
+    /// The heap has this group's timeout, fails by itself, and can outlive this communicator.
+    pub fn symmetric_heap(&self, bytes: usize) -> Result<SymmetricHeap> {
+        Manner::block(self, self.make_heap(bytes, Manner::Blocking))
+    }
+
+    /// The async form of [`symmetric_heap`](Self::symmetric_heap). It starts when it is first polled.
+    pub async fn symmetric_heap_async(&self, bytes: usize) -> Result<SymmetricHeap> {
+        self.make_heap(bytes, Manner::Async).await
+    }
+
+    async fn make_heap(&self, bytes: usize, manner: Manner) -> Result<SymmetricHeap> {
+        let group = self.duplicate(&Options::default())?;
+        let opened = self.driver.open_heap(group.group, bytes);
+        let opened = opened.map(|(door, start)| (door, start.expose_provenance()));
+        let heap = SymmetricHeap {
+            group,
+            start: opened.as_ref().map_or(0, |(_, start)| *start),
+            bytes,
+            identity: HEAPS_MADE.fetch_add(1, Ordering::Relaxed),
+            allocated_bytes: AtomicUsize::new(0),
+        };
+        let met = heap.meet(opened.map(|(door, _)| door), manner).await;
+        met.map(|()| heap).map_err(|error| refusal(error, &self.spec, "symmetric_heap"))
+    }
+}
+
+impl SymmetricHeap {
+    async fn meet(&self, own: Result<Door>, manner: Manner) -> Result<()> {
+        let group = &self.group;
+        let Door { window, key } = own.clone().unwrap_or_default();
+        let card = Card {
+            bytes: self.bytes as u64,
+            has_memory: own.is_ok().into(),
+            has_window: window.is_some().into(),
+            window: window.unwrap_or_default(),
+            key_bytes: key.len() as u64,
+        };
+        let words: Vec<u64> = bytemuck::cast_slice(&[card]).repeat(group.size());
+        let words = manner.finish(group.all_gather_async(words)).await?;
+        let cards: &[Card] = bytemuck::cast_slice(&words);
+        if let Err(refusal) = self.vet(cards, &own) {
+            if own.is_ok() {
+                // SAFETY: all ranks refuse the same cards, so none will touch the heap.
+                unsafe { group.driver.release_heap(group.group) };
+            }
+            return Err(refusal);
+        }
+
+        let key_bytes: Vec<_> =
+            cards.iter().map(|it| MAX_KEY_BYTES.min(it.key_bytes as usize)).collect();
+        let buffers = (key, vec![0u8; key_bytes.iter().sum()]);
+        let (_, keys) =
+            manner.finish(group.start(&Call::all_gather().counts(&key_bytes), buffers)).await?;
+        let mut keys = keys.into_iter();
+        let doors = cards.iter().zip(key_bytes).map(|(card, key_bytes)| Door {
+            window: (card.has_window != 0).then_some(card.window),
+            key: keys.by_ref().take(key_bytes).collect(),
+        });
+        group.driver.connect_heap(group.group, doors.collect())?;
+        manner.finish(group.barrier_async()).await
+    }
+
+    fn vet(&self, cards: &[Card], own: &Result<Door>) -> Result<()> {
+        let sizes = cards.iter().map(|card| card.bytes).enumerate();
+        require_same(ErrorKind::Mismatch, "size in bytes", sizes)?;
+        let without: Vec<_> =
+            (0..cards.len()).filter(|&rank| cards[rank].has_memory == 0).collect();
+        if without.is_empty() {
+            return Ok(());
+        }
+        let message =
+            format!("{} could not allocate {} bytes", wording::ranks(&without), self.bytes);
+        Err(own
+            .clone()
+            .err()
+            .unwrap_or(Error::new(ErrorKind::OutOfMemory, message))
+            .blaming(without))
+    }
+
+    /// Frees the heap once every rank has called this, and all their calls have taken effect.
+    ///
+    /// A heap that is only dropped keeps its memory until the job ends, since peers may still write
+    /// to it.
+    pub fn close(self) -> Result<()> {
+        Manner::block(&self.group, self.release(Manner::Blocking))
+    }
+
+    /// The async form of [`close`](Self::close). It starts when it is first polled.
+    pub async fn close_async(self) -> Result<()> {
+        self.release(Manner::Async).await
+    }
+
+    async fn release(&self, manner: Manner) -> Result<()> {
+        manner.finish(self.quiet_async()).await?;
+        // With a barrier here, one rank's `barrier` could pass for another's `close`.
+        manner.finish(self.group.all_gather_async(vec![0u8; self.group.size()])).await?;
+        // SAFETY: every rank has given up its handle, and has no call left in flight.
+        unsafe { self.group.driver.release_heap(self.group.group) };
+        Ok(())
+    }
+}

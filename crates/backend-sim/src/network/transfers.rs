@@ -1,0 +1,268 @@
+//! Transfers without frames. Each takes effect at a moment of its own, and is reported later.
+
+use std::collections::BTreeMap;
+
+use allfold_transport_core::{Access, Error, ErrorKind, Event, Peer, Remote, Result, Span, Ticket};
+
+use super::{Due, Network};
+
+/// Sets the tickets of transfers apart from those of frames.
+const TRANSFER_BIT: u64 = 1 << 62;
+
+/// Memory that its rank has lent.
+#[derive(Clone, Copy)]
+struct Lent {
+    rank: Peer,
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: the rank lends the bytes to the transport, on whichever thread.
+unsafe impl Send for Lent {}
+
+impl Lent {
+    fn new(rank: Peer, span: Span) -> Self {
+        Self { rank, start: span.start.cast_mut(), len: span.len }
+    }
+}
+
+enum Goal {
+    Access {
+        registration: u64,
+        offset: u64,
+        access: Access,
+    },
+    /// The whole receive with this ticket.
+    Receive(u64),
+    /// It is such a receive.
+    Nothing,
+}
+
+struct Transfer {
+    peer: Peer,
+    local: Lent,
+    goal: Goal,
+    has_taken_effect: bool,
+}
+
+#[derive(Default)]
+pub struct Transfers {
+    /// Ordered, like the rest, so that no hash can leak into a run.
+    registrations: BTreeMap<u64, Lent>,
+    /// The owner of each imported registration.
+    imports: BTreeMap<u64, Peer>,
+    in_flight: BTreeMap<u64, Transfer>,
+    numbered: u64,
+}
+
+impl Transfers {
+    fn next_number(&mut self) -> u64 {
+        self.numbered += 1;
+        self.numbered | TRANSFER_BIT
+    }
+
+    pub fn register(&mut self, rank: Peer, span: Span) -> Vec<u8> {
+        assert!(
+            span.start.addr().is_multiple_of(64),
+            "rank {} registered a misaligned span",
+            rank.0
+        );
+        let number = self.next_number();
+        self.registrations.insert(number, Lent::new(rank, span));
+        self.imports.insert(number, rank);
+        number.to_le_bytes().into()
+    }
+
+    pub fn unregister(&mut self, rank: Peer, span: Span) {
+        self.registrations.retain(|_, it| (it.rank, it.start.cast_const()) != (rank, span.start));
+    }
+
+    pub fn can_use(&self, rank: Peer, span: Span) -> bool {
+        let (start, end) = (span.start.addr(), span.start.addr() + span.len);
+        let mut own = self.registrations.values().filter(|it| it.rank == rank);
+        own.any(|it| it.start.addr() <= start && end <= it.start.addr() + it.len)
+    }
+
+    pub fn import(&self, peer: Peer, key: &[u8]) -> Result<Remote> {
+        let number = key.try_into().map(u64::from_le_bytes).ok();
+        let known = number.filter(|number| self.imports.get(number) == Some(&peer));
+        known.map(Remote).ok_or_else(|| {
+            Error::new(ErrorKind::Protocol, format!("rank {} gave a malformed key", peer.0))
+        })
+    }
+
+    /// Returns whether the ticket is a transfer's. That transfer does nothing more.
+    pub fn withdraw(&mut self, ticket: Ticket) -> bool {
+        self.in_flight.remove(&ticket.0);
+        ticket.0 & TRANSFER_BIT != 0
+    }
+
+    pub fn cancel_receive(&mut self, ticket: Ticket) -> bool {
+        self.in_flight.remove(&ticket.0).is_none_or(|receive| receive.has_taken_effect)
+    }
+
+    /// Nothing touches the memory of a rank that has ended.
+    pub fn forget_rank(&mut self, rank: Peer) {
+        self.registrations.retain(|_, lent| lent.rank != rank);
+        self.in_flight.retain(|_, transfer| transfer.local.rank != rank);
+    }
+}
+
+impl Network {
+    pub fn access(
+        &mut self,
+        rank: Peer,
+        remote: Remote,
+        offset: u64,
+        access: Access,
+        local: Span,
+    ) -> Option<Ticket> {
+        assert!(
+            self.has_ended(rank) || self.transfers.can_use(rank, local),
+            "rank {} used unregistered memory",
+            rank.0
+        );
+        let peer = self.transfers.imports[&remote.0];
+        self.launch_transfer(
+            rank,
+            peer,
+            local,
+            Goal::Access { registration: remote.0, offset, access },
+        )
+    }
+
+    /// Real links differ in what memory they take, so the seed decides of what is not registered.
+    fn takes_whole(&mut self, rank: Peer, peer: Peer, span: Span) -> bool {
+        self.wires.fabric.model(rank, peer).has_rdma
+            && (self.transfers.can_use(rank, span)
+                || self.rng.chance(2.0 * self.noise.pending_chance))
+    }
+
+    pub fn receive_whole(&mut self, rank: Peer, peer: Peer, destination: Span) -> Option<Ticket> {
+        self.takes_whole(rank, peer, destination)
+            .then(|| self.add_transfer(rank, peer, destination, Goal::Nothing))
+    }
+
+    pub fn send_whole(&mut self, rank: Peer, peer: Peer, tag: u64, source: Span) -> Option<Ticket> {
+        let is_taken = self.takes_whole(rank, peer, source);
+        is_taken.then(|| self.launch_transfer(rank, peer, source, Goal::Receive(tag)))?
+    }
+
+    fn add_transfer(&mut self, rank: Peer, peer: Peer, local: Span, goal: Goal) -> Ticket {
+        let number = self.transfers.next_number();
+        let transfer =
+            Transfer { peer, local: Lent::new(rank, local), goal, has_taken_effect: false };
+        self.transfers.in_flight.insert(number, transfer);
+        Ticket(number)
+    }
+
+    fn launch_transfer(
+        &mut self,
+        rank: Peer,
+        peer: Peer,
+        local: Span,
+        goal: Goal,
+    ) -> Option<Ticket> {
+        if self.is_severed(rank, peer) || self.refuses_sends(rank) {
+            return None;
+        }
+        let due_ns = self.wires.carry(rank, peer, local.len, self.clock.now_ns())
+            + self.noise.lateness_ns(self.wires.latency_ns(rank, peer), &mut self.rng);
+        let ticket = self.add_transfer(rank, peer, local, goal);
+        self.agenda.schedule(due_ns, Due::Transfer(ticket.0));
+        self.ranks[rank.index()].traffic.bytes += local.len as u64;
+        Some(ticket)
+    }
+
+    fn is_severed(&mut self, rank: Peer, peer: Peer) -> bool {
+        self.has_ended(rank)
+            || rank != peer && {
+                let near = self.end(rank, peer);
+                self.links[near].is_lost
+            }
+    }
+
+    /// Lets a transfer take effect or, the second time, reports it.
+    pub(super) fn advance_transfer(&mut self, number: u64) {
+        let Some(&Transfer { peer, local, has_taken_effect, .. }) =
+            self.transfers.in_flight.get(&number)
+        else {
+            return;
+        };
+        let rank = local.rank;
+        if self.is_severed(rank, peer) {
+            return;
+        }
+        if self.links.find(rank, peer).is_some_and(|near| self.is_cut(near)) {
+            return self.held_up.push(Due::Transfer(number));
+        }
+        if has_taken_effect {
+            self.transfers.in_flight.remove(&number);
+            return self.report(rank, Event::SourceFree(Ticket(number)));
+        }
+        // The far end's loss of the link is on its way here.
+        if self.is_severed(peer, rank) {
+            return;
+        }
+        if let Err(cause) = self.take_effect(number) {
+            let near = self.end(rank, peer);
+            return self.abort(near, cause);
+        }
+        let due_ns = self.clock.now_ns() + self.wires.latency_ns(peer, rank);
+        self.agenda.schedule(due_ns, Due::Transfer(number));
+    }
+
+    fn take_effect(&mut self, number: u64) -> Result<(), &'static str> {
+        let Transfers { in_flight, registrations, .. } = &mut self.transfers;
+        let Transfer { local, goal, has_taken_effect, .. } =
+            in_flight.get_mut(&number).expect("it was just seen");
+        *has_taken_effect = true;
+        let local = *local;
+        match *goal {
+            Goal::Access { registration, offset, access } => {
+                let target =
+                    registrations.get(&registration).ok_or("it refused a remote access")?;
+                assert!(
+                    offset as usize + local.len <= target.len,
+                    "an access lies outside its span"
+                );
+                // SAFETY: both ranks have lent their memory, and the access lies within it.
+                unsafe { perform(access, target.start.add(offset as usize), local) };
+            }
+            Goal::Receive(tag) => {
+                let Some(receive) = in_flight.get_mut(&tag) else { return Ok(()) };
+                if receive.local.len != local.len || receive.peer != local.rank {
+                    return Err("it named a receive that does not fit");
+                }
+                // SAFETY: both ranks have lent their memory, which is equally long.
+                unsafe { receive.local.start.copy_from(local.start, local.len) };
+                receive.has_taken_effect = true;
+                self.agenda.schedule(self.clock.now_ns(), Due::Transfer(tag));
+            }
+            Goal::Nothing => unreachable!("a receive is never launched"),
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+///
+/// Both sides are valid for `local.len` bytes, and for an atomic access are aligned words.
+unsafe fn perform(access: Access, target: *mut u8, local: Lent) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let update = |change: &dyn Fn(u64) -> u64| {
+            let earlier = target.cast::<u64>().read();
+            target.cast::<u64>().write(change(earlier));
+            local.start.cast::<u64>().write(earlier);
+        };
+        match access {
+            Access::Put => target.copy_from(local.start, local.len),
+            Access::Get => local.start.copy_from(target, local.len),
+            Access::FetchAdd(amount) => update(&|word| word.wrapping_add(amount)),
+            Access::CompareSwap { expected, new } => {
+                update(&|word| if word == expected { new } else { word })
+            }
+        }
+    }
+}

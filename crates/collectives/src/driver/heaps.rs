@@ -1,0 +1,120 @@
+//! The driver's calls for memory that peers can reach: buffers, and symmetric heaps.
+
+use std::ptr::NonNull;
+use std::sync::{Arc, Weak};
+
+use allfold_transport_core::Result;
+use allfold_transport_core::process::Origin;
+
+use super::{Driver, Shared};
+use crate::call::Completion;
+use crate::engine::GroupId;
+use crate::heap::{Door, Exposed, OneSided};
+
+/// Zeroed memory that the ranks of this host can map, and that the network has registered, as far
+/// as the transport allows. It may outlive its driver.
+pub struct Allocation {
+    memory: Exposed,
+    owner: Weak<Shared>,
+    origin: Origin,
+}
+
+impl Allocation {
+    /// The memory, aligned to 64 bytes.
+    pub fn bytes(&self) -> NonNull<[u8]> {
+        self.memory.bytes()
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if !self.memory.door.key.is_empty()
+            && !self.origin.is_inherited()
+            && let Some(shared) = self.owner.upgrade()
+        {
+            self.memory.unregister(shared.lock().engine.machine.channels.transport());
+        }
+    }
+}
+
+impl Driver {
+    /// Allocates memory for buffers.
+    pub fn allocate(&self, bytes: usize) -> Result<Allocation> {
+        let mut state = self.lock()?;
+        let memory = state.engine.expose(bytes);
+        self.shared.step_out(state);
+        Ok(Allocation { memory: memory?, owner: Arc::downgrade(&self.shared), origin: self.origin })
+    }
+
+    /// Gives a new group a heap in place of messages. Returns how peers reach it, and its start.
+    pub fn open_heap(&self, group: GroupId, bytes: usize) -> Result<(Door, *mut u8)> {
+        let mut state = self.enter()?;
+        let opened = state.engine.open_heap(group, bytes);
+        self.shared.step_out(state);
+        opened
+    }
+
+    /// Takes every rank's door. No rank may make a call on the heap before all have done this.
+    pub fn connect_heap(&self, group: GroupId, doors: Vec<Door>) -> Result<()> {
+        let mut state = self.enter()?;
+        state.engine.connect_heap(group, doors);
+        self.shared.step_out(state);
+        Ok(())
+    }
+
+    /// Says that no rank will touch the heap again, so that closing its group frees its memory.
+    ///
+    /// # Safety
+    ///
+    /// That is so.
+    pub unsafe fn release_heap(&self, group: GroupId) {
+        if let Ok(mut state) = self.lock() {
+            state.engine.with_heap(group, |heap, _| heap.is_released = true);
+        }
+    }
+
+    /// Runs a one-sided call to its end on this thread.
+    ///
+    /// # Safety
+    ///
+    /// Its memory is valid, and used by nothing else, until this returns.
+    pub unsafe fn access(&self, group: GroupId, call: &OneSided) -> Result<()> {
+        self.block(|mut state| {
+            state.engine.activity += 1;
+            // SAFETY: the call ends before `block` returns or unwinds.
+            let started = state.engine.with_heap(group, |heap, context| unsafe {
+                let id = heap.start(context, *call, None)?;
+                id.map_or(Ok(None), |id| {
+                    heap.take_outcome(id).map_or(Ok(Some(id)), |it| it.map(|()| None))
+                })
+            });
+            let Ok(Some(id)) = started else {
+                self.shared.step_out(state);
+                return started.map(drop);
+            };
+            self.shared
+                .wait_until(state, |engine| engine.with_heap(group, |it, _| it.take_outcome(id)))
+        })
+    }
+
+    /// Starts a one-sided call. An error here means that it did not start.
+    ///
+    /// # Safety
+    ///
+    /// Its memory is valid, and used by nothing else, until `completion` is called.
+    pub unsafe fn start_access(
+        &self,
+        group: GroupId,
+        call: &OneSided,
+        completion: &Arc<dyn Completion>,
+    ) -> Result<()> {
+        let mut state = self.enter()?;
+        state.engine.activity += 1;
+        // SAFETY: the caller's promise is the heap's.
+        let started = state.engine.with_heap(group, |heap, context| unsafe {
+            heap.start(context, *call, Some(completion))
+        });
+        self.shared.step_out(state);
+        started.map(drop)
+    }
+}

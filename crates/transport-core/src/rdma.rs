@@ -1,0 +1,102 @@
+//! Transfers that go straight between the callers' memory, without frames.
+
+use crate::{Peer, Post, Result, Span, Ticket};
+
+/// The longest key of a registration.
+pub const MAX_KEY_BYTES: usize = 4096;
+
+/// What a link offers through [`Rdma`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reach {
+    /// Nothing.
+    None,
+    /// An access may wait until the target's transport is polled.
+    Polled,
+    /// Accesses need nothing of the target's CPU.
+    Offloaded,
+}
+
+/// A peer's registered memory, from [`Rdma::import`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Remote(pub u64);
+
+/// What [`Rdma::access`] does with its local span.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Copies it to the peer. An aligned put of 8 bytes is never seen in part.
+    Put,
+    /// Fills it from the peer.
+    Get,
+    /// Adds to a word of the peer's, and fills the span with the word's earlier value.
+    FetchAdd(u64),
+    /// Replaces a word of the peer's if it is `expected`, and fills the span as `FetchAdd` does.
+    CompareSwap {
+        /// What the word must be.
+        expected: u64,
+        /// What it then becomes.
+        new: u64,
+    },
+}
+
+/// The part of a [`Transport`](crate::Transport) that moves bytes without frames.
+///
+/// Spans may have any length but zero. Each ticket ends as that of a pending send does: in
+/// [`Event::SourceFree`](crate::Event::SourceFree) once its transfer is complete, in the loss of its
+/// link, or in [`quiesce`](crate::Transport::quiesce). Transfers keep no order among themselves or
+/// with frames, and advance whatever frames are left unread. One that fails ends its link.
+pub trait Rdma {
+    /// Prepares `span` for transfers, and returns the key that peers `import`. The span starts on
+    /// a 64-byte boundary, and overlaps no other that is registered.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays mapped until it is unregistered, or the transport is dropped. Peers that
+    /// are given the key may read and write it until then.
+    unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>>;
+
+    /// Undoes the registration of this same span, if there is one. No local transfer may use it.
+    fn unregister(&mut self, span: Span);
+
+    /// Whether `span` can be the local side of a transfer. Part of a registered one always can.
+    fn can_use(&mut self, span: Span) -> bool;
+
+    /// Makes a key of `peer` usable. That may be this rank itself, or one that is reached by other
+    /// means: atomic accesses exclude only each other, so all ranks must make them alike.
+    fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote>;
+
+    /// Drops an import that no transfer uses.
+    fn forget(&mut self, remote: Remote);
+
+    /// Starts an access at `offset` in the peer's span. It is complete once it has taken effect
+    /// there and in `local`. A refusal is followed by a wake-up, as that of a send is.
+    ///
+    /// # Safety
+    ///
+    /// `local` can be [used](Self::can_use), and is lent until the ticket ends. The access lies
+    /// within the peer's span. For an atomic one, the link [has
+    /// atomics](crate::LinkFacts::has_atomics), and both sides are 8 aligned bytes.
+    unsafe fn access(&mut self, remote: Remote, offset: u64, access: Access, local: Span) -> Post;
+
+    /// Prepares to receive a whole buffer from `peer`, and returns the tag that it must send to.
+    /// `None` if `destination` cannot be used, or frames would be faster.
+    ///
+    /// # Safety
+    ///
+    /// `destination` is lent until the ticket ends, or is cancelled.
+    unsafe fn receive_whole(&mut self, peer: Peer, destination: Span) -> Option<(Ticket, u64)>;
+
+    /// Sends a buffer of just the length that `peer` expects under `tag`, at most once. `None` if
+    /// `source` cannot be used. If the receive was cancelled, the ticket still ends.
+    ///
+    /// # Safety
+    ///
+    /// `source` is lent until the ticket ends.
+    unsafe fn send_whole(&mut self, peer: Peer, tag: u64, source: Span) -> Option<Ticket>;
+
+    /// Frees the destination of a receive now, and returns whether it holds the whole buffer.
+    ///
+    /// Like `quiesce`, it may drive a transfer that has begun for up to about a second. Only if
+    /// that is not enough does it end the link.
+    fn cancel_receive(&mut self, ticket: Ticket) -> bool;
+}
