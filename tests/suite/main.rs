@@ -9,6 +9,7 @@ mod faults;
 mod futures;
 mod groups;
 mod harness;
+mod heap;
 mod hosts;
 mod job;
 mod launchers;
