@@ -63,13 +63,7 @@ async fn count_and_lock(comm: &Communicator) -> allfold::Result<()> {
     let (own, mut drawn) = (comm.rank() as u64 + 1, 0);
     for _ in 0..TURNS {
         drawn |= 1 << heap.fetch_add_async(tickets, 1, 1).await?;
-        while heap.compare_swap_async(lock, 1, 0, own).await? != 0 {
-            // In a simulation, a mapped call takes no time.
-            heap.get_async([0], lock, (comm.rank() + 1) % comm.size()).await?;
-            if comm.backend() == "sim" {
-                sleep(Duration::from_micros(1)).await;
-            }
-        }
+        while heap.compare_swap_async(lock, 1, 0, own).await? != 0 {}
         let [so_far] = heap.get_async([0], total, 1).await?;
         heap.put_async([so_far + own], total, 1).await?;
         heap.fence()?;
@@ -266,6 +260,17 @@ fn a_rank_that_drops_the_heap_fails_no_wait() {
         });
         run.unwrap();
     }
+}
+
+#[test]
+fn closing_ends_a_wait_that_was_left_behind() {
+    let report = Simulation::new(2).run(|comm| async move {
+        let (heap, word) = heap_with_a_word(&comm).await;
+        let wait = heap.wait_until_async(word, Until::Equal(1));
+        heap.close_async().await.unwrap();
+        wait.await.unwrap_err().error.kind()
+    });
+    assert_eq!(report.unwrap().results, [ErrorKind::Aborted; 2]);
 }
 
 #[test]

@@ -17,6 +17,8 @@ use allfold_transport_core::{Error, Result};
 pub struct Pending<B> {
     flight: Arc<Flight<B>>,
     driver: Arc<Driver>,
+    /// It is pending once, even if it has ended.
+    must_yield: bool,
 }
 
 struct Flight<B> {
@@ -56,7 +58,12 @@ impl<B: Send + 'static> Pending<B> {
         if started.is_err() {
             flight.clone().complete(started);
         }
-        Self { flight, driver: driver.clone() }
+        Self { flight, driver: driver.clone(), must_yield: false }
+    }
+
+    /// In a simulation, a loop of calls that end at once would let no other rank run.
+    pub(crate) fn yielding(self) -> Self {
+        Self { must_yield: self.driver.is_simulated(), ..self }
     }
 }
 
@@ -100,7 +107,11 @@ impl<B> Pending<B> {
 impl<B> Future for Pending<B> {
     type Output = Result<B, Failed<B>>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if std::mem::take(&mut self.must_yield) {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         if !self.is_finished() {
             lock(&self.flight.ending).waker = Some(context.waker().clone());
         }

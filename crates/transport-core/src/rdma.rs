@@ -55,7 +55,8 @@ pub trait Rdma {
     /// are given the key may read and write it until then.
     unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>>;
 
-    /// Undoes the registration of this same span, if there is one. No local transfer may use it.
+    /// Undoes the registration of this same span, if there is one. A transfer that still uses it
+    /// touches it no more, and fails.
     fn unregister(&mut self, span: Span);
 
     /// Whether `span` can be the local side of a transfer. Part of a registered one always can.

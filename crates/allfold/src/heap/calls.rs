@@ -125,8 +125,8 @@ impl SymmetricHeap {
         self.fetch(|result| Ok(OneSided::Wait { offset: self.place(word, 1)?, until, result }))
     }
 
-    /// Starts a [`wait_until`](Self::wait_until). It goes on if it is dropped, and can still fail
-    /// the heap at its deadline.
+    /// Starts a [`wait_until`](Self::wait_until). If it is dropped it goes on until the heap ends,
+    /// and can still fail the heap at its deadline.
     pub fn wait_until_async(&self, word: Symmetric<u64>, until: Until) -> Pending<u64> {
         self.start(0, |result| Ok(OneSided::Wait { offset: self.place(word, 1)?, until, result }))
     }
@@ -228,5 +228,6 @@ impl SymmetricHeap {
             // SAFETY: the completion owns the buffer, and nothing uses it before that is called.
             unsafe { driver.start_access(self.group.group, &call(buffer)?, &completion) }
         })
+        .yielding()
     }
 }

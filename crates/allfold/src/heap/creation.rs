@@ -138,7 +138,7 @@ impl SymmetricHeap {
 
     /// Frees the heap once every rank has called this, and all their calls have taken effect.
     ///
-    /// A heap that is only dropped keeps its memory until the job ends, since peers may still write
+    /// A heap that is only dropped keeps its memory until this rank leaves the job, since peers may still write
     /// to it.
     pub fn close(self) -> Result<()> {
         Manner::block(&self.group, self.release(Manner::Blocking))

@@ -19,7 +19,7 @@ const ALIGN: usize = 64;
 /// Memory that each rank of a group has, and that any of them can put to and get from while its
 /// owner does something else. [`Communicator::symmetric_heap`] makes one.
 ///
-/// Its bytes are reached only through copies and atomic calls. Calls that overlap without a
+/// Its bytes are reached only through copies and atomic calls. Puts that overlap without a
 /// [`fence`](Self::fence), a [`quiet`](Self::quiet) or a signal between them leave each byte with
 /// the value of one of them.
 ///

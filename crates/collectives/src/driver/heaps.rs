@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use allfold_transport_core::Result;
 use allfold_transport_core::process::Origin;
 
-use super::{Driver, Shared};
+use super::{Driver, Guard, Shared};
 use crate::call::Completion;
 use crate::engine::GroupId;
 use crate::heap::{Door, Exposed, OneSided};
@@ -73,6 +73,16 @@ impl Driver {
         }
     }
 
+    #[inline]
+    fn prepare_access(&self, state: &mut Guard<'_>, group: GroupId) {
+        state.engine.activity += 1;
+        if state.engine.heap_needs_poll(group) {
+            state.engine.poll();
+            // The poll has disarmed the transport.
+            self.shared.rouse_leader(state);
+        }
+    }
+
     /// Runs a one-sided call to its end on this thread.
     ///
     /// # Safety
@@ -80,7 +90,7 @@ impl Driver {
     /// Its memory is valid, and used by nothing else, until this returns.
     pub unsafe fn access(&self, group: GroupId, call: &OneSided) -> Result<()> {
         self.block(|mut state| {
-            state.engine.activity += 1;
+            self.prepare_access(&mut state, group);
             // SAFETY: the call ends before `block` returns or unwinds.
             let started = state.engine.with_heap(group, |heap, context| unsafe {
                 let id = heap.start(context, *call, None)?;
@@ -109,7 +119,7 @@ impl Driver {
         completion: &Arc<dyn Completion>,
     ) -> Result<()> {
         let mut state = self.enter()?;
-        state.engine.activity += 1;
+        self.prepare_access(&mut state, group);
         // SAFETY: the caller's promise is the heap's.
         let started = state.engine.with_heap(group, |heap, context| unsafe {
             heap.start(context, *call, Some(completion))

@@ -282,6 +282,11 @@ impl Driver {
         self.inspect(|engine| engine.counters(group))
     }
 
+    /// Whether a task drives it, so that nothing may block.
+    pub fn is_simulated(&self) -> bool {
+        self.shared.doorbells.is_none()
+    }
+
     /// Refuses a blocking call where nothing may block.
     #[inline]
     pub fn check_blocking(&self) -> Result<()> {

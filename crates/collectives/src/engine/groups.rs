@@ -127,7 +127,7 @@ impl Engine {
         self.close_mailbox(id);
         self.groups[id].closing = true;
         match self.groups[id].heap {
-            Some(_) => _ = self.with_heap(id, Heap::take_turn),
+            Some(_) => self.with_heap(id, Heap::end_waits),
             None => self.free_if_closed(id),
         }
     }

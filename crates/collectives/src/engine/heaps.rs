@@ -41,6 +41,11 @@ impl Engine {
         self.note_servers();
     }
 
+    #[inline]
+    pub fn heap_needs_poll(&self, id: GroupId) -> bool {
+        self.groups[id].heap.as_ref().is_some_and(|heap| heap.needs_poll())
+    }
+
     fn note_servers(&mut self) {
         let is_server =
             |&id: &GroupId| self.groups[id].heap.as_ref().is_some_and(|it| it.is_server);

@@ -245,17 +245,24 @@ impl Heap {
         }
     }
 
+    /// A caller that only puts never waits, and so would never poll.
+    #[inline]
+    pub fn needs_poll(&self) -> bool {
+        self.free_slots.len() < STAGING_SLOTS / 2
+    }
+
     /// Returns whether any transfer has ended.
     pub(super) fn reap_transfers(&mut self, context: &mut Context<'_>) -> bool {
         let in_flight = self.transfers.len();
-        // A caller that only puts never waits, and so never polls.
-        if self.free_slots.len() < STAGING_SLOTS / 2 {
-            context.machine.channels.poll();
-        }
         let mut next = 0;
-        while let Some(&Transfer { ticket, .. }) = self.transfers.get(next) {
+        while let Some(&Transfer { ticket, ref part, .. }) = self.transfers.get(next) {
             let channels = &context.machine.channels;
-            if channels.is_pending(ticket) || channels.was_cut_short(ticket) {
+            // A rank that has seen its signal may leave before word of that is back.
+            let is_moot = || {
+                let lane = self.contacts[self.calls[&part.call].contact].lane;
+                part.destination.is_null() && lane.is_some_and(|(it, _)| channels.was_closed(it))
+            };
+            if channels.is_pending(ticket) || channels.was_cut_short(ticket) && !is_moot() {
                 next += 1;
                 continue;
             }

@@ -139,9 +139,7 @@ unsafe impl Send for Heap {}
 impl Heap {
     /// The memory that a heap of `bytes` takes.
     pub fn footprint(bytes: usize, group: &GroupSpec) -> usize {
-        let has_network =
-            group.topology.nodes > 1 && group.topology.between_nodes.reach != Reach::None;
-        let staging = if has_network { STAGING_SLOTS * SLOT_BYTES } else { 0 };
+        let staging = if has_network(group) { STAGING_SLOTS * SLOT_BYTES } else { 0 };
         bytes.saturating_add(63 + staging) & !63
     }
 
@@ -172,11 +170,14 @@ impl Heap {
     pub fn connect(&mut self, context: &mut Context<'_>, doors: Vec<Door>) {
         let topology = &context.group.topology;
         let network = &topology.between_nodes;
-        let all_registered = topology.nodes > 1 && doors.iter().all(|door| !door.key.is_empty());
+        let all_registered =
+            has_network(context.group) && doors.iter().all(|door| !door.key.is_empty());
         self.has_network_atomics = all_registered && network.has_atomics;
-        let all_mapped = topology.has_windows() && doors.iter().all(|door| door.window.is_some());
-        let all_offloaded = self.has_network_atomics && network.reach == Reach::Offloaded;
-        self.is_server = topology.ranks > 1 && !all_mapped && !all_offloaded;
+        let all_windows =
+            topology.within_node.maps_regions && doors.iter().all(|it| it.window.is_some());
+        let serves_near = topology.nodes < topology.ranks && !all_windows;
+        let is_offloaded = self.has_network_atomics && network.reach == Reach::Offloaded;
+        self.is_server = serves_near || topology.nodes > 1 && !is_offloaded;
         self.doors = doors;
         self.watch_neighbours(context);
     }
@@ -296,7 +297,7 @@ impl Heap {
         };
         // The staging slots are registered with this rank's own heap.
         let has_keys =
-            !door.key.is_empty() && !self.memory.door.key.is_empty() && group.topology.nodes > 1;
+            !door.key.is_empty() && !self.memory.door.key.is_empty() && has_network(group);
         let is_far = link.is_some_and(|link| link.reach != Reach::None);
         let rdma = channels
             .transport()
@@ -305,11 +306,14 @@ impl Heap {
         let import = rdma.map(|rdma| rdma.import(peer, &door.key)).transpose();
         let network =
             import.map_err(|error| self.fault = Some(error)).ok().flatten().map(Path::Network);
+        if let Some((channel, _)) = lane.filter(|_| network.is_some()) {
+            channels.watch(channel);
+        }
         self.contact_of.insert(rank, self.contacts.len());
         self.contacts.push(Contact {
             rank,
             peer,
-            data: near.or(network).unwrap_or(Path::Served),
+            data: near.or(network.filter(|_| is_far)).unwrap_or(Path::Served),
             atomics: if self.has_network_atomics { network } else { near }.unwrap_or(Path::Served),
             lane,
             queue: VecDeque::new(),
@@ -372,6 +376,10 @@ impl Heap {
         }
         Some(self.memory)
     }
+}
+
+fn has_network(group: &GroupSpec) -> bool {
+    group.topology.nodes > 1 && group.topology.between_nodes.reach != Reach::None
 }
 
 #[cold]

@@ -68,7 +68,7 @@ pub enum OneSided {
     Atomic { rank: usize, offset: usize, change: Atomic, result: *mut u64 },
     /// Waits for a word of this rank's heap, and writes it to `result`.
     Wait { offset: usize, until: Until, result: *mut u64 },
-    /// Has the earlier calls to each rank take effect before the later ones.
+    /// Has the earlier puts and atomic calls to each rank take effect before the later ones.
     Fence,
     /// Ends once all earlier calls have taken effect.
     Quiet,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use allfold_transport_core::{Error, ErrorKind};
 
 use super::request::OneSided;
-use super::{Heap, Watch, memory};
+use super::{Heap, MAX_TRANSFERS, Watch, explain, memory};
 use crate::messages::Context;
 
 /// Nothing tells a rank that its memory has changed, so a wait looks again after this share of the
@@ -25,6 +25,18 @@ impl Heap {
             moved = true;
         }
         moved
+    }
+
+    /// Says that no more calls will be made. Waits end, and all else goes on.
+    pub fn end_waits(&mut self, context: &mut Context<'_>) {
+        self.take_turn(context);
+        let is_wait = |watch: &mut Watch| matches!(watch.request, OneSided::Wait { .. });
+        for Watch { request, waiter, .. } in
+            self.watches.extract_if(.., is_wait).collect::<Vec<_>>()
+        {
+            let error = Error::new(ErrorKind::Aborted, "this rank closed the heap");
+            self.report(context, waiter, Err(explain(error, &request, context.group)));
+        }
     }
 
     fn try_end(&self, watch: &Watch) -> bool {
@@ -54,8 +66,12 @@ impl Heap {
         }
     }
 
-    /// Fails the heap if a rank that it has to do with has gone without closing it.
+    /// Fails the heap if a neighbour has gone without closing it.
     pub fn hear_loss(&mut self, context: &mut Context<'_>, rank: usize) {
+        let (own, ranks) = (context.group.rank, context.group.topology.ranks);
+        if (own + 1) % ranks != rank && (rank + 1) % ranks != own {
+            return;
+        }
         let lane = self.contact_of.get(&rank).and_then(|&contact| self.contacts[contact].lane);
         let channels = &context.machine.channels;
         if let Some((channel, _)) =
@@ -79,6 +95,14 @@ impl Heap {
         let mut come_back_by = |time| come_back = come_back.into_iter().chain([time]).min();
         for &contact in &self.active {
             let its = &mut self.contacts[contact];
+            // It is not this rank's fault if calls to others hold all the room.
+            let is_full = self.free_slots.is_empty() || self.transfers.len() >= MAX_TRANSFERS;
+            if is_full
+                && its.unanswered.is_empty()
+                && self.transfers.iter().all(|it| self.calls[&it.part.call].contact != contact)
+            {
+                its.stalled_since = None;
+            }
             let deadline = *its.stalled_since.get_or_insert(now) + group.timeout;
             // A rank that has dropped the heap serves no more calls, but its memory is still there.
             let is_over = |&(channel, _): &(_, _)| {

@@ -144,9 +144,15 @@ impl Mailbox {
         !self.active.is_empty() || !self.posted.is_empty() || !self.flushes.is_empty()
     }
 
-    /// Whether a call is in flight, or a receive has yet to be claimed.
+    /// Whether a call is in flight, a receive has yet to be claimed, or its sender to be told.
     pub fn has_calls(&self) -> bool {
-        !self.sends.is_empty() || !self.flushes.is_empty() || !self.receives.is_empty()
+        let owes_receipt = |&contact: &usize| {
+            self.contacts[contact].outbox.answers.iter().any(|it| matches!(it, Head::Taken(_)))
+        };
+        !self.sends.is_empty()
+            || !self.flushes.is_empty()
+            || !self.receives.is_empty()
+            || self.active.iter().any(owes_receipt)
     }
 
     /// How many messages it has begun to send, and how many have begun to arrive.
