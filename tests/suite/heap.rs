@@ -55,23 +55,23 @@ async fn put_and_get_every_length(comm: &Communicator) -> allfold::Result<()> {
     heap.close_async().await
 }
 
-/// All ranks draw tickets from rank 1, and add to a total there under a lock.
+/// All ranks draw tickets from the last rank, and add to a total there under a lock.
 async fn count_and_lock(comm: &Communicator) -> allfold::Result<()> {
     const TURNS: u64 = 10;
     let heap = comm.symmetric_heap_async(256).await?;
     let [tickets, lock, total] = [(); 3].map(|()| heap.allocate::<u64>(1).unwrap());
-    let (own, mut drawn) = (comm.rank() as u64 + 1, 0);
+    let (host, own, mut drawn) = (comm.size() - 1, comm.rank() as u64 + 1, 0);
     for _ in 0..TURNS {
-        drawn |= 1 << heap.fetch_add_async(tickets, 1, 1).await?;
-        while heap.compare_swap_async(lock, 1, 0, own).await? != 0 {}
-        let [so_far] = heap.get_async([0], total, 1).await?;
-        heap.put_async([so_far + own], total, 1).await?;
+        drawn |= 1 << heap.fetch_add_async(tickets, host, 1).await?;
+        while heap.compare_swap_async(lock, host, 0, own).await? != 0 {}
+        let [so_far] = heap.get_async([0], total, host).await?;
+        heap.put_async([so_far + own], total, host).await?;
         heap.fence()?;
-        assert_eq!(heap.compare_swap_async(lock, 1, own, 0).await?, own);
+        assert_eq!(heap.compare_swap_async(lock, host, own, 0).await?, own);
     }
     heap.barrier_async().await?;
     let size = comm.size() as u64;
-    assert_eq!(heap.get_async([0], total, 1).await?, [TURNS * size * (size + 1) / 2]);
+    assert_eq!(heap.get_async([0], total, host).await?, [TURNS * size * (size + 1) / 2]);
     let all_drawn = comm.all_reduce_async([drawn], allfold::Op::Sum).await?;
     assert_eq!(all_drawn, [(1u64 << (TURNS * size)) - 1], "each ticket is drawn once");
     heap.close_async().await
