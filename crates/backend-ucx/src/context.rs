@@ -1,0 +1,158 @@
+//! A UCP context: its settings, its transports, and the memory that is registered with it.
+
+use std::ffi::CStr;
+use std::ptr::{null, null_mut};
+
+use allfold_transport_core::process::{Origin, without_signals};
+use allfold_transport_core::{Result, Span};
+use rustc_hash::FxHashMap;
+
+use crate::ffi::*;
+use crate::library::{Library, OLDEST};
+
+const FEATURES: u64 = UCP_FEATURE_AM | UCP_FEATURE_TAG | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP;
+
+/// The transports that drive an RDMA device start so.
+const RDMA_PREFIXES: [&str; 5] = ["rc_", "dc_", "ud_", "srd", "gga_"];
+
+pub struct Context {
+    pub library: &'static Library,
+    pub handle: Handle,
+    pub origin: Origin,
+    /// Each is `transport/device`.
+    pub transports: Vec<String>,
+    /// The length and handle of each registration, by its address.
+    registered: FxHashMap<usize, (usize, Handle)>,
+}
+
+impl Context {
+    pub fn open(library: &'static Library) -> Result<Self> {
+        // UCX warns of a setting that none of its transports takes, so those are found first.
+        let survey = Self::init(library, FEATURES, &[])?;
+        // The side link tells when a peer has gone. Keepalive could open one more transport.
+        let mut settings = vec![(c"KEEPALIVE_INTERVAL", c"inf")];
+        if survey.has_any(&["posix", "sysv", "xpmem"]) {
+            // Without this, endpoints that report errors cannot use shared memory.
+            settings.push((c"MM_ERROR_HANDLING", c"y"));
+        }
+        let atomics = if survey.has_atomics() { UCP_FEATURE_AMO64 } else { 0 };
+        drop(survey);
+        Self::init(library, FEATURES | atomics, &settings)
+    }
+
+    /// A setting gives way to the user's own variable.
+    fn init(library: &'static Library, features: u64, settings: &[(&CStr, &CStr)]) -> Result<Self> {
+        let (call, [major, minor]) = (&library.call, OLDEST);
+        let (mut config, mut handle) = (null_mut(), null_mut());
+        // SAFETY: null asks for the default prefix and no file.
+        let status = unsafe { (call.ucp_config_read)(null(), null(), &mut config) };
+        library.check("read its UCX_* variables", status)?;
+        let params =
+            ucp_params_t { field_mask: UCP_PARAM_FIELD_FEATURES, features, ..Default::default() };
+        // SAFETY: the configuration is ours until its release, and UCX copies the strings.
+        let status = without_signals(|| unsafe {
+            for (name, value) in settings {
+                if std::env::var_os(format!("UCX_{}", name.to_string_lossy())).is_none() {
+                    (call.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
+                }
+            }
+            let status = (call.ucp_init_version)(major, minor, &params, config, &mut handle);
+            (call.ucp_config_release)(config);
+            status
+        });
+        library.check("start with what UCX_TLS and UCX_NET_DEVICES allow", status)?;
+        let (origin, registered) = (Origin::here(), FxHashMap::default());
+        let mut context = Self { library, handle, origin, transports: Vec::new(), registered };
+        let report = context.report();
+        let resources = report.lines().filter(|line| line.contains(" resource "));
+        context.transports =
+            resources.filter_map(|it| it.rsplit(' ').next()).map(Into::into).collect();
+        Ok(context)
+    }
+
+    /// UCP names a context's transports only in print.
+    fn report(&self) -> String {
+        let (mut text, mut len) = (null_mut(), 0);
+        // SAFETY: closing the stream leaves a string in `text`, which is ours to free.
+        unsafe {
+            let stream = libc::open_memstream(&mut text, &mut len);
+            if stream.is_null() {
+                return String::new();
+            }
+            (self.library.call.ucp_context_print_info)(self.handle, stream);
+            libc::fclose(stream);
+            let report = CStr::from_ptr(text).to_string_lossy().into_owned();
+            libc::free(text.cast());
+            report
+        }
+    }
+
+    fn has_any(&self, prefixes: &[&str]) -> bool {
+        self.transports.iter().any(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
+    }
+
+    pub fn has_rdma(&self) -> bool {
+        self.has_any(&RDMA_PREFIXES)
+    }
+
+    /// Without a device, a CPU does every atomic access. A device's atomics need not exclude a
+    /// CPU's, and some versions of UCX find no protocol for them.
+    pub fn has_atomics(&self) -> bool {
+        !self.has_rdma()
+    }
+
+    /// Returns the packed key.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays mapped until it is unregistered, or this context is dropped.
+    pub unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
+        let library = self.library;
+        let params = ucp_mem_map_params_t {
+            field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
+            address: span.start,
+            length: span.len,
+            ..Default::default()
+        };
+        let (mut memory, mut packed, mut len) = (null_mut(), null_mut(), 0);
+        // SAFETY: the caller keeps the memory.
+        let status = unsafe { (library.call.ucp_mem_map)(self.handle, &params, &mut memory) };
+        library.check(&format!("register {} bytes (see `ulimit -l`)", span.len), status)?;
+        self.registered.insert(span.start.addr(), (span.len, memory));
+        // SAFETY: the registration is this context's.
+        let status =
+            unsafe { (library.call.ucp_rkey_pack)(self.handle, memory, &mut packed, &mut len) };
+        library.check("make a key", status).inspect_err(|_| self.unregister(span.start))?;
+        // SAFETY: UCX has given us `len` bytes, until their release.
+        unsafe {
+            let key = std::slice::from_raw_parts(packed, len).to_vec();
+            (library.call.ucp_rkey_buffer_release)(packed);
+            Ok(key)
+        }
+    }
+
+    pub fn unregister(&mut self, start: *const u8) {
+        let registration = self.registered.remove(&start.addr());
+        if let Some((len, memory)) = registration.filter(|_| !self.origin.is_inherited()) {
+            // SAFETY: the registration is this context's, and nothing uses it any more.
+            unsafe {
+                (self.library.call.ucp_mem_unmap)(self.handle, memory);
+                // UCX caches registrations by address until its hooks see them unmapped. They
+                // miss the direct system calls by which allfold's own memory goes.
+                (self.library.call.ucm_vm_munmap)(start, len);
+            }
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        for start in self.registered.keys().copied().collect::<Vec<_>>() {
+            self.unregister(start as *const u8);
+        }
+        if !self.origin.is_inherited() {
+            // SAFETY: a worker owns its context, and so has gone first.
+            unsafe { (self.library.call.ucp_cleanup)(self.handle) };
+        }
+    }
+}

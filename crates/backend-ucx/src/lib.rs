@@ -1,0 +1,20 @@
+//! The UCX back end of allfold. It loads UCP, 1.13 or later, when an endpoint is first opened.
+//!
+//! Each rank opens a [`UcxEndpoint`] and turns it into a [`UcxTransport`]. Frames travel as active
+//! messages, whole buffers as tagged ones, and one-sided accesses as UCP's own. A second transport,
+//! the *side*, carries the workers' addresses and tells when a peer has gone.
+
+mod context;
+mod endpoint;
+mod ffi;
+mod library;
+mod lifetime;
+mod link;
+mod parcel;
+mod signals;
+mod transfers;
+mod transport;
+mod worker;
+
+pub use endpoint::{UcxConfig, UcxEndpoint};
+pub use transport::UcxTransport;

@@ -1,0 +1,221 @@
+//! How links begin and end. Both happen over the side transport.
+//!
+//! An end that needs a link, or hears that the other does, sends its worker's address. The side
+//! link then stays open and silent, because UCX may take long to notice that a peer has gone.
+
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use allfold_transport_core::{Arm, Claim, Event, Header, Peer, Transport};
+
+use crate::UcxTransport;
+use crate::ffi::ucs_status_t;
+use crate::link::State;
+
+// The stamps of frames on the side link.
+const ADDRESS: u64 = 1;
+/// The payload says why UCX failed at a sender that is still alive.
+const FAILURE: u64 = 2;
+
+/// Polling the side costs a system call, so a busy rank does it only this often.
+const SIDE_PERIOD: Duration = Duration::from_micros(500);
+/// How long a failure of UCX waits for the side to say that the peer's process has ended.
+const VERDICT_PATIENCE: Duration = Duration::from_millis(100);
+/// Enough turns of UCX to take what a peer sent before it went, however busy the others keep it.
+const LAST_TURNS: usize = 4096;
+
+pub struct Side {
+    transport: Box<dyn Transport>,
+    events: Vec<Event>,
+    /// When it is next polled. `None` is at once.
+    due: Option<Instant>,
+    /// The peers to which it had no room for this rank's address.
+    ungreeted: Vec<Peer>,
+    /// The links that are [`State::Failed`], why, and when they end.
+    failures: Vec<(Peer, String, Instant)>,
+}
+
+impl Side {
+    pub fn new(transport: Box<dyn Transport>) -> Self {
+        Self { transport, events: vec![], due: None, ungreeted: vec![], failures: vec![] }
+    }
+
+    pub fn arm(&mut self, waker: &Waker) -> bool {
+        self.due = None;
+        self.transport.arm(waker) == Arm::Armed
+    }
+
+    pub fn awaits_verdict(&self) -> bool {
+        !self.failures.is_empty()
+    }
+
+    pub fn reserved_bytes(&self) -> usize {
+        self.transport.reserved_bytes()
+    }
+
+    /// Returns whether there was room.
+    fn say(&mut self, peer: Peer, stamp: u64, bytes: &[u8]) -> bool {
+        let Some(slot) = self.transport.claim(peer, bytes.len(), Claim::Fresh) else {
+            return false;
+        };
+        // SAFETY: the claim lent this many bytes, until the commit.
+        unsafe { slot.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        self.transport.commit(peer, &Header { stamp, ..Header::default() });
+        self.transport.flush();
+        true
+    }
+
+    fn next_frame(&mut self, peer: Peer) -> Option<(u64, Vec<u8>)> {
+        let frame = self.transport.peek(peer, 0)?;
+        // SAFETY: the frame is lent until the release below.
+        let bytes =
+            unsafe { std::slice::from_raw_parts(frame.payload.as_ptr(), frame.len) }.to_vec();
+        self.transport.release(peer);
+        Some((frame.header.stamp, bytes))
+    }
+}
+
+impl UcxTransport {
+    /// Starts or advances the connection to `peer`, if that is needed.
+    #[inline]
+    pub(crate) fn reach(&mut self, peer: Peer) {
+        if self.links.get(peer).state == State::Connecting {
+            self.dial(peer);
+        }
+    }
+
+    #[cold]
+    fn dial(&mut self, peer: Peer) {
+        if peer == self.me {
+            return self.connect(peer, &self.worker.address.clone());
+        }
+        self.greet(peer);
+        self.read_side(peer);
+    }
+
+    fn greet(&mut self, peer: Peer) {
+        let link = self.links.get(peer);
+        if !link.has_greeted && link.state != State::Ended {
+            link.has_greeted = self.side.say(peer, ADDRESS, &self.worker.address);
+            if !link.has_greeted && !self.side.ungreeted.contains(&peer) {
+                self.side.ungreeted.push(peer);
+            }
+        }
+    }
+
+    fn read_side(&mut self, peer: Peer) {
+        while let Some((stamp, bytes)) = self.side.next_frame(peer) {
+            match stamp {
+                ADDRESS if self.links.get(peer).state == State::Connecting && !bytes.is_empty() => {
+                    self.greet(peer);
+                    self.connect(peer, &bytes);
+                }
+                FAILURE => {
+                    let cause = format!("at its end, {}", String::from_utf8_lossy(&bytes));
+                    self.end_after_arrivals(peer, cause, false);
+                }
+                _ => self.end(peer, "it broke the protocol for connecting".into(), false),
+            }
+        }
+    }
+
+    fn connect(&mut self, peer: Peer, address: &[u8]) {
+        // SAFETY: the address is a worker's, since only ranks of the job reach the side link.
+        match unsafe { self.worker.connect(address) } {
+            Ok(endpoint) => self.links.get(peer).state = State::Open(endpoint),
+            Err(error) => return self.await_verdict(peer, error.to_string()),
+        }
+        self.connected.push(peer);
+        for (peer, kind, stamp) in std::mem::take(&mut self.early_notes) {
+            self.send_note(peer, kind, stamp);
+        }
+        if self.links.get(peer).owes_credit() {
+            self.send_note(peer, crate::parcel::kind::CREDIT, 0);
+        }
+    }
+
+    pub(crate) fn poll_side(&mut self) {
+        let now = Instant::now();
+        if self.side.due.is_some_and(|due| now < due) {
+            return;
+        }
+        self.side.due = Some(now + SIDE_PERIOD);
+        let mut events = std::mem::take(&mut self.side.events);
+        self.side.transport.poll(&mut events);
+        for event in events.drain(..) {
+            match event {
+                Event::Readable(peer) => self.read_side(peer),
+                Event::Lost { peer, cause, hung_up } => {
+                    self.read_side(peer);
+                    self.end_after_arrivals(peer, cause, hung_up);
+                }
+                _ => {}
+            }
+        }
+        self.side.events = events;
+        for peer in std::mem::take(&mut self.side.ungreeted) {
+            self.greet(peer);
+        }
+        while let Some((peer, cause, _)) = self.side.failures.first().filter(|it| it.2 <= now) {
+            let (peer, cause) = (*peer, cause.clone());
+            if peer != self.me {
+                self.side.say(peer, FAILURE, cause.as_bytes());
+            }
+            self.end_after_arrivals(peer, cause, false);
+        }
+    }
+
+    /// Acts on the endpoints that UCX has given up.
+    pub(crate) fn reap_endpoints(&mut self) {
+        while let Some((endpoint, status)) = { self.worker.mail().failures.pop() } {
+            let is_its = |&peer: &Peer| self.links.get(peer).state == State::Open(endpoint);
+            if let Some(peer) = self.connected.iter().copied().find(is_its) {
+                self.fail(peer, status);
+            }
+        }
+    }
+
+    #[cold]
+    pub(crate) fn fail(&mut self, peer: Peer, status: ucs_status_t) {
+        let cause = format!("UCX reports: {}", self.worker.context.library.explain(status));
+        self.await_verdict(peer, cause);
+    }
+
+    fn await_verdict(&mut self, peer: Peer, cause: String) {
+        if !matches!(self.links.get(peer).state, State::Failed | State::Ended) {
+            self.cut(peer);
+            self.side.failures.push((peer, cause, Instant::now() + VERDICT_PATIENCE));
+        }
+    }
+
+    /// Stops all sending to `peer`.
+    pub(crate) fn cut(&mut self, peer: Peer) {
+        match std::mem::replace(&mut self.links.get(peer).state, State::Failed) {
+            State::Open(endpoint) => self.worker.close(endpoint),
+            State::Ended => self.links.get(peer).state = State::Ended,
+            State::Connecting | State::Failed => {}
+        }
+    }
+
+    fn end_after_arrivals(&mut self, peer: Peer, cause: String, hung_up: bool) {
+        let _ = (0..LAST_TURNS).all(|_| self.advance());
+        self.reap_transfers();
+        self.end(peer, cause, hung_up);
+    }
+
+    #[cold]
+    pub(crate) fn end(&mut self, peer: Peer, cause: String, hung_up: bool) {
+        if self.links.get(peer).state == State::Ended {
+            return;
+        }
+        self.cut(peer);
+        self.links.get(peer).state = State::Ended;
+        self.side.failures.retain(|(failed, ..)| *failed != peer);
+        self.early_notes.retain(|(addressee, ..)| *addressee != peer);
+        if peer != self.me {
+            self.side.transport.abort(peer, &cause);
+        }
+        self.await_transfers(peer);
+        self.events.push(Event::Lost { peer, cause, hung_up });
+    }
+}

@@ -1,0 +1,134 @@
+//! One active message, in a buffer of ours.
+//!
+//! ```text
+//! long:  channel | stamp | flow | source | kind | number | released | payload
+//! short:           stamp | flow | source | kind | number | released | payload
+//!           8        8      4       4       1       1         2
+//! ```
+//!
+//! A short frame is on the channel of the frame before it. With 8 bytes of payload, it just fills
+//! the first cache line of a slot in UCX's shared-memory queue.
+
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+
+/// With its head, this fits one segment of UCX's shared-memory and InfiniBand transports.
+pub const MAX_PAYLOAD: usize = 8 << 10;
+
+/// What a parcel is. All but a frame are *notes*, which need no credit and keep no order.
+pub mod kind {
+    pub const FRAME: u8 = 0;
+    /// Says nothing but `released`.
+    pub const CREDIT: u8 = 1;
+    /// Asks for a receipt.
+    pub const PROBE: u8 = 2;
+    /// `stamp` frames have arrived.
+    pub const RECEIPT: u8 = 3;
+    /// The source of the whole buffer with tag `stamp` was still lent when it had been read.
+    pub const SEAL: u8 = 4;
+}
+
+/// Which head a parcel has. It travels as the active message's id.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Short,
+    Long,
+}
+
+impl Form {
+    #[inline]
+    pub const fn head_bytes(self) -> usize {
+        size_of::<Head>() - if matches!(self, Self::Short) { size_of::<u64>() } else { 0 }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C, packed)]
+pub struct Head {
+    pub channel: u64,
+    pub stamp: u64,
+    pub flow: u32,
+    pub source: u32,
+    pub kind: u8,
+    /// The low bits of a frame's place on its link.
+    pub number: u8,
+    /// The low bits of how many frames the source has released.
+    pub released: u16,
+}
+
+/// The part of a parcel before its payload.
+#[repr(C, align(64))]
+pub struct Label {
+    pub len: usize,
+    pub form: Form,
+    unused: [u8; 27],
+    pub head: Head,
+}
+
+const _: () = assert!(std::mem::offset_of!(Label, head) + size_of::<Head>() == size_of::<Label>());
+
+#[repr(C)]
+struct Buffer(Label, MaybeUninit<[u8; MAX_PAYLOAD]>);
+
+/// Owns a buffer. It is no `Box`, since pointers into it stay in use while it moves.
+pub struct Parcel(NonNull<Buffer>);
+
+impl Parcel {
+    #[inline]
+    pub fn label(&mut self) -> &mut Label {
+        // SAFETY: the buffer is ours, and UCX reads the label only while nobody else holds this.
+        unsafe { &mut (*self.0.as_ptr()).0 }
+    }
+
+    /// Has room for [`MAX_PAYLOAD`] bytes.
+    #[inline]
+    pub fn payload(&self) -> NonNull<u8> {
+        // SAFETY: this is within the buffer.
+        unsafe { self.0.cast::<u8>().add(size_of::<Label>()) }
+    }
+
+    /// Where the bytes that travel start.
+    #[inline]
+    pub fn wire(&self, form: Form) -> *mut u8 {
+        self.payload().as_ptr().wrapping_sub(form.head_bytes())
+    }
+}
+
+impl Drop for Parcel {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a box.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+/// Spare parcels, shared by all links. The links' windows bound how many are ever made.
+#[derive(Default)]
+pub struct Pool {
+    spare: Vec<Parcel>,
+    made: usize,
+}
+
+impl Pool {
+    /// The one that was used last, which is likeliest to be in the cache.
+    #[inline]
+    pub fn take(&mut self) -> Parcel {
+        self.spare.pop().unwrap_or_else(|| self.make())
+    }
+
+    #[inline]
+    pub fn give(&mut self, parcel: Parcel) {
+        self.spare.push(parcel);
+    }
+
+    #[cold]
+    fn make(&mut self) -> Parcel {
+        self.made += 1;
+        self.spare.reserve(self.made);
+        let label = Label { len: 0, form: Form::Short, unused: [0; 27], head: Head::default() };
+        Parcel(NonNull::from(Box::leak(Box::new(Buffer(label, MaybeUninit::uninit())))))
+    }
+
+    pub fn reserved_bytes(&self) -> usize {
+        self.made * size_of::<Buffer>()
+    }
+}

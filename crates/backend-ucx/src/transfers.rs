@@ -1,0 +1,357 @@
+//! [`Rdma`] by UCP's tagged messages, puts, gets and atomics.
+
+use std::ptr::null_mut;
+use std::time::{Duration, Instant};
+
+use allfold_transport_core::{
+    Access, Error, ErrorKind, Event, MAX_KEY_BYTES, Peer, Post, Rdma, Remote, Result, Span, Ticket,
+};
+use rustc_hash::FxHashMap;
+
+use crate::UcxTransport;
+use crate::ffi::*;
+use crate::link::State;
+use crate::parcel::kind;
+use crate::worker::{Endpoint, Request};
+
+/// The most transfers that may be under way when an access starts.
+const MAX_UNDER_WAY: usize = 256;
+/// How long a transfer is driven for a caller who wants its memory back.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// A key is the span's address, the length of UCX's key, and that key.
+const KEY_HEAD_BYTES: usize = 16;
+
+#[derive(Default)]
+pub struct Transfers {
+    /// The latest number of a ticket or an import. A receive's tag is its ticket's number.
+    counter: u64,
+    under_way: Vec<Transfer>,
+    /// Receives of no bytes, which stand in for cancelled ones so that their senders finish.
+    sinks: Vec<(Peer, Request)>,
+    imports: FxHashMap<Remote, Import>,
+}
+
+struct Transfer {
+    ticket: Ticket,
+    peer: Peer,
+    request: Request,
+    role: Role,
+}
+
+enum Role {
+    Get,
+    /// A put's own request ends when its source is free, and this flush when it has taken effect.
+    Put(Request),
+    /// UCX may read the operand late.
+    Atomic(#[expect(dead_code, reason = "it is only kept")] Box<u64>),
+    Send {
+        tag: u64,
+    },
+    /// A receiver may read a source that its sender has taken back, so it waits for a seal.
+    Receive {
+        is_sealed: bool,
+    },
+}
+
+struct Import {
+    peer: Peer,
+    address: u64,
+    packed: Vec<u8>,
+    /// Null until the first access, since UCX needs an endpoint to unpack a key.
+    key: Handle,
+}
+
+impl Transfers {
+    fn next_number(&mut self) -> u64 {
+        self.counter += 1;
+        self.counter
+    }
+
+    fn start(&mut self, peer: Peer, request: Request, role: Role) -> Ticket {
+        let ticket = Ticket(self.next_number());
+        self.under_way.push(Transfer { ticket, peer, request, role });
+        ticket
+    }
+
+    fn find(&mut self, ticket: Ticket) -> Option<&mut Transfer> {
+        self.under_way.iter_mut().find(|transfer| transfer.ticket == ticket)
+    }
+
+    pub fn seal(&mut self, from: Peer, tag: u64) {
+        if let Some(Transfer { peer, role: Role::Receive { is_sealed }, .. }) =
+            self.find(Ticket(tag))
+        {
+            *is_sealed |= *peer == from;
+        }
+    }
+}
+
+fn on_host(mask: u32) -> ucp_request_param_t {
+    let op_attr_mask = mask | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    ucp_request_param_t { op_attr_mask, memory_type: UCS_MEMORY_TYPE_HOST, ..Default::default() }
+}
+
+impl UcxTransport {
+    /// Reports the transfers that are complete, and fails the links of those that went wrong.
+    pub(crate) fn reap_transfers(&mut self) {
+        let mut index = 0;
+        while let Some(transfer) = self.transfers.under_way.get_mut(index) {
+            let outcome = match (self.worker.outcome(&mut transfer.request), &mut transfer.role) {
+                (Some(UCS_OK), Role::Put(flush)) => self.worker.outcome(flush),
+                (Some(UCS_OK), Role::Receive { is_sealed: false }) => None,
+                (outcome, _) => outcome,
+            };
+            let peer = transfer.peer;
+            if outcome == Some(UCS_OK) {
+                let Transfer { ticket, role, .. } = self.transfers.under_way.swap_remove(index);
+                self.events.push(Event::SourceFree(ticket));
+                if let Role::Send { tag } = role {
+                    self.send_note(peer, kind::SEAL, tag);
+                }
+                continue;
+            }
+            index += 1;
+            if let Some(status) = outcome.filter(|_| self.endpoint(peer).is_some()) {
+                self.fail(peer, status);
+            }
+        }
+    }
+
+    /// After its link has been cut: waits until UCX has let go of all that was lent for `peer`.
+    pub(crate) fn await_transfers(&mut self, peer: Peer) {
+        let Transfers { under_way, sinks, .. } = &mut self.transfers;
+        let mut requests: Vec<_> = sinks.extract_if(.., |it| it.0 == peer).map(|it| it.1).collect();
+        let mut roles = Vec::new();
+        for Transfer { request, role, .. } in under_way.extract_if(.., |it| it.peer == peer) {
+            requests.push(request);
+            match role {
+                Role::Put(flush) => requests.push(flush),
+                role => roles.push(role),
+            }
+        }
+        requests.iter().for_each(|request| self.worker.cancel(request));
+        let has_let_go = self.drive(|this| {
+            requests.retain_mut(|request| this.worker.outcome(request).is_none());
+            requests.is_empty()
+        });
+        if !has_let_go {
+            tracing::warn!(peer = peer.0, "UCX has not ended the transfers of a lost link");
+            requests.into_iter().for_each(|request| self.worker.abandon(request));
+            std::mem::forget(roles);
+        }
+        for import in self.transfers.imports.values_mut().filter(|import| import.peer == peer) {
+            destroy_key(self.worker.call, import);
+        }
+    }
+
+    /// Returns whether `is_done` held in time.
+    fn drive(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) -> bool {
+        let deadline = Instant::now() + PATIENCE;
+        while !is_done(self) {
+            if Instant::now() > deadline {
+                return false;
+            }
+            if !self.advance() {
+                std::thread::yield_now();
+            }
+        }
+        true
+    }
+
+    /// Drives a transfer to its end, or else ends its link.
+    pub(crate) fn finish(&mut self, ticket: Ticket) {
+        self.drive(|this| {
+            this.reap();
+            this.poll_side();
+            this.transfers.find(ticket).is_none()
+        });
+        self.give_up(ticket);
+    }
+
+    fn give_up(&mut self, ticket: Ticket) {
+        if let Some(&mut Transfer { peer, .. }) = self.transfers.find(ticket) {
+            self.end(peer, format!("a transfer could not be ended within {PATIENCE:?}"), false);
+        }
+    }
+
+    fn endpoint(&mut self, peer: Peer) -> Option<Endpoint> {
+        let State::Open(endpoint) = self.links.get(peer).state else { return None };
+        Some(endpoint)
+    }
+
+    /// # Safety
+    ///
+    /// `destination` is lent until the request ends.
+    unsafe fn receive(&mut self, tag: u64, destination: Span) -> Request {
+        // Some versions lose the status of a truncated receive that ends at once.
+        let params = on_host(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+        let (receive, start) = (self.worker.call.ucp_tag_recv_nbx, destination.start.cast_mut());
+        // SAFETY: the caller's promise.
+        unsafe { receive(self.worker.handle, start, destination.len, tag, u64::MAX, &params) }
+            .into()
+    }
+
+    /// The endpoint, address and key for an access, if it can start now.
+    fn prepare(&mut self, remote: Remote) -> Option<(Peer, Endpoint, u64, Handle)> {
+        let peer = self.transfers.imports[&remote].peer;
+        self.reach(peer);
+        let Some(endpoint) = self.endpoint(peer) else {
+            self.refuse(peer);
+            return None;
+        };
+        let import = self.transfers.imports.get_mut(&remote)?;
+        if import.key.is_null() {
+            let unpack = self.worker.call.ucp_ep_rkey_unpack;
+            // SAFETY: the bytes are all of a key that a rank of the job has packed.
+            let status = unsafe { unpack(endpoint.0, import.packed.as_ptr(), &mut import.key) };
+            if status != UCS_OK {
+                self.fail(peer, status);
+                return None;
+            }
+        }
+        Some((peer, endpoint, import.address, import.key))
+    }
+}
+
+fn destroy_key(call: &Functions, import: &mut Import) {
+    let key = std::mem::replace(&mut import.key, null_mut());
+    if !key.is_null() {
+        // SAFETY: no transfer uses the key, and this was its only copy.
+        unsafe { (call.ucp_rkey_destroy)(key) };
+    }
+}
+
+impl Rdma for UcxTransport {
+    unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
+        // SAFETY: the caller's promise is the context's.
+        let packed = unsafe { self.worker.context.register(span) }?;
+        if KEY_HEAD_BYTES + packed.len() > MAX_KEY_BYTES {
+            self.unregister(span);
+            let message = "UCX's keys are too long: name fewer devices in UCX_NET_DEVICES";
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let head = [span.start.expose_provenance() as u64, packed.len() as u64];
+        Ok([head.map(u64::to_le_bytes).as_flattened(), &packed].concat())
+    }
+
+    fn unregister(&mut self, span: Span) {
+        self.worker.context.unregister(span.start);
+    }
+
+    // UCX registers or copies other memory as it needs.
+    fn can_use(&mut self, _span: Span) -> bool {
+        true
+    }
+
+    fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
+        let word = |at: usize| Some(u64::from_le_bytes(*key.get(at..)?.first_chunk()?));
+        let packed = key.get(KEY_HEAD_BYTES..).unwrap_or_default().to_vec();
+        let is_whole = !packed.is_empty() && word(8) == Some(packed.len() as u64);
+        let Some(address) = word(0).filter(|_| is_whole) else {
+            let message = format!("rank {} sent a malformed key for UCX", peer.0);
+            return Err(Error::new(ErrorKind::Protocol, message));
+        };
+        let remote = Remote(self.transfers.next_number());
+        self.transfers.imports.insert(remote, Import { peer, address, packed, key: null_mut() });
+        Ok(remote)
+    }
+
+    fn forget(&mut self, remote: Remote) {
+        if let Some(mut import) = self.transfers.imports.remove(&remote) {
+            destroy_key(self.worker.call, &mut import);
+        }
+    }
+
+    unsafe fn access(&mut self, remote: Remote, offset: u64, access: Access, local: Span) -> Post {
+        // The end of any of them wakes the caller.
+        let has_room = self.transfers.under_way.len() < MAX_UNDER_WAY;
+        let Some((peer, Endpoint(endpoint), base, key)) = self.prepare(remote).filter(|_| has_room)
+        else {
+            return Post::TryAgain;
+        };
+        let (call, address, start) = (self.worker.call, base.wrapping_add(offset), local.start);
+        let atomic = |operation, operand: u64| {
+            let mut params = on_host(UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER);
+            params.datatype = 8 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
+            params.reply_buffer = start.cast_mut();
+            let operand = Box::new(operand);
+            // SAFETY: the transfer keeps the operand, and the caller lends the reply's word.
+            let request = unsafe {
+                (call.ucp_atomic_op_nbx)(endpoint, operation, &*operand, 1, address, key, &params)
+            };
+            (request, Role::Atomic(operand))
+        };
+        let params = on_host(0);
+        // SAFETY: the caller lends `local` until the ticket ends, and keeps within the peer's span.
+        let (request, role) = unsafe {
+            match access {
+                Access::Put => {
+                    let put = (call.ucp_put_nbx)(endpoint, start, local.len, address, key, &params);
+                    let flush = (call.ucp_ep_flush_nbx)(endpoint, &ucp_request_param_t::default());
+                    (put, Role::Put(flush.into()))
+                }
+                Access::Get => {
+                    let (get, start) = (call.ucp_get_nbx, start.cast_mut());
+                    (get(endpoint, start, local.len, address, key, &params), Role::Get)
+                }
+                Access::FetchAdd(addend) => atomic(UCP_ATOMIC_OP_ADD, addend),
+                Access::CompareSwap { expected, new } => {
+                    // UCX takes the new value from where it puts the old one.
+                    start.cast_mut().cast::<u64>().write(new);
+                    atomic(UCP_ATOMIC_OP_CSWAP, expected)
+                }
+            }
+        };
+        Post::Pending(self.transfers.start(peer, request.into(), role))
+    }
+
+    unsafe fn receive_whole(&mut self, peer: Peer, destination: Span) -> Option<(Ticket, u64)> {
+        self.reach(peer);
+        if self.links.get(peer).state == State::Ended {
+            return None;
+        }
+        let ticket = Ticket(self.transfers.next_number());
+        // SAFETY: the ticket outlasts the request.
+        let request = unsafe { self.receive(ticket.0, destination) };
+        let role = Role::Receive { is_sealed: false };
+        self.transfers.under_way.push(Transfer { ticket, peer, request, role });
+        Some((ticket, ticket.0))
+    }
+
+    unsafe fn send_whole(&mut self, peer: Peer, tag: u64, source: Span) -> Option<Ticket> {
+        self.reach(peer);
+        let (endpoint, send) = (self.endpoint(peer)?, self.worker.call.ucp_tag_send_nbx);
+        // SAFETY: the ticket outlasts the request.
+        let request = unsafe { send(endpoint.0, source.start, source.len, tag, &on_host(0)) };
+        Some(self.transfers.start(peer, request.into(), Role::Send { tag }))
+    }
+
+    fn cancel_receive(&mut self, ticket: Ticket) -> bool {
+        if let Some(transfer) = self.transfers.find(ticket) {
+            self.worker.cancel(&transfer.request);
+        }
+        let mut outcome = None;
+        self.drive(|this| {
+            let Some(transfer) = this.transfers.find(ticket) else { return true };
+            outcome = this.worker.outcome(&mut transfer.request);
+            outcome.is_some()
+        });
+        let position = self.transfers.under_way.iter().position(|it| it.ticket == ticket);
+        let Some((status, index)) = outcome.zip(position) else {
+            self.give_up(ticket);
+            return self.events.contains(&Event::SourceFree(ticket));
+        };
+        let Transfer { peer, role, .. } = self.transfers.under_way.swap_remove(index);
+        match status {
+            UCS_OK => return matches!(role, Role::Receive { is_sealed: true }),
+            UCS_ERR_CANCELED => {
+                self.transfers.sinks.retain_mut(|(_, sink)| self.worker.outcome(sink).is_none());
+                // SAFETY: an empty span lends nothing.
+                let sink = unsafe { self.receive(ticket.0, Span::from(&[][..])) };
+                self.transfers.sinks.push((peer, sink));
+            }
+            _ => self.fail(peer, status),
+        }
+        false
+    }
+}

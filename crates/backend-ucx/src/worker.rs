@@ -1,0 +1,259 @@
+//! A UCP worker, its endpoints and its requests.
+//!
+//! UCX calls back only to leave [`Mail`], so nothing else is touched in the middle of a call.
+
+use std::cell::{RefCell, RefMut};
+use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::os::fd::BorrowedFd;
+use std::ptr::{NonNull, null, null_mut};
+use std::rc::Rc;
+
+use allfold_transport_core::Result;
+use allfold_transport_core::process::without_signals;
+
+use crate::context::Context;
+use crate::ffi::*;
+use crate::parcel::{Form, MAX_PAYLOAD, Parcel, Pool};
+
+/// What UCX's callbacks have left.
+#[derive(Default)]
+pub struct Mail {
+    pub pool: Pool,
+    pub arrivals: VecDeque<Parcel>,
+    pub failures: Vec<(Endpoint, ucs_status_t)>,
+}
+
+/// The way to one peer. It must not be used after [`Worker::close`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Endpoint(pub Handle);
+
+/// An operation that UCX has been asked for.
+pub enum Request {
+    Running(NonNull<c_void>),
+    Ended(ucs_status_t),
+}
+
+impl From<Handle> for Request {
+    /// Decodes a `ucs_status_ptr_t`.
+    #[inline]
+    fn from(pointer: Handle) -> Self {
+        match NonNull::new(pointer) {
+            Some(request) if pointer.addr() < UCS_ERR_LAST as usize => Self::Running(request),
+            _ => Self::Ended(pointer.addr() as ucs_status_t),
+        }
+    }
+}
+
+pub struct Worker {
+    pub call: &'static Functions,
+    pub handle: Handle,
+    pub address: Vec<u8>,
+    pub context: Context,
+    /// Shared with the callbacks.
+    mail: Rc<RefCell<Mail>>,
+    parcel_params: ucp_request_param_t,
+}
+
+// SAFETY: a serialized worker may be used by any one thread at a time. It calls back on that
+// thread, and the `Rc` is never cloned.
+unsafe impl Send for Worker {}
+
+impl Worker {
+    pub fn new(context: Context) -> Result<Self> {
+        let (library, call, mut handle) = (context.library, &context.library.call, null_mut());
+        let params = ucp_worker_params_t {
+            field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_FLAGS,
+            thread_mode: UCS_THREAD_MODE_SERIALIZED,
+            flags: UCP_WORKER_FLAG_IGNORE_REQUEST_LEAK,
+            ..Default::default()
+        };
+        // SAFETY: the context is live, and the worker will own it.
+        let create = || unsafe { (call.ucp_worker_create)(context.handle, &params, &mut handle) };
+        library.check("open its transports", without_signals(create))?;
+        let parcel_params = ucp_request_param_t {
+            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+            flags: UCP_AM_SEND_FLAG_EAGER,
+            memory_type: UCS_MEMORY_TYPE_HOST,
+            ..Default::default()
+        };
+        let (address, mail) = (Vec::new(), Rc::default());
+        let mut worker = Self { call, handle, address, context, mail, parcel_params };
+        worker.listen(Form::Short, on_parcel::<false>)?;
+        worker.listen(Form::Long, on_parcel::<true>)?;
+        let (mut address, mut len) = (null_mut(), 0);
+        // SAFETY: UCX gives us `len` bytes, until their release.
+        unsafe {
+            let status = (call.ucp_worker_get_address)(handle, &mut address, &mut len);
+            library.check("tell its address", status)?;
+            worker.address = std::slice::from_raw_parts(address, len).to_vec();
+            (call.ucp_worker_release_address)(handle, address);
+        }
+        Ok(worker)
+    }
+
+    fn listen(&self, form: Form, handler: ucp_am_recv_callback_t) -> Result<()> {
+        let params = ucp_am_handler_param_t {
+            field_mask: UCP_AM_HANDLER_PARAM_FIELD_ID
+                | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+                | UCP_AM_HANDLER_PARAM_FIELD_CB
+                | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+            id: form as u32,
+            flags: UCP_AM_FLAG_WHOLE_MSG,
+            cb: Some(handler),
+            arg: Rc::as_ptr(&self.mail).cast_mut().cast(),
+        };
+        // SAFETY: the mail outlives the worker's handle.
+        let status = unsafe { (self.call.ucp_worker_set_am_recv_handler)(self.handle, &params) };
+        self.context.library.check("receive active messages", status)
+    }
+
+    /// It must be let go before the next call into UCX.
+    #[inline]
+    pub fn mail(&self) -> RefMut<'_, Mail> {
+        self.mail.borrow_mut()
+    }
+
+    /// Returns whether anything moved.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        // SAFETY: the handle is live.
+        unsafe { (self.call.ucp_worker_progress)(self.handle) != 0 }
+    }
+
+    /// Returns whether the descriptor will tell of the next event.
+    pub fn arm(&mut self) -> bool {
+        // SAFETY: the handle is live.
+        unsafe { (self.call.ucp_worker_arm)(self.handle) == UCS_OK }
+    }
+
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        let mut descriptor = -1;
+        // SAFETY: the handle is live, and keeps its descriptor open.
+        unsafe {
+            let status = (self.call.ucp_worker_get_efd)(self.handle, &mut descriptor);
+            self.context.library.check("wake a sleeper", status)?;
+            Ok(BorrowedFd::borrow_raw(descriptor))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `address` is a worker's. UCX takes no length with it.
+    pub unsafe fn connect(&self, address: &[u8]) -> Result<Endpoint> {
+        let arg = Rc::as_ptr(&self.mail).cast_mut().cast();
+        let params = ucp_ep_params_t {
+            field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+                | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+            address: address.as_ptr(),
+            // In the other mode, a failed endpoint may end the process, and none can be cut.
+            err_mode: UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: ucp_err_handler_t { cb: Some(on_failure), arg },
+            ..Default::default()
+        };
+        let mut endpoint = null_mut();
+        // SAFETY: the address is the caller's promise, and the mail outlives the endpoint.
+        let create = || unsafe { (self.call.ucp_ep_create)(self.handle, &params, &mut endpoint) };
+        let what = "connect to it with what UCX_TLS and UCX_NET_DEVICES allow";
+        self.context.library.check(what, without_signals(create))?;
+        Ok(Endpoint(endpoint))
+    }
+
+    /// Cuts `endpoint`, which makes its requests fail.
+    pub fn close(&mut self, endpoint: Endpoint) {
+        let params = ucp_request_param_t {
+            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
+            flags: UCP_EP_CLOSE_FLAG_FORCE,
+            ..Default::default()
+        };
+        // SAFETY: the endpoint is open, and its one holder has given it up.
+        self.abandon(unsafe { (self.call.ucp_ep_close_nbx)(endpoint.0, &params) }.into());
+        // A later endpoint may get the same address.
+        self.mail().failures.retain(|(failed, _)| *failed != endpoint);
+    }
+
+    /// # Safety
+    ///
+    /// `parcel` is left alone until the request ends.
+    #[inline]
+    pub unsafe fn send(&mut self, endpoint: Endpoint, parcel: &mut Parcel) -> Request {
+        let (form, len) = (parcel.label().form, parcel.label().len);
+        let (wire, len, params) = (parcel.wire(form), form.head_bytes() + len, &self.parcel_params);
+        // SAFETY: the endpoint is open, and the bytes are the caller's promise.
+        unsafe {
+            (self.call.ucp_am_send_nbx)(endpoint.0, form as u32, null(), 0, wire, len, params)
+        }
+        .into()
+    }
+
+    /// How `request` ended, if it has.
+    pub fn outcome(&self, request: &mut Request) -> Option<ucs_status_t> {
+        let handle = match *request {
+            Request::Ended(status) => return Some(status),
+            Request::Running(handle) => handle.as_ptr(),
+        };
+        // SAFETY: a running request has not been freed.
+        let status = unsafe { (self.call.ucp_request_check_status)(handle) };
+        (status != UCS_INPROGRESS).then(|| {
+            self.abandon(std::mem::replace(request, Request::Ended(status)));
+            status
+        })
+    }
+
+    /// Acts only on a tagged receive that has not been matched.
+    pub fn cancel(&mut self, request: &Request) {
+        if let Request::Running(handle) = request {
+            // SAFETY: a running request has not been freed.
+            unsafe { (self.call.ucp_request_cancel)(self.handle, handle.as_ptr()) };
+        }
+    }
+
+    /// Lets UCX free `request` when it ends.
+    pub fn abandon(&self, request: Request) {
+        if let Request::Running(handle) = request {
+            // SAFETY: this consumes the only copy.
+            unsafe { (self.call.ucp_request_free)(handle.as_ptr()) };
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if !self.context.origin.is_inherited() {
+            // SAFETY: nothing uses the handle after this.
+            unsafe { (self.call.ucp_worker_destroy)(self.handle) };
+        }
+    }
+}
+
+/// Copies a message into a parcel. One of an impossible length names no sender, and is dropped.
+unsafe extern "C" fn on_parcel<const IS_LONG: bool>(
+    mail: *mut c_void,
+    _header: *const c_void,
+    _header_len: usize,
+    wire: *mut c_void,
+    wire_len: usize,
+    params: *const ucp_am_recv_param_t,
+) -> ucs_status_t {
+    let form = if IS_LONG { Form::Long } else { Form::Short };
+    let len = wire_len.wrapping_sub(form.head_bytes());
+    // SAFETY: `mail` is what `listen` gave. UCX lends `params` and, unless the message is only
+    // announced, `wire_len` bytes, for which the parcel has room.
+    unsafe {
+        if len <= MAX_PAYLOAD && (*params).recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV == 0 {
+            let mut mail = (*mail.cast::<RefCell<Mail>>()).borrow_mut();
+            let mut parcel = mail.pool.take();
+            parcel.wire(form).copy_from_nonoverlapping(wire.cast(), wire_len);
+            (parcel.label().form, parcel.label().len) = (form, len);
+            mail.arrivals.push_back(parcel);
+        }
+    }
+    UCS_OK
+}
+
+unsafe extern "C" fn on_failure(mail: *mut c_void, endpoint: Handle, status: ucs_status_t) {
+    // SAFETY: `mail` is what `connect` gave.
+    let mail = unsafe { &*mail.cast::<RefCell<Mail>>() };
+    mail.borrow_mut().failures.push((Endpoint(endpoint), status));
+}

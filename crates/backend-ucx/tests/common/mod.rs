@@ -1,0 +1,30 @@
+//! Ranks of one process, with their side links on loopback.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use allfold_backend_tcp::TcpEndpoint;
+use allfold_backend_ucx::{UcxConfig, UcxEndpoint};
+use allfold_transport_core::{JobKey, Peer, Result, Transport};
+
+/// Opens the UCX that `ALLFOLD_UCX_LIBRARY` names, or else the system's.
+pub fn open() -> Result<UcxEndpoint> {
+    let mut config = UcxConfig::default();
+    config.library = std::env::var_os("ALLFOLD_UCX_LIBRARY").map(Into::into);
+    UcxEndpoint::open(&config)
+}
+
+pub fn job(size: usize) -> Vec<Box<dyn Transport>> {
+    let loopback = Ipv4Addr::LOCALHOST.into();
+    let sides: Vec<_> = (0..size).map(|_| TcpEndpoint::bind(loopback).unwrap()).collect();
+    let addresses: Vec<_> = sides.iter().map(|it| SocketAddr::new(loopback, it.port())).collect();
+    let endpoints: Vec<_> = (0..size).map(|_| open().unwrap()).collect();
+    let offers: Vec<_> = endpoints.iter().map(UcxEndpoint::offer).collect();
+    let ranks = endpoints.into_iter().zip(sides).zip((0..).map(Peer));
+    let transports = ranks.map(|((endpoint, side), me)| {
+        let addresses = addresses.clone();
+        let lookup = Box::new(move |peer: Peer| vec![addresses[peer.index()]]);
+        let side = side.into_transport(me, size, JobKey([7; 32]), lookup).unwrap();
+        Box::new(endpoint.into_transport(me, &offers, Box::new(side)).unwrap()) as _
+    });
+    transports.collect()
+}
