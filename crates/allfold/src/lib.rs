@@ -17,6 +17,7 @@
 mod buffers;
 mod calls;
 mod communicator;
+pub mod conformance;
 mod groups;
 mod heap;
 mod message_buffers;

@@ -36,16 +36,23 @@ pub struct Offer {
     pub chosen: bool,
     /// Why it cannot be used, if it cannot.
     pub obstacle: Option<Error>,
+    /// Lines about what it found here, such as devices, ports, limits and versions.
+    pub details: Vec<String>,
+}
+
+impl Offer {
+    fn new(name: &'static str, chosen: bool, obstacle: Option<Error>) -> Self {
+        Self { name, chosen, obstacle, details: Vec::new() }
+    }
 }
 
 /// Finds out what this machine offers, by running two ranks as threads on each back end.
 ///
 /// It takes a fraction of a second, and heeds the `ALLFOLD_*` variables but not the launcher's.
 pub fn survey() -> Survey {
-    let kernels = Isa::ALL.map(|isa| Offer {
-        name: isa.name(),
-        chosen: isa == Isa::best(),
-        obstacle: (!isa.is_available()).then(|| unavailable("this CPU lacks the instructions")),
+    let kernels = Isa::ALL.map(|isa| {
+        let lack = (!isa.is_available()).then(|| unavailable("this CPU lacks the instructions"));
+        Offer::new(isa.name(), isa == Isa::best(), lack)
     });
 
     let options = Options::default().timeout(TRIAL_TIMEOUT);
@@ -57,18 +64,14 @@ pub fn survey() -> Survey {
         let outcome = name.parse::<Backend>().and_then(|backend| {
             trial(&options.clone().backend(backend), |comm| algorithms_by_size(comm, &[4096]))
         });
-        Offer { name, chosen: name == chosen, obstacle: outcome.err() }
+        Offer::new(name, name == chosen, outcome.err())
     });
 
     let shared = trial(&options, |comm| comm.allocate::<f32>(1024).map(drop));
     let memories = vec![
-        Offer { name: "host", chosen: true, obstacle: None },
-        Offer { name: "shared", chosen: false, obstacle: shared.err() },
-        Offer {
-            name: "cuda",
-            chosen: false,
-            obstacle: Some(unavailable("this build of allfold lacks CUDA support")),
-        },
+        Offer::new("host", true, None),
+        Offer::new("shared", false, shared.err()),
+        Offer::new("cuda", false, Some(unavailable("this build of allfold lacks CUDA support"))),
     ];
     Survey { kernels: kernels.into(), backends: backends.into(), memories, algorithms }
 }

@@ -60,6 +60,11 @@ impl<'a> Job<'a> {
         [8, max.min(1000), max]
     }
 
+    pub fn skip(&mut self, check: &str, lack: &str) {
+        let reason = format!("this {} link {lack}", self.link(0, 1).backend);
+        self.fixture.skip(check, &reason);
+    }
+
     /// Drops a rank's transport.
     pub fn end(&mut self, rank: usize) {
         self.endpoints[rank] = None;

@@ -28,6 +28,7 @@ mod regions;
 mod transfers;
 mod waking;
 
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
@@ -43,6 +44,17 @@ pub trait Fixture {
     fn pass_time(&mut self) {
         std::thread::sleep(Duration::from_micros(50));
     }
+
+    /// Hears that `check` does not apply to this back end, and why.
+    fn skip(&mut self, check: &str, reason: &str) {
+        // Unlike `eprintln!`, this is not swallowed by the test harness.
+        _ = writeln!(std::io::stderr(), "skipped {check}: {reason}");
+    }
+}
+
+/// The names of the checks.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    CHECKS.iter().map(|&(name, _)| name)
 }
 
 /// Runs every check.
@@ -62,14 +74,18 @@ pub fn run(fixture: &mut dyn Fixture) {
 ///
 /// If it fails, or there is no such check.
 pub fn run_check(name: &str, fixture: &mut dyn Fixture) {
-    let Some((_, check)) = CHECKS.iter().find(|(known, _)| *known == name) else {
-        panic!("there is no conformance check called `{name}`");
-    };
-    if let Err(panic) = catch_unwind(AssertUnwindSafe(|| check(fixture))) {
-        let formatted = panic.downcast_ref::<String>().map(String::as_str);
-        let reason = formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("it panicked");
+    if let Err(reason) = try_check(name, fixture) {
         panic!("conformance check `{name}` failed: {reason}");
     }
+}
+
+/// Runs the check called `name`, and says why if it fails.
+pub fn try_check(name: &str, fixture: &mut dyn Fixture) -> Result<(), String> {
+    let (_, check) = CHECKS.iter().find(|it| it.0 == name).ok_or("there is no such check")?;
+    catch_unwind(AssertUnwindSafe(|| check(fixture))).map_err(|panic| {
+        let formatted = panic.downcast_ref::<String>().map(String::as_str);
+        formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("it panicked").to_owned()
+    })
 }
 
 /// Makes one `#[test]` for each conformance check. Each evaluates the fixture expression anew.

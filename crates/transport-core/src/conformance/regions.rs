@@ -1,6 +1,5 @@
 //! Memory that peers map, on links that say they can.
 
-use std::io::Write;
 use std::ptr::NonNull;
 
 use super::Fixture;
@@ -54,12 +53,10 @@ impl Shared {
 }
 
 fn job_that_maps<'a>(fixture: &'a mut dyn Fixture, check: &str) -> Option<Job<'a>> {
-    let job = Job::warm(fixture, 2);
+    let mut job = Job::warm(fixture, 2);
     let facts = job.link(0, 1);
     if !facts.maps_regions {
-        // Unlike `eprintln!`, this is not swallowed by the test harness.
-        let backend = facts.backend;
-        _ = writeln!(std::io::stderr(), "skipped {check}: this {backend} link maps no regions");
+        job.skip(check, "maps no regions");
     }
     facts.maps_regions.then_some(job)
 }

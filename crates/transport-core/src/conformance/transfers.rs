@@ -1,7 +1,6 @@
 //! Transfers without frames, on links that say they have them.
 
 use std::alloc::{Layout, alloc_zeroed};
-use std::io::Write;
 
 use super::Fixture;
 use super::endpoint::{Endpoint, SCRIBBLE, Via, pattern, peer};
@@ -60,8 +59,7 @@ fn start<'a>(fixture: &'a mut dyn Fixture, check: &str) -> Option<(Job<'a>, [Mem
     let mut job = Job::cold(fixture, 2);
     let facts = job.link(0, 1);
     if facts.reach == Reach::None || check.starts_with("atomics") && !facts.has_atomics {
-        // Unlike `eprintln!`, this is not swallowed by the test harness.
-        _ = writeln!(std::io::stderr(), "skipped {check}: this {} link lacks them", facts.backend);
+        job.skip(check, if facts.reach == Reach::None { "has no RDMA" } else { "has no atomics" });
         return None;
     }
     let memories = [0, 1].map(|rank| Memory::new(&mut job[rank], rank as u64));
