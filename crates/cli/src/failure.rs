@@ -1,6 +1,6 @@
 //! Why a command ends early, and the exit status that says so.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -37,6 +37,15 @@ impl Failure {
                 let _ = signal_hook::low_level::emulate_default_handler(signal);
                 ExitCode::FAILURE
             }
+        }
+    }
+}
+
+impl Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Usage(message) | Self::Run(message) => f.write_str(message),
+            Self::Signal(signal) => write!(f, "interrupted by signal {signal}"),
         }
     }
 }

@@ -7,16 +7,9 @@ use crate::machine::{self, readable};
 
 pub fn main() -> Result {
     let survey = allfold::survey();
-    let system = rustix::system::uname();
-    let host = format!(
-        "{} (Linux {}, {})",
-        system.nodename().to_string_lossy(),
-        system.release().to_string_lossy(),
-        system.machine().to_string_lossy(),
-    );
     let memory = readable(machine::available_memory().into());
     let machine = vec![
-        row("host", &host),
+        row("host", &format!("{} ({})", machine::name(), machine::system())),
         row("CPUs", &format!("{} usable", machine::cpus().len())),
         row("memory", &format!("{memory} available")),
     ];
@@ -49,14 +42,19 @@ fn row(name: &str, value: &str) -> String {
 }
 
 fn offers(offers: &[Offer]) -> Vec<String> {
-    let describe = |offer: &Offer| match &offer.obstacle {
-        Some(obstacle) => row(offer.name, &format!("unavailable: {obstacle}")),
-        None => row(offer.name, if offer.chosen { "available, chosen" } else { "available" }),
-    };
-    offers.iter().map(describe).collect()
+    let mut rows = Vec::new();
+    for offer in offers {
+        rows.push(match &offer.obstacle {
+            Some(obstacle) => row(offer.name, &format!("unavailable: {obstacle}")),
+            None => row(offer.name, if offer.chosen { "available, chosen" } else { "available" }),
+        });
+        rows.extend(offer.details.iter().map(|line| row("", line)));
+    }
+    rows
 }
 
-fn environment() -> Vec<String> {
+/// A line for each `ALLFOLD_*` variable that is set.
+pub fn environment() -> Vec<String> {
     let mut rows = Vec::new();
     for (name, value) in std::env::vars_os() {
         let name = name.to_string_lossy();

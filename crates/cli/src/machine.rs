@@ -1,9 +1,19 @@
-//! The memory and the cores that this process may use.
+//! This host, and the memory and the cores that this process may use.
 
 use std::fs;
 use std::path::Path;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+pub fn name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Such as "Linux 6.1.0, x86_64".
+pub fn system() -> String {
+    let system = rustix::system::uname();
+    format!("Linux {}, {}", system.release().to_string_lossy(), system.machine().to_string_lossy())
+}
 
 /// Bytes that can be touched without swapping or meeting a container's limit.
 pub fn available_memory() -> u64 {

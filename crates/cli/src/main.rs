@@ -7,6 +7,7 @@ mod launch;
 mod machine;
 mod run;
 mod sim;
+mod verify;
 
 use std::io;
 use std::process::ExitCode;
@@ -34,6 +35,8 @@ enum Command {
     Run(run::Args),
     /// Run seeded jobs with faults on the simulator, and check what each rank got
     Sim(sim::Args),
+    /// Check a cluster: run every kind of call on one back end, and write a report
+    Verify(verify::Args),
     /// Show what this machine offers, what would be chosen, and why the rest is unavailable
     Info,
     #[command(name = launch::GUARD_COMMAND, hide = true)]
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::main(&args),
         Command::Run(args) => run::main(&args),
         Command::Sim(args) => sim::main(&args),
+        Command::Verify(args) => verify::main(&args),
         Command::Info => info::main(),
         Command::Guard => launch::guard(),
     });

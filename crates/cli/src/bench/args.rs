@@ -9,7 +9,9 @@ use clap::{ValueEnum, value_parser};
 use super::operation::Operation;
 use super::sizes::parse_bytes;
 use super::types::{Reduction, Type};
+use crate::failure::{self, Failure};
 use crate::launch::parse_ranks;
+use crate::variable;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, args_override_self = true)]
@@ -113,6 +115,26 @@ pub enum Backend {
     Sim,
 }
 
+impl Backend {
+    /// The flag's value, or else that of the variable.
+    pub fn chosen(flag: Option<Self>) -> failure::Result<Self> {
+        match (flag, variable("ALLFOLD_BACKEND")) {
+            (Some(backend), _) => Ok(backend),
+            (None, None) => Ok(Self::Auto),
+            (None, Some(text)) => Self::from_str(&text, true).map_err(|_| {
+                let names: Vec<_> = Self::value_variants().iter().copied().map(name).collect();
+                let names = names.join(", ");
+                Failure::Usage(format!("ALLFOLD_BACKEND is {text:?}; expected one of {names}"))
+            }),
+        }
+    }
+
+    /// The library's back end of this name, if this build has it.
+    pub fn real(self) -> allfold::Result<allfold::Backend> {
+        name(self).parse()
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Memory {
     /// Ordinary heap buffers
@@ -121,6 +143,16 @@ pub enum Memory {
     Shared,
     /// GPU buffers
     Cuda,
+}
+
+impl Memory {
+    pub fn require(self) -> failure::Result {
+        if self == Self::Cuda {
+            let message = "this build has no CUDA support; use --memory host or --memory shared";
+            return Err(Failure::Run(message.into()));
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy)]

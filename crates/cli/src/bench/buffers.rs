@@ -7,6 +7,7 @@ use allfold::Communicator;
 use super::args::Memory;
 use super::part::Part;
 use super::types::Type;
+use super::window::{Access, Transfer, Window};
 use crate::failure::{Failure, Result};
 
 const PAGE_BYTES: usize = 4096;
@@ -16,13 +17,15 @@ pub struct Buffers {
     pub element: Type,
     input: Storage,
     output: Storage,
+    /// For a one-sided operation. On the rank that is acted on, it stands for both buffers.
+    pub window: Option<Window>,
 }
 
 /// Memory that is used from its first page boundary on.
-struct Storage(Box<dyn DerefMut<Target = [u8]>>);
+pub struct Storage(Box<dyn DerefMut<Target = [u8]>>);
 
 impl Storage {
-    fn new(comm: &Communicator, memory: Memory, bytes: usize) -> Result<Self> {
+    pub fn new(comm: &Communicator, memory: Memory, bytes: usize) -> Result<Self> {
         let padded = bytes.saturating_add(PAGE_BYTES);
         Ok(Self(match memory {
             Memory::Shared => Box::new(comm.allocate(padded)?),
@@ -33,7 +36,7 @@ impl Storage {
         }))
     }
 
-    fn bytes(&mut self, element: Type, elements: Range<usize>) -> &mut [u8] {
+    pub fn bytes(&mut self, element: Type, elements: Range<usize>) -> &mut [u8] {
         let padding = self.0.as_ptr().addr().wrapping_neg() % PAGE_BYTES;
         &mut self.0[padding..][elements.start * element.bytes()..elements.end * element.bytes()]
     }
@@ -43,7 +46,7 @@ impl Buffers {
     /// Buffers with room for `largest` elements each.
     pub fn new(comm: &Communicator, memory: Memory, element: Type, largest: usize) -> Result<Self> {
         let allocate = || Storage::new(comm, memory, largest * element.bytes());
-        Ok(Self { element, input: allocate()?, output: allocate()? })
+        Ok(Self { element, input: allocate()?, output: allocate()?, window: None })
     }
 
     /// The input and the output of `part`.
@@ -52,13 +55,31 @@ impl Buffers {
         (input, self.output.bytes(self.element, 0..part.shape.output))
     }
 
+    /// The one-sided call of `part`, if it has one.
+    pub fn transfer(&mut self, part: &Part) -> Option<Transfer<'_>> {
+        let (access, window) = (part.access?, self.window.as_ref()?);
+        let storage = if access == Access::Put { &mut self.input } else { &mut self.output };
+        Some(Transfer { access, window, local: storage.bytes(self.element, 0..part.shape.count()) })
+    }
+
     pub fn output(&mut self, elements: &Range<usize>) -> &mut [u8] {
-        self.output.bytes(self.element, elements.clone())
+        self.stretch(true, elements.clone())
     }
 
     /// The elements that this rank contributes.
     pub fn source(&mut self, part: &Part) -> &mut [u8] {
-        let storage = if part.in_place { &mut self.output } else { &mut self.input };
-        storage.bytes(self.element, part.source.elements.clone())
+        self.stretch(part.in_place, part.source.elements.clone())
+    }
+
+    fn stretch(&mut self, of_output: bool, elements: Range<usize>) -> &mut [u8] {
+        let size = self.element.bytes();
+        match self.window.as_mut().filter(|window| window.is_target) {
+            // SAFETY: a sweep has the ranks meet between its one-sided calls and any use of this.
+            Some(window) => unsafe {
+                &mut window.own()[elements.start * size..elements.end * size]
+            },
+            None if of_output => self.output.bytes(self.element, elements),
+            None => self.input.bytes(self.element, elements),
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use allfold::{Communicator, Launch, Op};
+use allfold::{Communicator, Launch, Op, SymmetricHeap};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -24,13 +24,18 @@ pub fn run(plan: &Plan) -> Result {
         machine::pin(launch.rank, launch.size);
     }
     let comm = Communicator::join(&plan.options)?;
-    match pin!(sweep::run::<Live>(&comm, plan)).poll(&mut Context::from_waker(Waker::noop())) {
+    finish(sweep::run::<Live>(&comm, plan))
+}
+
+/// Runs work that uses no rig but [`Live`].
+pub fn finish<T>(work: impl Future<Output = T>) -> T {
+    match pin!(work).poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(outcome) => outcome,
         Poll::Pending => unreachable!("a live rig never suspends"),
     }
 }
 
-struct Live;
+pub struct Live;
 
 impl Rig for Live {
     const SIMULATED: bool = false;
@@ -41,6 +46,11 @@ impl Rig for Live {
         buffers: &mut Buffers,
         times: u64,
     ) -> Result<Duration> {
+        if let Some(transfer) = buffers.transfer(part) {
+            let start = Instant::now();
+            transfer.repeat(times)?;
+            return Ok(start.elapsed());
+        }
         let (element, (input, output)) = (buffers.element, buffers.pair(part));
         let start = Instant::now();
         with_type!(element, T => part.repeat::<T>(comm, cast_slice(input), cast_slice_mut(output), times))?;
@@ -49,6 +59,14 @@ impl Rig for Live {
 
     async fn barrier(comm: &Communicator) -> Result {
         Ok(comm.barrier()?)
+    }
+
+    async fn open_heap(comm: &Communicator, bytes: usize) -> Result<SymmetricHeap> {
+        Ok(comm.symmetric_heap(bytes)?)
+    }
+
+    async fn close_heap(heap: SymmetricHeap) -> Result {
+        Ok(heap.close()?)
     }
 
     async fn combine(comm: &Communicator, value: u64, op: Op) -> Result<u64> {

@@ -20,12 +20,20 @@ pub enum Operation {
     /// A message from rank 0 to rank 1 and one back; the time is half of that round trip
     #[value(alias = "ping_pong")]
     PingPong,
+    /// A put from rank 0 into rank 1's symmetric heap, with the `quiet` that completes it
+    Put,
+    /// A get by rank 0 from rank 1's symmetric heap
+    Get,
 }
 
 impl Operation {
     /// Whether all ranks take part, by some algorithm. If not, ranks 0 and 1 do.
     pub fn is_collective(self) -> bool {
-        self != Self::PingPong
+        self != Self::PingPong && !self.is_one_sided()
+    }
+
+    pub fn is_one_sided(self) -> bool {
+        matches!(self, Self::Put | Self::Get)
     }
 
     /// How many times one timed call makes the trip that is reported.
@@ -67,7 +75,7 @@ impl Operation {
     /// The values of `in_place` to measure. JSON has room for `only` one.
     pub fn placings(self, only: Option<bool>) -> &'static [bool] {
         match only {
-            _ if self == Self::Barrier => &[false],
+            _ if self == Self::Barrier || self.is_one_sided() => &[false],
             None => &[false, true],
             Some(false) => &[false],
             Some(true) => &[true],

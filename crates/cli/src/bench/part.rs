@@ -10,10 +10,11 @@ use super::operation::Operation;
 use super::pattern::Pattern;
 use super::plan::Series;
 use super::types::Number;
+use super::window::{Access, TARGET};
 
 /// Data that is only moved comes from one pattern, which each rank enters this much later than
 /// the rank before it.
-const RANK_STRIDE: usize = 137;
+pub const RANK_STRIDE: usize = 137;
 const TAG: u32 = 0;
 
 /// Elements in each of a rank's buffers.
@@ -38,6 +39,8 @@ pub struct Stretch {
 
 pub struct Part {
     action: Action,
+    /// The one-sided call that this rank makes, if any. Its `action` is then nothing.
+    pub access: Option<Access>,
     /// In place, there is only an output buffer.
     pub in_place: bool,
     pub shape: Shape,
@@ -86,6 +89,7 @@ impl Part {
         let from_each = |offset| (0..ranks).map(|rank| from(rank, offset, block(rank))).collect();
         let own_offset = block(rank).start;
 
+        let mut access = None;
         let collective = Action::Collective;
         let (action, (input, output), source, results) = match series.operation {
             Operation::AllReduce => (
@@ -141,10 +145,17 @@ impl Part {
                 };
                 (action, (count, count), source, results)
             }
+            Operation::Put | Operation::Get => {
+                let is_put = series.operation == Operation::Put;
+                let (giver, taker) = if is_put { (0, TARGET) } else { (TARGET, 0) };
+                access = (rank == 0).then_some(if is_put { Access::Put } else { Access::Get });
+                let on = |owner| if rank == owner { whole() } else { 0..0 };
+                (Action::Nothing, (count, count), on(giver), vec![from(giver, 0, on(taker))])
+            }
         };
         let shape =
             if in_place { Shape { input: 0, output: count } } else { Shape { input, output } };
-        Self { action, in_place, shape, source: from(rank, 0, source), results }
+        Self { action, access, in_place, shape, source: from(rank, 0, source), results }
     }
 
     /// Makes the call `times` times. Each arm has its own loop, to keep the `match` out of it.

@@ -9,11 +9,10 @@ use super::plot;
 use super::sizes::{self, Step};
 use super::types::{Reduction, Type};
 use crate::failure::{Failure, Result};
-use crate::launch::MAX_RANKS;
+use crate::launch::{DEFAULT_RANKS, MAX_RANKS, surrounding_job};
 use crate::machine::{self, readable};
 use crate::variable;
 
-const DEFAULT_RANKS: usize = 2;
 const DEFAULT_MIN_BYTES: u64 = 8;
 const DEFAULT_MAX_BYTES: u64 = 128 << 20;
 /// What a rank needs besides its buffers: the process, and the transport's memory.
@@ -40,6 +39,17 @@ pub struct Series {
     pub counts: Vec<usize>,
 }
 
+/// How each size is timed and verified.
+#[derive(Clone, Copy)]
+pub struct Method {
+    pub forced: Option<Algorithm>,
+    pub memory: Memory,
+    pub fresh_input: bool,
+    pub calls: Option<u64>,
+    pub warmup: Option<u64>,
+    pub checks: u64,
+}
+
 pub struct Plan {
     pub operation: Operation,
     pub series: Vec<Series>,
@@ -47,22 +57,17 @@ pub struct Plan {
     pub placement: Placement,
     pub ranks: usize,
     pub options: Options,
-    pub forced: Option<Algorithm>,
+    pub method: Method,
     pub wide: bool,
     pub reproducible: bool,
-    pub memory: Memory,
-    pub fresh_input: bool,
     pub in_place: bool,
-    pub calls: Option<u64>,
-    pub warmup: Option<u64>,
-    pub checks: u64,
     pub json: bool,
     pub plot: Option<std::path::PathBuf>,
 }
 
 impl Plan {
     pub fn new(args: &Args) -> Result<Self> {
-        let backend = backend(args)?;
+        let backend = Backend::chosen(args.backend)?;
         let layout = if backend == Backend::Sim { simulated(args)? } else { live(args)? };
         if let Choice::One(root) = args.root
             && root >= layout.ranks
@@ -77,6 +82,9 @@ impl Plan {
             if args.algorithm.is_some() {
                 return usage(format!("{operation} has no algorithms; leave out --algorithm"));
             }
+            if args.in_place && args.operation.is_one_sided() {
+                return usage(format!("{operation} has no in-place form; leave out --in-place"));
+            }
         }
         let forced = algorithm(args)?;
         let sizes = sizes(args, &layout)?;
@@ -84,10 +92,7 @@ impl Plan {
         if let Some(path) = args.plot.as_ref().filter(|_| layout.rank == 0) {
             plot::check_path(path)?;
         }
-        if args.memory == Memory::Cuda {
-            let message = "this build has no CUDA support; use --memory host or --memory shared";
-            return Err(Failure::Run(message.into()));
-        }
+        args.memory.require()?;
         Ok(Self {
             operation: args.operation,
             series,
@@ -95,15 +100,17 @@ impl Plan {
             placement: layout.placement,
             ranks: layout.ranks,
             options: options(args, backend, forced)?,
-            forced,
+            method: Method {
+                forced,
+                memory: args.memory,
+                fresh_input: args.fresh_input,
+                calls: args.iters,
+                warmup: args.warmup_iters,
+                checks: args.check,
+            },
             wide: args.wide,
             reproducible: args.reproducible,
-            memory: args.memory,
-            fresh_input: args.fresh_input,
             in_place: args.in_place,
-            calls: args.iters,
-            warmup: args.warmup_iters,
-            checks: args.check,
             json: args.json,
             plot: args.plot.clone(),
         })
@@ -112,17 +119,6 @@ impl Plan {
 
 fn usage<T>(message: impl Into<String>) -> Result<T> {
     Err(Failure::Usage(message.into()))
-}
-
-fn backend(args: &Args) -> Result<Backend> {
-    match (args.backend, variable("ALLFOLD_BACKEND")) {
-        (Some(backend), _) => Ok(backend),
-        (None, None) => Ok(Backend::Auto),
-        (None, Some(text)) => Backend::from_str(&text, true).or_else(|_| {
-            let names: Vec<_> = Backend::value_variants().iter().copied().map(name).collect();
-            usage(format!("ALLFOLD_BACKEND is {text:?}; expected one of {}", names.join(", ")))
-        }),
-    }
 }
 
 /// The variable is read here because the simulator ignores the environment.
@@ -137,17 +133,8 @@ fn algorithm(args: &Args) -> Result<Option<Algorithm>> {
 
 fn options(args: &Args, backend: Backend, forced: Option<Algorithm>) -> Result<Options> {
     let mut options = Options::default().wide(args.wide).reproducible(args.reproducible);
-    match backend {
-        Backend::Auto => options = options.backend(allfold::Backend::Auto),
-        Backend::Shm => options = options.backend(allfold::Backend::Shm),
-        Backend::Tcp => options = options.backend(allfold::Backend::Tcp),
-        Backend::Sim => {}
-        Backend::Verbs | Backend::Ucx => {
-            return Err(Failure::Run(format!(
-                "this build has no {} back end; `allfold info` lists those it has",
-                name(backend)
-            )));
-        }
+    if backend != Backend::Sim {
+        options = options.backend(backend.real()?);
     }
     if let Some(algorithm) = forced {
         options = options.algorithm(algorithm);
@@ -177,15 +164,13 @@ fn live(args: &Args) -> Result<Layout> {
             "--nodes and --ranks-per-node describe a simulated cluster; add --backend sim",
         );
     }
-    let launch = if args.launched || args.ranks.is_none() { Launch::from_env() } else { Ok(None) };
-    match launch {
-        Ok(None) => Ok(Layout::local(Placement::Launch, args.ranks.unwrap_or(DEFAULT_RANKS))),
-        Ok(Some(Launch { rank, size: ranks, local_size, .. })) => {
+    Ok(match surrounding_job(args.launched, args.ranks)? {
+        None => Layout::local(Placement::Launch, args.ranks.unwrap_or(DEFAULT_RANKS)),
+        Some(Launch { rank, size: ranks, local_size, .. }) => {
             let local_ranks = local_size.unwrap_or(1).clamp(1, MAX_RANKS);
-            Ok(Layout { placement: Placement::Join, ranks, local_ranks, rank })
+            Layout { placement: Placement::Join, ranks, local_ranks, rank }
         }
-        Err(error) => usage(format!("{error}, or give --ranks")),
-    }
+    })
 }
 
 fn simulated(args: &Args) -> Result<Layout> {

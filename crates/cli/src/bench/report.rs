@@ -73,9 +73,9 @@ impl<'a> Report<'a> {
         if let Placement::Simulate { ranks_per_node } = plan.placement {
             title += &format!(" (virtual time, {ranks_per_node} per node)");
         }
-        title += &format!(", {} memory", name(plan.memory));
+        title += &format!(", {} memory", name(plan.method.memory));
         let modes = [
-            (plan.fresh_input, ", fresh input"),
+            (plan.method.fresh_input, ", fresh input"),
             (plan.wide, ", wide"),
             (plan.reproducible, ", reproducible"),
         ];

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold::{Communicator, Op};
+use allfold::{Communicator, Op, SymmetricHeap};
 
 use super::buffers::Buffers;
 use super::part::Part;
@@ -22,6 +22,10 @@ pub trait Rig {
     ) -> Result<Duration>;
 
     async fn barrier(comm: &Communicator) -> Result;
+
+    async fn open_heap(comm: &Communicator, bytes: usize) -> Result<SymmetricHeap>;
+
+    async fn close_heap(heap: SymmetricHeap) -> Result;
 
     /// Reduces one number over the ranks.
     async fn combine(comm: &Communicator, value: u64, op: Op) -> Result<u64>;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allfold::sim::Simulation;
-use allfold::{Communicator, Op, RawBuffer};
+use allfold::{Communicator, Op, RawBuffer, SymmetricHeap};
 
 use super::buffers::Buffers;
 use super::part::Part;
@@ -38,13 +38,18 @@ impl Rig for Simulated {
         buffers: &mut Buffers,
         times: u64,
     ) -> Result<Duration> {
+        let start = comm.now();
+        if let Some(transfer) = buffers.transfer(part) {
+            // SAFETY: as below.
+            unsafe { transfer.repeat_async(times) }.await?;
+            return Ok(comm.now() - start);
+        }
         let (data_type, (input, output)) = (buffers.element.data_type(), buffers.pair(part));
         // SAFETY: the buffers stay borrowed until each call has ended. This future is dropped
         // early only when the simulation is over, and then no call advances again.
         let [input, output] = [input, output].map(|bytes| unsafe {
             RawBuffer::new(bytes.as_mut_ptr(), bytes.len() / data_type.size(), data_type)
         });
-        let start = comm.now();
         for _ in 0..times {
             part.once(comm, input, output).await?;
         }
@@ -53,6 +58,14 @@ impl Rig for Simulated {
 
     async fn barrier(comm: &Communicator) -> Result {
         Ok(comm.barrier_async().await.map_err(allfold::Error::from)?)
+    }
+
+    async fn open_heap(comm: &Communicator, bytes: usize) -> Result<SymmetricHeap> {
+        Ok(comm.symmetric_heap_async(bytes).await?)
+    }
+
+    async fn close_heap(heap: SymmetricHeap) -> Result {
+        Ok(heap.close_async().await?)
     }
 
     async fn combine(comm: &Communicator, value: u64, op: Op) -> Result<u64> {

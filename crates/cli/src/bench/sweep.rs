@@ -9,10 +9,11 @@ use super::buffers::Buffers;
 use super::operation::Operation;
 use super::part::{self, Part, Stretch};
 use super::pattern::Pattern;
-use super::plan::{Plan, Series};
+use super::plan::{Method, Plan, Series};
 use super::report::{Measurement, Report, Row};
 use super::rig::Rig;
 use super::types::with_type;
+use super::window::Window;
 use crate::failure::{Failure, Result};
 
 const SECONDS_PER_REPEAT: f64 = 0.05;
@@ -36,26 +37,10 @@ async fn run_series<R: Rig>(
     series: &Series,
     report: &mut Option<Report<'_>>,
 ) -> Result<bool> {
-    let Some(&largest) = series.counts.last() else { return Ok(true) };
-    let (mine, expected) = with_type!(series.element, T => part::patterns::<T>(series, comm));
-    let mut bench = Bench::<R> {
-        rig: PhantomData,
-        comm,
-        plan,
-        buffers: Buffers::new(comm, plan.memory, series.element, largest)?,
-        pristine: Vec::new(),
-        mine,
-        poison: expected.inverted(),
-        expected,
-        algorithm: None,
-    };
-    if plan.fresh_input {
-        bench
-            .pristine
-            .try_reserve_exact(largest * series.element.bytes())
-            .map_err(Failure::cannot("copy the input"))?;
+    if series.counts.is_empty() {
+        return Ok(true);
     }
-
+    let mut bench = Bench::<R>::new(comm, plan.method, series).await?;
     for &count in &series.counts {
         let mut row = Row { series, count, measurements: Vec::new() };
         for &in_place in series.operation.placings(plan.json.then_some(plan.in_place)) {
@@ -66,13 +51,16 @@ async fn run_series<R: Rig>(
             return Ok(false);
         }
     }
+    bench.close().await?;
     Ok(true)
 }
 
-struct Bench<'a, R> {
+/// One rank's buffers and patterns for a series.
+pub struct Bench<'a, R> {
     rig: PhantomData<R>,
     comm: &'a Communicator,
-    plan: &'a Plan,
+    operation: Operation,
+    method: Method,
     buffers: Buffers,
     /// What `--fresh-input` copies from. A whole buffer, so that it weighs on the cache like one.
     pristine: Vec<u8>,
@@ -83,29 +71,80 @@ struct Bench<'a, R> {
     algorithm: Option<Algorithm>,
 }
 
-impl<R: Rig> Bench<'_, R> {
-    async fn measure(&mut self, part: &Part) -> Result<Measurement> {
+impl<'a, R: Rig> Bench<'a, R> {
+    pub async fn new(comm: &'a Communicator, method: Method, series: &Series) -> Result<Self> {
+        let largest = series.counts.iter().copied().max().unwrap_or(0);
+        let bytes = largest * series.element.bytes();
+        let mut buffers = Buffers::new(comm, method.memory, series.element, largest)?;
+        if series.operation.is_one_sided() {
+            buffers.window = Some(Window::new(R::open_heap(comm, bytes).await?, comm, bytes)?);
+        }
+        let mut pristine = Vec::new();
+        if method.fresh_input {
+            pristine.try_reserve_exact(bytes).map_err(Failure::cannot("copy the input"))?;
+        }
+        let (mine, expected) = with_type!(series.element, T => part::patterns::<T>(series, comm));
+        Ok(Self {
+            rig: PhantomData,
+            comm,
+            operation: series.operation,
+            method,
+            buffers,
+            pristine,
+            mine,
+            poison: expected.inverted(),
+            expected,
+            algorithm: None,
+        })
+    }
+
+    pub async fn close(self) -> Result {
+        match self.buffers.window {
+            Some(window) => R::close_heap(window.heap).await,
+            None => Ok(()),
+        }
+    }
+
+    pub async fn measure(&mut self, part: &Part) -> Result<Measurement> {
         self.prepare(part, 0);
-        if self.plan.fresh_input {
+        if self.method.fresh_input {
             self.pristine.clear();
             self.pristine.extend_from_slice(self.buffers.source(part));
         }
-        let seconds = self.time(part).await? / self.plan.operation.trips();
+        let seconds = self.time(part).await? / self.operation.trips();
         // The library falls back where it must, but these times would then pass for the wrong ones.
-        if let (Some(forced), Some(ran)) = (self.plan.forced, self.algorithm)
+        if let (Some(forced), Some(ran)) = (self.method.forced, self.algorithm)
             && forced != ran
-            && (part.shape.count() > 0 || self.plan.operation == Operation::Barrier)
+            && (part.shape.count() > 0 || self.operation == Operation::Barrier)
             && self.comm.size() > 1
         {
             return Err(Failure::Run(format!(
                 "{forced} does not suit this operation, memory or group, so {ran} ran instead"
             )));
         }
-        let wrong = match self.plan.checks {
+        let wrong = match self.method.checks {
             0 => None,
             _ => Some(self.verify(part).await?),
         };
         Ok(Measurement { in_place: part.in_place, seconds, wrong, algorithm: self.algorithm })
+    }
+
+    /// Makes one call with new values, and counts this rank's wrong elements.
+    pub async fn check(&mut self, part: &Part, shift: usize) -> Result<u64> {
+        self.prepare(part, shift);
+        self.untimed(part, 1).await?;
+        Ok(self.count_wrong(part, shift))
+    }
+
+    /// The target of one-sided calls cannot tell when they begin and end, so the ranks meet.
+    async fn untimed(&mut self, part: &Part, calls: u64) -> Result {
+        self.meet_if_one_sided().await?;
+        R::time(self.comm, part, &mut self.buffers, calls).await?;
+        self.meet_if_one_sided().await
+    }
+
+    async fn meet_if_one_sided(&self) -> Result {
+        if self.operation.is_one_sided() { R::barrier(self.comm).await } else { Ok(()) }
     }
 
     /// Spoils the results, and writes the input from `shift` positions further on in its pattern.
@@ -123,13 +162,12 @@ impl<R: Rig> Bench<'_, R> {
     async fn time(&mut self, part: &Part) -> Result<f64> {
         // Virtual time has no noise: a few calls only thin out the skew that a barrier leaves.
         let few = ((256 << 10) / part.shape.count().max(1)).clamp(1, 8) as u64;
-        let fixed = self.plan.calls.or(R::SIMULATED.then_some(few));
-        let default_warmup = match self.plan.calls {
+        let fixed = self.method.calls.or(R::SIMULATED.then_some(few));
+        let default_warmup = match self.method.calls {
             Some(_) => DEFAULT_WARMUP_CALLS,
             None => R::SIMULATED.into(),
         };
-        R::time(self.comm, part, &mut self.buffers, self.plan.warmup.unwrap_or(default_warmup))
-            .await?;
+        self.untimed(part, self.method.warmup.unwrap_or(default_warmup)).await?;
         if let Some(calls) = fixed {
             return self.seconds_per_call(part, calls).await;
         }
@@ -159,17 +197,18 @@ impl<R: Rig> Bench<'_, R> {
     /// The slowest rank's mean.
     async fn seconds_per_call(&mut self, part: &Part, calls: u64) -> Result<f64> {
         let mut elapsed = Duration::ZERO;
-        if self.plan.fresh_input {
+        if self.method.fresh_input {
             for _ in 0..calls {
                 self.buffers.source(part).copy_from_slice(&self.pristine);
                 R::barrier(self.comm).await?;
                 elapsed += R::time(self.comm, part, &mut self.buffers, 1).await?;
+                self.meet_if_one_sided().await?;
             }
         } else {
             R::barrier(self.comm).await?;
             elapsed = R::time(self.comm, part, &mut self.buffers, calls).await?;
         }
-        self.algorithm = self.comm.last_algorithm().filter(|_| self.plan.operation.is_collective());
+        self.algorithm = self.comm.last_algorithm().filter(|_| self.operation.is_collective());
         let slowest_ns = R::combine(self.comm, elapsed.as_nanos() as u64, Op::Max).await?;
         Ok(slowest_ns as f64 / 1e9 / calls as f64)
     }
@@ -179,10 +218,8 @@ impl<R: Rig> Bench<'_, R> {
         // In place, each timed call fed on the one before, so only out of place can they be judged.
         let mut worst = if part.in_place { 0 } else { self.count_wrong(part, 0) };
         // New values each time: with the same ones, stale data would pass for the right answer.
-        for shift in (1..=self.plan.checks).map(|check| check as usize) {
-            self.prepare(part, shift);
-            R::time(self.comm, part, &mut self.buffers, 1).await?;
-            worst = worst.max(self.count_wrong(part, shift));
+        for shift in (1..=self.method.checks).map(|check| check as usize) {
+            worst = worst.max(self.check(part, shift).await?);
         }
         R::combine(self.comm, worst, Op::Sum).await
     }

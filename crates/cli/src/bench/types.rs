@@ -48,7 +48,7 @@ macro_rules! with_type {
         }
     };
 }
-pub(super) use with_type;
+pub(crate) use with_type;
 
 impl Type {
     pub fn data_type(self) -> DataType {

@@ -9,6 +9,7 @@ use std::io::{self, IsTerminal};
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Command, Stdio};
 
+use allfold::Launch;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -20,10 +21,26 @@ use crate::variable;
 
 /// More ranks than this on one machine is a typing mistake.
 pub const MAX_RANKS: usize = 1024;
+pub const DEFAULT_RANKS: usize = 2;
 
 pub fn parse_ranks(text: &str) -> std::result::Result<usize, String> {
     let ranks = text.parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks));
     ranks.ok_or_else(|| format!("expected a number from 1 to {MAX_RANKS}"))
+}
+
+/// The job that this process is a rank of, unless `--ranks` tells it to start its own.
+pub fn surrounding_job(launched: bool, ranks: Option<usize>) -> Result<Option<Launch>> {
+    let job = if launched || ranks.is_none() { Launch::from_env() } else { Ok(None) };
+    job.map_err(|error| Failure::Usage(format!("{error}, or give --ranks")))
+}
+
+/// Runs this same command once per rank, with `--launched` and the `extra` flags.
+pub fn rerun(ranks: usize, extra: &[String]) -> Result {
+    let program = std::env::current_exe().map_err(Failure::cannot("find this program"))?;
+    let mut arguments: Vec<_> = std::env::args_os().skip(1).filter(|it| it != "--").collect();
+    arguments.push("--launched".into());
+    arguments.extend(extra.iter().map(OsString::from));
+    Job { program: program.as_os_str(), arguments: &arguments, ranks, label_stdout: false }.run()
 }
 
 pub struct Job<'a> {

@@ -171,9 +171,7 @@ fn bad_usage_is_refused_before_anything_starts() {
 
 #[test]
 fn what_this_build_lacks_fails_the_run() {
-    for flags in ["--backend verbs", "--backend ucx", "--memory cuda"] {
-        expect_error(&mut bench(flags), 1, "this build has no");
-    }
+    expect_error(&mut bench("--memory cuda"), 1, "this build has no");
 }
 
 #[test]

@@ -1,0 +1,103 @@
+//! Each collective with the algorithms that the library chooses, then each algorithm by force.
+
+use allfold::{Algorithm, Communicator, Op, Options};
+use clap::ValueEnum;
+
+use super::job::{Check, Finding, Grade, Job, Tally};
+use crate::bench::args::name;
+use crate::bench::live::{Live, finish};
+use crate::bench::operation::Operation;
+use crate::bench::part::Part;
+use crate::bench::plan::Series;
+use crate::bench::sweep::Bench;
+use crate::bench::types::{Reduction, Type};
+use crate::failure::Result;
+
+const QUICK_TYPES: [Type; 3] = [Type::Int8, Type::Bfloat16, Type::Uint64];
+/// Floats take every size. Other types, which travel the same way, take this many.
+const SIZES_OF_OTHER_TYPES: usize = 4;
+
+pub fn checks() -> Vec<Check> {
+    let chosen = operations().map(|it| Check::new(name(it), move |job| collective(job, it)));
+    let forced = (Algorithm::ALL.iter())
+        .map(|&it| Check::new(format!("algorithm {it}"), move |job| algorithm(job, it)));
+    chosen.chain(forced).collect()
+}
+
+fn operations() -> impl Iterator<Item = Operation> {
+    Operation::value_variants().iter().copied().filter(|operation| operation.is_collective())
+}
+
+/// `turn` picks the operator and the root, so that they vary from one series to the next.
+fn series(job: &Job, operation: Operation, element: Type, sizes: &[usize], turn: usize) -> Series {
+    let ranks = job.comm.size();
+    let mut reductions = Reduction::value_variants().to_vec();
+    reductions.retain(|reduction| reduction.applies_to(element));
+    let least = if operation.has_blocks() { ranks } else { 1 };
+    let count = |bytes: &usize| operation.count(bytes / element.bytes(), ranks).max(least);
+    let mut counts: Vec<_> = [0].into_iter().chain(sizes.iter().map(count)).collect();
+    counts.dedup();
+    if operation == Operation::Barrier {
+        counts.truncate(1);
+    }
+    let reduction = operation.reduces().then(|| reductions[turn % reductions.len()]);
+    let root = operation.has_root().then_some(ranks - 1 - turn % ranks);
+    Series { operation, element, reduction, root, counts }
+}
+
+fn sweep(job: &Job, comm: &Communicator, series: &Series, tally: &mut Tally) -> Result {
+    let mut bench = finish(Bench::<Live>::new(comm, job.method(), series))?;
+    for (shift, &count) in series.counts.iter().enumerate() {
+        for &in_place in series.operation.placings(None) {
+            let part = Part::new(series, comm, count, in_place);
+            tally.add(finish(bench.check(&part, 2 * shift + usize::from(in_place)))?, || {
+                let details = [
+                    Some(format!(
+                        "{} of {count} x {}",
+                        name(series.operation),
+                        name(series.element)
+                    )),
+                    series.reduction.map(name),
+                    series.root.map(|root| format!("root {root}")),
+                    comm.last_algorithm().map(|algorithm| algorithm.to_string()),
+                    in_place.then(|| "in place".to_owned()),
+                ];
+                Vec::from_iter(details.into_iter().flatten()).join(", ")
+            });
+        }
+    }
+    Ok(())
+}
+
+fn collective(job: &Job, operation: Operation) -> Result<Finding> {
+    let mut tally = Tally::default();
+    sweep(job, &job.comm, &series(job, operation, Type::Float, job.sizes(), 0), &mut tally)?;
+    let others = if job.quick { &QUICK_TYPES } else { Type::value_variants() };
+    for (turn, &element) in (1..).zip(others) {
+        let series = series(job, operation, element, &job.sizes()[..SIZES_OF_OTHER_TYPES], turn);
+        sweep(job, &job.comm, &series, &mut tally)?;
+    }
+    job.judge(tally)
+}
+
+fn algorithm(job: &Job, algorithm: Algorithm) -> Result<Finding> {
+    let comm = job.comm.duplicate(&Options::default().algorithm(algorithm))?;
+    let mut tally = Tally::default();
+    let mut suited = Vec::new();
+    let swept: Result = operations().enumerate().try_for_each(|(turn, operation)| {
+        // Where the algorithm does not suit, the library runs another.
+        let (first, rest) = job.sizes().split_at(1);
+        sweep(job, &comm, &series(job, operation, Type::Int32, first, turn), &mut tally)?;
+        if job.combine((comm.last_algorithm() == Some(algorithm)).into(), Op::Min)? == 1 {
+            suited.push(name(operation));
+            sweep(job, &comm, &series(job, operation, Type::Int32, rest, turn), &mut tally)?;
+        }
+        Ok(())
+    });
+    swept.inspect_err(|failure| comm.abort(&failure.to_string()))?;
+    Ok(match job.judge(tally)? {
+        failed @ Finding { grade: Grade::Failed, .. } => failed,
+        _ if suited.is_empty() => Grade::Skipped.because("it does not suit this job or memory"),
+        _ => Grade::Passed.because(suited.join(", ")),
+    })
+}

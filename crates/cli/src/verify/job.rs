@@ -1,0 +1,199 @@
+//! The ranks of the run, what a check is, and how they pool what they found.
+
+use allfold::{Backend, Call, Communicator, Op, Options};
+
+use crate::bench::args::Memory;
+use crate::bench::buffers::Storage;
+use crate::bench::plan::Method;
+use crate::failure::Result;
+use crate::machine;
+
+/// Sizes in bytes. All but the first are off any boundary at which a message might be cut.
+const SIZES: [usize; 7] = [8, 200, 3000, 70_008, 1_048_616, 5_000_008, 33_554_472];
+const QUICK_SIZES: usize = 5;
+
+type Run = dyn Fn(&Job) -> Result<Finding>;
+
+pub struct Check {
+    pub name: String,
+    pub run: Box<Run>,
+}
+
+impl Check {
+    pub fn new(name: impl Into<String>, run: impl Fn(&Job) -> Result<Finding> + 'static) -> Self {
+        Self { name: name.into(), run: Box::new(run) }
+    }
+}
+
+/// From best to worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Grade {
+    Skipped,
+    Passed,
+    Failed,
+}
+
+pub struct Finding {
+    pub grade: Grade,
+    pub note: String,
+}
+
+impl Grade {
+    pub fn because(self, note: impl Into<String>) -> Finding {
+        Finding { grade: self, note: note.into() }
+    }
+}
+
+/// The cases that one rank has checked.
+#[derive(Default)]
+pub struct Tally {
+    cases: u64,
+    wrong: u64,
+    first_wrong: Option<String>,
+}
+
+impl Tally {
+    pub fn add(&mut self, wrong: u64, case: impl FnOnce() -> String) {
+        self.cases += 1;
+        self.wrong += wrong;
+        if wrong > 0 {
+            self.first_wrong.get_or_insert_with(case);
+        }
+    }
+}
+
+pub struct Host {
+    pub name: String,
+    pub ranks: Vec<usize>,
+    /// Its system and versions, then what the back ends found there.
+    pub description: String,
+}
+
+pub struct Job {
+    pub comm: Communicator,
+    pub options: Options,
+    /// Those that carry the job's data.
+    pub backends: Vec<Backend>,
+    /// In the order of their first ranks.
+    pub hosts: Vec<Host>,
+    pub quick: bool,
+    memory: Memory,
+}
+
+impl Job {
+    pub fn join(options: &Options, memory: Memory, quick: bool) -> Result<Self> {
+        let comm = Communicator::join(options)?;
+        let backends = comm.backend().split('+').map(str::parse).collect::<allfold::Result<_>>()?;
+        let mut job =
+            Self { comm, options: options.clone(), backends, hosts: vec![], quick, memory };
+        for (rank, name) in job.exchange(&machine::name())?.into_iter().enumerate() {
+            match job.hosts.iter_mut().rfind(|host| host.name == name) {
+                Some(host) => host.ranks.push(rank),
+                None => {
+                    job.hosts.push(Host { name, ranks: vec![rank], description: String::new() })
+                }
+            }
+        }
+        let mut lines = Vec::new();
+        if job.leads_host() {
+            lines.push(format!("{}, allfold {}", machine::system(), env!("CARGO_PKG_VERSION")));
+        }
+        let mut descriptions = job.exchange(&lines.join("\n"))?;
+        for host in &mut job.hosts {
+            host.description = std::mem::take(&mut descriptions[host.ranks[0]]);
+        }
+        Ok(job)
+    }
+
+    pub fn leads_host(&self) -> bool {
+        self.hosts.iter().any(|host| host.ranks[0] == self.comm.rank())
+    }
+
+    /// Ascending, in bytes.
+    pub fn sizes(&self) -> &'static [usize] {
+        if self.quick { &SIZES[..QUICK_SIZES] } else { &SIZES }
+    }
+
+    pub fn largest(&self) -> usize {
+        self.sizes()[self.sizes().len() - 1]
+    }
+
+    pub fn storage(&self, bytes: usize) -> Result<Storage> {
+        Storage::new(&self.comm, self.memory, bytes)
+    }
+
+    pub fn method(&self) -> Method {
+        let memory = self.memory;
+        Method { forced: None, memory, fresh_input: false, calls: None, warmup: None, checks: 1 }
+    }
+
+    /// The ranks `distance` after and before this one, around a ring.
+    pub fn neighbours(&self, distance: usize) -> (usize, usize) {
+        let (rank, ranks) = (self.comm.rank(), self.comm.size());
+        ((rank + distance) % ranks, (rank + ranks - distance % ranks) % ranks)
+    }
+
+    /// To the next rank, and to one that is likely on another host.
+    pub fn distances(&self) -> Vec<usize> {
+        let mut distances = vec![1, (self.comm.size() / 2).max(1)];
+        distances.dedup();
+        distances
+    }
+
+    pub fn combine(&self, value: u64, op: Op) -> Result<u64> {
+        let mut values = [value];
+        self.comm.all_reduce(&mut values, op)?;
+        Ok(values[0])
+    }
+
+    /// Gives every rank the `text` of each.
+    pub fn exchange(&self, text: &str) -> Result<Vec<String>> {
+        let mut lengths = vec![0u64; self.comm.size()];
+        self.comm.all_gather((&[text.len() as u64], &mut lengths))?;
+        let lengths: Vec<_> = lengths.into_iter().map(|length| length as usize).collect();
+        let mut all = vec![0u8; lengths.iter().sum()];
+        self.comm.run(&Call::all_gather().counts(&lengths), (text.as_bytes(), &mut all))?;
+        let mut all = all.into_iter();
+        let next =
+            |length| String::from_utf8_lossy(&Vec::from_iter(all.by_ref().take(length))).into();
+        Ok(lengths.into_iter().map(next).collect())
+    }
+
+    /// What the ranks' tallies amount to.
+    pub fn judge(&self, tally: Tally) -> Result<Finding> {
+        let wrong = self.combine(tally.wrong, Op::Sum)?;
+        if wrong == 0 {
+            let plural = if tally.cases == 1 { "" } else { "s" };
+            return Ok(Grade::Passed.because(format!("{} case{plural}", tally.cases)));
+        }
+        let cases = self.exchange(&tally.first_wrong.unwrap_or_default())?;
+        let first = cases.iter().enumerate().find(|(_, case)| !case.is_empty());
+        let example = first.map(|(rank, case)| format!(", as on rank {rank} in {case}"));
+        Ok(Grade::Failed.because(format!("wrong elements: {wrong}{}", example.unwrap_or_default())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_rank_hears_of_one_ranks_wrong_elements() {
+        let options = Options::default().backend(Backend::Shm);
+        std::thread::scope(|scope| {
+            for comm in Communicator::threads(3, &options).unwrap() {
+                let (options, memory) = (options.clone(), Memory::Host);
+                scope.spawn(move || {
+                    let job =
+                        Job { comm, options, backends: vec![], hosts: vec![], quick: true, memory };
+                    let mut tally = Tally::default();
+                    tally.add(0, || "a good case".into());
+                    tally.add(if job.comm.rank() == 2 { 5 } else { 0 }, || "a bad case".into());
+                    let finding = job.judge(tally).unwrap();
+                    assert!(finding.grade == Grade::Failed);
+                    assert_eq!(finding.note, "wrong elements: 5, as on rank 2 in a bad case");
+                });
+            }
+        });
+    }
+}

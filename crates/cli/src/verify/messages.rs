@@ -1,0 +1,83 @@
+//! Sends and receives, in which every rank takes part at once.
+
+use allfold::{Source, Tag};
+
+use super::job::{Check, Finding, Job, Tally};
+use crate::bench::part::RANK_STRIDE;
+use crate::bench::pattern::Pattern;
+use crate::bench::types::Type;
+use crate::failure::Result;
+
+/// Beyond this many peers for each rank, connecting all pairs would take long and prove little.
+const MOST_PEERS: usize = 64;
+
+pub fn checks() -> Vec<Check> {
+    vec![
+        Check::new("short messages", |job| {
+            swap(job, &job.distances(), &Vec::from_iter((0..=300).step_by(step(job))))
+        }),
+        Check::new("long messages", |job| {
+            let edges = (9..=job.largest().ilog2()).map(|bits| 1usize << bits);
+            let lengths = Vec::from_iter(edges.flat_map(|edge| [edge - 1, edge, edge + 1]));
+            swap(job, &job.distances(), &lengths)
+        }),
+        Check::new("messages between many pairs", |job| {
+            let ranks = job.comm.size();
+            let distances = (1..ranks.max(2)).step_by(ranks.div_ceil(MOST_PEERS));
+            swap(job, &Vec::from_iter(distances), &[8, 100_001])
+        }),
+        Check::new("a burst of messages", burst),
+    ]
+}
+
+fn step(job: &Job) -> usize {
+    if job.quick { 7 } else { 1 }
+}
+
+/// Passes a message of each length around a ring of each distance.
+fn swap(job: &Job, distances: &[usize], lengths: &[usize]) -> Result<Finding> {
+    let longest = lengths.iter().copied().max().unwrap_or(0);
+    let (mut input, mut output) = (job.storage(longest)?, job.storage(longest)?);
+    let pattern = Pattern::varied::<u8>();
+    let (poison, mut tally) = (pattern.inverted(), Tally::default());
+    for &distance in distances {
+        let (to, from) = job.neighbours(distance);
+        for &len in lengths {
+            let (sent, received) =
+                (input.bytes(Type::Uint8, 0..len), output.bytes(Type::Uint8, 0..len));
+            let start = |rank| rank * RANK_STRIDE + len + distance;
+            pattern.fill(start(job.comm.rank()), sent);
+            poison.fill(start(from), received);
+            job.comm.send_receive(&*sent, to, &mut *received, from, 0)?;
+            let wrong = pattern.count_wrong(start(from), received);
+            tally.add(wrong, || format!("a message of {len} bytes from rank {from}"));
+        }
+    }
+    job.judge(tally)
+}
+
+/// Starts more sends than a link has room for before any receive, and expects them in order.
+fn burst(job: &Job) -> Result<Finding> {
+    let (comm, pattern) = (&job.comm, Pattern::varied::<u8>());
+    let (to, _) = job.neighbours(comm.size() / 2);
+    let numbers = 0..2000 / step(job);
+    let length =
+        |number: usize| if number % 50 == 49 { 200_000 + number } else { number * 7 % 2000 };
+    let send = |number| {
+        let mut message = vec![0u8; length(number)];
+        pattern.fill(number, &mut message);
+        comm.send_async(message, to, number as u32)
+    };
+    let sends: Vec<_> = numbers.clone().map(send).collect();
+    let mut tally = Tally::default();
+    for number in numbers {
+        let (message, _) = comm.receive_vec::<u8>(Source::Any, Tag::Any)?;
+        let missing = message.len().abs_diff(length(number)) as u64;
+        let wrong = missing + pattern.count_wrong(number, &message);
+        tally.add(wrong, || format!("message {number}, of {} bytes", length(number)));
+    }
+    for send in sends {
+        send.wait().map_err(allfold::Error::from)?;
+    }
+    job.judge(tally)
+}

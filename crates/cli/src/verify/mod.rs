@@ -1,0 +1,138 @@
+//! `allfold verify`: the hardware run.
+//!
+//! Each part lists its checks. Every rank of the `job` runs each check and reaches the same
+//! finding, which rank 0 adds to the `report`.
+
+mod collectives;
+mod conformance;
+mod job;
+mod messages;
+mod one_sided;
+mod report;
+mod speeds;
+
+use std::path::PathBuf;
+
+use allfold::Options;
+use clap::ValueEnum;
+
+use self::job::{Check, Job};
+use self::report::Report;
+use crate::bench::args::{Backend, Memory, name};
+use crate::failure::{Failure, Result};
+use crate::launch::{self, DEFAULT_RANKS, parse_ranks};
+
+#[derive(clap::Args)]
+#[command(args_override_self = true)]
+pub struct Args {
+    /// Start N local ranks [default: join the launcher's job, or else start two]
+    #[arg(long, value_name = "N", value_parser = parse_ranks)]
+    ranks: Option<usize>,
+    /// What carries the data; a named back end never falls back [default: ALLFOLD_BACKEND, or auto]
+    #[arg(long)]
+    backend: Option<Backend>,
+    /// Where the buffers live
+    #[arg(long, default_value = "host")]
+    memory: Memory,
+    /// Have rank 0 write what it prints to this file too
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Use fewer types, and sizes up to 1 MiB instead of 32 MiB
+    #[arg(long)]
+    quick: bool,
+    /// Run only these parts, separated by commas
+    #[arg(long, value_name = "PARTS", value_delimiter = ',')]
+    only: Vec<Section>,
+    /// Run only the checks that have this in their name
+    #[arg(long, value_name = "TEXT")]
+    filter: Option<String>,
+
+    /// Marks the ranks that `verify` starts itself.
+    #[arg(long, hide = true)]
+    launched: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Section {
+    /// The back end's conformance suite, within one process of each host
+    Conformance,
+    /// Every collective and every algorithm
+    Collectives,
+    /// Sends and receives
+    Messages,
+    /// Puts, gets, signals and atomic calls
+    OneSided,
+    /// Some latencies and bandwidths
+    Speeds,
+}
+
+impl Section {
+    fn checks(self) -> Vec<Check> {
+        match self {
+            Self::Conformance => conformance::checks(),
+            Self::Collectives => collectives::checks(),
+            Self::Messages => messages::checks(),
+            Self::OneSided => one_sided::checks(),
+            Self::Speeds => speeds::checks(),
+        }
+    }
+}
+
+pub fn main(args: &Args) -> Result {
+    let backend = Backend::chosen(args.backend)?;
+    if backend == Backend::Sim {
+        let message = "verify checks real ranks; `allfold sim` checks simulated ones";
+        return Err(Failure::Usage(message.into()));
+    }
+    let sections = select(args)?;
+    let Some(job) = launch::surrounding_job(args.launched, args.ranks)? else {
+        let file = args.report.as_deref().map(report::create).transpose()?;
+        let outcome = launch::rerun(args.ranks.unwrap_or(DEFAULT_RANKS), &[]);
+        if let (Some(path), Err(failure)) = (file.and(args.report.as_ref()), &outcome) {
+            report::conclude_for_rank_0(path, failure);
+        }
+        return outcome;
+    };
+
+    let mut report = if job.rank == 0 { Report::begin(args, backend)? } else { Report::silent() };
+    let ended = run(args, backend, &sections, &mut report);
+    report.finish(ended)
+}
+
+/// The checks that the flags ask for.
+fn select(args: &Args) -> Result<Vec<(Section, Vec<Check>)>> {
+    let filter = args.filter.as_deref().unwrap_or("");
+    let mut sections = Vec::new();
+    for &section in Section::value_variants() {
+        let mut checks = section.checks();
+        checks.retain(|check| check.name.contains(filter));
+        if !checks.is_empty() && (args.only.is_empty() || args.only.contains(&section)) {
+            sections.push((section, checks));
+        }
+    }
+    if sections.is_empty() {
+        return Err(Failure::Usage(format!("no check of those parts has {filter:?} in its name")));
+    }
+    Ok(sections)
+}
+
+/// A check that finds something wrong lets the run go on. An error ends it.
+fn run(
+    args: &Args,
+    backend: Backend,
+    sections: &[(Section, Vec<Check>)],
+    report: &mut Report,
+) -> Result {
+    args.memory.require()?;
+    let job = Job::join(&Options::default().backend(backend.real()?), args.memory, args.quick)?;
+    report.describe(&job);
+    for (section, checks) in sections {
+        report.heading(&name(*section));
+        for check in checks {
+            let ended = report.check(&check.name, || (check.run)(&job));
+            // The cause may be known only here, and rank 0 has the report.
+            ended.inspect_err(|failure| job.comm.abort(&failure.to_string()))?;
+        }
+    }
+    Ok(job.comm.barrier()?)
+}

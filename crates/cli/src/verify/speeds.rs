@@ -1,0 +1,69 @@
+//! A latency and a bandwidth of some operations, timed and verified as `allfold bench` does.
+
+use allfold::{Communicator, Op, Options};
+
+use super::job::{Check, Finding, Grade, Job};
+use crate::bench::args::name;
+use crate::bench::live::{Live, finish};
+use crate::bench::operation::Operation;
+use crate::bench::part::Part;
+use crate::bench::plan::Series;
+use crate::bench::sweep::Bench;
+use crate::bench::types::{Reduction, Type};
+use crate::failure::Result;
+use crate::machine::readable;
+
+const SHORT_BYTES: usize = 8;
+
+pub fn checks() -> Vec<Check> {
+    use Operation::*;
+    let check = |it| Check::new(format!("speed of {}", name(it)), move |job| speed(job, it));
+    [PingPong, Put, Get, AllReduce].map(check).into()
+}
+
+fn speed(job: &Job, operation: Operation) -> Result<Finding> {
+    if job.comm.size() == 1 {
+        return Ok(Grade::Skipped.because("the job has one rank"));
+    }
+    if operation.is_collective() {
+        let (wrong, figures) = measure(job, &job.comm, operation)?;
+        return Ok(finding(wrong, format!("{figures} of bus bandwidth")));
+    }
+    // Rank 1 usually shares rank 0's host, and would leave the network out.
+    let peer = job.hosts.get(1).map_or(1, |host| host.ranks[0]);
+    let colour = [0, peer].contains(&job.comm.rank()).then_some(0);
+    let (wrong, figures) =
+        match job.comm.split(colour, job.comm.rank() as i64, &Options::default())? {
+            Some(pair) => {
+                measure(job, &pair, operation).inspect_err(|it| pair.abort(&it.to_string()))?
+            }
+            None => Default::default(),
+        };
+    Ok(finding(job.combine(wrong, Op::Max)?, format!("{figures}, ranks 0 and {peer}")))
+}
+
+fn finding(wrong: u64, figures: String) -> Finding {
+    match wrong {
+        0 => Grade::Passed.because(figures),
+        _ => Grade::Failed.because(format!("wrong elements: {wrong}")),
+    }
+}
+
+/// The wrong elements of all ranks, and the figures in words.
+fn measure(job: &Job, comm: &Communicator, operation: Operation) -> Result<(u64, String)> {
+    let (element, long_bytes) = (Type::Float, 1usize << job.largest().ilog2());
+    let counts = [SHORT_BYTES, long_bytes].map(|bytes| bytes / element.bytes());
+    let reduction = operation.reduces().then_some(Reduction::Sum);
+    let series = Series { operation, element, reduction, root: None, counts: counts.into() };
+    let mut bench = finish(Bench::<Live>::new(comm, job.method(), &series))?;
+    let mut time = |count| finish(bench.measure(&Part::new(&series, comm, count, false)));
+    let (short, long) = (time(counts[0])?, time(counts[1])?);
+    finish(bench.close())?;
+    let figures = format!(
+        "{SHORT_BYTES} B in {:.2} us; {} at {:.3} GB/s",
+        short.seconds * 1e6,
+        readable(long_bytes as u128),
+        long_bytes as f64 * operation.bus_factor(comm.size()) / long.seconds / 1e9,
+    );
+    Ok((short.wrong.unwrap_or(0) + long.wrong.unwrap_or(0), figures))
+}
