@@ -1,4 +1,4 @@
-//! The frames of channels, collectives and tagged messages, in live engines.
+//! The frames of channels, collectives, tagged messages and one-sided calls, in live engines.
 #![no_main]
 
 use allfold_fuzz::job::{self, Input};

@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use allfold_backend_sim::{Fabric, Noise, World};
 use allfold_collectives::{
-    Algorithm, Call, Completion, Driver, GroupId, GroupSpec, Host, Op, Outgoing, Parts, Placement,
-    Progress, RawBuffers, Request, Sink, Source, Tag, Topology, Wanted,
+    Algorithm, Allocation, Atomic, Call, Completion, Driver, GroupId, GroupSpec, Host, OneSided,
+    Op, Outgoing, Parts, Placement, Progress, RawBuffers, Request, Signal, Sink, Source, Tag,
+    Topology, Wanted,
 };
 use allfold_reduce::{DataType, HostCompute};
-use allfold_transport_core::{Region, Result};
+use allfold_transport_core::Result;
 use arbitrary::Arbitrary;
 
 use crate::tamper::{Edit, Lane, Script, Tampered};
@@ -24,6 +25,9 @@ const MOST_STEPS: usize = 12;
 const MOST_TURNS: usize = 400;
 /// Past the longest message that is sent unasked.
 const LONG_LEN: usize = 70_000;
+
+/// More than a frame.
+const HEAP_BYTES: usize = 100_000;
 
 #[derive(Debug, Arbitrary)]
 pub struct Input {
@@ -61,6 +65,12 @@ enum Action {
         tag: Option<bool>,
         len: u8,
     },
+    OneSided {
+        kind: u8,
+        target: u8,
+        offset: u8,
+        len: u8,
+    },
     Abort,
     Shrink,
     Leave,
@@ -79,6 +89,7 @@ struct Rank {
     driver: Option<Driver>,
     progress: Option<Progress>,
     groups: [GroupId; 2],
+    heap: GroupId,
 }
 
 /// The engines go before the memory that they point to.
@@ -86,7 +97,7 @@ struct Job {
     ranks: Vec<Rank>,
     world: World,
     buffers: Vec<Vec<u32>>,
-    regions: Vec<Box<dyn Region>>,
+    regions: Vec<Allocation>,
 }
 
 pub fn run(input: Input, lane: Lane) {
@@ -124,8 +135,13 @@ impl Job {
                 world: spec.clone(),
             });
             spec.set_key(spec.family_of(0..size), 0);
-            let groups = [first, driver.open(spec).ok()?];
-            Some(Rank { driver: Some(driver), progress: Some(progress), groups })
+            let groups = [first, driver.open(spec.clone()).ok()?];
+            spec.set_key(spec.family_of(0..size), 1);
+            let heap = driver.open(spec).ok()?;
+            driver.open_heap(heap, HEAP_BYTES).ok()?;
+            // Without doors, every call is served.
+            driver.connect_heap(heap, vec![Default::default(); size]).ok()?;
+            Some(Rank { driver: Some(driver), progress: Some(progress), groups, heap })
         };
         let ranks = (0..size).map(start).collect::<Option<_>>()?;
         Some(Self { ranks, world, buffers: Vec::new(), regions: Vec::new() })
@@ -133,10 +149,12 @@ impl Job {
 
     fn act(&mut self, rank: usize, step: &Step) -> Result<()> {
         let size = self.ranks.len();
-        let Rank { driver: Some(driver), groups, .. } = &self.ranks[rank] else { return Ok(()) };
+        let Rank { driver: Some(driver), groups, heap, .. } = &self.ranks[rank] else {
+            return Ok(());
+        };
         let (group, done) = (groups[usize::from(step.group)], Arc::new(Ignored) as _);
         let mut buffer = |len: usize, is_shared: bool| {
-            let start = match is_shared.then(|| driver.allocate(4 * len)).flatten() {
+            let start = match is_shared.then(|| driver.allocate(4 * len)) {
                 Some(Ok(region)) => {
                     let start = region.bytes().cast().as_ptr();
                     self.regions.push(region);
@@ -173,6 +191,23 @@ impl Job {
                 };
                 // SAFETY: as above.
                 unsafe { driver.start_receive(group, &wanted, &done) }?;
+            }
+            Action::OneSided { kind, target, offset, len } => {
+                let (rank, offset, len) =
+                    (usize::from(target) % size, 8 * usize::from(offset), 2 * message_len(len));
+                let local = buffer(len / 4 + 4, false).output.0;
+                let result = local.wrapping_add(local.align_offset(8)).cast();
+                let signal = Some((0, Signal::Add(1))).filter(|_| kind > 127);
+                let call = match kind % 4 {
+                    0 => OneSided::Put { rank, offset, source: local, len, signal },
+                    1 => OneSided::Get { rank, offset, destination: local, len },
+                    2 => {
+                        OneSided::Atomic { rank, offset, change: Atomic::CompareSwap(0, 1), result }
+                    }
+                    _ => OneSided::Quiet,
+                };
+                // SAFETY: as above.
+                unsafe { driver.start_access(*heap, &call, &done) }?;
             }
             Action::Abort => driver.abort(group, "asked to"),
             Action::Shrink => driver.start_shrink(group, TIMEOUT, done)?,

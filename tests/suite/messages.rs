@@ -259,6 +259,28 @@ fn sends_in_line_for_a_steady_receiver_meet_no_deadline() {
 }
 
 #[test]
+fn a_long_message_between_registered_buffers_survives_a_withdrawal_at_any_moment() {
+    const LEN: usize = 300_000;
+    let mut bytes_sent = Vec::new();
+    for micros in 0..60 {
+        let report = Simulation::new(2).seed(micros).run(|comm| async move {
+            let mut buffer = comm.allocate::<u8>(LEN).unwrap();
+            if comm.rank() == 0 {
+                buffer.copy_from_slice(&pattern(0, LEN));
+                return comm.send_async(buffer, 1, 0).await.unwrap().fill(0);
+            }
+            let withdrawn = comm.receive_async(buffer, 0, 0);
+            allfold::sim::sleep(Duration::from_micros(micros)).await;
+            drop(withdrawn);
+            let receiving = comm.receive_async(comm.allocate::<u8>(LEN).unwrap(), 0, 0);
+            assert!(receiving.await.unwrap().0[..] == pattern(0, LEN));
+        });
+        bytes_sent.push(report.unwrap().bytes_sent[0] / LEN as u64);
+    }
+    assert!(bytes_sent.contains(&1) && bytes_sent.contains(&2), "some came again in frames");
+}
+
+#[test]
 fn a_send_to_a_rank_that_has_closed_the_group_fails() {
     let run = Simulation::new(2).run(|comm| async move {
         let group = comm.duplicate(&options()).unwrap();
