@@ -1,7 +1,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use allfold_transport_core::{Error, ErrorKind, Result};
+use allfold_transport_core::{Error, Result};
 
 use super::invalid;
 
@@ -9,14 +9,18 @@ use super::invalid;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {
-    /// Shared memory within a host and TCP between hosts. If shared memory fails on any rank,
-    /// all ranks use TCP.
+    /// Shared memory within a host. Between hosts, verbs if it works on every rank, and otherwise
+    /// TCP. If shared memory fails on any rank, all use the network within hosts too.
     #[default]
     Auto,
     /// Shared memory. All ranks must be on one host.
     Shm,
     /// TCP, within a host too.
     Tcp,
+    /// InfiniBand or RoCE, within a host too. It needs the `verbs` cargo feature.
+    Verbs,
+    /// Whatever the system's UCX library chooses, within a host too.
+    Ucx,
 }
 
 impl Backend {
@@ -26,6 +30,8 @@ impl Backend {
             Self::Auto => "auto",
             Self::Shm => "shm",
             Self::Tcp => "tcp",
+            Self::Verbs => "verbs",
+            Self::Ucx => "ucx",
         }
     }
 }
@@ -44,14 +50,14 @@ impl FromStr for Backend {
             "auto" => Ok(Self::Auto),
             "shm" => Ok(Self::Shm),
             "tcp" => Ok(Self::Tcp),
-            name @ ("verbs" | "ucx") => Err(Error::new(
-                ErrorKind::Unavailable,
-                format!("this build of allfold lacks the {name} back end; use auto, shm or tcp"),
-            )),
+            "verbs" => Ok(Self::Verbs),
+            "ucx" => Ok(Self::Ucx),
             "sim" => Err(invalid(
                 "real ranks cannot use the sim back end; start them through the simulator's API",
             )),
-            _ => Err(invalid(format!("unknown back end {text:?}; use auto, shm or tcp"))),
+            _ => {
+                Err(invalid(format!("unknown back end {text:?}; use auto, shm, tcp, verbs or ucx")))
+            }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What a user can choose for a group, and how it merges with the environment.
 
 mod backend;
+mod devices;
 mod environment;
 mod log;
 #[cfg(test)]
@@ -10,6 +11,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::no_verbs::VerbsConfig;
+use allfold_backend_ucx::UcxConfig;
 use allfold_collectives::{Algorithm, GroupSpec};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
@@ -41,6 +44,8 @@ pub struct Options {
     strict: Option<bool>,
     timeout: Option<Duration>,
     interface: Option<String>,
+    verbs: VerbsConfig,
+    ucx: UcxConfig,
     token: Option<Token>,
     log: Option<LogLevel>,
     name: Option<String>,
@@ -183,6 +188,8 @@ impl Options {
             strict: self.strict.unwrap_or(false),
             timeout: usable(timeout.unwrap_or(DEFAULT_TIMEOUT))?,
             interface,
+            verbs: self.resolve_verbs(environment)?,
+            ucx: self.resolve_ucx(environment),
             token: self.token.clone().or(token).unwrap_or_default(),
             log,
             name: self.name.clone().unwrap_or_else(|| "world".to_owned()),
@@ -203,6 +210,8 @@ pub(crate) struct Settings {
     pub(crate) strict: bool,
     pub(crate) timeout: Duration,
     pub(crate) interface: Option<String>,
+    pub(crate) verbs: VerbsConfig,
+    pub(crate) ucx: UcxConfig,
     pub(crate) token: Token,
     pub(crate) log: LogLevel,
     pub(crate) name: String,

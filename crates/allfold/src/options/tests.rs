@@ -46,9 +46,9 @@ fn timeouts_take_units() {
 #[test]
 fn a_bad_value_is_shown_with_its_variable() {
     for (name, value, kind, remedy) in [
-        ("ALLFOLD_BACKEND", "verbs", ErrorKind::Unavailable, "lacks the verbs back end"),
+        ("ALLFOLD_VERBS_GID", "300", ErrorKind::InvalidArgument, "from 0 to 255"),
         ("ALLFOLD_BACKEND", "sim", ErrorKind::InvalidArgument, "simulator's API"),
-        ("ALLFOLD_BACKEND", "udp", ErrorKind::InvalidArgument, "auto, shm or tcp"),
+        ("ALLFOLD_BACKEND", "udp", ErrorKind::InvalidArgument, "shm, tcp, verbs or ucx"),
         ("ALLFOLD_TIMEOUT", "long", ErrorKind::InvalidArgument, "30s"),
         ("ALLFOLD_LOG", "loud", ErrorKind::InvalidArgument, "off, warn or info"),
     ] {

@@ -14,6 +14,7 @@ mod layout;
 mod meeting;
 mod network;
 mod notice;
+mod rdma;
 mod rendezvous;
 mod solo;
 mod store;
@@ -38,6 +39,7 @@ pub use self::launcher::Launch;
 use self::meeting::MemoryMeeting;
 #[cfg(fuzzing)]
 pub use self::meeting::fuzzing;
+pub(crate) use self::rdma::describe;
 pub(crate) use self::store::SharedStore;
 pub use self::store::{FileStore, Store};
 use self::wiring::{Machine, wire};
@@ -51,7 +53,7 @@ const MAX_THREADS: usize = 1024;
 pub(crate) struct Joined {
     pub(crate) rank: usize,
     pub(crate) transport: Box<dyn Transport>,
-    /// "shm", "tcp" or "shm+tcp": the same on all ranks.
+    /// Such as "shm", "verbs" or "shm+tcp": the same on all ranks.
     pub(crate) backend: &'static str,
     pub(crate) members: Arc<[Member]>,
     /// Ranks that reach each other by shared memory share a node, numbered by first appearance.

@@ -233,6 +233,23 @@ fn hosts_use_shared_memory_within_and_tcp_between() {
     assert_eq!(pretend(&[0, 1], options(), None).unwrap()[0].backend, "tcp");
 }
 
+/// `tests/soft-roce` runs this where there are devices.
+#[test]
+#[cfg(feature = "verbs")]
+fn auto_prefers_verbs_between_hosts_if_every_rank_has_it() {
+    if super::describe(Backend::Verbs, &options().resolve().unwrap()).is_empty() {
+        // Unlike `eprintln!`, this is not swallowed by the test harness.
+        _ = writeln!(std::io::stderr(), "skipped auto_prefers_verbs: there is no RDMA device");
+        return;
+    }
+    let mut job = pretend(&[7, 3, 7], options(), None).unwrap();
+    assert!(job.iter().all(|rank| rank.backend == "shm+verbs"));
+    assert_eq!([1, 2].map(|peer| job[0].transport.link(Peer(peer)).backend), ["verbs", "shm"]);
+    assert_connected(&mut job);
+    let without = options().verbs_ports("no_such_device");
+    assert_eq!(pretend(&[0, 1], without, None).unwrap()[0].backend, "tcp");
+}
+
 #[test]
 fn one_rank_without_shared_memory_moves_the_whole_job_to_tcp() {
     let mut job = pretend(&[0, 0, 1, 1], options(), Some(3)).unwrap();

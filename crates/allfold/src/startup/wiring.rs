@@ -11,6 +11,7 @@ use super::host::Host;
 use super::layout::Layout;
 use super::meeting::{Meeting, Reach};
 use super::network::{self, Directory};
+use super::rdma::{self, Endpoint};
 use super::solo::Solo;
 use super::{Joined, failure, wording};
 use crate::options::{Backend, Settings};
@@ -84,7 +85,11 @@ pub(super) async fn wire(
         crowded: layout.crowded[layout.host_of[rank] as usize],
         any_crowded: layout.crowded.contains(&true),
         cache_bytes: cards[neighbours[0]].host.cache_bytes.try_into().unwrap_or(usize::MAX),
-        node_of: if backend == "tcp" { (0..size as u32).collect() } else { layout.host_of },
+        node_of: if backend.starts_with("shm") {
+            layout.host_of
+        } else {
+            (0..size as u32).collect()
+        },
         members: cards.into_iter().map(|card| card.member).collect(),
     })
 }
@@ -109,6 +114,9 @@ impl Wiring<'_> {
     ) -> Result<(Box<dyn Transport>, &'static str)> {
         let (size, hosts, wanted) = (self.cards.len(), self.layout.hosts(), self.settings.backend);
         if size == 1 {
+            if matches!(wanted, Backend::Verbs | Backend::Ucx) {
+                Endpoint::open(wanted, self.settings)?;
+            }
             let name = if wanted == Backend::Auto { Backend::Shm } else { wanted }.name();
             return Ok((Box::new(Solo(name)), name));
         }
@@ -116,28 +124,84 @@ impl Wiring<'_> {
             return Err(self.too_many_hosts());
         }
         let mut shm = None;
-        if wanted != Backend::Tcp && hosts < size {
+        if matches!(wanted, Backend::Auto | Backend::Shm) && hosts < size {
             match self.connect_shm(bind_shm).await? {
                 Ok(transport) if hosts == 1 => return Ok((transport, "shm")),
                 Ok(transport) => shm = Some(transport),
                 Err(error) if wanted == Backend::Shm => return Err(error),
                 Err(error) if self.rank == 0 => self.settings.log.warn(format_args!(
-                    "group {:?} uses TCP within hosts too, which is slower: {error}",
+                    "group {:?} uses the network within hosts too, which is slower: {error}",
                     self.settings.name
                 )),
                 Err(_) => {}
             }
         }
-        let backend = if shm.is_some() { "shm+tcp" } else { "tcp" };
-        let tcp = self.connect_tcp().await?;
+        let (network, carrier) = self.connect_network().await?;
+        let backend = match (shm.is_some(), carrier) {
+            (false, _) => carrier.name(),
+            (true, Backend::Verbs) => "shm+verbs",
+            (true, _) => "shm+tcp",
+        };
         let transport = match shm.filter(|_| self.neighbours.len() > 1) {
             Some(shm) => {
                 let local_peers = self.neighbours.iter().map(|&rank| Peer(rank as u32)).collect();
-                tcp.and_then(|tcp| Ok(Box::new(Router::new(shm, tcp, local_peers)?) as _))
+                network
+                    .and_then(|network| Ok(Box::new(Router::new(shm, network, local_peers)?) as _))
             }
-            None => tcp,
+            None => network,
         };
         Ok((self.confirm(transport).await??, backend))
+    }
+
+    /// The inner result is this rank's alone, and is yet to be confirmed.
+    async fn connect_network(&mut self) -> Result<(Result<Box<dyn Transport>>, Backend)> {
+        let wanted = self.settings.backend;
+        if matches!(wanted, Backend::Verbs | Backend::Ucx) {
+            return Ok((self.connect_rdma(Endpoint::open(wanted, self.settings)).await??, wanted));
+        }
+        if wanted == Backend::Auto && self.layout.hosts() > 1 {
+            let opened = Endpoint::open(Backend::Verbs, self.settings);
+            let has_verbs = opened.is_ok();
+            match self.try_verbs(opened).await? {
+                Ok(verbs) => return Ok((Ok(verbs), Backend::Verbs)),
+                Err(error) if has_verbs && self.rank == 0 => self.settings.log.warn(format_args!(
+                    "group {:?} uses TCP between hosts, which is slower than verbs: {error}",
+                    self.settings.name
+                )),
+                Err(_) => {}
+            }
+        }
+        Ok((self.connect_tcp().await?, Backend::Tcp))
+    }
+
+    async fn try_verbs(&mut self, opened: Result<Endpoint>) -> Result<Agreed<Box<dyn Transport>>> {
+        let connected = match self.connect_rdma(opened).await? {
+            Ok(connected) => self.confirm(connected).await?,
+            Err(error) => Err(error),
+        };
+        let Ok(mut verbs) = connected else { return Ok(connected) };
+        let (rank, ranks) = (self.rank, self.cards.len());
+        // This thread must go on serving the meeting.
+        let trial = move || rdma::try_out(&mut *verbs, rank, ranks).map(|()| verbs);
+        let tried = tokio::task::spawn_blocking(trial).await;
+        self.confirm(tried.unwrap_or_else(|error| Err(failure(error.to_string())))).await
+    }
+
+    /// The innermost result is this rank's alone, and is yet to be confirmed.
+    async fn connect_rdma(
+        &mut self,
+        opened: Result<Endpoint>,
+    ) -> Result<Agreed<Result<Box<dyn Transport>>>> {
+        let write = |endpoint: &Endpoint, writer: Writer| writer.u64(endpoint.offer());
+        let (endpoint, offers) = match self.agree(opened, write, |reader| reader.u64()).await? {
+            Ok(agreed) => agreed,
+            Err(error) => return Ok(Err(error)),
+        };
+        for line in endpoint.describe() {
+            self.settings.log.info(format_args!("rank {}: {line}", self.rank));
+        }
+        let (me, tcp) = (Peer(self.rank as u32), self.connect_tcp().await?);
+        Ok(Ok(tcp.and_then(|tcp| endpoint.into_transport(me, &offers, tcp))))
     }
 
     async fn connect_shm(

@@ -1,0 +1,53 @@
+//! The options of the verbs and UCX back ends.
+
+use std::path::PathBuf;
+
+use crate::no_verbs::VerbsConfig;
+use allfold_backend_ucx::UcxConfig;
+use allfold_transport_core::Result;
+
+use super::{Environment, Options, invalid};
+
+impl Options {
+    /// The RDMA ports to use, such as `mlx5_0:1,mlx5_1`. Overrides `ALLFOLD_VERBS_PORTS`.
+    pub fn verbs_ports(mut self, ports: impl Into<String>) -> Self {
+        self.verbs.ports = Some(ports.into());
+        self
+    }
+
+    /// The index of the GID to use on each port. Overrides `ALLFOLD_VERBS_GID`.
+    pub fn verbs_gid(mut self, index: u8) -> Self {
+        self.verbs.gid_index = Some(index);
+        self
+    }
+
+    /// The path MTU in bytes, from 256 to 4096. Overrides `ALLFOLD_VERBS_MTU`.
+    pub fn verbs_mtu(mut self, bytes: u32) -> Self {
+        self.verbs.mtu = Some(bytes);
+        self
+    }
+
+    /// The `libucp` to load. Overrides `ALLFOLD_UCX_LIBRARY`.
+    pub fn ucx_library(mut self, path: impl Into<PathBuf>) -> Self {
+        self.ucx.library = Some(path.into());
+        self
+    }
+
+    pub(super) fn resolve_verbs(&self, environment: &Environment) -> Result<VerbsConfig> {
+        let mut verbs = self.verbs.clone();
+        let index =
+            |text: &str| text.parse().map_err(|_| invalid("expected an index from 0 to 255"));
+        let bytes = |text: &str| text.parse().map_err(|_| invalid("expected bytes, such as 4096"));
+        verbs.ports =
+            environment.unless(verbs.ports, "ALLFOLD_VERBS_PORTS", |it| Ok(it.to_owned()))?;
+        verbs.gid_index = environment.unless(verbs.gid_index, "ALLFOLD_VERBS_GID", index)?;
+        verbs.mtu = environment.unless(verbs.mtu, "ALLFOLD_VERBS_MTU", bytes)?;
+        Ok(verbs)
+    }
+
+    pub(super) fn resolve_ucx(&self, environment: &Environment) -> UcxConfig {
+        let mut ucx = self.ucx.clone();
+        ucx.library = ucx.library.or_else(|| environment.path("ALLFOLD_UCX_LIBRARY"));
+        ucx
+    }
+}

@@ -1,0 +1,97 @@
+//! The back ends that use a job's TCP links only to find each other, and to notice losses.
+
+use std::time::{Duration, Instant};
+
+use crate::no_verbs::VerbsEndpoint;
+use allfold_backend_ucx::UcxEndpoint;
+use allfold_transport_core::{Claim, Error, ErrorKind, Event, Header, Peer, Result, Transport};
+
+use crate::options::{Backend, Settings};
+
+/// How long a trial waits for its frames.
+const TRIAL_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) enum Endpoint {
+    Verbs(Box<VerbsEndpoint>),
+    Ucx(Box<UcxEndpoint>),
+}
+
+impl Endpoint {
+    /// Opens UCX if that is `backend`, and otherwise verbs.
+    pub fn open(backend: Backend, settings: &Settings) -> Result<Self> {
+        Ok(match backend {
+            Backend::Ucx => Self::Ucx(UcxEndpoint::open(&settings.ucx)?.into()),
+            _ => Self::Verbs(VerbsEndpoint::open(&settings.verbs)?.into()),
+        })
+    }
+
+    pub fn describe(&self) -> Vec<String> {
+        match self {
+            Self::Verbs(verbs) => verbs.describe(),
+            Self::Ucx(ucx) => ucx.describe(),
+        }
+    }
+
+    pub fn offer(&self) -> u64 {
+        match self {
+            Self::Verbs(verbs) => verbs.offer(),
+            Self::Ucx(ucx) => ucx.offer(),
+        }
+    }
+
+    pub fn into_transport(
+        self,
+        me: Peer,
+        offers: &[u64],
+        tcp: Box<dyn Transport>,
+    ) -> Result<Box<dyn Transport>> {
+        Ok(match self {
+            Self::Verbs(verbs) => Box::new(verbs.into_transport(me, offers, tcp)?),
+            Self::Ucx(ucx) => Box::new(ucx.into_transport(me, offers, tcp)?),
+        })
+    }
+}
+
+/// What this machine has for `backend`, and what would be chosen.
+pub(crate) fn describe(backend: Backend, settings: &Settings) -> Vec<String> {
+    match backend {
+        Backend::Verbs | Backend::Ucx => {
+            Endpoint::open(backend, settings).map(|it| it.describe()).unwrap_or_default()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// Passes a frame to the next rank. Cards that are up may still have no network between them.
+pub(super) fn try_out(transport: &mut dyn Transport, rank: usize, ranks: usize) -> Result<()> {
+    let [next, previous] = [rank + 1, rank + ranks - 1].map(|it| Peer((it % ranks) as u32));
+    let (give_up, mut events) = (Instant::now() + TRIAL_PATIENCE, Vec::new());
+    let (mut has_sent, mut has_received) = (false, false);
+    let cause = loop {
+        if !has_sent && transport.claim(next, 0, Claim::Fresh).is_some() {
+            transport.commit(next, &Header::default());
+            has_sent = true;
+        }
+        if !has_received && transport.peek(previous, 0).is_some() {
+            transport.release(previous);
+            has_received = true;
+        }
+        if has_sent && has_received && transport.is_drained() {
+            return Ok(());
+        }
+        transport.poll(&mut events);
+        if let Some(Event::Lost { peer, cause, .. }) =
+            events.drain(..).find(|it| matches!(it, Event::Lost { .. }))
+        {
+            break format!("the link to rank {} failed: {cause}", peer.0);
+        }
+        if Instant::now() >= give_up {
+            break format!(
+                "ranks {} and {} did not both answer in {TRIAL_PATIENCE:?}",
+                previous.0, next.0
+            );
+        }
+        std::thread::sleep(Duration::from_micros(200));
+    };
+    Err(Error::new(ErrorKind::Unavailable, cause))
+}
