@@ -5,6 +5,7 @@ mod info;
 mod operations;
 mod run;
 mod sim;
+mod verify;
 
 use std::process::{Command, Output, Stdio};
 

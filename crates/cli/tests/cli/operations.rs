@@ -126,6 +126,30 @@ fn ping_pong_reports_one_way() {
 }
 
 #[test]
+fn puts_and_gets_are_right_on_every_back_end() {
+    for (operation, backend) in
+        ["put", "get"].into_iter().flat_map(|it| ["shm", "tcp", "sim"].map(|on| (it, on)))
+    {
+        for flags in ["--ranks 2", "--ranks 3 --fresh-input -d half", "--memory shared -d uint8"] {
+            let flags = format!("--backend {backend} {flags} -b 0 -e 3M -i 1100K -c 2");
+            let rows = rows_of(operation, &flags);
+            assert_eq!(rows.len(), 3);
+            let is_right =
+                |row: &serde_json::Value| row["wrong"] == 0 && row["algorithm"].is_null();
+            assert!(rows.iter().all(is_right), "{operation} {flags}: {rows:?}");
+        }
+    }
+}
+
+#[test]
+fn a_put_is_timed_until_it_is_complete() {
+    let time_us =
+        |operation| rows_of(operation, "--backend sim -e 8")[0]["time_us"].as_f64().unwrap();
+    // The bytes go one way, and word of their arrival comes back.
+    assert!(time_us("put") > 1.5 * time_us("ping-pong"));
+}
+
+#[test]
 fn what_an_operation_cannot_do_is_refused() {
     for (operation, flags, message) in [
         ("broadcast", "--ranks 3 -r 3", "last rank is 2"),
@@ -135,6 +159,8 @@ fn what_an_operation_cannot_do_is_refused() {
         ("ping-pong", "--ranks 1", "at least two ranks"),
         ("ping-pong", "--backend sim --nodes 1", "at least two ranks"),
         ("ping-pong", "--algorithm ring", "no algorithms"),
+        ("put", "--ranks 1", "at least two ranks"),
+        ("get", "--json --in-place", "no in-place form"),
         ("all-scatter", "", "reduce-scatter"),
     ] {
         expect_error(&mut bench_of(operation, flags), 2, message);
