@@ -1,0 +1,210 @@
+//! Which ports to use, and with which GID and MTU.
+
+use std::time::Duration;
+
+use allfold_transport_core::{Error, ErrorKind, Result, wording};
+
+use crate::ibv::{Gid, GidKind, Port, Survey};
+use crate::{MAX_RAILS, VerbsConfig};
+
+/// No transfer is split finer, so an aligned word is never split.
+pub(crate) const MIN_MESSAGE_BYTES: usize = 256;
+
+/// Long enough for a congested fabric. It is rounded down to 1.07 s.
+const ACK_TIMEOUT: Duration = Duration::from_millis(1100);
+
+/// A port as this rank uses it.
+#[derive(Debug, Clone)]
+pub(crate) struct Choice {
+    pub port: Port,
+    pub gid: Gid,
+    pub mtu: u32,
+    pub max_message_bytes: usize,
+    pub ack_timeout: Duration,
+}
+
+pub(crate) fn choose(survey: &Survey, config: &VerbsConfig) -> Result<Vec<Choice>> {
+    if let Some(mtu) = config.mtu.filter(|it| !it.is_power_of_two() || !(256..=4096).contains(it)) {
+        return Err(invalid(format!("{mtu} is no verbs MTU: use 256, 512, 1024, 2048 or 4096")));
+    }
+    if config.max_message_bytes.is_some_and(|bytes| bytes < MIN_MESSAGE_BYTES) {
+        return Err(invalid(format!("max_message_bytes must be at least {MIN_MESSAGE_BYTES}")));
+    }
+    let ports = match &config.ports {
+        Some(names) if !survey.ports.is_empty() => named(survey, names)?,
+        _ => best(survey)?,
+    };
+    ports.into_iter().map(|port| settle(port, config)).collect()
+}
+
+fn is_usable(port: &Port) -> bool {
+    port.is_active && !port.gids.is_empty()
+}
+
+/// The fastest usable ports. A slower one is usually for management or storage.
+fn best(survey: &Survey) -> Result<Vec<&Port>> {
+    let merit = |port: &Port| {
+        let is_routable = port.is_infiniband || port.gids.iter().any(is_routable);
+        (is_routable, port.megabits_per_second, port.is_infiniband)
+    };
+    let mut ports: Vec<_> = survey.ports.iter().filter(|port| is_usable(port)).collect();
+    let Some(top) = ports.iter().map(|port| merit(port)).max() else {
+        return Err(unavailable("no RDMA port is usable", survey));
+    };
+    ports.retain(|port| merit(port) == top);
+    // The same order on every host, with mlx5_2 before mlx5_10.
+    ports.sort_by_key(|&port| (port.device.len(), &port.device, port.number));
+    ports.truncate(MAX_RAILS);
+    Ok(ports)
+}
+
+fn named<'a>(survey: &'a Survey, names: &str) -> Result<Vec<&'a Port>> {
+    let mut ports: Vec<&Port> = Vec::new();
+    for name in names.split(',').map(str::trim) {
+        let is_meant = |port: &&Port| port.device == name || port.to_string() == name;
+        let mut meant = survey.ports.iter().filter(is_meant).filter(|it| is_usable(it)).peekable();
+        if meant.peek().is_none() {
+            return Err(unavailable(&format!("{name:?} names no usable RDMA port"), survey));
+        }
+        for port in meant {
+            if ports.iter().any(|&earlier| std::ptr::eq(earlier, port)) {
+                return Err(invalid(format!("the verbs ports {names:?} name {port} twice")));
+            }
+            ports.push(port);
+        }
+    }
+    if ports.len() > MAX_RAILS {
+        return Err(invalid(format!("the verbs ports {names:?} are more than {MAX_RAILS}")));
+    }
+    Ok(ports)
+}
+
+fn settle(port: &Port, config: &VerbsConfig) -> Result<Choice> {
+    let gid = match config.gid_index {
+        Some(index) => *port.gids.iter().find(|gid| gid.index == index).ok_or_else(|| {
+            let valid = wording::list(&port.gids);
+            invalid(format!("{port} has no GID at index {index}: the valid ones are {valid}"))
+        })?,
+        None => *port.gids.iter().min_by_key(|gid| demerit(gid)).expect("the port is usable"),
+    };
+    let mtu = config.mtu.unwrap_or(port.mtu);
+    if mtu > port.mtu {
+        return Err(invalid(format!("{port} has an MTU of {}, which is below {mtu}", port.mtu)));
+    }
+    Ok(Choice {
+        port: port.clone(),
+        gid,
+        mtu,
+        max_message_bytes: port
+            .max_message_bytes
+            .min(config.max_message_bytes.unwrap_or(usize::MAX)),
+        ack_timeout: config.ack_timeout.unwrap_or(ACK_TIMEOUT),
+    })
+}
+
+fn is_routable(gid: &Gid) -> bool {
+    let is_link_local = match gid.address.to_ipv4_mapped() {
+        Some(address) => address.is_link_local(),
+        None => gid.address.is_unicast_link_local(),
+    };
+    gid.kind == GidKind::RoceV2 && !is_link_local
+}
+
+/// Both ends need the same version of RoCE and of IP, so every host prefers the same.
+fn demerit(gid: &Gid) -> impl Ord + use<> {
+    let is_ipv6 = gid.address.to_ipv4_mapped().is_none();
+    (!is_routable(gid), gid.kind == GidKind::RoceV1, is_ipv6, gid.index)
+}
+
+fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+fn unavailable(problem: &str, survey: &Survey) -> Error {
+    let states = survey.ports.iter().map(|port| match port {
+        port if is_usable(port) => format!("{port} is active"),
+        port if port.is_active => format!("{port} has no GID"),
+        port => format!("{port} is down"),
+    });
+    let message = match wording::list(states.chain(survey.refusals.iter().cloned())) {
+        none if none.is_empty() => "libibverbs finds no RDMA device: is the card's provider \
+                                    installed, and is /dev/infiniband visible here?"
+            .to_owned(),
+        states => format!("{problem}: {states}"),
+    };
+    Error::new(ErrorKind::Unavailable, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn port(device: &str, gigabits: u32, gids: &[(GidKind, &str)]) -> Port {
+        let gid = |(&(kind, address), index): (&(GidKind, &str), u8)| Gid {
+            index,
+            kind,
+            address: address.parse().unwrap(),
+        };
+        Port {
+            device: device.to_owned(),
+            number: 1,
+            is_active: true,
+            is_infiniband: gids[0].0 == GidKind::InfiniBand,
+            mtu: 1024,
+            megabits_per_second: 1000 * gigabits,
+            gids: gids.iter().zip(0..).map(gid).collect(),
+            ..Port::default()
+        }
+    }
+
+    fn roce(addresses: &[&'static str]) -> Survey {
+        let versions = |&address| [(GidKind::RoceV1, address), (GidKind::RoceV2, address)];
+        let gids: Vec<_> = addresses.iter().flat_map(versions).collect();
+        Survey { ports: vec![port("mlx5_0", 100, &gids)], refusals: Vec::new() }
+    }
+
+    fn cluster() -> Survey {
+        let infiniband = |name, gigabits| port(name, gigabits, &[(GidKind::InfiniBand, "fe80::1")]);
+        let down = Port { is_active: false, ..infiniband("mlx5_3", 400) };
+        let fast = [infiniband("mlx5_10", 400), infiniband("mlx5_2", 400), down];
+        let mut survey = roce(&["::ffff:192.0.2.1"]);
+        survey.ports.extend(fast.into_iter().chain([infiniband("mlx5_4", 100)]));
+        survey
+    }
+
+    fn ports(names: Option<&str>) -> Result<Vec<String>> {
+        let config = VerbsConfig { ports: names.map(str::to_owned), ..VerbsConfig::default() };
+        Ok(choose(&cluster(), &config)?.iter().map(|it| it.port.to_string()).collect())
+    }
+
+    #[test]
+    fn each_host_finds_its_routable_gid() {
+        let gid = |addresses| choose(&roce(addresses), &VerbsConfig::default()).unwrap()[0].gid;
+        assert_eq!(gid(&["fe80::1", "::ffff:192.0.2.1"]).index, 3);
+        let crowded = ["fe80::2", "::ffff:169.254.0.2", "2001:db8::2", "::ffff:192.0.2.2"];
+        assert_eq!(gid(&crowded).index, 7);
+        assert_eq!(gid(&["fe80::1"]).index, 1);
+    }
+
+    #[test]
+    fn the_fastest_ports_are_chosen_unless_some_are_named() {
+        assert_eq!(ports(None).unwrap(), ["mlx5_2:1", "mlx5_10:1"]);
+        assert_eq!(ports(Some("mlx5_4:1, mlx5_2")).unwrap(), ["mlx5_4:1", "mlx5_2:1"]);
+    }
+
+    #[test]
+    fn a_wrong_override_says_what_is_valid() {
+        for name in ["mlx5_3", "mlx5_2:2", "mlx5_1", ""] {
+            let error = ports(Some(name)).unwrap_err().to_string();
+            assert!(error.contains("mlx5_2:1 is active, mlx5_3:1 is down"), "{error}");
+        }
+        assert!(ports(Some("mlx5_2,mlx5_2:1")).unwrap_err().to_string().contains("twice"));
+        let refusal =
+            |config| choose(&roce(&["::ffff:192.0.2.1"]), &config).unwrap_err().to_string();
+        let gid = refusal(VerbsConfig { gid_index: Some(5), ..VerbsConfig::default() });
+        assert!(gid.ends_with("0 (RoCE v1, 192.0.2.1) and 1 (RoCE v2, 192.0.2.1)"), "{gid}");
+        for (mtu, words) in [(1500, "use 256, 512"), (4096, "has an MTU of 1024")] {
+            assert!(refusal(VerbsConfig { mtu: Some(mtu), ..Default::default() }).contains(words));
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The open ports, which exist before the ranks know of each other.
+
+use std::fmt;
+
+use allfold_transport_core::{Error, ErrorKind, Peer, Result, Transport};
+
+use crate::ibv::{self, Port, Survey};
+use crate::rail::Rail;
+use crate::resources::Resources;
+use crate::wire::Offer;
+use crate::{VerbsConfig, VerbsTransport, choice, memory};
+
+/// A rank's open RDMA ports.
+pub struct VerbsEndpoint {
+    survey: Survey,
+    rails: Vec<Rail>,
+}
+
+impl VerbsEndpoint {
+    /// Finds libibverbs, chooses ports and opens them.
+    ///
+    /// It is [`ErrorKind::Unavailable`] without the `verbs` feature, the library or an active port.
+    pub fn open(config: &VerbsConfig) -> Result<Self> {
+        let survey = ibv::survey()?;
+        let rails = choice::choose(&survey, config)?.into_iter().map(Rail::open);
+        let rails = rails.collect::<Result<Vec<_>>>()?;
+        Resources::check_memory_limit(rails.len())?;
+        Ok(Self { survey, rails })
+    }
+
+    /// Lines that say what this machine has, and what was chosen.
+    pub fn describe(&self) -> Vec<String> {
+        let mut lines: Vec<_> = self.survey.ports.iter().flat_map(describe_port).collect();
+        lines.extend(self.survey.refusals.iter().cloned());
+        lines.push(format!("the memlock limit is {}", memory::describe_lock_limit()));
+        lines.extend(self.rails.iter().map(|Rail { choice, .. }| {
+            format!("chosen: {} with GID {} and MTU {}", choice.port, choice.gid, choice.mtu)
+        }));
+        lines
+    }
+
+    /// What every rank must know of this one.
+    pub fn offer(&self) -> u64 {
+        let ports = || self.rails.iter().map(|rail| &rail.choice.port);
+        let first = &self.rails[0].choice.port;
+        let offer = Offer {
+            megabits_per_rail: ports().map(|port| port.megabits_per_second).min().unwrap_or(0),
+            rails: self.rails.len(),
+            is_infiniband: first.is_infiniband,
+            has_atomics: first.has_atomics,
+        };
+        offer.encode()
+    }
+
+    /// Becomes the transport of rank `me`, given every rank's [`offer`](Self::offer).
+    ///
+    /// `side` reaches the same ranks, and has a descriptor. It carries the addresses of queue
+    /// pairs, and the end of one of its links ends the link here.
+    pub fn into_transport(
+        self,
+        me: Peer,
+        offers: &[u64],
+        side: Box<dyn Transport>,
+    ) -> Result<VerbsTransport> {
+        if offers.get(me.index()) != Some(&self.offer()) {
+            let message = format!("the verbs offers lack that of this rank, which is {}", me.0);
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let offers: Vec<_> = offers.iter().copied().map(Offer::decode).collect();
+        let own = offers[me.index()].is_infiniband;
+        if let Some(rank) = offers.iter().position(|offer| offer.is_infiniband != own) {
+            let (ours, theirs) = (fabric(own), fabric(!own));
+            let message = format!(
+                "rank {} chose {ours} and rank {rank} chose {theirs}: name ports of one fabric",
+                me.0
+            );
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        VerbsTransport::new(me, offers, self.rails, side)
+    }
+}
+
+impl fmt::Debug for VerbsEndpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ports: Vec<_> = self.rails.iter().map(|rail| rail.choice.port.to_string()).collect();
+        f.debug_struct("VerbsEndpoint").field("ports", &ports).finish_non_exhaustive()
+    }
+}
+
+fn fabric(is_infiniband: bool) -> &'static str {
+    if is_infiniband { "InfiniBand" } else { "RoCE" }
+}
+
+fn describe_port(port: &Port) -> Vec<String> {
+    let state = format!(
+        "{port}: {}, {}, {} Gb/s, MTU {}{}",
+        fabric(port.is_infiniband),
+        if port.is_active { "active" } else { "down" },
+        f64::from(port.megabits_per_second) / 1000.0,
+        port.mtu,
+        if port.is_infiniband { format!(", LID {}", port.lid) } else { String::new() },
+    );
+    let limits = format!(
+        "{port}: limits: messages of {}, regions of {}, {} queue pairs, {} reads in flight, {}",
+        memory::size(port.max_message_bytes as u64),
+        if port.max_region_bytes >> 60 > 0 {
+            "any size".to_owned()
+        } else {
+            memory::size(port.max_region_bytes)
+        },
+        port.max_queue_pairs,
+        port.max_reads_out,
+        if port.has_atomics { "atomics" } else { "no atomics" },
+    );
+    let gids = port.gids.iter().map(|gid| format!("{port}: GID {gid}"));
+    [state, limits].into_iter().chain(gids).collect()
+}

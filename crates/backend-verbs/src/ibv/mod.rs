@@ -1,0 +1,166 @@
+//! The binding to libibverbs. No other module names `sideway` or `rdma-mummy-sys`.
+#![cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a device uses these"))]
+
+#[cfg(not(feature = "verbs"))]
+mod absent;
+#[cfg(feature = "verbs")]
+mod device;
+#[cfg(feature = "verbs")]
+mod queues;
+#[cfg(feature = "verbs")]
+mod survey;
+
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::time::Duration;
+
+#[cfg(not(feature = "verbs"))]
+pub(crate) use absent::{CompletionQueue, Device, MemoryRegion, QueuePair, survey};
+#[cfg(feature = "verbs")]
+pub(crate) use {
+    device::{Device, MemoryRegion},
+    queues::{CompletionQueue, QueuePair},
+    survey::survey,
+};
+
+/// The most requests that one doorbell announces.
+pub(crate) const MAX_BATCH: usize = 32;
+
+/// What this machine has.
+#[derive(Debug, Default)]
+pub(crate) struct Survey {
+    pub ports: Vec<Port>,
+    /// Why other devices are of no use.
+    pub refusals: Vec<String>,
+}
+
+/// A port, with the limits of its device.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Port {
+    pub device: String,
+    pub number: u8,
+    pub is_active: bool,
+    pub is_infiniband: bool,
+    pub lid: u16,
+    /// Its packets need a global route header even within their subnet.
+    pub needs_route: bool,
+    pub mtu: u32,
+    pub megabits_per_second: u32,
+    pub max_message_bytes: usize,
+    pub gids: Vec<Gid>,
+    pub has_atomics: bool,
+    /// Reads and atomics in flight on a queue pair, as their target and as their origin.
+    pub max_reads_in: u8,
+    pub max_reads_out: u8,
+    pub max_queue_pairs: usize,
+    pub max_completions: usize,
+    pub max_region_bytes: u64,
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.device, self.number)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Gid {
+    pub index: u8,
+    pub kind: GidKind,
+    pub address: Ipv6Addr,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum GidKind {
+    InfiniBand,
+    RoceV1,
+    RoceV2,
+}
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self.kind {
+            GidKind::InfiniBand => "InfiniBand",
+            GidKind::RoceV1 => "RoCE v1",
+            GidKind::RoceV2 => "RoCE v2",
+        };
+        write!(f, "{} ({kind}, {})", self.index, self.address.to_canonical())
+    }
+}
+
+/// What a registration lets the device and the peers do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rights {
+    /// Peers read it.
+    Source,
+    /// Our own reads fill it.
+    Destination,
+    /// Peers write it, and we look only after a completion.
+    Ring,
+    /// Peers do anything, and the CPU may watch it meanwhile.
+    Everything,
+}
+
+/// The way from a queue pair to its partner.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Path {
+    pub port: u8,
+    pub lid: u16,
+    /// The index of our GID and the partner's GID, if packets need a global route header.
+    pub route: Option<(u8, Ipv6Addr)>,
+    pub mtu: u32,
+    pub partner: u32,
+    /// The first packet sequence number in each direction.
+    pub first_sent: u32,
+    pub first_received: u32,
+    pub reads_in: u8,
+    pub reads_out: u8,
+    pub ack_timeout: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Operation {
+    Write,
+    /// A write that takes one of the partner's receives, and hands it this word.
+    Notify(u32),
+    Read,
+    FetchAdd(u64),
+    CompareSwap {
+        expected: u64,
+        new: u64,
+    },
+}
+
+/// An address, and the key under which one device knows it.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Place {
+    pub address: u64,
+    pub key: u32,
+}
+
+/// A work request.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Request {
+    pub id: u64,
+    pub operation: Operation,
+    pub local: Place,
+    pub remote: Place,
+    pub len: u32,
+    pub is_inline: bool,
+    pub is_signalled: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Completion {
+    pub id: u64,
+    /// The word of a notification, or what went wrong. Other successes have any word.
+    pub outcome: Result<u32, &'static str>,
+}
+
+/// Bad news from a device.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Fault {
+    Device(&'static str),
+    PortDown(u8),
+    QueuePair(u32, &'static str),
+}

@@ -1,0 +1,143 @@
+//! Finds the library, and what its devices offer.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::io;
+
+use allfold_transport_core::{Error, ErrorKind, Result};
+use rdma_mummy_sys as sys;
+use sideway::ibverbs::address::GidType;
+use sideway::ibverbs::device::{Device, DeviceInfo, DeviceList, TransportType};
+
+use super::device::{cause, check};
+use super::{Gid, GidKind, Port, Survey};
+
+/// `IBV_QPF_GRH_REQUIRED`, among a port's flags.
+const ROUTE_REQUIRED: u8 = 1;
+/// `IBV_FORK_DISABLED`.
+const FORK_DISABLED: c_int = 0;
+
+pub(crate) fn survey() -> Result<Survey> {
+    let library = load_library()?;
+    let devices = DeviceList::new().map_err(|error| {
+        let message = format!(
+            "libibverbs finds no RDMA device ({}): is the kernel's ib_uverbs module loaded?",
+            cause(error)
+        );
+        Error::new(ErrorKind::Unavailable, message)
+    })?;
+    if !devices.is_empty() {
+        prepare_for_forks(library);
+    }
+    let mut survey = Survey::default();
+    for device in &devices {
+        match ports_of(&device) {
+            Ok(ports) => survey.ports.extend(ports),
+            Err(error) => survey.refusals.push(format!("{} is unusable: {error}", device.name())),
+        }
+    }
+    Ok(survey)
+}
+
+/// The binding tried this when the program started, but keeps a failure to itself.
+fn load_library() -> Result<*mut c_void> {
+    // SAFETY: the name is a C string. After a failure, `dlerror` gives one too.
+    unsafe {
+        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY);
+        if !library.is_null() {
+            return Ok(library);
+        }
+        let reason = CStr::from_ptr(libc::dlerror()).to_string_lossy();
+        let message = format!(
+            "cannot load libibverbs.so.1 ({reason}): install rdma-core, which on Debian is \
+             libibverbs1 and ibverbs-providers"
+        );
+        Err(Error::new(ErrorKind::Unavailable, message))
+    }
+}
+
+/// Before Linux 5.12, a fork could leave the device with pages that the parent no longer maps.
+fn prepare_for_forks(library: *mut c_void) {
+    // SAFETY: the library stays loaded, and where it has this symbol, that is its type.
+    let is_safe = unsafe {
+        let symbol = libc::dlsym(library, c"ibv_is_fork_initialized".as_ptr());
+        std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn() -> c_int>>(symbol)
+            .is_some_and(|status| status() != FORK_DISABLED)
+    };
+    // SAFETY: it takes no arguments.
+    if !is_safe && let Err(error) = check(unsafe { sys::ibv_fork_init() }) {
+        tracing::warn!(
+            "a fork may corrupt RDMA transfers, since ibv_fork_init failed ({error}): \
+             set RDMAV_FORK_SAFE=1"
+        );
+    }
+}
+
+fn ports_of(device: &Device<'_>) -> io::Result<Vec<Port>> {
+    // RoCE counts as InfiniBand here. iWARP connects only through a connection manager.
+    if device.transport_type() != TransportType::InfiniBand {
+        return Err(io::Error::other("it is neither InfiniBand nor RoCE"));
+    }
+    let context = device.open().map_err(cause)?;
+    let limits = context.query_device().map_err(cause)?.attr.orig_attr;
+    let table = context.query_gid_table().map_err(cause)?;
+    let reads = |limit: c_int| u8::try_from(limit).unwrap_or(u8::MAX);
+    let port = |number| {
+        // SAFETY: zeroes are valid attributes, which an older library fills only in part.
+        let mut attributes: sys::ibv_port_attr = unsafe { std::mem::zeroed() };
+        // SAFETY: the context is open.
+        check(unsafe { sys::ibv_query_port(context.context().as_ptr(), number, &mut attributes) })?;
+        let entries = table.iter().filter(|it| it.port_num() == u32::from(number));
+        let gids = entries.filter(|entry| !entry.gid().is_zero()).filter_map(|entry| {
+            let kind = match entry.gid_type() {
+                GidType::InfiniBand => GidKind::InfiniBand,
+                GidType::RoceV1 => GidKind::RoceV1,
+                GidType::RoceV2 => GidKind::RoceV2,
+            };
+            Some(Gid {
+                index: entry.gid_index().try_into().ok()?,
+                kind,
+                address: entry.gid().into(),
+            })
+        });
+        Ok(Port {
+            device: device.name(),
+            number,
+            is_active: attributes.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
+            is_infiniband: attributes.link_layer != sys::IBV_LINK_LAYER_ETHERNET,
+            lid: attributes.lid,
+            needs_route: attributes.flags & ROUTE_REQUIRED != 0,
+            mtu: 128 << attributes.active_mtu.clamp(1, 5),
+            megabits_per_second: megabits_per_second(&attributes),
+            max_message_bytes: attributes.max_msg_sz as usize,
+            gids: gids.collect(),
+            has_atomics: limits.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
+            max_reads_in: reads(limits.max_qp_rd_atom),
+            max_reads_out: reads(limits.max_qp_init_rd_atom),
+            max_queue_pairs: limits.max_qp as usize,
+            max_completions: limits.max_cqe as usize,
+            max_region_bytes: limits.max_mr_size,
+        })
+    };
+    (1..=limits.phys_port_cnt).map(port).collect()
+}
+
+fn megabits_per_second(port: &sys::ibv_port_attr) -> u32 {
+    let lanes = match port.active_width {
+        2 => 4,
+        4 => 8,
+        8 => 12,
+        16 => 2,
+        _ => 1,
+    };
+    let each = match port.active_speed_ex.max(port.active_speed.into()) {
+        0 | 1 => 2_500,
+        2 => 5_000,
+        4 | 8 => 10_000,
+        16 => 14_000,
+        32 => 25_000,
+        64 => 50_000,
+        128 => 100_000,
+        _ => 200_000,
+    };
+    lanes * each
+}

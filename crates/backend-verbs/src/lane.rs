@@ -1,0 +1,227 @@
+//! A link's queue pair on one rail, and the work that waits for it or is in it.
+
+use std::collections::VecDeque;
+use std::net::Ipv6Addr;
+
+use allfold_transport_core::{Peer, Ticket};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::choice::MIN_MESSAGE_BYTES;
+use crate::ibv::{MAX_BATCH, Operation, Path, Place, QueuePair, Request};
+use crate::memory::{Block, Pool};
+use crate::rail::Rail;
+use crate::wire::{Address, EAGER_BYTES, HEAD_BYTES, MAX_NOTICES, SHORT_BYTES};
+
+const SEND_DEPTH: usize = 64;
+/// A request frees its place in the queue only when it or a later one is signalled.
+const SIGNAL_EVERY: usize = 16;
+/// Used receives are posted again in batches of this many.
+const RECEIVE_BATCH: usize = 16;
+const RECEIVE_DEPTH: usize = 128;
+const _: () = assert!(MAX_NOTICES + RECEIVE_BATCH <= RECEIVE_DEPTH);
+const _: () = assert!(HEAD_BYTES + SHORT_BYTES < MIN_MESSAGE_BYTES);
+const MAX_READS: u8 = 16;
+
+/// The low half of a completion's id. For a send, that counts the lane's requests.
+const RECEIVE: u32 = 1 << 31;
+
+/// The peer that a completion's id names, and the number of the send, unless it was a receive.
+pub(crate) fn identify(id: u64) -> (Peer, Option<u32>) {
+    (Peer((id >> 32) as u32), Some(id as u32).filter(|number| number & RECEIVE == 0))
+}
+
+/// What is to be done when a request completes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Duty {
+    None,
+    /// Nothing, but somebody waits to know that it has.
+    Confirm,
+    GiveBack(Block),
+    /// It is a piece of the incoming frame with this number.
+    Fetch(u64),
+    /// It is a piece of this transfer.
+    Transfer(Ticket),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Work {
+    pub operation: Operation,
+    pub local: Place,
+    pub remote: Place,
+    pub len: usize,
+    pub duty: Duty,
+}
+
+pub(crate) struct Lane {
+    pair: QueuePair,
+    peer: Peer,
+    first_packet: u32,
+    pub max_message_bytes: usize,
+    queued: VecDeque<Work>,
+    /// An entry for each request that is not known to be complete.
+    posted: VecDeque<Duty>,
+    /// The number of the first of them.
+    oldest: u32,
+    /// How many at their end will not complete visibly.
+    unsignalled: usize,
+    used_receives: usize,
+}
+
+impl Lane {
+    /// Only a link's first lane takes notices.
+    pub fn new(rail: &mut Rail, peer: Peer, is_first: bool, ranks: usize) -> Result<Self, String> {
+        let (receives, inline) =
+            if is_first { (RECEIVE_DEPTH, HEAD_BYTES + SHORT_BYTES) } else { (0, 0) };
+        // Queue pair numbers are used again, and an old connection's packets must not fit this one.
+        let mut noise = [0; 4];
+        _ = getrandom(&mut noise, GetRandomFlags::NONBLOCK);
+        let mut lane = Self {
+            pair: rail.queue_pair([SEND_DEPTH, receives, inline], ranks)?,
+            peer,
+            first_packet: u32::from_ne_bytes(noise) >> 8,
+            max_message_bytes: rail.choice.max_message_bytes,
+            queued: VecDeque::with_capacity(MAX_BATCH),
+            posted: VecDeque::with_capacity(SEND_DEPTH),
+            oldest: 0,
+            unsignalled: 0,
+            used_receives: receives,
+        };
+        lane.replenish(rail)?;
+        Ok(lane)
+    }
+
+    pub fn number(&self) -> u32 {
+        self.pair.number()
+    }
+
+    pub fn address(&self, Rail { choice, .. }: &Rail) -> Address {
+        Address {
+            gid: choice.gid.address.octets(),
+            queue_pair: self.pair.number(),
+            first_packet: self.first_packet,
+            mtu: choice.mtu,
+            max_message_bytes: choice.max_message_bytes as u32,
+            lid: choice.port.lid,
+            reads_in: choice.port.max_reads_in.min(MAX_READS),
+            needs_route: (choice.port.needs_route || !choice.port.is_infiniband).into(),
+        }
+    }
+
+    pub fn connect(&mut self, rail: &Rail, far: &Address) -> Result<(), String> {
+        let (near, choice) = (self.address(rail), &rail.choice);
+        let far_gid = Ipv6Addr::from(far.gid);
+        let is_routed = near.needs_route | far.needs_route != 0 || near.gid[..8] != far.gid[..8];
+        let far_limit = (far.max_message_bytes as usize).max(MIN_MESSAGE_BYTES);
+        self.max_message_bytes = self.max_message_bytes.min(far_limit);
+        let path = Path {
+            port: choice.port.number,
+            lid: far.lid,
+            route: is_routed.then_some((choice.gid.index, far_gid)),
+            mtu: near.mtu.min(far.mtu),
+            partner: far.queue_pair,
+            first_sent: near.first_packet,
+            first_received: far.first_packet,
+            reads_in: near.reads_in,
+            reads_out: choice.port.max_reads_out.min(far.reads_in),
+            ack_timeout: choice.ack_timeout,
+        };
+        self.pair.connect(&path).map_err(|error| {
+            let (own, far) = (choice.gid, far_gid.to_canonical());
+            rail.blame(format_args!("its GID {far} cannot be reached ({error}) from GID {own}"))
+        })
+    }
+
+    #[inline]
+    pub fn push(&mut self, work: Work) {
+        self.queued.push_back(work);
+    }
+
+    pub fn has_queued(&self) -> bool {
+        !self.queued.is_empty()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.queued.is_empty() && self.posted.is_empty()
+    }
+
+    /// Whether no completion will tell when the last request has arrived.
+    pub fn ends_unsignalled(&self) -> bool {
+        self.queued.is_empty() && self.unsignalled > 0
+    }
+
+    #[inline]
+    pub fn use_receive(&mut self) {
+        self.used_receives += 1;
+    }
+
+    fn replenish(&mut self, rail: &Rail) -> Result<(), String> {
+        let id = u64::from(self.peer.0) << 32 | u64::from(RECEIVE);
+        let posted = self.pair.post_receives(id, std::mem::take(&mut self.used_receives));
+        posted.map_err(|error| rail.blame(format_args!("receives cannot be posted ({error})")))
+    }
+
+    /// Posts what the queue pair has room for, with one doorbell for each batch.
+    #[inline]
+    pub fn ring(&mut self, rail: &Rail, outgoing: &mut Pool) -> Result<(), String> {
+        // First, since whatever is posted may let the peer send more.
+        if self.used_receives >= RECEIVE_BATCH {
+            self.replenish(rail)?;
+        }
+        loop {
+            let count = self.queued.len().min(SEND_DEPTH - self.posted.len()).min(MAX_BATCH);
+            if count == 0 {
+                return Ok(());
+            }
+            let (max_inline, mut is_awaited) = (self.pair.max_inline(), false);
+            let requests = self.queued.drain(..count).zip(1..).map(|(work, position)| {
+                let Work { operation, local, remote, len, mut duty } = work;
+                let is_write = matches!(operation, Operation::Write | Operation::Notify(_));
+                let is_inline = is_write && (1..=max_inline).contains(&len);
+                if let (true, Duty::GiveBack(block)) = (is_inline, duty) {
+                    // Nothing takes a block before the post below has copied this one.
+                    outgoing.give_back(block);
+                    duty = Duty::None;
+                }
+                is_awaited |= !matches!(duty, Duty::None);
+                // The news of a long request must not wait for those behind it.
+                let is_signalled = self.unsignalled + 1 == SIGNAL_EVERY
+                    || is_awaited && (position == count || len > EAGER_BYTES);
+                is_awaited &= !is_signalled;
+                self.unsignalled = if is_signalled { 0 } else { self.unsignalled + 1 };
+                let number = self.oldest.wrapping_add(self.posted.len() as u32) & !RECEIVE;
+                self.posted.push_back(duty);
+                let id = u64::from(self.peer.0) << 32 | u64::from(number);
+                Request { id, operation, local, remote, len: len as u32, is_inline, is_signalled }
+            });
+            // SAFETY: each request's memory is held until its duty is done. That is after it has
+            // completed, or after the pair has been dropped.
+            let posted = unsafe { self.pair.post(requests) };
+            posted.map_err(|error| rail.blame(format_args!("work cannot be posted ({error})")))?;
+        }
+    }
+
+    /// The duty of the oldest request, if the completion of request `number` covers it.
+    #[inline]
+    pub fn next_complete(&mut self, number: u32) -> Option<Duty> {
+        let distance = number.wrapping_sub(self.oldest) & !RECEIVE;
+        if distance as usize >= self.posted.len() {
+            return None;
+        }
+        self.oldest = self.oldest.wrapping_add(1);
+        self.posted.pop_front()
+    }
+
+    pub fn stop(&mut self) {
+        self.pair.stop();
+    }
+
+    /// Ends all access to memory, and gives back the blocks that were in use.
+    pub fn close(self, outgoing: &mut Pool) {
+        drop(self.pair);
+        for duty in self.posted.into_iter().chain(self.queued.into_iter().map(|work| work.duty)) {
+            if let Duty::GiveBack(block) = duty {
+                outgoing.give_back(block);
+            }
+        }
+    }
+}

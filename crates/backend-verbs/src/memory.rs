@@ -1,0 +1,212 @@
+//! Registered memory, and pools of it.
+
+use std::ffi::c_void;
+
+use allfold_transport_core::{Error, ErrorKind, Result};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+
+use crate::ibv::{MemoryRegion, Rights};
+use crate::rail::Rail;
+use crate::totals;
+use crate::wire::Key;
+
+/// Memory that some rails know.
+pub(crate) struct Registration {
+    _regions: Vec<MemoryRegion>,
+    pub local: Key,
+    pub remote: Key,
+    pub len: usize,
+}
+
+impl Registration {
+    /// # Safety
+    ///
+    /// The memory stays mapped for as long as this lives, and is open to what `rights` allow.
+    pub unsafe fn new(rails: &[Rail], start: usize, len: usize, rights: Rights) -> Result<Self> {
+        let mut local = Key { address: start as u64, ..Key::default() };
+        let (mut remote, mut regions) = (local, Vec::new());
+        for (index, rail) in rails.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            let region = unsafe { rail.device.register(start, len, rights) }.map_err(|error| {
+                let message = format!(
+                    "cannot register {len} bytes with {}: {error}. The memlock limit is {}, and \
+                     each port counts the bytes anew: see `ulimit -l`",
+                    rail.choice.port,
+                    describe_lock_limit()
+                );
+                Error::new(ErrorKind::OutOfMemory, message)
+            })?;
+            totals::count_registration();
+            (local.by_rail[index], remote.by_rail[index]) =
+                (region.local_key(), region.remote_key());
+            regions.push(region);
+        }
+        Ok(Self { _regions: regions, local, remote, len })
+    }
+}
+
+/// The bytes that this process may pin, unless it may pin any number.
+pub(crate) fn lock_limit() -> Option<u64> {
+    use rustix::thread::{CapabilitySet, capabilities};
+    let is_exempt =
+        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
+    getrlimit(Resource::Memlock).current.filter(|_| !is_exempt)
+}
+
+pub(crate) fn describe_lock_limit() -> String {
+    lock_limit().map_or("unlimited".to_owned(), size)
+}
+
+pub(crate) fn size(bytes: u64) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    match units.into_iter().find(|&(shift, _)| bytes > 0 && bytes.trailing_zeros() >= shift) {
+        Some((shift, unit)) => format!("{} {unit}", bytes >> shift),
+        None => format!("{bytes} bytes"),
+    }
+}
+
+/// Whole pages, so that registering them pins nothing else.
+struct Pages {
+    start: usize,
+    len: usize,
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and its registration has ended.
+        _ = unsafe { mm::munmap(self.start as *mut c_void, self.len) };
+    }
+}
+
+/// Registered memory of our own.
+pub(crate) struct Slab {
+    pub registration: Registration,
+    _pages: Pages,
+}
+
+impl Slab {
+    pub fn new(rails: &[Rail], len: usize, rights: Rights) -> Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an unused address.
+        let start =
+            unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE) };
+        let start = start.map_err(|error| {
+            Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {len} bytes: {error}"))
+        })?;
+        let pages = Pages { start: start as usize, len };
+        // SAFETY: the pages are dropped after the registration.
+        let registration = unsafe { Registration::new(rails, pages.start, len, rights) }?;
+        Ok(Self { registration, _pages: pages })
+    }
+}
+
+/// A piece of a [`Pool`]. Its memory lives as long as the pool.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Block {
+    pub address: usize,
+    slab: u32,
+    class: u32,
+}
+
+/// Blocks of one size.
+struct Class {
+    block_bytes: usize,
+    blocks_per_slab: usize,
+    free: Vec<Block>,
+}
+
+/// Blocks of a few sizes, which all links share. It grows on demand, and never shrinks.
+pub(crate) struct Pool {
+    classes: Vec<Class>,
+    slabs: Vec<Slab>,
+    rights: Rights,
+    taken_bytes: usize,
+    /// Beyond this, only a link that has no block gets one.
+    budget_bytes: usize,
+}
+
+impl Pool {
+    /// `classes` are the bytes of a block and the blocks of a slab, from small to large.
+    pub fn new(
+        rails: &[Rail],
+        classes: &[(usize, usize)],
+        rights: Rights,
+        budget_bytes: usize,
+    ) -> Result<Self> {
+        let class = |&(block_bytes, blocks_per_slab)| Class {
+            block_bytes,
+            blocks_per_slab,
+            free: Vec::new(),
+        };
+        let classes: Vec<_> = classes.iter().map(class).collect();
+        let mut pool = Self { classes, slabs: Vec::new(), rights, taken_bytes: 0, budget_bytes };
+        (0..pool.classes.len()).try_for_each(|class| pool.grow(rails, class))?;
+        Ok(pool)
+    }
+
+    #[inline]
+    fn class_of(&self, len: usize) -> usize {
+        self.classes
+            .iter()
+            .position(|class| class.block_bytes >= len)
+            .expect("a block is that long")
+    }
+
+    /// A block that a link cannot go on without.
+    #[inline]
+    pub fn demand(&mut self, rails: &[Rail], len: usize) -> Result<Block> {
+        let class = self.class_of(len);
+        if self.classes[class].free.is_empty() {
+            self.grow(rails, class)?;
+        }
+        self.taken_bytes += self.classes[class].block_bytes;
+        Ok(self.classes[class].free.pop().expect("the pool has grown"))
+    }
+
+    /// A block that would only make a link faster.
+    #[inline]
+    pub fn request(&mut self, rails: &[Rail], len: usize) -> Option<Block> {
+        if self.taken_bytes + self.classes[self.class_of(len)].block_bytes > self.budget_bytes {
+            return None;
+        }
+        // A refused registration is slow, so it is not asked for again.
+        self.demand(rails, len).inspect_err(|_| self.budget_bytes = self.taken_bytes).ok()
+    }
+
+    #[inline]
+    pub fn give_back(&mut self, block: Block) {
+        let class = &mut self.classes[block.class as usize];
+        self.taken_bytes -= class.block_bytes;
+        class.free.push(block);
+    }
+
+    #[cold]
+    fn grow(&mut self, rails: &[Rail], class: usize) -> Result<()> {
+        let Class { block_bytes, blocks_per_slab, free } = &mut self.classes[class];
+        let slab = Slab::new(rails, *block_bytes * *blocks_per_slab, self.rights)?;
+        let start = slab.registration.local.address as usize;
+        // Room for every block, so that giving one back never allocates.
+        free.reserve_exact(free.capacity() + *blocks_per_slab);
+        free.extend((0..*blocks_per_slab).map(|index| Block {
+            address: start + index * *block_bytes,
+            slab: self.slabs.len() as u32,
+            class: class as u32,
+        }));
+        self.slabs.push(slab);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn local(&self, block: Block) -> Key {
+        Key { address: block.address as u64, ..self.slabs[block.slab as usize].registration.local }
+    }
+
+    pub fn remote(&self, block: Block) -> Key {
+        Key { address: block.address as u64, ..self.slabs[block.slab as usize].registration.remote }
+    }
+
+    pub fn reserved_bytes(&self) -> usize {
+        self.slabs.iter().map(|slab| slab.registration.len).sum()
+    }
+}

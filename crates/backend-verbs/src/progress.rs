@@ -1,0 +1,264 @@
+//! Moves links along: connects them, hands them their completions, and ends them.
+
+use std::mem::MaybeUninit;
+use std::time::{Duration, Instant};
+
+use allfold_transport_core::{Event, Peer, Ticket};
+use rustix::event::{Timespec, epoll};
+
+use crate::ibv::Fault;
+use crate::link::{Cause, Link, Stage};
+use crate::resources::Resources;
+use crate::side::Word;
+use crate::{MAX_RAILS, VerbsTransport, lane};
+
+/// The side transport's token in the epoll set. A device's token is its rail's number.
+pub(crate) const SIDE: u64 = u64::MAX;
+
+/// How long a transfer is driven for a caller that needs its memory back.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// How a link came to its end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// This end has seen it fail.
+    Failed,
+    Aborted,
+    /// The side transport has told.
+    Heard {
+        hung_up: bool,
+    },
+}
+
+impl VerbsTransport {
+    /// The link to `peer`, which starts to connect if there is none. It is due for an advance.
+    #[inline]
+    pub(crate) fn touch(&mut self, peer: Peer) -> (&mut Link, &mut Resources) {
+        if self.links[peer.index()].is_none() {
+            self.start(peer);
+        }
+        let link = self.links[peer.index()].as_mut().expect("it has started");
+        if !std::mem::replace(&mut link.is_due, true) {
+            self.due.push(peer);
+        }
+        (link, &mut self.shared)
+    }
+
+    fn add_link(&mut self, peer: Peer) {
+        self.links[peer.index()] = Some(Box::new(Link::new(peer)));
+        self.peers.push(peer);
+        // The lists grow here, so that a warm link never allocates.
+        for list in [&mut self.due, &mut self.readable, &mut self.claimed] {
+            list.reserve(self.peers.len() - list.len());
+        }
+    }
+
+    #[cold]
+    fn start(&mut self, peer: Peer) {
+        self.add_link(peer);
+        let (rails, is_loop) = (self.rails_to(peer), peer == self.me);
+        let (link, shared) = self.touch(peer);
+        let prepared = link.prepare(shared, rails).and_then(|hello| {
+            if is_loop {
+                link.connect(shared, &hello)?;
+                link.stage = Stage::Open;
+            }
+            Ok(hello)
+        });
+        match prepared {
+            Ok(_) if is_loop => {}
+            Ok(hello) => self.side.greet(peer, &hello),
+            Err(cause) => self.end(peer, cause, Ending::Failed),
+        }
+    }
+
+    pub(crate) fn rails_to(&self, peer: Peer) -> usize {
+        self.offers[peer.index()].rails.min(self.shared.rails.len())
+    }
+
+    /// Takes the completions, and starts all that can start. It makes no system call of its own.
+    #[inline]
+    pub(crate) fn progress(&mut self) {
+        self.take_completions();
+        self.advance_due();
+    }
+
+    /// Progresses for a caller that waits on `peer`, and may never poll.
+    #[inline]
+    pub(crate) fn progress_for(&mut self, peer: Peer) {
+        if self.links[peer.index()].as_ref().is_none_or(|link| link.is_connecting()) {
+            self.touch(peer);
+            self.attend();
+        }
+        self.progress();
+    }
+
+    #[inline]
+    fn take_completions(&mut self) {
+        for rail in 0..self.shared.rails.len() {
+            let drained = self.shared.rails[rail].drain(&mut self.completions);
+            for index in 0..self.completions.len() {
+                let completion = self.completions[index];
+                let (peer, send) = lane::identify(completion.id);
+                let (link, shared) = self.touch(peer);
+                let outcome = match (completion.outcome, send) {
+                    (Ok(_), Some(number)) => {
+                        link.complete(shared, rail, number);
+                        Ok(())
+                    }
+                    (Ok(word), None) => link.hear(shared, word),
+                    (Err(what), _) if link.is_live() => Err(shared.rails[rail].blame(what)),
+                    (Err(_), _) => Ok(()),
+                };
+                if link.has_frame() && !std::mem::replace(&mut link.is_listed_readable, true) {
+                    self.readable.push(peer);
+                }
+                self.failures.extend(outcome.err().map(|cause| (peer, cause)));
+                self.is_stirred = true;
+            }
+            self.completions.clear();
+            if let Err(error) = drained {
+                self.fail_rail(rail, None, &error.to_string());
+            }
+        }
+        while let Some(peer) = self.shared.loans.recalls.pop() {
+            self.touch(peer).0.recall_loan();
+        }
+    }
+
+    /// Returns whether no link is left with a backlog. Those that are stay due.
+    #[inline]
+    pub(crate) fn advance_due(&mut self) -> bool {
+        self.end_failed();
+        self.due.retain(|&peer| {
+            let link = self.links[peer.index()].as_mut().expect("it is listed");
+            if let Err(cause) = link.advance(&mut self.shared) {
+                self.failures.push((peer, cause));
+            }
+            link.is_due = link.has_backlog();
+            link.is_due
+        });
+        self.end_failed();
+        self.due.is_empty()
+    }
+
+    #[inline]
+    fn end_failed(&mut self) {
+        // The first error of a queue pair says why, and the rest only that it was flushed.
+        while !self.failures.is_empty() {
+            for (peer, cause) in std::mem::take(&mut self.failures) {
+                self.end(peer, cause, Ending::Failed);
+            }
+        }
+    }
+
+    /// Deals with whatever has made the descriptor readable.
+    pub(crate) fn attend(&mut self) {
+        let mut ready = [MaybeUninit::<epoll::Event>::uninit(); 2 * MAX_RAILS + 1];
+        let ready = epoll::wait(&self.epoll, &mut ready, Some(&Timespec::default()));
+        for event in ready.map_or(&mut [][..], |(ready, _)| ready) {
+            match { event.data }.u64() {
+                SIDE => self.side.is_due = true,
+                rail => self.attend_rail(rail as usize),
+            }
+        }
+        if self.side.is_due {
+            self.attend_side();
+        }
+    }
+
+    fn attend_rail(&mut self, rail: usize) {
+        self.shared.rails[rail].device.take_wake_ups();
+        while let Some(fault) = self.shared.rails[rail].device.next_fault() {
+            match fault {
+                Fault::Device(what) => self.fail_rail(rail, None, what),
+                Fault::QueuePair(number, what) => self.fail_rail(rail, Some(number), what),
+                Fault::PortDown(number) if number == self.shared.rails[rail].choice.port.number => {
+                    self.fail_rail(rail, None, "the link went down");
+                }
+                Fault::PortDown(_) => {}
+            }
+        }
+    }
+
+    /// Fails the link that has queue pair `only` on the rail, or else all that have one.
+    #[cold]
+    pub(crate) fn fail_rail(&mut self, rail: usize, only: Option<u32>, what: &str) {
+        for &peer in &self.peers {
+            let number = self.links[peer.index()].as_ref().and_then(|link| link.queue_pair(rail));
+            if number.is_some() && (only.is_none() || only == number) {
+                self.failures.push((peer, self.shared.rails[rail].blame(what)));
+            }
+        }
+    }
+
+    #[cold]
+    fn attend_side(&mut self) {
+        for (peer, word) in self.side.listen() {
+            self.is_stirred = true;
+            match word {
+                Word::Lost { cause, hung_up } => self.end(peer, cause, Ending::Heard { hung_up }),
+                Word::Hello(hello) => {
+                    let (link, shared) = self.touch(peer);
+                    if link.stage == Stage::Greeting {
+                        match link.connect(shared, &hello) {
+                            Ok(()) => self.side.say_ready(peer),
+                            Err(cause) => self.end(peer, cause, Ending::Failed),
+                        }
+                    }
+                }
+                Word::Ready => {
+                    let (link, _) = self.touch(peer);
+                    if link.stage == Stage::Connected {
+                        link.stage = Stage::Open;
+                    }
+                }
+            }
+        }
+        self.side.speak();
+    }
+
+    /// Afterwards, neither the device nor the peer touches any memory through this link.
+    #[cold]
+    pub(crate) fn end(&mut self, peer: Peer, cause: Cause, ending: Ending) {
+        if self.links[peer.index()].is_none() {
+            self.add_link(peer);
+        }
+        let (link, _) = self.touch(peer);
+        if !link.is_live() {
+            return;
+        }
+        link.stop();
+        // Destroying a queue pair may discard the notices of frames that have arrived.
+        self.take_completions();
+        let (link, shared) = self.touch(peer);
+        link.close(shared);
+        if peer != self.me {
+            self.side.hang_up(peer, (ending == Ending::Failed).then_some(&cause));
+        }
+        let hung_up = ending == Ending::Heard { hung_up: true };
+        self.losses.push(Event::Lost { peer, cause, hung_up });
+    }
+
+    pub(crate) fn user_of(&self, ticket: Ticket) -> Option<Peer> {
+        self.peers.iter().copied().find(|&peer| self.is_used_by(peer, ticket))
+    }
+
+    fn is_used_by(&self, peer: Peer, ticket: Ticket) -> bool {
+        self.links[peer.index()].as_ref().is_some_and(|link| link.uses(ticket))
+    }
+
+    /// Drives the transfer of `ticket` to its end, or else ends its link.
+    pub(crate) fn finish(&mut self, peer: Peer, ticket: Ticket) {
+        let give_up = Instant::now() + PATIENCE;
+        while self.is_used_by(peer, ticket) {
+            if Instant::now() >= give_up {
+                let cause = format!("a transfer that was given up took more than {PATIENCE:?}");
+                return self.end(peer, cause, Ending::Failed);
+            }
+            self.attend();
+            self.progress();
+            std::thread::yield_now();
+        }
+    }
+}

@@ -1,0 +1,292 @@
+//! [`Transport`] over reliable connections.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::task::Waker;
+use std::time::Duration;
+
+use allfold_transport_core::process::CloseOnFork;
+use allfold_transport_core::{
+    Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post, Rdma, Reach, Result,
+    Span, Ticket, Transport,
+};
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use crate::MAX_PAYLOAD;
+use crate::ibv::Completion;
+use crate::link::{Cause, Link};
+use crate::progress::{Ending, SIDE};
+use crate::rail::Rail;
+use crate::rdma::Registry;
+use crate::resources::Resources;
+use crate::side::Side;
+use crate::wire::{EAGER_BYTES, Offer};
+
+/// A MiB in flight covers 20 µs at 400 Gb/s.
+const FRAMES_IN_FLIGHT: usize = 4;
+
+/// One rank's RDMA links. [`VerbsEndpoint::into_transport`](crate::VerbsEndpoint::into_transport)
+/// makes it.
+pub struct VerbsTransport {
+    // Dropped in this order: peers hear first, and no queue pair outlives the memory that it uses.
+    pub(crate) side: Side,
+    pub(crate) links: Vec<Option<Box<Link>>>,
+    pub(crate) registry: Registry,
+    pub(crate) shared: Resources,
+    pub(crate) epoll: CloseOnFork,
+    pub(crate) me: Peer,
+    pub(crate) offers: Vec<Offer>,
+    has_atomics: bool,
+    /// The peers that have a link, and of those, the ones that may have work, a frame or a claim.
+    pub(crate) peers: Vec<Peer>,
+    pub(crate) due: Vec<Peer>,
+    pub(crate) readable: Vec<Peer>,
+    pub(crate) claimed: Vec<Peer>,
+    pub(crate) completions: Vec<Completion>,
+    /// Links that must end, once no completion is being handled.
+    pub(crate) failures: Vec<(Peer, Cause)>,
+    pub(crate) losses: Vec<Event>,
+    tickets: u64,
+    /// Whether anything was refused since the last poll, and whether room may have come since.
+    has_refused: bool,
+    pub(crate) is_stirred: bool,
+}
+
+impl VerbsTransport {
+    pub(crate) fn new(
+        me: Peer,
+        offers: Vec<Offer>,
+        rails: Vec<Rail>,
+        side: Box<dyn Transport>,
+    ) -> Result<Self> {
+        let mut side = Side::new(side);
+        side.speak();
+        let epoll = watch(&side, &rails).map_err(|error| {
+            Error::new(ErrorKind::Unavailable, format!("cannot wait on RDMA devices: {error}"))
+        })?;
+        Ok(Self {
+            side,
+            links: offers.iter().map(|_| None).collect(),
+            registry: Registry::default(),
+            shared: Resources::new(rails, offers.len())?,
+            epoll,
+            me,
+            has_atomics: offers.iter().all(|offer| offer.has_atomics),
+            offers,
+            peers: Vec::new(),
+            due: Vec::new(),
+            readable: Vec::new(),
+            claimed: Vec::new(),
+            completions: Vec::with_capacity(256),
+            failures: Vec::new(),
+            losses: Vec::new(),
+            tickets: 0,
+            has_refused: false,
+            is_stirred: false,
+        })
+    }
+
+    pub(crate) fn new_ticket(&mut self) -> Ticket {
+        self.tickets += 1;
+        Ticket(self.tickets)
+    }
+
+    /// Runs `attempt`, and again after looking for room. A refusal is followed by a wake-up.
+    #[inline]
+    pub(crate) fn with_room<T>(
+        &mut self,
+        peer: Peer,
+        mut attempt: impl FnMut(&mut Link, &mut Resources) -> Result<Option<T>, Cause>,
+    ) -> Option<T> {
+        for is_retry in [false, true] {
+            if is_retry {
+                self.progress_for(peer);
+            }
+            let (link, shared) = self.touch(peer);
+            match attempt(link, shared) {
+                Ok(None) => {}
+                Ok(outcome) => return outcome,
+                Err(cause) => self.end(peer, cause, Ending::Failed),
+            }
+        }
+        self.is_stirred &= std::mem::replace(&mut self.has_refused, true);
+        None
+    }
+
+    fn drop_claims(&mut self) {
+        for peer in self.claimed.drain(..) {
+            let link = self.links[peer.index()].as_mut().expect("it is listed");
+            link.is_listed_claimed = false;
+            link.drop_claim(&mut self.shared);
+        }
+    }
+
+    /// The links with a frame that has not been peeked.
+    fn unpeeked(&mut self) -> impl Iterator<Item = Peer> {
+        self.readable.retain(|peer| {
+            let link = self.links[peer.index()].as_mut().expect("it is listed");
+            link.is_listed_readable = link.has_frame();
+            link.is_listed_readable
+        });
+        let has_one =
+            |peer: &Peer| self.links[peer.index()].iter().any(|it| it.has_unpeeked_frame());
+        self.readable.iter().copied().filter(has_one)
+    }
+}
+
+fn watch(side: &Side, rails: &[Rail]) -> std::io::Result<CloseOnFork> {
+    let epoll = CloseOnFork::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
+    let add = |descriptor, token| {
+        epoll::add(&epoll, descriptor, EventData::new_u64(token), EventFlags::IN)
+    };
+    add(side.descriptor().ok_or(std::io::ErrorKind::Unsupported)?, SIDE)?;
+    for (rail, token) in rails.iter().zip(0..) {
+        rail.device.descriptors().into_iter().try_for_each(|it| add(it, token))?;
+    }
+    Ok(epoll)
+}
+
+// SAFETY: lent pointers lead into slabs, which never move and are freed only with the transport. A
+// link keeps a peeked frame's memory until `release`, and a claimed block until the claim is
+// committed or lapses, even if the link ends first.
+unsafe impl Transport for VerbsTransport {
+    fn link(&self, peer: Peer) -> LinkFacts {
+        let ends = [self.me, peer].map(|end| self.offers[end.index()].megabits_per_rail);
+        let megabits = f64::from(ends[0].min(ends[1])) * self.rails_to(peer) as f64;
+        let mut facts = LinkFacts::new("verbs", MAX_PAYLOAD);
+        facts.frames_in_flight = FRAMES_IN_FLIGHT;
+        facts.latency = Duration::from_micros(2);
+        facts.overhead = Duration::from_nanos(300);
+        facts.bytes_per_second = megabits * 1e6 / 8.0;
+        facts.reach = Reach::Offloaded;
+        facts.has_atomics = self.has_atomics;
+        facts
+    }
+
+    unsafe fn send(&mut self, peer: Peer, header: &Header, payload: Span) -> Post {
+        assert!(payload.len <= MAX_PAYLOAD, "the payload is longer than the link allows");
+        if payload.len > EAGER_BYTES
+            && let Some([_, key]) = self.registry.keys(payload)
+        {
+            let ticket = self.new_ticket();
+            let post = self.with_room(peer, |link, shared| {
+                let is_sent = link.send_in_place(shared, header, payload.len, (key, ticket))?;
+                Ok(is_sent.then_some(Post::Pending(ticket)))
+            });
+            self.advance_due();
+            return post.unwrap_or(Post::TryAgain);
+        }
+        let slot = self.with_room(peer, |link, shared| link.claim(shared, payload.len));
+        let Some(slot) = slot else { return Post::TryAgain };
+        if payload.len > 0 {
+            // SAFETY: the caller lends the payload, and the slot is ours and as long.
+            unsafe { slot.as_ptr().copy_from(payload.start, payload.len) };
+        }
+        self.commit(peer, header);
+        Post::Done
+    }
+
+    fn claim(&mut self, peer: Peer, len: usize, _claim: Claim) -> Option<NonNull<u8>> {
+        assert!(len <= MAX_PAYLOAD, "the claim is longer than the link allows");
+        let slot = self.with_room(peer, |link, shared| link.claim(shared, len))?;
+        if !std::mem::replace(&mut self.touch(peer).0.is_listed_claimed, true) {
+            self.claimed.push(peer);
+        }
+        Some(slot)
+    }
+
+    fn commit(&mut self, peer: Peer, header: &Header) {
+        let (link, shared) = self.touch(peer);
+        // Filling the next long frame takes longer than a doorbell, so this one does not wait.
+        if link.commit(shared, header) > EAGER_BYTES {
+            self.advance_due();
+        }
+    }
+
+    fn peek(&mut self, peer: Peer, _expected_len: usize) -> Option<Frame> {
+        let look = |links: &mut [Option<Box<Link>>]| links[peer.index()].as_mut()?.peek();
+        look(&mut self.links).or_else(|| {
+            self.progress_for(peer);
+            look(&mut self.links)
+        })
+    }
+
+    fn release(&mut self, peer: Peer) {
+        let (link, shared) = self.touch(peer);
+        // The next long frames should be on their way while the caller works on those it has.
+        if link.release(shared) {
+            self.progress();
+        }
+    }
+
+    fn flush(&mut self) -> bool {
+        self.advance_due() || {
+            // A backlog waits for completions, or for its link to open.
+            self.progress_for(self.due[0]);
+            self.due.is_empty()
+        }
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        self.has_refused = false;
+        self.drop_claims();
+        self.attend();
+        self.progress();
+        events.extend(self.unpeeked().map(Event::Readable));
+        events.extend(self.shared.freed.drain(..).map(Event::SourceFree));
+        events.append(&mut self.losses);
+    }
+
+    fn arm(&mut self, _waker: &Waker) -> Arm {
+        self.drop_claims();
+        self.attend();
+        for rail in 0..self.shared.rails.len() {
+            if let Err(error) = self.shared.rails[rail].request_wake_up() {
+                self.fail_rail(rail, None, &format!("completions cannot be awaited ({error})"));
+            }
+        }
+        // What completed before the request wakes nobody.
+        self.progress();
+        let has_work = self.side.is_due
+            || self.has_refused && self.is_stirred
+            || !self.shared.freed.is_empty()
+            || !self.losses.is_empty()
+            || self.unpeeked().next().is_some();
+        if has_work { Arm::WorkPending } else { Arm::Armed }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
+    }
+
+    fn abort(&mut self, peer: Peer, cause: &str) {
+        self.end(peer, cause.to_owned(), Ending::Aborted);
+    }
+
+    fn quiesce(&mut self, ticket: Ticket) {
+        if let Some(peer) = self.user_of(ticket)
+            && !self.touch(peer).0.forget_expected(ticket)
+        {
+            self.finish(peer, ticket);
+        }
+    }
+
+    fn is_drained(&mut self) -> bool {
+        self.attend();
+        self.progress();
+        let mut is_drained = true;
+        for index in 0..self.peers.len() {
+            is_drained &= self.touch(self.peers[index]).0.confirm_arrival();
+        }
+        self.advance_due();
+        is_drained
+    }
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        Some(self)
+    }
+
+    fn reserved_bytes(&self) -> usize {
+        self.shared.reserved_bytes() + self.side.reserved_bytes()
+    }
+}

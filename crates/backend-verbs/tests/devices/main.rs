@@ -1,0 +1,1 @@
+//! Tests on the Soft-RoCE machine's devices.
