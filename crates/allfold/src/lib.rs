@@ -22,7 +22,6 @@ mod groups;
 mod heap;
 mod message_buffers;
 mod messages;
-mod no_verbs;
 mod options;
 mod pending;
 mod receiving;

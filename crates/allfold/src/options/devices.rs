@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::no_verbs::VerbsConfig;
 use allfold_backend_ucx::UcxConfig;
+use allfold_backend_verbs::VerbsConfig;
 use allfold_transport_core::Result;
 
 use super::{Environment, Options, invalid};

@@ -11,8 +11,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::no_verbs::VerbsConfig;
 use allfold_backend_ucx::UcxConfig;
+use allfold_backend_verbs::VerbsConfig;
 use allfold_collectives::{Algorithm, GroupSpec};
 use allfold_transport_core::{Error, ErrorKind, Result};
 

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::no_verbs::VerbsEndpoint;
 use allfold_backend_ucx::UcxEndpoint;
+use allfold_backend_verbs::VerbsEndpoint;
 use allfold_transport_core::{Claim, Error, ErrorKind, Event, Header, Peer, Result, Transport};
 
 use crate::options::{Backend, Settings};
