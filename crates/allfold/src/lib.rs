@@ -50,7 +50,7 @@ pub use pending::{Failed, Pending};
 pub use receiving::{Probing, Receiving, ReceivingVec};
 pub use shared_buffer::SharedBuffer;
 pub use startup::{FileStore, Launch, Store};
-pub use survey::{Offer, Survey, survey};
+pub use survey::{Offer, Survey, describe, survey};
 
 #[cfg(fuzzing)]
 pub use startup::fuzzing;

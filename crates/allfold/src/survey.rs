@@ -6,7 +6,7 @@ use std::time::Duration;
 use allfold_reduce::Isa;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
-use crate::{Algorithm, Backend, Communicator, Op, Options};
+use crate::{Algorithm, Backend, Communicator, Op, Options, startup};
 
 /// A trial that takes longer than this has failed.
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -49,6 +49,7 @@ impl Offer {
 /// Finds out what this machine offers, by running two ranks as threads on each back end.
 ///
 /// It takes a fraction of a second, and heeds the `ALLFOLD_*` variables but not the launcher's.
+/// It loads UCX if that is installed, and UCX then stays hooked into the process's memory calls.
 pub fn survey() -> Survey {
     let kernels = Isa::ALL.map(|isa| {
         let lack = (!isa.is_available()).then(|| unavailable("this CPU lacks the instructions"));
@@ -60,11 +61,11 @@ pub fn survey() -> Survey {
         Ok((comm.backend().to_owned(), algorithms_by_size(comm, &TRIAL_BYTES)?))
     })
     .unwrap_or_default();
-    let backends = ["shm", "tcp", "verbs", "ucx"].map(|name| {
-        let outcome = name.parse::<Backend>().and_then(|backend| {
-            trial(&options.clone().backend(backend), |comm| algorithms_by_size(comm, &[4096]))
-        });
-        Offer::new(name, name == chosen, outcome.err())
+    let backends = [Backend::Shm, Backend::Tcp, Backend::Verbs, Backend::Ucx].map(|backend| {
+        let options = options.clone().backend(backend);
+        let outcome = trial(&options, |comm| algorithms_by_size(comm, &[4096]));
+        let details = describe(backend, &options).unwrap_or_default();
+        Offer { details, ..Offer::new(backend.name(), backend.name() == chosen, outcome.err()) }
     });
 
     let shared = trial(&options, |comm| comm.allocate::<f32>(1024).map(drop));
@@ -74,6 +75,14 @@ pub fn survey() -> Survey {
         Offer::new("cuda", false, Some(unavailable("this build of allfold lacks CUDA support"))),
     ];
     Survey { kernels: kernels.into(), backends: backends.into(), memories, algorithms }
+}
+
+/// Lines about what `backend` finds on this machine and would choose under `options`: devices,
+/// ports, limits and versions. It loads that back end's library and no other.
+///
+/// There are none for a back end that needs no devices, or that cannot be used here.
+pub fn describe(backend: Backend, options: &Options) -> Result<Vec<String>> {
+    Ok(startup::describe(backend, &options.resolve()?))
 }
 
 fn unavailable(reason: impl Into<String>) -> Error {

@@ -5,6 +5,22 @@ use allfold::{Algorithm, Offer};
 use crate::failure::{Result, print};
 use crate::machine::{self, readable};
 
+/// The variables whose values are printed. The output gets pasted into bug reports, and a misspelt
+/// ALLFOLD_TOKEN is as secret as the real one.
+const SHOWN: [&str; 11] = [
+    "ALLFOLD_BACKEND",
+    "ALLFOLD_ALGORITHM",
+    "ALLFOLD_TIMEOUT",
+    "ALLFOLD_INTERFACE",
+    "ALLFOLD_LOG",
+    "ALLFOLD_VERBS_PORTS",
+    "ALLFOLD_VERBS_GID",
+    "ALLFOLD_VERBS_MTU",
+    "ALLFOLD_UCX_LIBRARY",
+    "UCX_TLS",
+    "UCX_NET_DEVICES",
+];
+
 pub fn main() -> Result {
     let survey = allfold::survey();
     let memory = readable(machine::available_memory().into());
@@ -53,19 +69,15 @@ fn offers(offers: &[Offer]) -> Vec<String> {
     rows
 }
 
-/// A line for each `ALLFOLD_*` variable that is set.
+/// A line for each variable that is set and bears on a job.
 pub fn environment() -> Vec<String> {
     let mut rows = Vec::new();
     for (name, value) in std::env::vars_os() {
         let name = name.to_string_lossy();
-        // This output gets pasted into bug reports, and a misspelt ALLFOLD_TOKEN is as secret.
-        let public = ["BACKEND", "ALGORITHM", "TIMEOUT", "INTERFACE", "LOG"];
-        match name.strip_prefix("ALLFOLD_") {
-            Some(rest) if public.contains(&rest) => {
-                rows.push(format!("  {name}={}\n", value.display()));
-            }
-            Some(_) => rows.push(format!("  {name} is set\n")),
-            None => {}
+        if SHOWN.contains(&&*name) {
+            rows.push(format!("  {name}={}\n", value.display()));
+        } else if name.starts_with("ALLFOLD_") {
+            rows.push(format!("  {name} is set\n"));
         }
     }
     rows.sort();

@@ -97,6 +97,9 @@ impl Job {
         let mut lines = Vec::new();
         if job.leads_host() {
             lines.push(format!("{}, allfold {}", machine::system(), env!("CARGO_PKG_VERSION")));
+            for &backend in &job.backends {
+                lines.extend(allfold::describe(backend, options)?);
+            }
         }
         let mut descriptions = job.exchange(&lines.join("\n"))?;
         for host in &mut job.hosts {

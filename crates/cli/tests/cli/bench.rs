@@ -175,6 +175,12 @@ fn what_this_build_lacks_fails_the_run() {
 }
 
 #[test]
+fn a_named_back_end_that_is_missing_fails_the_run() {
+    let absent = "/dev/null/libucp.so";
+    expect_error(bench("--backend ucx").env("ALLFOLD_UCX_LIBRARY", absent), 1, absent);
+}
+
+#[test]
 fn a_closed_output_ends_the_sweep_quietly() {
     for flags in ["-e 1K", "-e 1K --json", "-e 1K --backend sim"] {
         assert!(expect_status(bench(flags).stdout(closed_pipe()), 0).stderr.is_empty());

@@ -14,6 +14,8 @@ fn allfold(line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_allfold"));
     command.args(line.split_whitespace()).stdin(Stdio::null()).env_clear();
     command.envs(std::env::var_os("PATH").map(|path| ("PATH", path))).env("ALLFOLD_TIMEOUT", "60");
+    // `info` tries UCX, which would otherwise listen on every interface.
+    command.env("UCX_NET_DEVICES", "lo");
     command
 }
 
