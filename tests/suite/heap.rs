@@ -99,7 +99,7 @@ async fn pass_data_by_signals(comm: &Communicator) -> allfold::Result<()> {
     heap.close_async().await
 }
 
-async fn make_every_call(comm: Communicator) {
+pub async fn make_every_call(comm: Communicator) {
     put_and_get_every_length(&comm).await.unwrap();
     count_and_lock(&comm).await.unwrap();
     pass_data_by_signals(&comm).await.unwrap();

@@ -24,3 +24,4 @@ mod simulated_faults;
 mod simulator;
 mod size;
 mod startup;
+mod ucx;

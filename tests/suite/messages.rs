@@ -24,7 +24,7 @@ pub async fn pause(comm: &Communicator, time: Duration) {
     assert_eq!(alone.probe_async(0, 0).await.unwrap_err().kind(), ErrorKind::Deadline);
 }
 
-fn pass_every_length_around(comm: &Communicator) {
+pub fn pass_every_length_around(comm: &Communicator) {
     let (rank, size) = (comm.rank(), comm.size());
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
     for (tag, len) in (u32::MAX - 20..).zip(LENGTHS) {

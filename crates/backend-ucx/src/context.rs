@@ -95,10 +95,12 @@ impl Context {
         self.has_any(&RDMA_PREFIXES)
     }
 
-    /// Without a device, a CPU does every atomic access. A device's atomics need not exclude a
-    /// CPU's, and some versions of UCX find no protocol for them.
+    /// A device's atomics need not exclude a CPU's, so only the CPU's are used. UCX's second set of
+    /// protocols, the default since 1.16, has none for endpoints that report errors.
     pub fn has_atomics(&self) -> bool {
-        !self.has_rdma()
+        let has_first_protocols =
+            self.library.version < [1, 16, 0] && std::env::var_os("UCX_PROTO_ENABLE").is_none();
+        has_first_protocols && !self.has_rdma()
     }
 
     /// Returns the packed key.

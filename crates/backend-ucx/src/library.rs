@@ -17,7 +17,7 @@ pub const OLDEST: [c_uint; 2] = [1, 13];
 /// It stays for good, because UCX leaves hooks in the C library.
 pub struct Library {
     pub call: Functions,
-    version: [c_uint; 3],
+    pub version: [c_uint; 3],
 }
 
 impl Library {

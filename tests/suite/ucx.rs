@@ -1,0 +1,175 @@
+//! Jobs of real processes on UCX: on the transports of `UCX_TLS` if that is set, and otherwise on
+//! shared memory and then on TCP.
+
+use std::time::{Duration, Instant};
+
+use allfold::{Collective, Communicator, ErrorKind, Op, Options};
+use futures_lite::future::block_on;
+use rustix::process::Signal;
+
+use crate::cases::{Mode, Reference, cases, check};
+use crate::harness::{TIMEOUT, is_full, options, peak_resident_bytes, samples};
+use crate::heap::make_every_call;
+use crate::hosts::skip;
+use crate::job::{Job, say, supervise};
+use crate::messages::{pass_every_length_around, pattern};
+
+const ON_UCX: (&str, &str) = ("ALLFOLD_BACKEND", "ucx");
+
+fn is_installed() -> bool {
+    let linker = std::process::Command::new("/sbin/ldconfig").arg("-p").output();
+    std::env::var_os("ALLFOLD_UCX_LIBRARY").is_some()
+        || linker.is_ok_and(|it| String::from_utf8_lossy(&it.stdout).contains("libucp.so.0"))
+}
+
+/// Starts a job of `size` ranks on each kind of transport in turn, and gives it to `supervisor`.
+fn on_each_transport(size: usize, rank_code: impl FnOnce(), supervisor: impl Fn(Job)) {
+    supervise(rank_code, || {
+        if std::env::var_os("UCX_TLS").is_some() {
+            return supervisor(Job::local(size, &[ON_UCX]));
+        }
+        if !is_installed() {
+            return skip("UCX is not installed");
+        }
+        for (transports, devices) in [("sm", "all"), ("tcp", "lo")] {
+            println!("on {transports}");
+            let variables = [ON_UCX, ("UCX_TLS", transports), ("UCX_NET_DEVICES", devices)];
+            supervisor(Job::local(size, &variables));
+        }
+    });
+}
+
+fn on_ranks(size: usize, rank_code: impl FnOnce()) {
+    on_each_transport(size, rank_code, |job| job.finish(0..size));
+}
+
+fn join() -> Communicator {
+    let comm = Communicator::join(&options()).unwrap();
+    assert_eq!(comm.backend(), "ucx");
+    comm
+}
+
+#[test]
+fn collectives_messages_and_one_sided_calls_are_exact() {
+    on_ranks(3, || {
+        let comm = join();
+        for &collective in Collective::ALL {
+            let count = if is_full() { 40 } else { 4 };
+            for case in samples(cases(&[collective], 30_000), count, collective) {
+                block_on(check(&comm, &Reference::new(case, Mode::Plain, comm.size()))).unwrap();
+            }
+        }
+        pass_every_length_around(&comm);
+        block_on(make_every_call(comm));
+    });
+}
+
+#[test]
+fn a_killed_rank_is_named_and_the_survivors_go_on() {
+    const SURVIVORS: [usize; 2] = [0, 2];
+    let rank_code = || {
+        let comm = join();
+        let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
+        let (sent, mut received) = (vec![0u8; 1 << 20], vec![0u8; 1 << 20]);
+        // The death may interrupt frames or a whole buffer.
+        let mut work = || {
+            comm.all_reduce(&mut vec![1u32; 20_000], Op::Sum)?;
+            comm.send_receive(&sent, next, 0, &mut received, previous, 0)
+        };
+        work().unwrap();
+        say("working");
+        let error = std::iter::repeat_with(work).find_map(Result::err).unwrap();
+        assert_eq!((error.kind(), error.blamed()), (ErrorKind::PeerLost, &[1][..]), "{error}");
+        say("named");
+        let (survivors, mut count) = (comm.shrink(&Options::default()).unwrap(), [1u32]);
+        survivors.all_reduce(&mut count, Op::Sum).unwrap();
+        assert_eq!(count, [2]);
+    };
+    on_each_transport(3, rank_code, |job| {
+        job.expect(0..3, "working");
+        job.signal(1, Signal::KILL);
+        let start = Instant::now();
+        job.expect(SURVIVORS, "named");
+        println!("named after {:?}", start.elapsed());
+        // It is meant to take under a second, and may take ten on a busy machine.
+        assert!(start.elapsed() < Duration::from_secs(10));
+        job.finish(SURVIVORS);
+    });
+}
+
+#[test]
+fn messages_outlive_a_process_that_exits_after_a_flush() {
+    on_ranks(2, || {
+        let comm = join();
+        if comm.rank() == 0 {
+            (0..100).for_each(|n| drop(comm.send_async(pattern(n, 5000), 1, 5)));
+            comm.flush().unwrap();
+            // No destructor helps the messages out.
+            return std::mem::forget(comm);
+        }
+        assert_eq!(comm.probe(0, 6).unwrap_err().kind(), ErrorKind::PeerLost);
+        for n in 0..100 {
+            assert_eq!(comm.receive_vec::<u8>(0, 5).unwrap().0, pattern(n, 5000));
+        }
+    });
+}
+
+/// The handler of each standard signal, and then this thread's signal stack.
+fn signal_settings() -> Vec<usize> {
+    // SAFETY: all zeroes is valid for both structs, and the calls only read the settings.
+    unsafe {
+        let handlers = (1..32).map(|signal| {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action);
+            action.sa_sigaction
+        });
+        let mut stack: libc::stack_t = std::mem::zeroed();
+        libc::sigaltstack(std::ptr::null(), &mut stack);
+        handlers.chain([stack.ss_sp.addr()]).collect()
+    }
+}
+
+#[test]
+fn ucx_is_loaded_only_when_chosen_and_leaves_signals_and_variables_alone() {
+    let is_loaded = || std::fs::read_to_string("/proc/self/maps").unwrap().contains("libucs.so");
+    let settings = || (signal_settings(), std::env::vars_os().collect::<Vec<_>>());
+    on_ranks(2, || {
+        let before = settings();
+        Communicator::join(&options().backend(allfold::Backend::Auto)).unwrap().barrier().unwrap();
+        assert!(!is_loaded());
+        let comm = join();
+        comm.barrier().unwrap();
+        assert!(is_loaded());
+        assert!(settings() == before, "{:?} was {:?}", signal_settings(), before.0);
+    });
+}
+
+#[test]
+fn a_missing_library_is_a_clear_error() {
+    const PATH: &str = "/absent/libucp.so.0";
+    let rank_code = || {
+        let error = Communicator::join(&options()).unwrap_err();
+        assert!(error.to_string().contains(&format!("cannot load UCX from {PATH}")), "{error}");
+    };
+    supervise(rank_code, || Job::local(2, &[ON_UCX, ("ALLFOLD_UCX_LIBRARY", PATH)]).finish(0..2));
+}
+
+#[test]
+#[ignore = "takes 8 GiB of memory"]
+fn a_message_past_four_gibibytes_is_exact() {
+    // A prime, so that no offset that has lost its high bits finds the right data.
+    const PERIOD: usize = 1_000_003;
+    on_ranks(2, || {
+        let comm = Communicator::join(&options().timeout(4 * TIMEOUT)).unwrap();
+        let (period, mut data) = (pattern(0, PERIOD), vec![0u8; (1 << 32) + 10_001]);
+        if comm.rank() == 0 {
+            data.chunks_mut(PERIOD).for_each(|it| it.copy_from_slice(&period[..it.len()]));
+            comm.send(&data, 1, 0).unwrap();
+        } else {
+            assert_eq!(comm.receive(&mut data, 0, 0).unwrap().len, data.len());
+            assert!(data.chunks(PERIOD).all(|it| period.starts_with(it)));
+        }
+        let extra = peak_resident_bytes().saturating_sub(data.len());
+        assert!(extra < 256 << 20, "it took {extra} bytes more");
+    });
+}
