@@ -74,7 +74,7 @@ fn a_killed_rank_is_named_and_the_survivors_go_on() {
         // The death may interrupt frames or a whole buffer.
         let mut work = || {
             comm.all_reduce(&mut vec![1u32; 20_000], Op::Sum)?;
-            comm.send_receive(&sent, next, 0, &mut received, previous, 0)
+            comm.send_receive(&sent, next, &mut received, previous, 0)
         };
         work().unwrap();
         say("working");

@@ -25,7 +25,8 @@ fn every_check_passes() {
     }
     if let Err(error) = common::open() {
         // Unlike `eprintln!`, this is not swallowed by the test harness.
-        return _ = writeln!(std::io::stderr(), "skipped the checks on UCX: {error}");
+        _ = writeln!(std::io::stderr(), "skipped the checks on UCX: {error}");
+        return;
     }
     for (transports, devices) in [("sm", "all"), ("tcp", "lo")] {
         let mut again = Command::new(std::env::current_exe().unwrap());
