@@ -38,7 +38,7 @@ pub struct Link {
     released: u16,
     /// What the peer has been told of `released`.
     announced: u16,
-    arrived_channel: u64,
+    peeked_channel: u64,
     is_lent: bool,
     /// It is among the transport's `readable`.
     pub is_listed: bool,
@@ -59,7 +59,7 @@ impl Link {
             arrived: 0,
             released: 0,
             announced: 0,
-            arrived_channel: 0,
+            peeked_channel: 0,
             is_lent: false,
             is_listed: false,
         }
@@ -71,12 +71,15 @@ impl Link {
     }
 
     /// Makes `parcel` the next frame.
-    #[inline]
+    #[inline(always)]
     pub fn address_frame(&mut self, me: Peer, parcel: &mut Parcel, header: &Header) {
         let (label, &Header { channel, stamp, flow }) = (parcel.label(), header);
-        label.form = if channel == self.sent_channel { Form::Short } else { Form::Long };
-        label.head = Head { channel, flow, ..self.head(me, kind::FRAME, stamp) };
-        (self.sent, self.sent_channel) = (self.sent.wrapping_add(1), channel);
+        (label.form, label.head) =
+            (Form::Short, Head { flow, ..self.head(me, kind::FRAME, stamp) });
+        if channel != self.sent_channel {
+            (label.form, label.head.channel, self.sent_channel) = (Form::Long, channel, channel);
+        }
+        self.sent = self.sent.wrapping_add(1);
     }
 
     /// The head of a parcel that is about to be sent. Each returns all the credit that is owed.
@@ -114,7 +117,7 @@ impl Link {
     }
 
     /// Puts a frame in its place, or gives it back if the peer had no right to send it.
-    #[inline]
+    #[inline(always)]
     pub fn accept(&mut self, mut parcel: Parcel) -> Result<(), Parcel> {
         let number = parcel.label().head.number;
         let is_within = u16::from(number.wrapping_sub(self.released as u8)) < WINDOW;
@@ -123,12 +126,8 @@ impl Link {
             _ => return Err(parcel),
         }
         while self.arrived.wrapping_sub(self.released) < WINDOW
-            && let Some(label) = self.inbox[place(self.arrived)].as_mut().map(Parcel::label)
+            && self.inbox[place(self.arrived)].is_some()
         {
-            match label.form {
-                Form::Long => self.arrived_channel = label.head.channel,
-                Form::Short => label.head.channel = self.arrived_channel,
-            }
             self.arrived = self.arrived.wrapping_add(1);
         }
         Ok(())
@@ -148,7 +147,10 @@ impl Link {
         self.is_lent = self.has_frame();
         let parcel = self.inbox[place(self.released)].as_mut()?;
         let Head { channel, stamp, flow, .. } = parcel.label().head;
-        let header = Header { channel, stamp, flow };
+        if parcel.label().form == Form::Long {
+            self.peeked_channel = channel;
+        }
+        let header = Header { channel: self.peeked_channel, stamp, flow };
         Some(Frame { header, payload: parcel.payload(), len: parcel.label().len })
     }
 
@@ -184,9 +186,10 @@ impl Links {
         peer.index() < self.0.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&mut self, peer: Peer) -> &mut Link {
         #[cold]
+        #[inline(never)]
         fn make() -> Box<Link> {
             Box::new(Link::new())
         }

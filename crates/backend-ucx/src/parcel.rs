@@ -87,6 +87,25 @@ impl Parcel {
         unsafe { self.0.cast::<u8>().add(size_of::<Label>()) }
     }
 
+    /// # Safety
+    ///
+    /// `source` has `len` readable bytes, at most [`MAX_PAYLOAD`].
+    #[inline(always)]
+    pub unsafe fn fill(&mut self, source: *const u8, len: usize) {
+        self.label().len = len;
+        let payload = self.payload().as_ptr();
+        // SAFETY: the caller's promise, and the parcel has room.
+        unsafe {
+            // The C library copies few bytes with a masked store, which stalls the next load.
+            if (8..=16).contains(&len) {
+                payload.copy_from_nonoverlapping(source, 8);
+                payload.add(len - 8).copy_from_nonoverlapping(source.add(len - 8), 8);
+            } else {
+                payload.copy_from_nonoverlapping(source, len);
+            }
+        }
+    }
+
     /// Where the bytes that travel start.
     #[inline]
     pub fn wire(&self, form: Form) -> *mut u8 {

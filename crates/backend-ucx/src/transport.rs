@@ -82,23 +82,27 @@ impl UcxTransport {
     #[inline]
     pub(crate) fn advance(&mut self) -> bool {
         let moved = self.worker.progress();
-        // A message to this rank itself arrives during its send, so `moved` does not tell.
-        while let Some(parcel) = { self.worker.mail().arrivals.pop_front() } {
-            self.sort(parcel);
-        }
+        self.sort_arrivals();
         moved
     }
 
-    #[inline]
+    #[inline(always)]
+    fn sort_arrivals(&mut self) {
+        while let Some(parcel) = { self.worker.mail().arrivals.pop_front() } {
+            self.sort(parcel);
+        }
+    }
+
+    #[inline(always)]
     fn sort(&mut self, mut parcel: Parcel) {
-        let head = parcel.label().head;
-        let peer = Peer(head.source);
+        let Head { source, kind, released, .. } = parcel.label().head;
+        let peer = Peer(source);
         if !self.links.has_rank(peer) || self.links.get(peer).state == State::Ended {
             return self.worker.mail().pool.give(parcel);
         }
         let link = self.links.get(peer);
-        link.take_credit(head.released);
-        let unwanted = if head.kind == kind::FRAME { link.accept(parcel) } else { Err(parcel) };
+        link.take_credit(released);
+        let unwanted = if kind == kind::FRAME { link.accept(parcel) } else { Err(parcel) };
         match unwanted {
             Err(parcel) => self.hear(peer, parcel),
             Ok(()) if link.is_listed => {}
@@ -138,7 +142,7 @@ impl UcxTransport {
         self.dispatch(peer, parcel);
     }
 
-    #[inline]
+    #[inline(always)]
     fn dispatch(&mut self, peer: Peer, mut parcel: Parcel) {
         if let State::Open(endpoint) = self.links.get(peer).state {
             // SAFETY: `leaving` keeps the parcel until the request ends, or the worker does.
@@ -232,9 +236,8 @@ unsafe impl Transport for UcxTransport {
         // UCX cannot be asked to take a message at once or not at all, unless it is tiny. A copy
         // within the cache costs less than lending it the source would.
         let mut parcel = self.worker.mail().pool.take();
-        parcel.label().len = payload.len;
-        // SAFETY: the caller keeps the payload readable during this call, and the parcel has room.
-        unsafe { parcel.payload().as_ptr().copy_from_nonoverlapping(payload.start, payload.len) };
+        // SAFETY: the caller keeps the payload readable during this call.
+        unsafe { parcel.fill(payload.start, payload.len) };
         self.links.get(peer).address_frame(self.me, &mut parcel, header);
         self.dispatch(peer, parcel);
         Post::Done
@@ -261,7 +264,10 @@ unsafe impl Transport for UcxTransport {
     fn peek(&mut self, peer: Peer, _expected_len: usize) -> Option<Frame> {
         if !self.links.get(peer).has_frame() {
             self.reach(peer);
-            self.advance();
+            if !self.worker.progress() {
+                return None;
+            }
+            self.sort_arrivals();
         }
         self.links.get(peer).peek()
     }

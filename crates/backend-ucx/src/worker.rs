@@ -244,8 +244,9 @@ unsafe extern "C" fn on_parcel<const IS_LONG: bool>(
         if len <= MAX_PAYLOAD && (*params).recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV == 0 {
             let mut mail = (*mail.cast::<RefCell<Mail>>()).borrow_mut();
             let mut parcel = mail.pool.take();
-            parcel.wire(form).copy_from_nonoverlapping(wire.cast(), wire_len);
-            (parcel.label().form, parcel.label().len) = (form, len);
+            parcel.label().form = form;
+            parcel.wire(form).copy_from_nonoverlapping(wire.cast(), form.head_bytes());
+            parcel.fill(wire.cast::<u8>().add(form.head_bytes()), len);
             mail.arrivals.push_back(parcel);
         }
     }
