@@ -140,6 +140,11 @@ impl Lane {
         !self.queued.is_empty()
     }
 
+    pub fn has_blocks(&self) -> bool {
+        let mut duties = self.posted.iter().chain(self.queued.iter().map(|work| &work.duty));
+        duties.any(|duty| matches!(duty, Duty::GiveBack(_)))
+    }
+
     pub fn is_idle(&self) -> bool {
         self.queued.is_empty() && self.posted.is_empty()
     }

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use allfold_transport_core::{Error, ErrorKind, Result};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::ibv::{MemoryRegion, Rights};
 use crate::rail::Rail;
@@ -48,9 +49,11 @@ impl Registration {
 
 /// The bytes that this process may pin, unless it may pin any number.
 pub(crate) fn lock_limit() -> Option<u64> {
-    use rustix::thread::{CapabilitySet, capabilities};
-    let is_exempt =
+    let has_right =
         capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
+    // Within a user namespace, the right counts for nothing.
+    let is_exempt = has_right
+        && std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|it| it.contains("4294967295"));
     getrlimit(Resource::Memlock).current.filter(|_| !is_exempt)
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allfold_transport_core::{
-    Access, Error, ErrorKind, Peer, Post, Rdma, Remote, Result, Span, Ticket,
+    Access, Error, ErrorKind, Peer, Post, Rdma, Remote, Result, Span, Ticket, Transport,
 };
 use rustc_hash::FxHashMap;
 
@@ -96,7 +96,7 @@ impl Rdma for VerbsTransport {
     }
 
     fn cancel_receive(&mut self, ticket: Ticket) -> bool {
-        allfold_transport_core::Transport::quiesce(self, ticket);
+        self.quiesce(ticket);
         self.shared.freed.contains(&ticket)
     }
 }

@@ -113,12 +113,11 @@ impl Link {
                 return Ok(None);
             }
             let Resources { outgoing, rails, .. } = shared;
-            // The window bounds the small blocks. A large one may wait while another is on its way.
-            let block = if len <= EAGER_BYTES || self.outbox.unfetched.is_empty() {
-                Some(outgoing.demand(rails, HEADROOM + len).map_err(|error| error.to_string())?)
-            } else {
-                outgoing.request(rails, HEADROOM + len)
-            };
+            let mut block = outgoing.request(rails, HEADROOM + len);
+            // Past the budget, a link waits only for blocks of its own that are on their way.
+            if block.is_none() && self.outbox.unfetched.is_empty() && !self.lanes[0].has_blocks() {
+                block = Some(outgoing.demand(rails, HEADROOM + len).map_err(|it| it.to_string())?);
+            }
             self.outbox.claim = block.map(|block| (block, len));
         }
         let payload = |(block, _): (Block, _)| NonNull::new((block.address + HEADROOM) as *mut u8);

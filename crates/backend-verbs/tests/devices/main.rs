@@ -1,1 +1,14 @@
-//! Tests on the Soft-RoCE machine's devices.
+//! The transport on the Soft-RoCE machine's devices. One thread drives all ranks.
+
+mod failures;
+mod memory;
+mod rails;
+mod support;
+
+mod conformance {
+    use allfold_transport_core::conformance_tests;
+
+    use crate::support::{ONE_RAIL, Ports};
+
+    conformance_tests!(Ports(ONE_RAIL));
+}

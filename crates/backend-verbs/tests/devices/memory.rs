@@ -1,0 +1,87 @@
+//! What is reserved, what is shared, and what is copied.
+
+use allfold_backend_verbs::{MAX_PAYLOAD, Totals};
+use allfold_transport_core::{Peer, Post};
+
+use crate::support::*;
+
+/// All that this process has registered, as the kernel counts it.
+fn pinned_bytes() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let pinned = status.lines().find_map(|line| line.strip_prefix("VmPin:")).unwrap();
+    pinned.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+}
+
+#[test]
+fn a_peer_costs_a_kibibyte_and_takes_its_turn_with_the_loans() {
+    // More peers than there are loans.
+    const PEERS: usize = 34;
+    let mut job = job(ONE_RAIL, PEERS + 1);
+    // Only the two ends are polled, so that the test does not take the square of the time.
+    let mut pass = |from: usize, len: usize, frames: usize| {
+        job.swap(1, from);
+        let payload = pattern(len);
+        for _ in 0..frames {
+            assert_eq!(send(&mut job[..2], 1, 0, &payload), Post::Done);
+            let frame = until(&mut job[..2], |job| job[0].transport.peek(Peer(from as u32), 0));
+            // SAFETY: the frame has not been released.
+            assert!(unsafe { std::slice::from_raw_parts(frame.payload.as_ptr(), len) } == payload);
+            job[0].transport.release(Peer(from as u32));
+        }
+        job.swap(1, from);
+        pinned_bytes()
+    };
+    let with_two = [1, 2].map(|from| pass(from, 1000, 1))[1];
+    let with_all = (3..=PEERS).map(|from| pass(from, 1000, 1)).last().unwrap();
+    assert!(
+        (1..=(PEERS - 2) << 10).contains(&(with_all - with_two)),
+        "{with_two} bytes grew to {with_all}"
+    );
+
+    // Without a loan, the receiver reads each frame and reports it.
+    let mut packets_for = |from, frames| {
+        let [_, before] = sent_by(0);
+        pass(from, 1000, frames);
+        sent_by(0)[1] - before
+    };
+    let without_loan = packets_for(PEERS - 1, 40);
+    packets_for(PEERS - 1, 260);
+    // The idlest borrower hears the recall and answers it.
+    packets_for(1, 2);
+    packets_for(PEERS - 1, 2);
+    let with_loan = packets_for(PEERS - 1, 40);
+    assert!(2 * with_loan < without_loan, "{with_loan} packets, and {without_loan} before");
+}
+
+#[test]
+fn every_link_gets_a_long_frame_through_while_the_others_hold_theirs() {
+    let mut job = job(ONE_RAIL, 6);
+    let payload = pattern(MAX_PAYLOAD);
+    for from in 1..6 {
+        (0..3).for_each(|_| _ = send(&mut job, from, 0, &payload));
+        expect(&mut job, from, 0, &payload);
+    }
+}
+
+#[test]
+fn a_long_frame_leaves_registered_memory_without_a_copy() {
+    let mut job = job(ONE_RAIL, 2);
+    let (source, _) = job[0].register(MAX_PAYLOAD + 5);
+    source.copy_from_slice(&pattern(source.len()));
+    deliver(&mut job, 0, 1, 8);
+    let before = Totals::now();
+    let Post::Pending(ticket) = send(&mut job, 0, 1, &source[5..]) else { panic!("it was copied") };
+    assert_eq!(Totals::now(), before);
+    until(&mut job, |job| job[0].has_freed(ticket).then_some(()));
+    expect(&mut job, 0, 1, &source[5..]);
+}
+
+#[test]
+fn a_source_that_nobody_fetches_is_freed_by_ending_its_link() {
+    let mut job = job(ONE_RAIL, 2);
+    let (source, _) = job[0].register(MAX_PAYLOAD);
+    let Post::Pending(ticket) = send(&mut job, 0, 1, source) else { panic!("it was copied") };
+    job[0].transport.quiesce(ticket);
+    until(&mut job, |job| job.iter().all(|rank| rank.loss().is_some()).then_some(()));
+    assert!(job[1].transport.peek(Peer(0), 0).is_none());
+}
