@@ -4,6 +4,8 @@ use allfold_transport_core::Peer;
 
 /// A loan is recalled for another link once this many frames have come without one in it.
 const IDLE_FRAMES: u64 = 256;
+/// A link asks with each frame, and a recall takes a round trip.
+const FRAMES_BETWEEN_RECALLS: u64 = 32;
 
 #[derive(Debug, Clone, Copy)]
 struct Borrower {
@@ -16,13 +18,19 @@ pub(crate) struct Loans {
     borrowers: Vec<Option<Borrower>>,
     /// Counts the frames of all links.
     frames: u64,
+    next_recall: u64,
     /// The borrowers that have yet to be told of a recall.
     pub recalls: Vec<Peer>,
 }
 
 impl Loans {
     pub fn new(count: usize) -> Self {
-        Self { borrowers: vec![None; count], frames: 0, recalls: Vec::with_capacity(count) }
+        Self {
+            borrowers: vec![None; count],
+            frames: 0,
+            next_recall: 0,
+            recalls: Vec::with_capacity(count),
+        }
     }
 
     #[inline]
@@ -42,7 +50,8 @@ impl Loans {
         }
         let borrowers = self.borrowers.iter_mut().flatten().filter(|it| !it.is_recalled);
         let idlest = borrowers.min_by_key(|it| it.last_use)?;
-        if self.frames - idlest.last_use >= IDLE_FRAMES {
+        if self.frames - idlest.last_use >= IDLE_FRAMES && self.frames >= self.next_recall {
+            self.next_recall = self.frames + FRAMES_BETWEEN_RECALLS;
             idlest.is_recalled = true;
             self.recalls.push(idlest.peer);
         }

@@ -39,17 +39,17 @@ fn a_peer_costs_a_kibibyte_and_takes_its_turn_with_the_loans() {
     );
 
     // Without a loan, the receiver reads each frame and reports it.
-    let mut packets_for = |from, frames| {
+    let mut packets_for = |from, len, frames| {
         let [_, before] = sent_by(0);
-        pass(from, 1000, frames);
+        pass(from, len, frames);
         sent_by(0)[1] - before
     };
-    let without_loan = packets_for(PEERS - 1, 40);
-    packets_for(PEERS - 1, 260);
+    let without_loan = packets_for(PEERS - 1, 1000, 40);
+    packets_for(PEERS - 1, 1000, 260);
     // The idlest borrower hears the recall and answers it.
-    packets_for(1, 2);
-    packets_for(PEERS - 1, 2);
-    let with_loan = packets_for(PEERS - 1, 40);
+    packets_for(1, 8, 2);
+    packets_for(PEERS - 1, 1000, 2);
+    let with_loan = packets_for(PEERS - 1, 1000, 40);
     assert!(2 * with_loan < without_loan, "{with_loan} packets, and {without_loan} before");
 }
 

@@ -9,7 +9,7 @@ use allfold_backend_verbs::Totals;
 
 use crate::{ALLFOLD, allfold, command, expect};
 
-const ENDLESS: &str = "bench all-reduce --backend verbs -b 8 -e 1M -i 8 -n 50 -w 0 --json";
+const ENDLESS: &str = "bench all-reduce --backend verbs -b 8 -e 64K -i 8 -n 50 -w 0 --json";
 
 fn require_the_machine() {
     assert!(std::env::var_os("IN_SOFT_ROCE").is_some(), "run this through tests/soft-roce");
@@ -89,7 +89,6 @@ fn every_call_is_right_on_two_rails() {
 }
 
 #[test]
-#[ignore = "slow on an emulated machine"]
 fn every_call_is_right_among_three_ranks() {
     verify(&["rxe0", "rxe1", "rxe2"], "--quick --memory host");
 }
@@ -101,7 +100,7 @@ fn packet_loss_changes_no_result() {
         "for port in sw0 sw1; do tc qdisc del dev $port root; done",
     );
     // `bench` fails if an element is wrong.
-    let line = "bench all-reduce --backend verbs -b 8 -e 256K -f 32 -n 1 -w 0";
+    let line = "bench all-reduce --backend verbs -b 8 -e 2M -f 8 -n 1 -w 0";
     Job::start(&["rxe0", "rxe1"], || allfold(line)).expect(true, &[]);
 }
 
@@ -127,8 +126,11 @@ fn each_rank_finds_its_own_gid_and_a_wrong_one_lists_the_valid() {
     require_the_machine();
     let gids = ["3 (RoCE v2, 192.0.2.3)", "7 (RoCE v2, 192.0.2.4)"];
     let line = "verify --backend verbs --only messages --quick --filter burst";
-    let chosen = format!("chosen: rxe2:1 with GID {}", gids[0]);
-    Job::start(&["rxe2", "rxe3"], || allfold(line)).expect(true, &[&chosen]);
+    let info = allfold("info").env("ALLFOLD_VERBS_PORTS", "rxe2,rxe3").output().unwrap();
+    for (port, gid) in ["rxe2:1", "rxe3:1"].into_iter().zip(gids) {
+        expect(&info, true, &[&format!("chosen: {port} with GID {gid}")]);
+    }
+    Job::start(&["rxe2", "rxe3"], || allfold(line)).expect(true, &["1 passed"]);
 
     let mut wrong = allfold("bench barrier --backend verbs");
     wrong.env("ALLFOLD_VERBS_PORTS", "rxe3").env("ALLFOLD_VERBS_GID", "9");
