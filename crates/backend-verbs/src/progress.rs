@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use allfold_transport_core::{Event, Peer, Ticket};
 use rustix::event::{Timespec, epoll};
 
-use crate::ibv::Fault;
+use crate::ibv::{FLUSHED, Fault};
 use crate::link::{Cause, Link, Stage};
 use crate::resources::Resources;
 use crate::side::Word;
@@ -107,6 +107,12 @@ impl VerbsTransport {
                         Ok(())
                     }
                     (Ok(word), None) => link.hear(shared, word),
+                    (Err(FLUSHED), _) if link.is_live() => {
+                        if self.flushed.last() != Some(&(peer, rail)) {
+                            self.flushed.push((peer, rail));
+                        }
+                        continue;
+                    }
                     (Err(what), _) if link.is_live() => Err(shared.rails[rail].blame(what)),
                     (Err(_), _) => Ok(()),
                 };
@@ -144,8 +150,12 @@ impl VerbsTransport {
 
     #[inline]
     fn end_failed(&mut self) {
-        // The first error of a queue pair says why, and the rest only that it was flushed.
-        while !self.failures.is_empty() {
+        while !self.failures.is_empty() || !self.flushed.is_empty() {
+            // A flush has a reason, which another completion or the device may give.
+            for (peer, rail) in std::mem::take(&mut self.flushed) {
+                self.take_faults(rail);
+                self.failures.push((peer, self.shared.rails[rail].blame(FLUSHED)));
+            }
             for (peer, cause) in std::mem::take(&mut self.failures) {
                 self.end(peer, cause, Ending::Failed);
             }
@@ -159,7 +169,10 @@ impl VerbsTransport {
         for event in ready.map_or(&mut [][..], |(ready, _)| ready) {
             match { event.data }.u64() {
                 SIDE => self.side.is_due = true,
-                rail => self.attend_rail(rail as usize),
+                rail => {
+                    self.shared.rails[rail as usize].device.take_wake_ups();
+                    self.take_faults(rail as usize);
+                }
             }
         }
         if self.side.is_due {
@@ -167,8 +180,7 @@ impl VerbsTransport {
         }
     }
 
-    fn attend_rail(&mut self, rail: usize) {
-        self.shared.rails[rail].device.take_wake_ups();
+    fn take_faults(&mut self, rail: usize) {
         while let Some(fault) = self.shared.rails[rail].device.next_fault() {
             match fault {
                 Fault::Device(what) => self.fail_rail(rail, None, what),

@@ -45,6 +45,8 @@ pub struct VerbsTransport {
     pub(crate) completions: Vec<Completion>,
     /// Links that must end, once no completion is being handled.
     pub(crate) failures: Vec<(Peer, Cause)>,
+    /// The same, with the rail of each, where no reason is known yet.
+    pub(crate) flushed: Vec<(Peer, usize)>,
     pub(crate) losses: Vec<Event>,
     tickets: u64,
     /// Whether anything was refused since the last poll, and whether room may have come since.
@@ -79,6 +81,7 @@ impl VerbsTransport {
             claimed: Vec::new(),
             completions: Vec::with_capacity(256),
             failures: Vec::new(),
+            flushed: Vec::new(),
             losses: Vec::new(),
             tickets: 0,
             has_refused: false,

@@ -26,6 +26,9 @@ pub(crate) use {
 /// The most requests that one doorbell announces.
 pub(crate) const MAX_BATCH: usize = 32;
 
+/// The outcome of work that was discarded because of some other error.
+pub(crate) const FLUSHED: &str = "its queue pair has stopped";
+
 /// What this machine has.
 #[derive(Debug, Default)]
 pub(crate) struct Survey {

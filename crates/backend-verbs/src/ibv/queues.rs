@@ -17,7 +17,7 @@ use sideway::ibverbs::queue_pair::{
 };
 
 use super::device::{Device, Owned, cause, check, static_text};
-use super::{Completion, MAX_BATCH, Operation, Path, Request};
+use super::{Completion, FLUSHED, MAX_BATCH, Operation, Path, Request};
 
 /// Soft-RoCE takes 7 to mean for ever.
 const RETRIES: u8 = 6;
@@ -55,6 +55,7 @@ impl CompletionQueue {
                         let word = &raw const (*entry).imm_data_invalidated_rkey_union.imm_data;
                         Ok(if has_word { u32::from_be(*word) } else { 0 })
                     }
+                    sys::ibv_wc_status::IBV_WC_WR_FLUSH_ERR => Err(FLUSHED),
                     status => Err(static_text(sys::ibv_wc_status_str(status))),
                 };
                 Completion { id: (*entry).wr_id, outcome }
