@@ -181,7 +181,7 @@ impl Lane {
             let requests = self.queued.drain(..count).zip(1..).map(|(work, position)| {
                 let Work { operation, local, remote, len, mut duty } = work;
                 let is_write = matches!(operation, Operation::Write | Operation::Notify(_));
-                let is_inline = is_write && (1..=max_inline).contains(&len);
+                let is_inline = is_write && len <= max_inline;
                 if let (true, Duty::GiveBack(block)) = (is_inline, duty) {
                     // Nothing takes a block before the post below has copied this one.
                     outgoing.give_back(block);

@@ -30,7 +30,7 @@ pub(crate) struct Resources {
     homes: Pool,
     loan_memory: Slab,
     pub loans: Loans,
-    /// Where reads go whose bytes nobody wants.
+    /// Its first byte takes the reads whose result nobody wants.
     pub sink: Key,
     /// The tickets that have ended since the last poll.
     pub freed: Vec<Ticket>,

@@ -6,6 +6,7 @@
 //!
 //! ```text
 //! home   | ring of frames: 768 B | 4 places for parcels: 256 B |
+//!                                 the last byte is spare
 //! frame  | Head | payload |   or, if the receiver is to fetch it,   | Head | Key |
 //! ```
 
@@ -38,7 +39,7 @@ pub(crate) const fn footprint(body_bytes: usize) -> usize {
     (HEAD_BYTES + body_bytes).next_multiple_of(32)
 }
 
-const _: () = assert!(HEAD_BYTES == 32 && size_of::<Parcel>() <= PARCEL_BYTES);
+const _: () = assert!(HEAD_BYTES == 32 && size_of::<Parcel>() < PARCEL_BYTES);
 // A receiver keeps quiet about less than a quarter of a ring. Any frame fits in the rest, even
 // after one that skipped the ring's end.
 const _: () = assert!(HOME_RING_BYTES / 4 + 2 * footprint(SHORT_BYTES) <= HOME_RING_BYTES);

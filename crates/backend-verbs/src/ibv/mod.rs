@@ -148,6 +148,7 @@ pub(crate) struct Request {
     pub operation: Operation,
     pub local: Place,
     pub remote: Place,
+    /// Never zero, which some devices read as 2 GiB.
     pub len: u32,
     pub is_inline: bool,
     pub is_signalled: bool,

@@ -209,8 +209,7 @@ fn translate(request: &Request) -> sys::ibv_send_wr {
     let (remote_addr, rkey) = (request.remote.address, request.remote.key);
     let atomic = |compare_add, swap| sys::atomic_t { remote_addr, compare_add, swap, rkey };
     work.wr_id = request.id;
-    // Some devices read a length of zero as 2 GiB.
-    work.num_sge = (request.len > 0).into();
+    work.num_sge = 1;
     work.send_flags = if request.is_inline { Flags::IBV_SEND_INLINE.0 } else { 0 }
         | if request.is_signalled { Flags::IBV_SEND_SIGNALED.0 } else { 0 };
     work.wr.rdma = sys::rdma_t { remote_addr, rkey };

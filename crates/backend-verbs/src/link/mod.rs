@@ -12,7 +12,7 @@ use self::transfers::Transfers;
 use crate::ibv::{Operation, Place};
 use crate::lane::{Duty, Lane, Work};
 use crate::resources::Resources;
-use crate::wire::{Hello, Key, Notice};
+use crate::wire::{HOME_BYTES, Hello, Key, Notice};
 
 /// A transfer is spread over rails only in pieces of at least this many bytes.
 const MIN_STRIPE_BYTES: usize = 64 << 10;
@@ -40,6 +40,8 @@ pub(crate) struct Link {
     next_lane: usize,
     home: Key,
     far_home: Key,
+    /// A registered byte that never changes.
+    filler: Place,
     far_loans: Key,
     outbox: Outbox,
     inbox: Inbox,
@@ -59,6 +61,7 @@ impl Link {
             next_lane: 0,
             home: Key::default(),
             far_home: Key::default(),
+            filler: Place::default(),
             far_loans: Key::default(),
             outbox: Outbox::new(),
             inbox: Inbox::new(),
@@ -72,6 +75,7 @@ impl Link {
     /// Makes the queue pairs, and returns what the peer must be told.
     pub fn prepare(&mut self, shared: &mut Resources, rails: usize) -> Result<Hello, Cause> {
         self.home = shared.take_home().map_err(|error| error.to_string())?;
+        self.filler = shared.sink.at(1).on(0);
         let mut hello = Hello { home: self.home, loans: shared.first_loan(), ..Hello::default() };
         for (index, rail) in shared.rails[..rails].iter_mut().enumerate() {
             let lane = Lane::new(rail, self.peer, index == 0, shared.ranks)?;
@@ -168,10 +172,12 @@ impl Link {
         self.push_empty(Operation::Notify(notice.encode()), Duty::None);
     }
 
+    /// It writes a byte that nobody reads. After a write of none, Soft-RoCE fails the queue pair
+    /// when it has to answer an earlier read again.
     fn push_empty(&mut self, operation: Operation, duty: Duty) {
-        let (local, remote) = (Place::default(), self.far_home.on(0));
+        let (local, remote) = (self.filler, self.far_home.at(HOME_BYTES as u64 - 1).on(0));
         if let Some(lane) = self.lanes.first_mut() {
-            lane.push(Work { operation, local, remote, len: 0, duty });
+            lane.push(Work { operation, local, remote, len: 1, duty });
         }
     }
 
