@@ -145,7 +145,7 @@ impl UcxTransport {
     }
 
     /// Returns whether `is_done` held in time.
-    fn drive(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) -> bool {
+    pub(crate) fn drive(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) -> bool {
         let deadline = Instant::now() + PATIENCE;
         while !is_done(self) {
             if Instant::now() > deadline {

@@ -361,6 +361,8 @@ impl Drop for UcxTransport {
             self.cut(peer);
             self.await_transfers(peer);
         }
+        // UCX warns of each send that has not ended when its worker does.
+        self.drive(Self::flush);
         for (_, request, _) in &mut self.leaving {
             self.worker.abandon(std::mem::replace(request, Request::Ended(UCS_OK)));
         }
