@@ -91,3 +91,8 @@ impl QueuePair {
         match self.0 {}
     }
 }
+
+// Callers drop the real one for its effect.
+impl Drop for QueuePair {
+    fn drop(&mut self) {}
+}
