@@ -11,8 +11,9 @@ use crate::ring::{Entry, Head, Place, Receipt, Ring};
 use crate::segment::{CELL_PAYLOAD, POOL_SLOTS, Port, RESERVE_SLOT, SLOT_BYTES, Segment};
 use crate::sleep;
 
-/// More slots in flight than this would only push each other out of the cache.
-const SLOTS_PER_LINK: u32 = 4;
+/// More slots in flight than this would only push each other out of the cache. With 4, a long
+/// all-reduce at times runs five times slower.
+const SLOTS_PER_LINK: u32 = 8;
 
 /// This rank's segment, and which of its slots are free.
 pub struct Pool {
