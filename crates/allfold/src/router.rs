@@ -19,7 +19,7 @@ const NETWORK: Side = 1;
 
 pub(crate) struct Router {
     sides: [Box<dyn Transport>; 2],
-    /// The ranks of this host, ascending.
+    /// The other ranks of this host, ascending. Only the network can reach this rank itself.
     local_peers: Box<[Peer]>,
     /// Readable while the descriptor of either side is.
     epoll: CloseOnFork,

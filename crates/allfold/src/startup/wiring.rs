@@ -144,7 +144,8 @@ impl Wiring<'_> {
         };
         let transport = match shm.filter(|_| self.neighbours.len() > 1) {
             Some(shm) => {
-                let local_peers = self.neighbours.iter().map(|&rank| Peer(rank as u32)).collect();
+                let others = self.neighbours.iter().filter(|&&rank| rank != self.rank);
+                let local_peers = others.map(|&rank| Peer(rank as u32)).collect();
                 network
                     .and_then(|network| Ok(Box::new(Router::new(shm, network, local_peers)?) as _))
             }
