@@ -113,3 +113,15 @@ fn a_late_peer_cannot_write_to_the_shared_buffer_of_a_failed_call() {
         }
     });
 }
+
+#[test]
+fn a_shrink_after_a_failed_message_tells_the_others_of_the_loss() {
+    let simulation = Simulation::new(3).fault(allfold::sim::Fault::crash(1));
+    let run = simulation.run(|comm| async move {
+        let from = if comm.rank() == 0 { 1 } else { 0 };
+        let error = comm.receive_async([0u8], from, 0).await.unwrap_err().error;
+        assert_eq!((error.kind(), error.blamed()), (ErrorKind::PeerLost, &[1][..]), "{error}");
+        assert_eq!(comm.shrink_async(&options()).await.unwrap().job_ranks(), [0, 2]);
+    });
+    run.unwrap();
+}

@@ -17,7 +17,7 @@ impl Communicator {
         self.driver.abort(self.group, reason);
     }
 
-    /// Agrees with the other survivors on a new group, in which they keep their order. It aborts
+    /// Agrees with the other survivors on a new group, in which they keep their order. It fails
     /// this group if that has not failed.
     ///
     /// Ranks that have ended, or dropped the group, are left out at once. A rank that the failure

@@ -151,6 +151,11 @@ impl Failure {
             .with_culprits(self.culprits.clone())
     }
 
+    /// Whether a message of `group` has failed because a rank was lost.
+    pub fn is_loss_in(&self, group: &GroupSpec) -> bool {
+        self.key == group.key && self.to_error().kind() == ErrorKind::PeerLost
+    }
+
     /// Whether it is `group` that has failed.
     pub fn is_of(&self, group: &GroupSpec) -> bool {
         self.key == group.key && !self.is_of_message

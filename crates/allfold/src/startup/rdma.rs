@@ -10,6 +10,8 @@ use crate::options::{Backend, Settings};
 
 /// How long a trial waits for its frames.
 const TRIAL_PATIENCE: Duration = Duration::from_secs(10);
+/// This many full frames are spread over every rail that a link can have.
+const TRIAL_FRAMES: usize = 2;
 
 pub(super) enum Endpoint {
     Verbs(Box<VerbsEndpoint>),
@@ -62,21 +64,21 @@ pub(crate) fn describe(backend: Backend, settings: &Settings) -> Vec<String> {
     }
 }
 
-/// Passes a frame to the next rank. Cards that are up may still have no network between them.
+/// Passes frames to the next rank. Cards that are up may still have no network between them.
 pub(super) fn try_out(transport: &mut dyn Transport, rank: usize, ranks: usize) -> Result<()> {
     let [next, previous] = [rank + 1, rank + ranks - 1].map(|it| Peer((it % ranks) as u32));
     let (give_up, mut events) = (Instant::now() + TRIAL_PATIENCE, Vec::new());
-    let (mut has_sent, mut has_received) = (false, false);
+    let (len, mut sent, mut received) = (transport.link(next).max_payload, 0, 0);
     let cause = loop {
-        if !has_sent && transport.claim(next, 0, Claim::Fresh).is_some() {
+        if sent < TRIAL_FRAMES && transport.claim(next, len, Claim::Fresh).is_some() {
             transport.commit(next, &Header::default());
-            has_sent = true;
+            sent += 1;
         }
-        if !has_received && transport.peek(previous, 0).is_some() {
+        if received < TRIAL_FRAMES && transport.peek(previous, 0).is_some() {
             transport.release(previous);
-            has_received = true;
+            received += 1;
         }
-        if has_sent && has_received && transport.is_drained() {
+        if sent + received == 2 * TRIAL_FRAMES && transport.is_drained() {
             return Ok(());
         }
         transport.poll(&mut events);

@@ -203,9 +203,9 @@ impl Link {
             let [local, remote] = [local, remote].map(|key| key.at(done as u64).on(rail));
             lane.push(Work { operation, local, remote, len, duty });
             (done, requests) = (done + len, requests + 1);
-            // A write is acknowledged before it has crossed the target's bus. What follows through
-            // the first device could overtake it there, but a read through the same one cannot.
-            if operation == Operation::Write && rail > 0 {
+            // A write is acknowledged before it has crossed the target's bus. Another device or a
+            // CPU there could still see the old bytes, but not after a read through the same one.
+            if operation == Operation::Write {
                 let local = shared.sink.on(rail);
                 lane.push(Work { operation: Operation::Read, local, remote, len: 1, duty });
                 requests += 1;

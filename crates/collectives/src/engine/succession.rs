@@ -39,7 +39,12 @@ impl Engine {
         if std::mem::replace(&mut self.groups[id].succession.has_begun, true) {
             return Err(Error::new(ErrorKind::InvalidArgument, "a group can be shrunk only once"));
         }
-        self.abort(id, "it began to shrink the group");
+        let spec = &self.group(id).spec;
+        match self.troubles.reason_to_leave(spec).filter(|failure| failure.is_loss_in(spec)) {
+            // The other survivors should hear of the loss, not of an abort.
+            Some(loss) => self.fail(id, loss.to_error()),
+            None => self.abort(id, "it began to shrink the group"),
+        }
         let entry = &mut self.groups[id];
         let (spec, failure) =
             (&entry.group.spec, entry.group.failure().expect("it has just failed"));
