@@ -1,0 +1,3 @@
+//! CUDA memory, streams and reduction kernels of allfold.
+
+pub use cudarc;

@@ -1,0 +1,15 @@
+//! What allfold needs of a GPU, real or simulated.
+//!
+//! A call returns before it knows what its peers will bring, so it cannot yet say what its kernel
+//! must do. Nor can another thread launch that kernel later: while the caller frees memory or loads
+//! a module, the driver holds every launch until all streams are idle, and one of them waits for
+//! that very kernel. So a call puts all that it will need on the stream at once, as a [`Launch`],
+//! and the engine steers that through plain stores to memory.
+
+mod command;
+mod gpu;
+mod launch;
+
+pub use command::{Arithmetic, Command, Operands};
+pub use gpu::{Address, Export, Gpu, Identity, Memory, Scope, Stream};
+pub use launch::{Launch, Shape};
