@@ -1,3 +1,19 @@
 //! CUDA memory, streams and reduction kernels of allfold.
+//!
+//! [`CudaGpu`] implements [`allfold_gpu_core::Gpu`]. The driver is loaded at run time and the
+//! kernels ship as PTX, so nothing of CUDA is needed to build, and no toolkit to run.
+
+mod device;
+mod driver;
+mod export;
+mod gpu;
+mod import;
+mod launch;
+mod memory;
+mod module;
+mod record;
+mod slot;
 
 pub use cudarc;
+pub use device::{context, devices};
+pub use gpu::CudaGpu;

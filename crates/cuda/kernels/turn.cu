@@ -1,0 +1,116 @@
+// The kernel of one turn: it runs the commands that the host posts to a ring in pinned memory.
+
+#include "pass.cuh"
+
+constexpr u32 THREADS = 512, WARPS = THREADS / 32, ALL_LANES = ~0u;
+
+// As in src/launch.rs. A command's tag counts all that its ring has held, and picks its slot.
+struct Turn {
+    const Slot* ring;
+    // For each slot, the tag of its last complete command.
+    volatile u64* done;
+    // For each slot, how many blocks have finished it.
+    u32* counters;
+    // The tag at which a turn starts. There are two, as blocks end while others have yet to start.
+    u64* cursors;
+    u64 first_tag;
+    u32 slot_mask;
+    u32 number;
+    u32 is_last;
+    // The blocks form this many teams, a power of two, which take commands in rotation.
+    u32 teams;
+    // How many slots a block reads at once: at first, and at most.
+    u32 first_window;
+    u32 max_window;
+};
+
+INLINE u64 mix(u64 word, u32 index) {
+    u64 mixed = (word + index) * 0x9e3779b97f4a7c15;
+    return (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93;
+}
+
+// Reads a slot with one warp. The host may be writing it, which the checksum shows.
+INLINE bool fetch(const Slot* from, u64 tag, Slot& to) {
+    u32 lane = threadIdx.x % 32;
+    Unit unit = load<16>(u64(from) + 16 * lane);
+    reinterpret_cast<Unit*>(&to)[lane] = unit;
+    u64 even = join(unit.x, unit.y), odd = join(unit.z, unit.w);
+    u64 sum = mix(even, 2 * lane) + (lane == 0 ? -odd : mix(odd, 2 * lane + 1));
+#pragma unroll
+    for (u32 distance = 16; distance > 0; distance /= 2) {
+        sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    }
+    return __all_sync(ALL_LANES, sum == 0 && (lane != 0 || even == tag));
+}
+
+// Every block reports every command, so the host rewrites no slot that one has yet to read.
+INLINE void report(const Turn& turn, u64 tag) {
+    u32 position = tag & turn.slot_mask;
+    if (gridDim.x > 1) {
+        __threadfence();
+        if (atomicInc(&turn.counters[position], gridDim.x - 1) != gridDim.x - 1) return;
+    }
+    __threadfence_system();
+    turn.done[position] = tag;
+}
+
+template <class F> INLINE void interpret(const Turn& turn) {
+    __shared__ Slot slots[WARPS];
+    __shared__ bool is_posted[WARPS];
+    u32 warp = threadIdx.x / 32;
+    u64 next = turn.number == 0 ? turn.first_tag : turn.cursors[turn.number % 2];
+
+    for (u32 window = turn.first_window;; window = min(4 * window, turn.max_window)) {
+        if (warp < window) {
+            const Slot* slot = &turn.ring[(next + warp) & turn.slot_mask];
+            bool is_whole;
+            while (!(is_whole = fetch(slot, next + warp, slots[warp])) && warp == 0) {
+                // Only the tag, to leave the bus to the blocks that have work.
+                while (load<4>(u64(slot)).x != u32(next)) {}
+            }
+            if (threadIdx.x % 32 == 0) is_posted[warp] = is_whole;
+        }
+        __syncthreads();
+
+        u32 count = 0, flags = 0;
+        for (; count < window && is_posted[count] && !(flags & ENDS_TURN); count++) {
+            u32 tag = next + count, blocks = gridDim.x / turn.teams;
+            if (((tag ^ blockIdx.x) & (turn.teams - 1)) == 0) {
+                // Rotated, so that short commands fall to different warps and run at once.
+                u32 block = (blockIdx.x / turn.teams + tag % 65536) % blocks;
+                u32 thread = (threadIdx.x + 32 * count) % THREADS;
+                run<F>(slots[count], block * THREADS + thread, blocks * THREADS);
+            }
+            flags = slots[count].flags;
+        }
+        __syncthreads();
+
+        // A stop stays in the ring for all later turns.
+        if (flags & STOPS && !turn.is_last) count--;
+        if (threadIdx.x < count) report(turn, next + threadIdx.x);
+        next += count;
+        if (flags & ENDS_TURN) break;
+    }
+    if (!turn.is_last && blockIdx.x == 0 && threadIdx.x == 0) {
+        turn.cursors[(turn.number + 1) % 2] = next;
+    }
+}
+
+#define ENTRY(name, ...)                                                                 \
+    extern "C" __global__ void __launch_bounds__(THREADS, 2) turn_##name(const Turn turn) { \
+        interpret<__VA_ARGS__>(turn);                                                    \
+    }
+
+ENTRY(copy, Bytes)
+ENTRY(i8, Integer<u32, 1, true>)
+ENTRY(u8, Integer<u32, 1, false>)
+ENTRY(i16, Integer<u32, 2, true>)
+ENTRY(u16, Integer<u32, 2, false>)
+ENTRY(i32, Integer<u32, 4, true>)
+ENTRY(u32, Integer<u32, 4, false>)
+ENTRY(i64, Integer<u64, 8, true>)
+ENTRY(u64, Integer<u64, 8, false>)
+ENTRY(f16, ShortFloat<Half>)
+ENTRY(bf16, ShortFloat<Brain>)
+ENTRY(f32, Float<Single>)
+ENTRY(f64, Float<Double>)

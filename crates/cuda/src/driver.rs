@@ -1,0 +1,147 @@
+//! The driver's errors, and the thread's current context.
+
+use std::mem::ManuallyDrop;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use allfold_gpu_core::Stream;
+use allfold_transport_core::{Error, ErrorKind, Result};
+use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::{CudaContext, DriverError};
+
+/// Turns the driver's status into an error that says what could not be done.
+pub(crate) trait Status<T> {
+    fn or_cannot(self, action: impl std::fmt::Display) -> Result<T>;
+}
+
+impl<T> Status<T> for Result<T, DriverError> {
+    fn or_cannot(self, action: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|error| failure(error, &action))
+    }
+}
+
+impl Status<()> for CUresult {
+    fn or_cannot(self, action: impl std::fmt::Display) -> Result<()> {
+        self.result().or_cannot(action)
+    }
+}
+
+#[cold]
+fn failure(error: DriverError, action: &dyn std::fmt::Display) -> Error {
+    let kind = match error.0 {
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+        CUresult::CUDA_ERROR_INVALID_HANDLE | CUresult::CUDA_ERROR_INVALID_VALUE => {
+            ErrorKind::InvalidArgument
+        }
+        _ => ErrorKind::Unavailable,
+    };
+    let cause = error.error_string().map_or("unknown error".into(), |it| it.to_string_lossy());
+    Error::new(kind, format!("CUDA cannot {action}: {cause} (error {})", error.0 as u32))
+}
+
+#[cold]
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+#[cold]
+pub(crate) fn unavailable(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unavailable, message)
+}
+
+pub(crate) fn handle(stream: Stream) -> sys::CUstream {
+    stream.0 as sys::CUstream
+}
+
+/// Locks state that a panic cannot leave half changed.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// When dropped, gives the thread back the context that it had.
+#[must_use]
+pub(crate) struct Restore(Option<sys::CUcontext>);
+
+impl Restore {
+    /// For use around cudarc's own calls, which leave their context current.
+    pub fn current() -> Self {
+        let mut current = null_mut();
+        // SAFETY: the driver writes one local.
+        let status = unsafe { sys::cuCtxGetCurrent(&mut current) };
+        Self(status.result().ok().map(|()| current))
+    }
+}
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        if let Some(previous) = self.0 {
+            // SAFETY: it is null, or was this thread's context a moment ago.
+            unsafe { sys::cuCtxSetCurrent(previous) };
+        }
+    }
+}
+
+/// Keeps a context alive.
+#[derive(Clone)]
+pub(crate) struct Context(ManuallyDrop<Arc<CudaContext>>);
+
+impl Context {
+    pub fn new(context: &Arc<CudaContext>) -> Self {
+        Self(ManuallyDrop::new(Arc::clone(context)))
+    }
+
+    /// Makes this the thread's context until the result is dropped.
+    pub fn enter(&self) -> Result<Restore> {
+        let mut restore = Restore::current();
+        if restore.0 == Some(self.cu_ctx()) {
+            restore.0 = None;
+        } else {
+            // SAFETY: `self` keeps the context alive.
+            unsafe { sys::cuCtxSetCurrent(self.cu_ctx()) }.or_cannot("enter the GPU's context")?;
+        }
+        Ok(restore)
+    }
+}
+
+impl std::ops::Deref for Context {
+    type Target = CudaContext;
+
+    fn deref(&self) -> &CudaContext {
+        &self.0
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        let mut restore = Restore::current();
+        restore.0.take_if(|current| *current == self.cu_ctx());
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.0) };
+    }
+}
+
+/// A stream of our own, which never waits for the default one.
+pub(crate) struct OwnStream(pub Stream);
+
+impl OwnStream {
+    /// Makes one in the current context.
+    pub fn new() -> Result<Self> {
+        let mut stream = null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the driver writes one local.
+        unsafe { sys::cuStreamCreate(&mut stream, flags) }.or_cannot("create a stream")?;
+        Ok(Self(Stream(stream as u64)))
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream lives until `self` is dropped.
+        unsafe { sys::cuStreamSynchronize(handle(self.0)) }.or_cannot("wait for a stream")
+    }
+}
+
+impl Drop for OwnStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours, and is not used again.
+        unsafe { sys::cuStreamDestroy_v2(handle(self.0)) };
+    }
+}

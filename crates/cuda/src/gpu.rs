@@ -1,0 +1,231 @@
+//! One instance for each context, and what it shares with its launches and memory.
+
+use std::hash::{BuildHasher, RandomState};
+use std::mem::ManuallyDrop;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::SystemTime;
+
+use allfold_gpu_core::{Address, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream};
+use allfold_transport_core::Result;
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{self, CUresult, CUstreamCaptureStatus};
+
+use crate::device::check_driver;
+use crate::driver::{Context, OwnStream, Status, handle, invalid, lock};
+use crate::export::Exports;
+use crate::import::{Held, Imports, import};
+use crate::launch::{CudaLaunch, Interpreters};
+use crate::memory::{Borrowed, Place, Pooled, Pools};
+use crate::record::{Record, Records};
+
+/// An entry stays while any launch or memory shares its state, so that their drops free nothing.
+/// If they outlive their instance, the next one for that context takes the state over.
+static REGISTRY: Mutex<Vec<(Weak<CudaGpu>, Arc<Shared>)>> = Mutex::new(Vec::new());
+
+/// A CUDA context, as a [`Gpu`].
+///
+/// Every method works on any thread, and leaves that thread's current context as it was. Dropping
+/// the last reference frees the pools, which waits for the device.
+pub struct CudaGpu {
+    pub(crate) shared: ManuallyDrop<Arc<Shared>>,
+}
+
+/// Dropped with its context current.
+pub(crate) struct Shared {
+    pub identity: Identity,
+    pub interpreters: Interpreters,
+    pub stream: OwnStream,
+    /// Held while we wait for the device. A launch that began meanwhile would be waited for too,
+    /// and may itself depend on the waiting thread.
+    pub admission: Mutex<()>,
+    pub records: Mutex<Records>,
+    pub pools: Mutex<Pools>,
+    pub exports: Exports,
+    pub imports: Imports,
+    pub context: Context,
+}
+
+impl CudaGpu {
+    /// The instance for `context`, which all its users in this process share.
+    ///
+    /// The first call loads the kernels, and so waits for the device.
+    pub fn open(context: &Arc<CudaContext>) -> Result<Arc<CudaGpu>> {
+        let mut registry = lock(&REGISTRY);
+        let known = registry.iter().position(|(_, it)| it.context.cu_ctx() == context.cu_ctx());
+        let index = known.unwrap_or(registry.len());
+        if known.is_none() {
+            registry.push((Weak::new(), Arc::new(Shared::new(context)?)));
+        }
+        let (instance, shared) = &mut registry[index];
+        Ok(instance.upgrade().unwrap_or_else(|| {
+            let gpu = Arc::new(Self { shared: ManuallyDrop::new(Arc::clone(shared)) });
+            *instance = Arc::downgrade(&gpu);
+            gpu
+        }))
+    }
+}
+
+impl Drop for CudaGpu {
+    fn drop(&mut self) {
+        let context = self.shared.context.clone();
+        let _restore = context.enter();
+        // SAFETY: the field is not used again.
+        let shared = unsafe { ManuallyDrop::take(&mut self.shared) };
+        let mut registry = lock(&REGISTRY);
+        let is_unshared = Arc::strong_count(&shared) == 2;
+        if is_unshared {
+            registry.retain(|(_, it)| !Arc::ptr_eq(it, &shared));
+        }
+        drop(registry);
+        if is_unshared {
+            // SAFETY: it takes no argument. All launches were dropped, so none holds a stream.
+            unsafe { sys::cuCtxSynchronize() };
+        }
+        shared.trim();
+    }
+}
+
+impl std::fmt::Debug for CudaGpu {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "CudaGpu({})", self.shared.context.ordinal())
+    }
+}
+
+/// The open context of this process that has this [`Identity::context`].
+pub(crate) fn find_context(id: u64) -> Option<Context> {
+    let registry = lock(&REGISTRY);
+    registry.iter().find(|(_, it)| it.identity.context == id).map(|(_, it)| it.context.clone())
+}
+
+impl Shared {
+    fn new(context: &Arc<CudaContext>) -> Result<Self> {
+        check_driver()?;
+        let context = Context::new(context);
+        let _restore = context.enter()?;
+        let (mut uuid, mut id) = (sys::CUuuid { bytes: [0; 16] }, 0);
+        // SAFETY: the driver writes one local. Only this version tells MIG instances apart.
+        unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, context.cu_device()) }
+            .or_cannot("identify the GPU")?;
+        // SAFETY: the context is alive, and the driver writes one local.
+        unsafe { sys::cuCtxGetId(context.cu_ctx(), &mut id) }.or_cannot("identify the context")?;
+        Ok(Self {
+            identity: Identity {
+                device: bytemuck::cast(uuid.bytes),
+                process: process(),
+                context: id,
+            },
+            interpreters: Interpreters::load(&context)?,
+            stream: OwnStream::new()?,
+            admission: Mutex::default(),
+            records: Mutex::default(),
+            pools: Mutex::default(),
+            exports: Exports::default(),
+            imports: Imports::default(),
+            context,
+        })
+    }
+
+    /// As [`Records::admit`], but first closes stale mappings if no launch can be using them.
+    pub fn admit(&self, slots: usize) -> Option<Record> {
+        let _admission = lock(&self.admission);
+        let mut records = lock(&self.records);
+        if records.reap() && self.imports.has_stale() {
+            drop(records);
+            self.imports.close(true);
+            records = lock(&self.records);
+        }
+        records.admit(slots)
+    }
+
+    /// As [`Gpu::trim`], and tells whether it did anything.
+    pub fn trim(&self) -> bool {
+        let Ok(_restore) = self.context.enter() else { return false };
+        let _admission = lock(&self.admission);
+        if !lock(&self.records).reap() {
+            return false;
+        }
+        let records = lock(&self.records).take_unused();
+        let pools = std::mem::take(&mut *lock(&self.pools));
+        // SAFETY: it takes no argument.
+        unsafe { sys::cuCtxSynchronize() };
+        drop((records, pools));
+        self.imports.close(false);
+        true
+    }
+}
+
+/// A random number for this process. A fork keeps the seed, but not the pid.
+fn process() -> u64 {
+    static SEED: OnceLock<(RandomState, SystemTime)> = OnceLock::new();
+    let (keys, time) = SEED.get_or_init(|| (RandomState::new(), SystemTime::now()));
+    keys.hash_one((time, std::process::id()))
+}
+
+impl Gpu for CudaGpu {
+    fn identity(&self) -> Identity {
+        self.shared.identity
+    }
+
+    fn check_stream(&self, stream: Stream) -> Result<()> {
+        let _restore = self.shared.context.enter()?;
+        let not_capturing = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut capture, mut context) = (not_capturing, null_mut());
+        // SAFETY: the stream is the caller's, and the driver writes one local.
+        let status = unsafe { sys::cuStreamIsCapturing(handle(stream), &mut capture) };
+        if capture != not_capturing || status == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT {
+            return Err(invalid(
+                "the stream is being captured into a CUDA graph, which cannot hold allfold's calls",
+            ));
+        }
+        status.or_cannot("use the stream")?;
+        // SAFETY: as above.
+        unsafe { sys::cuStreamGetCtx(handle(stream), &mut context) }.or_cannot("use the stream")?;
+        if context != self.shared.context.cu_ctx() {
+            let ordinal = self.shared.context.ordinal();
+            return Err(invalid(format!(
+                "the stream belongs to another CUDA context than this rank's on GPU {ordinal}"
+            )));
+        }
+        Ok(())
+    }
+
+    fn export(&self, address: Address, bytes: usize) -> Result<(Export, Scope)> {
+        self.shared.exports.export(&self.shared.context, address, bytes)
+    }
+
+    fn import(&self, owner: &Identity, export: &Export) -> Result<Address> {
+        import(&self.shared, owner, export)
+    }
+
+    fn hold(&self, owner: &Identity, export: &Export) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Held::new(&self.shared, owner, export)?))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Pooled::new(&self.shared, Place::Device, bytes)?))
+    }
+
+    fn pin(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Pooled::new(&self.shared, Place::Pinned, bytes)?))
+    }
+
+    fn borrow(&self, stream: Stream, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Borrowed::new(&self.shared, stream, bytes)?))
+    }
+
+    unsafe fn copy(&self, stream: Stream, to: Address, from: Address, bytes: usize) -> Result<()> {
+        let _restore = self.shared.context.enter()?;
+        // SAFETY: the caller lends both ranges until the stream has made the copy.
+        unsafe { sys::cuMemcpyAsync(to, from, bytes, handle(stream)) }
+            .or_cannot(format_args!("copy {bytes} bytes"))
+    }
+
+    fn launch(&self, stream: Stream, shape: &Shape) -> Result<Box<dyn Launch>> {
+        Ok(Box::new(CudaLaunch::new(&self.shared, stream, shape)?))
+    }
+
+    fn trim(&self) {
+        self.shared.trim();
+    }
+}

@@ -1,0 +1,226 @@
+//! Putting a launch on a stream, and steering it.
+//!
+//! ```text
+//! write arrived, wait for gate 0 | kernel | wait for gate 1 | kernel | ... | wait for the last gate
+//! ```
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use allfold_gpu_core::{Address, Command, Launch, Shape, Stream};
+use allfold_reduce::DataType;
+use allfold_transport_core::Result;
+use cudarc::driver::sys::{self, CUstreamBatchMemOpParams, CUstreamBatchMemOpType};
+
+use crate::driver::{Context, Status, handle, invalid, lock};
+use crate::gpu::Shared;
+use crate::module::{Function, Module};
+use crate::record::Record;
+use crate::slot::Slot;
+
+/// As in kernels/turn.cu.
+const THREADS: u32 = 512;
+const WARPS: u32 = THREADS / 32;
+/// One unit for each thread.
+const BYTES_PER_BLOCK: usize = 16 * THREADS as usize;
+/// A fed kernel runs this many commands at once, so that both directions of the bus are busy.
+const FED_TEAMS: u32 = 4;
+const FED_BLOCKS_PER_TEAM: u32 = 6;
+/// How many slots all blocks together may read before they know that a turn is long.
+const SPECULATIVE_READS: u32 = 32;
+/// Gates are compared cyclically, in 32 bits.
+const MAX_TURNS: u32 = 1 << 20;
+
+/// The parameter of a kernel, as in kernels/turn.cu.
+#[repr(C)]
+struct Turn {
+    ring: Address,
+    done: Address,
+    counters: Address,
+    cursors: Address,
+    first_tag: u64,
+    slot_mask: u32,
+    number: u32,
+    is_last: u32,
+    teams: u32,
+    first_window: u32,
+    max_window: u32,
+}
+
+/// The kernels that run turns.
+pub(crate) struct Interpreters {
+    /// The one that only copies, then one for each type, with how many blocks fill the device.
+    functions: Vec<(Function, u32)>,
+    multiprocessors: u32,
+    _module: Module,
+}
+
+impl Interpreters {
+    /// Loads them into `context`, which is current.
+    pub fn load(context: &Context) -> Result<Self> {
+        let count = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        let multiprocessors = context.attribute(count).or_cannot("describe the GPU")? as u32;
+        let module = Module::load(include_str!("../kernels/turn.ptx"))?;
+        let names = ["copy"].into_iter().chain(DataType::ALL.map(DataType::name));
+        let functions = names.map(|name| {
+            let function = module.function(&format!("turn_{name}"))?;
+            Ok((function, function.occupancy(THREADS)?.max(1) * multiprocessors))
+        });
+        Ok(Self { functions: functions.collect::<Result<_>>()?, multiprocessors, _module: module })
+    }
+
+    /// The kernel for `shape`, its number of teams, and the blocks of each team.
+    fn choose(&self, shape: &Shape) -> (Function, u32, u32) {
+        let (function, full) = self.functions[shape.data_type.map_or(0, |it| it as usize + 1)];
+        let (teams, most) = if shape.is_fed {
+            // Its blocks wait for each other through the host, so all must be resident.
+            let teams = 1 << shape.room.min(self.multiprocessors).clamp(1, FED_TEAMS).ilog2();
+            (teams, FED_BLOCKS_PER_TEAM.min(self.multiprocessors / teams))
+        } else {
+            (1, full)
+        };
+        (function, teams, shape.bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, most as usize) as u32)
+    }
+}
+
+pub(crate) struct CudaLaunch {
+    shared: Arc<Shared>,
+    record: ManuallyDrop<Record>,
+    shape: Shape,
+    first_tag: u64,
+    /// How many turns have had their last command.
+    ended_turns: u32,
+    is_enqueued: bool,
+}
+
+impl CudaLaunch {
+    pub fn new(shared: &Arc<Shared>, stream: Stream, shape: &Shape) -> Result<Self> {
+        if shape.room > Shape::MAX_ROOM || shape.turns > MAX_TURNS {
+            return Err(invalid(format!(
+                "a launch has at most {MAX_TURNS} turns and room for {} commands, not {} and {}",
+                Shape::MAX_ROOM,
+                shape.turns,
+                shape.room
+            )));
+        }
+        let _restore = shared.context.enter()?;
+        let slots = Record::slots_for(shape.room);
+        let mut record = match shared.admit(slots) {
+            Some(record) => record,
+            None => Record::new(slots, stream).inspect_err(|_| lock(&shared.records).fail(None))?,
+        };
+        record.begin(shape.turns);
+        let mut launch = Self {
+            shared: Arc::clone(shared),
+            first_tag: record.posted,
+            record: ManuallyDrop::new(record),
+            shape: *shape,
+            ended_turns: 0,
+            is_enqueued: false,
+        };
+        // After a failure, the drop opens the gates that did reach the stream.
+        launch.enqueue(stream)?;
+        launch.is_enqueued = true;
+        Ok(launch)
+    }
+
+    fn enqueue(&self, stream: Stream) -> Result<()> {
+        let (record, shape) = (&*self.record, &self.shape);
+        let wait = |turn| wait_for(record.gate(), record.first_gate.wrapping_add(turn));
+        let gates = shape.turns + u32::from(shape.holds_stream);
+        let mut start = [write(record.arrived(), record.first_gate), wait(0)];
+        // SAFETY: a record is freed only after the device has been idle.
+        unsafe { submit(stream, &mut start[..if gates > 0 { 2 } else { 1 }]) }?;
+
+        let (function, teams, team_blocks) = self.shared.interpreters.choose(shape);
+        let max_window = if shape.is_fed { 1 } else { shape.room.clamp(1, WARPS) };
+        for number in 0..shape.turns {
+            let turn = Turn {
+                ring: record.ring(),
+                done: record.done(),
+                counters: record.counters(),
+                cursors: record.cursors(),
+                first_tag: self.first_tag,
+                slot_mask: record.slots() as u32 - 1,
+                number,
+                is_last: (number + 1 == shape.turns).into(),
+                teams,
+                first_window: (SPECULATIVE_READS / team_blocks).clamp(1, max_window),
+                max_window,
+            };
+            // SAFETY: the record is not reused until the last turn has reported its last command.
+            unsafe { function.launch(stream, teams * team_blocks, THREADS, &turn) }?;
+            if number + 1 < gates {
+                // SAFETY: as for the first gate.
+                unsafe { submit(stream, &mut [wait(number + 1)]) }?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Launch for CudaLaunch {
+    fn has_arrived(&self) -> bool {
+        self.record.has_arrived()
+    }
+
+    unsafe fn post(&mut self, command: &Command, ends_turn: bool) -> bool {
+        assert!(self.ended_turns < self.shape.turns, "the launch has no turn left");
+        let record = &mut *self.record;
+        if record.posted - record.completed() >= self.shape.room.into() {
+            return false;
+        }
+        record.post(Slot::new(command, self.shape.data_type, ends_turn));
+        if ends_turn || self.shape.is_fed {
+            record.open(record.first_gate.wrapping_add(self.ended_turns));
+        }
+        self.ended_turns += u32::from(ends_turn);
+        true
+    }
+
+    fn completed(&mut self) -> u64 {
+        self.record.completed() - self.first_tag
+    }
+}
+
+impl Drop for CudaLaunch {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut record = unsafe { ManuallyDrop::take(&mut self.record) };
+        if self.ended_turns < self.shape.turns {
+            record.post(Slot::stop());
+        }
+        record.open(record.last_gate);
+        let mut records = lock(&self.shared.records);
+        if self.is_enqueued { records.retire(record) } else { records.fail(Some(record)) }
+    }
+}
+
+/// Stores `value` once all earlier work of the stream is visible.
+fn write(address: Address, value: u32) -> CUstreamBatchMemOpParams {
+    let mut operation = CUstreamBatchMemOpParams { pad: [0; 6] };
+    operation.writeValue.operation = CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WRITE_VALUE_32;
+    operation.writeValue.address = address;
+    operation.writeValue.__bindgen_anon_1.value = value;
+    operation
+}
+
+/// Waits until the word has reached `value`, counting cyclically.
+fn wait_for(address: Address, value: u32) -> CUstreamBatchMemOpParams {
+    let mut operation = CUstreamBatchMemOpParams { pad: [0; 6] };
+    operation.waitValue.operation = CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WAIT_VALUE_32;
+    operation.waitValue.address = address;
+    operation.waitValue.__bindgen_anon_1.value = value;
+    operation.waitValue.flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+    operation
+}
+
+/// # Safety
+///
+/// The words that the operations name stay valid until the stream has passed them.
+unsafe fn submit(stream: Stream, operations: &mut [CUstreamBatchMemOpParams]) -> Result<()> {
+    let count = operations.len() as u32;
+    // SAFETY: the driver copies the operations, and the caller keeps their words.
+    unsafe { sys::cuStreamBatchMemOp_v2(handle(stream), count, operations.as_mut_ptr(), 0) }
+        .or_cannot("make a stream wait")
+}

@@ -1,0 +1,138 @@
+//! Loading PTX, and launching its kernels.
+
+use std::ffi::{CString, c_void};
+use std::ptr::null_mut;
+
+use allfold_gpu_core::Stream;
+use allfold_transport_core::Result;
+use cudarc::driver::sys;
+
+use crate::driver::{Status, handle};
+
+/// Compiled kernels. Loading and dropping one wait for the device, and need its context current.
+pub(crate) struct Module(sys::CUmodule);
+
+/// A kernel, valid for as long as its [`Module`].
+#[derive(Clone, Copy)]
+pub(crate) struct Function(sys::CUfunction);
+
+// SAFETY: the driver lets any thread use these handles.
+unsafe impl Send for Module {}
+// SAFETY: as above.
+unsafe impl Sync for Module {}
+// SAFETY: as above.
+unsafe impl Send for Function {}
+// SAFETY: as above.
+unsafe impl Sync for Function {}
+
+impl Module {
+    pub fn load(ptx: &str) -> Result<Self> {
+        let ptx = CString::new(ptx).expect("PTX is text");
+        let mut module = null_mut();
+        // SAFETY: the text ends in a zero, and the driver writes one local.
+        unsafe { sys::cuModuleLoadData(&mut module, ptx.as_ptr().cast()) }
+            .or_cannot("load allfold's kernels, which need compute capability 7.0 or later")?;
+        Ok(Self(module))
+    }
+
+    /// Finds a kernel and puts it on the device, so that its first launch need not.
+    pub fn function(&self, name: &str) -> Result<Function> {
+        let symbol = CString::new(name).expect("a kernel's name is text");
+        let mut function = null_mut();
+        // SAFETY: the module is loaded, the name ends in a zero, and the driver writes one local.
+        unsafe { sys::cuModuleGetFunction(&mut function, self.0, symbol.as_ptr()) }
+            .or_cannot(format_args!("load the kernel {name}"))?;
+        Ok(Function(function))
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and none of its functions is launched again.
+        unsafe { sys::cuModuleUnload(self.0) };
+    }
+}
+
+impl Function {
+    /// How many blocks of `threads` fit on one multiprocessor.
+    pub fn occupancy(self, threads: u32) -> Result<u32> {
+        let mut blocks = 0;
+        // SAFETY: the function is loaded, and the driver writes one local.
+        unsafe {
+            sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, self.0, threads as i32, 0)
+        }
+        .or_cannot("size a kernel's grid")?;
+        Ok(blocks as u32)
+    }
+
+    /// # Safety
+    ///
+    /// The kernel takes one parameter, laid out as `P`, and may use all that it points to.
+    pub unsafe fn launch<P>(
+        self,
+        stream: Stream,
+        blocks: u32,
+        threads: u32,
+        parameter: &P,
+    ) -> Result<()> {
+        let mut parameters = [std::ptr::from_ref(parameter).cast_mut().cast::<c_void>()];
+        let (stream, parameters) = (handle(stream), parameters.as_mut_ptr());
+        // SAFETY: the caller vouches for the parameter, which the driver copies.
+        unsafe {
+            sys::cuLaunchKernel(
+                self.0,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream,
+                parameters,
+                null_mut(),
+            )
+        }
+        .or_cannot("launch a kernel")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::{Path, PathBuf};
+
+    fn kernel_files(extension: &str) -> Vec<PathBuf> {
+        let folder = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels")).unwrap();
+        let mut paths: Vec<_> = folder.map(|entry| entry.unwrap().path()).collect();
+        paths.retain(|path| path.extension().is_some_and(|it| it == extension));
+        paths.sort();
+        assert!(!paths.is_empty());
+        paths
+    }
+
+    #[test]
+    fn the_ptx_was_made_from_these_sources() {
+        for source in kernel_files("cu") {
+            let inputs = [source.clone()].into_iter().chain(kernel_files("cuh"));
+            let hash = (inputs.flat_map(|path| fs::read(path).unwrap()))
+                .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+                    (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+                });
+            let ptx = fs::read_to_string(source.with_extension("ptx")).unwrap();
+            let is_fresh = ptx.lines().next().unwrap().contains(&format!("{hash:016x}"));
+            assert!(is_fresh, "the PTX of {} is stale: run scripts/build-ptx", source.display());
+        }
+    }
+
+    #[test]
+    fn the_ptx_rounds_as_the_cpu_does() {
+        for path in kernel_files("ptx") {
+            let ptx = fs::read_to_string(&path).unwrap();
+            // Without `.rn`, the driver may fuse a product with a sum.
+            for inexact in ["fma.", ".ftz", ".approx", "div.full", "add.f", "mul.f"] {
+                assert!(!ptx.contains(inexact), "{} has {inexact}", path.display());
+            }
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The memory through which the host steers a launch, and its reuse.
+//!
+//! Gates and tags only ever count up, so nothing is cleared between launches, and a stream that has
+//! yet to pass an old gate still finds it open.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use allfold_gpu_core::{Address, Stream};
+use allfold_transport_core::Result;
+
+use crate::memory::{Block, Place};
+use crate::slot::{SLOT_WORDS, Slot};
+
+// The pinned block: two flags on lines of their own, the ring, and a done word for each slot.
+const ARRIVED_AT: usize = 0;
+const GATE_AT: usize = 256;
+const RING_AT: usize = 512;
+// The device block: two cursors, and a counter for each slot.
+const COUNTERS_AT: usize = 16;
+
+const FEWEST_SLOTS: usize = 8;
+
+pub(crate) struct Record {
+    pinned: Block,
+    device: Block,
+    slots: usize,
+    /// The stream writes `first_gate` when it arrives, and turn `n` waits for `first_gate + n`.
+    pub first_gate: u32,
+    /// The value that opens all gates of this launch.
+    pub last_gate: u32,
+    /// The tag of the next command.
+    pub posted: u64,
+    /// The tag of the first command that is not known to be complete.
+    completed: u64,
+}
+
+impl Record {
+    /// One more than `room` at least, so that a stop always fits.
+    pub fn slots_for(room: u32) -> usize {
+        (room as usize + 1).next_power_of_two().max(FEWEST_SLOTS)
+    }
+
+    /// Makes a record whose first launch must be on `stream`, which clears its counters.
+    pub fn new(slots: usize, stream: Stream) -> Result<Self> {
+        let pinned_bytes = RING_AT + slots * (size_of::<Slot>() + size_of::<u64>());
+        let pinned = Block::new(Place::Pinned, pinned_bytes)?;
+        // SAFETY: the block is new host memory of that length.
+        unsafe { (pinned.address as *mut u8).write_bytes(0, pinned_bytes) };
+        let device = Block::new(Place::Device, COUNTERS_AT + slots * size_of::<u32>())?;
+        device.clear(stream)?;
+        Ok(Self { pinned, device, slots, first_gate: 0, last_gate: 0, posted: 1, completed: 1 })
+    }
+
+    /// Starts a launch with so many turns.
+    pub fn begin(&mut self, turns: u32) {
+        self.first_gate = self.last_gate.wrapping_add(1);
+        self.last_gate = self.first_gate.wrapping_add(turns);
+    }
+
+    pub fn slots(&self) -> usize {
+        self.slots
+    }
+
+    pub fn arrived(&self) -> Address {
+        self.pinned.address + ARRIVED_AT as u64
+    }
+
+    pub fn gate(&self) -> Address {
+        self.pinned.address + GATE_AT as u64
+    }
+
+    pub fn ring(&self) -> Address {
+        self.pinned.address + RING_AT as u64
+    }
+
+    pub fn done(&self) -> Address {
+        self.ring() + (self.slots * size_of::<Slot>()) as u64
+    }
+
+    pub fn cursors(&self) -> Address {
+        self.device.address
+    }
+
+    pub fn counters(&self) -> Address {
+        self.device.address + COUNTERS_AT as u64
+    }
+
+    pub fn has_arrived(&self) -> bool {
+        // SAFETY: the flag lies in our pinned block.
+        unsafe { AtomicU32::from_ptr(self.arrived() as _) }.load(Acquire) == self.first_gate
+    }
+
+    /// Opens all gates up to `gate`.
+    pub fn open(&self, gate: u32) {
+        // SAFETY: the flag lies in our pinned block.
+        unsafe { AtomicU32::from_ptr(self.gate() as _) }.store(gate, Release);
+    }
+
+    /// Writes the next slot, whose last command must be complete.
+    pub fn post(&mut self, slot: Slot) {
+        let words = slot.seal(self.posted);
+        let ring = self.ring() as *const [AtomicU64; SLOT_WORDS];
+        // SAFETY: the slot lies in our pinned block.
+        let cells = unsafe { &*ring.add(self.position(self.posted)) };
+        // A kernel that accepts the slot must see what the host has put in its sources.
+        fence(Release);
+        // The tag goes last, since kernels spin on it.
+        for (cell, word) in cells.iter().zip(words).rev() {
+            cell.store(word, Relaxed);
+        }
+        self.posted += 1;
+    }
+
+    /// The tag of the first command that is not complete.
+    pub fn completed(&mut self) -> u64 {
+        let done = self.done() as *const AtomicU64;
+        while self.completed < self.posted {
+            // SAFETY: the word lies in our pinned block.
+            if unsafe { &*done.add(self.position(self.completed)) }.load(Acquire) != self.completed
+            {
+                break;
+            }
+            self.completed += 1;
+        }
+        self.completed
+    }
+
+    fn position(&self, tag: u64) -> usize {
+        tag as usize & (self.slots - 1)
+    }
+
+    /// Whether the device has done with a dropped launch, whose last command ends its last turn.
+    fn is_retired(&mut self) -> bool {
+        self.has_arrived() && self.completed() == self.posted
+    }
+}
+
+/// The records that no launch holds. Nothing here calls the driver.
+#[derive(Default)]
+pub(crate) struct Records {
+    free: Vec<Record>,
+    retiring: Vec<Record>,
+    /// Of launches that failed halfway, so that nothing tells when the device has done with them.
+    spoiled: Vec<Record>,
+    /// How many launches have not been dropped.
+    live: usize,
+}
+
+impl Records {
+    /// Frees retired records for reuse, and tells whether all launches are finished.
+    pub fn reap(&mut self) -> bool {
+        self.free.extend(self.retiring.extract_if(.., Record::is_retired));
+        self.live == 0 && self.retiring.is_empty()
+    }
+
+    /// Counts a new launch, which must end in `retire` or `fail`, and finds it a record.
+    pub fn admit(&mut self, slots: usize) -> Option<Record> {
+        self.live += 1;
+        let index = self.free.iter().rposition(|record| record.slots == slots)?;
+        Some(self.free.swap_remove(index))
+    }
+
+    pub fn retire(&mut self, record: Record) {
+        self.live -= 1;
+        self.retiring.push(record);
+    }
+
+    pub fn fail(&mut self, record: Option<Record>) {
+        self.live -= 1;
+        self.spoiled.extend(record);
+    }
+
+    /// The records that may be dropped once the device is idle.
+    pub fn take_unused(&mut self) -> Vec<Record> {
+        self.free.drain(..).chain(self.spoiled.drain(..)).collect()
+    }
+}
