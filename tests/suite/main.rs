@@ -7,6 +7,7 @@ mod collectives;
 mod disagreement;
 mod faults;
 mod futures;
+mod gpu;
 mod groups;
 mod harness;
 mod heap;

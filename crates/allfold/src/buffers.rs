@@ -61,6 +61,9 @@ impl RawBuffer {
     /// memory and nothing else writes it. If it is the call's output, the call may write it and
     /// nothing else reads it. Dropping a [`Pending`](crate::Pending) collective does not end it,
     /// and an async receive ends only when its future is awaited, waited for or dropped.
+    ///
+    /// For a call on a [stream](crate::gpu) it is GPU memory, and the same holds from when that
+    /// stream reaches the call until it has passed it.
     pub unsafe fn new(start: *mut u8, len: usize, data_type: DataType) -> Self {
         Self { start, len, data_type }
     }

@@ -190,7 +190,7 @@ impl Communicator {
     }
 
     #[inline(always)]
-    fn request(&self, call: &Call, buffers: RawBuffers) -> Result<Request> {
+    pub(crate) fn request(&self, call: &Call, buffers: RawBuffers) -> Result<Request> {
         let (rank, collective) = (self.rank(), call.collective());
         Request::new(call, buffers, (rank, self.size()))
             .map_err(|error| error.within(format_args!("rank {rank}: {collective}")))

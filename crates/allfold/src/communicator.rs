@@ -11,6 +11,7 @@ use allfold_collectives::{
 use allfold_reduce::{Element, HostCompute};
 use allfold_transport_core::{Peer, Result, SystemClock};
 
+use crate::gpu::Attachment;
 use crate::groups::Offspring;
 use crate::options::{Options, Settings};
 use crate::shared_buffer::SharedBuffer;
@@ -29,6 +30,7 @@ pub struct Communicator {
     pub(crate) spec: GroupSpec,
     pub(crate) backend: &'static str,
     pub(crate) offspring: Offspring,
+    pub(crate) gpu: Attachment,
     is_closed: bool,
 }
 
@@ -106,12 +108,14 @@ impl Communicator {
         spec: GroupSpec,
         backend: &'static str,
     ) -> Self {
-        Self { driver, group, spec, backend, offspring: Offspring::default(), is_closed: false }
+        let (offspring, gpu) = Default::default();
+        Self { driver, group, spec, backend, offspring, gpu, is_closed: false }
     }
 
     /// Says that no more calls will be made.
     pub(crate) fn close_now(&mut self) {
         if !std::mem::replace(&mut self.is_closed, true) {
+            self.gpu.close(&self.driver);
             self.driver.close(self.group);
         }
     }

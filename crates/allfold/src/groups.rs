@@ -11,6 +11,7 @@ use allfold_collectives::{Algorithm, Driver, Family, GroupSpec};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 use crate::communicator::Communicator;
+use crate::gpu::Attachment;
 use crate::options::Options;
 use crate::pending::{Failed, Pending};
 use crate::startup::require_same;
@@ -79,7 +80,11 @@ impl Communicator {
         spec.set_key(family, *count);
         *count += 1;
         drop(counts);
-        open(&self.driver, spec, self.backend)
+        self.legacy().open(spec)
+    }
+
+    pub(crate) fn legacy(&self) -> Legacy {
+        Legacy { driver: self.driver.clone(), backend: self.backend, gpu: self.gpu.inherited() }
     }
 
     fn customize(&self, mut spec: GroupSpec, options: &Options) -> Result<GroupSpec> {
@@ -110,17 +115,27 @@ impl Communicator {
         };
         let mut ballots = vec![[0; Ballot::WORDS]; self.size()];
         ballots[self.rank()] = ballot.encode();
-        let (driver, parent) = (self.driver.clone(), self.spec.clone());
-        Ok((Split { driver, backend: self.backend, parent, whole }, ballots.into_flattened()))
+        Ok((
+            Split { legacy: self.legacy(), parent: self.spec.clone(), whole },
+            ballots.into_flattened(),
+        ))
     }
 }
 
-pub(crate) fn open(
-    driver: &Arc<Driver>,
-    spec: GroupSpec,
+/// What a group passes on to those that are made from it.
+pub(crate) struct Legacy {
+    driver: Arc<Driver>,
     backend: &'static str,
-) -> Result<Communicator> {
-    Ok(Communicator::new(driver.clone(), driver.open(spec.clone())?, spec, backend))
+    gpu: Attachment,
+}
+
+impl Legacy {
+    pub fn open(&self, spec: GroupSpec) -> Result<Communicator> {
+        let group = self.driver.open(spec.clone())?;
+        let mut heir = Communicator::new(self.driver.clone(), group, spec, self.backend);
+        heir.gpu = self.gpu.inherited();
+        Ok(heir)
+    }
 }
 
 pub(crate) fn refusal(error: Error, parent: &GroupSpec, call: &str) -> Error {
@@ -164,8 +179,7 @@ impl Ballot {
 
 /// A split that waits for the other ranks' ballots.
 struct Split {
-    driver: Arc<Driver>,
-    backend: &'static str,
+    legacy: Legacy,
     parent: GroupSpec,
     /// The parent's ranks, with the new group's options.
     whole: GroupSpec,
@@ -190,7 +204,7 @@ impl Split {
         ranks.sort_by_key(|&rank| ballots[rank].key);
         let mut spec = self.whole.subgroup(&ranks)?;
         spec.set_key(self.parent.family_of_splits(colour), ballots[0].number);
-        open(&self.driver, spec, self.backend)
+        self.legacy.open(spec)
     }
 }
 

@@ -4,7 +4,7 @@ use allfold_collectives::{CallRecord, Counters, GroupSpec};
 use allfold_transport_core::Result;
 
 use crate::communicator::Communicator;
-use crate::groups::{open, refusal};
+use crate::groups::refusal;
 use crate::options::Options;
 use crate::pending::Pending;
 
@@ -72,7 +72,7 @@ impl Communicator {
     fn finish_shrink(&self, whole: &GroupSpec) -> Result<Self> {
         let mut spec = whole.subgroup(&self.driver.survivors(self.group))?;
         spec.set_key(self.spec.family_of_successor(), 0);
-        open(&self.driver, spec, self.backend)
+        self.legacy().open(spec)
     }
 
     /// Closes the group once all its ranks have called this, and agree on every call before.

@@ -21,6 +21,7 @@ mod agenda;
 mod buffer;
 mod fabric;
 mod fault;
+mod gpu;
 mod network;
 mod noise;
 mod region;
@@ -33,6 +34,7 @@ mod world;
 
 pub use fabric::{Fabric, LinkModel};
 pub use fault::Fault;
+pub use gpu::{Gpus, SimGpu};
 pub use noise::Noise;
 pub use rng::Rng;
 pub use runner::{Outcome, Runner};

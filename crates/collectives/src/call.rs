@@ -82,6 +82,16 @@ impl Collective {
         }
     }
 
+    /// Whether a rank uses its input, and whether its output.
+    #[inline]
+    pub(crate) fn uses_buffers(self, is_root: bool) -> (bool, bool) {
+        match self {
+            Self::Scatter | Self::Broadcast => (is_root, true),
+            Self::Gather | Self::Reduce => (true, is_root),
+            _ => (true, true),
+        }
+    }
+
     /// Whether every rank needs all the counts of its uneven form.
     pub(crate) fn shares_counts(self) -> bool {
         matches!(self, Self::AllGather | Self::ReduceScatter)

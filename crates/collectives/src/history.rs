@@ -16,6 +16,7 @@ pub(crate) const CALLS_KEPT: usize = 64;
 pub(crate) struct Entry {
     pub signature: Signature,
     pub algorithm: Algorithm,
+    pub is_on_gpu: bool,
     /// A hash of this call and all before it.
     pub chain: u64,
 }
@@ -40,17 +41,28 @@ impl History {
         Self { ring: Vec::with_capacity(CALLS_KEPT), started: 0, chain: 0 }
     }
 
-    /// Records the start of a call, and returns its chain.
+    /// Records the start of a call.
     #[inline]
-    pub fn add(&mut self, signature: Signature, algorithm: Algorithm, digest: u64) -> u64 {
+    pub fn add(
+        &mut self,
+        signature: Signature,
+        algorithm: Algorithm,
+        digest: u64,
+        is_on_gpu: bool,
+    ) {
         // A bijection of the chain so far: ranks that have differed once differ for good.
         self.chain = (self.chain.rotate_left(23) ^ digest).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let entry = Entry { signature, algorithm, chain: self.chain };
+        let entry = Entry { signature, algorithm, is_on_gpu, chain: self.chain };
         match self.ring.get_mut(self.started as usize % CALLS_KEPT) {
             Some(oldest) => *oldest = entry,
             None => self.ring.push(entry),
         }
         self.started += 1;
+    }
+
+    /// That of the last call that has started.
+    #[inline]
+    pub fn chain(&self) -> u64 {
         self.chain
     }
 

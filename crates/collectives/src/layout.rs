@@ -18,6 +18,20 @@ pub(crate) enum Extents {
     Uneven { input: Arc<[usize]>, output: Arc<[usize]> },
 }
 
+impl Extents {
+    /// The length of the longest block.
+    pub fn longest(&self) -> usize {
+        match self {
+            Self::Even(len) => *len,
+            Self::Uneven { input, output } => longest_block(input).max(longest_block(output)),
+        }
+    }
+}
+
+fn longest_block(starts: &[usize]) -> usize {
+    starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
+}
+
 #[derive(Debug, Clone)]
 enum Shape {
     /// `len` elements. Each stripe is a contiguous range, cut into nearly equal blocks.
@@ -33,9 +47,7 @@ impl Shape {
     fn longest(&self) -> usize {
         match self {
             &Self::Cut { len } | &Self::Even { block_len: len } => len,
-            Self::Uneven { starts } => {
-                starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
-            }
+            Self::Uneven { starts } => longest_block(starts),
         }
     }
 }

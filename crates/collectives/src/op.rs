@@ -1,5 +1,7 @@
 //! The operators of reductions.
 
+use std::num::NonZeroU32;
+
 use allfold_reduce::{DataType, Element, Operator};
 
 use crate::custom::CustomOp;
@@ -92,6 +94,11 @@ impl OpKind {
             Self::Plain(operator) => operator,
             Self::Average | Self::ScaledSum | Self::Custom => Operator::Sum,
         }
+    }
+
+    /// What the sum of this many ranks is divided by.
+    pub fn divisor(self, ranks: usize) -> Option<NonZeroU32> {
+        NonZeroU32::new(ranks as u32).filter(|_| self == Self::Average)
     }
 
     /// Whether its partial results are rounded, so that a wider type keeps more of them.

@@ -1,6 +1,5 @@
 //! Plans: everything about a call that is the same each time it is made, kept in a bounded cache.
 
-use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use allfold_reduce::{DataType, Finish, Kernel};
@@ -121,13 +120,9 @@ impl Plans {
     }
 
     fn build(&mut self, signature: Signature, extents: Extents, planning: &mut Planning) -> Plan {
-        let Signature { collective, data_type, op, uneven, root, count } = signature;
-        let spec @ &GroupSpec { rank, reproducible, ref topology, .. } = planning.spec;
-        let (ranks, root) = (topology.ranks, root as usize);
-        let seat = Seat { collective, rank, ranks, root, uneven, reproducible, topology };
-        let blocks =
-            if uneven || collective.has_block_per_rank() == (false, false) { 1 } else { ranks };
-        let bytes = count * blocks * data_type.size();
+        let Signature { collective, data_type, op, uneven, .. } = signature;
+        let spec = planning.spec;
+        let (seat, bytes) = (spec.seat(&signature, spec.rank), signature.bytes(spec));
 
         let chosen = choose(&seat, bytes, spec.algorithm);
         let algorithm = if chosen == Algorithm::SharedWindow { Algorithm::Direct } else { chosen };
@@ -150,21 +145,12 @@ impl Plans {
             Box::new(self.course(Algorithm::Dissemination, &seat, &nothing, types, planning))
         });
         let buffer_bytes = |buffer| ordinary.program.layout.buffer_len(buffer) * data_type.size();
-        let manner = [algorithm as u8, spec.wide.into(), reproducible.into(), spec.strict.into()];
         Plan {
             signature,
-            digest: signature.digest(
-                agreed_counts(collective, &extents)
-                    .iter()
-                    .fold(u32::from_le_bytes(manner).into(), |digest, &start| {
-                        mix(digest) ^ start as u64
-                    }),
-            ),
+            digest: digest(&signature, &extents, algorithm, spec),
             kernel: Kernel::new(staging.unwrap_or(data_type), op.operator())
                 .expect("a request's operator suits its type"),
-            finish: Finish {
-                divisor: NonZeroU32::new(ranks as u32).filter(|_| op == OpKind::Average),
-            },
+            finish: Finish { divisor: op.divisor(seat.ranks) },
             input_bytes: buffer_bytes(Buffer::Input),
             output_bytes: buffer_bytes(Buffer::Output),
             extents,
@@ -240,6 +226,19 @@ fn staging_type(signature: &Signature, algorithm: Algorithm, spec: &GroupSpec) -
         // Within one step, partial results are f32 anyway.
         && (scales || !algorithm.reduces_in_one_step());
     if widens { Some(DataType::F32) } else { scales.then_some(signature.data_type) }
+}
+
+/// A hash of all that the ranks must agree on.
+pub(crate) fn digest(
+    signature: &Signature,
+    extents: &Extents,
+    algorithm: Algorithm,
+    spec: &GroupSpec,
+) -> u64 {
+    let manner = [algorithm as u8, spec.wide.into(), spec.reproducible.into(), spec.strict.into()];
+    let starts = agreed_counts(signature.collective, extents).iter();
+    let add = |digest, &start: &usize| mix(digest) ^ start as u64;
+    signature.digest(starts.fold(u32::from_le_bytes(manner).into(), add))
 }
 
 /// The block starts that every rank must give alike. Other uneven calls are checked pair by pair,

@@ -71,7 +71,7 @@ pub struct Request {
     pub(crate) output: *mut u8,
     /// The operator, if it has data of its own.
     pub(crate) op: Option<Op>,
-    uneven: Option<Extents>,
+    pub(crate) uneven: Option<Extents>,
 }
 
 // SAFETY: whoever submits a request promises that its buffers stay valid, for any thread.
@@ -106,11 +106,7 @@ impl Request {
         }
 
         let per_rank = collective.has_block_per_rank();
-        let (uses_input, uses_output) = match collective {
-            Collective::Scatter | Collective::Broadcast => (rank == root, true),
-            Collective::Gather | Collective::Reduce => (true, rank == root),
-            _ => (true, true),
-        };
+        let (uses_input, uses_output) = collective.uses_buffers(rank == root);
         let lengths = if call.counts.is_some() || call.receive_counts.is_some() {
             uneven_lengths(call, (rank, ranks))?
         } else {

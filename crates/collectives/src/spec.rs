@@ -6,8 +6,8 @@ use std::time::Duration;
 use allfold_transport_core::{Channel, Channels, Error, ErrorKind, Peer, Result};
 use rustc_hash::FxHashMap;
 
-use crate::algorithms::Algorithm;
-use crate::signature::mix;
+use crate::algorithms::{Algorithm, Seat};
+use crate::signature::{Signature, mix};
 use crate::topology::Topology;
 
 /// What a group is made from. All but `rank`, `name` and `timeout` is the same on every rank.
@@ -34,6 +34,8 @@ pub struct GroupSpec {
     pub(crate) opened_at: Duration,
     /// Names the channels of the group's collectives. It is even, and not zero.
     pub(crate) key: u64,
+    /// The key of the group that it is a [pair](Self::pair) of.
+    pub(crate) serves: Option<u64>,
     /// `None` if the group has all the job's ranks, in their order.
     members: Option<Arc<Members>>,
 }
@@ -63,6 +65,7 @@ impl GroupSpec {
             strict: false,
             opened_at: Duration::ZERO,
             key: 2,
+            serves: None,
             members: None,
         }
     }
@@ -110,6 +113,22 @@ impl GroupSpec {
         Ok(Self { rank, topology: self.topology.part(ranks), members, ..self.clone() })
     }
 
+    /// The group in which one of these ranks broadcasts its messages on GPU memory to the other.
+    /// It fails with this one.
+    pub fn pair(&self, from: usize, to: usize) -> Result<Self> {
+        let ranks = [from, to];
+        let mut pair = self.subgroup(&ranks[usize::from(from == to)..])?;
+        pair.set_key(Family(mix(!self.family_of(ranks).0)), 0);
+        pair.name = format!("{}/{from}>{to}", self.name);
+        Ok(Self { algorithm: None, serves: Some(self.key), ..pair })
+    }
+
+    /// Has the error of another group blame the same ranks, by their numbers in this one.
+    pub fn renumber(&self, error: Error) -> Error {
+        let culprits = error.culprits().to_vec();
+        self.trace_to(error, culprits, None)
+    }
+
     /// Makes this the group of `family` that has this `number`.
     pub fn set_key(&mut self, family: Family, number: u64) {
         // The top bit keeps it from zero, and from the world's key.
@@ -134,6 +153,13 @@ impl GroupSpec {
     /// Each rank's number in the job.
     pub fn job_ranks(&self) -> Vec<usize> {
         (0..self.topology.ranks).map(|rank| self.peer(rank).index()).collect()
+    }
+
+    /// What the algorithm of `rank` knows in `call`.
+    pub(crate) fn seat(&self, call: &Signature, rank: usize) -> Seat<'_> {
+        let (&Signature { collective, uneven, root, .. }, topology) = (call, &self.topology);
+        let (ranks, reproducible) = (topology.ranks, self.reproducible);
+        Seat { collective, rank, ranks, root: root as usize, uneven, reproducible, topology }
     }
 
     /// Names the channels of the group's messages.

@@ -1,8 +1,6 @@
 //! Making a heap, and ending one. Both take all ranks.
 
-use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Context, Poll, Waker};
 
 use allfold_collectives::{Call, Door};
 use allfold_transport_core::{Error, ErrorKind, MAX_KEY_BYTES, RemoteSpan, Result, wording};
@@ -11,8 +9,8 @@ use bytemuck::{Pod, Zeroable};
 use super::SymmetricHeap;
 use crate::communicator::Communicator;
 use crate::groups::refusal;
+use crate::manner::Manner;
 use crate::options::Options;
-use crate::pending::Pending;
 use crate::startup::require_same;
 
 static HEAPS_MADE: AtomicUsize = AtomicUsize::new(0);
@@ -26,31 +24,6 @@ struct Card {
     has_window: u64,
     window: RemoteSpan,
     key_bytes: u64,
-}
-
-/// How to wait for a call, so that each sequence of calls is written once.
-#[derive(Clone, Copy)]
-enum Manner {
-    Blocking,
-    Async,
-}
-
-impl Manner {
-    async fn finish<B>(self, call: Pending<B>) -> Result<B> {
-        Ok(match self {
-            Self::Blocking => call.wait()?,
-            Self::Async => call.await?,
-        })
-    }
-
-    /// Runs calls that are all finished in the blocking manner.
-    fn block<T>(comm: &Communicator, calls: impl Future<Output = Result<T>>) -> Result<T> {
-        comm.driver.check_blocking()?;
-        match pin!(calls).poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(result) => result,
-            Poll::Pending => unreachable!("a blocking call never suspends"),
-        }
-    }
 }
 
 impl Communicator {
@@ -94,10 +67,8 @@ impl SymmetricHeap {
             window: window.unwrap_or_default(),
             key_bytes: key.len() as u64,
         };
-        let words: Vec<u64> = bytemuck::cast_slice(&[card]).repeat(group.size());
-        let words = manner.finish(group.all_gather_async(words)).await?;
-        let cards: &[Card] = bytemuck::cast_slice(&words);
-        if let Err(refusal) = self.vet(cards, &own) {
+        let cards = manner.gather(group, card).await?;
+        if let Err(refusal) = self.vet(&cards, &own) {
             if own.is_ok() {
                 // SAFETY: all ranks refuse the same cards, so none will touch the heap.
                 unsafe { group.driver.release_heap(group.group) };

@@ -5,18 +5,18 @@ use std::future::poll_fn;
 use std::task::Poll;
 use std::time::Duration;
 
-use allfold_backend_sim::{Fault, World};
+use allfold_backend_sim::{Fault, Gpus, World};
 
 thread_local! {
-    static CURRENT: RefCell<Option<World>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<(World, Gpus)>> = const { RefCell::new(None) };
 }
 
 /// Makes a world this thread's until it is dropped.
-pub(super) struct Entered(Option<World>);
+pub(super) struct Entered(Option<(World, Gpus)>);
 
 impl Entered {
-    pub fn new(world: &World) -> Self {
-        Self(CURRENT.replace(Some(world.clone())))
+    pub fn new(world: &World, seed: u64) -> Self {
+        Self(CURRENT.replace(Some((world.clone(), Gpus::new(world, seed)))))
     }
 }
 
@@ -27,6 +27,14 @@ impl Drop for Entered {
 }
 
 fn world() -> World {
+    current().0
+}
+
+pub(super) fn gpus() -> Gpus {
+    current().1
+}
+
+fn current() -> (World, Gpus) {
     CURRENT.with_borrow(Clone::clone).expect("only the rank code of a simulation can call this")
 }
 

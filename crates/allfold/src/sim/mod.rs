@@ -32,6 +32,7 @@
 //! ```
 
 mod current;
+mod gpu;
 mod report;
 
 use std::cell::RefCell;
@@ -49,6 +50,7 @@ use allfold_reduce::HostCompute;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 pub use self::current::{inject, now, sleep};
+pub use self::gpu::{Gpu, GpuBuffer, Stream};
 pub use self::report::Report;
 use crate::communicator::Communicator;
 use crate::options::{Options, Settings, invalid};
@@ -139,7 +141,7 @@ impl Simulation {
         self.faults.iter().try_for_each(|fault| fault.validate(ranks))?;
         let settings = self.options.resolve_without_environment()?;
         let world = World::new(ranks, self.fabric.clone(), self.noise, seed);
-        let _entered = current::Entered::new(&world);
+        let _entered = current::Entered::new(&world, seed);
         if self.records_trace {
             world.record_trace();
         }

@@ -38,8 +38,9 @@ impl Testimony {
         ];
         let modes: String = modes.iter().filter(|(is_on, _)| *is_on).map(|(_, it)| *it).collect();
         let calls = history.entries().map(|(number, entry)| {
+            let memory = if entry.is_on_gpu { " on GPU memory" } else { "" };
             let (call, manner) =
-                (entry.signature.to_string(), format!("{}{modes}", entry.algorithm));
+                (format!("{}{memory}", entry.signature), format!("{}{modes}", entry.algorithm));
             (number, Told { chain: entry.chain, call, manner, is_uneven: entry.signature.uneven })
         });
         Self(calls.collect())

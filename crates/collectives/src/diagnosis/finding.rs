@@ -36,6 +36,8 @@ pub(crate) enum End {
     Cycle(usize),
     /// It waits too, but the path is as long as it may be.
     TooFar,
+    /// It has put the call on a stream, which has not reached it.
+    Stream,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -98,6 +100,9 @@ impl Finding {
         let state = match &self.end {
             End::Absent => format!("is alive, but has not {deed}"),
             End::Slow => "is alive, but slow".to_owned(),
+            End::Stream => {
+                format!("has made that call, but the stream of {who} has not reached it")
+            }
             End::Silent => "does not answer: it is frozen, or out of reach".to_owned(),
             End::Cut => {
                 culprits.push(last.rank as usize);

@@ -20,6 +20,9 @@ const CALLER_PATIENCE: Duration = Duration::from_micros(500);
 /// The progress thread competes with the user's work for a core.
 const BACKGROUND_PATIENCE: Duration = Duration::from_micros(50);
 
+/// Nothing wakes a thread for a GPU, and a stream stands still until its call is seen to.
+const GPU_PATIENCE: Duration = Duration::from_millis(2);
+
 /// How long nothing has moved.
 #[derive(Default)]
 pub(super) struct Idleness {
@@ -111,7 +114,7 @@ impl Shared {
             *idleness = Idleness::default();
         } else {
             idleness.turns += 1;
-            if idleness.turns.is_multiple_of(TURNS_PER_POLL) || !state.engine.is_busy() {
+            if idleness.turns.is_multiple_of(TURNS_PER_POLL) || !state.engine.expects_work() {
                 return self.poll_or_sleep(state, leader, idleness);
             }
             if state.engine.machine.channels.has_pending_sends() {
@@ -151,8 +154,13 @@ impl Shared {
         idleness: &mut Idleness,
     ) -> Guard<'a> {
         let now = self.clock.now();
-        let patience = if leader == Leader::Caller { CALLER_PATIENCE } else { BACKGROUND_PATIENCE };
-        let tired = now >= *idleness.since.get_or_insert(now) + patience || !state.engine.is_busy();
+        let patience = match leader {
+            _ if state.engine.expects_gpu => GPU_PATIENCE,
+            Leader::Caller => CALLER_PATIENCE,
+            _ => BACKGROUND_PATIENCE,
+        };
+        let tired =
+            now >= *idleness.since.get_or_insert(now) + patience || !state.engine.expects_work();
         let come_back = match state.engine.settle(now, tired) {
             Some(come_back) if come_back <= now => {
                 idleness.since = None;
@@ -163,6 +171,7 @@ impl Shared {
         if !tired {
             return state;
         }
+        state.engine.expects_gpu &= state.engine.is_busy();
         let waker = self.waker(&mut state);
         let transport = state.engine.machine.channels.transport();
         if transport.arm(&waker) == Arm::Armed {

@@ -6,6 +6,7 @@
 
 mod background;
 mod doorbell;
+mod gpu;
 mod heaps;
 mod lead;
 mod locking;
@@ -280,6 +281,13 @@ impl Driver {
     /// What this rank has done in the group.
     pub fn counters(&self, group: GroupId) -> Counters {
         self.inspect(|engine| engine.counters(group))
+    }
+
+    /// Logs a warning.
+    pub fn warn(&self, message: String) {
+        let Ok(mut state) = self.lock() else { return };
+        state.engine.warn(message);
+        self.shared.unlock(state);
     }
 
     /// Whether a task drives it, so that nothing may block.

@@ -44,7 +44,8 @@ impl Engine {
 
         let entry = &mut self.groups[id];
         (entry.census, entry.vigils) = Default::default();
-        entry.group.fail(error.clone(), &mut self.machine, &mut self.finished);
+        let retiring = entry.group.fail(error.clone(), &mut self.machine, &mut self.finished);
+        self.retiring.extend(retiring);
         self.busy.retain(|&busy| busy != id);
         match ranks == self.job_size {
             true => _ = self.troubles.note(&failure),
@@ -56,6 +57,11 @@ impl Engine {
         }
         self.troubles.note_own(failure);
         self.stirred = true;
+        for pair in self.groups.ids() {
+            if self.groups.serves(pair, key) {
+                self.inherit_failure(pair);
+            }
+        }
         self.machine.channels.flush();
     }
 
@@ -116,7 +122,7 @@ impl Engine {
     }
 
     /// Logs `message` once the engine is unlocked.
-    pub(super) fn warn(&mut self, message: String) {
+    pub fn warn(&mut self, message: String) {
         struct Warning(Arc<dyn Fn(&str) + Send + Sync>, String);
         impl Completion for Warning {
             fn complete(self: Arc<Self>, _: Result<()>) {

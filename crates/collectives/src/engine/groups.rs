@@ -52,6 +52,11 @@ impl Groups {
         self.by_key.get(&key).copied()
     }
 
+    /// Whether `id` is open, and a pair of the group with this key.
+    pub fn serves(&self, id: GroupId, key: u64) -> bool {
+        self.entries[id.0].as_ref().is_some_and(|entry| entry.group.spec.serves == Some(key))
+    }
+
     pub fn ids(&self) -> Vec<GroupId> {
         (0..self.entries.len()).filter(|&at| self.entries[at].is_some()).map(GroupId).collect()
     }

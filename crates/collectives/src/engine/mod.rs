@@ -3,6 +3,7 @@
 mod control;
 mod disagreement;
 mod failure;
+mod gpu;
 mod groups;
 mod heaps;
 mod heartbeats;
@@ -26,6 +27,7 @@ use self::witnesses::Inquiry;
 use crate::call::Completion;
 use crate::diagnosis::Troubles;
 use crate::execute::Machine;
+use crate::gpu::Retiring;
 use crate::group::{Finished, Group, Turn};
 use crate::host::Host;
 use crate::request::Request;
@@ -51,6 +53,10 @@ pub(crate) struct Engine {
     pub is_server: bool,
     quarantine: Quarantine,
     has_warned_of_staging: bool,
+    /// Failed calls on GPU memory that still hold their streams.
+    retiring: Vec<Retiring>,
+    /// A call on GPU memory has been made since the engine last slept with nothing to do.
+    pub expects_gpu: bool,
     /// The groups that hold a census or an election.
     deliberating: Vec<GroupId>,
     pub troubles: Troubles,
@@ -87,6 +93,8 @@ impl Engine {
             is_server: false,
             quarantine: Quarantine::default(),
             has_warned_of_staging: false,
+            retiring: Vec::new(),
+            expects_gpu: false,
             deliberating: Vec::new(),
             callers: Callers::default(),
             audit: Audit::default(),
@@ -111,7 +119,16 @@ impl Engine {
 
     #[inline]
     pub fn is_busy(&self) -> bool {
-        !self.busy.is_empty() || !self.mailing.is_empty() || !self.accessing.is_empty()
+        !self.busy.is_empty()
+            || !self.mailing.is_empty()
+            || !self.accessing.is_empty()
+            || !self.retiring.is_empty()
+    }
+
+    /// Whether it is worth staying awake for.
+    #[inline]
+    pub fn expects_work(&self) -> bool {
+        self.is_busy() || self.expects_gpu
     }
 
     /// As [`Group::try_now`], if no other call needs turns meanwhile.

@@ -6,6 +6,7 @@ use super::heartbeats::Kind;
 use super::{Engine, GroupId};
 use crate::control::WaitId;
 use crate::diagnosis::{End, Pulse, Wait, loss_grace, watch_after};
+use crate::group::GpuWait;
 use crate::messages::Mailbox;
 
 /// How long frames may sit at the head of a link while nothing moves. They hide control messages
@@ -39,6 +40,7 @@ impl Engine {
         }
         let come_back = [
             self.check_collectives(now),
+            self.check_retiring(now),
             self.check_mail(now),
             self.check_message_waits(now),
             self.check_heaps(now, was_suspended),
@@ -80,6 +82,9 @@ impl Engine {
 
     fn check_collective(&mut self, id: GroupId, now: Duration) -> Option<Duration> {
         let group = &mut self.groups[id].group;
+        if let Some(GpuWait::Stream | GpuWait::Kernel) = group.gpu_wait {
+            return Some(self.check_gpu_wait(id, now));
+        }
         let (mut awaited, timeout) = (group.awaited?, group.spec.timeout);
         if let Some((channel, since)) = &mut group.detour {
             let due = *since.get_or_insert(now) + LONGEST_DETOUR.min(watch_after(timeout));
@@ -97,6 +102,11 @@ impl Engine {
             return Some(watch_at);
         }
         let ending = ending.map(str::to_owned);
+        if let Some(GpuWait::Word(error)) = group.gpu_wait.as_ref().filter(|_| ending.is_none()) {
+            let error = error.clone();
+            self.fail(id, error);
+            return Some(now);
+        }
         channels.watch(awaited);
         let wait = self.wait(id, Kind::Collective)?;
         if let Some(cause) = ending {

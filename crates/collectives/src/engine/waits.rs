@@ -11,6 +11,7 @@ use super::heartbeats::Kind;
 use super::{Engine, GroupId};
 use crate::control::{Control, clip_name};
 use crate::diagnosis::{End, Finding, Hop, Pulse, Vigil};
+use crate::group::GpuWait;
 
 /// Ranks that are further from the cause hear of it when a nearer one fails.
 const MOST_HOPS: usize = 64;
@@ -61,6 +62,9 @@ impl Engine {
         let Some(last) = path.last() else { return };
         let is_called = |&id: &GroupId| self.group(id).is_busy();
         let end = match self.groups.find(last.wait.key).filter(is_called) {
+            Some(id) if matches!(self.group(id).gpu_wait, Some(GpuWait::Stream)) => {
+                Err(End::Stream)
+            }
             Some(id) => {
                 self.vigil(id, Kind::Collective).map(|_| (id, Kind::Collective)).ok_or(End::Slow)
             }

@@ -1,5 +1,7 @@
 //! A group's queue of calls, which run one at a time in the order they were made.
 
+mod gpu;
+
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,9 +9,11 @@ use std::time::Duration;
 
 use allfold_transport_core::{Channel, Error, ErrorKind, Result, Span};
 
+pub(crate) use self::gpu::GpuWait;
 use crate::algorithms::Algorithm;
 use crate::call::Completion;
 use crate::execute::{Execution, Halt, Machine};
+use crate::gpu::{GpuCall, Guard, Retiring};
 use crate::history::{CallRecord, CallState, History, Mark};
 use crate::host::Host;
 use crate::lower::{Batch, Cursor};
@@ -21,6 +25,7 @@ use crate::spec::GroupSpec;
 struct Queued {
     request: Request,
     completion: Option<Arc<dyn Completion>>,
+    gpu: Option<Box<GpuCall>>,
 }
 
 /// Which of its plan's courses a call is on.
@@ -90,6 +95,10 @@ pub(crate) struct Group {
     pub detour: Option<(Channel, Option<Duration>)>,
     /// Since when that call has not moved. `None` until the clock is next read.
     pub stalled_since: Option<Duration>,
+    /// The oldest call is on GPU memory, and one of its exchanges is running.
+    is_exchanging: bool,
+    pub gpu_wait: Option<GpuWait>,
+    guard: Option<Guard>,
 }
 
 impl Group {
@@ -113,6 +122,9 @@ impl Group {
             awaited: None,
             detour: None,
             stalled_since: None,
+            is_exchanging: false,
+            gpu_wait: None,
+            guard: None,
         }
     }
 
@@ -132,6 +144,7 @@ impl Group {
 
     pub fn freeze(&mut self) {
         (self.is_frozen, self.awaited, self.stalled_since) = (true, None, None);
+        self.gpu_wait = None;
     }
 
     pub fn mark(&self) -> Mark {
@@ -179,7 +192,7 @@ impl Group {
         machine: &mut Machine,
         host: &Host,
     ) -> bool {
-        if self.is_busy() || self.is_frozen || self.start(request, machine, host).is_err() {
+        if self.is_busy() || self.is_frozen || self.start(request, machine, host, false).is_err() {
             return false;
         }
         let plan = self.plans.current();
@@ -215,13 +228,22 @@ impl Group {
         request: Request,
         completion: Option<Arc<dyn Completion>>,
     ) -> Result<u64> {
-        let sequence = self.succeeded + self.queue.len() as u64;
-        if let Some(failure) = &self.failure {
-            return Err(self.explain(failure, &request.signature, sequence));
-        }
+        let sequence = self.admit(&request.signature)?;
         let completion = completion.map(|completion| request.keeping_op(completion));
-        self.queue.push_back(Queued { request, completion });
+        self.queue.push_back(Queued { request, completion, gpu: None });
         Ok(sequence)
+    }
+
+    /// The number of the next call, unless the group has failed.
+    #[inline]
+    pub fn admit(&self, call: &Signature) -> Result<u64> {
+        let sequence = self.succeeded + self.queue.len() as u64;
+        self.failure.as_ref().map_or(Ok(sequence), |it| Err(self.explain(it, call, sequence)))
+    }
+
+    /// Says that the buffers of the call that was just submitted are on a GPU.
+    pub fn put_last_on_gpu(&mut self, call: GpuCall) {
+        self.queue.back_mut().expect("a call was submitted").gpu = Some(Box::new(call));
     }
 
     /// How `call`, which was given the number `sequence`, ended. `None` if it has not.
@@ -242,15 +264,29 @@ impl Group {
         failure.clone().within(context)
     }
 
-    /// Fails the group and all its calls.
-    pub fn fail(&mut self, failure: Error, machine: &mut Machine, finished: &mut Finished) {
+    /// Fails the group and all its calls. Returns the oldest if kernels may still be at work on it.
+    pub fn fail(
+        &mut self,
+        failure: Error,
+        machine: &mut Machine,
+        finished: &mut Finished,
+    ) -> Option<Retiring> {
         self.execution.quiesce(machine);
+        let mut retiring = None;
         for (sequence, queued) in (self.succeeded..).zip(std::mem::take(&mut self.queue)) {
             let error = self.explain(&failure, &queued.request.signature, sequence);
-            finished.extend(queued.completion.map(|completion| (completion, Err(error))));
+            let report = queued.completion.map(|completion| (completion, error));
+            match queued.gpu.filter(|_| sequence == self.succeeded) {
+                Some(call) => {
+                    let call = Retiring::new(call, self.guard.take(), self.spec.clone());
+                    retiring.insert(call).report = report;
+                }
+                None => finished.extend(report.map(|(completion, error)| (completion, Err(error)))),
+            }
         }
         self.failure = Some(failure);
         self.freeze();
+        retiring
     }
 
     /// Runs the oldest call, for at most one batch.
@@ -267,11 +303,23 @@ impl Group {
         if let Some(error) = self.halted.take() {
             return Turn::Failed(error);
         }
+        if self.queue[0].gpu.is_some() {
+            return self.take_gpu_turn(machine, host, finished);
+        }
         if !self.position.started
-            && let Err(error) = self.start(&self.queue[0].request.clone(), machine, host)
+            && let Err(error) = self.start(&self.queue[0].request.clone(), machine, host, false)
         {
             return Turn::Failed(error);
         }
+        self.run_batch(machine).unwrap_or_else(|| {
+            self.complete(finished);
+            Turn::Progressed
+        })
+    }
+
+    /// `None` once the plan has run to its end.
+    #[inline(always)]
+    fn run_batch(&mut self, machine: &mut Machine) -> Option<Turn> {
         let plan = self.plans.current();
         let course = course(plan, self.position.leg);
         let (batch, cursor) = match &self.position.cursor {
@@ -288,11 +336,10 @@ impl Group {
                     if plan.agreement.is_some() {
                         self.position = Position::start_of(Leg::Agreement);
                         (self.awaited, self.stalled_since) = (None, None);
-                        return Turn::Progressed;
+                        return Some(Turn::Progressed);
                     }
                 }
-                self.complete(finished);
-                return Turn::Progressed;
+                return None;
             }
         }
         match ran {
@@ -311,7 +358,7 @@ impl Group {
                     self.detour = Some((channel, None));
                 }
                 if is_stalled {
-                    return Turn::Stalled;
+                    return Some(Turn::Stalled);
                 }
             }
             Err(Halt::WindowsDeclined) => {
@@ -320,16 +367,23 @@ impl Group {
                 self.awaited = None;
             }
             Err(Halt::Mismatch(channel)) => {
-                return Turn::Mismatch(self.spec.rank_of(machine.channels.peer(channel)));
+                return Some(Turn::Mismatch(self.spec.rank_of(machine.channels.peer(channel))));
             }
-            Err(Halt::Failed(error)) => return Turn::Failed(error),
+            Err(Halt::Failed(error)) => return Some(Turn::Failed(error)),
         }
         self.stalled_since = None;
-        Turn::Progressed
+        Some(Turn::Progressed)
     }
 
+    /// An exchange is part of the last call in the history, and bears its stamp.
     #[inline(always)]
-    fn start(&mut self, request: &Request, machine: &mut Machine, host: &Host) -> Result<()> {
+    fn start(
+        &mut self,
+        request: &Request,
+        machine: &mut Machine,
+        host: &Host,
+        is_exchange: bool,
+    ) -> Result<()> {
         if !self.plans.select(request) {
             let route = &mut |rank| self.spec.route(&mut machine.channels, rank);
             self.plans.add(request, &mut Planning { spec: &self.spec, host, route });
@@ -349,8 +403,10 @@ impl Group {
         let windowed =
             plan.windowed.is_some() && host.has_regions && self.execution.export(machine, spans());
         self.position = Position::start_of(if windowed { Leg::Windowed } else { Leg::Ordinary });
-        let chain = self.history.add(request.signature, plan.ordinary.algorithm, plan.digest);
-        self.bytes += plan.input_bytes.max(plan.output_bytes) as u64;
+        if !is_exchange {
+            self.history.add(request.signature, plan.ordinary.algorithm, plan.digest, false);
+            self.bytes += plan.input_bytes.max(plan.output_bytes) as u64;
+        }
         self.execution.streams_output = plan.ordinary.streams_output;
         if request.op.is_some() {
             self.execution.op.clone_from(&request.op);
@@ -360,7 +416,7 @@ impl Group {
         let buffers = [request.input.cast_mut(), request.output, scratch.cast(), staging.cast()];
         // SAFETY: `submit` was promised the request's buffers, the scratch has just been sized for
         // the plan, and the plan stays current until the call ends.
-        unsafe { self.execution.begin(chain, buffers) };
+        unsafe { self.execution.begin(self.history.chain(), buffers) };
         Ok(())
     }
 

@@ -1,0 +1,139 @@
+//! What calls on a GPU accept as their devices, streams and buffers.
+
+use crate::buffers::RawBuffer;
+
+/// A GPU: an `Arc<CudaContext>`, or a [`sim::Gpu`](crate::sim::Gpu).
+pub trait Device: sealed::Device {}
+
+impl<D: sealed::Device> Device for D {}
+
+/// An `Arc<CudaStream>`, a [`RawStream`] or a [`sim::Stream`](crate::sim::Stream).
+pub trait Stream: sealed::Stream {}
+
+impl<S: sealed::Stream> Stream for S {}
+
+/// The buffers of a collective: `&mut buffer` to work in place, or `(&input, &mut output)`.
+///
+/// On a cudarc stream these are cudarc's slices and views, whose events then keep them alive and
+/// order other streams' use of them. Any stream takes a [`RawBuffer`] of device memory, or a pair.
+pub trait Buffers<S>: sealed::Lend<S> {}
+
+impl<S, B: sealed::Lend<S>> Buffers<S> for B {}
+
+/// What a send reads: `&buffer`, or a [`RawBuffer`].
+pub trait Source<S>: sealed::Show<S> {}
+
+impl<S, B: sealed::Show<S>> Source<S> for B {}
+
+/// What a receive writes: `&mut buffer`, or a [`RawBuffer`].
+pub trait Destination<S>: sealed::Lend<S> {}
+
+impl<S, B: sealed::Writable<S>> Destination<S> for &mut B {}
+impl<S> Destination<S> for RawBuffer {}
+
+/// A stream that something else owns, such as a framework.
+#[derive(Debug, Clone, Copy)]
+pub struct RawStream(u64);
+
+impl RawStream {
+    /// The stream with this `CUstream` or `cudaStream_t`.
+    ///
+    /// # Safety
+    ///
+    /// That stream exists whenever a call is given this value.
+    pub unsafe fn new(handle: *mut std::ffi::c_void) -> Self {
+        Self(handle.expose_provenance() as u64)
+    }
+}
+
+pub(crate) mod sealed {
+    use std::sync::Arc;
+
+    use allfold_collectives::RawBuffers;
+    use allfold_gpu_core::{Address, Gpu};
+    use allfold_reduce::{DataType, Element};
+    use allfold_transport_core::Result;
+
+    use super::{RawBuffer, RawStream};
+    use crate::buffers::sealed::Borrowed;
+
+    pub trait Device {
+        fn open(&self) -> Result<Arc<dyn Gpu>>;
+    }
+
+    pub trait Stream {
+        fn handle(&self) -> allfold_gpu_core::Stream;
+    }
+
+    impl Stream for RawStream {
+        fn handle(&self) -> allfold_gpu_core::Stream {
+            allfold_gpu_core::Stream(self.0)
+        }
+    }
+
+    /// Elements on a GPU. They stay valid for all that `enqueue` puts on `stream`.
+    pub trait Readable<S> {
+        type Element: Element;
+
+        fn read_on<R>(&self, stream: &S, enqueue: impl FnOnce(Address, usize) -> R) -> R;
+    }
+
+    /// As `Readable`, and nothing else uses them meanwhile.
+    pub trait Writable<S>: Readable<S> {
+        fn write_on<R>(&mut self, stream: &S, enqueue: impl FnOnce(Address, usize) -> R) -> R;
+    }
+
+    /// Gives buffers that are valid for all that `enqueue` puts on `stream`.
+    pub trait Lend<S> {
+        fn lend<R>(self, stream: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R;
+    }
+
+    /// As `Lend`, for one buffer in `output` that may only be read.
+    pub trait Show<S> {
+        fn show<R>(self, stream: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R;
+    }
+
+    fn one(data_type: DataType, start: Address, len: usize) -> RawBuffers {
+        let output = (std::ptr::without_provenance_mut(start as usize), len);
+        RawBuffers { data_type, output, ..RawBuffers::NONE }
+    }
+
+    impl<S, B: Writable<S>> Lend<S> for &mut B {
+        fn lend<R>(self, stream: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R {
+            self.write_on(stream, |start, len| enqueue(one(B::Element::TYPE, start, len)))
+        }
+    }
+
+    impl<S, B: Readable<S>> Show<S> for &B {
+        fn show<R>(self, stream: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R {
+            self.read_on(stream, |start, len| enqueue(one(B::Element::TYPE, start, len)))
+        }
+    }
+
+    impl<S, I: Readable<S>, O: Writable<S, Element = I::Element>> Lend<S> for (&I, &mut O) {
+        fn lend<R>(self, stream: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R {
+            self.0.show(stream, |RawBuffers { output: (start, len), .. }| {
+                let input = Some((start.cast_const(), len));
+                self.1.lend(stream, |output| enqueue(RawBuffers { input, ..output }))
+            })
+        }
+    }
+
+    impl<S> Show<S> for RawBuffer {
+        fn show<R>(self, _: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R {
+            enqueue(self.into_raw())
+        }
+    }
+
+    macro_rules! lent_as_they_are {
+        ($($buffers:ty),*) => {$(
+            impl<S> Lend<S> for $buffers {
+                fn lend<R>(self, _: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R {
+                    enqueue(self.into_raw())
+                }
+            }
+        )*};
+    }
+
+    lent_as_they_are!((), RawBuffer, (RawBuffer, RawBuffer));
+}

@@ -1,0 +1,79 @@
+//! Calls that have been put on a stream.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll};
+
+use allfold_collectives::{Completion, Driver};
+use allfold_transport_core::{Error, Result};
+
+use crate::pending::Pending;
+
+/// A call that has been put on a stream. Await it, or [`wait`](Self::wait), to learn whether it
+/// succeeded. Its results are ready in the order of that stream, which may be a little later.
+///
+/// A call that fails lets its stream go on, and its output may then hold anything. Dropping this
+/// changes nothing, and the group's next call reports the failure too.
+pub struct Enqueued(Pending<()>);
+
+impl Enqueued {
+    /// Has `start` begin `parts` calls. This ends once all have, with the first error as `explain`
+    /// puts it.
+    pub(crate) fn start(
+        driver: &Arc<Driver>,
+        parts: usize,
+        explain: impl Fn(Error) -> Error + Send + Sync + 'static,
+        start: impl FnOnce(&Arc<dyn Completion>) -> Result<()>,
+    ) -> Result<Self> {
+        let mut started = Ok(());
+        let pending = Pending::start(driver, (), |(), whole| {
+            let join = Arc::new(Join { whole, explain, left: Mutex::new((parts, Ok(()))) });
+            started = start(&(join.clone() as _)).map_err(&join.explain);
+            started.clone()
+        });
+        started.map(|()| Self(pending))
+    }
+
+    /// Whether the call has ended, so that awaiting it would not wait.
+    pub fn is_finished(&self) -> bool {
+        self.0.is_finished()
+    }
+
+    /// Blocks until the call ends. It panics where [`Pending::wait`] does.
+    pub fn wait(self) -> Result<()> {
+        Ok(self.0.wait()?)
+    }
+}
+
+impl Future for Enqueued {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(&mut self.0).poll(context).map_err(Error::from)
+    }
+}
+
+impl fmt::Debug for Enqueued {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Enqueued").field("finished", &self.is_finished()).finish()
+    }
+}
+
+struct Join<F> {
+    whole: Arc<dyn Completion>,
+    explain: F,
+    /// How many parts have yet to end, and the first error.
+    left: Mutex<(usize, Result<()>)>,
+}
+
+impl<F: Fn(Error) -> Error + Send + Sync> Completion for Join<F> {
+    fn complete(self: Arc<Self>, result: Result<()>) {
+        let mut left = self.left.lock().unwrap_or_else(PoisonError::into_inner);
+        *left = (left.0 - 1, left.1.clone().and(result));
+        if let (0, result) = left.clone() {
+            drop(left);
+            self.whole.clone().complete(result.map_err(&self.explain));
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Messages on GPU memory. Each is a broadcast in a group of its sender and its receiver.
+
+use std::collections::btree_map::Entry;
+
+use allfold_collectives::{Call, GpuGroup, RawBuffers, Request};
+use allfold_transport_core::{Error, Result};
+
+use super::{Destination, Enqueued, Source, Stream};
+use crate::communicator::Communicator;
+use crate::options::invalid;
+
+/// A buffer, and the rank at its other end.
+type Half = Option<(RawBuffers, usize)>;
+
+impl Communicator {
+    /// Puts a send to rank `to` on a stream, which is then held until that rank receives it.
+    ///
+    /// Messages on streams have no tags, and never meet those on host memory. Between two ranks, the
+    /// sends and the receives pair up in order, and must have the same type and length. If they do
+    /// not, or a call times out, all later ones in that direction fail too.
+    pub fn send_on<S: Stream>(
+        &self,
+        stream: &S,
+        data: impl Source<S>,
+        to: usize,
+    ) -> Result<Enqueued> {
+        self.check_stream(stream)?;
+        // SAFETY: the buffer is lent for what is put on this stream.
+        data.show(stream, |data| unsafe {
+            self.enqueue_halves(stream.handle(), Some((data, to)), None)
+        })
+    }
+
+    /// Puts the receive for a [`send_on`](Self::send_on) of rank `from` on a stream.
+    pub fn receive_on<S: Stream>(
+        &self,
+        stream: &S,
+        buffer: impl Destination<S>,
+        from: usize,
+    ) -> Result<Enqueued> {
+        self.check_stream(stream)?;
+        // SAFETY: the buffer is lent for what is put on this stream.
+        buffer.lend(stream, |buffer| unsafe {
+            self.enqueue_halves(stream.handle(), None, Some((buffer, from)))
+        })
+    }
+
+    /// Sends and receives at once, so that streams which all do so cannot wait for each other.
+    pub fn send_receive_on<S: Stream>(
+        &self,
+        stream: &S,
+        data: impl Source<S>,
+        to: usize,
+        buffer: impl Destination<S>,
+        from: usize,
+    ) -> Result<Enqueued> {
+        self.check_stream(stream)?;
+        data.show(stream, |data| {
+            // SAFETY: both buffers are lent for what is put on this stream.
+            buffer.lend(stream, |buffer| unsafe {
+                self.enqueue_halves(stream.handle(), Some((data, to)), Some((buffer, from)))
+            })
+        })
+    }
+
+    /// # Safety
+    ///
+    /// The buffers are valid, and used by nothing else, while the stream is at this call.
+    unsafe fn enqueue_halves(
+        &self,
+        stream: allfold_gpu_core::Stream,
+        send: Half,
+        receive: Half,
+    ) -> Result<Enqueued> {
+        let (spec, peers) = (self.spec.clone(), [send, receive].map(|half| half.map(|it| it.1)));
+        let explain = move |error: Error| {
+            let words = ["send to", "receive from"].into_iter().zip(peers);
+            let halves = words.filter_map(|(words, peer)| Some(format!("{words} rank {}", peer?)));
+            let call = halves.collect::<Vec<_>>().join(" and ");
+            let context = format!("rank {}: {call} on group {:?} failed", spec.rank, spec.name);
+            spec.renumber(error).within(context)
+        };
+        let mut requests = self.pair_requests(send, receive).map_err(&explain)?;
+        let (station, pairs) = (self.station()?, &mut self.gpu.groups().pairs);
+        for &((from, to), _) in &requests {
+            if let Entry::Vacant(entry) = pairs.entry((from, to)) {
+                let spec = self.spec.pair(from, to)?;
+                entry.insert(GpuGroup::new(station, self.driver.open(spec.clone())?, spec));
+            }
+        }
+        let take = |(ranks, group)| {
+            let at = requests.iter().position(|(its, _)| its == ranks)?;
+            Some((group, requests.swap_remove(at).1))
+        };
+        let calls: Vec<_> = pairs.iter_mut().filter_map(take).collect();
+        let parts = calls.len();
+        // SAFETY: the caller's promise is the driver's.
+        let start = |completion: &_| unsafe { self.driver.enqueue(stream, calls, completion) };
+        Enqueued::start(&self.driver, parts, explain, start)
+    }
+
+    /// The broadcasts, each with its sender and its receiver.
+    fn pair_requests(&self, send: Half, receive: Half) -> Result<Vec<((usize, usize), Request)>> {
+        let (own, size, call) = (self.rank(), self.size(), Call::broadcast(0));
+        let peers = || [send, receive].into_iter().flatten().map(|(_, peer)| peer);
+        if let Some(rank) = peers().find(|&rank| rank >= size) {
+            return Err(invalid(format!("there is no rank {rank} in a group of {size}")));
+        }
+        if let (Some((data, to)), Some((buffer, from))) = (send, receive)
+            && (to, from) == (own, own)
+        {
+            let input = Some((data.output.0.cast_const(), data.output.1));
+            let both = RawBuffers { input, unvetted: Some(data.data_type), ..buffer };
+            return Ok(vec![((own, own), Request::new(&call, both, (0, 1))?)]);
+        }
+        if peers().any(|rank| rank == own) {
+            let cause = "a rank can send to itself only if the same call receives from itself";
+            return Err(invalid(cause.to_owned()));
+        }
+        let send = send.map(|(data, to)| Ok(((own, to), Request::new(&call, data, (0, 2))?)));
+        let receive =
+            receive.map(|(buffer, from)| Ok(((from, own), Request::new(&call, buffer, (1, 2))?)));
+        send.into_iter().chain(receive).collect()
+    }
+}

@@ -1,0 +1,40 @@
+//! Calls on GPU memory, ordered on the caller's stream.
+//!
+//! Each rank [attaches](Communicator::attach_gpu) its GPU once. After that, the calls that end in
+//! `_on` take a stream and device buffers, and return at once. What is put on that stream later
+//! sees their results.
+//!
+//! ```no_run
+//! use allfold::gpu::{self, GpuOptions};
+//! use allfold::{Communicator, Op};
+//!
+//! let comm = Communicator::from_env()?;
+//! let context = gpu::context(comm.rank() % gpu::devices()?.len())?;
+//! comm.attach_gpu(&context, &GpuOptions::default())?;
+//!
+//! let stream = context.new_stream()?;
+//! let mut gradients = stream.clone_htod(&[1.0f32; 1024])?;
+//! let summing = comm.all_reduce_on(&stream, &mut gradients, Op::Sum)?;
+//! let sums = stream.clone_dtoh(&gradients)?;
+//! summing.wait()?;
+//! assert_eq!(sums[0], comm.size() as f32);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The same calls take the streams and buffers of a [simulated GPU](crate::sim::Gpu).
+
+mod attachment;
+pub(crate) mod buffers;
+mod calls;
+mod cuda;
+mod enqueued;
+mod messages;
+
+pub use allfold_cuda::{context, cudarc, devices};
+
+pub(crate) use self::attachment::Attachment;
+pub use self::attachment::GpuOptions;
+pub use self::buffers::{Buffers, Destination, Device, RawStream, Source, Stream};
+pub use self::enqueued::Enqueued;
+#[cfg(doc)]
+use crate::Communicator;

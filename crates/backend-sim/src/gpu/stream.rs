@@ -1,0 +1,127 @@
+//! Simulated streams. Each does one thing at a time, when a timer rings.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use allfold_gpu_core::{Address, Stream};
+
+use super::launch::{Record, Step};
+use super::{Gpus, Shared, State};
+
+/// The least time that a stream takes for anything.
+const STEP_NS: u64 = 1000;
+
+pub(super) enum Work {
+    Delay(Duration),
+    Write(Address, Vec<u8>),
+    Read(Address, usize, Reading),
+    Copy { to: Address, from: Address, bytes: usize },
+    Free(Address),
+    Launch(Record),
+}
+
+pub(super) struct Queue {
+    pub rank: usize,
+    work: VecDeque<Work>,
+    has_timer: bool,
+}
+
+impl Queue {
+    pub fn new(rank: usize) -> Self {
+        Self { rank, work: VecDeque::new(), has_timer: false }
+    }
+}
+
+struct Timer(Weak<Shared>, Stream);
+
+impl Wake for Timer {
+    fn wake(self: Arc<Self>) {
+        if let Some(shared) = self.0.upgrade() {
+            Gpus(shared).step(self.1);
+        }
+    }
+}
+
+impl Gpus {
+    pub(super) fn push(&self, stream: Stream, work: Work) {
+        self.lock().streams[stream.0 as usize].work.push_back(work);
+        self.rouse(stream, Duration::ZERO);
+    }
+
+    /// Has `stream` look at its work soon after `pause`, unless it is about to anyway.
+    pub(super) fn rouse(&self, stream: Stream, pause: Duration) {
+        let State { rng, streams, .. } = &mut *self.lock();
+        if !std::mem::replace(&mut streams[stream.0 as usize].has_timer, true) {
+            // Now and then a whole exchange can overtake one step.
+            let spread = if rng.below(16) == 0 { 200 } else { 4 };
+            let pause =
+                pause.saturating_add(Duration::from_nanos(STEP_NS + rng.below(spread * STEP_NS)));
+            let timer = Arc::new(Timer(Arc::downgrade(&self.0), stream));
+            self.0.world.wake_at(self.0.world.now().saturating_add(pause), timer.into());
+        }
+    }
+
+    fn step(&self, stream: Stream) {
+        let mut state = self.lock();
+        let State { rng, heap, streams } = &mut *state;
+        let Queue { rank, work, has_timer } = &mut streams[stream.0 as usize];
+        *has_timer = false;
+        if self.0.world.has_stopped(*rank) {
+            return;
+        }
+        let mut pause = Duration::ZERO;
+        match work.pop_front() {
+            None => return,
+            Some(Work::Delay(duration)) => pause = duration,
+            Some(Work::Write(to, bytes)) => {
+                heap.bytes(*rank, to, bytes.len()).copy_from_slice(&bytes)
+            }
+            Some(Work::Read(from, bytes, reading)) => {
+                reading.finish(heap.bytes(*rank, from, bytes).to_vec())
+            }
+            Some(Work::Copy { to, from, bytes }) => {
+                let contents = heap.bytes(*rank, from, bytes).to_vec();
+                heap.bytes(*rank, to, bytes).copy_from_slice(&contents);
+            }
+            Some(Work::Free(address)) => heap.free(address),
+            Some(Work::Launch(record)) => match record.step(*rank, heap, rng) {
+                Step::Passed => {}
+                Step::Moved => work.push_front(Work::Launch(record)),
+                Step::Held => return work.push_front(Work::Launch(record)),
+            },
+        }
+        drop(state);
+        self.rouse(stream, pause);
+    }
+}
+
+#[derive(Default)]
+struct Delivery {
+    bytes: Option<Vec<u8>>,
+    waker: Option<Waker>,
+}
+
+/// Bytes on their way to the host.
+#[derive(Clone, Default)]
+pub(super) struct Reading(Arc<Mutex<Delivery>>);
+
+impl Reading {
+    fn finish(&self, bytes: Vec<u8>) {
+        let mut delivery = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        delivery.bytes = Some(bytes);
+        delivery.waker.take().into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Future for Reading {
+    type Output = Vec<u8>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Vec<u8>> {
+        let mut delivery = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        delivery.waker = Some(context.waker().clone());
+        delivery.bytes.take().map_or(Poll::Pending, Poll::Ready)
+    }
+}

@@ -1,0 +1,96 @@
+//! What a call on GPU memory asks of its request.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use allfold_gpu_core::Address;
+use allfold_reduce::DataType;
+use allfold_transport_core::Result;
+
+use crate::call::{Call, Collective};
+use crate::layout::Extents;
+use crate::request::{RawBuffers, Request};
+use crate::schedule::Buffer;
+use crate::signature::Signature;
+use crate::spec::GroupSpec;
+
+impl Request {
+    /// A call in place on `words`, which must stay where they are until it ends.
+    pub(super) fn of_words(call: &Call, words: &mut [u64], group: &GroupSpec) -> Result<Self> {
+        let output = (words.as_mut_ptr().cast(), words.len());
+        let buffers = RawBuffers { data_type: DataType::U64, output, ..RawBuffers::NONE };
+        Self::new(call, buffers, (group.rank, group.topology.ranks))
+    }
+
+    /// Those of the input and the output.
+    pub(super) fn addresses(&self) -> [Address; 2] {
+        [self.input.addr() as u64, self.output.addr() as u64]
+    }
+
+    /// Whether every rank knows the length of every block.
+    pub(super) fn knows_all_counts(&self) -> bool {
+        !self.signature.uneven || self.signature.collective.shares_counts()
+    }
+
+    /// Whether this is the root of a broadcast in place, whose buffer need not be writable.
+    pub(super) fn keeps_input(&self, group: &GroupSpec) -> bool {
+        let Signature { collective, root, .. } = self.signature;
+        collective == Collective::Broadcast
+            && group.rank == root as usize
+            && self.input == self.output
+    }
+
+    /// The elements of each block of the input or the output. There are none if this rank need not
+    /// touch that buffer.
+    pub(super) fn used_blocks(
+        &self,
+        buffer: Buffer,
+        group: &GroupSpec,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let Signature { collective, root, count, .. } = self.signature;
+        let (rank, is_input) = (group.rank, buffer == Buffer::Input);
+        let pick = |(input, output)| if is_input { input } else { output };
+        let is_root = rank == root as usize;
+        let is_used =
+            pick(collective.uses_buffers(is_root)) && (is_input || !self.keeps_input(group));
+        let per_rank = pick(collective.has_block_per_rank());
+        let blocks = if per_rank { group.topology.ranks } else { 1 };
+        (0..blocks * usize::from(is_used)).map(move |block| match &self.uneven {
+            Some(Extents::Uneven { input, output }) => {
+                match if is_input { input } else { output } {
+                    starts if per_rank => starts[block]..starts[block + 1],
+                    starts => 0..starts[rank + 1] - starts[rank],
+                }
+            }
+            _ => block * count..(block + 1) * count,
+        })
+    }
+
+    /// The length of those blocks together.
+    pub(crate) fn used_bytes(&self, buffer: Buffer, group: &GroupSpec) -> usize {
+        let end = self.used_blocks(buffer, group).last().map_or(0, |block| block.end);
+        end * self.signature.data_type.size()
+    }
+
+    /// The same call on `range` of each block, with those parts packed end to end.
+    pub(super) fn piece(&self, range: Range<usize>, input: *mut u8, output: *mut u8) -> Self {
+        let part = |len: usize| len.min(range.end).saturating_sub(range.start);
+        let packed = |starts: &[usize]| -> Arc<[usize]> {
+            let ends = starts.windows(2).scan(0, |end, pair| {
+                *end += part(pair[1] - pair[0]);
+                Some(*end)
+            });
+            [0].into_iter().chain(ends).collect()
+        };
+        let (count, uneven) = match &self.uneven {
+            Some(Extents::Uneven { input, output }) => {
+                let (input, output) = (packed(input), packed(output));
+                let count = if self.knows_all_counts() { input[input.len() - 1] } else { 0 };
+                (count, Some(Extents::Uneven { input, output }))
+            }
+            _ => (part(self.signature.count), None),
+        };
+        let signature = Signature { count, ..self.signature };
+        Self { signature, input, output, op: self.op.clone(), uneven }
+    }
+}

@@ -1,0 +1,109 @@
+//! A group's turns while its oldest call is on GPU memory.
+
+use allfold_transport_core::{Error, Result};
+
+use super::{Finished, Group, Leg, Position, Turn};
+use crate::algorithms::Algorithm;
+use crate::choice::choose;
+use crate::execute::Machine;
+use crate::gpu::{Context, GpuCall, Next};
+use crate::host::Host;
+use crate::plan::digest;
+use crate::schedule::Buffer::{Input, Output};
+
+/// Keeps a call on GPU memory from passing for the same call on host memory.
+const ON_GPU: u64 = 0x6770_755f_6361_6c6c;
+
+/// What the oldest call waits for, if that is not a frame.
+pub(crate) enum GpuWait {
+    Stream,
+    Kernel,
+    /// As in [`Next::Doubt`].
+    Word(Error),
+}
+
+impl Group {
+    fn gpu_call(&mut self) -> &mut GpuCall {
+        self.queue[0].gpu.as_mut().expect("the oldest call is on GPU memory")
+    }
+
+    #[inline(never)]
+    pub(super) fn take_gpu_turn(
+        &mut self,
+        machine: &mut Machine,
+        host: &Host,
+        finished: &mut Finished,
+    ) -> Turn {
+        let mut has_moved = !self.position.started;
+        if has_moved {
+            self.start_on_gpu();
+        }
+        if self.is_exchanging {
+            self.gpu_call().feed();
+            if let Some(turn) = self.run_batch(machine) {
+                return turn;
+            }
+            (self.is_exchanging, has_moved) = (false, true);
+        }
+        match self.follow_gpu_call(machine, host, finished) {
+            Ok(is_waiting) if is_waiting && !has_moved => Turn::Stalled,
+            Ok(_) => {
+                self.stalled_since = None;
+                Turn::Progressed
+            }
+            Err(error) => Turn::Failed(error),
+        }
+    }
+
+    fn start_on_gpu(&mut self) {
+        let is_pass = self.gpu_call().is_pass();
+        let (request, spec) = (&self.queue[0].request, &self.spec);
+        let signature = request.signature;
+        let algorithm = match is_pass {
+            true => Algorithm::SharedWindow,
+            false => {
+                choose(&spec.seat(&signature, spec.rank), signature.bytes(spec), spec.algorithm)
+            }
+        };
+        let digest = digest(&signature, &request.extents(), algorithm, spec) ^ ON_GPU;
+        self.history.add(signature, algorithm, digest, true);
+        self.bytes += request.used_bytes(Input, spec).max(request.used_bytes(Output, spec)) as u64;
+        self.position = Position::start_of(Leg::Ordinary);
+    }
+
+    /// Does what the call needs next, and returns whether that is to wait.
+    fn follow_gpu_call(
+        &mut self,
+        machine: &mut Machine,
+        host: &Host,
+        finished: &mut Finished,
+    ) -> Result<bool> {
+        let Self { queue, spec, guard, .. } = self;
+        let super::Queued { request, gpu: Some(call), .. } = &mut queue[0] else {
+            unreachable!("the oldest call is on GPU memory")
+        };
+        let channels = &mut machine.channels;
+        let (next, is_pass) =
+            (call.advance(&mut Context { request, spec, channels, guard })?, call.is_pass());
+        (self.awaited, self.gpu_wait) = (None, None);
+        match next {
+            Next::Stream => self.gpu_wait = Some(GpuWait::Stream),
+            Next::Kernel => self.gpu_wait = Some(GpuWait::Kernel),
+            Next::Doubt(rank, error) => {
+                self.awaited = Some(self.spec.channel(channels, rank));
+                self.gpu_wait = Some(GpuWait::Word(self.spec.blame(error, [rank])));
+            }
+            Next::Exchange(request) => {
+                self.start(&request, machine, host, true)?;
+                self.is_exchanging = true;
+            }
+            Next::End => {
+                if is_pass {
+                    self.last_algorithm = Some(Algorithm::SharedWindow);
+                }
+                self.complete(finished);
+            }
+        }
+        Ok(self.gpu_wait.is_some())
+    }
+}
