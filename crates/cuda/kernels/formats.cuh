@@ -41,11 +41,14 @@ template <class Word, u32 ELEMENT_BYTES, bool IS_SIGNED> struct Integer {
     static constexpr Word SIGNS = ~Word(0) / MASK << (BITS - 1);
     using Lanes = Array<Word, 16 / sizeof(Word)>;
 
-    template <class F> static INLINE Word each(Word a, Word b, F f) {
-        Word result = 0;
-#pragma unroll
+    template <class F> static INLINE Lanes each(Lanes left, Lanes right, F f) {
+        Lanes result = {};
+#pragma unroll 1
         for (u32 shift = 0; shift < 8 * sizeof(Word); shift += BITS) {
-            result |= (f(a >> shift & MASK, b >> shift & MASK) & MASK) << shift;
+            Lanes elements = left.zip(right, [&](Word a, Word b) {
+                return (f(a >> shift & MASK, b >> shift & MASK) & MASK) << shift;
+            });
+            result = result.zip(elements, [](Word a, Word b) { return a | b; });
         }
         return result;
     }
@@ -59,9 +62,7 @@ template <class Word, u32 ELEMENT_BYTES, bool IS_SIGNED> struct Integer {
     static INLINE Unit pack(Lanes lanes) { return merge(lanes); }
 
     static INLINE Lanes scale(Lanes lanes, u64 factor, bool) {
-        return lanes.map([&](Word word) {
-            return each(word, 0, [&](Word element, Word) { return element * Word(factor); });
-        });
+        return each(lanes, lanes, [&](Word element, Word) { return element * Word(factor); });
     }
 
     static INLINE Lanes combine(Operator op, Lanes left, Lanes right) {
@@ -72,29 +73,21 @@ template <class Word, u32 ELEMENT_BYTES, bool IS_SIGNED> struct Integer {
                 return ((a & ~SIGNS) + (b & ~SIGNS)) ^ ((a ^ b) & SIGNS);
             });
         }
-        if (op == PRODUCT) {
-            return left.zip(right, [](Word a, Word b) {
-                return each(a, b, [](Word x, Word y) { return x * y; });
-            });
-        }
+        if (op == PRODUCT) return each(left, right, [](Word a, Word b) { return a * b; });
         if (op == MIN || op == MAX) {
             // Flipping these bits turns each order into that of an unsigned minimum.
-            Word flip = (IS_SIGNED ? SIGNS : 0) ^ (op == MAX ? ~Word(0) : 0);
-            return left.zip(right, [&](Word a, Word b) {
-                return flip ^ each(a ^ flip, b ^ flip, [](Word x, Word y) { return min(x, y); });
-            });
+            Word flip = ((IS_SIGNED ? SIGNS : 0) ^ (op == MAX ? ~Word(0) : 0)) & MASK;
+            return each(left, right, [&](Word a, Word b) { return flip ^ min(a ^ flip, b ^ flip); });
         }
         Word both = op == XOR ? 0 : ~Word(0), one = op == AND ? 0 : ~Word(0);
         return left.zip(right, [&](Word a, Word b) { return (a & b & both) | ((a ^ b) & one); });
     }
 
     static INLINE Lanes divide(Lanes lanes, u32 divisor) {
-        return lanes.map([&](Word word) {
-            return each(word, 0, [&](Word element, Word) {
-                bool is_negative = IS_SIGNED && element >> (BITS - 1);
-                Word quotient = (is_negative ? -element & MASK : element) / divisor;
-                return is_negative ? -quotient : quotient;
-            });
+        return each(lanes, lanes, [&](Word element, Word) {
+            bool is_negative = IS_SIGNED && element >> (BITS - 1);
+            Word quotient = (is_negative ? -element & MASK : element) / divisor;
+            return is_negative ? -quotient : quotient;
         });
     }
 };

@@ -3,6 +3,8 @@
 
 #include "formats.cuh"
 
+constexpr u32 THREADS = 512;
+
 enum Flag : u8 { ENDS_TURN = 1, STOPS = 2, REDUCES = 4, SCALES = 8, IS_WIDE = 16 };
 
 // As in src/slot.rs.
@@ -16,7 +18,9 @@ struct alignas(16) Slot {
     Operator op;
     u8 source_count;
     u8 destination_count;
-    u64 body_unit_bytes;
+    u32 body_unit_bytes;
+    // No thread of this rank or above has work.
+    u32 busy_threads;
     u64 unused[8];
     u64 sources[16];
     u64 destinations[16];
@@ -81,22 +85,19 @@ template <class F> INLINE typename F::Lanes subtree(const Slot& slot, u32 first,
 }
 
 template <class F> INLINE void reduce(const Slot& slot, Share share) {
+    // The subtree of the first eight sources. Registers would spill to local memory.
+    __shared__ typename F::Lanes halves[THREADS];
     for (; share.at < share.end; share.at += share.stride) {
         // Subtrees merge like the carries of a binary counter, and the last with all that wait.
-        typename F::Lanes result, newer = {}, older = {};
-        u32 waiting = 0;
+        typename F::Lanes result, waiting = {};
 #pragma unroll 1
-        for (u32 first = 0;; first += BATCH) {
+        for (u32 first = 0; first < slot.source_count; first += BATCH) {
             result = subtree<F>(slot, first, share);
-            bool is_last = first + BATCH >= slot.source_count;
-#pragma unroll 1
-            for (; waiting > 0 && (is_last || first == BATCH); waiting--) {
-                result = F::combine(slot.op, newer, result);
-                newer = older;
-            }
-            if (is_last) break;
-            older = newer, newer = result, waiting++;
+            if (first & BATCH) result = F::combine(slot.op, waiting, result);
+            if (first == BATCH) halves[threadIdx.x] = result;
+            waiting = result;
         }
+        if (slot.source_count > 2 * BATCH) result = F::combine(slot.op, halves[threadIdx.x], result);
         if (slot.divisor != 0) result = F::divide(result, slot.divisor);
         Unit unit = F::pack(result);
         with_width<F::BYTES>(share.unit_bytes, [&](auto width) {
@@ -115,10 +116,11 @@ struct Bytes {
 
 // Does the share of the thread that is number `rank` of `threads`.
 template <class F> INLINE void run(const Slot& slot, u32 rank, u32 threads) {
+    if (rank >= slot.busy_threads) return;
     bool reduces = F::BYTES != 0 && slot.flags & REDUCES;
 #pragma unroll 1
     for (u32 part = 0; part < 3; part++) {
-        u32 unit_bytes = part == 1 ? u32(slot.body_unit_bytes) : reduces ? F::BYTES : 1;
+        u32 unit_bytes = part == 1 ? slot.body_unit_bytes : reduces ? F::BYTES : 1;
         Share share = {slot.bounds[part] + rank * unit_bytes, slot.bounds[part + 1],
                        threads * unit_bytes, unit_bytes};
         if (!reduces) {

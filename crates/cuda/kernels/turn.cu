@@ -1,12 +1,17 @@
 // The kernel of one turn: it runs the commands that the host posts to a ring in pinned memory.
+//
+// Reads of one pinned address take turns, at over a microsecond each. So in a grid of several
+// blocks only the first, the relay, reads the ring. It does no other work, and fills a mirror in
+// device memory for the rest.
 
 #include "pass.cuh"
 
-constexpr u32 THREADS = 512, WARPS = THREADS / 32, ALL_LANES = ~0u;
+constexpr u32 WARPS = THREADS / 32, ALL_LANES = ~0u;
 
 // As in src/launch.rs. A command's tag counts all that its ring has held, and picks its slot.
 struct Turn {
     const Slot* ring;
+    Slot* mirror;
     // For each slot, the tag of its last complete command.
     volatile u64* done;
     // For each slot, how many blocks have finished it.
@@ -17,11 +22,12 @@ struct Turn {
     u32 slot_mask;
     u32 number;
     u32 is_last;
-    // The blocks form this many teams, a power of two, which take commands in rotation.
+    // The blocks that work form teams, a power of two of them, which take commands in rotation.
     u32 teams;
-    // How many slots a block reads at once: at first, and at most.
-    u32 first_window;
-    u32 max_window;
+    u32 team_blocks;
+    // How many slots are read at once from the ring, and from the mirror.
+    u32 ring_window;
+    u32 mirror_window;
 };
 
 INLINE u64 mix(u64 word, u32 index) {
@@ -29,11 +35,10 @@ INLINE u64 mix(u64 word, u32 index) {
     return (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93;
 }
 
-// Reads a slot with one warp. The host may be writing it, which the checksum shows.
-INLINE bool fetch(const Slot* from, u64 tag, Slot& to) {
+// Reads a slot with one warp. It may be half written, which the checksum shows.
+INLINE bool fetch(const Slot* from, u64 tag, Unit& unit) {
     u32 lane = threadIdx.x % 32;
-    Unit unit = load<16>(u64(from) + 16 * lane);
-    reinterpret_cast<Unit*>(&to)[lane] = unit;
+    unit = load<16>(u64(from) + 16 * lane);
     u64 even = join(unit.x, unit.y), odd = join(unit.z, unit.w);
     u64 sum = mix(even, 2 * lane) + (lane == 0 ? -odd : mix(odd, 2 * lane + 1));
 #pragma unroll
@@ -57,29 +62,34 @@ INLINE void report(const Turn& turn, u64 tag) {
 template <class F> INLINE void interpret(const Turn& turn) {
     __shared__ Slot slots[WARPS];
     __shared__ bool is_posted[WARPS];
-    u32 warp = threadIdx.x / 32;
+    u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    bool is_relay = blockIdx.x == 0 && gridDim.x > 1;
+    u32 window = blockIdx.x == 0 ? turn.ring_window : turn.mirror_window;
+    u32 worker = gridDim.x - 1 - blockIdx.x, first_rank = worker / turn.teams * THREADS;
     u64 next = turn.number == 0 ? turn.first_tag : turn.cursors[turn.number % 2];
 
-    for (u32 window = turn.first_window;; window = min(4 * window, turn.max_window)) {
+    while (true) {
         if (warp < window) {
-            const Slot* slot = &turn.ring[(next + warp) & turn.slot_mask];
+            u32 position = (next + warp) & turn.slot_mask;
+            const Slot* slot = (blockIdx.x == 0 ? turn.ring : turn.mirror) + position;
+            Unit unit;
             bool is_whole;
-            while (!(is_whole = fetch(slot, next + warp, slots[warp])) && warp == 0) {
+            while (!(is_whole = fetch(slot, next + warp, unit)) && warp == 0) {
                 // Only the tag, to leave the bus to the blocks that have work.
                 while (load<4>(u64(slot)).x != u32(next)) {}
             }
-            if (threadIdx.x % 32 == 0) is_posted[warp] = is_whole;
+            if (is_relay && is_whole) store<16>(u64(turn.mirror + position) + 16 * lane, unit);
+            reinterpret_cast<Unit*>(&slots[warp])[lane] = unit;
+            if (lane == 0) is_posted[warp] = is_whole;
         }
         __syncthreads();
 
         u32 count = 0, flags = 0;
         for (; count < window && is_posted[count] && !(flags & ENDS_TURN); count++) {
-            u32 tag = next + count, blocks = gridDim.x / turn.teams;
-            if (((tag ^ blockIdx.x) & (turn.teams - 1)) == 0) {
+            if (!is_relay && ((u32(next + count) ^ worker) & (turn.teams - 1)) == 0) {
                 // Rotated, so that short commands fall to different warps and run at once.
-                u32 block = (blockIdx.x / turn.teams + tag % 65536) % blocks;
                 u32 thread = (threadIdx.x + 32 * count) % THREADS;
-                run<F>(slots[count], block * THREADS + thread, blocks * THREADS);
+                run<F>(slots[count], first_rank + thread, turn.team_blocks * THREADS);
             }
             flags = slots[count].flags;
         }
@@ -87,7 +97,8 @@ template <class F> INLINE void interpret(const Turn& turn) {
 
         // A stop stays in the ring for all later turns.
         if (flags & STOPS && !turn.is_last) count--;
-        if (threadIdx.x < count) report(turn, next + threadIdx.x);
+        // By the last warp, so that the first can fetch meanwhile.
+        if (warp == WARPS - 1 && lane < count) report(turn, next + lane);
         next += count;
         if (flags & ENDS_TURN) break;
     }

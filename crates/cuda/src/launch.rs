@@ -18,7 +18,7 @@ use crate::module::{Function, Module};
 use crate::record::Record;
 use crate::slot::Slot;
 
-/// As in kernels/turn.cu.
+/// As in kernels/pass.cuh.
 const THREADS: u32 = 512;
 const WARPS: u32 = THREADS / 32;
 /// One unit for each thread.
@@ -26,8 +26,12 @@ const BYTES_PER_BLOCK: usize = 16 * THREADS as usize;
 /// A fed kernel runs this many commands at once, so that both directions of the bus are busy.
 const FED_TEAMS: u32 = 4;
 const FED_BLOCKS_PER_TEAM: u32 = 6;
-/// How many slots all blocks together may read before they know that a turn is long.
-const SPECULATIVE_READS: u32 = 32;
+/// One block does this much sooner than several can share a command and count themselves out.
+const ONE_BLOCK_BYTES: usize = 3 * BYTES_PER_BLOCK;
+/// A block runs commands up to this length side by side, a warp for each.
+const ONE_WARP_BYTES: usize = BYTES_PER_BLOCK / WARPS as usize;
+/// From this much room on, longer commands run side by side too.
+const ROOM_FOR_TEAMS: u32 = 8;
 /// Gates are compared cyclically, in 32 bits.
 const MAX_TURNS: u32 = 1 << 20;
 
@@ -35,6 +39,7 @@ const MAX_TURNS: u32 = 1 << 20;
 #[repr(C)]
 struct Turn {
     ring: Address,
+    mirror: Address,
     done: Address,
     counters: Address,
     cursors: Address,
@@ -42,16 +47,50 @@ struct Turn {
     slot_mask: u32,
     number: u32,
     is_last: u32,
+    grid: Grid,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Grid {
     teams: u32,
-    first_window: u32,
-    max_window: u32,
+    team_blocks: u32,
+    ring_window: u32,
+    mirror_window: u32,
+}
+
+impl Grid {
+    /// Its blocks wait for each other, so there are no more than are `resident` at once.
+    fn new(shape: &Shape, resident: u32) -> Self {
+        let (room, workers) = (shape.room.max(1), (resident - 1).max(1));
+        let wanted = match shape.bytes {
+            ..=ONE_BLOCK_BYTES => 1,
+            bytes => bytes.div_ceil(BYTES_PER_BLOCK).min(workers as usize) as u32,
+        };
+        let window = room.min(WARPS);
+        let (team_blocks, teams, ring_window, mirror_window) = if shape.is_fed {
+            // A block reports once for each window, and the host waits for every command.
+            (wanted.min(FED_BLOCKS_PER_TEAM), room.min(FED_TEAMS), room.min(FED_TEAMS), 1)
+        } else if room >= ROOM_FOR_TEAMS && shape.bytes > ONE_WARP_BYTES {
+            (wanted, window, window, window)
+        } else {
+            (wanted, 1, window, window)
+        };
+        let teams = 1 << teams.min(workers / team_blocks).ilog2();
+        Self { teams, team_blocks, ring_window, mirror_window }
+    }
+
+    /// Several workers need one more block, which relays commands to them.
+    fn blocks(self) -> u32 {
+        let workers = self.teams * self.team_blocks;
+        workers + u32::from(workers > 1)
+    }
 }
 
 /// The kernels that run turns.
 pub(crate) struct Interpreters {
     /// The one that only copies, then one for each type, with how many blocks fill the device.
     functions: Vec<(Function, u32)>,
-    multiprocessors: u32,
     _module: Module,
 }
 
@@ -66,20 +105,12 @@ impl Interpreters {
             let function = module.function(&format!("turn_{name}"))?;
             Ok((function, function.occupancy(THREADS)?.max(1) * multiprocessors))
         });
-        Ok(Self { functions: functions.collect::<Result<_>>()?, multiprocessors, _module: module })
+        Ok(Self { functions: functions.collect::<Result<_>>()?, _module: module })
     }
 
-    /// The kernel for `shape`, its number of teams, and the blocks of each team.
-    fn choose(&self, shape: &Shape) -> (Function, u32, u32) {
-        let (function, full) = self.functions[shape.data_type.map_or(0, |it| it as usize + 1)];
-        let (teams, most) = if shape.is_fed {
-            // Its blocks wait for each other through the host, so all must be resident.
-            let teams = 1 << shape.room.min(self.multiprocessors).clamp(1, FED_TEAMS).ilog2();
-            (teams, FED_BLOCKS_PER_TEAM.min(self.multiprocessors / teams))
-        } else {
-            (1, full)
-        };
-        (function, teams, shape.bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, most as usize) as u32)
+    fn choose(&self, shape: &Shape) -> (Function, Grid) {
+        let (function, resident) = self.functions[shape.data_type.map_or(0, |it| it as usize + 1)];
+        (function, Grid::new(shape, resident))
     }
 }
 
@@ -107,7 +138,11 @@ impl CudaLaunch {
         let slots = Record::slots_for(shape.room);
         let mut record = match shared.admit(slots) {
             Some(record) => record,
-            None => Record::new(slots, stream).inspect_err(|_| lock(&shared.records).fail(None))?,
+            None => {
+                let mut spoiled = Vec::new();
+                Record::new(slots, stream, &mut spoiled)
+                    .inspect_err(|_| lock(&shared.records).fail(spoiled))?
+            }
         };
         record.begin(shape.turns);
         let mut launch = Self {
@@ -132,11 +167,11 @@ impl CudaLaunch {
         // SAFETY: a record is freed only after the device has been idle.
         unsafe { submit(stream, &mut start[..if gates > 0 { 2 } else { 1 }]) }?;
 
-        let (function, teams, team_blocks) = self.shared.interpreters.choose(shape);
-        let max_window = if shape.is_fed { 1 } else { shape.room.clamp(1, WARPS) };
+        let (function, grid) = self.shared.interpreters.choose(shape);
         for number in 0..shape.turns {
             let turn = Turn {
                 ring: record.ring(),
+                mirror: record.mirror(),
                 done: record.done(),
                 counters: record.counters(),
                 cursors: record.cursors(),
@@ -144,12 +179,10 @@ impl CudaLaunch {
                 slot_mask: record.slots() as u32 - 1,
                 number,
                 is_last: (number + 1 == shape.turns).into(),
-                teams,
-                first_window: (SPECULATIVE_READS / team_blocks).clamp(1, max_window),
-                max_window,
+                grid,
             };
             // SAFETY: the record is not reused until the last turn has reported its last command.
-            unsafe { function.launch(stream, teams * team_blocks, THREADS, &turn) }?;
+            unsafe { function.launch(stream, grid.blocks(), THREADS, &turn) }?;
             if number + 1 < gates {
                 // SAFETY: as for the first gate.
                 unsafe { submit(stream, &mut [wait(number + 1)]) }?;
@@ -192,7 +225,7 @@ impl Drop for CudaLaunch {
         }
         record.open(record.last_gate);
         let mut records = lock(&self.shared.records);
-        if self.is_enqueued { records.retire(record) } else { records.fail(Some(record)) }
+        if self.is_enqueued { records.retire(record) } else { records.fail(record.into_blocks()) }
     }
 }
 

@@ -16,8 +16,8 @@ use crate::slot::{SLOT_WORDS, Slot};
 const ARRIVED_AT: usize = 0;
 const GATE_AT: usize = 256;
 const RING_AT: usize = 512;
-// The device block: two cursors, and a counter for each slot.
-const COUNTERS_AT: usize = 16;
+// The device block: two cursors, the ring's mirror, and a counter for each slot.
+const MIRROR_AT: usize = 512;
 
 const FEWEST_SLOTS: usize = 8;
 
@@ -41,15 +41,25 @@ impl Record {
         (room as usize + 1).next_power_of_two().max(FEWEST_SLOTS)
     }
 
-    /// Makes a record whose first launch must be on `stream`, which clears its counters.
-    pub fn new(slots: usize, stream: Stream) -> Result<Self> {
+    /// Makes a record whose first launch must be on `stream`, which clears its device block.
+    ///
+    /// A failure leaves its blocks in `spoiled`, since freeing them would wait for other launches.
+    pub fn new(slots: usize, stream: Stream, spoiled: &mut Vec<Block>) -> Result<Self> {
         let pinned_bytes = RING_AT + slots * (size_of::<Slot>() + size_of::<u64>());
-        let pinned = Block::new(Place::Pinned, pinned_bytes)?;
+        spoiled.push(Block::new(Place::Pinned, pinned_bytes)?);
+        spoiled.push(Block::new(
+            Place::Device,
+            MIRROR_AT + slots * (size_of::<Slot>() + size_of::<u32>()),
+        )?);
+        spoiled[1].clear(stream)?;
+        let (device, pinned) = (spoiled.remove(1), spoiled.remove(0));
         // SAFETY: the block is new host memory of that length.
         unsafe { (pinned.address as *mut u8).write_bytes(0, pinned_bytes) };
-        let device = Block::new(Place::Device, COUNTERS_AT + slots * size_of::<u32>())?;
-        device.clear(stream)?;
         Ok(Self { pinned, device, slots, first_gate: 0, last_gate: 0, posted: 1, completed: 1 })
+    }
+
+    pub fn into_blocks(self) -> [Block; 2] {
+        [self.pinned, self.device]
     }
 
     /// Starts a launch with so many turns.
@@ -82,8 +92,12 @@ impl Record {
         self.device.address
     }
 
+    pub fn mirror(&self) -> Address {
+        self.device.address + MIRROR_AT as u64
+    }
+
     pub fn counters(&self) -> Address {
-        self.device.address + COUNTERS_AT as u64
+        self.mirror() + (self.slots * size_of::<Slot>()) as u64
     }
 
     pub fn has_arrived(&self) -> bool {
@@ -142,7 +156,7 @@ pub(crate) struct Records {
     free: Vec<Record>,
     retiring: Vec<Record>,
     /// Of launches that failed halfway, so that nothing tells when the device has done with them.
-    spoiled: Vec<Record>,
+    spoiled: Vec<Block>,
     /// How many launches have not been dropped.
     live: usize,
 }
@@ -166,13 +180,13 @@ impl Records {
         self.retiring.push(record);
     }
 
-    pub fn fail(&mut self, record: Option<Record>) {
+    pub fn fail(&mut self, blocks: impl IntoIterator<Item = Block>) {
         self.live -= 1;
-        self.spoiled.extend(record);
+        self.spoiled.extend(blocks);
     }
 
-    /// The records that may be dropped once the device is idle.
-    pub fn take_unused(&mut self) -> Vec<Record> {
-        self.free.drain(..).chain(self.spoiled.drain(..)).collect()
+    /// The blocks that may be freed once the device is idle.
+    pub fn take_unused(&mut self) -> Vec<Block> {
+        self.free.drain(..).flat_map(Record::into_blocks).chain(self.spoiled.drain(..)).collect()
     }
 }

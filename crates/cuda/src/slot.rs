@@ -29,7 +29,9 @@ pub(crate) struct Slot {
     operator: u8,
     source_count: u8,
     destination_count: u8,
-    body_unit_bytes: u64,
+    body_unit_bytes: u32,
+    /// No thread of this rank or above has work.
+    busy_threads: u32,
     unused: [u64; 8],
     sources: [u64; MAX_OPERANDS],
     destinations: [u64; MAX_OPERANDS],
@@ -59,7 +61,9 @@ impl Slot {
         let bytes = *bytes as u64;
         let head = (first.wrapping_neg() & (unit - 1)).min(bytes);
         slot.bounds = [0, head, bytes - ((bytes - head) & (unit - 1)), bytes];
-        slot.body_unit_bytes = unit;
+        slot.body_unit_bytes = unit as u32;
+        slot.busy_threads =
+            (bytes >> unit.ilog2()).clamp(WIDEST_UNIT_BYTES, u32::MAX.into()) as u32;
 
         if let Some(arithmetic) = arithmetic {
             let data_type = data_type.expect("a launch that reduces has a type");

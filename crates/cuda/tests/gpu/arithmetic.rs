@@ -1,0 +1,209 @@
+//! The kernels give the bits of the CPU, and touch nothing else.
+
+use std::num::NonZeroU32;
+
+use allfold_gpu_core::{Address, Arithmetic, Command, Gpu};
+use allfold_reduce::{
+    Compute, Conversion, DataType, Finish, HostCompute, Kernel, MAX_OPERANDS, Operands, Operator,
+};
+
+use crate::fixture::{Fixture, Random, is_small};
+
+const GUARD_BYTES: usize = 32;
+
+/// A command whose addresses are offsets into `arena`.
+struct Case {
+    arena: Vec<u8>,
+    command: Command,
+}
+
+impl Case {
+    fn new(random: &mut Random, data_type: DataType, sources: usize) -> Self {
+        let size = data_type.size();
+        let limit = random.pick(&[4, 40, 700, 20_000]);
+        let bytes = random.below(limit / size + 2) * size;
+        let destinations = 1 + random.pick(&[0, 0, 1, 2, 6, 15]);
+        let stride = (bytes + 2 * GUARD_BYTES).next_multiple_of(16);
+        let mut arena = random.bytes(stride * (sources + destinations));
+
+        let (shift, unit) = (random.below(16 / size) * size, random.pick(&[1, 2, 4, 8, 16, 16]));
+        let mut places: Vec<_> = (0..sources + destinations)
+            .map(|i| i * stride + GUARD_BYTES + (shift + random.below(16) * size.max(unit)) % 16)
+            .collect();
+        if random.below(3) == 0 {
+            places[sources] = places[random.below(sources)];
+        }
+        let rarity = random.pick(&[1, 8, 200]);
+        for &place in &places[..sources] {
+            for element in arena[place..][..bytes].chunks_mut(size) {
+                element.copy_from_slice(&value(random, data_type, rarity).to_le_bytes()[..size]);
+            }
+        }
+        let addresses = |places: &[usize]| places.iter().map(|&it| it as Address).collect();
+        let (sources, destinations) =
+            (addresses(&places[..sources]), addresses(&places[sources..]));
+        Self { arena, command: Command { sources, destinations, bytes, arithmetic: None } }
+    }
+
+    fn on_gpu(&self, fixture: &Fixture, base: Address, data_type: Option<DataType>) -> Vec<u8> {
+        let mut command = self.command.clone();
+        command.sources.iter_mut().chain(&mut command.destinations).for_each(|it| *it += base);
+        fixture.write(base, &self.arena);
+        fixture.run(&command, data_type);
+        fixture.read(base, self.arena.len())
+    }
+
+    fn on_cpu(&self, data_type: DataType) -> Vec<u8> {
+        let Command { sources, destinations, bytes, arithmetic } = &self.command;
+        let sources = sources.iter().map(|&at| self.arena[at as usize..][..*bytes].to_vec());
+        let result = match arithmetic {
+            Some(arithmetic) => reduce(sources.collect(), data_type, arithmetic),
+            None => sources.flatten().collect(),
+        };
+        let mut arena = self.arena.clone();
+        for &at in destinations {
+            arena[at as usize..][..*bytes].copy_from_slice(&result);
+        }
+        arena
+    }
+}
+
+/// Mostly near one, where the order of operations shows. One in `rarity` is special.
+fn value(random: &mut Random, data_type: DataType, rarity: usize) -> u64 {
+    let sign = 1 << (8 * data_type.size() - 1);
+    let fraction_bits = match data_type {
+        DataType::F16 => 10,
+        DataType::BF16 => 7,
+        DataType::F32 => 23,
+        DataType::F64 => 52,
+        _ if random.below(rarity) == 0 => return random.pick(&[0, 1, !0, sign, sign - 1]),
+        _ => return random.next(),
+    };
+    let least_normal: u64 = 1 << fraction_bits;
+    let (infinity, fraction) = (sign - least_normal, random.next() % least_normal);
+    let magnitude = if random.below(rarity) == 0 {
+        let any = random.next() % sign;
+        random.pick(&[
+            0,
+            0,
+            1,
+            fraction,
+            least_normal,
+            infinity - 1,
+            infinity,
+            infinity | fraction,
+            any,
+        ])
+    } else {
+        sign / 2 - (1 + random.below(4) as u64) * least_normal + fraction
+    };
+    magnitude | random.next() & sign
+}
+
+fn convert(source: &[u8], from: DataType, to: DataType, scale: Option<f64>) -> Vec<u8> {
+    let count = source.len() / from.size();
+    let mut result = vec![0; count * to.size()];
+    let conversion = Conversion { from, to, scale, finish: Finish::default() };
+    // SAFETY: both buffers are ours, and hold `count` elements.
+    unsafe { HostCompute.convert(&conversion, source.as_ptr(), result.as_mut_ptr(), count) };
+    result
+}
+
+fn reduce(mut sources: Vec<Vec<u8>>, data_type: DataType, arithmetic: &Arithmetic) -> Vec<u8> {
+    let is_short = matches!(data_type, DataType::F16 | DataType::BF16);
+    let widens = is_short && arithmetic.wide && !arithmetic.factors.is_empty();
+    let inner = if widens { DataType::F32 } else { data_type };
+    for (source, &factor) in sources.iter_mut().zip(&arithmetic.factors) {
+        *source = convert(source, data_type, inner, Some(factor));
+    }
+    let mut result = vec![0; sources[0].len()];
+    let pointers: Vec<_> = sources.iter().map(|source| source.as_ptr()).collect();
+    let (destinations, bytes) = (&[result.as_mut_ptr()], result.len());
+    let operands = Operands { sources: &pointers, destinations, bytes, streamed: 0 };
+    let kernel = Kernel::new(inner, arithmetic.operator).unwrap();
+    // SAFETY: all buffers are ours, and equally long.
+    unsafe { HostCompute.reduce(kernel, &operands, Finish { divisor: arithmetic.divisor }) };
+    if widens { convert(&result, inner, data_type, None) } else { result }
+}
+
+#[track_caller]
+fn assert_same(seed: u64, case: &Case, gpu: &[u8], cpu: &[u8]) {
+    if gpu != cpu {
+        let at = gpu.iter().zip(cpu).position(|(gpu, cpu)| gpu != cpu).unwrap();
+        let (gpu, cpu) = (&gpu[at..][..8], &cpu[at..][..8]);
+        panic!("seed {seed:#x}: byte {at} has {gpu:x?}, not {cpu:x?}, after {:?}", case.command);
+    }
+}
+
+#[test]
+fn every_type_and_operator_gives_the_bits_of_the_cpu() {
+    let Some(fixture) = Fixture::new() else { return };
+    let arena = fixture.gpu.allocate(1 << 20).unwrap();
+    let (rounds, step) = if is_small() { (1, 5) } else { (8, 1) };
+    for data_type in DataType::ALL {
+        for operator in Operator::ALL.into_iter().filter(|&it| Kernel::new(data_type, it).is_some())
+        {
+            for index in (0..rounds * MAX_OPERANDS).step_by(step) {
+                let seed = (data_type as u64) << 24 | (operator as u64) << 16 | index as u64;
+                let (random, sources) = (&mut Random(seed), 1 + index % MAX_OPERANDS);
+                let mut case = Case::new(random, data_type, sources);
+                let divisor = NonZeroU32::new(random.pick(&[0, 0, 0, 0, 3, 7, 300, u32::MAX]));
+                let factors = (0..random.pick(&[0, sources]))
+                    .map(|_| random.pick(&[1.0, -3.0, 0.1, 1.7, 257.0, 0.0, 1e-6, 5e9]))
+                    .collect();
+                let wide = random.below(2) == 0;
+                case.command.arithmetic = Some(Arithmetic { operator, divisor, factors, wide });
+                let gpu = case.on_gpu(&fixture, arena.address(), Some(data_type));
+                assert_same(seed, &case, &gpu, &case.on_cpu(data_type));
+            }
+        }
+    }
+}
+
+#[test]
+fn every_kernel_copies_all_bits_at_any_alignment() {
+    let Some(fixture) = Fixture::new() else { return };
+    let arena = fixture.gpu.allocate(1 << 20).unwrap();
+    let kernels = [None].into_iter().chain(DataType::ALL.map(Some)).cycle();
+    for (seed, kernel) in (0..if is_small() { 52 } else { 1300 }).zip(kernels) {
+        let case = Case::new(&mut Random(seed), DataType::U8, 1);
+        let gpu = case.on_gpu(&fixture, arena.address(), kernel);
+        assert_same(seed, &case, &gpu, &case.on_cpu(DataType::U8));
+    }
+}
+
+#[test]
+fn a_copy_and_a_sum_reach_past_4_gib() {
+    let Some(fixture) = Fixture::new() else { return };
+    // No power of two divides it, so an index that wraps reads other values.
+    const PERIOD: usize = 1_000_003;
+    let bytes = if is_small() { 9 * PERIOD } else { 4301 * PERIOD };
+    let [from, to] = [(); 2].map(|()| fixture.gpu.allocate(bytes + GUARD_BYTES).unwrap());
+    let (from_at, to_at) = (from.address() + 3, to.address() + 3);
+    let pattern = Random(4).bytes(PERIOD);
+    fixture.write(from_at, &pattern);
+    for at in (PERIOD..bytes).step_by(PERIOD) {
+        // SAFETY: both ranges lie in `from`.
+        unsafe { fixture.gpu.copy(fixture.stream, from_at + at as u64, from_at, PERIOD) }.unwrap();
+    }
+    let check = |expected: &[u8]| {
+        let periods = bytes / PERIOD;
+        for period in (0..periods).filter(|it| it % 97 == 0 || it + 9 > periods) {
+            let actual = fixture.read(to_at + (period * PERIOD) as u64, PERIOD);
+            assert!(actual == expected, "period {period} differs");
+        }
+        assert_eq!(fixture.read(to_at + bytes as u64, 16), [0; 16]);
+    };
+
+    let mut command = Command::copy(to_at, from_at, bytes);
+    fixture.run(&command, None);
+    check(&pattern);
+
+    command.sources.push(to_at);
+    let (operator, factors) = (Operator::Sum, Default::default());
+    command.arithmetic = Some(Arithmetic { operator, divisor: None, factors, wide: false });
+    fixture.run(&command, Some(DataType::U8));
+    check(&pattern.iter().map(|byte| byte.wrapping_mul(2)).collect::<Vec<_>>());
+    drop((from, to));
+    fixture.gpu.trim();
+}
