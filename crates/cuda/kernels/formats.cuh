@@ -1,6 +1,6 @@
 // Arithmetic on the elements of one unit, with the bits of allfold-reduce.
 //
-// A format unpacks a unit into `Lanes`, which it can scale, combine and divide, and packs them again.
+// A format unpacks a unit into `Lanes`, which it scales, combines, divides and packs again.
 #pragma once
 
 #include "access.cuh"
@@ -77,7 +77,8 @@ template <class Word, u32 ELEMENT_BYTES, bool IS_SIGNED> struct Integer {
         if (op == MIN || op == MAX) {
             // Flipping these bits turns each order into that of an unsigned minimum.
             Word flip = ((IS_SIGNED ? SIGNS : 0) ^ (op == MAX ? ~Word(0) : 0)) & MASK;
-            return each(left, right, [&](Word a, Word b) { return flip ^ min(a ^ flip, b ^ flip); });
+            auto pick = [&](Word a, Word b) { return flip ^ min(a ^ flip, b ^ flip); };
+            return each(left, right, pick);
         }
         Word both = op == XOR ? 0 : ~Word(0), one = op == AND ? 0 : ~Word(0);
         return left.zip(right, [&](Word a, Word b) { return (a & b & both) | ((a ^ b) & one); });
@@ -119,10 +120,12 @@ template <class P, int COUNT> struct FloatLanes {
 
     static INLINE Lanes combine(Operator op, Lanes left, Lanes right) {
         if (op == SUM) {
-            return left.zip(right, [](Word a, Word b) { return P::bits(P::value(a) + P::value(b)); });
+            auto add = [](Word a, Word b) { return P::bits(P::value(a) + P::value(b)); };
+            return left.zip(right, add);
         }
         if (op == PRODUCT) {
-            return left.zip(right, [](Word a, Word b) { return P::bits(P::value(a) * P::value(b)); });
+            auto multiply = [](Word a, Word b) { return P::bits(P::value(a) * P::value(b)); };
+            return left.zip(right, multiply);
         }
         Word flip = op == MAX ? P::SIGN : 0;
         return left.zip(right, [&](Word a, Word b) {

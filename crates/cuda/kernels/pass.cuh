@@ -52,7 +52,8 @@ INLINE void copy(const Slot& slot, Share share) {
                 u64 to = slot.destinations[d] + share.at;
 #pragma unroll
                 for (u32 i = 0; i < BATCH; i++) {
-                    if (i * share.stride < left) store<width.bytes>(to + i * share.stride, units[i]);
+                    u32 offset = i * share.stride;
+                    if (offset < left) store<width.bytes>(to + offset, units[i]);
                 }
             }
         });
@@ -66,7 +67,9 @@ template <class F> INLINE typename F::Lanes subtree(const Slot& slot, u32 first,
     with_width<F::BYTES>(share.unit_bytes, [&](auto width) {
 #pragma unroll
         for (u32 i = 0; i < BATCH; i++) {
-            if (i == 0 || i < count) units[i] = load<width.bytes>(slot.sources[first + i] + share.at);
+            if (i == 0 || i < count) {
+                units[i] = load<width.bytes>(slot.sources[first + i] + share.at);
+            }
         }
     });
     auto leaf = [&](u32 i) {
@@ -88,7 +91,7 @@ template <class F> INLINE void reduce(const Slot& slot, Share share) {
     // The subtree of the first eight sources. Registers would spill to local memory.
     __shared__ typename F::Lanes halves[THREADS];
     for (; share.at < share.end; share.at += share.stride) {
-        // Subtrees merge like the carries of a binary counter, and the last with all that wait.
+        // ((first four + second four) + (third four + fourth four)), as far as there are any.
         typename F::Lanes result, waiting = {};
 #pragma unroll 1
         for (u32 first = 0; first < slot.source_count; first += BATCH) {
@@ -97,7 +100,9 @@ template <class F> INLINE void reduce(const Slot& slot, Share share) {
             if (first == BATCH) halves[threadIdx.x] = result;
             waiting = result;
         }
-        if (slot.source_count > 2 * BATCH) result = F::combine(slot.op, halves[threadIdx.x], result);
+        if (slot.source_count > 2 * BATCH) {
+            result = F::combine(slot.op, halves[threadIdx.x], result);
+        }
         if (slot.divisor != 0) result = F::divide(result, slot.divisor);
         Unit unit = F::pack(result);
         with_width<F::BYTES>(share.unit_bytes, [&](auto width) {

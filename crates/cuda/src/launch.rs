@@ -1,7 +1,7 @@
 //! Putting a launch on a stream, and steering it.
 //!
 //! ```text
-//! write arrived, wait for gate 0 | kernel | wait for gate 1 | kernel | ... | wait for the last gate
+//! write arrived, wait for gate 0 | kernel | wait for gate 1 | kernel | ... | wait for the drop
 //! ```
 
 use std::mem::ManuallyDrop;

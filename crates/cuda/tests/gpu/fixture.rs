@@ -32,7 +32,8 @@ impl Fixture {
                 assert!(std::env::var_os("REQUIRE_GPU").is_none(), "{error}");
                 let thread = std::thread::current();
                 // Not `eprintln`, which the harness would hide.
-                writeln!(std::io::stderr(), "skipped {}: {error}", thread.name()?).unwrap();
+                let line = format!("skipped {}: {error}\n", thread.name()?);
+                std::io::stderr().write_all(line.as_bytes()).unwrap();
                 return None;
             }
         };

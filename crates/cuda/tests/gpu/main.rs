@@ -1,6 +1,7 @@
-//! Tests on a real GPU. Without one each says that it was skipped, or fails if `REQUIRE_GPU` is set.
+//! Tests on a real GPU. Without one each is skipped by name, or fails if `REQUIRE_GPU` is set.
 //!
-//! `SMALL_GPU_TESTS` shrinks them for compute-sanitizer. `--ignored --nocapture` prints timings.
+//! `--ignored --nocapture` prints timings. `SMALL_GPU_TESTS` shrinks the tests for
+//! `compute-sanitizer --report-api-errors no`, which must not be told to force blocking launches.
 
 mod arithmetic;
 mod fixture;

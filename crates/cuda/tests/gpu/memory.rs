@@ -46,7 +46,7 @@ fn each_kind_of_memory_has_its_scope_and_its_end() {
 fn a_buffer_may_span_mappings_but_not_a_hole() {
     let Some(fixture) = Fixture::new() else { return };
     let mut base = 0;
-    // SAFETY: zeros are valid in these structures but for the fields set next, and the range is ours.
+    // SAFETY: zeros suit all fields but those set here, and the range is ours.
     unsafe {
         let mut properties = std::mem::MaybeUninit::<sys::CUmemAllocationProp>::zeroed();
         let mut access = std::mem::MaybeUninit::<sys::CUmemAccessDesc>::zeroed();

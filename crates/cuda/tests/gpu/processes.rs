@@ -8,14 +8,14 @@ use std::process::Stdio;
 use allfold_gpu_core::{Command, Export, Gpu, Identity};
 use bytemuck::Pod;
 
-use crate::fixture::{Allocation, Fixture, ONE_COPY, post, until};
+use crate::fixture::{Allocation, Fixture, ONE_COPY, is_small, post, until};
 
 const TEST: &str = "processes::another_process_s_memory_is_mapped_by_allocation";
 const IS_OWNER: &str = "GPU_TEST_IS_OWNER";
 const LARGE: usize = 256 << 20;
 /// The owner frees the allocation in a place, and makes one of so many bytes.
-const STEPS: [(usize, usize); 7] =
-    [(0, 4096), (1, 4096), (1, 4096), (2, LARGE), (2, LARGE), (2, LARGE), (1, 4096)];
+const STEPS: [(usize, usize); 8] =
+    [(0, 4096), (1, 4096), (1, 4096), (2, LARGE), (2, LARGE), (2, LARGE), (1, 4096), (1, 4096)];
 
 fn receive<T: Pod>(socket: &mut UnixStream) -> T {
     let mut value = T::zeroed();
@@ -62,6 +62,18 @@ fn another_process_s_memory_is_mapped_by_allocation() {
         if step == 1 {
             held = Some(gpu.hold(&owner, &export).unwrap());
         }
+        if step == 7 {
+            gpu.trim();
+            assert_eq!(fixture.read(held.as_ref().unwrap().address(), 16), [1; 16]);
+            held = None;
+        }
+        // compute-sanitizer lets a kernel use only what was mapped when it was launched, and
+        // forgets a mapping when an older one at the same address is closed.
+        if is_small() || step == 7 {
+            gpu.trim();
+        }
+        // The last launch closes the only other mapping of this one's page.
+        let _early = (is_small() || step == 8).then(|| gpu.hold(&owner, &export).unwrap());
         let mut launch = fixture.launch(ONE_COPY);
         let address = gpu.import(&owner, &export).unwrap();
         assert_eq!(gpu.import(&owner, &export), Ok(address));
@@ -75,11 +87,9 @@ fn another_process_s_memory_is_mapped_by_allocation() {
     }
     assert_eq!(exports[0].base >> 21, exports[1].base >> 21, "two share a page");
     assert_eq!((exports[1].base, exports[3].base), (exports[2].base, exports[4].base));
-    assert_eq!(exports.iter().map(|it| it.frees).collect::<Vec<_>>(), [0, 0, 1, 1, 2, 3, 4]);
+    assert_eq!(exports.iter().map(|it| it.frees).collect::<Vec<_>>(), [0, 0, 1, 1, 2, 3, 4, 5]);
     assert!(free_bytes[6] + LARGE / 2 > free_bytes[3], "freed memory stays mapped: {free_bytes:?}");
 
-    gpu.trim();
-    assert_eq!(fixture.read(held.take().unwrap().address(), 16), [1; 16]);
     gpu.trim();
     socket.write_all(&[0]).unwrap();
     assert!(child.wait().unwrap().success());

@@ -1,6 +1,6 @@
 //! Timings, which need a GPU that nothing else uses.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use allfold_cuda::CudaGpu;
 use allfold_gpu_core::{Arithmetic, Command, Gpu, Shape};
@@ -115,16 +115,21 @@ fn a_small_launch_is_quick() {
     ];
     let rounds = sizes.map(|(bytes, room)| {
         let shape = Shape { data_type: Some(DataType::F32), bytes, room, ..ONE_COPY };
-        report(&format!("a round of {room} x {bytes} B"), &mut || {
+        let mut posting = Duration::MAX;
+        let round = report(&format!("a round of {room} x {bytes} B"), &mut || {
             let mut launch = fixture.launch(shape);
             until(|| launch.has_arrived());
+            let start = Instant::now();
             for index in 0..u64::from(room) {
                 let command =
                     sum(first + bytes as u64 * index, second + bytes as u64 * index, bytes);
                 assert!(post(&mut launch, &command, index + 1 == room.into()));
             }
+            posting = posting.min(start.elapsed());
             until(|| launch.completed() == room.into());
-        })
+        });
+        println!("    of which posting: {posting:.2?}");
+        round
     });
     let mut launches = Vec::new();
     let mut launch = || launches.push(fixture.launch(ONE_COPY));
