@@ -64,7 +64,9 @@ fn a_failed_group_releases_its_streams_and_no_kernel_outlives_its_buffers() {
             assert!(comm.barrier_on(&stream).is_err());
             failure.expect("some call has failed")
         });
-        for error in errors {
+        // A rank that wakes to find the others gone may never hear why.
+        let sleeper = matches!(mishap, Mishap::Pause).then_some(victim);
+        for (_, error) in errors.iter().enumerate().filter(|&(rank, _)| Some(rank) != sleeper) {
             assert_eq!(error.blamed(), [victim], "seed {seed}, {mishap:?}: {error}");
         }
     }
@@ -126,7 +128,11 @@ fn a_message_fails_with_its_group_or_its_peer() {
                     comm.abort("enough");
                     return comm.send_on(&stream, &data, 0).unwrap_err();
                 }
-                2 => comm.send_on(&stream, &data, 3),
+                // A short send that is staged ends before its receive, so it may miss the fault.
+                2 => {
+                    _ = comm.send_on(&stream, &data, 3).unwrap().await;
+                    comm.receive_on(&stream, &mut data, 1)
+                }
                 _ => comm.receive_on(&stream, &mut data, 2),
             };
             let error = call.unwrap().await.unwrap_err();

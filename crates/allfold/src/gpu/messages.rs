@@ -13,7 +13,7 @@ use crate::options::invalid;
 type Half = Option<(RawBuffers, usize)>;
 
 impl Communicator {
-    /// Puts a send to rank `to` on a stream, which is then held until that rank receives it.
+    /// Puts a send to rank `to` on a stream, which may then be held until that rank receives it.
     ///
     /// Messages on streams have no tags, and never meet those on host memory. Between two ranks, the
     /// sends and the receives pair up in order, and must have the same type and length. If they do
