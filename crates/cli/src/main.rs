@@ -5,6 +5,7 @@ mod failure;
 mod info;
 mod launch;
 mod machine;
+mod memory;
 mod run;
 mod sim;
 mod verify;
@@ -43,8 +44,24 @@ enum Command {
     Guard,
 }
 
+impl Command {
+    fn shares_gpu_context(&self) -> bool {
+        match self {
+            Self::Bench(args) => args.threads && args.memory.is_cuda(),
+            Self::Verify(args) => args.threads && args.memory.is_cuda(),
+            _ => false,
+        }
+    }
+}
+
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    // Each rank holds a stream while it waits, and a context has only 8 queues by default.
+    const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+    if cli.command.shares_gpu_context() && variable(QUEUES).is_none() {
+        // SAFETY: no other thread has been started yet.
+        unsafe { std::env::set_var(QUEUES, "32") };
+    }
     let outcome = start_logging().and_then(|()| match cli.command {
         Command::Bench(args) => bench::main(&args),
         Command::Run(args) => run::main(&args),

@@ -11,6 +11,7 @@ use super::sizes::parse_bytes;
 use super::types::{Reduction, Type};
 use crate::failure::{self, Failure};
 use crate::launch::parse_ranks;
+use crate::memory::MemoryArgs;
 use crate::variable;
 
 #[derive(clap::Args)]
@@ -58,6 +59,9 @@ pub struct Args {
     /// Start N local ranks [default: join the launcher's job, or else start two]
     #[arg(long, value_name = "N", value_parser = parse_ranks)]
     pub ranks: Option<usize>,
+    /// Make the ranks threads of this process
+    #[arg(long)]
+    pub threads: bool,
     /// What carries the data; a named back end never falls back [default: ALLFOLD_BACKEND, or auto]
     #[arg(long)]
     pub backend: Option<Backend>,
@@ -70,9 +74,8 @@ pub struct Args {
     /// Reduce in one fixed order, for the same bits on every back end and at every size
     #[arg(long)]
     pub reproducible: bool,
-    /// Where the buffers live
-    #[arg(long, default_value = "host")]
-    pub memory: Memory,
+    #[command(flatten)]
+    pub memory: MemoryArgs,
     /// Rewrite the input and meet before each call; time only the call
     #[arg(long)]
     pub fresh_input: bool,
@@ -132,26 +135,6 @@ impl Backend {
     /// The library's back end of this name, if this build has it.
     pub fn real(self) -> allfold::Result<allfold::Backend> {
         name(self).parse()
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Memory {
-    /// Ordinary heap buffers
-    Host,
-    /// Buffers from allfold's allocator
-    Shared,
-    /// GPU buffers
-    Cuda,
-}
-
-impl Memory {
-    pub fn require(self) -> failure::Result {
-        if self == Self::Cuda {
-            let message = "this build has no CUDA support; use --memory host or --memory shared";
-            return Err(Failure::Run(message.into()));
-        }
-        Ok(())
     }
 }
 

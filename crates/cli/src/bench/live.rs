@@ -1,4 +1,4 @@
-//! A rank that is this process, and makes blocking calls.
+//! A real rank, which makes blocking calls or puts calls on its stream.
 
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
@@ -15,16 +15,33 @@ use super::rig::Rig;
 use super::sweep;
 use super::types::with_type;
 use crate::failure::Result;
-use crate::machine;
+use crate::memory::{Region, Span};
+use crate::{launch, machine};
 
-pub fn run(plan: &Plan) -> Result {
+pub fn join(plan: &Plan) -> Result {
     // Before joining, so that the library's threads and memory follow. A job that spans hosts is
     // left to its launcher: two of its "hosts" may be containers on the same cores.
-    if let Some(launch) = Launch::from_env()?.filter(Launch::is_local) {
-        machine::pin(launch.rank, launch.size);
+    let launch = Launch::from_env()?;
+    if let Some(launch) = launch.as_ref().filter(|launch| launch.is_local()) {
+        pin(plan, launch.rank);
     }
     let comm = Communicator::join(&plan.options)?;
-    finish(sweep::run::<Live>(&comm, plan))
+    let local_rank = launch.and_then(|launch| launch.local_rank).unwrap_or(comm.rank());
+    finish(sweep::run::<Live>(&comm, plan, local_rank))
+}
+
+pub fn threads(plan: &Plan) -> Result {
+    launch::on_threads(plan.ranks, &plan.options, |comm| {
+        pin(plan, comm.rank());
+        finish(sweep::run::<Live>(comm, plan, comm.rank()))
+    })
+}
+
+/// A rank with a GPU needs a second core, on which its progress thread polls.
+fn pin(plan: &Plan, rank: usize) {
+    if !plan.memory.is_cuda() {
+        machine::pin(rank, plan.ranks);
+    }
 }
 
 /// Runs work that uses no rig but [`Live`].
@@ -51,9 +68,20 @@ impl Rig for Live {
             transfer.repeat(times)?;
             return Ok(start.elapsed());
         }
-        let (element, (input, output)) = (buffers.element, buffers.pair(part));
+        let (element, pair) = (buffers.element, buffers.pair(part));
         let start = Instant::now();
-        with_type!(element, T => part.repeat::<T>(comm, cast_slice(input), cast_slice_mut(output), times))?;
+        match pair {
+            (Region::Host(input), Region::Host(output)) => {
+                with_type!(element, T => part.repeat::<T>(comm, cast_slice(input), cast_slice_mut(output), times))?;
+            }
+            (input, output @ Region::Gpu(Span { card, .. }))
+            | (input @ Region::Gpu(Span { card, .. }), output) => {
+                // SAFETY: the buffers stay borrowed until the stream has passed every call.
+                let [input, output] =
+                    [input, output].map(|it| unsafe { it.raw(element.data_type()) });
+                card.run(part.enqueue(comm, &card.stream, (input, output), times))?;
+            }
+        }
         Ok(start.elapsed())
     }
 

@@ -30,7 +30,8 @@ pub fn main(args: &Args) -> Result {
     match plan.placement {
         // The default depends on the free memory, which the ranks might each see differently.
         Placement::Launch => launch::rerun(plan.ranks, &[format!("--maxbytes={}", plan.max_bytes)]),
-        Placement::Join => live::run(&plan),
+        Placement::Join => live::join(&plan),
+        Placement::Threads => live::threads(&plan),
         Placement::Simulate { ranks_per_node } => simulated::run(plan, ranks_per_node),
     }
 }

@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use allfold::gpu::{Enqueued, Stream};
 use allfold::{Call, Communicator, Op, RawBuffer};
 
 use super::operation::Operation;
@@ -185,6 +186,34 @@ impl Part {
             }),
             (Action::Nothing, _) => Ok(()),
         }
+    }
+
+    /// Puts the call on `stream` `times` times, as the result is iterated.
+    pub fn enqueue(
+        &self,
+        comm: &Communicator,
+        stream: &impl Stream,
+        (input, output): (RawBuffer, RawBuffer),
+        times: u64,
+    ) -> impl Iterator<Item = allfold::Result<Enqueued>> {
+        let sent = if self.in_place { output } else { input };
+        let steps = if let Action::Ping(_) | Action::Pong(_) = self.action { 2 } else { 1 };
+        (0..times * steps).map_while(move |step| {
+            Some(match (&self.action, step % 2) {
+                (Action::Collective(call), _) if self.in_place => {
+                    comm.enqueue(stream, call, output)
+                }
+                (Action::Collective(call), _) => comm.enqueue(stream, call, (input, output)),
+                (Action::Barrier, _) => comm.barrier_on(stream),
+                (&Action::Ping(peer), 0) | (&Action::Pong(peer), 1) => {
+                    comm.send_on(stream, sent, peer)
+                }
+                (&Action::Ping(peer) | &Action::Pong(peer), _) => {
+                    comm.receive_on(stream, output, peer)
+                }
+                (Action::Nothing, _) => return None,
+            })
+        })
     }
 
     /// Makes the call once, asynchronously.

@@ -45,8 +45,16 @@ impl Pattern {
         Self { bytes: self.bytes.iter().map(|byte| !byte).collect(), ..*self }
     }
 
+    pub fn element_bytes(&self) -> usize {
+        self.element_bytes
+    }
+
+    pub fn period_bytes(&self) -> usize {
+        PERIOD * self.element_bytes
+    }
+
     fn period_from(&self, start: usize) -> &[u8] {
-        &self.bytes[start % PERIOD * self.element_bytes..][..PERIOD * self.element_bytes]
+        &self.bytes[start % PERIOD * self.element_bytes..][..self.period_bytes()]
     }
 
     /// Writes the sequence from position `start` on.

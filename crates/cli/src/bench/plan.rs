@@ -3,7 +3,7 @@
 use allfold::{Algorithm, Launch, Options};
 use clap::ValueEnum;
 
-use super::args::{Args, Backend, Choice, Memory, name};
+use super::args::{Args, Backend, Choice, name};
 use super::operation::Operation;
 use super::plot;
 use super::sizes::{self, Step};
@@ -11,6 +11,7 @@ use super::types::{Reduction, Type};
 use crate::failure::{Failure, Result};
 use crate::launch::{DEFAULT_RANKS, MAX_RANKS, surrounding_job};
 use crate::machine::{self, readable};
+use crate::memory::MemoryArgs;
 use crate::variable;
 
 const DEFAULT_MIN_BYTES: u64 = 8;
@@ -24,6 +25,8 @@ pub enum Placement {
     Launch,
     /// Be one rank of a job that has been started.
     Join,
+    /// Start the ranks as threads.
+    Threads,
     Simulate {
         ranks_per_node: usize,
     },
@@ -43,7 +46,6 @@ pub struct Series {
 #[derive(Clone, Copy)]
 pub struct Method {
     pub forced: Option<Algorithm>,
-    pub memory: Memory,
     pub fresh_input: bool,
     pub calls: Option<u64>,
     pub warmup: Option<u64>,
@@ -57,6 +59,7 @@ pub struct Plan {
     pub placement: Placement,
     pub ranks: usize,
     pub options: Options,
+    pub memory: MemoryArgs,
     pub method: Method,
     pub wide: bool,
     pub reproducible: bool,
@@ -68,6 +71,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(args: &Args) -> Result<Self> {
         let backend = Backend::chosen(args.backend)?;
+        args.memory.check_usage()?;
         let layout = if backend == Backend::Sim { simulated(args)? } else { live(args)? };
         if let Choice::One(root) = args.root
             && root >= layout.ranks
@@ -78,6 +82,9 @@ impl Plan {
             let operation = name(args.operation);
             if layout.ranks < 2 {
                 return usage(format!("{operation} needs at least two ranks"));
+            }
+            if args.memory.is_cuda() && args.operation.is_one_sided() {
+                return usage(format!("{operation} does not take --memory cuda"));
             }
             if args.algorithm.is_some() {
                 return usage(format!("{operation} has no algorithms; leave out --algorithm"));
@@ -100,9 +107,9 @@ impl Plan {
             placement: layout.placement,
             ranks: layout.ranks,
             options: options(args, backend, forced)?,
+            memory: args.memory,
             method: Method {
                 forced,
-                memory: args.memory,
                 fresh_input: args.fresh_input,
                 calls: args.iters,
                 warmup: args.warmup_iters,
@@ -164,6 +171,9 @@ fn live(args: &Args) -> Result<Layout> {
             "--nodes and --ranks-per-node describe a simulated cluster; add --backend sim",
         );
     }
+    if args.threads {
+        return Ok(Layout::local(Placement::Threads, args.ranks.unwrap_or(DEFAULT_RANKS)));
+    }
     Ok(match surrounding_job(args.launched, args.ranks)? {
         None => Layout::local(Placement::Launch, args.ranks.unwrap_or(DEFAULT_RANKS)),
         Some(Launch { rank, size: ranks, local_size, .. }) => {
@@ -174,6 +184,12 @@ fn live(args: &Args) -> Result<Layout> {
 }
 
 fn simulated(args: &Args) -> Result<Layout> {
+    if args.threads {
+        return usage("simulated ranks are not threads; leave out --threads or --backend sim");
+    }
+    if args.memory.is_cuda() {
+        return usage("--memory cuda needs real ranks; leave out --backend sim");
+    }
     let ranks_per_node = match (args.ranks_per_node, args.ranks, args.nodes) {
         (Some(ranks_per_node), ..) => ranks_per_node,
         (None, Some(ranks), Some(nodes)) => ranks.div_ceil(nodes),
@@ -197,6 +213,7 @@ fn sizes(args: &Args, layout: &Layout) -> Result<Vec<u64>> {
     let simulated = matches!(layout.placement, Placement::Simulate { .. });
     // An input and an output; then a copy of the input, and the simulator's data in flight.
     let buffers = 2 + u128::from(args.fresh_input) + u128::from(simulated);
+    let buffers = if args.memory.is_cuda() { 0 } else { buffers };
     let ranks = layout.local_ranks as u128;
     let needed = |bytes: u64| ranks * (buffers * u128::from(bytes) + RANK_OVERHEAD_BYTES);
     let available = u128::from(machine::available_memory());

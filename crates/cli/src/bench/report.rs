@@ -73,8 +73,10 @@ impl<'a> Report<'a> {
         if let Placement::Simulate { ranks_per_node } = plan.placement {
             title += &format!(" (virtual time, {ranks_per_node} per node)");
         }
-        title += &format!(", {} memory", name(plan.method.memory));
+        title += &format!(", {} memory", name(plan.memory.kind));
         let modes = [
+            (plan.placement == Placement::Threads, ", threads"),
+            (plan.memory.own_kernels, ", own kernels"),
             (plan.method.fresh_input, ", fresh input"),
             (plan.wide, ", wide"),
             (plan.reproducible, ", reproducible"),

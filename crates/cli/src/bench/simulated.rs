@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allfold::sim::Simulation;
-use allfold::{Communicator, Op, RawBuffer, SymmetricHeap};
+use allfold::{Communicator, Op, SymmetricHeap};
 
 use super::buffers::Buffers;
 use super::part::Part;
@@ -22,7 +22,7 @@ pub fn run(plan: Plan, ranks_per_node: usize) -> Result {
     let plan = Arc::new(plan);
     let report = simulation.run(move |comm| {
         let plan = Arc::clone(&plan);
-        async move { sweep::run::<Simulated>(&comm, &plan).await }
+        async move { sweep::run::<Simulated>(&comm, &plan, comm.rank()).await }
     })?;
     report.results.into_iter().collect()
 }
@@ -47,9 +47,7 @@ impl Rig for Simulated {
         let (data_type, (input, output)) = (buffers.element.data_type(), buffers.pair(part));
         // SAFETY: the buffers stay borrowed until each call has ended. This future is dropped
         // early only when the simulation is over, and then no call advances again.
-        let [input, output] = [input, output].map(|bytes| unsafe {
-            RawBuffer::new(bytes.as_mut_ptr(), bytes.len() / data_type.size(), data_type)
-        });
+        let [input, output] = [input, output].map(|region| unsafe { region.raw(data_type) });
         for _ in 0..times {
             part.once(comm, input, output).await?;
         }

@@ -15,15 +15,17 @@ use super::rig::Rig;
 use super::types::with_type;
 use super::window::Window;
 use crate::failure::{Failure, Result};
+use crate::memory::{Allocator, Storage};
 
 const SECONDS_PER_REPEAT: f64 = 0.05;
 const DEFAULT_WARMUP_CALLS: u64 = 5;
 
 /// Only rank 0 fails over wrong elements, so that they are reported once.
-pub async fn run<R: Rig>(comm: &Communicator, plan: &Plan) -> Result {
+pub async fn run<R: Rig>(comm: &Communicator, plan: &Plan, local_rank: usize) -> Result {
+    let allocator = plan.memory.open(comm, local_rank)?;
     let mut report = (comm.rank() == 0).then(|| Report::begin(plan, comm));
     for series in &plan.series {
-        if !run_series::<R>(comm, plan, series, &mut report).await? {
+        if !run_series::<R>(comm, &allocator, plan, series, &mut report).await? {
             break;
         }
     }
@@ -33,6 +35,7 @@ pub async fn run<R: Rig>(comm: &Communicator, plan: &Plan) -> Result {
 /// Tells whether more results are wanted.
 async fn run_series<R: Rig>(
     comm: &Communicator,
+    allocator: &Allocator,
     plan: &Plan,
     series: &Series,
     report: &mut Option<Report<'_>>,
@@ -40,7 +43,7 @@ async fn run_series<R: Rig>(
     if series.counts.is_empty() {
         return Ok(true);
     }
-    let mut bench = Bench::<R>::new(comm, plan.method, series).await?;
+    let mut bench = Bench::<R>::new(comm, allocator, plan.method, series).await?;
     for &count in &series.counts {
         let mut row = Row { series, count, measurements: Vec::new() };
         for &in_place in series.operation.placings(plan.json.then_some(plan.in_place)) {
@@ -63,7 +66,7 @@ pub struct Bench<'a, R> {
     method: Method,
     buffers: Buffers,
     /// What `--fresh-input` copies from. A whole buffer, so that it weighs on the cache like one.
-    pristine: Vec<u8>,
+    pristine: Option<Storage>,
     mine: Pattern,
     expected: Pattern,
     poison: Pattern,
@@ -72,17 +75,20 @@ pub struct Bench<'a, R> {
 }
 
 impl<'a, R: Rig> Bench<'a, R> {
-    pub async fn new(comm: &'a Communicator, method: Method, series: &Series) -> Result<Self> {
+    pub async fn new(
+        comm: &'a Communicator,
+        allocator: &Allocator,
+        method: Method,
+        series: &Series,
+    ) -> Result<Self> {
         let largest = series.counts.iter().copied().max().unwrap_or(0);
         let bytes = largest * series.element.bytes();
-        let mut buffers = Buffers::new(comm, method.memory, series.element, largest)?;
+        let mut buffers = Buffers::new(comm, allocator, series.element, largest)?;
         if series.operation.is_one_sided() {
             buffers.window = Some(Window::new(R::open_heap(comm, bytes).await?, comm, bytes)?);
         }
-        let mut pristine = Vec::new();
-        if method.fresh_input {
-            pristine.try_reserve_exact(bytes).map_err(Failure::cannot("copy the input"))?;
-        }
+        let beside = if allocator.card().is_some() { allocator } else { &Allocator::Host };
+        let pristine = method.fresh_input.then(|| beside.allocate(comm, bytes)).transpose()?;
         let (mine, expected) = with_type!(series.element, T => part::patterns::<T>(series, comm));
         Ok(Self {
             rig: PhantomData,
@@ -106,10 +112,10 @@ impl<'a, R: Rig> Bench<'a, R> {
     }
 
     pub async fn measure(&mut self, part: &Part) -> Result<Measurement> {
-        self.prepare(part, 0);
-        if self.method.fresh_input {
-            self.pristine.clear();
-            self.pristine.extend_from_slice(self.buffers.source(part));
+        self.prepare(part, 0)?;
+        if let Some(pristine) = &mut self.pristine {
+            let copy = pristine.region(self.buffers.element, 0..part.source.elements.len());
+            copy.copy_from(self.buffers.source(part))?;
         }
         let seconds = self.time(part).await? / self.operation.trips();
         // The library falls back where it must, but these times would then pass for the wrong ones.
@@ -131,9 +137,9 @@ impl<'a, R: Rig> Bench<'a, R> {
 
     /// Makes one call with new values, and counts this rank's wrong elements.
     pub async fn check(&mut self, part: &Part, shift: usize) -> Result<u64> {
-        self.prepare(part, shift);
+        self.prepare(part, shift)?;
         self.untimed(part, 1).await?;
-        Ok(self.count_wrong(part, shift))
+        self.count_wrong(part, shift)
     }
 
     /// The target of one-sided calls cannot tell when they begin and end, so the ranks meet.
@@ -148,15 +154,21 @@ impl<'a, R: Rig> Bench<'a, R> {
     }
 
     /// Spoils the results, and writes the input from `shift` positions further on in its pattern.
-    fn prepare(&mut self, part: &Part, shift: usize) {
-        self.spoil(part, shift);
-        self.mine.fill(part.source.position + shift, self.buffers.source(part));
+    fn prepare(&mut self, part: &Part, shift: usize) -> Result {
+        self.spoil(part, shift)?;
+        self.buffers.source(part).fill(&self.mine, part.source.position + shift)
     }
 
-    fn spoil(&mut self, part: &Part, shift: usize) {
-        for Stretch { elements, position } in &part.results {
-            self.poison.fill(position + shift, self.buffers.output(elements));
-        }
+    fn spoil(&mut self, part: &Part, shift: usize) -> Result {
+        part.results.iter().try_for_each(|Stretch { elements, position }| {
+            self.buffers.output(elements).fill(&self.poison, position + shift)
+        })
+    }
+
+    fn restore_input(&mut self, part: &Part) -> Result {
+        let Some(pristine) = &mut self.pristine else { return Ok(()) };
+        let copy = pristine.region(self.buffers.element, 0..part.source.elements.len());
+        self.buffers.source(part).copy_from(copy)
     }
 
     async fn time(&mut self, part: &Part) -> Result<f64> {
@@ -184,7 +196,7 @@ impl<'a, R: Rig> Bench<'a, R> {
         };
         let calls = ((SECONDS_PER_REPEAT / estimate) as u64).max(1);
         if !part.in_place {
-            self.spoil(part, 0);
+            self.spoil(part, 0)?;
         }
         let mut repeats = [0.0; 3];
         for repeat in &mut repeats {
@@ -199,7 +211,7 @@ impl<'a, R: Rig> Bench<'a, R> {
         let mut elapsed = Duration::ZERO;
         if self.method.fresh_input {
             for _ in 0..calls {
-                self.buffers.source(part).copy_from_slice(&self.pristine);
+                self.restore_input(part)?;
                 R::barrier(self.comm).await?;
                 elapsed += R::time(self.comm, part, &mut self.buffers, 1).await?;
                 self.meet_if_one_sided().await?;
@@ -216,7 +228,7 @@ impl<'a, R: Rig> Bench<'a, R> {
     /// The wrong elements in each rank's worst result, summed over the ranks.
     async fn verify(&mut self, part: &Part) -> Result<u64> {
         // In place, each timed call fed on the one before, so only out of place can they be judged.
-        let mut worst = if part.in_place { 0 } else { self.count_wrong(part, 0) };
+        let mut worst = if part.in_place { 0 } else { self.count_wrong(part, 0)? };
         // New values each time: with the same ones, stale data would pass for the right answer.
         for shift in (1..=self.method.checks).map(|check| check as usize) {
             worst = worst.max(self.check(part, shift).await?);
@@ -224,9 +236,9 @@ impl<'a, R: Rig> Bench<'a, R> {
         R::combine(self.comm, worst, Op::Sum).await
     }
 
-    fn count_wrong(&mut self, part: &Part, shift: usize) -> u64 {
+    fn count_wrong(&mut self, part: &Part, shift: usize) -> Result<u64> {
         let wrong_in = |Stretch { elements, position }: &Stretch| {
-            self.expected.count_wrong(position + shift, self.buffers.output(elements))
+            self.buffers.output(elements).count_wrong(&self.expected, position + shift)
         };
         part.results.iter().map(wrong_in).sum()
     }

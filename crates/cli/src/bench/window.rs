@@ -4,6 +4,8 @@ use std::ptr::NonNull;
 
 use allfold::{Buffer, Communicator, Result, Symmetric, SymmetricHeap};
 
+use crate::memory::Region;
+
 /// The rank whose heap is acted on.
 pub const TARGET: usize = 1;
 
@@ -32,9 +34,9 @@ impl Window {
     /// # Safety
     ///
     /// No rank has a call on it in flight, or makes one while the slice is in use.
-    pub unsafe fn own(&mut self) -> &mut [u8] {
+    pub unsafe fn own(&mut self) -> Region<'_> {
         // SAFETY: the memory lasts as long as `self.heap`, and the caller keeps the peers away.
-        unsafe { &mut *self.own }
+        Region::Host(unsafe { &mut *self.own })
     }
 }
 
@@ -42,18 +44,19 @@ impl Window {
 pub struct Transfer<'a> {
     pub access: Access,
     pub window: &'a Window,
-    pub local: &'a mut [u8],
+    pub local: Region<'a>,
 }
 
 impl Transfer<'_> {
     pub fn repeat(self, times: u64) -> Result<()> {
         let Window { ref heap, array, .. } = *self.window;
+        let Region::Host(local) = self.local else { unreachable!("a host heap has host buffers") };
         match self.access {
             Access::Put => (0..times).try_for_each(|_| {
-                heap.put(self.local, array, TARGET)?;
+                heap.put(local, array, TARGET)?;
                 heap.quiet()
             }),
-            Access::Get => (0..times).try_for_each(|_| heap.get(self.local, array, TARGET)),
+            Access::Get => (0..times).try_for_each(|_| heap.get(local, array, TARGET)),
         }
     }
 
@@ -62,7 +65,8 @@ impl Transfer<'_> {
     /// If the future is dropped early, no call of this rank advances again.
     pub async unsafe fn repeat_async(self, times: u64) -> Result<()> {
         let Window { ref heap, array, .. } = *self.window;
-        let local = NonNull::from(self.local);
+        let Region::Host(local) = self.local else { unreachable!("a host heap has host buffers") };
+        let local = NonNull::from(local);
         for _ in 0..times {
             match self.access {
                 Access::Put => {

@@ -3,6 +3,7 @@
 mod group;
 mod relay;
 mod supervise;
+mod threads;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
@@ -16,6 +17,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use self::group::Group;
 pub use self::group::{GUARD_COMMAND, guard};
 use self::relay::{Relay, Sink, Source};
+pub use self::threads::on_threads;
 use crate::failure::{Failure, Result};
 use crate::variable;
 

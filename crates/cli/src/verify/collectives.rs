@@ -46,7 +46,7 @@ fn series(job: &Job, operation: Operation, element: Type, sizes: &[usize], turn:
 }
 
 fn sweep(job: &Job, comm: &Communicator, series: &Series, tally: &mut Tally) -> Result {
-    let mut bench = finish(Bench::<Live>::new(comm, job.method(), series))?;
+    let mut bench = finish(Bench::<Live>::new(comm, &job.allocator, job.method(), series))?;
     for (shift, &count) in series.counts.iter().enumerate() {
         for &in_place in series.operation.placings(None) {
             let part = Part::new(series, comm, count, in_place);
@@ -71,11 +71,11 @@ fn sweep(job: &Job, comm: &Communicator, series: &Series, tally: &mut Tally) -> 
 
 fn collective(job: &Job, operation: Operation) -> Result<Finding> {
     let mut tally = Tally::default();
-    sweep(job, &job.comm, &series(job, operation, Type::Float, job.sizes(), 0), &mut tally)?;
+    sweep(job, job.comm, &series(job, operation, Type::Float, job.sizes(), 0), &mut tally)?;
     let others = if job.quick { &QUICK_TYPES } else { Type::value_variants() };
     for (turn, &element) in (1..).zip(others) {
         let series = series(job, operation, element, &job.sizes()[..SIZES_OF_OTHER_TYPES], turn);
-        sweep(job, &job.comm, &series, &mut tally)?;
+        sweep(job, job.comm, &series, &mut tally)?;
     }
     job.judge(tally)
 }

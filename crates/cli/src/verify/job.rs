@@ -2,17 +2,16 @@
 
 use allfold::{Backend, Call, Communicator, Op, Options};
 
-use crate::bench::args::Memory;
-use crate::bench::buffers::Storage;
 use crate::bench::plan::Method;
 use crate::failure::Result;
 use crate::machine;
+use crate::memory::{Allocator, MemoryArgs, Storage};
 
 /// Sizes in bytes. All but the first are off any boundary at which a message might be cut.
 const SIZES: [usize; 7] = [8, 200, 3000, 70_008, 1_048_616, 5_000_008, 33_554_472];
 const QUICK_SIZES: usize = 5;
 
-type Run = dyn Fn(&Job) -> Result<Finding>;
+type Run = dyn Fn(&Job) -> Result<Finding> + Sync;
 
 pub struct Check {
     pub name: String,
@@ -20,7 +19,10 @@ pub struct Check {
 }
 
 impl Check {
-    pub fn new(name: impl Into<String>, run: impl Fn(&Job) -> Result<Finding> + 'static) -> Self {
+    pub fn new(
+        name: impl Into<String>,
+        run: impl Fn(&Job) -> Result<Finding> + Sync + 'static,
+    ) -> Self {
         Self { name: name.into(), run: Box::new(run) }
     }
 }
@@ -65,35 +67,46 @@ impl Tally {
 pub struct Host {
     pub name: String,
     pub ranks: Vec<usize>,
-    /// Its system and versions, then what the back ends found there.
-    pub description: String,
+    /// Its system and versions, then what the back ends found there, and its ranks' GPUs.
+    pub description: Vec<String>,
 }
 
-pub struct Job {
-    pub comm: Communicator,
+pub struct Job<'a> {
+    pub comm: &'a Communicator,
     pub options: Options,
     /// Those that carry the job's data.
     pub backends: Vec<Backend>,
     /// In the order of their first ranks.
     pub hosts: Vec<Host>,
     pub quick: bool,
-    memory: Memory,
+    pub allocator: Allocator,
 }
 
-impl Job {
-    pub fn join(options: &Options, memory: Memory, quick: bool) -> Result<Self> {
-        let comm = Communicator::join(options)?;
+impl<'a> Job<'a> {
+    pub fn new(
+        comm: &'a Communicator,
+        options: &Options,
+        memory: MemoryArgs,
+        quick: bool,
+    ) -> Result<Self> {
         let backends = comm.backend().split('+').map(str::parse).collect::<allfold::Result<_>>()?;
-        let mut job =
-            Self { comm, options: options.clone(), backends, hosts: vec![], quick, memory };
+        let mut job = Self {
+            comm,
+            options: options.clone(),
+            backends,
+            hosts: vec![],
+            quick,
+            allocator: Allocator::Host,
+        };
         for (rank, name) in job.exchange(&machine::name())?.into_iter().enumerate() {
             match job.hosts.iter_mut().rfind(|host| host.name == name) {
                 Some(host) => host.ranks.push(rank),
-                None => {
-                    job.hosts.push(Host { name, ranks: vec![rank], description: String::new() })
-                }
+                None => job.hosts.push(Host { name, ranks: vec![rank], description: vec![] }),
             }
         }
+        let local_rank = |host: &Host| host.ranks.iter().position(|&rank| rank == comm.rank());
+        job.allocator = memory.open(comm, job.hosts.iter().find_map(local_rank).unwrap_or(0))?;
+
         let mut lines = Vec::new();
         if job.leads_host() {
             lines.push(format!("{}, allfold {}", machine::system(), env!("CARGO_PKG_VERSION")));
@@ -101,9 +114,14 @@ impl Job {
                 lines.extend(allfold::describe(backend, options)?);
             }
         }
-        let mut descriptions = job.exchange(&lines.join("\n"))?;
+        lines.extend(job.allocator.card().map(|card| card.description.clone()));
+        let descriptions = job.exchange(&lines.join("\n"))?;
         for host in &mut job.hosts {
-            host.description = std::mem::take(&mut descriptions[host.ranks[0]]);
+            for line in host.ranks.iter().flat_map(|&rank| descriptions[rank].lines()) {
+                if !host.description.iter().any(|known| known == line) {
+                    host.description.push(line.to_owned());
+                }
+            }
         }
         Ok(job)
     }
@@ -122,12 +140,11 @@ impl Job {
     }
 
     pub fn storage(&self, bytes: usize) -> Result<Storage> {
-        Storage::new(&self.comm, self.memory, bytes)
+        self.allocator.allocate(self.comm, bytes)
     }
 
     pub fn method(&self) -> Method {
-        let memory = self.memory;
-        Method { forced: None, memory, fresh_input: false, calls: None, warmup: None, checks: 1 }
+        Method { forced: None, fresh_input: false, calls: None, warmup: None, checks: 1 }
     }
 
     /// The ranks `distance` after and before this one, around a ring.
@@ -185,10 +202,16 @@ mod tests {
         let options = Options::default().backend(Backend::Shm);
         std::thread::scope(|scope| {
             for comm in Communicator::threads(3, &options).unwrap() {
-                let (options, memory) = (options.clone(), Memory::Host);
+                let options = options.clone();
                 scope.spawn(move || {
-                    let job =
-                        Job { comm, options, backends: vec![], hosts: vec![], quick: true, memory };
+                    let job = Job {
+                        comm: &comm,
+                        options,
+                        backends: vec![],
+                        hosts: vec![],
+                        quick: true,
+                        allocator: Allocator::Host,
+                    };
                     let mut tally = Tally::default();
                     tally.add(0, || "a good case".into());
                     tally.add(if job.comm.rank() == 2 { 5 } else { 0 }, || "a bad case".into());

@@ -1,13 +1,17 @@
 //! Sends and receives, in which every rank takes part at once.
 
-use allfold::{Source, Tag};
+use std::iter::once;
+
+use allfold::{DataType, Source, Tag};
 
 use super::job::{Check, Finding, Job, Tally};
 use crate::bench::part::RANK_STRIDE;
 use crate::bench::pattern::Pattern;
 use crate::bench::types::Type;
 use crate::failure::Result;
+use crate::memory::{Region, Span};
 
+const BYTE: Type = Type::Uint8;
 /// Beyond this many peers for each rank, connecting all pairs would take long and prove little.
 const MOST_PEERS: usize = 64;
 
@@ -43,22 +47,35 @@ fn swap(job: &Job, distances: &[usize], lengths: &[usize]) -> Result<Finding> {
     for &distance in distances {
         let (to, from) = job.neighbours(distance);
         for &len in lengths {
-            let (sent, received) =
-                (input.bytes(Type::Uint8, 0..len), output.bytes(Type::Uint8, 0..len));
             let start = |rank| rank * RANK_STRIDE + len + distance;
-            pattern.fill(start(job.comm.rank()), sent);
-            poison.fill(start(from), received);
-            job.comm.send_receive(&*sent, to, &mut *received, from, 0)?;
-            let wrong = pattern.count_wrong(start(from), received);
+            input.region(BYTE, 0..len).fill(&pattern, start(job.comm.rank()))?;
+            output.region(BYTE, 0..len).fill(&poison, start(from))?;
+            send_receive(job, input.region(BYTE, 0..len), to, output.region(BYTE, 0..len), from)?;
+            let wrong = output.region(BYTE, 0..len).count_wrong(&pattern, start(from))?;
             tally.add(wrong, || format!("a message of {len} bytes from rank {from}"));
         }
     }
     job.judge(tally)
 }
 
+fn send_receive(job: &Job, sent: Region, to: usize, received: Region, from: usize) -> Result {
+    match (sent, received) {
+        (Region::Host(sent), Region::Host(received)) => {
+            job.comm.send_receive(&*sent, to, received, from, 0)?;
+            Ok(())
+        }
+        (sent @ Region::Gpu(Span { card, .. }), received)
+        | (sent, received @ Region::Gpu(Span { card, .. })) => {
+            // SAFETY: both stay borrowed until the stream has passed the call.
+            let [sent, received] = [sent, received].map(|it| unsafe { it.raw(DataType::U8) });
+            card.run(once(job.comm.send_receive_on(&card.stream, sent, to, received, from)))
+        }
+    }
+}
+
 /// Starts more sends than a link has room for before any receive, and expects them in order.
 fn burst(job: &Job) -> Result<Finding> {
-    let (comm, pattern) = (&job.comm, Pattern::varied::<u8>());
+    let (comm, pattern) = (job.comm, Pattern::varied::<u8>());
     let (to, _) = job.neighbours(comm.size() / 2);
     let numbers = 0..2000 / step(job);
     let length =

@@ -13,14 +13,15 @@ mod speeds;
 
 use std::path::PathBuf;
 
-use allfold::Options;
+use allfold::{Communicator, Options};
 use clap::ValueEnum;
 
 use self::job::{Check, Job};
 use self::report::Report;
-use crate::bench::args::{Backend, Memory, name};
+use crate::bench::args::{Backend, name};
 use crate::failure::{Failure, Result};
 use crate::launch::{self, DEFAULT_RANKS, parse_ranks};
+use crate::memory::MemoryArgs;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -28,12 +29,14 @@ pub struct Args {
     /// Start N local ranks [default: join the launcher's job, or else start two]
     #[arg(long, value_name = "N", value_parser = parse_ranks)]
     ranks: Option<usize>,
+    /// Make the ranks threads of this process
+    #[arg(long)]
+    pub threads: bool,
     /// What carries the data; a named back end never falls back [default: ALLFOLD_BACKEND, or auto]
     #[arg(long)]
     backend: Option<Backend>,
-    /// Where the buffers live
-    #[arg(long, default_value = "host")]
-    memory: Memory,
+    #[command(flatten)]
+    pub memory: MemoryArgs,
     /// Have rank 0 write what it prints to this file too
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -84,18 +87,44 @@ pub fn main(args: &Args) -> Result {
         let message = "verify checks real ranks; `allfold sim` checks simulated ones";
         return Err(Failure::Usage(message.into()));
     }
+    args.memory.check_usage()?;
     let sections = select(args)?;
-    let Some(job) = launch::surrounding_job(args.launched, args.ranks)? else {
-        let file = args.report.as_deref().map(report::create).transpose()?;
-        let outcome = launch::rerun(args.ranks.unwrap_or(DEFAULT_RANKS), &[]);
-        if let (Some(path), Err(failure)) = (file.and(args.report.as_ref()), &outcome) {
-            report::conclude_for_rank_0(path, failure);
-        }
-        return outcome;
-    };
+    let options = Options::default().backend(backend.real()?);
+    let ranks = args.ranks.unwrap_or(DEFAULT_RANKS);
+    if let Some(job) = (!args.threads)
+        .then(|| launch::surrounding_job(args.launched, args.ranks))
+        .transpose()?
+        .flatten()
+    {
+        return with_report(args, backend, job.rank, |report| {
+            args.memory.require()?;
+            run(&Communicator::join(&options)?, args, &options, &sections, report)
+        });
+    }
 
-    let mut report = if job.rank == 0 { Report::begin(args, backend)? } else { Report::silent() };
-    let ended = run(args, backend, &sections, &mut report);
+    let file = args.report.as_deref().map(report::create).transpose()?;
+    let outcome = args.memory.require().and_then(|()| match args.threads {
+        false => launch::rerun(ranks, &[]),
+        true => launch::on_threads(ranks, &options, |comm| {
+            with_report(args, backend, comm.rank(), |report| {
+                run(comm, args, &options, &sections, report)
+            })
+        }),
+    });
+    if let (Some(path), Err(failure)) = (file.and(args.report.as_ref()), &outcome) {
+        report::conclude_for_rank_0(path, failure);
+    }
+    outcome
+}
+
+fn with_report(
+    args: &Args,
+    backend: Backend,
+    rank: usize,
+    work: impl FnOnce(&mut Report) -> Result,
+) -> Result {
+    let mut report = if rank == 0 { Report::begin(args, backend)? } else { Report::silent() };
+    let ended = work(&mut report);
     report.finish(ended)
 }
 
@@ -118,13 +147,13 @@ fn select(args: &Args) -> Result<Vec<(Section, Vec<Check>)>> {
 
 /// A check that finds something wrong lets the run go on. An error ends it.
 fn run(
+    comm: &Communicator,
     args: &Args,
-    backend: Backend,
+    options: &Options,
     sections: &[(Section, Vec<Check>)],
     report: &mut Report,
 ) -> Result {
-    args.memory.require()?;
-    let job = Job::join(&Options::default().backend(backend.real()?), args.memory, args.quick)?;
+    let job = Job::new(comm, options, args.memory, args.quick)?;
     report.describe(&job);
     for (section, checks) in sections {
         report.heading(&name(*section));

@@ -3,12 +3,12 @@
 use allfold::{Signal, Symmetric, Until};
 
 use super::job::{Check, Finding, Job, Tally};
-use crate::bench::buffers::Storage;
 use crate::bench::part::RANK_STRIDE;
 use crate::bench::pattern::Pattern;
 use crate::bench::types::Type;
 use crate::bench::window::Window;
 use crate::failure::Result;
+use crate::memory::{Region, Storage};
 
 /// Bytes on either side of a transfer, which it must leave alone. Odd, to misalign the transfer.
 const MARGIN: usize = 67;
@@ -38,8 +38,13 @@ pub fn checks() -> Vec<Check> {
     transfers.into_iter().chain(atomics).collect()
 }
 
+fn host(region: Region<'_>) -> &mut [u8] {
+    let Region::Host(bytes) = region else { unreachable!("a host heap has host buffers") };
+    bytes
+}
+
 struct Trial<'a> {
-    job: &'a Job,
+    job: &'a Job<'a>,
     window: Window,
     word: Symmetric<u64>,
     local: Storage,
@@ -51,7 +56,7 @@ fn with_heap(job: &Job, largest: usize, work: impl Fn(&mut Trial) -> Result) -> 
     let local = job.storage(bytes)?;
     let heap = job.comm.symmetric_heap(64 + bytes)?;
     let word = heap.allocate(1)?;
-    let window = Window::new(heap, &job.comm, bytes)?;
+    let window = Window::new(heap, job.comm, bytes)?;
     let mut trial = Trial { job, window, word, local, tally: Tally::default() };
     work(&mut trial).inspect_err(|failure| trial.window.heap.abort(&failure.to_string()))?;
     trial.window.heap.close()?;
@@ -78,10 +83,10 @@ impl Trial<'_> {
         let pattern = Pattern::varied::<u8>();
         let poison = pattern.inverted();
 
-        let local = self.local.bytes(Type::Uint8, whole.clone());
+        let local = host(self.local.region(Type::Uint8, whole.clone()));
         // SAFETY: the last round's call on this window has taken effect, and the barrier below
         // holds back the next.
-        let own = unsafe { &mut self.window.own()[whole.clone()] };
+        let own = unsafe { &mut host(self.window.own())[whole.clone()] };
         let (source, destination) =
             if way == Way::Get { (own, &mut *local) } else { (&mut *local, own) };
         pattern.fill(start(self.job.comm.rank()), source);
@@ -106,7 +111,8 @@ impl Trial<'_> {
         }
 
         // SAFETY: the barrier or the signal says that this round's call has taken effect.
-        let result = if way == Way::Get { local } else { unsafe { &mut self.window.own()[whole] } };
+        let result =
+            if way == Way::Get { local } else { unsafe { &mut host(self.window.own())[whole] } };
         let wrong = poison.count_wrong(start(giver), &result[..MARGIN])
             + pattern.count_wrong(start(giver) + MARGIN, &result[inner.clone()])
             + poison.count_wrong(start(giver) + inner.end, &result[inner.end..]);

@@ -46,7 +46,9 @@ impl Report {
         let file = args.report.as_deref().map(create).transpose()?;
         let mut report = Self { is_silent: false, file, ..Self::silent() };
         let mut title = format!("allfold {} verify: ", env!("CARGO_PKG_VERSION"));
-        title += &format!("back end {}, {} memory", name(backend), name(args.memory));
+        title += &format!("back end {}, {} memory", name(backend), name(args.memory.kind));
+        title.extend(args.threads.then_some(", threads"));
+        title.extend(args.memory.own_kernels.then_some(", own kernels"));
         title.extend(args.quick.then_some(", quick"));
         title.extend(
             (!args.only.is_empty() || args.filter.is_some()).then_some(", some checks only"),
@@ -65,7 +67,7 @@ impl Report {
         for host in &job.hosts {
             let ranks = Vec::from_iter(host.ranks.iter().map(usize::to_string)).join(" ");
             text += &format!("  {}: ranks {ranks}\n", host.name);
-            text.extend(host.description.lines().map(|line| format!("    {line}\n")));
+            text.extend(host.description.iter().map(|line| format!("    {line}\n")));
         }
         self.write(&text);
     }

@@ -26,7 +26,7 @@ fn speed(job: &Job, operation: Operation) -> Result<Finding> {
         return Ok(Grade::Skipped.because("the job has one rank"));
     }
     if operation.is_collective() {
-        let (wrong, figures) = measure(job, &job.comm, operation)?;
+        let (wrong, figures) = measure(job, job.comm, operation)?;
         return Ok(finding(wrong, format!("{figures} of bus bandwidth")));
     }
     // Rank 1 usually shares rank 0's host, and would leave the network out.
@@ -55,7 +55,7 @@ fn measure(job: &Job, comm: &Communicator, operation: Operation) -> Result<(u64,
     let counts = [SHORT_BYTES, long_bytes].map(|bytes| bytes / element.bytes());
     let reduction = operation.reduces().then_some(Reduction::Sum);
     let series = Series { operation, element, reduction, root: None, counts: counts.into() };
-    let mut bench = finish(Bench::<Live>::new(comm, job.method(), &series))?;
+    let mut bench = finish(Bench::<Live>::new(comm, &job.allocator, job.method(), &series))?;
     let mut time = |count| finish(bench.measure(&Part::new(&series, comm, count, false)));
     let (short, long) = (time(counts[0])?, time(counts[1])?);
     finish(bench.close())?;

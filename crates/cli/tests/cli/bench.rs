@@ -171,7 +171,7 @@ fn bad_usage_is_refused_before_anything_starts() {
 
 #[test]
 fn what_this_build_lacks_fails_the_run() {
-    expect_error(&mut bench("--memory cuda"), 1, "this build has no");
+    expect_error(bench("--memory cuda").env("CUDA_VISIBLE_DEVICES", ""), 1, "NVIDIA driver");
 }
 
 #[test]

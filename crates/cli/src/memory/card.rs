@@ -1,0 +1,220 @@
+//! A rank's GPU: its stream, its memory, and the copies that fill and read it.
+//!
+//! Ranks that are threads share a context, in which a peer's stream may be held in a call at any
+//! time. Freeing memory or copying pageable memory would then stall that call for good. So blocks
+//! are kept for reuse until the rank ends, and all copies go through pinned memory.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use allfold::Communicator;
+use allfold::gpu::cudarc::driver::{CudaStream, DriverError, result};
+use allfold::gpu::{self, Enqueued, GpuOptions};
+
+use crate::bench::pattern::Pattern;
+use crate::failure::{Failure, Result};
+use crate::machine::readable;
+
+const BOUNCE_BYTES: usize = 4 << 20;
+/// Enough to keep the GPU busy, and too few to fill the stream's queue and block in the driver.
+const CALLS_IN_FLIGHT: usize = 128;
+
+pub struct Card {
+    pub stream: Arc<CudaStream>,
+    /// Its ordinal, name and memory.
+    pub description: String,
+    bounce: RefCell<Pinned>,
+    /// The length and address of each block that is not in use.
+    spare: RefCell<Vec<(usize, u64)>>,
+}
+
+fn cannot(what: impl std::fmt::Display) -> impl FnOnce(DriverError) -> Failure {
+    |error| {
+        let cause = error.error_string().map_or("unknown error".into(), |it| it.to_string_lossy());
+        Failure::cannot(what)(cause)
+    }
+}
+
+impl Card {
+    pub fn attach(comm: &Communicator, local_rank: usize, own_kernels: bool) -> Result<Rc<Self>> {
+        let devices = gpu::devices()?;
+        let ordinal = local_rank % devices.len();
+        let context = gpu::context(ordinal)?;
+        // This also makes the context current on this thread, which a card never leaves.
+        let stream = context.new_stream().map_err(cannot("create a stream"))?;
+        let description = format!("GPU {ordinal}: {}", devices[ordinal]);
+        let card =
+            Self { stream, description, bounce: Pinned::new()?.into(), spare: Vec::new().into() };
+        comm.attach_gpu(&context, &GpuOptions::default().shared_launch(!own_kernels))?;
+        Ok(Rc::new(card))
+    }
+
+    /// Memory as a framework has it. That of cudarc's allocator cannot be mapped by other processes.
+    pub fn allocate(self: &Rc<Self>, bytes: usize) -> Result<Block> {
+        let spare = &mut *self.spare.borrow_mut();
+        spare.sort_unstable();
+        let (len, address) = match spare.iter().position(|&(len, _)| len >= bytes) {
+            Some(at) => spare.remove(at),
+            None => {
+                // Rounded up, so that it fits the next series too.
+                let len = bytes.max(1).checked_next_multiple_of(1 << 20).unwrap_or(bytes);
+                let what = format!("allocate {} on {}", readable(bytes as u128), self.description);
+                // SAFETY: any bytes are valid elements.
+                (len, unsafe { result::malloc_sync(len) }.map_err(cannot(what))?)
+            }
+        };
+        Ok(Block { card: self.clone(), address, len })
+    }
+
+    /// Puts `calls` on the stream, and waits until all have ended and the stream is idle.
+    pub fn run(&self, calls: impl Iterator<Item = allfold::Result<Enqueued>>) -> Result {
+        let mut in_flight = VecDeque::with_capacity(CALLS_IN_FLIGHT);
+        let enqueued = calls.into_iter().try_for_each(|call| {
+            in_flight.push_back(call?);
+            let oldest = (in_flight.len() == CALLS_IN_FLIGHT).then(|| in_flight.pop_front());
+            oldest.flatten().map_or(Ok(()), Enqueued::wait)
+        });
+        // After a failure too, since the calls use the caller's buffers.
+        let ended = in_flight.into_iter().map(Enqueued::wait).fold(enqueued, allfold::Result::and);
+        let idle = self.synchronize();
+        ended?;
+        idle
+    }
+
+    pub fn synchronize(&self) -> Result {
+        self.stream.synchronize().map_err(cannot("wait for the GPU"))
+    }
+}
+
+impl Drop for Card {
+    fn drop(&mut self) {
+        for &(_, address) in self.spare.get_mut().iter() {
+            // SAFETY: the memory is this card's, and no block has it.
+            let _ = unsafe { result::free_sync(address) };
+        }
+    }
+}
+
+struct Pinned(NonNull<[u8; BOUNCE_BYTES]>);
+
+impl Pinned {
+    fn new() -> Result<Self> {
+        // SAFETY: the memory is zeroed below, before anything reads it.
+        let start = unsafe { result::malloc_host(BOUNCE_BYTES, 0) };
+        let start = NonNull::new(start.map_err(cannot("allocate pinned memory"))?.cast());
+        let start = start.ok_or_else(|| Failure::Run("the driver gave no pinned memory".into()))?;
+        // SAFETY: it is new, and this long.
+        unsafe { start.write_bytes(0, 1) };
+        Ok(Self(start))
+    }
+
+    fn first(&mut self, len: usize) -> &mut [u8] {
+        // SAFETY: `self` owns the memory.
+        unsafe { &mut self.0.as_mut()[..len] }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: `self` owns the memory, and every copy has been waited for.
+        let _ = unsafe { result::free_host(self.0.as_ptr().cast()) };
+    }
+}
+
+/// GPU memory that goes back to its card when dropped.
+pub struct Block {
+    card: Rc<Card>,
+    address: u64,
+    len: usize,
+}
+
+impl Block {
+    pub fn span(&mut self) -> Span<'_> {
+        Span { card: &self.card, address: self.address, len: self.len }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        self.card.spare.borrow_mut().push((self.len, self.address));
+    }
+}
+
+/// Borrowed GPU memory.
+#[derive(Clone, Copy)]
+pub struct Span<'a> {
+    pub card: &'a Card,
+    pub(super) address: u64,
+    pub(super) len: usize,
+}
+
+impl Span<'_> {
+    pub(super) fn part(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len);
+        Self { address: self.address + range.start as u64, len: range.len(), ..self }
+    }
+
+    /// The offset and the span of each stretch that fits the pinned memory.
+    fn pieces(self) -> impl Iterator<Item = (usize, Self)> {
+        let piece = move |at: usize| (at, self.part(at..self.len.min(at + BOUNCE_BYTES)));
+        (0..self.len).step_by(BOUNCE_BYTES).map(piece)
+    }
+
+    /// Uploads some whole periods, and then doubles them on the GPU.
+    pub(super) fn fill(self, pattern: &Pattern, start: usize) -> Result {
+        let mut done = self.len.min(256 * pattern.period_bytes());
+        self.part(0..done).upload(|_, bytes| pattern.fill(start, bytes))?;
+        while done < self.len {
+            let more = done.min(self.len - done);
+            self.part(done..done + more).start_copy(self.part(0..more))?;
+            done += more;
+        }
+        self.card.synchronize()
+    }
+
+    pub(super) fn write(self, from: &[u8]) -> Result {
+        self.upload(|offset, bytes| bytes.copy_from_slice(&from[offset..][..bytes.len()]))
+    }
+
+    pub(super) fn copy_from(self, source: Span) -> Result {
+        self.start_copy(source)?;
+        self.card.synchronize()
+    }
+
+    fn start_copy(self, source: Span) -> Result {
+        assert_eq!(self.len, source.len);
+        let stream = self.card.stream.cu_stream();
+        // SAFETY: both are this long, and a card's memory is not freed before the stream is idle.
+        unsafe { result::memcpy_dtod_async(self.address, source.address, self.len, stream) }
+            .map_err(cannot("copy on the GPU"))
+    }
+
+    fn upload(self, mut make: impl FnMut(usize, &mut [u8])) -> Result {
+        let (bounce, stream) = (&mut *self.card.bounce.borrow_mut(), self.card.stream.cu_stream());
+        self.pieces().try_for_each(|(offset, piece)| {
+            let bytes = bounce.first(piece.len);
+            make(offset, bytes);
+            // SAFETY: both are this long, and the copy ends before either is used again.
+            unsafe { result::memcpy_htod_async(piece.address, bytes, stream) }
+                .map_err(cannot("copy to the GPU"))?;
+            self.card.synchronize()
+        })
+    }
+
+    pub(super) fn read(self, mut look: impl FnMut(usize, &[u8])) -> Result {
+        let (bounce, stream) = (&mut *self.card.bounce.borrow_mut(), self.card.stream.cu_stream());
+        self.pieces().try_for_each(|(offset, piece)| {
+            let bytes = bounce.first(piece.len);
+            // SAFETY: both are this long, and the copy ends before either is used again.
+            unsafe { result::memcpy_dtoh_async(bytes, piece.address, stream) }
+                .map_err(cannot("copy from the GPU"))?;
+            self.card.synchronize()?;
+            look(offset, bytes);
+            Ok(())
+        })
+    }
+}

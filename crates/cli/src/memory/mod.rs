@@ -1,0 +1,176 @@
+//! A rank's buffers as bytes, wherever they live.
+
+mod card;
+
+use std::ops::{DerefMut, Range};
+use std::rc::Rc;
+
+use allfold::{Communicator, DataType, RawBuffer};
+use clap::ValueEnum;
+
+pub use self::card::{Card, Span};
+use crate::bench::pattern::Pattern;
+use crate::bench::types::Type;
+use crate::failure::{Failure, Result};
+
+const PAGE_BYTES: usize = 4096;
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct MemoryArgs {
+    /// Where the buffers live
+    #[arg(long = "memory", value_name = "MEMORY", default_value = "host")]
+    pub kind: Memory,
+    /// Have ranks that share a GPU each launch their own kernels, as on separate GPUs
+    #[arg(long)]
+    pub own_kernels: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Memory {
+    /// Ordinary heap buffers
+    Host,
+    /// Buffers from allfold's allocator
+    Shared,
+    /// GPU buffers; a host's ranks take its GPUs in turn
+    Cuda,
+}
+
+impl MemoryArgs {
+    pub fn is_cuda(self) -> bool {
+        self.kind == Memory::Cuda
+    }
+
+    pub fn check_usage(self) -> Result {
+        if self.own_kernels && !self.is_cuda() {
+            return Err(Failure::Usage("--own-kernels is for GPUs; add --memory cuda".into()));
+        }
+        Ok(())
+    }
+
+    /// Fails if this machine lacks such memory.
+    pub fn require(self) -> Result {
+        if self.is_cuda() {
+            allfold::gpu::devices().map_err(Failure::cannot("use --memory cuda"))?;
+        }
+        Ok(())
+    }
+
+    /// Every rank must call it. `local_rank` is this one's number on its host.
+    pub fn open(self, comm: &Communicator, local_rank: usize) -> Result<Allocator> {
+        Ok(match self.kind {
+            Memory::Host => Allocator::Host,
+            Memory::Shared => Allocator::Shared,
+            Memory::Cuda => Allocator::Gpu(Card::attach(comm, local_rank, self.own_kernels)?),
+        })
+    }
+}
+
+pub enum Allocator {
+    Host,
+    Shared,
+    Gpu(Rc<Card>),
+}
+
+impl Allocator {
+    pub fn allocate(&self, comm: &Communicator, bytes: usize) -> Result<Storage> {
+        let padded = bytes.saturating_add(PAGE_BYTES);
+        Ok(match self {
+            Self::Host => Storage::Host(Box::new(
+                bytemuck::try_zeroed_vec(padded)
+                    .map_err(|()| Failure::Run(format!("cannot allocate {bytes} bytes")))?,
+            )),
+            Self::Shared => Storage::Host(Box::new(comm.allocate(padded)?)),
+            Self::Gpu(card) => Storage::Gpu(card.allocate(bytes)?),
+        })
+    }
+
+    pub fn card(&self) -> Option<&Rc<Card>> {
+        if let Self::Gpu(card) = self { Some(card) } else { None }
+    }
+}
+
+pub enum Storage {
+    /// It is used from its first page boundary on.
+    Host(Box<dyn DerefMut<Target = [u8]>>),
+    Gpu(card::Block),
+}
+
+impl Storage {
+    pub fn region(&mut self, element: Type, elements: Range<usize>) -> Region<'_> {
+        let whole = match self {
+            Self::Host(bytes) => {
+                let padding = bytes.as_ptr().addr().wrapping_neg() % PAGE_BYTES;
+                Region::Host(&mut bytes[padding..])
+            }
+            Self::Gpu(block) => Region::Gpu(block.span()),
+        };
+        whole.part(element, elements)
+    }
+}
+
+/// Some bytes of a buffer. Each method has finished with them when it returns.
+pub enum Region<'a> {
+    Host(&'a mut [u8]),
+    Gpu(Span<'a>),
+}
+
+impl Region<'_> {
+    pub fn part(self, element: Type, elements: Range<usize>) -> Self {
+        let range = elements.start * element.bytes()..elements.end * element.bytes();
+        match self {
+            Self::Host(bytes) => Self::Host(&mut bytes[range]),
+            Self::Gpu(span) => Self::Gpu(span.part(range)),
+        }
+    }
+
+    /// Writes `pattern` from position `start` on.
+    pub fn fill(self, pattern: &Pattern, start: usize) -> Result {
+        match self {
+            Self::Host(bytes) => pattern.fill(start, bytes),
+            Self::Gpu(span) => span.fill(pattern, start)?,
+        }
+        Ok(())
+    }
+
+    /// Counts the elements that differ from what `fill` would write.
+    pub fn count_wrong(self, pattern: &Pattern, start: usize) -> Result<u64> {
+        let mut wrong = 0;
+        self.read(|offset, bytes| {
+            wrong += pattern.count_wrong(start + offset / pattern.element_bytes(), bytes);
+        })?;
+        Ok(wrong)
+    }
+
+    /// Shows `look` each piece of whole elements, after its offset in bytes.
+    pub fn read(self, mut look: impl FnMut(usize, &[u8])) -> Result {
+        match self {
+            Self::Host(bytes) => look(0, bytes),
+            Self::Gpu(span) => span.read(look)?,
+        }
+        Ok(())
+    }
+
+    pub fn copy_from(self, source: Region) -> Result {
+        match (self, source) {
+            (Self::Host(to), Region::Host(from)) => to.copy_from_slice(from),
+            (Self::Host(to), Region::Gpu(from)) => {
+                from.read(|offset, bytes| to[offset..][..bytes.len()].copy_from_slice(bytes))?;
+            }
+            (Self::Gpu(to), Region::Host(from)) => to.write(from)?,
+            (Self::Gpu(to), Region::Gpu(from)) => to.copy_from(from)?,
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The bytes stay allocated, and otherwise unused, until each call on the result has ended.
+    pub unsafe fn raw(self, data_type: DataType) -> RawBuffer {
+        let (start, len) = match self {
+            Self::Host(bytes) => (bytes.as_mut_ptr(), bytes.len()),
+            Self::Gpu(span) => (span.address as *mut u8, span.len),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { RawBuffer::new(start, len / data_type.size(), data_type) }
+    }
+}
