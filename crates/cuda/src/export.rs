@@ -24,6 +24,7 @@ static FREES: AtomicU64 = AtomicU64::new(0);
 struct Attributes {
     memory_type: u32,
     allocation: u64,
+    block: u64,
     base: Address,
     bytes: u64,
     mapping_base: Address,
@@ -39,9 +40,10 @@ struct Attributes {
 impl Attributes {
     fn of(address: Address) -> Result<Self> {
         let mut it = Self::default();
-        let fields: [(_, *mut c_void); 12] = [
+        let fields: [(_, *mut c_void); 13] = [
             (CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (&raw mut it.memory_type).cast()),
             (CU_POINTER_ATTRIBUTE_BUFFER_ID, (&raw mut it.allocation).cast()),
+            (CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, (&raw mut it.block).cast()),
             (CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, (&raw mut it.base).cast()),
             (CU_POINTER_ATTRIBUTE_RANGE_SIZE, (&raw mut it.bytes).cast()),
             (CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR, (&raw mut it.mapping_base).cast()),
@@ -136,7 +138,7 @@ impl Exports {
             return Err(refuse(format!("runs {} bytes past its allocation", wanted_end - end)));
         }
 
-        let Attributes { base, allocation, .. } = attributes;
+        let Attributes { base, allocation, block, .. } = attributes;
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         if scope == Scope::Host {
             // SAFETY: the driver writes one local.
@@ -147,7 +149,7 @@ impl Exports {
             }
         }
         let (frees, handle) = (FREES.load(Relaxed), bytemuck::cast(handle.reserved));
-        Ok((Export { address, base, allocation, frees, handle }, scope))
+        Ok((Export { address, base, allocation, block, frees, handle }, scope))
     }
 }
 

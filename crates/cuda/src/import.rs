@@ -35,7 +35,9 @@ struct Owner {
 
 #[derive(Default)]
 struct Mapping {
-    base: Address,
+    block: u64,
+    /// What is added to its owner's addresses, cyclically.
+    shift: u64,
     /// What each open returned. There are several if threads raced, and each needs its close.
     opens: Vec<Address>,
     /// Cloned by those who hold it.
@@ -90,8 +92,8 @@ fn map<T>(
     visit: impl Fn(&Mapping) -> T,
 ) -> Result<(Address, T)> {
     let imports = &shared.imports;
-    let offset = export.address.wrapping_sub(export.base);
-    let found = |mapping: &Mapping| Ok((mapping.base.wrapping_add(offset), visit(mapping)));
+    let found =
+        |mapping: &Mapping| Ok((export.address.wrapping_add(mapping.shift), visit(mapping)));
     {
         let mut owners = lock(&imports.owners);
         let owner = owners.entry(process).or_default();
@@ -112,14 +114,23 @@ fn map<T>(
     let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
     let mut base = 0;
     // SAFETY: the driver checks the handle, and writes one local.
-    unsafe { sys::cuIpcOpenMemHandle_v2(&mut base, handle, flags) }
-        .or_cannot("map the GPU memory of another process")
-        .map_err(|error| unavailable(error.to_string()))?;
+    let status = unsafe { sys::cuIpcOpenMemHandle_v2(&mut base, handle, flags) };
 
     let mut owners = lock(&imports.owners);
     let mappings = &mut owners.entry(process).or_default().mappings;
+    // A small allocation cannot be opened while a freed one that it overlaps is, and to close that
+    // would wait for the very stream that needs this one. But a mapping covers its whole block.
+    if status == CUresult::CUDA_ERROR_ALREADY_MAPPED
+        && let Some(sibling) = mappings.values().find(|mapping| mapping.block == export.block)
+    {
+        return found(sibling);
+    }
+    status
+        .or_cannot("map the GPU memory of another process")
+        .map_err(|error| unavailable(error.to_string()))?;
+    let (block, shift) = (export.block, base.wrapping_sub(export.base));
     let mapping =
-        mappings.entry(export.allocation).or_insert(Mapping { base, ..Mapping::default() });
+        mappings.entry(export.allocation).or_insert(Mapping { block, shift, ..Mapping::default() });
     mapping.opens.push(base);
     found(mapping)
 }

@@ -45,6 +45,8 @@ pub struct Export {
     pub base: Address,
     /// Names that allocation. Its process never uses the number again.
     pub allocation: u64,
+    /// Names the block of memory that it lies in, which small allocations share.
+    pub block: u64,
     /// How many of the allocations that its process has exported are known to be freed.
     pub frees: u64,
     /// What another process maps it by.

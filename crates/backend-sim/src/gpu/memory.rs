@@ -112,7 +112,15 @@ impl Heap {
             Error::new(ErrorKind::InvalidArgument, message)
         })?;
         let base = address - offset as u64;
-        let export = Export { address, base, allocation: key(base), frees: 0, handle: [0; 64] };
+        let allocation_id = key(base);
+        let export = Export {
+            address,
+            base,
+            allocation: allocation_id,
+            block: allocation_id,
+            frees: 0,
+            handle: [0; 64],
+        };
         Ok((export, allocation.scope))
     }
 
