@@ -6,13 +6,15 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::SystemTime;
 
-use allfold_gpu_core::{Address, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream};
+use allfold_gpu_core::{Address, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream};
 use allfold_transport_core::Result;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureStatus};
 
+use crate::courier::CudaCourier;
 use crate::device::check_driver;
 use crate::driver::{Context, OwnStream, Status, handle, invalid, lock};
+use crate::errand::{Errands, dispatch, shares_atomics};
 use crate::export::Exports;
 use crate::import::{Held, Imports, import};
 use crate::launch::{CudaLaunch, Interpreters};
@@ -35,6 +37,7 @@ pub struct CudaGpu {
 pub(crate) struct Shared {
     pub identity: Identity,
     pub interpreters: Interpreters,
+    pub errands: Errands,
     pub stream: OwnStream,
     /// Held while we wait for the device. A launch that began meanwhile would be waited for too,
     /// and may itself depend on the waiting thread.
@@ -116,6 +119,7 @@ impl Shared {
                 context: id,
             },
             interpreters: Interpreters::load(&context)?,
+            errands: Errands::load()?,
             stream: OwnStream::new()?,
             admission: Mutex::default(),
             records: Mutex::default(),
@@ -223,6 +227,19 @@ impl Gpu for CudaGpu {
 
     fn launch(&self, stream: Stream, shape: &Shape) -> Result<Box<dyn Launch>> {
         Ok(Box::new(CudaLaunch::new(&self.shared, stream, shape)?))
+    }
+
+    unsafe fn dispatch(&self, stream: Stream, errand: &Errand) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { dispatch(&self.shared, stream, errand) }
+    }
+
+    fn courier(&self) -> Result<Box<dyn Courier>> {
+        Ok(Box::new(CudaCourier::new(&self.shared)?))
+    }
+
+    fn shares_atomics(&self, other: &Identity) -> bool {
+        shares_atomics(&self.shared, other)
     }
 
     fn trim(&self) {

@@ -3,6 +3,7 @@
 use allfold_transport_core::Result;
 use bytemuck::{Pod, Zeroable};
 
+use crate::errand::{Courier, Errand};
 use crate::launch::{Launch, Shape};
 
 /// A byte of memory, as kernels name it. The CPU may use only those from [`Gpu::pin`].
@@ -102,6 +103,19 @@ pub trait Gpu: Send + Sync {
 
     /// Puts a launch on `stream`. This blocks only while the stream's own queue is full.
     fn launch(&self, stream: Stream, shape: &Shape) -> Result<Box<dyn Launch>>;
+
+    /// Puts an errand on `stream`. This blocks only while the stream's own queue is full.
+    ///
+    /// # Safety
+    ///
+    /// All that it names is valid for kernels until it has reported its end.
+    unsafe fn dispatch(&self, stream: Stream, errand: &Errand) -> Result<()>;
+
+    /// A new courier.
+    fn courier(&self) -> Result<Box<dyn Courier>>;
+
+    /// Whether this GPU's additions to the memory of `other` are atomic with those of every GPU.
+    fn shares_atomics(&self, other: &Identity) -> bool;
 
     /// Frees the memory that is kept for later calls, and unmaps what peers have exported. This
     /// waits for the device, and so does nothing while a launch is unfinished.

@@ -7,9 +7,11 @@
 //! and the engine steers that through plain stores to memory.
 
 mod command;
+mod errand;
 mod gpu;
 mod launch;
 
 pub use command::{Arithmetic, Command, Operands};
+pub use errand::{Action, Cargo, Courier, Errand, Receipt};
 pub use gpu::{Address, Export, Gpu, Identity, Memory, Scope, Stream};
 pub use launch::{Launch, Shape};

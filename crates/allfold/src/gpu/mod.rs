@@ -38,3 +38,4 @@ pub use self::buffers::{Buffers, Destination, Device, RawStream, Source, Stream}
 pub use self::enqueued::Enqueued;
 #[cfg(doc)]
 use crate::Communicator;
+pub use crate::heap::gpu::{BlockingDestination, BlockingSource, GpuHeap};

@@ -44,20 +44,19 @@ impl Communicator {
         let group = self.duplicate(&Options::default())?;
         let opened = self.driver.open_heap(group.group, bytes);
         let opened = opened.map(|(door, start)| (door, start.expose_provenance()));
-        let heap = SymmetricHeap {
-            group,
-            start: opened.as_ref().map_or(0, |(_, start)| *start),
-            bytes,
-            identity: HEAPS_MADE.fetch_add(1, Ordering::Relaxed),
-            allocated_bytes: AtomicUsize::new(0),
-        };
+        let heap = SymmetricHeap::new(group, opened.as_ref().map_or(0, |(_, start)| *start), bytes);
         let met = heap.meet(opened.map(|(door, _)| door), manner).await;
         met.map(|()| heap).map_err(|error| refusal(error, &self.spec, "symmetric_heap"))
     }
 }
 
 impl SymmetricHeap {
-    async fn meet(&self, own: Result<Door>, manner: Manner) -> Result<()> {
+    pub(super) fn new(group: Communicator, start: usize, bytes: usize) -> Self {
+        let identity = HEAPS_MADE.fetch_add(1, Ordering::Relaxed);
+        Self { group, start, bytes, identity, allocated_bytes: AtomicUsize::new(0) }
+    }
+
+    pub(super) async fn meet(&self, own: Result<Door>, manner: Manner) -> Result<()> {
         let group = &self.group;
         let Door { window, key } = own.clone().unwrap_or_default();
         let card = Card {
@@ -120,7 +119,7 @@ impl SymmetricHeap {
         self.release(Manner::Async).await
     }
 
-    async fn release(&self, manner: Manner) -> Result<()> {
+    pub(super) async fn release(&self, manner: Manner) -> Result<()> {
         manner.finish(self.quiet_async()).await?;
         // With a barrier here, one rank's `barrier` could pass for another's `close`.
         manner.finish(self.group.all_gather_async(vec![0u8; self.group.size()])).await?;

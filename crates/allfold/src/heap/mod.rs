@@ -2,6 +2,7 @@
 
 mod calls;
 mod creation;
+pub(crate) mod gpu;
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -3,6 +3,7 @@
 //! The CPU cannot reach their memory, and a kernel panics if it touches memory that has been freed
 //! or that its rank has not imported.
 
+mod errand;
 mod kernel;
 mod launch;
 mod memory;
@@ -11,9 +12,10 @@ mod stream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use allfold_gpu_core::{Address, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream};
+use allfold_gpu_core::{Address, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
+use self::errand::Running;
 use self::launch::SimLaunch;
 use self::memory::{Block, Heap};
 use self::stream::{Queue, Reading, Work};
@@ -171,6 +173,19 @@ impl Gpu for SimGpu {
 
     fn launch(&self, stream: Stream, shape: &Shape) -> Result<Box<dyn Launch>> {
         Ok(Box::new(SimLaunch::new(&self.gpus, stream, *shape)))
+    }
+
+    unsafe fn dispatch(&self, stream: Stream, errand: &Errand) -> Result<()> {
+        self.gpus.push(stream, Work::Errand(Running::new(*errand)));
+        Ok(())
+    }
+
+    fn courier(&self) -> Result<Box<dyn Courier>> {
+        Err(Error::new(ErrorKind::InvalidArgument, "nothing may block on a simulated GPU"))
+    }
+
+    fn shares_atomics(&self, _: &Identity) -> bool {
+        true
     }
 
     fn trim(&self) {}

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use allfold_gpu_core::{Address, Stream};
 
+use super::errand::Running;
 use super::launch::{Record, Step};
 use super::{Gpus, Shared, State};
 
@@ -21,6 +22,7 @@ pub(super) enum Work {
     Copy { to: Address, from: Address, bytes: usize },
     Free(Address),
     Launch(Record),
+    Errand(Running),
 }
 
 pub(super) struct Queue {
@@ -87,6 +89,12 @@ impl Gpus {
                 heap.bytes(*rank, to, bytes).copy_from_slice(&contents);
             }
             Some(Work::Free(address)) => heap.free(address),
+            Some(Work::Errand(mut errand)) => {
+                if let Some(next) = errand.step(*rank, heap, self.0.world.now()) {
+                    pause = next;
+                    work.push_front(Work::Errand(errand));
+                }
+            }
             Some(Work::Launch(record)) => match record.step(*rank, heap, rng) {
                 Step::Passed => {}
                 Step::Moved => work.push_front(Work::Launch(record)),

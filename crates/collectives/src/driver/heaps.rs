@@ -3,13 +3,13 @@
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
-use allfold_transport_core::Result;
+use allfold_transport_core::{Region, Result};
 use allfold_transport_core::process::Origin;
 
 use super::{Driver, Guard, Shared};
 use crate::call::Completion;
 use crate::engine::GroupId;
-use crate::heap::{Door, Exposed, OneSided};
+use crate::heap::{Door, Exposed, OneSided, Streams, Task};
 
 /// Zeroed memory that the ranks of this host can map, and that the network has registered, as far
 /// as the transport allows. It may outlive its driver.
@@ -41,7 +41,7 @@ impl Driver {
     /// Allocates memory for buffers.
     pub fn allocate(&self, bytes: usize) -> Result<Allocation> {
         let mut state = self.lock()?;
-        let memory = state.engine.expose(bytes);
+        let memory = state.engine.expose(bytes, None);
         self.shared.step_out(state);
         Ok(Allocation { memory: memory?, owner: Arc::downgrade(&self.shared), origin: self.origin })
     }
@@ -49,9 +49,39 @@ impl Driver {
     /// Gives a new group a heap in place of messages. Returns how peers reach it, and its start.
     pub fn open_heap(&self, group: GroupId, bytes: usize) -> Result<(Door, *mut u8)> {
         let mut state = self.enter()?;
-        let opened = state.engine.open_heap(group, bytes);
+        let opened = state.engine.open_heap(group, bytes, None, Streams::default());
         self.shared.step_out(state);
         opened
+    }
+
+    /// As `open_heap`, for calls on streams, and perhaps in the given memory.
+    pub(crate) fn open_gpu_heap(
+        &self,
+        group: GroupId,
+        bytes: usize,
+        given: Option<Box<dyn Region>>,
+        streams: Streams,
+    ) -> Result<Door> {
+        let mut state = self.enter()?;
+        let opened = state.engine.open_heap(group, bytes, given, streams);
+        self.shared.step_out(state);
+        opened.map(|(door, _)| door)
+    }
+
+    /// Hands the engine its part in a call that has been put on a stream.
+    pub(crate) fn add_job(
+        &self,
+        group: GroupId,
+        job: (OneSided, Task),
+        completion: Option<&Arc<dyn Completion>>,
+    ) -> Result<()> {
+        let mut state = self.enter()?;
+        state.engine.activity += 1;
+        state.engine.expects_gpu = true;
+        let added =
+            state.engine.with_heap(group, |heap, context| heap.add_job(context, job, completion));
+        self.shared.hand_over(state);
+        added
     }
 
     /// Takes every rank's door. No rank may make a call on the heap before all have done this.

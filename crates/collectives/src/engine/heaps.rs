@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use allfold_transport_core::{Peer, Result};
+use allfold_transport_core::{Peer, Region, Result};
 
 use super::{Engine, GroupId};
-use crate::heap::{Door, Exposed, Heap};
+use crate::heap::{Door, Exposed, Heap, Streams};
 use crate::messages::Context;
 
 impl Engine {
     /// Memory for buffers or a heap. The first refusal to register any is logged.
-    pub fn expose(&mut self, bytes: usize) -> Result<Exposed> {
+    pub fn expose(&mut self, bytes: usize, given: Option<Box<dyn Region>>) -> Result<Exposed> {
         self.host.has_regions = true;
-        let (memory, refusal) = Exposed::new(self.machine.channels.transport(), bytes)?;
+        let (memory, refusal) = Exposed::new(self.machine.channels.transport(), bytes, given)?;
         if let Some(refusal) =
             refusal.filter(|_| !std::mem::replace(&mut self.has_warned_of_staging, true))
         {
@@ -25,10 +25,10 @@ impl Engine {
     }
 
     /// Gives a group that has sent nothing yet a heap, in place of its messages.
-    pub fn open_heap(&mut self, id: GroupId, bytes: usize) -> Result<(Door, *mut u8)> {
-        let memory = self.expose(Heap::footprint(bytes, &self.group(id).spec))?;
+    pub fn open_heap(&mut self, id: GroupId, bytes: usize, given: Option<Box<dyn Region>>, streams: Streams) -> Result<(Door, *mut u8)> {
+        let memory = self.expose(Heap::footprint(bytes, &self.group(id).spec), given)?;
         let opened = (memory.door.clone(), memory.at(0));
-        self.groups[id].heap = Some(Box::new(Heap::new(memory, bytes)));
+        self.groups[id].heap = Some(Box::new(Heap::new(memory, bytes, streams)));
         self.heaps.push(id);
         Ok(opened)
     }

@@ -19,6 +19,7 @@ use std::time::Duration;
 use allfold_transport_core::{Clock, News, Peer, Result};
 
 use self::disagreement::Audit;
+pub(crate) use self::gpu::next_look;
 pub use self::groups::GroupId;
 use self::groups::Groups;
 use self::heaps::Quarantine;

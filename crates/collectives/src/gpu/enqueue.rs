@@ -72,6 +72,13 @@ pub(crate) unsafe fn prepare(
     Ok(ways.into_iter().map(|way| GpuCall { turns: share(), way }).collect())
 }
 
+/// The launch of a call that only copies `pieces` of at most `bytes`, and holds its stream.
+pub(crate) fn pipeline_shape(pieces: usize, bytes: usize, is_time_sliced: bool) -> Shape {
+    let most = if is_time_sliced { MOST_TIME_SLICED_TURNS } else { MOST_TURNS };
+    let (turns, room) = (most.min(pieces) as u32, PIPELINE_ROOM.min(pieces) as u32);
+    Shape { turns, data_type: None, bytes, room, is_fed: true, holds_stream: true }
+}
+
 impl Preparation<'_> {
     fn add(&mut self, group: &mut GpuGroup, request: &Request) -> Result<Way> {
         let signature = &request.signature;

@@ -16,13 +16,13 @@ mod turns;
 
 use allfold_transport_core::{Channels, Error, Result};
 
-pub(crate) use self::enqueue::prepare;
+pub(crate) use self::enqueue::{pipeline_shape, prepare};
 pub(crate) use self::guard::Guard;
 use self::pass::Pass;
 use self::pipeline::Pipeline;
 pub(crate) use self::retiring::Retiring;
 pub use self::station::{GpuGroup, Member, Station};
-use self::turns::Turns;
+pub(crate) use self::turns::Turns;
 use crate::request::Request;
 use crate::spec::GroupSpec;
 

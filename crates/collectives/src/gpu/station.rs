@@ -45,6 +45,13 @@ impl Station {
         &self.gpu
     }
 
+    /// Whether another process takes turns on this rank's GPU.
+    pub(crate) fn is_time_sliced(&self) -> bool {
+        let own = self.gpu.identity();
+        let mut identities = self.members.values().map(|member| member.identity);
+        identities.any(|it| it.device == own.device && it.process != own.process)
+    }
+
     /// The GPU of a rank of `group`.
     pub fn member(&self, group: &GroupSpec, rank: usize) -> Member {
         self.members[&group.peer(rank)]
@@ -76,15 +83,11 @@ pub struct GpuGroup {
 impl GpuGroup {
     /// For the group `id`, all of whose ranks the station knows.
     pub fn new(station: &Station, id: GroupId, spec: GroupSpec) -> Self {
-        let own = station.gpu.identity();
-        let is_rival = |member: &Member| {
-            member.identity.device == own.device && member.identity.process != own.process
-        };
         Self {
             id,
             gpu: station.gpu.clone(),
             sharing: sharing(station, &spec).map(Arc::new),
-            is_time_sliced: station.members.values().any(is_rival),
+            is_time_sliced: station.is_time_sliced(),
             spec,
             staging: None,
         }

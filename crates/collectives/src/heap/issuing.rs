@@ -132,14 +132,13 @@ impl Heap {
         true
     }
 
-    pub(super) fn queue(&mut self, contact: usize, request: OneSided, waiter: Waiter) {
+    pub(super) fn queue(&mut self, contact: usize, request: OneSided, id: u64, waiter: Option<Waiter>) {
         self.activate(contact);
-        let (id, its) = (waiter.id, &mut self.contacts[contact]);
+        let its = &mut self.contacts[contact];
         let follows_fence = std::mem::take(&mut its.is_fenced);
         its.queue.push_back(id);
         its.unfinished += 1;
         self.needy_calls += 1;
-        let waiter = Some(waiter);
         self.calls.insert(
             id,
             Call {

@@ -16,12 +16,15 @@ pub struct Exposed {
 }
 
 impl Exposed {
-    /// Returns why it could not be registered too, which only makes it slower.
+    /// Allocates `bytes`, unless it is given them. Returns why they could not be registered too,
+    /// which only makes them slower.
     pub(crate) fn new(
         transport: &mut dyn Transport,
         bytes: usize,
+        given: Option<Box<dyn Region>>,
     ) -> Result<(Self, Option<Error>)> {
-        let region = transport.allocate(bytes).unwrap_or_else(|| Private::allocate(bytes))?;
+        let region = given.map(Ok).or_else(|| transport.allocate(bytes));
+        let region = region.unwrap_or_else(|| Private::allocate(bytes))?;
         let mut exposed = Self { region, door: Door::default() };
         let span = exposed.span();
         exposed.door.window = transport.export(span);

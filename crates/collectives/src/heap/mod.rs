@@ -5,6 +5,7 @@
 //! effect once they all have. A put's signal is sent only then.
 
 mod frame;
+mod gpu;
 mod issuing;
 mod memory;
 mod request;
@@ -18,6 +19,9 @@ use std::time::Duration;
 use allfold_transport_core::{Channel, Error, Peer, Reach, Remote, RemoteSpan, Result, Ticket};
 use rustc_hash::FxHashMap;
 
+pub use self::gpu::Port;
+use self::gpu::Tally;
+pub(crate) use self::gpu::{Streams, Task};
 pub use self::memory::Exposed;
 pub use self::request::{Atomic, Door, OneSided, Signal, Until};
 use self::serving::Answer;
@@ -101,6 +105,8 @@ struct Waiter {
 struct Watch {
     request: OneSided,
     waiter: Waiter,
+    /// The calls on streams that came before it.
+    tally: Tally,
     since: Option<Duration>,
 }
 
@@ -124,6 +130,7 @@ pub(crate) struct Heap {
     transfers: Vec<Transfer>,
     free_slots: Vec<usize>,
     watches: Vec<Watch>,
+    streams: Streams,
     /// How the calls ended whose threads have yet to look.
     outcomes: BTreeMap<u64, Result<()>>,
     /// What has gone wrong, for the engine to fail the group with.
@@ -143,7 +150,7 @@ impl Heap {
         bytes.saturating_add(63 + staging) & !63
     }
 
-    pub fn new(memory: Exposed, bytes: usize) -> Self {
+    pub fn new(memory: Exposed, bytes: usize, streams: Streams) -> Self {
         Self {
             memory,
             bytes,
@@ -159,6 +166,7 @@ impl Heap {
             transfers: Vec::new(),
             free_slots: (0..STAGING_SLOTS).collect(),
             watches: Vec::new(),
+            streams,
             outcomes: BTreeMap::new(),
             fault: None,
             failure: None,
@@ -186,7 +194,7 @@ impl Heap {
     #[inline]
     pub fn is_busy(&self) -> bool {
         let owes = |&contact: &usize| !self.contacts[contact].answers.is_empty();
-        self.needy_calls > 0 || !self.watches.is_empty() || self.active.iter().any(owes)
+        self.needy_calls > 0 || !self.watches.is_empty() || self.streams.has_jobs() || self.active.iter().any(owes)
     }
 
     /// Whether anything would be lost if the group were freed now.
@@ -218,16 +226,39 @@ impl Heap {
         self.calls_made += 1;
         let waiter = Waiter { id: self.calls_made, completion: completion.cloned() };
         match (contact, request) {
-            (Some(contact), _) => self.queue(contact, request, waiter),
+            (Some(contact), _) => self.queue(contact, request, waiter.id, Some(waiter)),
             (None, OneSided::Fence) => {
                 std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
                 self.active.iter().for_each(|&contact| self.contacts[contact].is_fenced = true);
                 self.report(context, waiter, Ok(()));
             }
-            (None, _) => self.watches.push(Watch { request, waiter, since: None }),
+            (None, _) => { let tally = self.streams.tally(); self.watches.push(Watch { request, waiter, tally, since: None }); }
         }
         self.take_turn(context);
         Ok(Some(self.calls_made))
+    }
+
+    /// Starts a call on `rank` that nobody waits for. Returns its id, unless it has taken effect.
+    ///
+    /// # Safety
+    ///
+    /// It has been checked, and has bytes or a signal. Its memory is lent until it has landed.
+    unsafe fn start_unwatched(
+        &mut self,
+        context: &mut Context<'_>,
+        rank: usize,
+        request: OneSided,
+    ) -> Option<u64> {
+        let contact = self.contact(context, rank);
+        (!self.try_now(context, contact, &request)).then(|| {
+            self.calls_made += 1;
+            self.queue(contact, request, self.calls_made, None);
+            self.calls_made
+        })
+    }
+
+    fn has_landed(&self, id: u64) -> bool {
+        !self.calls.contains_key(&id)
     }
 
     /// How a call without a completion ended, if it has. It is told once.
@@ -241,6 +272,7 @@ impl Heap {
             return false;
         }
         let mut moved = self.reap_transfers(context);
+        moved |= self.streams.has_jobs() && self.advance_jobs(context);
         let mut next = 0;
         while let Some(&contact) = self.active.get(next) {
             moved |= self.read(context, contact)
@@ -347,6 +379,7 @@ impl Heap {
         for (request, waiter) in calls.chain(watches.map(|watch| (watch.request, watch.waiter))) {
             self.report(context, waiter, Err(explain(failure.clone(), &request, context.group)));
         }
+        self.fail_jobs(context, failure);
         self.active.clear();
         self.needy_calls = 0;
     }

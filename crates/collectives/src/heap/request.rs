@@ -30,11 +30,17 @@ pub enum Until {
 
 impl Until {
     pub(super) fn holds(self, word: u64) -> bool {
+        let (low, span) = self.range();
+        word.wrapping_sub(low) <= span
+    }
+
+    /// The first value that will do, and how many follow it, counting cyclically.
+    pub(super) fn range(self) -> (u64, u64) {
         match self {
-            Self::Equal(value) => word == value,
-            Self::NotEqual(value) => word != value,
-            Self::AtLeast(value) => word >= value,
-            Self::AtMost(value) => word <= value,
+            Self::Equal(value) => (value, 0),
+            Self::NotEqual(value) => (value.wrapping_add(1), u64::MAX - 1),
+            Self::AtLeast(value) => (value, u64::MAX - value),
+            Self::AtMost(value) => (0, value),
         }
     }
 }
@@ -84,6 +90,15 @@ impl OneSided {
                 Some(rank)
             }
             Self::Wait { .. } | Self::Fence | Self::Quiet => None,
+        }
+    }
+
+    /// The caller's side of a put or a get.
+    pub(super) fn buffer(&self) -> (*const u8, usize) {
+        match *self {
+            Self::Put { source, len, .. } => (source, len),
+            Self::Get { destination, len, .. } => (destination, len),
+            _ => (std::ptr::null(), 0),
         }
     }
 

@@ -30,6 +30,7 @@ impl Heap {
     /// Says that no more calls will be made. Waits end, and all else goes on.
     pub fn end_waits(&mut self, context: &mut Context<'_>) {
         self.take_turn(context);
+        self.refuse_stream_waits(context);
         let is_wait = |watch: &mut Watch| matches!(watch.request, OneSided::Wait { .. });
         for Watch { request, waiter, .. } in
             self.watches.extract_if(.., is_wait).collect::<Vec<_>>()
@@ -42,10 +43,9 @@ impl Heap {
     fn try_end(&self, watch: &Watch) -> bool {
         let OneSided::Wait { offset, until, result } = watch.request else {
             fence(Ordering::SeqCst);
-            return self
-                .calls
-                .first_key_value()
-                .is_none_or(|(&oldest, _)| oldest > watch.waiter.id);
+            let oldest = self.calls.first_key_value();
+            return oldest.is_none_or(|(&oldest, _)| oldest > watch.waiter.id)
+                && self.streams.are_past(watch.tally);
         };
         // SAFETY: the word was checked to lie in the heap, and the call lends `result`.
         unsafe {
@@ -86,12 +86,13 @@ impl Heap {
     pub fn restart_clocks(&mut self) {
         self.contacts.iter_mut().for_each(|contact| contact.stalled_since = None);
         self.watches.iter_mut().for_each(|watch| watch.since = None);
+        self.streams.restart_clocks();
     }
 
     /// Notes a fault if a call has waited too long or in vain. Returns when to come back.
     pub fn check_stalls(&mut self, context: &mut Context<'_>, now: Duration) -> Option<Duration> {
+        let mut come_back = self.check_streams(context, now);
         let (group, channels) = (context.group, &mut context.machine.channels);
-        let mut come_back = None;
         let mut come_back_by = |time| come_back = come_back.into_iter().chain([time]).min();
         for &contact in &self.active {
             let its = &mut self.contacts[contact];

@@ -1,0 +1,97 @@
+//! Making a heap for GPUs, and ending one. Both take all ranks.
+
+use std::sync::OnceLock;
+
+use allfold_collectives::{Port, Station};
+use allfold_gpu_core::Export;
+use allfold_transport_core::{Error, ErrorKind, Result, wording};
+use bytemuck::Zeroable;
+
+use super::GpuHeap;
+use crate::communicator::Communicator;
+use crate::groups::refusal;
+use crate::heap::SymmetricHeap;
+use crate::manner::Manner;
+use crate::options::Options;
+
+impl Communicator {
+    /// Makes a [`GpuHeap`] of `bytes` on each rank, as [`symmetric_heap`](Self::symmetric_heap) does
+    /// on the host. The group must have its [GPUs](Self::attach_gpu).
+    pub fn gpu_heap(&self, bytes: usize) -> Result<GpuHeap> {
+        Manner::block(self, self.make_gpu_heap(bytes, Manner::Blocking))
+    }
+
+    /// The async form of [`gpu_heap`](Self::gpu_heap). It starts when it is first polled.
+    pub async fn gpu_heap_async(&self, bytes: usize) -> Result<GpuHeap> {
+        self.make_gpu_heap(bytes, Manner::Async).await
+    }
+
+    async fn make_gpu_heap(&self, bytes: usize, manner: Manner) -> Result<GpuHeap> {
+        let make = async {
+            let station = self.station()?;
+            let heap = SymmetricHeap::new(self.duplicate(&Options::default())?, 0, bytes);
+            GpuHeap::meet(heap, station, manner).await
+        };
+        make.await.map_err(|error| refusal(error, &self.spec, "gpu_heap"))
+    }
+
+    /// Whether this rank's kernels can do all that a heap needs in every other's memory.
+    fn reaches_all(&self, station: &Station) -> bool {
+        let mut members = (0..self.size()).map(|rank| station.member(&self.spec, rank));
+        self.spec.topology.nodes == 1
+            && members.all(|it| it.maps_peers && station.gpu().shares_atomics(&it.identity))
+    }
+
+    /// The ranks where `holds` is false.
+    async fn dissenters(&self, holds: bool, manner: Manner) -> Result<Vec<usize>> {
+        let votes = manner.gather(self, u64::from(holds)).await?;
+        Ok((0..votes.len()).filter(|&rank| votes[rank] == 0).collect())
+    }
+}
+
+impl GpuHeap {
+    async fn meet(heap: SymmetricHeap, station: &Station, manner: Manner) -> Result<Self> {
+        let group = &heap.group;
+        let is_on_device = group.dissenters(group.reaches_all(station), manner).await?.is_empty();
+        let seat = (group.group, &group.spec);
+        let opened = Port::open(&group.driver, station, seat, heap.bytes, is_on_device);
+        let door = opened.as_ref().map(|(_, door)| door.clone()).map_err(Error::clone);
+        heap.meet(door, manner).await?;
+        let (mut port, _) = opened?;
+        if is_on_device {
+            let export = port.export();
+            let exports = manner.gather(group, export.clone().unwrap_or(Export::zeroed())).await?;
+            let mapped = export.and_then(|_| port.map(station, &exports));
+            let without = group.dissenters(mapped.is_ok(), manner).await?;
+            if !without.is_empty() {
+                // SAFETY: all ranks give up, and none has made a call.
+                unsafe { port.release() };
+                let message = format!("{} could not map the heaps", wording::ranks(&without));
+                let error = mapped.err().unwrap_or(Error::new(ErrorKind::Unavailable, message));
+                return Err(error.blaming(without));
+            }
+        }
+        Ok(Self { heap, port, is_on_device, settling: OnceLock::new() })
+    }
+
+    /// Frees the heap once every rank has called this, and been [quiet](Self::quiet). Your own
+    /// kernels must have done with it.
+    ///
+    /// A heap that is only dropped keeps its device memory until the process ends, since the peers'
+    /// kernels may still write to it. If a stream is waiting on it, the drop fails it.
+    pub fn close(mut self) -> Result<()> {
+        Manner::block(&self.heap.group, release(&self.heap, &mut self.port, Manner::Blocking))
+    }
+
+    /// The async form of [`close`](Self::close). It starts when it is first polled.
+    pub async fn close_async(mut self) -> Result<()> {
+        release(&self.heap, &mut self.port, Manner::Async).await
+    }
+}
+
+async fn release(heap: &SymmetricHeap, port: &mut Port, manner: Manner) -> Result<()> {
+    heap.release(manner).await?;
+    // SAFETY: every rank has given up its handle, and its streams have passed all its calls.
+    unsafe { port.release() };
+    Ok(())
+}

@@ -1,0 +1,213 @@
+//! A symmetric heap that kernels can use.
+
+mod blocking;
+mod creation;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use allfold_collectives::{OneSided, Port, RawBuffers, Signal, Until};
+use allfold_cuda::cudarc::driver::CudaStream;
+use allfold_reduce::Element;
+use allfold_transport_core::Result;
+
+pub use self::blocking::{BlockingDestination, BlockingSource};
+use super::{Symmetric, SymmetricHeap, invalid};
+use crate::buffers::RawBuffer;
+use crate::gpu::{Destination, Source, Stream};
+
+/// A [`SymmetricHeap`] for GPUs. [`Communicator::gpu_heap`](crate::Communicator::gpu_heap) makes one.
+///
+/// The calls that end in `_on` return at once, and have taken effect when their stream has passed
+/// them. If the heap fails, its streams go on, and what they then read may be anything. Later
+/// calls report that failure, and so does [`quiet`](Self::quiet).
+///
+/// ```
+/// use allfold::gpu::GpuOptions;
+/// use allfold::sim::{Gpu, Simulation};
+/// use allfold::{Signal, Until};
+///
+/// let report = Simulation::new(2).run(|comm| async move {
+///     let gpu = Gpu::open(&comm, 0);
+///     comm.attach_gpu_async(&gpu, &GpuOptions::default()).await?;
+///     let heap = comm.gpu_heap_async(4096).await?;
+///     let (inbox, arrived) = (heap.allocate::<u32>(2)?, heap.allocate::<u64>(1)?);
+///
+///     let (stream, mut data) = (gpu.stream(), gpu.allocate::<u32>(2)?);
+///     stream.write(&mut data, &[7, comm.rank() as u32]);
+///     heap.put_signal_on(&stream, &data, inbox, 1 - comm.rank(), arrived, Signal::Set(1))?;
+///     heap.wait_until_on(&stream, arrived, Until::Equal(1))?;
+///     heap.get_on(&stream, &mut data, inbox, comm.rank())?;
+///     heap.close_async().await?;
+///     Ok::<_, allfold::Error>(stream.read(&data).await)
+/// })?;
+/// assert_eq!(report.results, [Ok(vec![7, 1]), Ok(vec![7, 0])]);
+/// # Ok::<(), allfold::Error>(())
+/// ```
+pub struct GpuHeap {
+    /// Keeps the arrays, the barrier and the failure. Its own puts and gets are never used.
+    heap: SymmetricHeap,
+    port: Port,
+    is_on_device: bool,
+    /// Where blocking calls wait for the events of cudarc's buffers.
+    settling: OnceLock<Arc<CudaStream>>,
+}
+
+impl GpuHeap {
+    /// As [`SymmetricHeap::allocate`].
+    pub fn allocate<T: Element>(&self, len: usize) -> Result<Symmetric<T>> {
+        self.heap.allocate(len)
+    }
+
+    /// Whether the heap is device memory. Otherwise it is pinned host memory, which kernels use in
+    /// the same way, but across the bus.
+    pub fn is_on_device(&self) -> bool {
+        self.is_on_device
+    }
+
+    /// Where kernels find this rank's own copy of `array`, for as long as the heap lasts.
+    pub fn address<T: Element>(&self, array: Symmetric<T>) -> Result<u64> {
+        Ok(self.port.address() + self.heap.place(array, array.len)? as u64)
+    }
+
+    /// This rank's own copy of `array`, as a buffer for any call on GPU memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`RawBuffer::new`]. In particular, the heap outlives the calls that are given it.
+    pub unsafe fn local<T: Element>(&self, array: Symmetric<T>) -> Result<RawBuffer> {
+        let start = std::ptr::without_provenance_mut(self.address(array)? as usize);
+        // SAFETY: the caller's promise is the buffer's.
+        Ok(unsafe { RawBuffer::new(start, array.len, T::TYPE) })
+    }
+
+    /// Has `stream` copy `source` to the start of `target` on `rank`.
+    pub fn put_on<S: Stream, T: Element>(
+        &self,
+        stream: &S,
+        source: impl Source<S>,
+        target: Symmetric<T>,
+        rank: usize,
+    ) -> Result<()> {
+        self.heap.group.check_stream(stream)?;
+        // SAFETY: the buffer is lent for what is put on this stream.
+        source.show(stream, |it| unsafe { self.enqueue(stream, self.putting(it, target, rank, None)) })
+    }
+
+    /// A [`put_on`](Self::put_on) that then changes the first element of `word` on the same rank.
+    /// Whoever sees that change sees the data of this put, and of the stream's earlier ones.
+    pub fn put_signal_on<S: Stream, T: Element>(
+        &self,
+        stream: &S,
+        source: impl Source<S>,
+        target: Symmetric<T>,
+        rank: usize,
+        word: Symmetric<u64>,
+        signal: Signal,
+    ) -> Result<()> {
+        self.heap.group.check_stream(stream)?;
+        let signal = Some((self.heap.place(word, 1)?, signal));
+        // SAFETY: the buffer is lent for what is put on this stream.
+        source.show(stream, |it| unsafe { self.enqueue(stream, self.putting(it, target, rank, signal)) })
+    }
+
+    /// Has `stream` fill `destination` from the start of `source` on `rank`.
+    pub fn get_on<S: Stream, T: Element>(
+        &self,
+        stream: &S,
+        destination: impl Destination<S>,
+        source: Symmetric<T>,
+        rank: usize,
+    ) -> Result<()> {
+        self.heap.group.check_stream(stream)?;
+        // SAFETY: the buffer is lent for what is put on this stream.
+        destination.lend(stream, |it| unsafe { self.enqueue(stream, self.getting(it, source, rank)) })
+    }
+
+    /// Has `stream` wait for the first element of this rank's `word`, for at most the timeout.
+    ///
+    /// The word is sampled, so a value that is soon replaced may be missed.
+    pub fn wait_until_on(
+        &self,
+        stream: &impl Stream,
+        word: Symmetric<u64>,
+        until: Until,
+    ) -> Result<()> {
+        self.heap.group.check_stream(stream)?;
+        let wait = |offset| OneSided::Wait { offset, until, result: std::ptr::null_mut() };
+        // SAFETY: the call has no buffer.
+        unsafe { self.enqueue(stream, self.heap.place(word, 1).map(wait)) }
+    }
+
+    /// Returns once the streams have passed all of this rank's calls so far, its waits included.
+    pub fn quiet(&self) -> Result<()> {
+        self.heap.quiet()
+    }
+
+    /// The async form of [`quiet`](Self::quiet).
+    pub fn quiet_async(&self) -> crate::Pending<()> {
+        self.heap.quiet_async()
+    }
+
+    /// Returns once every rank has called it, and been [quiet](Self::quiet).
+    pub fn barrier(&self) -> Result<()> {
+        self.heap.barrier()
+    }
+
+    /// The async form of [`barrier`](Self::barrier). It starts when it is first polled.
+    pub async fn barrier_async(&self) -> Result<()> {
+        self.heap.barrier_async().await
+    }
+
+    /// Fails the heap on all ranks, which lets the streams that wait on it go on.
+    pub fn abort(&self, reason: &str) {
+        self.heap.abort(reason);
+    }
+
+    /// # Safety
+    ///
+    /// The call's buffer is valid, and used by nothing else, while the stream is at it.
+    unsafe fn enqueue(&self, stream: &impl Stream, call: Result<OneSided>) -> Result<()> {
+        // SAFETY: the caller's promise is the port's.
+        unsafe { self.port.enqueue(&self.heap.group.driver, stream.handle(), &call?) }
+    }
+
+    fn putting<T: Element>(
+        &self,
+        source: RawBuffers,
+        target: Symmetric<T>,
+        rank: usize,
+        signal: Option<(usize, Signal)>,
+    ) -> Result<OneSided> {
+        let (offset, len) = self.place(&source, target)?;
+        Ok(OneSided::Put { rank, offset, source: source.output.0, len, signal })
+    }
+
+    fn getting<T: Element>(
+        &self,
+        destination: RawBuffers,
+        source: Symmetric<T>,
+        rank: usize,
+    ) -> Result<OneSided> {
+        let (offset, len) = self.place(&destination, source)?;
+        Ok(OneSided::Get { rank, offset, destination: destination.output.0, len })
+    }
+
+    /// The offset and the bytes of the part of `array` that matches `buffer`.
+    fn place<T: Element>(&self, buffer: &RawBuffers, array: Symmetric<T>) -> Result<(usize, usize)> {
+        let (len, theirs) = (buffer.output.1, buffer.data_type);
+        if theirs != T::TYPE {
+            return Err(invalid(format!("the buffer holds {theirs}, and the array {}", T::TYPE)));
+        }
+        Ok((self.heap.place(array, len)?, len * size_of::<T>()))
+    }
+}
+
+impl fmt::Debug for GpuHeap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("GpuHeap").field("name", &self.heap.group.name()))
+            .field("bytes", &self.heap.bytes)
+            .field("on_device", &self.is_on_device)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,278 @@
+//! What the caller's thread does for one-sided calls on GPU memory.
+
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use allfold_gpu_core::{Action, Address, Cargo, Courier, Export, Gpu, Memory, Stream};
+use allfold_transport_core::{Error, ErrorKind, Region, Result};
+
+use super::staged::{PIECE_BYTES, SLOTS, Staged};
+use super::{Board, Streams, Task};
+use crate::call::Completion;
+use crate::driver::Driver;
+use crate::engine::GroupId;
+use crate::gpu::{Station, Turns, pipeline_shape};
+use crate::heap::{Door, Heap, OneSided, Signal, explain};
+use crate::spec::GroupSpec;
+
+/// A rank's way into a heap that kernels can use.
+pub struct Port {
+    gpu: Arc<dyn Gpu>,
+    id: GroupId,
+    spec: GroupSpec,
+    bytes: usize,
+    is_time_sliced: bool,
+    own: Arc<dyn Memory>,
+    /// It has one if the heap is device memory.
+    board: Option<Arc<Board>>,
+    /// Every rank's heap, if kernels reach them all.
+    mappings: Vec<Arc<dyn Memory>>,
+    /// A simulation has none.
+    courier: Option<Mutex<Box<dyn Courier>>>,
+    /// Kernels, of any rank, may still touch the heaps.
+    is_exposed: bool,
+}
+
+/// Pinned memory, as the memory of a heap.
+struct Pinned(Arc<dyn Memory>, usize);
+
+// SAFETY: pinned memory is host memory, aligned to 256 bytes, and stays until the drop.
+unsafe impl Region for Pinned {
+    fn bytes(&self) -> NonNull<[u8]> {
+        let start = NonNull::new(self.0.address() as *mut u8).expect("pinned at null");
+        NonNull::slice_from_raw_parts(start, self.1)
+    }
+}
+
+impl Port {
+    /// Gives the new group `id` a heap: in device memory, which must then be [mapped](Self::map),
+    /// or else in pinned memory. Returns the door for [`Driver::connect_heap`] too.
+    pub fn open(
+        driver: &Driver,
+        station: &Station,
+        (id, spec): (GroupId, &GroupSpec),
+        bytes: usize,
+        is_on_device: bool,
+    ) -> Result<(Self, Door)> {
+        let gpu = station.gpu().clone();
+        let courier = (!driver.is_simulated()).then(|| gpu.courier()).transpose()?.map(Mutex::new);
+        let (own, board, door) = if is_on_device {
+            let (own, board) = (gpu.allocate(bytes.max(1))?, Arc::new(Board::new(&*gpu)?));
+            let streams = Streams { board: Some(board.clone()), ..Streams::default() };
+            (own.into(), Some(board), driver.open_gpu_heap(id, 0, None, streams)?)
+        } else {
+            let slots_at = bytes.saturating_add(255) & !255;
+            let with_slots = slots_at.saturating_add(bytes.min(SLOTS * PIECE_BYTES));
+            let footprint = Heap::footprint(with_slots, spec);
+            let own: Arc<dyn Memory> = gpu.pin(footprint.max(1))?.into();
+            // SAFETY: it is host memory of that length, and ours alone.
+            unsafe { (own.address() as *mut u8).write_bytes(0, bytes) };
+            let streams = Streams { staging: Some((own.clone(), slots_at)), ..Streams::default() };
+            let region = Box::new(Pinned(own.clone(), footprint));
+            (own, None, driver.open_gpu_heap(id, bytes, Some(region), streams)?)
+        };
+        let port = Self {
+            gpu,
+            id,
+            spec: spec.clone(),
+            bytes,
+            is_time_sliced: station.is_time_sliced(),
+            own,
+            board,
+            mappings: Vec::new(),
+            courier,
+            is_exposed: false,
+        };
+        Ok((port, door))
+    }
+
+    /// The start of this rank's heap.
+    pub fn address(&self) -> Address {
+        self.own.address()
+    }
+
+    /// What the peers map this rank's heap by. It is then never freed, unless it is released.
+    pub fn export(&mut self) -> Result<Export> {
+        self.is_exposed = true;
+        Ok(self.gpu.export(self.address(), self.bytes)?.0)
+    }
+
+    /// Takes every rank's export.
+    pub fn map(&mut self, station: &Station, exports: &[Export]) -> Result<()> {
+        let map = |(rank, export)| match rank == self.spec.rank {
+            true => Ok(self.own.clone()),
+            false => Ok(self.gpu.hold(&station.member(&self.spec, rank).identity, export)?.into()),
+        };
+        self.mappings = exports.iter().enumerate().map(map).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// Lets the drop free the memory.
+    ///
+    /// # Safety
+    ///
+    /// No kernel of any rank will touch the heaps again.
+    pub unsafe fn release(&mut self) {
+        self.is_exposed = false;
+    }
+
+    /// Puts a put, a get or a wait on `stream`. A failure after this returns is the heap's.
+    ///
+    /// # Safety
+    ///
+    /// Its buffer is valid, and used by nothing else, while the stream is at the call.
+    pub unsafe fn enqueue(&self, driver: &Driver, stream: Stream, call: &OneSided) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        let enqueued = self.check(call).and_then(|()| unsafe {
+            match &self.board {
+                Some(board) => self.dispatch(driver, board, stream, call),
+                None => self.stage(driver, stream, call, None),
+            }
+        });
+        enqueued.map_err(|error| explain(error, call, &self.spec))
+    }
+
+    /// Runs a put without a signal, or a get, until it has taken effect. `wait` is given a way to
+    /// start a call that the engine completes, and must wait for it.
+    ///
+    /// # Safety
+    ///
+    /// Its buffer is valid, and used by nothing else, until this returns.
+    pub unsafe fn run(
+        &self,
+        driver: &Driver,
+        call: &OneSided,
+        wait: impl FnOnce(&dyn Fn(&Arc<dyn Completion>) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        driver.check_blocking()?;
+        let explain = |error| explain(error, call, &self.spec);
+        self.check(call).map_err(explain)?;
+        let courier = self.courier.as_ref().expect("only a simulation has none");
+        let courier = &mut **courier.lock().unwrap_or_else(PoisonError::into_inner);
+        let stream = courier.stream();
+        // SAFETY: the call has ended, or the stream been drained, before this returns.
+        let result = unsafe {
+            match &self.board {
+                Some(board) => self.carry(driver, board, courier, call).map_err(explain),
+                None => wait(&|it| self.stage(driver, stream, call, Some(it)).map_err(explain)),
+            }
+        };
+        result.inspect_err(|_| courier.drain())
+    }
+
+    fn check(&self, call: &OneSided) -> Result<()> {
+        call.check(self.bytes, self.spec.topology.ranks)?;
+        match call.buffer() {
+            (_, 0) => Ok(()),
+            (start, len) => self.gpu.export(start.addr() as u64, len).map(drop),
+        }
+    }
+
+    fn at(&self, rank: usize, offset: usize) -> Address {
+        self.mappings[rank].address() + offset as u64
+    }
+
+    fn cargo(&self, call: &OneSided) -> Cargo {
+        let (own, len) = call.buffer();
+        let (own, bytes) = (own.addr() as u64, len as u64);
+        match *call {
+            OneSided::Put { rank, offset, .. } => {
+                Cargo { to: self.at(rank, offset), from: own, bytes }
+            }
+            OneSided::Get { rank, offset, .. } => {
+                Cargo { to: own, from: self.at(rank, offset), bytes }
+            }
+            _ => Cargo::default(),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `enqueue`, and the call has been checked.
+    unsafe fn dispatch(
+        &self,
+        driver: &Driver,
+        board: &Board,
+        stream: Stream,
+        call: &OneSided,
+    ) -> Result<()> {
+        let action = match *call {
+            OneSided::Put { rank, signal: Some((offset, signal)), .. } => {
+                let action = match signal {
+                    Signal::Set(value) => Action::Set(value),
+                    Signal::Add(amount) => Action::Add(amount),
+                };
+                Some((self.at(rank, offset), action))
+            }
+            OneSided::Wait { offset, until, .. } => {
+                let (low, span) = until.range();
+                Some((self.address() + offset as u64, Action::Await { low, span }))
+            }
+            _ => None,
+        };
+        // SAFETY: the caller lends the buffer, and the heaps are freed only once released.
+        let mark = unsafe { board.dispatch(&*self.gpu, stream, self.cargo(call), action) }?;
+        match call {
+            OneSided::Wait { .. } => driver.add_job(self.id, (*call, Task::Oversee(mark)), None),
+            _ => Ok(()),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `dispatch`.
+    unsafe fn stage(
+        &self,
+        driver: &Driver,
+        stream: Stream,
+        call: &OneSided,
+        completion: Option<&Arc<dyn Completion>>,
+    ) -> Result<()> {
+        let len = call.buffer().1;
+        let shape =
+            pipeline_shape(len.div_ceil(PIECE_BYTES), len.min(PIECE_BYTES), self.is_time_sliced);
+        let turns = Turns::share(self.gpu.launch(stream, &shape)?, &shape)();
+        let task = match call {
+            OneSided::Wait { .. } => Task::Hold(turns),
+            _ => Task::Stage(Staged::new(turns)),
+        };
+        driver.add_job(self.id, (*call, task), completion)
+    }
+
+    /// # Safety
+    ///
+    /// The call has been checked. Its buffer is valid until this succeeds or `courier` is drained.
+    unsafe fn carry(
+        &self,
+        driver: &Driver,
+        board: &Board,
+        courier: &mut dyn Courier,
+        call: &OneSided,
+    ) -> Result<()> {
+        board.check()?;
+        let timeout = self.spec.timeout;
+        // SAFETY: the caller lends the buffer, and the heaps are freed only once released.
+        let cause = match unsafe { courier.carry(self.cargo(call), timeout) } {
+            Ok(true) => return Ok(()),
+            Ok(false) => Error::new(
+                ErrorKind::Deadline,
+                format!("after {timeout:?}, the GPU has not run the call's kernel"),
+            ),
+            Err(error) => error,
+        };
+        // The kernel may be queued behind one of this heap's waits.
+        driver.abort(self.id, &cause.to_string());
+        Err(cause)
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        let is_idle = |board: &Arc<Board>| matches!(board.progress(), (all, ended) if all == ended);
+        let is_private = self.spec.topology.ranks == 1 && self.board.iter().all(is_idle);
+        if self.is_exposed && !is_private {
+            // A mapping cannot be revoked, so nothing tells when the last kernel has left.
+            std::mem::forget((self.own.clone(), std::mem::take(&mut self.mappings)));
+        }
+    }
+}

@@ -1,0 +1,185 @@
+// The kernels of one-sided calls.
+
+#include "access.cuh"
+
+// As in src/errand.rs. A block moves a tile at a time, with all of its loads in flight at once.
+constexpr u32 THREADS = 256, UNITS_PER_THREAD = 4, TILE_UNITS = THREADS * UNITS_PER_THREAD;
+constexpr u32 TILE_BYTES = 16 * TILE_UNITS;
+enum Action : u64 { NOTHING, SET, ADD, AWAIT };
+
+struct Cargo {
+    u64 to, from, bytes;
+};
+
+// As in allfold-gpu-core.
+struct Receipt {
+    volatile u64* status;
+    u64 done;
+    u32* counter;
+    const volatile u64* stop;
+    volatile u64* has_stopped;
+};
+
+struct Errand {
+    Cargo cargo;
+    Receipt receipt;
+    Action action;
+    u64* word;
+    u64 value, span;
+};
+
+// Makes this block's share of a copy.
+INLINE void carry(const Cargo& cargo, u32 blocks) {
+    u32 difference = u32(cargo.to ^ cargo.from) | 16;
+    with_width<1>(difference & -difference, [&](auto width) {
+        constexpr u32 BYTES = width.bytes;
+        u64 head = min(-cargo.from % BYTES, cargo.bytes), units = (cargo.bytes - head) / BYTES;
+        u64 from = cargo.from + head, to = cargo.to + head;
+        for (u64 first = u64(blockIdx.x) * TILE_UNITS + threadIdx.x; first < units;
+             first += u64(blocks) * TILE_UNITS) {
+            Unit held[UNITS_PER_THREAD];
+#pragma unroll
+            for (u32 nth = 0; nth < UNITS_PER_THREAD; nth++) {
+                u64 unit = first + nth * THREADS;
+                if (unit < units) held[nth] = load<BYTES>(from + unit * BYTES);
+            }
+#pragma unroll
+            for (u32 nth = 0; nth < UNITS_PER_THREAD; nth++) {
+                u64 unit = first + nth * THREADS;
+                if (unit < units) store<BYTES>(to + unit * BYTES, held[nth]);
+            }
+        }
+        u64 edge = threadIdx.x < head ? threadIdx.x : threadIdx.x + units * BYTES;
+        if (blockIdx.x == 0 && edge < cargo.bytes) {
+            store<1>(cargo.to + edge, load<1>(cargo.from + edge));
+        }
+    });
+    __syncthreads();
+}
+
+// Lighter than `__threadfence`, which also orders all fences among themselves.
+INLINE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+INLINE void await(const Errand& errand) {
+    constexpr u32 LOOKS_PER_STOP_CHECK = 32;
+    const Receipt& receipt = errand.receipt;
+    *receipt.status = receipt.done - 1;
+    for (u32 looks = 1; *(volatile u64*)errand.word - errand.value > errand.span; looks++) {
+        if (looks % LOOKS_PER_STOP_CHECK == 0 && *receipt.stop) {
+            *receipt.has_stopped = 1;
+            break;
+        }
+    }
+    fence_system();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) errand(const Errand errand) {
+    const Receipt& receipt = errand.receipt;
+    carry(errand.cargo, gridDim.x);
+    if (threadIdx.x != 0) return;
+    if (gridDim.x > 1) {
+        fence_device();
+        if (atomicInc(receipt.counter, gridDim.x - 1) != gridDim.x - 1) return;
+    }
+    fence_system();
+    if (errand.action == AWAIT) {
+        await(errand);
+    } else if (errand.action != NOTHING && !*receipt.has_stopped) {
+        if (errand.action == SET) *(volatile u64*)errand.word = errand.value;
+        if (errand.action == ADD) atomicAdd_system(errand.word, errand.value);
+        fence_system();
+    }
+    *receipt.status = receipt.done;
+}
+
+// As in src/courier.rs. Each half is read at once, and ends in the order's number. An order for no
+// bytes ends the shift.
+struct Order {
+    Unit halves[2];
+
+    INLINE u32 number() const { return halves[0].w; }
+    INLINE bool is_whole() const { return halves[0].w == halves[1].w; }
+    INLINE Cargo cargo() const {
+        return {join(halves[0].x, halves[0].y), join(halves[1].x, halves[1].y), halves[0].z};
+    }
+};
+
+struct Shift {
+    Order first;
+    // In pinned memory: the host's next order, the number of the last one that is complete, and
+    // that of the first order of the last shift that has ended.
+    u64 mailbox;
+    volatile u32* done;
+    volatile u32* ended;
+    // In device memory: an order for the other blocks, and how many have finished it.
+    u64 relay;
+    u32* counter;
+    u32 idle_ns, longest_ns;
+};
+
+INLINE u64 now_ns() {
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+// With one warp, so that both halves cross the bus together.
+INLINE Order read_order(u64 from) {
+    Unit own = load<16>(from + threadIdx.x % 2 * 16);
+    auto half = [&](u32 lane) -> Unit {
+        auto of = [&](u32 part) { return __shfl_sync(~0u, part, lane); };
+        return {of(own.x), of(own.y), of(own.z), of(own.w)};
+    };
+    return {{half(0), half(1)}};
+}
+
+// Block 0 alone listens to the host, and decides when the shift ends.
+INLINE Order next_order(const Shift& shift, u32 last, u64 start_ns) {
+    for (u64 end_ns = min(now_ns() + shift.idle_ns, start_ns + shift.longest_ns);;) {
+        if (blockIdx.x == 0 && __any_sync(~0u, now_ns() >= end_ns)) {
+            return {{{0, 0, 0, last + 1}, {0, 0, 0, last + 1}}};
+        }
+        Order order = read_order(blockIdx.x == 0 ? shift.mailbox : shift.relay);
+        if (order.is_whole() && int(order.number() - last) > 0) return order;
+    }
+}
+
+// Makes one copy, and lingers a little for more, which then need no launch.
+extern "C" __global__ void __launch_bounds__(THREADS) courier(const Shift shift) {
+    __shared__ Order next;
+    u64 start_ns = now_ns();
+    bool leads = blockIdx.x == 0 && threadIdx.x == 0;
+    for (Order order = shift.first;;) {
+        Cargo cargo = order.cargo();
+        u32 blocks = min(u32(cargo.bytes + TILE_BYTES - 1) / TILE_BYTES, gridDim.x);
+        if (leads && blocks != 1) {
+            store<16>(shift.relay, order.halves[0]);
+            store<16>(shift.relay + 16, order.halves[1]);
+        }
+        if (blocks == 0) break;
+        if (blockIdx.x < blocks) carry(cargo, blocks);
+        if (leads) {
+            if (blocks > 1) {
+                while (*(volatile u32*)shift.counter != blocks - 1) {}
+                *(volatile u32*)shift.counter = 0;
+            }
+            fence_system();
+            *shift.done = order.number();
+        } else if (threadIdx.x == 0 && blockIdx.x < blocks) {
+            fence_device();
+            atomicAdd(shift.counter, 1);
+        }
+        __syncthreads();
+        if (threadIdx.x < 32) {
+            order = next_order(shift, order.number(), start_ns);
+            if (threadIdx.x == 0) next = order;
+        }
+        __syncthreads();
+        order = next;
+    }
+    if (leads) {
+        fence_system();
+        *shift.ended = shift.first.number();
+    }
+}

@@ -1,0 +1,182 @@
+//! Copies that the host waits for.
+//!
+//! A launch takes longer than a short copy. So the kernel stays for a *shift*, and takes further
+//! orders from pinned memory. It says when it has left, and takes none after that, so an order that
+//! it has missed simply begins the next shift.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
+
+use allfold_gpu_core::{Address, Cargo, Courier, Errand, Memory, Receipt, Stream};
+use allfold_transport_core::Result;
+use cudarc::driver::sys::{self, CUresult};
+
+use crate::driver::{OwnStream, Status, handle};
+use crate::errand::{THREADS, dispatch};
+use crate::gpu::Shared;
+use crate::memory::{Place, Pooled};
+
+/// A shift ends after this long without an order.
+const IDLE_NS: u32 = 50_000;
+/// Or after this long in all, since other threads may be waiting for the whole device.
+const LONGEST_SHIFT_NS: u32 = 1_000_000;
+const BLOCKS: u32 = 64;
+/// A longer copy is faster in a kernel that fills the device.
+const LONGEST_ORDER_BYTES: u64 = 8 << 20;
+const SPINS_PER_GLANCE: u32 = 1 << 12;
+
+// The pinned block: the mailbox, and what the kernels report on a line of its own.
+const DONE_AT: u64 = 256;
+const ENDED_AT: u64 = DONE_AT + 4;
+const STATUS_AT: u64 = DONE_AT + 8;
+// The device block: the relay, and a counter.
+const COUNTER_AT: u64 = 256;
+const BLOCK_BYTES: usize = 512;
+
+/// The parameter of the kernel, as in kernels/errand.cu.
+#[repr(C, align(16))]
+struct Shift {
+    first: [u64; 4],
+    mailbox: Address,
+    done: Address,
+    ended: Address,
+    relay: Address,
+    counter: Address,
+    idle_ns: u32,
+    longest_ns: u32,
+}
+
+pub(crate) struct CudaCourier {
+    stream: OwnStream,
+    pinned: Pooled,
+    device: Pooled,
+    /// The number of the last order.
+    number: u32,
+    /// The first order of the shift that may still be on.
+    shift: Option<u32>,
+    long_copies: u64,
+    shared: Arc<Shared>,
+}
+
+impl CudaCourier {
+    pub fn new(shared: &Arc<Shared>) -> Result<Self> {
+        let _restore = shared.context.enter()?;
+        let pinned = Pooled::new(shared, Place::Pinned, BLOCK_BYTES)?;
+        // SAFETY: the block is host memory of that length, and ours alone.
+        unsafe { (pinned.address() as *mut u8).write_bytes(0, BLOCK_BYTES) };
+        let (device, stream) = (Pooled::new(shared, Place::Device, BLOCK_BYTES)?, OwnStream::new()?);
+        let shared = Arc::clone(shared);
+        Ok(Self { stream, pinned, device, number: 0, shift: None, long_copies: 0, shared })
+    }
+
+    fn word(&self, at: u64) -> &AtomicU64 {
+        // SAFETY: the word lies in our pinned block.
+        unsafe { AtomicU64::from_ptr((self.pinned.address() + at) as _) }
+    }
+
+    fn number_at(&self, at: u64) -> u32 {
+        // SAFETY: the word lies in our pinned block.
+        unsafe { AtomicU32::from_ptr((self.pinned.address() + at) as _) }.load(Acquire)
+    }
+
+    fn post(&mut self, cargo: Cargo) -> [u64; 4] {
+        self.number = self.number.wrapping_add(1);
+        let number = u64::from(self.number) << 32;
+        let order = [cargo.to, number | cargo.bytes, cargo.from, number];
+        (0..).zip(order).for_each(|(nth, word)| self.word(8 * nth).store(word, Release));
+        order
+    }
+
+    /// Whether the last order is complete. If no shift will take it, this begins one.
+    unsafe fn follow(&mut self, order: [u64; 4]) -> Result<bool> {
+        let is_off = self.shift.is_none_or(|first| self.number_at(ENDED_AT) == first);
+        let is_done = self.number_at(DONE_AT) == self.number;
+        if is_off && !is_done {
+            let (pinned, device) = (self.pinned.address(), self.device.address());
+            let shift = Shift {
+                first: order,
+                mailbox: pinned,
+                done: pinned + DONE_AT,
+                ended: pinned + ENDED_AT,
+                relay: device,
+                counter: device + COUNTER_AT,
+                idle_ns: IDLE_NS,
+                longest_ns: LONGEST_SHIFT_NS,
+            };
+            let _restore = self.shared.context.enter()?;
+            // SAFETY: the caller lends the cargo, and our blocks outlive the kernel.
+            unsafe { self.shared.errands.courier.launch(self.stream.0, BLOCKS, THREADS, &shift) }?;
+            self.shift = Some(self.number);
+        }
+        Ok(is_done)
+    }
+
+    fn spin(
+        &mut self,
+        patience: Duration,
+        mut is_done: impl FnMut(&mut Self) -> Result<bool>,
+    ) -> Result<bool> {
+        let mut since = None;
+        loop {
+            for _ in 0..SPINS_PER_GLANCE {
+                if is_done(self)? {
+                    return Ok(true);
+                }
+                std::hint::spin_loop();
+            }
+            let _restore = self.shared.context.enter()?;
+            // SAFETY: the stream is ours.
+            match unsafe { sys::cuStreamQuery(handle(self.stream.0)) } {
+                CUresult::CUDA_ERROR_NOT_READY => std::thread::yield_now(),
+                status => status.or_cannot("make a copy")?,
+            }
+            if since.get_or_insert_with(Instant::now).elapsed() >= patience {
+                return Ok(false);
+            }
+        }
+    }
+}
+
+impl Courier for CudaCourier {
+    fn stream(&self) -> Stream {
+        self.stream.0
+    }
+
+    unsafe fn carry(&mut self, cargo: Cargo, patience: Duration) -> Result<bool> {
+        if cargo.bytes == 0 {
+            return Ok(true);
+        }
+        if cargo.bytes <= LONGEST_ORDER_BYTES {
+            let order = self.post(cargo);
+            // SAFETY: the caller lends the cargo.
+            return self.spin(patience, |this| unsafe { this.follow(order) });
+        }
+        if self.shift.take().is_some() {
+            self.post(Cargo::default());
+        }
+        self.long_copies += 1;
+        let receipt = Receipt {
+            status: self.pinned.address() + STATUS_AT,
+            done: 2 * self.long_copies,
+            counter: self.device.address() + COUNTER_AT,
+            ..Receipt::default()
+        };
+        // SAFETY: the caller lends the cargo, and an errand without an action uses no other word.
+        unsafe { dispatch(&self.shared, self.stream.0, &Errand { cargo, action: None, receipt }) }?;
+        self.spin(patience, |this| Ok(this.word(STATUS_AT).load(Acquire) == receipt.done))
+    }
+
+    fn drain(&mut self) {
+        let _restore = self.shared.context.enter();
+        // A stream that has failed runs nothing more.
+        _ = self.stream.synchronize();
+    }
+}
+
+impl Drop for CudaCourier {
+    fn drop(&mut self) {
+        self.drain();
+    }
+}

@@ -1,0 +1,81 @@
+//! Putting one-sided calls on a stream.
+
+use allfold_gpu_core::{Action, Address, Cargo, Errand, Identity, Receipt, Stream};
+use allfold_transport_core::Result;
+use cudarc::driver::sys::{self, CUdevice_P2PAttribute::*};
+use cudarc::driver::{CudaContext, result};
+
+use crate::gpu::Shared;
+use crate::module::{Function, Module};
+
+/// As in kernels/errand.cu.
+pub(crate) const THREADS: u32 = 256;
+const TILE_BYTES: u64 = 16 << 10;
+const MOST_BLOCKS: u64 = 1 << 16;
+
+/// The parameter of the kernel, as in kernels/errand.cu.
+#[repr(C)]
+struct Parameter {
+    cargo: Cargo,
+    receipt: Receipt,
+    action: u64,
+    word: Address,
+    value: u64,
+    span: u64,
+}
+
+pub(crate) struct Errands {
+    errand: Function,
+    pub courier: Function,
+    _module: Module,
+}
+
+impl Errands {
+    /// Loads the kernels into the current context.
+    pub fn load() -> Result<Self> {
+        let module = Module::load(include_str!("../kernels/errand.ptx"))?;
+        let (errand, courier) = (module.function("errand")?, module.function("courier")?);
+        Ok(Self { errand, courier, _module: module })
+    }
+}
+
+/// # Safety
+///
+/// As for [`Gpu::dispatch`](allfold_gpu_core::Gpu::dispatch).
+pub(crate) unsafe fn dispatch(shared: &Shared, stream: Stream, errand: &Errand) -> Result<()> {
+    let _restore = shared.context.enter()?;
+    let &Errand { mut cargo, action, receipt } = errand;
+    let (action, word, value, span) = match action {
+        None => (0, 0, 0, 0),
+        Some((word, Action::Set(value))) => (1, word, value, 0),
+        Some((word, Action::Add(amount))) => (2, word, amount, 0),
+        Some((word, Action::Await { low, span })) => (3, word, low, span),
+    };
+    static TUNE: std::sync::LazyLock<[u64; 2]> = std::sync::LazyLock::new(|| [("T_COPY", u64::MAX), ("T_BLOCKS", MOST_BLOCKS)].map(|(n, d)| std::env::var(n).map_or(d, |v| v.parse().unwrap()))); //TUNE
+    if cargo.bytes >= TUNE[0] { unsafe { sys::cuMemcpyAsync(cargo.to, cargo.from, cargo.bytes as usize, crate::driver::handle(stream)) }; cargo.bytes = 0; } //TUNE
+    let blocks = cargo.bytes.div_ceil(TILE_BYTES).clamp(1, TUNE[1]) as u32;
+    let parameter = Parameter { cargo, receipt, action, word, value, span };
+    // SAFETY: the caller lends all that the parameter points to.
+    unsafe { shared.errands.errand.launch(stream, blocks, THREADS, &parameter) }
+}
+
+/// As [`Gpu::shares_atomics`](allfold_gpu_core::Gpu::shares_atomics). Nothing is known of a GPU
+/// that this process does not see.
+pub(crate) fn shares_atomics(shared: &Shared, other: &Identity) -> bool {
+    let is_other = |&device: &sys::CUdevice| {
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        // SAFETY: the driver writes one local.
+        let status = unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, device) };
+        status.result().is_ok() && bytemuck::cast::<_, [u8; 16]>(uuid.bytes) == other.device
+    };
+    let is_native = |device| {
+        let (mut answer, own) = (0, shared.context.cu_device());
+        let question = CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
+        // SAFETY: the driver writes one local.
+        let status = unsafe { sys::cuDeviceGetP2PAttribute(&mut answer, question, own, device) };
+        status.result().is_ok() && answer == 1
+    };
+    let ordinals = 0..CudaContext::device_count().unwrap_or(0);
+    let mut devices = ordinals.filter_map(|ordinal| result::device::get(ordinal).ok());
+    other.device == shared.identity.device || devices.find(is_other).is_some_and(is_native)
+}

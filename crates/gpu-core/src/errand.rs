@@ -1,0 +1,73 @@
+//! One-sided calls on memory that a kernel can reach. All is known when they are made, so nobody
+//! has to steer them.
+
+use std::time::Duration;
+
+use allfold_transport_core::Result;
+
+use crate::gpu::{Address, Stream};
+
+/// A copy between ranges that kernels can use, at any alignment. It may be empty.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+#[expect(missing_docs, reason = "the fields are the arguments of a copy")]
+pub struct Cargo {
+    pub to: Address,
+    pub from: Address,
+    pub bytes: u64,
+}
+
+/// What an [`Errand`] does with a 64-bit word, once all GPUs can see its copy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    /// Replaces it.
+    Set(u64),
+    /// Adds to it atomically.
+    Add(u64),
+    /// Spins until it is at most `span` past `low`, counting cyclically, or until told to stop.
+    #[expect(missing_docs, reason = "described above")]
+    Await { low: u64, span: u64 },
+}
+
+/// The words through which the host follows an [`Errand`]. Each has 64 bits.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Receipt {
+    /// In pinned memory. It becomes `done - 1` when a wait begins, and `done` at the errand's end.
+    pub status: Address,
+    /// Even, and more than `status` has ever been.
+    pub done: u64,
+    /// In device memory, and this errand's alone. It is zero before and after.
+    pub counter: Address,
+    /// In pinned memory. Waits give up once it is not zero.
+    pub stop: Address,
+    /// In device memory. A wait that gives up sets it, and no errand changes its word after that:
+    /// its signal would vouch for data that may be wrong.
+    pub has_stopped: Address,
+}
+
+/// A copy, and then perhaps an action on a word.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the types describe them")]
+pub struct Errand {
+    pub cargo: Cargo,
+    pub action: Option<(Address, Action)>,
+    pub receipt: Receipt,
+}
+
+/// Makes copies for a thread that blocks on each, on a stream of its own.
+pub trait Courier: Send {
+    /// That stream, which never waits for the default one.
+    fn stream(&self) -> Stream;
+
+    /// Returns `true` once the CPU and all GPUs can see the copy, or `false` after `patience`.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges are valid for kernels until this returns `true`, or else until a
+    /// [`drain`](Self::drain).
+    unsafe fn carry(&mut self, cargo: Cargo, patience: Duration) -> Result<bool>;
+
+    /// Waits until its stream is idle, or has failed.
+    fn drain(&mut self);
+}
