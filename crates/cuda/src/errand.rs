@@ -5,13 +5,15 @@ use allfold_transport_core::Result;
 use cudarc::driver::sys::{self, CUdevice_P2PAttribute::*};
 use cudarc::driver::{CudaContext, result};
 
+use crate::driver::{Status, handle};
 use crate::gpu::Shared;
 use crate::module::{Function, Module};
 
 /// As in kernels/errand.cu.
 pub(crate) const THREADS: u32 = 256;
 const TILE_BYTES: u64 = 16 << 10;
-const MOST_BLOCKS: u64 = 1 << 16;
+/// From here on, the driver's own copy is faster by more than a second launch costs.
+const DRIVER_COPY_BYTES: u64 = 64 << 20;
 
 /// The parameter of the kernel, as in kernels/errand.cu.
 #[repr(C)]
@@ -51,9 +53,13 @@ pub(crate) unsafe fn dispatch(shared: &Shared, stream: Stream, errand: &Errand) 
         Some((word, Action::Add(amount))) => (2, word, amount, 0),
         Some((word, Action::Await { low, span })) => (3, word, low, span),
     };
-    static TUNE: std::sync::LazyLock<[u64; 2]> = std::sync::LazyLock::new(|| [("T_COPY", u64::MAX), ("T_BLOCKS", MOST_BLOCKS)].map(|(n, d)| std::env::var(n).map_or(d, |v| v.parse().unwrap()))); //TUNE
-    if cargo.bytes >= TUNE[0] { unsafe { sys::cuMemcpyAsync(cargo.to, cargo.from, cargo.bytes as usize, crate::driver::handle(stream)) }; cargo.bytes = 0; } //TUNE
-    let blocks = cargo.bytes.div_ceil(TILE_BYTES).clamp(1, TUNE[1]) as u32;
+    if cargo.bytes >= DRIVER_COPY_BYTES {
+        let Cargo { to, from, bytes } = std::mem::take(&mut cargo);
+        // SAFETY: the caller lends both ranges until the kernel that follows has ended.
+        unsafe { sys::cuMemcpyAsync(to, from, bytes as usize, handle(stream)) }
+            .or_cannot(format_args!("copy {bytes} bytes"))?;
+    }
+    let blocks = cargo.bytes.div_ceil(TILE_BYTES).max(1) as u32;
     let parameter = Parameter { cargo, receipt, action, word, value, span };
     // SAFETY: the caller lends all that the parameter points to.
     unsafe { shared.errands.errand.launch(stream, blocks, THREADS, &parameter) }

@@ -6,7 +6,9 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::SystemTime;
 
-use allfold_gpu_core::{Address, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream};
+use allfold_gpu_core::{
+    Address, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream,
+};
 use allfold_transport_core::Result;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureStatus};

@@ -1,5 +1,7 @@
 //! Calls on GPU memory. Those on `real` need a GPU, and `tests/gpu` runs them.
 
+mod heap_real;
+mod heap_simulated;
 mod real;
 mod rig;
 mod simulated;

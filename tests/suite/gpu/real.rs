@@ -17,7 +17,7 @@ use crate::harness::{on_processes, on_threads, options, samples};
 use crate::job::{Job, say, supervise};
 
 /// Runs `test` if there is a GPU.
-fn with_gpu(test: impl FnOnce()) {
+pub(super) fn with_gpu(test: impl FnOnce()) {
     match gpu::devices().and_then(|_| gpu::context(0)) {
         Ok(_) => test(),
         Err(error) if std::env::var_os("REQUIRE_GPU").is_some() => panic!("{error}"),
@@ -147,7 +147,7 @@ fn processes_get_the_results_of_the_reference() {
 }
 
 /// Holds `stream`, as a slow kernel would, until `gate` is set.
-fn hold(stream: &CudaStream, gate: &'static AtomicBool) {
+pub(super) fn hold(stream: &CudaStream, gate: &'static AtomicBool) {
     unsafe extern "C" fn wait(gate: *mut c_void) {
         // SAFETY: it is given a static.
         while !unsafe { &*gate.cast::<AtomicBool>() }.load(Ordering::Acquire) {

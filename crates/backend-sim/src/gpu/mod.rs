@@ -12,7 +12,9 @@ mod stream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use allfold_gpu_core::{Address, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream};
+use allfold_gpu_core::{
+    Address, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream,
+};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 use self::errand::Running;

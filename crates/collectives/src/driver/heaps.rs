@@ -3,8 +3,8 @@
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
-use allfold_transport_core::{Region, Result};
 use allfold_transport_core::process::Origin;
+use allfold_transport_core::{Region, Result};
 
 use super::{Driver, Guard, Shared};
 use crate::call::Completion;

@@ -25,7 +25,13 @@ impl Engine {
     }
 
     /// Gives a group that has sent nothing yet a heap, in place of its messages.
-    pub fn open_heap(&mut self, id: GroupId, bytes: usize, given: Option<Box<dyn Region>>, streams: Streams) -> Result<(Door, *mut u8)> {
+    pub fn open_heap(
+        &mut self,
+        id: GroupId,
+        bytes: usize,
+        given: Option<Box<dyn Region>>,
+        streams: Streams,
+    ) -> Result<(Door, *mut u8)> {
         let memory = self.expose(Heap::footprint(bytes, &self.group(id).spec), given)?;
         let opened = (memory.door.clone(), memory.at(0));
         self.groups[id].heap = Some(Box::new(Heap::new(memory, bytes, streams)));

@@ -132,7 +132,13 @@ impl Heap {
         true
     }
 
-    pub(super) fn queue(&mut self, contact: usize, request: OneSided, id: u64, waiter: Option<Waiter>) {
+    pub(super) fn queue(
+        &mut self,
+        contact: usize,
+        request: OneSided,
+        id: u64,
+        waiter: Option<Waiter>,
+    ) {
         self.activate(contact);
         let its = &mut self.contacts[contact];
         let follows_fence = std::mem::take(&mut its.is_fenced);

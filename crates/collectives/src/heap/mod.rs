@@ -194,7 +194,10 @@ impl Heap {
     #[inline]
     pub fn is_busy(&self) -> bool {
         let owes = |&contact: &usize| !self.contacts[contact].answers.is_empty();
-        self.needy_calls > 0 || !self.watches.is_empty() || self.streams.has_jobs() || self.active.iter().any(owes)
+        self.needy_calls > 0
+            || !self.watches.is_empty()
+            || self.streams.has_jobs()
+            || self.active.iter().any(owes)
     }
 
     /// Whether anything would be lost if the group were freed now.
@@ -232,7 +235,10 @@ impl Heap {
                 self.active.iter().for_each(|&contact| self.contacts[contact].is_fenced = true);
                 self.report(context, waiter, Ok(()));
             }
-            (None, _) => { let tally = self.streams.tally(); self.watches.push(Watch { request, waiter, tally, since: None }); }
+            (None, _) => {
+                let tally = self.streams.tally();
+                self.watches.push(Watch { request, waiter, tally, since: None });
+            }
         }
         self.take_turn(context);
         Ok(Some(self.calls_made))

@@ -91,7 +91,9 @@ impl GpuHeap {
     ) -> Result<()> {
         self.heap.group.check_stream(stream)?;
         // SAFETY: the buffer is lent for what is put on this stream.
-        source.show(stream, |it| unsafe { self.enqueue(stream, self.putting(it, target, rank, None)) })
+        source.show(stream, |it| unsafe {
+            self.enqueue(stream, self.putting(it, target, rank, None))
+        })
     }
 
     /// A [`put_on`](Self::put_on) that then changes the first element of `word` on the same rank.
@@ -108,7 +110,9 @@ impl GpuHeap {
         self.heap.group.check_stream(stream)?;
         let signal = Some((self.heap.place(word, 1)?, signal));
         // SAFETY: the buffer is lent for what is put on this stream.
-        source.show(stream, |it| unsafe { self.enqueue(stream, self.putting(it, target, rank, signal)) })
+        source.show(stream, |it| unsafe {
+            self.enqueue(stream, self.putting(it, target, rank, signal))
+        })
     }
 
     /// Has `stream` fill `destination` from the start of `source` on `rank`.
@@ -121,7 +125,8 @@ impl GpuHeap {
     ) -> Result<()> {
         self.heap.group.check_stream(stream)?;
         // SAFETY: the buffer is lent for what is put on this stream.
-        destination.lend(stream, |it| unsafe { self.enqueue(stream, self.getting(it, source, rank)) })
+        destination
+            .lend(stream, |it| unsafe { self.enqueue(stream, self.getting(it, source, rank)) })
     }
 
     /// Has `stream` wait for the first element of this rank's `word`, for at most the timeout.
@@ -194,7 +199,11 @@ impl GpuHeap {
     }
 
     /// The offset and the bytes of the part of `array` that matches `buffer`.
-    fn place<T: Element>(&self, buffer: &RawBuffers, array: Symmetric<T>) -> Result<(usize, usize)> {
+    fn place<T: Element>(
+        &self,
+        buffer: &RawBuffers,
+        array: Symmetric<T>,
+    ) -> Result<(usize, usize)> {
         let (len, theirs) = (buffer.output.1, buffer.data_type);
         if theirs != T::TYPE {
             return Err(invalid(format!("the buffer holds {theirs}, and the array {}", T::TYPE)));
