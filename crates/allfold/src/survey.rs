@@ -6,6 +6,7 @@ use std::time::Duration;
 use allfold_reduce::Isa;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
+use crate::gpu::{self, GpuOptions};
 use crate::{Algorithm, Backend, Communicator, Op, Options, startup};
 
 /// A trial that takes longer than this has failed.
@@ -50,6 +51,7 @@ impl Offer {
 ///
 /// It takes a fraction of a second, and heeds the `ALLFOLD_*` variables but not the launcher's.
 /// It loads UCX if that is installed, and UCX then stays hooked into the process's memory calls.
+/// If there is a GPU, it opens the first and loads the kernels, which may take some seconds.
 pub fn survey() -> Survey {
     let kernels = Isa::ALL.map(|isa| {
         let lack = (!isa.is_available()).then(|| unavailable("this CPU lacks the instructions"));
@@ -72,7 +74,7 @@ pub fn survey() -> Survey {
     let memories = vec![
         Offer::new("host", true, None),
         Offer::new("shared", false, shared.err()),
-        Offer::new("cuda", false, Some(unavailable("this build of allfold lacks CUDA support"))),
+        cuda(&options),
     ];
     Survey { kernels: kernels.into(), backends: backends.into(), memories, algorithms }
 }
@@ -83,6 +85,18 @@ pub fn survey() -> Survey {
 /// There are none for a back end that needs no devices, or that cannot be used here.
 pub fn describe(backend: Backend, options: &Options) -> Result<Vec<String>> {
     Ok(startup::describe(backend, &options.resolve()?))
+}
+
+/// Only the first GPU is tried, because opening one takes long and uses up some of its memory.
+fn cuda(options: &Options) -> Offer {
+    let devices = gpu::devices();
+    let tried = devices.clone().and_then(|_| {
+        let context = gpu::context(0)?;
+        trial(options, |comm| comm.attach_gpu(&context, &GpuOptions::default()))
+    });
+    let names = devices.into_iter().flatten().enumerate();
+    let details = names.map(|(ordinal, name)| format!("GPU {ordinal}: {name}")).collect();
+    Offer { details, ..Offer::new("cuda", false, tried.err()) }
 }
 
 fn unavailable(reason: impl Into<String>) -> Error {

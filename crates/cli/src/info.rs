@@ -7,7 +7,7 @@ use crate::machine::{self, readable};
 
 /// The variables whose values are printed. The output gets pasted into bug reports, and a misspelt
 /// ALLFOLD_TOKEN is as secret as the real one.
-const SHOWN: [&str; 11] = [
+const SHOWN: [&str; 13] = [
     "ALLFOLD_BACKEND",
     "ALLFOLD_ALGORITHM",
     "ALLFOLD_TIMEOUT",
@@ -17,6 +17,8 @@ const SHOWN: [&str; 11] = [
     "ALLFOLD_VERBS_GID",
     "ALLFOLD_VERBS_MTU",
     "ALLFOLD_UCX_LIBRARY",
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_MAX_CONNECTIONS",
     "UCX_TLS",
     "UCX_NET_DEVICES",
 ];

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use allfold::Communicator;
 
-use super::part::Part;
+use super::part::{Part, Shape};
 use super::types::Type;
 use super::window::{Access, Transfer, Window};
 use crate::failure::Result;
@@ -20,15 +20,19 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    /// Buffers with room for `largest` elements each.
     pub fn new(
         comm: &Communicator,
         allocator: &Allocator,
         element: Type,
-        largest: usize,
+        room: Shape,
     ) -> Result<Self> {
-        let allocate = || allocator.allocate(comm, largest * element.bytes());
-        Ok(Self { element, input: allocate()?, output: allocate()?, window: None })
+        let allocate = |count| allocator.allocate(comm, count * element.bytes());
+        Ok(Self {
+            element,
+            input: allocate(room.input)?,
+            output: allocate(room.output)?,
+            window: None,
+        })
     }
 
     /// The input and the output of `part`.

@@ -35,6 +35,15 @@ impl Pattern {
         })
     }
 
+    /// What `rank` contributes to a reduction whose result depends on its order.
+    pub fn inexact<T: Number>(rank: usize) -> Self {
+        Self::new::<T>(|position| {
+            let noise = noise(rank, position);
+            let magnitude = (noise as f64 / 2f64.powi(55) - 1.0).exp2();
+            if noise & 1 == 0 { magnitude } else { -magnitude }
+        })
+    }
+
     fn new<T: Number>(value_at: impl Fn(usize) -> f64) -> Self {
         let period: Vec<T> = (0..PERIOD).map(|position| T::nearest(value_at(position))).collect();
         Self { bytes: cast_slice(&period).repeat(2), element_bytes: size_of::<T>() }

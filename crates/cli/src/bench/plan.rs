@@ -46,6 +46,8 @@ pub struct Series {
 #[derive(Clone, Copy)]
 pub struct Method {
     pub forced: Option<Algorithm>,
+    /// Whether it can do without an input buffer.
+    pub only_in_place: bool,
     pub fresh_input: bool,
     pub calls: Option<u64>,
     pub warmup: Option<u64>,
@@ -110,6 +112,7 @@ impl Plan {
             memory: args.memory,
             method: Method {
                 forced,
+                only_in_place: args.in_place,
                 fresh_input: args.fresh_input,
                 calls: args.iters,
                 warmup: args.warmup_iters,

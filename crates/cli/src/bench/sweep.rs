@@ -7,7 +7,7 @@ use allfold::{Algorithm, Communicator, Op};
 
 use super::buffers::Buffers;
 use super::operation::Operation;
-use super::part::{self, Part, Stretch};
+use super::part::{self, Part, Shape, Stretch};
 use super::pattern::Pattern;
 use super::plan::{Method, Plan, Series};
 use super::report::{Measurement, Report, Row};
@@ -83,7 +83,8 @@ impl<'a, R: Rig> Bench<'a, R> {
     ) -> Result<Self> {
         let largest = series.counts.iter().copied().max().unwrap_or(0);
         let bytes = largest * series.element.bytes();
-        let mut buffers = Buffers::new(comm, allocator, series.element, largest)?;
+        let room = Shape { input: if method.only_in_place { 0 } else { largest }, output: largest };
+        let mut buffers = Buffers::new(comm, allocator, series.element, room)?;
         if series.operation.is_one_sided() {
             buffers.window = Some(Window::new(R::open_heap(comm, bytes).await?, comm, bytes)?);
         }

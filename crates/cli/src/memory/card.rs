@@ -158,26 +158,16 @@ impl Span<'_> {
         Self { address: self.address + range.start as u64, len: range.len(), ..self }
     }
 
-    /// The offset and the span of each stretch that fits the pinned memory.
-    fn pieces(self) -> impl Iterator<Item = (usize, Self)> {
-        let piece = move |at: usize| (at, self.part(at..self.len.min(at + BOUNCE_BYTES)));
-        (0..self.len).step_by(BOUNCE_BYTES).map(piece)
-    }
-
     /// Uploads some whole periods, and then doubles them on the GPU.
     pub(super) fn fill(self, pattern: &Pattern, start: usize) -> Result {
         let mut done = self.len.min(256 * pattern.period_bytes());
-        self.part(0..done).upload(|_, bytes| pattern.fill(start, bytes))?;
+        self.part(0..done).upload(|bytes| pattern.fill(start, bytes))?;
         while done < self.len {
             let more = done.min(self.len - done);
             self.part(done..done + more).start_copy(self.part(0..more))?;
             done += more;
         }
         self.card.synchronize()
-    }
-
-    pub(super) fn write(self, from: &[u8]) -> Result {
-        self.upload(|offset, bytes| bytes.copy_from_slice(&from[offset..][..bytes.len()]))
     }
 
     pub(super) fn copy_from(self, source: Span) -> Result {
@@ -193,21 +183,21 @@ impl Span<'_> {
             .map_err(cannot("copy on the GPU"))
     }
 
-    fn upload(self, mut make: impl FnMut(usize, &mut [u8])) -> Result {
+    /// It must fit the pinned memory.
+    fn upload(self, make: impl FnOnce(&mut [u8])) -> Result {
         let (bounce, stream) = (&mut *self.card.bounce.borrow_mut(), self.card.stream.cu_stream());
-        self.pieces().try_for_each(|(offset, piece)| {
-            let bytes = bounce.first(piece.len);
-            make(offset, bytes);
-            // SAFETY: both are this long, and the copy ends before either is used again.
-            unsafe { result::memcpy_htod_async(piece.address, bytes, stream) }
-                .map_err(cannot("copy to the GPU"))?;
-            self.card.synchronize()
-        })
+        let bytes = bounce.first(self.len);
+        make(bytes);
+        // SAFETY: both are this long, and the copy ends before either is used again.
+        unsafe { result::memcpy_htod_async(self.address, bytes, stream) }
+            .map_err(cannot("copy to the GPU"))?;
+        self.card.synchronize()
     }
 
     pub(super) fn read(self, mut look: impl FnMut(usize, &[u8])) -> Result {
         let (bounce, stream) = (&mut *self.card.bounce.borrow_mut(), self.card.stream.cu_stream());
-        self.pieces().try_for_each(|(offset, piece)| {
+        (0..self.len).step_by(BOUNCE_BYTES).try_for_each(|offset| {
+            let piece = self.part(offset..self.len.min(offset + BOUNCE_BYTES));
             let bytes = bounce.first(piece.len);
             // SAFETY: both are this long, and the copy ends before either is used again.
             unsafe { result::memcpy_dtoh_async(bytes, piece.address, stream) }

@@ -114,7 +114,13 @@ pub enum Region<'a> {
     Gpu(Span<'a>),
 }
 
-impl Region<'_> {
+impl<'a> Region<'a> {
+    /// For code that only buffers on the host can reach.
+    pub fn host(self) -> &'a mut [u8] {
+        let Self::Host(bytes) = self else { unreachable!("this buffer is not on the host") };
+        bytes
+    }
+
     pub fn part(self, element: Type, elements: Range<usize>) -> Self {
         let range = elements.start * element.bytes()..elements.end * element.bytes();
         match self {
@@ -150,14 +156,11 @@ impl Region<'_> {
         Ok(())
     }
 
+    /// Both are on the host, or both on the GPU.
     pub fn copy_from(self, source: Region) -> Result {
         match (self, source) {
-            (Self::Host(to), Region::Host(from)) => to.copy_from_slice(from),
-            (Self::Host(to), Region::Gpu(from)) => {
-                from.read(|offset, bytes| to[offset..][..bytes.len()].copy_from_slice(bytes))?;
-            }
-            (Self::Gpu(to), Region::Host(from)) => to.write(from)?,
             (Self::Gpu(to), Region::Gpu(from)) => to.copy_from(from)?,
+            (to, from) => to.host().copy_from_slice(from.host()),
         }
         Ok(())
     }

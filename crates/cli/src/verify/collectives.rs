@@ -21,7 +21,11 @@ pub fn checks() -> Vec<Check> {
     let chosen = operations().map(|it| Check::new(name(it), move |job| collective(job, it)));
     let forced = (Algorithm::ALL.iter())
         .map(|&it| Check::new(format!("algorithm {it}"), move |job| algorithm(job, it)));
-    chosen.chain(forced).collect()
+    let arithmetic = [
+        Check::new("every type and operator", every_operator),
+        Check::new("reproducible bits", super::reproducible::check),
+    ];
+    chosen.chain(arithmetic).chain(forced).collect()
 }
 
 fn operations() -> impl Iterator<Item = Operation> {
@@ -76,6 +80,19 @@ fn collective(job: &Job, operation: Operation) -> Result<Finding> {
     for (turn, &element) in (1..).zip(others) {
         let series = series(job, operation, element, &job.sizes()[..SIZES_OF_OTHER_TYPES], turn);
         sweep(job, job.comm, &series, &mut tally)?;
+    }
+    job.judge(tally)
+}
+
+fn every_operator(job: &Job) -> Result<Finding> {
+    let mut tally = Tally::default();
+    for &element in Type::value_variants() {
+        let operators = Reduction::value_variants().iter().filter(|it| it.applies_to(element));
+        for turn in 0..operators.count() {
+            let mut series = series(job, Operation::AllReduce, element, &job.sizes()[3..4], turn);
+            series.counts.retain(|&count| count > 0);
+            sweep(job, job.comm, &series, &mut tally)?;
+        }
     }
     job.judge(tally)
 }

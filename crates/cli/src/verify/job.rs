@@ -144,7 +144,14 @@ impl<'a> Job<'a> {
     }
 
     pub fn method(&self) -> Method {
-        Method { forced: None, fresh_input: false, calls: None, warmup: None, checks: 1 }
+        Method {
+            forced: None,
+            only_in_place: false,
+            fresh_input: false,
+            calls: None,
+            warmup: None,
+            checks: 1,
+        }
     }
 
     /// The ranks `distance` after and before this one, around a ring.
@@ -158,6 +165,20 @@ impl<'a> Job<'a> {
         let mut distances = vec![1, (self.comm.size() / 2).max(1)];
         distances.dedup();
         distances
+    }
+
+    /// Rank 0's partner. Rank 1 usually shares its host, and would leave the network out.
+    pub fn far_rank(&self) -> usize {
+        self.hosts.get(1).map_or(1, |host| host.ranks[0])
+    }
+
+    /// Does `work` in a group of rank 0 and its partner. The other ranks get the default.
+    pub fn on_pair<T: Default>(&self, work: impl FnOnce(&Communicator) -> Result<T>) -> Result<T> {
+        let colour = [0, self.far_rank()].contains(&self.comm.rank()).then_some(0);
+        match self.comm.split(colour, self.comm.rank() as i64, &Options::default())? {
+            Some(pair) => work(&pair).inspect_err(|failure| pair.abort(&failure.to_string())),
+            None => Ok(T::default()),
+        }
     }
 
     pub fn combine(&self, value: u64, op: Op) -> Result<u64> {

@@ -1,6 +1,7 @@
 //! Sends and receives, in which every rank takes part at once.
 
 use std::iter::once;
+use std::ops::Range;
 
 use allfold::{DataType, Source, Tag};
 
@@ -9,7 +10,7 @@ use crate::bench::part::RANK_STRIDE;
 use crate::bench::pattern::Pattern;
 use crate::bench::types::Type;
 use crate::failure::Result;
-use crate::memory::{Region, Span};
+use crate::memory::{Card, Region, Span};
 
 const BYTE: Type = Type::Uint8;
 /// Beyond this many peers for each rank, connecting all pairs would take long and prove little.
@@ -30,7 +31,10 @@ pub fn checks() -> Vec<Check> {
             let distances = (1..ranks.max(2)).step_by(ranks.div_ceil(MOST_PEERS));
             swap(job, &Vec::from_iter(distances), &[8, 100_001])
         }),
-        Check::new("a burst of messages", burst),
+        Check::new("a burst of messages", |job| match job.allocator.card() {
+            Some(card) => burst_on_stream(job, card),
+            None => burst(job),
+        }),
     ]
 }
 
@@ -73,13 +77,43 @@ fn send_receive(job: &Job, sent: Region, to: usize, received: Region, from: usiz
     }
 }
 
+fn burst_numbers(job: &Job) -> Range<usize> {
+    0..2000 / step(job)
+}
+
+/// That of one message of a burst.
+fn length(number: usize) -> usize {
+    if number % 50 == 49 { 200_000 + number } else { number * 7 % 2000 }
+}
+
+/// Enqueues many messages without waiting, which must arrive side by side in their order.
+fn burst_on_stream(job: &Job, card: &Card) -> Result<Finding> {
+    let (comm, pattern) = (job.comm, Pattern::varied::<u8>());
+    let ((to, from), total) =
+        (job.neighbours(comm.size() / 2), burst_numbers(job).map(length).sum());
+    let (mut input, mut output) = (job.storage(total)?, job.storage(total)?);
+    input.region(BYTE, 0..total).fill(&pattern, comm.rank() * RANK_STRIDE)?;
+    output.region(BYTE, 0..total).fill(&pattern.inverted(), from * RANK_STRIDE)?;
+    let mut end = 0;
+    card.run(burst_numbers(job).map(|number| {
+        let place = end..end + length(number);
+        end = place.end;
+        // SAFETY: the messages do not overlap, and `run` waits for them all.
+        let [sent, received] = [&mut input, &mut output]
+            .map(|it| unsafe { it.region(BYTE, place.clone()).raw(DataType::U8) });
+        comm.send_receive_on(&card.stream, sent, to, received, from)
+    }))?;
+    let mut tally = Tally::default();
+    let wrong = output.region(BYTE, 0..total).count_wrong(&pattern, from * RANK_STRIDE)?;
+    tally.add(wrong, || format!("a burst from rank {from}"));
+    job.judge(tally)
+}
+
 /// Starts more sends than a link has room for before any receive, and expects them in order.
 fn burst(job: &Job) -> Result<Finding> {
     let (comm, pattern) = (job.comm, Pattern::varied::<u8>());
     let (to, _) = job.neighbours(comm.size() / 2);
-    let numbers = 0..2000 / step(job);
-    let length =
-        |number: usize| if number % 50 == 49 { 200_000 + number } else { number * 7 % 2000 };
+    let numbers = burst_numbers(job);
     let send = |number| {
         let mut message = vec![0u8; length(number)];
         pattern.fill(number, &mut message);

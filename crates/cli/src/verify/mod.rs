@@ -5,10 +5,12 @@
 
 mod collectives;
 mod conformance;
+mod huge;
 mod job;
 mod messages;
 mod one_sided;
 mod report;
+mod reproducible;
 mod speeds;
 
 use std::path::PathBuf;
@@ -43,6 +45,9 @@ pub struct Args {
     /// Use fewer types, and sizes up to 1 MiB instead of 32 MiB
     #[arg(long)]
     quick: bool,
+    /// Add the part past 4 GiB, for which each rank needs that much memory
+    #[arg(long)]
+    huge: bool,
     /// Run only these parts, separated by commas
     #[arg(long, value_name = "PARTS", value_delimiter = ',')]
     only: Vec<Section>,
@@ -67,6 +72,8 @@ enum Section {
     OneSided,
     /// Some latencies and bandwidths
     Speeds,
+    /// Calls on more than 4 GiB; it runs only if it is named, or with --huge
+    Huge,
 }
 
 impl Section {
@@ -77,6 +84,7 @@ impl Section {
             Self::Messages => messages::checks(),
             Self::OneSided => one_sided::checks(),
             Self::Speeds => speeds::checks(),
+            Self::Huge => huge::checks(),
         }
     }
 }
@@ -91,11 +99,8 @@ pub fn main(args: &Args) -> Result {
     let sections = select(args)?;
     let options = Options::default().backend(backend.real()?);
     let ranks = args.ranks.unwrap_or(DEFAULT_RANKS);
-    if let Some(job) = (!args.threads)
-        .then(|| launch::surrounding_job(args.launched, args.ranks))
-        .transpose()?
-        .flatten()
-    {
+    let job = if args.threads { None } else { launch::surrounding_job(args.launched, args.ranks)? };
+    if let Some(job) = job {
         return with_report(args, backend, job.rank, |report| {
             args.memory.require()?;
             run(&Communicator::join(&options)?, args, &options, &sections, report)
@@ -135,7 +140,8 @@ fn select(args: &Args) -> Result<Vec<(Section, Vec<Check>)>> {
     for &section in Section::value_variants() {
         let mut checks = section.checks();
         checks.retain(|check| check.name.contains(filter));
-        if !checks.is_empty() && (args.only.is_empty() || args.only.contains(&section)) {
+        let is_implied = if section == Section::Huge { args.huge } else { args.only.is_empty() };
+        if !checks.is_empty() && (is_implied || args.only.contains(&section)) {
             sections.push((section, checks));
         }
     }

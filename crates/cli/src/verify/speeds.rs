@@ -1,6 +1,6 @@
 //! A latency and a bandwidth of some operations, timed and verified as `allfold bench` does.
 
-use allfold::{Communicator, Op, Options};
+use allfold::{Communicator, Op};
 
 use super::job::{Check, Finding, Grade, Job};
 use crate::bench::args::name;
@@ -29,17 +29,8 @@ fn speed(job: &Job, operation: Operation) -> Result<Finding> {
         let (wrong, figures) = measure(job, job.comm, operation)?;
         return Ok(finding(wrong, format!("{figures} of bus bandwidth")));
     }
-    // Rank 1 usually shares rank 0's host, and would leave the network out.
-    let peer = job.hosts.get(1).map_or(1, |host| host.ranks[0]);
-    let colour = [0, peer].contains(&job.comm.rank()).then_some(0);
-    let (wrong, figures) =
-        match job.comm.split(colour, job.comm.rank() as i64, &Options::default())? {
-            Some(pair) => {
-                measure(job, &pair, operation).inspect_err(|it| pair.abort(&it.to_string()))?
-            }
-            None => Default::default(),
-        };
-    Ok(finding(job.combine(wrong, Op::Max)?, format!("{figures}, ranks 0 and {peer}")))
+    let (wrong, figures) = job.on_pair(|pair| measure(job, pair, operation))?;
+    Ok(finding(job.combine(wrong, Op::Max)?, format!("{figures}, ranks 0 and {}", job.far_rank())))
 }
 
 fn finding(wrong: u64, figures: String) -> Finding {

@@ -159,6 +159,10 @@ fn bad_usage_is_refused_before_anything_starts() {
         ("--nodes 2", "--backend sim"),
         ("--backend sim --ranks 5 --nodes 2", "do not fill"),
         ("--backend sim --nodes 1000 --ranks-per-node 1000", "at most"),
+        ("--backend sim --threads", "not threads"),
+        ("--backend sim --memory cuda", "needs real ranks"),
+        ("--own-kernels", "add --memory cuda"),
+        ("--issue host", "put and get"),
         ("--plot plot.png", ".svg"),
         ("--frobnicate", "unexpected argument"),
     ] {
@@ -170,8 +174,32 @@ fn bad_usage_is_refused_before_anything_starts() {
 }
 
 #[test]
-fn what_this_build_lacks_fails_the_run() {
-    expect_error(bench("--memory cuda").env("CUDA_VISIBLE_DEVICES", ""), 1, "NVIDIA driver");
+fn a_missing_gpu_fails_the_run_and_is_reported_once() {
+    for flags in ["--memory cuda", "--memory cuda --threads --own-kernels"] {
+        let stderr = expect_error(bench(flags).env("CUDA_VISIBLE_DEVICES", ""), 1, "NVIDIA driver");
+        assert_eq!(stderr.lines().count(), 1, "{stderr}");
+    }
+}
+
+#[test]
+fn ranks_can_be_threads() {
+    for (operation, flags) in [
+        ("all-reduce", "--fresh-input"),
+        ("all-to-all", "--backend tcp"),
+        ("put", "--memory shared"),
+    ] {
+        let rows = rows_of(operation, &format!("--threads --ranks 3 -e 64K {flags}"));
+        assert!(rows.iter().all(|row| row["ranks"] == 3));
+    }
+    // Threads are no part of a launcher's job.
+    let text = stdout_of(bench("--threads -e 8").env("WORLD_SIZE", "5"));
+    assert!(text.contains("2 ranks") && text.contains(", threads"), "{text}");
+}
+
+#[test]
+fn a_failure_of_threads_is_reported_once() {
+    let stderr = expect_error(&mut bench("--threads --algorithm bruck -e 8"), 1, "does not suit");
+    assert_eq!(stderr.matches("does not suit").count(), 1, "{stderr}");
 }
 
 #[test]

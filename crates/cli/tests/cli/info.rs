@@ -7,10 +7,11 @@ fn line<'a>(text: &'a str, name: &str) -> &'a str {
 
 #[test]
 fn says_what_is_chosen_and_why_the_rest_is_missing() {
-    let text = stdout_of(&mut allfold("info"));
+    let text = stdout_of(allfold("info").env("CUDA_VISIBLE_DEVICES", ""));
     assert_eq!(line(&text, "shm"), "available, chosen");
     assert_eq!(line(&text, "tcp"), "available");
     assert!(line(&text, "cuda").starts_with("unavailable: "));
+    assert!(line(&text, "cuda").contains("NVIDIA driver"));
 }
 
 #[test]

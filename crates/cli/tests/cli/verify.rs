@@ -49,6 +49,29 @@ fn parts_and_checks_can_be_picked() {
 }
 
 #[test]
+fn ranks_can_be_threads() {
+    let file = NamedTempFile::new().unwrap();
+    let flags = "--threads --ranks 3 --quick --memory shared --only collectives,one-sided";
+    let printed = stdout_of(&mut verify(flags, &file));
+    assert_eq!(fs::read_to_string(&file).unwrap(), printed);
+    assert!(printed.contains("ranks 3, hosts 1") && printed.matches("Verdict").count() == 1);
+    for check in ["every type and operator", "reproducible bits", "get"] {
+        assert!(outcome(&printed, check).starts_with("passed"), "{printed}");
+    }
+}
+
+#[test]
+fn a_missing_gpu_leaves_a_report() {
+    for flags in ["--memory cuda --huge", "--memory cuda --threads"] {
+        let file = NamedTempFile::new().unwrap();
+        expect_error(verify(flags, &file).env("CUDA_VISIBLE_DEVICES", ""), 1, "NVIDIA driver");
+        let report = fs::read_to_string(&file).unwrap();
+        let (_, verdict) = report.split_once("Verdict: FAILED").expect(&report);
+        assert!(verdict.contains("NVIDIA driver"), "{report}");
+    }
+}
+
+#[test]
 fn it_joins_a_launchers_job() {
     let mut command = allfold("run --ranks 4 --");
     command.arg(env!("CARGO_BIN_EXE_allfold")).args(["verify", "--quick", "--only", "messages"]);
@@ -61,6 +84,8 @@ fn bad_usage_starts_nothing() {
     for (flags, message) in [
         ("--backend sim", "real ranks"),
         ("--only messages --filter ring", "no check"),
+        ("--own-kernels", "add --memory cuda"),
+        ("--filter GiB", "no check"),
         ("--only nothing", "one-sided"),
         ("--report /dev/null/report", "cannot write /dev/null/report"),
     ] {

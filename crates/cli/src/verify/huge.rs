@@ -1,0 +1,50 @@
+//! Calls on more than 4 GiB, where an offset or a count of 32 bits would wrap.
+
+use allfold::{Communicator, Op};
+
+use super::job::{Check, Finding, Grade, Job};
+use crate::bench::args::name;
+use crate::bench::live::{Live, finish};
+use crate::bench::operation::Operation;
+use crate::bench::part::Part;
+use crate::bench::plan::{Method, Series};
+use crate::bench::sweep::Bench;
+use crate::bench::types::{Reduction, Type};
+use crate::failure::Result;
+
+const BYTES: usize = (4 << 30) + 5_000_011;
+
+pub fn checks() -> Vec<Check> {
+    use Operation::*;
+    let check = |it| Check::new(format!("{} past 4 GiB", name(it)), move |job| huge(job, it));
+    [AllReduce, ReduceScatter, AllGather, Broadcast, PingPong, Put, Get].map(check).into()
+}
+
+fn huge(job: &Job, operation: Operation) -> Result<Finding> {
+    let wrong = match operation.is_collective() {
+        true => count_wrong(job, job.comm, operation)?,
+        false if job.comm.size() == 1 => return Ok(Grade::Skipped.because("the job has one rank")),
+        false => job.on_pair(|pair| count_wrong(job, pair, operation))?,
+    };
+    Ok(match job.combine(wrong, Op::Sum)? {
+        0 => Grade::Passed.because(""),
+        wrong => Grade::Failed.because(format!("wrong elements: {wrong}")),
+    })
+}
+
+/// It works in place where it can, so that a rank needs only one buffer.
+fn count_wrong(job: &Job, comm: &Communicator, operation: Operation) -> Result<u64> {
+    let (count, in_place) = (operation.count(BYTES, comm.size()), !operation.is_one_sided());
+    let series = Series {
+        operation,
+        element: Type::Uint8,
+        reduction: operation.reduces().then_some(Reduction::Sum),
+        root: operation.has_root().then_some(comm.size() - 1),
+        counts: vec![count],
+    };
+    let method = Method { only_in_place: in_place, ..job.method() };
+    let mut bench = finish(Bench::<Live>::new(comm, &job.allocator, method, &series))?;
+    let wrong = finish(bench.check(&Part::new(&series, comm, count, in_place), 0))?;
+    finish(bench.close())?;
+    Ok(wrong)
+}

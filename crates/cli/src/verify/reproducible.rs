@@ -1,0 +1,82 @@
+//! Reproducible mode, which must give the bits that the same call gives on ordinary host memory.
+
+use allfold::{Communicator, Options};
+use clap::ValueEnum;
+
+use super::job::{Finding, Grade, Job, Tally};
+use crate::bench::args::name;
+use crate::bench::buffers::Buffers;
+use crate::bench::live::{Live, finish};
+use crate::bench::operation::Operation;
+use crate::bench::part::{Part, Shape};
+use crate::bench::pattern::Pattern;
+use crate::bench::plan::Series;
+use crate::bench::rig::Rig;
+use crate::bench::types::{Reduction, Type, with_type};
+use crate::failure::Result;
+use crate::memory::{Allocator, Region};
+
+pub fn check(job: &Job) -> Result<Finding> {
+    if let Allocator::Host = job.allocator {
+        return Ok(Grade::Skipped.because("it compares other memory with this"));
+    }
+    let mut tally = Tally::default();
+    for wide in [false, true] {
+        let comm = job.comm.duplicate(&Options::default().reproducible(true).wide(wide))?;
+        let mut floats = Type::value_variants().iter().filter(|it| it.is_float());
+        floats
+            .try_for_each(|&element| compare(job, &comm, (element, wide), &mut tally))
+            .inspect_err(|failure| comm.abort(&failure.to_string()))?;
+    }
+    job.judge(tally)
+}
+
+fn compare(
+    job: &Job,
+    comm: &Communicator,
+    (element, wide): (Type, bool),
+    tally: &mut Tally,
+) -> Result {
+    let (ranks, most) = (comm.size(), job.largest() / element.bytes());
+    let room = Shape { input: most, output: most };
+    let mut ours = Buffers::new(comm, &job.allocator, element, room)?;
+    let mut on_host = Buffers::new(comm, &Allocator::Host, element, room)?;
+    let input = with_type!(element, T => Pattern::inexact::<T>(comm.rank()));
+    for operation in [Operation::AllReduce, Operation::ReduceScatter, Operation::Reduce] {
+        for reduction in Reduction::ARITHMETIC {
+            let root = operation.has_root().then_some(ranks - 1);
+            let series =
+                Series { operation, element, reduction: Some(reduction), root, counts: vec![] };
+            let sizes = if reduction == Reduction::Sum { job.sizes() } else { &job.sizes()[2..3] };
+            for bytes in sizes {
+                let count = operation.count(bytes / element.bytes(), ranks);
+                let part = Part::new(&series, comm, count, false);
+                for (spoilt, buffers) in [&mut ours, &mut on_host].into_iter().enumerate() {
+                    buffers.source(&part).fill(&input, 0)?;
+                    buffers.output(&(0..part.shape.output)).fill(&input.inverted(), spoilt)?;
+                    finish(Live::time(comm, &part, buffers, 1))?;
+                }
+                let results = part.results.iter().map(|it| {
+                    differing(element, ours.output(&it.elements), on_host.output(&it.elements))
+                });
+                tally.add(results.sum::<Result<_>>()?, || {
+                    let (operation, reduction) = (name(operation), name(reduction));
+                    let wide = if wide { ", wide" } else { "" };
+                    format!("{operation} of {count} x {}, {reduction}{wide}", name(element))
+                });
+            }
+        }
+    }
+    Ok(())
+}
+
+fn differing(element: Type, ours: Region, on_host: Region) -> Result<u64> {
+    let (expected, size, mut wrong) = (on_host.host(), element.bytes(), 0);
+    ours.read(|offset, bytes| {
+        if !expected[offset..].starts_with(bytes) {
+            let pairs = bytes.chunks(size).zip(expected[offset..].chunks(size));
+            wrong += pairs.filter(|(a, b)| a != b).count() as u64;
+        }
+    })?;
+    Ok(wrong)
+}
