@@ -1,0 +1,76 @@
+"""The parts that pass or fail."""
+
+import re
+import shutil
+
+from session import Failed, Session, Skipped, Word
+
+ON_GPU = ["--memory", "cuda", "--only", "collectives,messages,one-sided"]
+HARDWARE_RUNS = {
+    "2 processes": "--ranks 2 --huge",
+    "4 processes": "--ranks 4 --huge",
+    "8 processes": "--ranks 8 --huge",
+    "2 threads": "--ranks 2 --huge --threads",
+    "4 threads": "--ranks 4 --huge --threads",
+    "8 threads": "--ranks 8 --huge --threads",
+    "3 processes, own kernels": "--ranks 3 --huge --own-kernels",
+    "3 processes over TCP": "--ranks 3 --quick --backend tcp",
+}
+# The library probes with calls that may fail. Launches must not be forced to block, because a
+# kernel may wait for what the host does after launching it.
+MEMCHECK = "compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1"
+
+
+def find(pattern: str, text: str) -> str:
+    if found := re.findall(pattern, text):
+        return str(found[-1])
+    raise Failed(f"the output has no match for {pattern!r}")
+
+
+def describe_gpu(session: Session) -> None:
+    text = session.run(60, session.allfold, "info", UCX_NET_DEVICES="lo")
+    if (state := find(r"\n  cuda +(.*)", text)) != "available":
+        raise Failed(state)
+    session.measured(find(r"GPU 0: (.*)", text))
+
+
+def run_tests(session: Session, *command: Word, **variables: str) -> str:
+    text = session.run(90, *command, "--test-threads", "1", REQUIRE_GPU="1", **variables)
+    session.passed(find(r"test result: ok. ([1-9]\d*) passed", text) + " tests")
+    return text
+
+
+def run_verify(session: Session, flags: str, *wrapper: str) -> str:
+    text = session.run(60, *wrapper, session.allfold, "verify", *ON_GPU, *flags.split())
+    session.passed(find(r"Verdict: passed: (.*)", text))
+    return text
+
+
+def cuda_crate(session: Session) -> None:
+    with session.step("tests of allfold-cuda"):
+        run_tests(session, session.programs / "gpu")
+
+
+def suite(session: Session) -> None:
+    with session.step("GPU tests of the suite"):
+        run_tests(session, session.programs / "suite", "gpu::")
+
+
+def hardware_run(session: Session) -> None:
+    for name, flags in HARDWARE_RUNS.items():
+        with session.step(f"hardware run, {name}"):
+            run_verify(session, flags)
+
+
+def sanitizer(session: Session) -> None:
+    memcheck, is_clean = MEMCHECK.split(), "ERROR SUMMARY: 0 errors"
+    for name, flags in [("2 threads", "--threads"), ("2 processes", "")]:
+        with session.step(f"memcheck, hardware run, {name}"):
+            if not shutil.which(memcheck[0]):
+                raise Skipped(f"there is no {memcheck[0]}")
+            find(is_clean, run_verify(session, f"--quick {flags}", *memcheck))
+    with session.step("memcheck, tests of allfold-cuda"):
+        if not shutil.which(memcheck[0]):
+            raise Skipped(f"there is no {memcheck[0]}")
+        tests = session.programs / "gpu"
+        find(is_clean, run_tests(session, *memcheck, tests, SMALL_GPU_TESTS="1"))

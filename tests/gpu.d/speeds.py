@@ -1,0 +1,138 @@
+"""The parts that time allfold beside something else. Contenders take turns, round by round."""
+
+import json
+import shutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+
+from session import COMPANIONS, Failed, Session, Skipped
+
+MIB = 1 << 20
+GIB = 1 << 30
+ROUNDS = 3
+TCP_ROUNDS = 5
+ONE_SIDED_CALLS = 200
+ONE_SIDED_WARMUP = 20
+
+# Microseconds for each case.
+Times = dict[tuple[str, int], float]
+
+
+def read_times(text: str, label: str) -> Times:
+    """Takes lines of JSON as `allfold bench` prints them, which may have labels of their own."""
+    rows = [json.loads(line[line.index("{") :]) for line in text.splitlines() if '"bytes"' in line]
+    if not rows or any(row["wrong"] != 0 for row in rows):
+        raise Failed(f"{label} gave wrong results, or none")
+    return {(row.get("label", label), row["bytes"]): row["time_us"] for row in rows}
+
+
+def bench(session: Session, label: str, flags: str) -> Times:
+    return read_times(session.run(30, session.allfold, "bench", *flags.split(), "--json"), label)
+
+
+def medians(rounds: int, *contenders: Callable[[], Times]) -> Times:
+    samples: dict[tuple[str, int], list[float]] = {}
+    for contender in contenders * rounds:
+        for case, time in contender().items():
+            samples.setdefault(case, []).append(time)
+    return {case: median(times) for case, times in samples.items()}
+
+
+def all_reduce(session: Session) -> None:
+    with session.step("all-reduce"):
+        flags = f"all-reduce --memory cuda -b 8 -e 1G -f {GIB // 8}"
+        copy = [sys.executable, str(COMPANIONS / "device_copy.py"), str(GIB)]
+        times = medians(
+            ROUNDS,
+            lambda: read_times(session.run(30, *copy), "copy"),
+            partial(bench, session, "processes", flags),
+            partial(bench, session, "threads", f"{flags} --threads"),
+        )
+        copy_rate = 2 * GIB / times["copy", GIB] / 1e3
+        session.measured(f"{copy_rate:.0f} GB/s, read plus written", name="device copy, 1 GiB")
+        for ranks, limit in [("threads", 30), ("processes", 250)]:
+            small, large = times[ranks, 8], times[ranks, GIB]
+            figures = f"{small:.1f} us; target {limit} us"
+            session.measured(figures, small <= limit, f"all-reduce, 8 B, 2 {ranks}")
+            # Both inputs are read, and both outputs written.
+            share = 4 * GIB / large / 1e3 / copy_rate
+            figures = f"{large:.0f} us, {share:.0%} of the copy rate; target 80%"
+            session.measured(figures, share >= 0.8, f"all-reduce, 1 GiB, 2 {ranks}")
+
+    with session.step("all-reduce by Gloo, 2 processes"):
+        if not find_spec("torch"):
+            raise Skipped("this Python has no torch")
+        job = ["run", "--ranks", "2", "--", sys.executable, str(COMPANIONS / "gloo.py")]
+        text = session.run(60, session.allfold, *job, GLOO_SOCKET_IFNAME="lo")
+        times = read_times(text, "Gloo")
+        session.measured(f"8 B in {times['Gloo', 8]:.0f} us, 1 GiB in {times['Gloo', GIB]:.0f} us")
+
+
+def build_nvshmem(session: Session) -> Callable[[], Times]:
+    spec = find_spec("nvidia") and find_spec("nvidia.nvshmem")
+    nvcc = shutil.which("nvcc")
+    if not (spec and spec.submodule_search_locations and nvcc and shutil.which("mpicxx")):
+        raise Skipped("it needs the Python package nvidia.nvshmem, CUDA's toolkit and Open MPI")
+    nvshmem, cuda = Path(spec.submodule_search_locations[0]), Path(nvcc).resolve().parent.parent
+    program = session.scratch / "nvshmem"
+    includes = [f"-I{it}" for it in (nvshmem / "include", cuda / "include", cuda / "include/cccl")]
+    folders = [f"-L{it}" for it in (nvshmem / "lib", cuda / "lib64")]
+    libraries = ["-l:libnvshmem_host.so.3", "-lcudart"]
+    # Unlike a run path, this also holds for the plugins that NVSHMEM loads.
+    path = f"-Wl,--disable-new-dtags,-rpath,{nvshmem}/lib:{cuda}/lib64"
+    source = COMPANIONS / "nvshmem.cpp"
+    session.run(60, "mpicxx", "-O2", source, "-o", program, *includes, *folders, *libraries, path)
+
+    mpirun = "mpirun --allow-run-as-root --oversubscribe --bind-to none -np 2"
+    mpirun += " --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo"
+    command = [*mpirun.split(), str(program), str(ONE_SIDED_CALLS), str(ONE_SIDED_WARMUP)]
+    return lambda: read_times(session.run(30, *command, NVSHMEM_REMOTE_TRANSPORT="none"), "NVSHMEM")
+
+
+def one_sided(session: Session) -> None:
+    contenders: list[Callable[[], Times]] = []
+    with session.step("NVSHMEM"):
+        contenders.append(build_nvshmem(session))
+    with session.step("put and get"):
+        ways = [f"{call} --issue {by}" for by in ("stream", "host") for call in ("put", "get")]
+        flags = f"--memory cuda -b 8 -e 256M -f 2 -n {ONE_SIDED_CALLS} -w {ONE_SIDED_WARMUP}"
+        contenders += [partial(bench, session, way, f"{way} {flags}") for way in ways]
+        times = medians(ROUNDS, *contenders)
+        sizes = sorted({size for _, size in times})
+        print(f"{'us, and NVSHMEM':>15}", *(f"{way:>19}" for way in ways))
+        for size in sizes:
+            pairs = [(times[way, size], times.get((f"NVSHMEM {way}", size))) for way in ways]
+            cells = [
+                f"{ours:10.2f} {f'{theirs:.2f}' if theirs else '':>8}" for ours, theirs in pairs
+            ]
+            print(f"{size:13} B", *cells, flush=True)
+        for way in ways:
+            compare_with_nvshmem(session, way, sizes, times)
+
+
+def compare_with_nvshmem(session: Session, way: str, sizes: list[int], times: Times) -> None:
+    ends = f"{times[way, sizes[0]]:.2f} to {times[way, sizes[-1]]:.0f} us"
+    if (f"NVSHMEM {way}", sizes[0]) not in times:
+        session.measured(ends, name=way)
+        return
+    targets = [(way, sizes, 1)]
+    if way.endswith("host"):
+        targets.append((f"{way}, to 1 MiB", [size for size in sizes if size <= MIB], 2))
+    for name, among, target in targets:
+        ratio, size = min((times[f"NVSHMEM {way}", it] / times[way, it], it) for it in among)
+        figures = f"at worst {ratio:.2f}x NVSHMEM's speed, at {size} B; target {target}x"
+        session.measured(figures, ratio >= target, name)
+
+
+def tcp(session: Session) -> None:
+    with session.step("all-reduce, 256 MiB, over TCP"):
+        flags = "all-reduce --backend tcp -b 256M -e 256M -n 4 -w 2 --memory"
+        runs = [partial(bench, session, memory, f"{flags} {memory}") for memory in ("cuda", "host")]
+        times = medians(TCP_ROUNDS, *runs)
+        cuda, host = times["cuda", 256 * MIB] / 1e3, times["host", 256 * MIB] / 1e3
+        figures = f"{cuda:.1f} ms, {host / cuda:.0%} of host buffers ({host:.1f} ms); target 90%"
+        session.measured(figures, host / cuda >= 0.9)
