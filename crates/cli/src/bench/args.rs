@@ -9,6 +9,7 @@ use clap::{ValueEnum, value_parser};
 use super::operation::Operation;
 use super::sizes::parse_bytes;
 use super::types::{Reduction, Type};
+use super::window::Issue;
 use crate::failure::{self, Failure};
 use crate::launch::parse_ranks;
 use crate::memory::MemoryArgs;
@@ -76,6 +77,9 @@ pub struct Args {
     pub reproducible: bool,
     #[command(flatten)]
     pub memory: MemoryArgs,
+    /// How put and get are made on GPU memory [default: stream]
+    #[arg(long)]
+    pub issue: Option<Issue>,
     /// Rewrite the input and meet before each call; time only the call
     #[arg(long)]
     pub fresh_input: bool,

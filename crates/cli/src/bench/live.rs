@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use allfold::{Communicator, Launch, Op, SymmetricHeap};
+use allfold::{Communicator, Launch, Op};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -14,8 +14,9 @@ use super::plan::Plan;
 use super::rig::Rig;
 use super::sweep;
 use super::types::with_type;
+use super::window::Heap;
 use crate::failure::Result;
-use crate::memory::{Region, Span};
+use crate::memory::{Allocator, Region, Span};
 use crate::{launch, machine};
 
 pub fn join(plan: &Plan) -> Result {
@@ -89,12 +90,12 @@ impl Rig for Live {
         Ok(comm.barrier()?)
     }
 
-    async fn open_heap(comm: &Communicator, bytes: usize) -> Result<SymmetricHeap> {
-        Ok(comm.symmetric_heap(bytes)?)
+    async fn open_heap(comm: &Communicator, allocator: &Allocator, bytes: usize) -> Result<Heap> {
+        Heap::open(comm, allocator, bytes)
     }
 
-    async fn close_heap(heap: SymmetricHeap) -> Result {
-        Ok(heap.close()?)
+    async fn close_heap(heap: Heap) -> Result {
+        heap.close()
     }
 
     async fn combine(comm: &Communicator, value: u64, op: Op) -> Result<u64> {

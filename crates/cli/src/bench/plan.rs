@@ -8,6 +8,7 @@ use super::operation::Operation;
 use super::plot;
 use super::sizes::{self, Step};
 use super::types::{Reduction, Type};
+use super::window::Issue;
 use crate::failure::{Failure, Result};
 use crate::launch::{DEFAULT_RANKS, MAX_RANKS, surrounding_job};
 use crate::machine::{self, readable};
@@ -48,6 +49,7 @@ pub struct Method {
     pub forced: Option<Algorithm>,
     /// Whether it can do without an input buffer.
     pub only_in_place: bool,
+    pub issue: Issue,
     pub fresh_input: bool,
     pub calls: Option<u64>,
     pub warmup: Option<u64>,
@@ -85,15 +87,15 @@ impl Plan {
             if layout.ranks < 2 {
                 return usage(format!("{operation} needs at least two ranks"));
             }
-            if args.memory.is_cuda() && args.operation.is_one_sided() {
-                return usage(format!("{operation} does not take --memory cuda"));
-            }
             if args.algorithm.is_some() {
                 return usage(format!("{operation} has no algorithms; leave out --algorithm"));
             }
             if args.in_place && args.operation.is_one_sided() {
                 return usage(format!("{operation} has no in-place form; leave out --in-place"));
             }
+        }
+        if args.issue.is_some() && !(args.memory.is_cuda() && args.operation.is_one_sided()) {
+            return usage("--issue is for put and get with --memory cuda");
         }
         let forced = algorithm(args)?;
         let sizes = sizes(args, &layout)?;
@@ -113,6 +115,7 @@ impl Plan {
             method: Method {
                 forced,
                 only_in_place: args.in_place,
+                issue: args.issue.unwrap_or(Issue::Stream),
                 fresh_input: args.fresh_input,
                 calls: args.iters,
                 warmup: args.warmup_iters,

@@ -6,6 +6,7 @@ use serde_json::Value;
 use super::args::name;
 use super::plan::{Placement, Plan, Series};
 use super::plot::{Plot, Point};
+use super::window::Issue;
 use crate::failure::{Failure, Result, print};
 
 pub struct Measurement {
@@ -77,6 +78,7 @@ impl<'a> Report<'a> {
         let modes = [
             (plan.placement == Placement::Threads, ", threads"),
             (plan.memory.own_kernels, ", own kernels"),
+            (plan.method.issue == Issue::Host, ", issued from the host"),
             (plan.method.fresh_input, ", fresh input"),
             (plan.wide, ", wide"),
             (plan.reproducible, ", reproducible"),

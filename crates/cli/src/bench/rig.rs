@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use allfold::{Communicator, Op, SymmetricHeap};
+use allfold::{Communicator, Op};
 
 use super::buffers::Buffers;
 use super::part::Part;
+use super::window::Heap;
 use crate::failure::Result;
+use crate::memory::Allocator;
 
 /// A way to run calls. The methods are async for the simulator's sake; a live rig never suspends.
 pub trait Rig {
@@ -23,9 +25,9 @@ pub trait Rig {
 
     async fn barrier(comm: &Communicator) -> Result;
 
-    async fn open_heap(comm: &Communicator, bytes: usize) -> Result<SymmetricHeap>;
+    async fn open_heap(comm: &Communicator, allocator: &Allocator, bytes: usize) -> Result<Heap>;
 
-    async fn close_heap(heap: SymmetricHeap) -> Result;
+    async fn close_heap(heap: Heap) -> Result;
 
     /// Reduces one number over the ranks.
     async fn combine(comm: &Communicator, value: u64, op: Op) -> Result<u64>;

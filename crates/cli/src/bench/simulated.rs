@@ -4,14 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allfold::sim::Simulation;
-use allfold::{Communicator, Op, SymmetricHeap};
+use allfold::{Communicator, Op};
 
 use super::buffers::Buffers;
 use super::part::Part;
 use super::plan::Plan;
 use super::rig::Rig;
 use super::sweep;
+use super::window::Heap;
 use crate::failure::Result;
+use crate::memory::Allocator;
 
 pub fn run(plan: Plan, ranks_per_node: usize) -> Result {
     let simulation = Simulation::new(plan.ranks)
@@ -58,11 +60,12 @@ impl Rig for Simulated {
         Ok(comm.barrier_async().await.map_err(allfold::Error::from)?)
     }
 
-    async fn open_heap(comm: &Communicator, bytes: usize) -> Result<SymmetricHeap> {
-        Ok(comm.symmetric_heap_async(bytes).await?)
+    async fn open_heap(comm: &Communicator, _: &Allocator, bytes: usize) -> Result<Heap> {
+        Ok(Heap::Host(comm.symmetric_heap_async(bytes).await?))
     }
 
-    async fn close_heap(heap: SymmetricHeap) -> Result {
+    async fn close_heap(heap: Heap) -> Result {
+        let Heap::Host(heap) = heap else { unreachable!("`open_heap` made it") };
         Ok(heap.close_async().await?)
     }
 

@@ -86,7 +86,8 @@ impl<'a, R: Rig> Bench<'a, R> {
         let room = Shape { input: if method.only_in_place { 0 } else { largest }, output: largest };
         let mut buffers = Buffers::new(comm, allocator, series.element, room)?;
         if series.operation.is_one_sided() {
-            buffers.window = Some(Window::new(R::open_heap(comm, bytes).await?, comm, bytes)?);
+            let heap = R::open_heap(comm, allocator, bytes).await?;
+            buffers.window = Some(Window::new(heap, comm, bytes, method.issue)?);
         }
         let beside = if allocator.card().is_some() { allocator } else { &Allocator::Host };
         let pristine = method.fresh_input.then(|| beside.allocate(comm, bytes)).transpose()?;

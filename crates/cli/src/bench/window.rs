@@ -1,10 +1,14 @@
 //! The symmetric heap of a one-sided operation, and the calls that rank 0 makes on it.
 
-use std::ptr::NonNull;
+use std::ptr::{NonNull, slice_from_raw_parts_mut};
+use std::rc::Rc;
 
-use allfold::{Buffer, Communicator, Result, Symmetric, SymmetricHeap};
+use allfold::gpu::GpuHeap;
+use allfold::{Buffer, Communicator, DataType, Element, RawBuffer, Symmetric, SymmetricHeap};
+use clap::ValueEnum;
 
-use crate::memory::Region;
+use crate::failure::Result;
+use crate::memory::{Allocator, Card, Region, Span};
 
 /// The rank whose heap is acted on.
 pub const TARGET: usize = 1;
@@ -15,28 +19,93 @@ pub enum Access {
     Get,
 }
 
+/// How a put or a get on GPU memory is made.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Issue {
+    /// Put on a stream, one behind the other
+    Stream,
+    /// Each as a blocking call
+    Host,
+}
+
+pub enum Heap {
+    Host(SymmetricHeap),
+    Gpu(Box<GpuHeap>, Rc<Card>),
+}
+
+impl Heap {
+    /// The kind that goes with `allocator`'s buffers.
+    pub fn open(comm: &Communicator, allocator: &Allocator, bytes: usize) -> Result<Self> {
+        Ok(match allocator.card() {
+            None => Self::Host(comm.symmetric_heap(bytes)?),
+            Some(card) => Self::Gpu(comm.gpu_heap(bytes)?.into(), card.clone()),
+        })
+    }
+
+    pub fn allocate<T: Element>(&self, len: usize) -> Result<Symmetric<T>> {
+        Ok(match self {
+            Self::Host(heap) => heap.allocate(len),
+            Self::Gpu(heap, _) => heap.allocate(len),
+        }?)
+    }
+
+    pub fn barrier(&self) -> Result {
+        Ok(match self {
+            Self::Host(heap) => heap.barrier(),
+            Self::Gpu(heap, _) => heap.barrier(),
+        }?)
+    }
+
+    pub fn abort(&self, reason: &str) {
+        match self {
+            Self::Host(heap) => heap.abort(reason),
+            Self::Gpu(heap, _) => heap.abort(reason),
+        }
+    }
+
+    pub fn close(self) -> Result {
+        Ok(match self {
+            Self::Host(heap) => heap.close(),
+            Self::Gpu(heap, _) => heap.close(),
+        }?)
+    }
+}
+
 /// A heap that holds one array of bytes.
 pub struct Window {
-    pub heap: SymmetricHeap,
+    pub heap: Heap,
     pub array: Symmetric<u8>,
     pub is_target: bool,
+    issue: Issue,
+    /// On a GPU, only its address and length mean anything here.
     own: *mut [u8],
 }
 
 impl Window {
-    pub fn new(heap: SymmetricHeap, comm: &Communicator, bytes: usize) -> Result<Self> {
+    pub fn new(heap: Heap, comm: &Communicator, bytes: usize, issue: Issue) -> Result<Self> {
         let array = heap.allocate(bytes)?;
-        Ok(Self { own: heap.local(array)?, heap, array, is_target: comm.rank() == TARGET })
+        let own = match &heap {
+            Heap::Host(heap) => heap.local(array)?,
+            Heap::Gpu(heap, _) => slice_from_raw_parts_mut(heap.address(array)? as *mut u8, bytes),
+        };
+        Ok(Self { heap, array, is_target: comm.rank() == TARGET, issue, own })
     }
 
     /// This rank's copy of the array.
     ///
     /// # Safety
     ///
-    /// No rank has a call on it in flight, or makes one while the slice is in use.
+    /// No rank has a call on it in flight, or makes one while the result is in use.
     pub unsafe fn own(&mut self) -> Region<'_> {
         // SAFETY: the memory lasts as long as `self.heap`, and the caller keeps the peers away.
-        Region::Host(unsafe { &mut *self.own })
+        unsafe {
+            match &self.heap {
+                Heap::Host(_) => Region::Host(&mut *self.own),
+                Heap::Gpu(_, card) => {
+                    Region::Gpu(Span::new(card, self.own.addr() as u64, self.own.len()))
+                }
+            }
+        }
     }
 }
 
@@ -48,25 +117,39 @@ pub struct Transfer<'a> {
 }
 
 impl Transfer<'_> {
-    pub fn repeat(self, times: u64) -> Result<()> {
-        let Window { ref heap, array, .. } = *self.window;
-        let Region::Host(local) = self.local else { unreachable!("a host heap has host buffers") };
-        match self.access {
-            Access::Put => (0..times).try_for_each(|_| {
-                heap.put(local, array, TARGET)?;
-                heap.quiet()
-            }),
-            Access::Get => (0..times).try_for_each(|_| heap.get(local, array, TARGET)),
+    pub fn repeat(self, times: u64) -> Result {
+        let (array, access) = (self.window.array, self.access);
+        match &self.window.heap {
+            Heap::Host(heap) => {
+                let local = self.local.host();
+                Ok(match access {
+                    Access::Put => (0..times).try_for_each(|_| {
+                        heap.put(local, array, TARGET)?;
+                        heap.quiet()
+                    }),
+                    Access::Get => (0..times).try_for_each(|_| heap.get(local, array, TARGET)),
+                }?)
+            }
+            Heap::Gpu(heap, card) => {
+                // SAFETY: it stays borrowed until the stream has passed every call.
+                let local = unsafe { self.local.raw(DataType::U8) };
+                let way = (access, self.window.issue);
+                let made =
+                    (0..times).try_for_each(|_| issue(heap, card, way, local, array, TARGET));
+                card.synchronize()?;
+                Ok(made.and_then(|()| heap.quiet())?)
+            }
         }
     }
 
     /// # Safety
     ///
     /// If the future is dropped early, no call of this rank advances again.
-    pub async unsafe fn repeat_async(self, times: u64) -> Result<()> {
-        let Window { ref heap, array, .. } = *self.window;
-        let Region::Host(local) = self.local else { unreachable!("a host heap has host buffers") };
-        let local = NonNull::from(local);
+    pub async unsafe fn repeat_async(self, times: u64) -> allfold::Result<()> {
+        let Window { heap: Heap::Host(ref heap), array, .. } = *self.window else {
+            unreachable!("simulated ranks have host memory");
+        };
+        let local = NonNull::from(self.local.host());
         for _ in 0..times {
             match self.access {
                 Access::Put => {
@@ -77,6 +160,23 @@ impl Transfer<'_> {
             }
         }
         Ok(())
+    }
+}
+
+/// Makes one call between `near` and `far`, which is on `rank`.
+pub fn issue(
+    heap: &GpuHeap,
+    card: &Card,
+    way: (Access, Issue),
+    near: RawBuffer,
+    far: Symmetric<u8>,
+    rank: usize,
+) -> allfold::Result<()> {
+    match way {
+        (Access::Put, Issue::Stream) => heap.put_on(&card.stream, near, far, rank),
+        (Access::Get, Issue::Stream) => heap.get_on(&card.stream, near, far, rank),
+        (Access::Put, Issue::Host) => heap.put(near, far, rank),
+        (Access::Get, Issue::Host) => heap.get(near, far, rank),
     }
 }
 

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use allfold::Communicator;
-use allfold::gpu::cudarc::driver::{CudaStream, DriverError, result};
+use allfold::gpu::cudarc::driver::{CudaStream, DriverError, result, sys};
 use allfold::gpu::{self, Enqueued, GpuOptions};
 
 use crate::bench::pattern::Pattern;
@@ -85,6 +85,15 @@ impl Card {
         idle
     }
 
+    /// # Safety
+    ///
+    /// Both are GPU or pinned memory of this length, until the stream has made the copy.
+    unsafe fn start_copy(&self, to: u64, from: u64, len: usize) -> Result {
+        // SAFETY: the caller's promise.
+        let status = unsafe { sys::cuMemcpyAsync(to, from, len, self.stream.cu_stream()) };
+        status.result().map_err(cannot("copy GPU memory"))
+    }
+
     pub fn synchronize(&self) -> Result {
         self.stream.synchronize().map_err(cannot("wait for the GPU"))
     }
@@ -152,7 +161,14 @@ pub struct Span<'a> {
     pub(super) len: usize,
 }
 
-impl Span<'_> {
+impl<'a> Span<'a> {
+    /// # Safety
+    ///
+    /// It is GPU or pinned memory of this length, which nothing else uses meanwhile.
+    pub unsafe fn new(card: &'a Card, address: u64, len: usize) -> Self {
+        Self { card, address, len }
+    }
+
     pub(super) fn part(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
         Self { address: self.address + range.start as u64, len: range.len(), ..self }
@@ -177,31 +193,27 @@ impl Span<'_> {
 
     fn start_copy(self, source: Span) -> Result {
         assert_eq!(self.len, source.len);
-        let stream = self.card.stream.cu_stream();
-        // SAFETY: both are this long, and a card's memory is not freed before the stream is idle.
-        unsafe { result::memcpy_dtod_async(self.address, source.address, self.len, stream) }
-            .map_err(cannot("copy on the GPU"))
+        // SAFETY: both are this long, and the caller waits for the stream.
+        unsafe { self.card.start_copy(self.address, source.address, self.len) }
     }
 
     /// It must fit the pinned memory.
     fn upload(self, make: impl FnOnce(&mut [u8])) -> Result {
-        let (bounce, stream) = (&mut *self.card.bounce.borrow_mut(), self.card.stream.cu_stream());
+        let bounce = &mut *self.card.bounce.borrow_mut();
         let bytes = bounce.first(self.len);
         make(bytes);
         // SAFETY: both are this long, and the copy ends before either is used again.
-        unsafe { result::memcpy_htod_async(self.address, bytes, stream) }
-            .map_err(cannot("copy to the GPU"))?;
+        unsafe { self.card.start_copy(self.address, bytes.as_ptr() as u64, self.len) }?;
         self.card.synchronize()
     }
 
     pub(super) fn read(self, mut look: impl FnMut(usize, &[u8])) -> Result {
-        let (bounce, stream) = (&mut *self.card.bounce.borrow_mut(), self.card.stream.cu_stream());
+        let bounce = &mut *self.card.bounce.borrow_mut();
         (0..self.len).step_by(BOUNCE_BYTES).try_for_each(|offset| {
             let piece = self.part(offset..self.len.min(offset + BOUNCE_BYTES));
             let bytes = bounce.first(piece.len);
             // SAFETY: both are this long, and the copy ends before either is used again.
-            unsafe { result::memcpy_dtoh_async(bytes, piece.address, stream) }
-                .map_err(cannot("copy from the GPU"))?;
+            unsafe { self.card.start_copy(bytes.as_mut_ptr() as u64, piece.address, piece.len) }?;
             self.card.synchronize()?;
             look(offset, bytes);
             Ok(())

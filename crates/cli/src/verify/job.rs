@@ -3,6 +3,7 @@
 use allfold::{Backend, Call, Communicator, Op, Options};
 
 use crate::bench::plan::Method;
+use crate::bench::window::Issue;
 use crate::failure::Result;
 use crate::machine;
 use crate::memory::{Allocator, MemoryArgs, Storage};
@@ -147,6 +148,7 @@ impl<'a> Job<'a> {
         Method {
             forced: None,
             only_in_place: false,
+            issue: Issue::Stream,
             fresh_input: false,
             calls: None,
             warmup: None,

@@ -1,46 +1,56 @@
 //! Puts, gets, signals and atomic calls, which every rank makes at once.
 
-use allfold::{Signal, Symmetric, Until};
+use std::ops::Range;
 
-use super::job::{Check, Finding, Job, Tally};
+use allfold::gpu::GpuHeap;
+use allfold::{DataType, RawBuffer, Signal, Symmetric, SymmetricHeap, Until};
+
+use super::job::{Check, Finding, Grade, Job, Tally};
 use crate::bench::part::RANK_STRIDE;
 use crate::bench::pattern::Pattern;
 use crate::bench::types::Type;
-use crate::bench::window::Window;
+use crate::bench::window::{self, Access, Heap, Issue, Window};
 use crate::failure::Result;
-use crate::memory::{Region, Storage};
+use crate::memory::{Card, Region, Storage};
 
 /// Bytes on either side of a transfer, which it must leave alone. Odd, to misalign the transfer.
 const MARGIN: usize = 67;
 
+const BYTE: Type = Type::Uint8;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
-    Put,
-    Get,
+    Plain(Access, Issue),
     PutWithSignal,
     PutAndFence,
 }
 
 pub fn checks() -> Vec<Check> {
     let ways = [
-        ("put and quiet", Way::Put),
-        ("get", Way::Get),
+        ("put and quiet", Way::Plain(Access::Put, Issue::Host)),
+        ("get", Way::Plain(Access::Get, Issue::Host)),
+        ("put on a stream", Way::Plain(Access::Put, Issue::Stream)),
+        ("get on a stream", Way::Plain(Access::Get, Issue::Stream)),
         ("put with a signal", Way::PutWithSignal),
         ("put, fence and signal", Way::PutAndFence),
     ];
     let transfers = ways.map(|(name, way)| {
-        Check::new(name, move |job| with_heap(job, job.largest(), |trial| trial.transfers(way)))
+        Check::new(name, move |job| match (way, job.allocator.card()) {
+            (Way::Plain(_, Issue::Stream), None) => {
+                Ok(Grade::Skipped.because("it needs GPU memory"))
+            }
+            _ => with_heap(job, job.largest(), |trial| trial.transfers(way)),
+        })
     });
-    let atomics = [
-        Check::new("fetch-add", |job| with_heap(job, 0, |trial| trial.fetch_add())),
-        Check::new("compare-and-swap", |job| with_heap(job, 0, |trial| trial.compare_swap())),
-    ];
+    let atomics = [("fetch-add", fetch_add as Draw), ("compare-and-swap", compare_swap)].map(
+        |(name, draw)| {
+            Check::new(name, move |job| match job.allocator.card() {
+                Some(_) => Ok(Grade::Skipped.because("a GPU heap has no atomic calls")),
+                None => with_heap(job, 0, |trial| trial.each_is_drawn_once(draw)),
+            })
+        },
+    );
     transfers.into_iter().chain(atomics).collect()
-}
-
-fn host(region: Region<'_>) -> &mut [u8] {
-    let Region::Host(bytes) = region else { unreachable!("a host heap has host buffers") };
-    bytes
 }
 
 struct Trial<'a> {
@@ -54,9 +64,9 @@ struct Trial<'a> {
 fn with_heap(job: &Job, largest: usize, work: impl Fn(&mut Trial) -> Result) -> Result<Finding> {
     let bytes = largest + 2 * MARGIN;
     let local = job.storage(bytes)?;
-    let heap = job.comm.symmetric_heap(64 + bytes)?;
+    let heap = Heap::open(job.comm, &job.allocator, 64 + bytes)?;
     let word = heap.allocate(1)?;
-    let window = Window::new(heap, job.comm, bytes)?;
+    let window = Window::new(heap, job.comm, bytes, Issue::Host)?;
     let mut trial = Trial { job, window, word, local, tally: Tally::default() };
     work(&mut trial).inspect_err(|failure| trial.window.heap.abort(&failure.to_string()))?;
     trial.window.heap.close()?;
@@ -77,83 +87,56 @@ impl Trial<'_> {
 
     fn transfer(&mut self, way: Way, distance: usize, len: usize, round: u64) -> Result {
         let (peer, putter) = self.job.neighbours(distance);
-        let giver = if way == Way::Get { peer } else { putter };
+        let is_get = matches!(way, Way::Plain(Access::Get, _));
+        let giver = if is_get { peer } else { putter };
         let start = |rank| rank * RANK_STRIDE + round as usize;
         let (whole, inner) = (0..len + 2 * MARGIN, MARGIN..MARGIN + len);
         let pattern = Pattern::varied::<u8>();
         let poison = pattern.inverted();
 
-        let local = host(self.local.region(Type::Uint8, whole.clone()));
-        // SAFETY: the last round's call on this window has taken effect, and the barrier below
-        // holds back the next.
-        let own = unsafe { &mut host(self.window.own())[whole.clone()] };
-        let (source, destination) =
-            if way == Way::Get { (own, &mut *local) } else { (&mut *local, own) };
-        pattern.fill(start(self.job.comm.rank()), source);
-        poison.fill(start(giver), destination);
+        let own_start = start(self.job.comm.rank());
+        self.region(is_get, whole.clone()).fill(&pattern, own_start)?;
+        self.region(!is_get, whole.clone()).fill(&poison, start(giver))?;
 
-        let (heap, word) = (&self.window.heap, self.word);
-        let (near, far) = (&mut local[inner.clone()], self.window.array.slice(inner.clone())?);
-        heap.barrier()?;
-        match way {
-            Way::Put => heap.put(near, far, peer)?,
-            Way::Get => heap.get(near, far, peer)?,
-            Way::PutWithSignal => heap.put_signal(near, far, peer, word, Signal::Set(round))?,
-            Way::PutAndFence => {
-                heap.put(near, far, peer)?;
-                heap.fence()?;
-                heap.put_signal(&[], far, peer, word, Signal::Add(1))?;
-            }
+        let near = self.local.region(BYTE, inner.clone());
+        let far = self.window.array.slice(inner.clone())?;
+        let trip = Trip { way, far, peer, word: self.word, round };
+        self.window.heap.barrier()?;
+        match &self.window.heap {
+            Heap::Host(heap) => trip.on_host(heap, near.host())?,
+            // SAFETY: its next use follows a barrier, or is on the same stream.
+            Heap::Gpu(heap, card) => trip.on_gpu(heap, card, unsafe { near.raw(DataType::U8) })?,
         }
-        match way {
-            Way::Put | Way::Get => heap.barrier()?,
-            _ => _ = heap.wait_until(word, Until::Equal(round))?,
+        if let Way::Plain(..) = way {
+            self.window.heap.barrier()?;
         }
 
-        // SAFETY: the barrier or the signal says that this round's call has taken effect.
-        let result =
-            if way == Way::Get { local } else { unsafe { &mut host(self.window.own())[whole] } };
-        let wrong = poison.count_wrong(start(giver), &result[..MARGIN])
-            + pattern.count_wrong(start(giver) + MARGIN, &result[inner.clone()])
-            + poison.count_wrong(start(giver) + inner.end, &result[inner.end..]);
+        let mut wrong = 0;
+        for (part, expected) in
+            [(0..MARGIN, &poison), (inner.clone(), &pattern), (inner.end..whole.end, &poison)]
+        {
+            let position = start(giver) + part.start;
+            wrong += self.region(!is_get, part).count_wrong(expected, position)?;
+        }
         self.tally.add(wrong, || format!("{len} bytes from rank {giver}"));
         Ok(())
     }
 
-    fn rounds(&self) -> usize {
-        if self.job.quick { 20 } else { 200 }
-    }
-
-    fn fetch_add(&mut self) -> Result {
-        let (heap, owner) = (&self.window.heap, self.job.comm.size() - 1);
-        let drawn = (0..self.rounds()).map(|_| heap.fetch_add(self.word, owner, 1));
-        let drawn = drawn.collect::<allfold::Result<_>>()?;
-        self.each_was_drawn_once(drawn)
-    }
-
-    fn compare_swap(&mut self) -> Result {
-        let heap = &self.window.heap;
-        // Each swap that succeeds can make one of every other rank fail, so big jobs draw fewer.
-        let rounds = self.rounds().min(2000 / self.job.comm.size()).max(1);
-        let (mut drawn, mut guess) = (Vec::new(), 0u64);
-        // A failure means that another rank has drawn, so no more attempts than this are needed.
-        for _ in 0..rounds * self.job.comm.size() {
-            let found = heap.compare_swap(self.word, 0, guess, guess.wrapping_add(1))?;
-            if found == guess {
-                drawn.push(found);
-            }
-            guess = found.wrapping_add((found == guess).into());
-            if drawn.len() == rounds {
-                break;
-            }
+    fn region(&mut self, in_heap: bool, bytes: Range<usize>) -> Region<'_> {
+        match in_heap {
+            // SAFETY: a round uses this before its first barrier, and then only once a barrier or
+            // a signal says that the peer's call has taken effect.
+            true => unsafe { self.window.own() }.part(BYTE, bytes),
+            false => self.local.region(BYTE, bytes),
         }
-        drawn.resize(rounds, u64::MAX);
-        self.each_was_drawn_once(drawn)
     }
 
-    /// The ranks have drawn numbers from one counter, so together they hold 0, 1, 2 and so on.
-    fn each_was_drawn_once(&mut self, drawn: Vec<u64>) -> Result {
-        self.window.heap.barrier()?;
+    /// The ranks draw numbers from one counter, so together they hold 0, 1, 2 and so on.
+    fn each_is_drawn_once(&mut self, draw: Draw) -> Result {
+        let Heap::Host(heap) = &self.window.heap else { unreachable!("GPU heaps skip this") };
+        let rounds = if self.job.quick { 20 } else { 200 };
+        let drawn = draw(heap, self.word, self.job.comm.size(), rounds)?;
+        heap.barrier()?;
         let mut all = vec![0; drawn.len() * self.job.comm.size()];
         self.job.comm.all_gather((&drawn, &mut all))?;
         all.sort_unstable();
@@ -164,4 +147,86 @@ impl Trial<'_> {
         }
         Ok(())
     }
+}
+
+/// One round's calls on `far`, which is on `peer`.
+struct Trip {
+    way: Way,
+    far: Symmetric<u8>,
+    peer: usize,
+    word: Symmetric<u64>,
+    round: u64,
+}
+
+impl Trip {
+    fn on_host(self, heap: &SymmetricHeap, near: &mut [u8]) -> allfold::Result<()> {
+        let Self { way, far, peer, word, round } = self;
+        match way {
+            Way::Plain(Access::Put, _) => return heap.put(near, far, peer),
+            Way::Plain(Access::Get, _) => return heap.get(near, far, peer),
+            Way::PutWithSignal => heap.put_signal(near, far, peer, word, Signal::Set(round))?,
+            Way::PutAndFence => {
+                heap.put(near, far, peer)?;
+                heap.fence()?;
+                heap.put_signal(&[], far, peer, word, Signal::Add(1))?;
+            }
+        }
+        heap.wait_until(word, Until::Equal(round)).map(drop)
+    }
+
+    fn on_gpu(self, heap: &GpuHeap, card: &Card, near: RawBuffer) -> allfold::Result<()> {
+        let (Self { way, far, peer, word, round }, stream) = (self, &card.stream);
+        match way {
+            Way::Plain(access, issue) => {
+                return window::issue(heap, card, (access, issue), near, far, peer);
+            }
+            Way::PutWithSignal => {
+                heap.put_signal_on(stream, near, far, peer, word, Signal::Set(round))?
+            }
+            // The stream's order is the fence.
+            Way::PutAndFence => {
+                heap.put_on(stream, near, far, peer)?;
+                // SAFETY: it has no elements.
+                let nothing = unsafe { heap.local(far.slice(0..0)?) }?;
+                heap.put_signal_on(stream, nothing, far, peer, word, Signal::Add(1))?;
+            }
+        }
+        heap.wait_until_on(stream, word, Until::Equal(round))
+    }
+}
+
+/// Draws some numbers from a counter, given the numbers of ranks and of rounds.
+type Draw = fn(&SymmetricHeap, Symmetric<u64>, usize, usize) -> allfold::Result<Vec<u64>>;
+
+fn fetch_add(
+    heap: &SymmetricHeap,
+    word: Symmetric<u64>,
+    ranks: usize,
+    rounds: usize,
+) -> allfold::Result<Vec<u64>> {
+    (0..rounds).map(|_| heap.fetch_add(word, ranks - 1, 1)).collect()
+}
+
+fn compare_swap(
+    heap: &SymmetricHeap,
+    word: Symmetric<u64>,
+    ranks: usize,
+    rounds: usize,
+) -> allfold::Result<Vec<u64>> {
+    // Each swap that succeeds can make one of every other rank fail, so big jobs draw fewer.
+    let rounds = rounds.min(2000 / ranks).max(1);
+    let (mut drawn, mut guess) = (Vec::new(), 0u64);
+    // A failure means that another rank has drawn, so no more attempts than this are needed.
+    for _ in 0..rounds * ranks {
+        let found = heap.compare_swap(word, 0, guess, guess.wrapping_add(1))?;
+        if found == guess {
+            drawn.push(found);
+        }
+        guess = found.wrapping_add((found == guess).into());
+        if drawn.len() == rounds {
+            break;
+        }
+    }
+    drawn.resize(rounds, u64::MAX);
+    Ok(drawn)
 }
