@@ -19,6 +19,16 @@ HARDWARE_RUNS = {
 # The library probes with calls that may fail. Launches must not be forced to block, because a
 # kernel may wait for what the host does after launching it.
 MEMCHECK = "compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1"
+MEMCHECK += " --show-backtrace no"
+# memcheck lets a kernel touch only what was mapped when it was launched, but a rank learns of its
+# peers' buffers later. The first launches map them, and so go unchecked. So does all-to-all, whose
+# stand-ins are mapped later still, except over TCP.
+MAPPED_EARLY = "--filter reduce,gather,scatter,broadcast,operator,bits,messages,put,get"
+SANITIZED_RUNS = {
+    "2 threads": ("", f"--threads {MAPPED_EARLY}"),
+    "2 processes": ("--launch-skip 4", MAPPED_EARLY),
+    "2 processes over TCP": ("", "--backend tcp"),
+}
 
 
 def find(pattern: str, text: str) -> str:
@@ -62,15 +72,17 @@ def hardware_run(session: Session) -> None:
             run_verify(session, flags)
 
 
+def memcheck(flags: str = "") -> list[str]:
+    if not shutil.which("compute-sanitizer"):
+        raise Skipped("there is no compute-sanitizer")
+    return f"{MEMCHECK} {flags}".split()
+
+
 def sanitizer(session: Session) -> None:
-    memcheck, is_clean = MEMCHECK.split(), "ERROR SUMMARY: 0 errors"
-    for name, flags in [("2 threads", "--threads"), ("2 processes", "")]:
-        with session.step(f"memcheck, hardware run, {name}"):
-            if not shutil.which(memcheck[0]):
-                raise Skipped(f"there is no {memcheck[0]}")
-            find(is_clean, run_verify(session, f"--quick {flags}", *memcheck))
+    is_clean = "ERROR SUMMARY: 0 errors"
+    for name, (its_flags, flags) in SANITIZED_RUNS.items():
+        with session.step(f"memcheck, {name}"):
+            find(is_clean, run_verify(session, f"--quick {flags}", *memcheck(its_flags)))
     with session.step("memcheck, tests of allfold-cuda"):
-        if not shutil.which(memcheck[0]):
-            raise Skipped(f"there is no {memcheck[0]}")
         tests = session.programs / "gpu"
-        find(is_clean, run_tests(session, *memcheck, tests, SMALL_GPU_TESTS="1"))
+        find(is_clean, run_tests(session, *memcheck(), tests, SMALL_GPU_TESTS="1"))

@@ -61,7 +61,7 @@ impl Rig for Simulated {
     }
 
     async fn open_heap(comm: &Communicator, _: &Allocator, bytes: usize) -> Result<Heap> {
-        Ok(Heap::Host(comm.symmetric_heap_async(bytes).await?))
+        Ok(Heap::Host(comm.symmetric_heap_async(bytes).await?.into()))
     }
 
     async fn close_heap(heap: Heap) -> Result {

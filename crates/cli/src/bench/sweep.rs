@@ -62,6 +62,7 @@ async fn run_series<R: Rig>(
 pub struct Bench<'a, R> {
     rig: PhantomData<R>,
     comm: &'a Communicator,
+    allocator: &'a Allocator,
     operation: Operation,
     method: Method,
     buffers: Buffers,
@@ -77,7 +78,7 @@ pub struct Bench<'a, R> {
 impl<'a, R: Rig> Bench<'a, R> {
     pub async fn new(
         comm: &'a Communicator,
-        allocator: &Allocator,
+        allocator: &'a Allocator,
         method: Method,
         series: &Series,
     ) -> Result<Self> {
@@ -95,6 +96,7 @@ impl<'a, R: Rig> Bench<'a, R> {
         Ok(Self {
             rig: PhantomData,
             comm,
+            allocator,
             operation: series.operation,
             method,
             buffers,
@@ -146,6 +148,7 @@ impl<'a, R: Rig> Bench<'a, R> {
 
     /// The target of one-sided calls cannot tell when they begin and end, so the ranks meet.
     async fn untimed(&mut self, part: &Part, calls: u64) -> Result {
+        self.allocator.settle(self.comm)?;
         self.meet_if_one_sided().await?;
         R::time(self.comm, part, &mut self.buffers, calls).await?;
         self.meet_if_one_sided().await

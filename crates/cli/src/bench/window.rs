@@ -29,7 +29,7 @@ pub enum Issue {
 }
 
 pub enum Heap {
-    Host(SymmetricHeap),
+    Host(Box<SymmetricHeap>),
     Gpu(Box<GpuHeap>, Rc<Card>),
 }
 
@@ -37,7 +37,7 @@ impl Heap {
     /// The kind that goes with `allocator`'s buffers.
     pub fn open(comm: &Communicator, allocator: &Allocator, bytes: usize) -> Result<Self> {
         Ok(match allocator.card() {
-            None => Self::Host(comm.symmetric_heap(bytes)?),
+            None => Self::Host(comm.symmetric_heap(bytes)?.into()),
             Some(card) => Self::Gpu(comm.gpu_heap(bytes)?.into(), card.clone()),
         })
     }

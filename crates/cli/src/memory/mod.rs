@@ -84,6 +84,12 @@ impl Allocator {
         })
     }
 
+    /// Comes between the ranks' own copies and their next call. Under compute-sanitizer, a thread
+    /// that waits for its stream also waits for a peer's, which that call would hold.
+    pub fn settle(&self, comm: &Communicator) -> Result {
+        Ok(self.card().map_or(Ok(()), |_| comm.barrier())?)
+    }
+
     pub fn card(&self) -> Option<&Rc<Card>> {
         if let Self::Gpu(card) = self { Some(card) } else { None }
     }

@@ -54,6 +54,7 @@ fn swap(job: &Job, distances: &[usize], lengths: &[usize]) -> Result<Finding> {
             let start = |rank| rank * RANK_STRIDE + len + distance;
             input.region(BYTE, 0..len).fill(&pattern, start(job.comm.rank()))?;
             output.region(BYTE, 0..len).fill(&poison, start(from))?;
+            job.allocator.settle(job.comm)?;
             send_receive(job, input.region(BYTE, 0..len), to, output.region(BYTE, 0..len), from)?;
             let wrong = output.region(BYTE, 0..len).count_wrong(&pattern, start(from))?;
             tally.add(wrong, || format!("a message of {len} bytes from rank {from}"));
@@ -94,6 +95,7 @@ fn burst_on_stream(job: &Job, card: &Card) -> Result<Finding> {
     let (mut input, mut output) = (job.storage(total)?, job.storage(total)?);
     input.region(BYTE, 0..total).fill(&pattern, comm.rank() * RANK_STRIDE)?;
     output.region(BYTE, 0..total).fill(&pattern.inverted(), from * RANK_STRIDE)?;
+    job.allocator.settle(comm)?;
     let mut end = 0;
     card.run(burst_numbers(job).map(|number| {
         let place = end..end + length(number);

@@ -51,9 +51,9 @@ pub struct Args {
     /// Run only these parts, separated by commas
     #[arg(long, value_name = "PARTS", value_delimiter = ',')]
     only: Vec<Section>,
-    /// Run only the checks that have this in their name
-    #[arg(long, value_name = "TEXT")]
-    filter: Option<String>,
+    /// Run only the checks that have one of these in their name, separated by commas
+    #[arg(long, value_name = "TEXTS", value_delimiter = ',')]
+    filter: Vec<String>,
 
     /// Marks the ranks that `verify` starts itself.
     #[arg(long, hide = true)]
@@ -135,17 +135,18 @@ fn with_report(
 
 /// The checks that the flags ask for.
 fn select(args: &Args) -> Result<Vec<(Section, Vec<Check>)>> {
-    let filter = args.filter.as_deref().unwrap_or("");
+    let filter = &args.filter;
     let mut sections = Vec::new();
     for &section in Section::value_variants() {
         let mut checks = section.checks();
-        checks.retain(|check| check.name.contains(filter));
+        checks.retain(|check| filter.is_empty() || filter.iter().any(|it| check.name.contains(it)));
         let is_implied = if section == Section::Huge { args.huge } else { args.only.is_empty() };
         if !checks.is_empty() && (is_implied || args.only.contains(&section)) {
             sections.push((section, checks));
         }
     }
     if sections.is_empty() {
+        let filter = filter.join(",");
         return Err(Failure::Usage(format!("no check of those parts has {filter:?} in its name")));
     }
     Ok(sections)

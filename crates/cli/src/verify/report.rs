@@ -51,7 +51,7 @@ impl Report {
         title.extend(args.memory.own_kernels.then_some(", own kernels"));
         title.extend(args.quick.then_some(", quick"));
         title.extend(
-            (!args.only.is_empty() || args.filter.is_some()).then_some(", some checks only"),
+            (!args.only.is_empty() || !args.filter.is_empty()).then_some(", some checks only"),
         );
         report.write(&format!("{title}\nA run that was cut short has no verdict at the end.\n"));
         let variables = info::environment();

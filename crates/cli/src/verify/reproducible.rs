@@ -54,6 +54,7 @@ fn compare(
                 for (spoilt, buffers) in [&mut ours, &mut on_host].into_iter().enumerate() {
                     buffers.source(&part).fill(&input, 0)?;
                     buffers.output(&(0..part.shape.output)).fill(&input.inverted(), spoilt)?;
+                    job.allocator.settle(comm)?;
                     finish(Live::time(comm, &part, buffers, 1))?;
                 }
                 let results = part.results.iter().map(|it| {

@@ -43,6 +43,8 @@ fn a_whole_run_passes_and_names_what_it_skipped() {
 fn parts_and_checks_can_be_picked() {
     let text = stdout_of(&mut allfold("verify --quick --memory shared --filter shared-window"));
     assert!(text.contains("Verdict: passed: 1 passed, 0 skipped"), "{text}");
+    let text = stdout_of(&mut allfold("verify --quick --filter broadcast,burst"));
+    assert!(text.contains("Verdict: passed: 2 passed, 0 skipped"), "{text}");
     let text = stdout_of(&mut allfold("verify --quick --ranks 1 --only messages,one-sided"));
     let parts: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("Part ")).collect();
     assert_eq!(parts, ["messages", "one-sided"]);
