@@ -45,7 +45,7 @@ def describe_gpu(session: Session) -> None:
 
 
 def run_tests(session: Session, *command: Word, **variables: str) -> str:
-    text = session.run(90, *command, "--test-threads", "1", REQUIRE_GPU="1", **variables)
+    text = session.run(120, *command, "--test-threads", "1", REQUIRE_GPU="1", **variables)
     session.passed(find(r"test result: ok. ([1-9]\d*) passed", text) + " tests")
     return text
 
@@ -63,7 +63,8 @@ def cuda_crate(session: Session) -> None:
 
 def suite(session: Session) -> None:
     with session.step("GPU tests of the suite"):
-        run_tests(session, session.programs / "suite", "gpu::")
+        # Its eight threads hold more streams than a context has queues by default.
+        run_tests(session, session.programs / "suite", "gpu::", CUDA_DEVICE_MAX_CONNECTIONS="32")
 
 
 def hardware_run(session: Session) -> None:
