@@ -166,7 +166,7 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         // The last handle ends the links, which tells the peers as much.
-        if Arc::strong_count(&self.driver) > 1 {
+        if Arc::strong_count(&self.driver) > 1 || self.driver.check_process().is_err() {
             self.close_now();
         }
     }

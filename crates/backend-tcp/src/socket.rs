@@ -24,6 +24,10 @@ pub(crate) fn open(address: IpAddr) -> Result<CloseOnFork> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = CloseOnFork::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
     sockopt::set_tcp_nodelay(&socket, true)?;
+    if address.is_loopback() {
+        // Nothing can congest there, and a default such as BBR paces bursts by timers.
+        let _ = sockopt::set_tcp_congestion(&socket, "reno");
+    }
     Ok(socket)
 }
 

@@ -1,16 +1,16 @@
 //! Finding the driver and its GPUs.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use allfold_transport_core::Result;
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaContext, result};
 
-use crate::driver::{Restore, Status, unavailable};
+use crate::driver::{Restore, Status, lock, unavailable};
 
 const OLDEST_DRIVER: i32 = 12_000;
 
-/// The primary context of a GPU, which is the one that frameworks use.
+/// The primary context of a GPU, which is the one that frameworks use. It is never released.
 ///
 /// Fails, and does not panic, on a machine without a driver or without that GPU.
 pub fn context(ordinal: usize) -> Result<Arc<CudaContext>> {
@@ -18,8 +18,16 @@ pub fn context(ordinal: usize) -> Result<Arc<CudaContext>> {
     if ordinal >= count as usize {
         return Err(unavailable(format!("there is no GPU {ordinal}: this process sees {count}")));
     }
+    // cudarc orders streams only within one of its values, so all callers get the same.
+    static OPEN: Mutex<Vec<Arc<CudaContext>>> = Mutex::new(Vec::new());
+    let mut open = lock(&OPEN);
+    if let Some(context) = open.iter().find(|context| context.ordinal() == ordinal) {
+        return Ok(context.clone());
+    }
     let _restore = Restore::current();
-    CudaContext::new(ordinal).or_cannot(format_args!("open GPU {ordinal}"))
+    let context = CudaContext::new(ordinal).or_cannot(format_args!("open GPU {ordinal}"))?;
+    open.push(context.clone());
+    Ok(context)
 }
 
 /// The name and memory of each GPU, in the order of their ordinals.

@@ -148,13 +148,13 @@ impl Shared {
     pub fn trim(&self) -> bool {
         let Ok(_restore) = self.context.enter() else { return false };
         let _admission = lock(&self.admission);
-        if !lock(&self.records).reap() {
+        if lock(&self.records).has_live() {
             return false;
         }
-        let records = lock(&self.records).take_unused();
         let pools = std::mem::take(&mut *lock(&self.pools));
-        // SAFETY: it takes no argument.
+        // SAFETY: it takes no argument. Every launch has been dropped, so none holds a stream.
         unsafe { sys::cuCtxSynchronize() };
+        let records = lock(&self.records).take_unused();
         drop((records, pools));
         self.imports.close(false);
         true

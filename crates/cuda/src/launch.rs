@@ -32,6 +32,8 @@ const ONE_BLOCK_BYTES: usize = 3 * BYTES_PER_BLOCK;
 const ONE_WARP_BYTES: usize = BYTES_PER_BLOCK / WARPS as usize;
 /// From this much room on, longer commands run side by side too.
 const ROOM_FOR_TEAMS: u32 = 8;
+/// So many fed kernels fit on the device. Each may spin until another has made progress.
+const FED_AT_ONCE: u32 = 16;
 /// Gates are compared cyclically, in 32 bits.
 const MAX_TURNS: u32 = 1 << 20;
 
@@ -62,7 +64,8 @@ struct Grid {
 impl Grid {
     /// Its blocks wait for each other, so there are no more than are `resident` at once.
     fn new(shape: &Shape, resident: u32) -> Self {
-        let (room, workers) = (shape.room.max(1), (resident - 1).max(1));
+        let resident = if shape.is_fed { resident / FED_AT_ONCE } else { resident };
+        let (room, workers) = (shape.room.max(1), resident.saturating_sub(1).max(1));
         let wanted = match shape.bytes {
             ..=ONE_BLOCK_BYTES => 1,
             bytes => bytes.div_ceil(BYTES_PER_BLOCK).min(workers as usize) as u32,

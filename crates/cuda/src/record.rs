@@ -168,6 +168,10 @@ impl Records {
         self.live == 0 && self.retiring.is_empty()
     }
 
+    pub fn has_live(&self) -> bool {
+        self.live > 0
+    }
+
     /// Counts a new launch, which must end in `retire` or `fail`, and finds it a record.
     pub fn admit(&mut self, slots: usize) -> Option<Record> {
         self.live += 1;
@@ -187,6 +191,7 @@ impl Records {
 
     /// The blocks that may be freed once the device is idle.
     pub fn take_unused(&mut self) -> Vec<Block> {
+        self.reap();
         self.free.drain(..).flat_map(Record::into_blocks).chain(self.spoiled.drain(..)).collect()
     }
 }

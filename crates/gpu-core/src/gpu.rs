@@ -118,6 +118,6 @@ pub trait Gpu: Send + Sync {
     fn shares_atomics(&self, other: &Identity) -> bool;
 
     /// Frees the memory that is kept for later calls, and unmaps what peers have exported. This
-    /// waits for the device, and so does nothing while a launch is unfinished.
+    /// waits for the device, and so does nothing while a launch has not been dropped.
     fn trim(&self);
 }

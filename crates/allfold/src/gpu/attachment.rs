@@ -1,7 +1,7 @@
 //! Giving each rank of a group its GPU.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use allfold_collectives::{Driver, GpuGroup, Member, Station};
 use allfold_gpu_core::{Export, Gpu, Identity, Memory};
@@ -13,6 +13,7 @@ use crate::communicator::Communicator;
 use crate::groups::refusal;
 use crate::manner::Manner;
 use crate::options::invalid;
+use crate::pending::lock;
 
 const PROBE_BYTES: usize = 256;
 
@@ -60,17 +61,11 @@ struct Card {
 #[derive(Default)]
 pub(crate) struct Attachment {
     pub station: OnceLock<Arc<Station>>,
-    /// Its lock also keeps calls in the same order on their streams and in their group.
-    groups: Mutex<Groups>,
+    groups: Mutex<BTreeMap<Lane, Arc<Mutex<GpuGroup>>>>,
 }
 
-/// Each is made when it is first needed.
-#[derive(Default)]
-pub(super) struct Groups {
-    pub whole: Option<GpuGroup>,
-    /// By sender and receiver.
-    pub pairs: BTreeMap<(usize, usize), GpuGroup>,
-}
+/// A sender and a receiver, or `None` for the collectives.
+pub(super) type Lane = Option<(usize, usize)>;
 
 impl Attachment {
     /// For a group that is made from the one that has this.
@@ -78,14 +73,13 @@ impl Attachment {
         Self { station: self.station.clone(), groups: Mutex::default() }
     }
 
-    pub(super) fn groups(&self) -> MutexGuard<'_, Groups> {
-        self.groups.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn close(&mut self, driver: &Driver) {
-        if driver.check_process().is_ok() {
-            std::mem::take(&mut self.groups().pairs).values().for_each(|it| driver.close(it.id()));
+        if driver.check_process().is_err() {
+            // A forked child can neither call CUDA nor take its parent's locks.
+            return std::mem::forget(std::mem::take(self));
         }
+        let pairs = lock(&self.groups).split_off(&Some((0, 0)));
+        pairs.values().for_each(|pair| driver.close(lock(pair).id()));
     }
 }
 
@@ -108,8 +102,8 @@ impl Communicator {
     /// It waits for all work on the device. While a call is on a stream, it does nothing.
     pub fn trim_gpu(&self) {
         if let Ok(station) = self.station() {
-            let Groups { whole, pairs } = &mut *self.gpu.groups();
-            whole.iter_mut().chain(pairs.values_mut()).for_each(GpuGroup::trim);
+            let groups: Vec<_> = lock(&self.gpu.groups).values().cloned().collect();
+            groups.iter().for_each(|group| lock(group).trim());
             station.gpu().trim();
         }
     }
@@ -119,6 +113,23 @@ impl Communicator {
         self.gpu.station.get().ok_or_else(|| {
             invalid(format!("group {:?} has no GPU; every rank must call attach_gpu", self.name()))
         })
+    }
+
+    /// The group of `lane`, which is made when it is first needed.
+    pub(super) fn gpu_group(&self, lane: Lane) -> Result<Arc<Mutex<GpuGroup>>> {
+        let station = self.station()?;
+        let mut groups = lock(&self.gpu.groups);
+        if let Some(group) = groups.get(&lane) {
+            return Ok(group.clone());
+        }
+        let group = match lane {
+            None => GpuGroup::new(station, self.group, self.spec.clone()),
+            Some((from, to)) => {
+                let spec = self.spec.pair(from, to)?;
+                GpuGroup::new(station, self.driver.open(spec.clone())?, spec)
+            }
+        };
+        Ok(groups.entry(lane).or_insert(Arc::new(Mutex::new(group))).clone())
     }
 
     /// This comes before the buffers are lent, whose events would spoil a capture.

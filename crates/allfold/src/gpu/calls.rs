@@ -1,10 +1,11 @@
 //! The collective calls on GPU memory.
 
-use allfold_collectives::{Call, GpuGroup, Op, RawBuffers};
+use allfold_collectives::{Call, Op, RawBuffers};
 use allfold_transport_core::Result;
 
 use super::{Buffers, Enqueued, Stream};
 use crate::communicator::Communicator;
+use crate::pending::lock;
 
 impl Communicator {
     /// Puts [`all_reduce`](Self::all_reduce) on a stream.
@@ -117,12 +118,10 @@ impl Communicator {
         call: &Call,
         buffers: RawBuffers,
     ) -> Result<Enqueued> {
-        let (station, request) = (self.station()?, self.request(call, buffers)?);
-        let groups = &mut *self.gpu.groups();
-        let make = || GpuGroup::new(station, self.group, self.spec.clone());
-        let calls = vec![(groups.whole.get_or_insert_with(make), request)];
+        let (group, request) = (self.gpu_group(None)?, self.request(call, buffers)?);
+        let calls = vec![(lock(&group), request)];
         // SAFETY: the caller's promise is the driver's.
         let start = |completion: &_| unsafe { self.driver.enqueue(stream, calls, completion) };
-        Enqueued::start(&self.driver, 1, |error| error, start)
+        Enqueued::start(self, 1, |error| error, start)
     }
 }

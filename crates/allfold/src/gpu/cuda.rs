@@ -1,6 +1,6 @@
 //! cudarc's types as devices, streams and buffers.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use allfold_cuda::CudaGpu;
 use allfold_cuda::cudarc::driver::{
@@ -12,10 +12,25 @@ use allfold_reduce::Element;
 use allfold_transport_core::Result;
 
 use super::buffers::sealed::{Device, Readable, Stream, Writable};
+use crate::pending::lock;
+
+/// cudarc minds a slice's events only while its context has made a stream that still exists. So
+/// each context gets one for good, or a slice could be freed under a call. If it is the context's
+/// first, cudarc waits for the device.
+fn keep_minding_events(context: &Arc<CudaContext>) {
+    static KEPT: Mutex<Vec<Arc<CudaStream>>> = Mutex::new(Vec::new());
+    if !lock(&KEPT).iter().any(|kept| Arc::ptr_eq(kept.context(), context)) {
+        // A context that cannot make a stream fails the call too.
+        let stream = context.new_stream();
+        lock(&KEPT).extend(stream);
+    }
+}
 
 impl Device for Arc<CudaContext> {
     fn open(&self) -> Result<Arc<dyn Gpu>> {
-        Ok(CudaGpu::open(self)?)
+        let gpu = CudaGpu::open(self)?;
+        keep_minding_events(self);
+        Ok(gpu)
     }
 }
 
@@ -31,6 +46,7 @@ macro_rules! readable {
             type Element = T;
 
             fn read_on<R>(&self, stream: &Arc<CudaStream>, enqueue: impl FnOnce(Address, usize) -> R) -> R {
+                [stream, self.stream()].map(|it| it.context()).into_iter().for_each(keep_minding_events);
                 let (start, _records_an_event) = self.device_ptr(stream);
                 enqueue(start, DeviceSlice::len(self))
             }
@@ -43,6 +59,7 @@ macro_rules! writable {
         impl<T: Element> Writable<Arc<CudaStream>> for $buffer {
             fn write_on<R>(&mut self, stream: &Arc<CudaStream>, enqueue: impl FnOnce(Address, usize) -> R) -> R {
                 let len = DeviceSlice::len(self);
+                [stream, self.stream()].map(|it| it.context()).into_iter().for_each(keep_minding_events);
                 let (start, _records_an_event) = self.device_ptr_mut(stream);
                 enqueue(start, len)
             }

@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
-use allfold_collectives::{Completion, Driver};
+use allfold_collectives::{Completion, Station};
 use allfold_transport_core::{Error, Result};
 
-use crate::pending::Pending;
+use crate::communicator::Communicator;
+use crate::pending::{Pending, lock};
 
 /// A call that has been put on a stream. Await it, or [`wait`](Self::wait), to learn whether it
 /// succeeded. Its results are ready in the order of that stream, which may be a little later.
@@ -21,14 +22,15 @@ impl Enqueued {
     /// Has `start` begin `parts` calls. This ends once all have, with the first error as `explain`
     /// puts it.
     pub(crate) fn start(
-        driver: &Arc<Driver>,
+        comm: &Communicator,
         parts: usize,
         explain: impl Fn(Error) -> Error + Send + Sync + 'static,
         start: impl FnOnce(&Arc<dyn Completion>) -> Result<()>,
     ) -> Result<Self> {
-        let mut started = Ok(());
-        let pending = Pending::start(driver, (), |(), whole| {
-            let join = Arc::new(Join { whole, explain, left: Mutex::new((parts, Ok(()))) });
+        let (mut started, _station) = (Ok(()), comm.station()?.clone());
+        let pending = Pending::start(&comm.driver, (), |(), whole| {
+            let join =
+                Arc::new(Join { whole, explain, left: Mutex::new((parts, Ok(()))), _station });
             started = start(&(join.clone() as _)).map_err(&join.explain);
             started.clone()
         });
@@ -65,11 +67,13 @@ struct Join<F> {
     explain: F,
     /// How many parts have yet to end, and the first error.
     left: Mutex<(usize, Result<()>)>,
+    /// The last drop of a GPU waits for the device, which must not happen within the engine.
+    _station: Arc<Station>,
 }
 
 impl<F: Fn(Error) -> Error + Send + Sync> Completion for Join<F> {
     fn complete(self: Arc<Self>, result: Result<()>) {
-        let mut left = self.left.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut left = lock(&self.left);
         *left = (left.0 - 1, left.1.clone().and(result));
         if let (0, result) = left.clone() {
             drop(left);

@@ -1,13 +1,12 @@
 //! Messages on GPU memory. Each is a broadcast in a group of its sender and its receiver.
 
-use std::collections::btree_map::Entry;
-
-use allfold_collectives::{Call, GpuGroup, RawBuffers, Request};
+use allfold_collectives::{Call, RawBuffers, Request};
 use allfold_transport_core::{Error, Result};
 
 use super::{Destination, Enqueued, Source, Stream};
 use crate::communicator::Communicator;
 use crate::options::invalid;
+use crate::pending::lock;
 
 /// A buffer, and the rank at its other end.
 type Half = Option<(RawBuffers, usize)>;
@@ -81,22 +80,16 @@ impl Communicator {
             spec.renumber(error).within(context)
         };
         let mut requests = self.pair_requests(send, receive).map_err(&explain)?;
-        let (station, pairs) = (self.station()?, &mut self.gpu.groups().pairs);
-        for &((from, to), _) in &requests {
-            if let Entry::Vacant(entry) = pairs.entry((from, to)) {
-                let spec = self.spec.pair(from, to)?;
-                entry.insert(GpuGroup::new(station, self.driver.open(spec.clone())?, spec));
-            }
-        }
-        let take = |(ranks, group)| {
-            let at = requests.iter().position(|(its, _)| its == ranks)?;
-            Some((group, requests.swap_remove(at).1))
-        };
-        let calls: Vec<_> = pairs.iter_mut().filter_map(take).collect();
+        // Threads must lock them in one order.
+        requests.sort_by_key(|&(pair, _)| pair);
+        let groups = requests.iter().map(|&(pair, _)| self.gpu_group(Some(pair)));
+        let groups = groups.collect::<Result<Vec<_>>>()?;
+        let calls: Vec<_> =
+            groups.iter().zip(requests).map(|(group, it)| (lock(group), it.1)).collect();
         let parts = calls.len();
         // SAFETY: the caller's promise is the driver's.
         let start = |completion: &_| unsafe { self.driver.enqueue(stream, calls, completion) };
-        Enqueued::start(&self.driver, parts, explain, start)
+        Enqueued::start(self, parts, explain, start)
     }
 
     /// The broadcasts, each with its sender and its receiver.

@@ -15,8 +15,8 @@
 //! let stream = context.new_stream()?;
 //! let mut gradients = stream.clone_htod(&[1.0f32; 1024])?;
 //! let summing = comm.all_reduce_on(&stream, &mut gradients, Op::Sum)?;
-//! let sums = stream.clone_dtoh(&gradients)?;
 //! summing.wait()?;
+//! let sums = stream.clone_dtoh(&gradients)?;
 //! assert_eq!(sums[0], comm.size() as f32);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```

@@ -34,7 +34,7 @@ impl Engine {
     ) -> Result<()> {
         for (id, request, _) in &calls {
             self.inherit_failure(*id);
-            self.group(*id).admit(&request.signature)?;
+            self.admit_on_gpu(*id, request)?;
         }
         self.expects_gpu = true;
         for (id, request, call) in calls {
@@ -43,6 +43,11 @@ impl Engine {
             self.groups[id].group.put_last_on_gpu(call);
         }
         Ok(())
+    }
+
+    /// Refuses a call on a group that has failed.
+    pub fn admit_on_gpu(&self, id: GroupId, request: &Request) -> Result<()> {
+        self.group(id).admit(&request.signature).map(drop)
     }
 
     /// Fails the group of a pair of ranks if the group that it serves has failed.

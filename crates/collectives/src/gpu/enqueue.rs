@@ -1,5 +1,7 @@
 //! What the caller's thread does for a call: it puts all that may be needed on the stream.
 
+use std::sync::MutexGuard;
+
 use allfold_gpu_core::{Address, Export, Gpu, Memory, Scope, Shape, Stream};
 use allfold_transport_core::Result;
 use bytemuck::Zeroable;
@@ -8,6 +10,7 @@ use super::pass::Pass;
 use super::pipeline::Pipeline;
 use super::{GpuCall, GpuGroup, Turns, Way};
 use crate::call::Collective;
+use crate::engine::GroupId;
 use crate::op::OpKind;
 use crate::request::Request;
 use crate::schedule::Buffer::{Input, Output};
@@ -15,7 +18,7 @@ use crate::schedule::Buffer::{Input, Output};
 /// A pipeline's kernel spins only in its last turn. Each turn takes two places in the stream's
 /// queue, so there are many only where spinning would keep another process from the GPU.
 const MOST_TURNS: usize = 4;
-const MOST_TIME_SLICED_TURNS: usize = 96;
+const MOST_TIME_SLICED_TURNS: usize = 33;
 const PIPELINE_ROOM: usize = 16;
 /// What a kernel is sized for when only the peers know how long its commands are.
 const UNKNOWN_BYTES: usize = 64 << 20;
@@ -37,6 +40,7 @@ struct Preparation<'a> {
 }
 
 /// Puts calls on `stream` that then advance together. Only one of them may reduce.
+/// `admit` is asked first if a call that is refused later would leave an output changed.
 ///
 /// # Safety
 ///
@@ -44,7 +48,8 @@ struct Preparation<'a> {
 /// calls until it has passed them.
 pub(crate) unsafe fn prepare(
     stream: Stream,
-    calls: &mut [(&mut GpuGroup, Request)],
+    calls: &mut [(MutexGuard<'_, GpuGroup>, Request)],
+    admit: impl Fn(GroupId, &Request) -> Result<()>,
 ) -> Result<Vec<GpuCall>> {
     let Some(gpu) = calls.first().map(|(group, _)| group.gpu.clone()) else {
         return Ok(Vec::new());
@@ -60,6 +65,9 @@ pub(crate) unsafe fn prepare(
     let ways = ways.collect::<Result<Vec<_>>>()?;
 
     let Preparation { shape, detours, .. } = preparation;
+    if detours.iter().any(|detour| detour.is_output) {
+        calls.iter().try_for_each(|(group, request)| admit(group.id, request))?;
+    }
     for Detour { spare, original, bytes, .. } in detours.iter().filter(|it| it.is_input) {
         // SAFETY: the caller lends the one, and the other is borrowed for this stream.
         unsafe { gpu.copy(stream, spare.address(), *original, *bytes) }?;

@@ -17,9 +17,15 @@ use crate::request::Request;
 use crate::schedule::Buffer::{self, Input, Output};
 use crate::spec::GroupSpec;
 
-/// The links idle for a moment after each piece, and the first and last copies are not hidden.
-const PIECE_BYTES: usize = 4 << 20;
-const SLOTS: usize = 4;
+/// A call is cut into about this many pieces. The links idle for a moment after each, and the first
+/// and the last copy are not hidden.
+const PIECES_WANTED: usize = 16;
+/// Shorter pieces would be all latency.
+const LEAST_BYTES_PER_RANK: usize = 512 << 10;
+/// The inputs of all slots together hold this much, and so do their outputs.
+const STAGED_BYTES: usize = 32 << 20;
+const FEWEST_SLOTS: usize = 2;
+const MOST_SLOTS: usize = 4;
 const SLOT_ALIGN: usize = 256;
 
 struct Transfer {
@@ -52,15 +58,21 @@ pub(super) struct Pipeline {
     unposted: VecDeque<Transfer>,
     queued: u64,
     /// How many copies must be complete before each slot can be exchanged.
-    ready_after: [u64; SLOTS],
+    ready_after: [u64; MOST_SLOTS],
 }
 
 impl Pipeline {
     pub fn new(request: &Request, group: &mut GpuGroup) -> Result<Self> {
         let (spec, signature) = (&group.spec, &request.signature);
         let size = signature.data_type.size();
+        let wanted = match request.knows_all_counts() {
+            true => signature.bytes(spec) / PIECES_WANTED,
+            false => STAGED_BYTES / MOST_SLOTS,
+        };
+        let least = LEAST_BYTES_PER_RANK * spec.topology.ranks;
+        let piece_bytes = wanted.max(least).min(STAGED_BYTES / FEWEST_SLOTS).next_power_of_two();
         let is_cut = signature.collective.has_block_per_rank() == (false, false);
-        let piece_len = (PIECE_BYTES / size / if is_cut { 1 } else { spec.topology.ranks }).max(1);
+        let piece_len = (piece_bytes / size / if is_cut { 1 } else { spec.topology.ranks }).max(1);
         let lens = |buffer| request.used_blocks(buffer, spec).map(|block| block.len());
         let longest = match request.knows_all_counts() {
             true => request.extents().longest(),
@@ -71,7 +83,7 @@ impl Pipeline {
             let len: usize = lens(buffer).map(|len| len.min(piece_len)).sum();
             (len * size).max(1).next_multiple_of(SLOT_ALIGN)
         });
-        let slots = pieces.min(SLOTS);
+        let slots = pieces.min(STAGED_BYTES / piece_bytes).min(MOST_SLOTS);
         Ok(Self {
             staging: group.staging(slots * (slot_bytes[0] + slot_bytes[1]))?,
             piece_len,
@@ -82,7 +94,7 @@ impl Pipeline {
             piece: 0,
             unposted: VecDeque::new(),
             queued: 0,
-            ready_after: [0; SLOTS],
+            ready_after: [0; MOST_SLOTS],
         })
     }
 

@@ -9,8 +9,9 @@ use super::{GpuCall, Guard, Way};
 use crate::call::Completion;
 use crate::spec::GroupSpec;
 
-/// No kernel waits for a peer, so by then one has ended even if its process is frozen.
-const LONGEST_HOLD: Duration = Duration::from_secs(1);
+/// A rank that is frozen in these buffers may never leave them. Its kernel waits for no peer, so
+/// by then that has ended, unless it was yet to be posted.
+const LONGEST_HOLD: Duration = Duration::from_secs(10);
 /// The kernel of a process that has ended is stopped a little later.
 const HOLD_FOR_LOST: Duration = Duration::from_millis(100);
 
