@@ -7,8 +7,8 @@ use std::task::Waker;
 
 use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{
-    Access, Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post, Rdma,
-    Region, Remote, RemoteSpan, Result, Span, Ticket, Transport,
+    Access, Aperture, Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post,
+    Rdma, Region, Remote, RemoteSpan, Result, Span, Ticket, Transport,
 };
 use rustix::event::epoll;
 
@@ -189,6 +189,11 @@ impl Rdma for Router {
         let shared = self.sides[LOCAL].export(span);
         self.registered.extend(shared.map(|it| (it.key, (span.start as usize, span.len))));
         Ok(key)
+    }
+
+    unsafe fn register_device(&mut self, span: Span, aperture: &Aperture) -> Result<Vec<u8>> {
+        // SAFETY: the caller's promise is the network's.
+        unsafe { self.network().register_device(span, aperture) }
     }
 
     fn unregister(&mut self, span: Span) {

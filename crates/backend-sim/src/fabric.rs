@@ -67,6 +67,8 @@ pub struct Fabric {
     pub within_node: LinkModel,
     /// All other links.
     pub between_nodes: LinkModel,
+    /// Whether transfers without frames can reach the memory of GPUs.
+    pub has_gpu_direct: bool,
 }
 
 impl Default for Fabric {
@@ -75,6 +77,7 @@ impl Default for Fabric {
             ranks_per_node: 1,
             within_node: LinkModel::SHARED_MEMORY,
             between_nodes: LinkModel::NETWORK,
+            has_gpu_direct: false,
         }
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use allfold_transport_core::{
-    Access, Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post, Rdma,
-    Region, Remote, RemoteSpan, Result, Span, Ticket, Transport,
+    Access, Aperture, Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post,
+    Rdma, Region, Remote, RemoteSpan, Result, Span, Ticket, Transport,
 };
 
 use crate::World;
@@ -155,6 +155,14 @@ impl Rdma for SimTransport {
                 Err(Error::new(ErrorKind::OutOfMemory, message))
             }
             false => Ok(network.transfers.register(self.rank, span)),
+        })
+    }
+
+    unsafe fn register_device(&mut self, span: Span, aperture: &Aperture) -> Result<Vec<u8>> {
+        let has_gpu_direct = self.world.fabric().has_gpu_direct;
+        self.world.with(|network| match has_gpu_direct && !network.refuses_memory(self.rank) {
+            true => Ok(network.transfers.register_device(self.rank, span, aperture.offset)),
+            false => Err(Error::new(ErrorKind::Unavailable, "the simulated card refuses it")),
         })
     }
 

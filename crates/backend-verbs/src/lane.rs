@@ -180,8 +180,8 @@ impl Lane {
             let (max_inline, mut is_awaited) = (self.pair.max_inline(), false);
             let requests = self.queued.drain(..count).zip(1..).map(|(work, position)| {
                 let Work { operation, local, remote, len, mut duty } = work;
-                let is_write = matches!(operation, Operation::Write | Operation::Notify(_));
-                let is_inline = is_write && len <= max_inline;
+                let is_from_host = matches!(operation, Operation::Write | Operation::Notify(_));
+                let is_inline = is_from_host && len <= max_inline;
                 if let (true, Duty::GiveBack(block)) = (is_inline, duty) {
                     // Nothing takes a block before the post below has copied this one.
                     outgoing.give_back(block);

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use allfold_transport_core::{Error, ErrorKind, Result};
+use allfold_transport_core::{Aperture, Error, ErrorKind, Result};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -24,12 +24,25 @@ impl Registration {
     /// # Safety
     ///
     /// The memory stays mapped for as long as this lives, and is open to what `rights` allow.
-    pub unsafe fn new(rails: &[Rail], start: usize, len: usize, rights: Rights) -> Result<Self> {
+    pub unsafe fn new(
+        rails: &[Rail],
+        start: usize,
+        len: usize,
+        rights: Rights,
+        aperture: Option<&Aperture>,
+    ) -> Result<Self> {
         let mut local = Key { address: start as u64, ..Key::default() };
         let (mut remote, mut regions) = (local, Vec::new());
         for (index, rail) in rails.iter().enumerate() {
             // SAFETY: the caller's promise.
-            let region = unsafe { rail.device.register(start, len, rights) }.map_err(|error| {
+            let region = unsafe { rail.device.register(start, len, rights, aperture) }.map_err(|error| {
+                if aperture.is_some() {
+                    let message = format!(
+                        "{} takes GPU memory neither as a dma-buf nor through nvidia-peermem: {error}",
+                        rail.choice.port
+                    );
+                    return Error::new(ErrorKind::Unavailable, message);
+                }
                 let message = format!(
                     "cannot register {len} bytes with {}: {error}. The memlock limit is {}, and \
                      each port counts the bytes anew: see `ulimit -l`",
@@ -99,7 +112,7 @@ impl Slab {
         })?;
         let pages = Pages { start: start as usize, len };
         // SAFETY: the pages are dropped after the registration.
-        let registration = unsafe { Registration::new(rails, pages.start, len, rights) }?;
+        let registration = unsafe { Registration::new(rails, pages.start, len, rights, None) }?;
         Ok(Self { registration, _pages: pages })
     }
 }

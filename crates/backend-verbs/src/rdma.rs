@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use allfold_transport_core::{
-    Access, Error, ErrorKind, Peer, Post, Rdma, Remote, Result, Span, Ticket, Transport,
+    Access, Aperture, Error, ErrorKind, MemoryKind, Peer, Post, Rdma, Remote, Result, Span, Ticket,
+    Transport,
 };
 use rustc_hash::FxHashMap;
 
@@ -30,15 +31,31 @@ impl Registry {
     }
 }
 
-impl Rdma for VerbsTransport {
-    unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
+impl VerbsTransport {
+    /// # Safety
+    ///
+    /// As for [`Rdma::register_device`].
+    unsafe fn enrol(&mut self, span: Span, aperture: Option<&Aperture>) -> Result<Vec<u8>> {
         let start = span.start as usize;
         // SAFETY: the caller keeps the memory mapped, and open to peers, until it is unregistered.
-        let registration =
-            unsafe { Registration::new(&self.shared.rails, start, span.len, Rights::Everything) }?;
+        let registration = unsafe {
+            Registration::new(&self.shared.rails, start, span.len, Rights::Everything, aperture)
+        }?;
         let extent = Extent { key: registration.remote, len: span.len as u64 };
         self.registry.own.insert(start, registration);
         Ok(bytemuck::bytes_of(&extent).to_vec())
+    }
+}
+
+impl Rdma for VerbsTransport {
+    unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.enrol(span, None) }
+    }
+
+    unsafe fn register_device(&mut self, span: Span, aperture: &Aperture) -> Result<Vec<u8>> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.enrol(span, Some(aperture)) }
     }
 
     fn unregister(&mut self, span: Span) {
@@ -67,6 +84,7 @@ impl Rdma for VerbsTransport {
         let (peer, extent) = self.registry.imported[&remote];
         let [local_key, _] = self.registry.keys(local).expect("the local side is registered");
         let operation = match access {
+            Access::Put if local.kind == MemoryKind::Device => Operation::WriteFromGpu,
             Access::Put => Operation::Write,
             Access::Get => Operation::Read,
             Access::FetchAdd(amount) => Operation::FetchAdd(amount),

@@ -41,7 +41,7 @@ pub use custom::CustomOp;
 pub use driver::{Allocation, Driver, Parts, Progress};
 pub use engine::GroupId;
 pub use gpu::{GpuGroup, Member, Station};
-pub use heap::{Atomic, Door, OneSided, Port, Signal, Until};
+pub use heap::{Atomic, Door, Offer, OneSided, Port, Route, Signal, Until};
 pub use history::{CallRecord, CallState, Counters};
 pub use host::Host;
 pub use messages::{CallId, Delivery, Envelope, Outgoing, Sink, Source, Tag, Wanted};

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use allfold_gpu_core::{
     Address, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream,
 };
-use allfold_transport_core::Result;
+use allfold_transport_core::{Aperture, Result};
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureStatus};
 
@@ -242,6 +242,10 @@ impl Gpu for CudaGpu {
 
     fn shares_atomics(&self, other: &Identity) -> bool {
         shares_atomics(&self.shared, other)
+    }
+
+    fn open_to_network(&self, address: Address, bytes: usize) -> Result<Aperture> {
+        crate::aperture::open(&self.shared.context, address, bytes)
     }
 
     fn trim(&self) {

@@ -1,6 +1,6 @@
 //! A GPU's memory and streams.
 
-use allfold_transport_core::Result;
+use allfold_transport_core::{Aperture, Result};
 use bytemuck::{Pod, Zeroable};
 
 use crate::errand::{Courier, Errand};
@@ -116,6 +116,10 @@ pub trait Gpu: Send + Sync {
 
     /// Whether this GPU's additions to the memory of `other` are atomic with those of every GPU.
     fn shares_atomics(&self, other: &Identity) -> bool;
+
+    /// Prepares a whole [allocation](Self::allocate) for a network card. It refuses unless kernels
+    /// would see the card's writes in order.
+    fn open_to_network(&self, address: Address, bytes: usize) -> Result<Aperture>;
 
     /// Frees the memory that is kept for later calls, and unmaps what peers have exported. This
     /// waits for the device, and so does nothing while a launch has not been dropped.

@@ -17,7 +17,7 @@ pub mod wording;
 pub use channels::{Channel, Channels, GUARANTEED_FRAMES, MAX_CONTROL_BYTES, Message, News};
 pub use clock::{Clock, SystemClock};
 pub use error::{Error, ErrorKind, Result};
-pub use memory::{MemoryKind, Region, RemoteSpan, Span};
+pub use memory::{Aperture, MemoryKind, Region, RemoteSpan, Span};
 pub use rdma::{Access, MAX_KEY_BYTES, Rdma, Reach, Remote};
 pub use transport::{
     Arm, Claim, Event, Frame, Header, JobKey, LinkFacts, PAYLOAD_ALIGN, Peer, Post, Ticket,

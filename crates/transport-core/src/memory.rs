@@ -1,3 +1,4 @@
+use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
 use bytemuck::{Pod, Zeroable};
@@ -8,6 +9,18 @@ use bytemuck::{Pod, Zeroable};
 pub enum MemoryKind {
     /// Memory that the CPU can read and write.
     Host,
+    /// A GPU's memory. The CPU must never touch it, and only [`Rdma::access`](crate::Rdma::access)
+    /// is given it, as the source of a put.
+    Device,
+}
+
+/// How a network card can reach some GPU memory, other than by its address.
+#[derive(Debug)]
+pub struct Aperture {
+    /// The memory as a dma-buf, if the GPU's driver can make one.
+    pub dma_buf: Option<OwnedFd>,
+    /// Where the memory starts in that. For a simulated GPU, where it lies in this process.
+    pub offset: u64,
 }
 
 /// A run of the caller's bytes. It carries no ownership: each call says how long it must live.
@@ -27,6 +40,11 @@ impl Span {
     #[inline]
     pub fn host(start: *const u8, len: usize) -> Self {
         Self { start, len, kind: MemoryKind::Host }
+    }
+
+    /// `len` bytes of GPU memory at `start`.
+    pub fn device(start: *const u8, len: usize) -> Self {
+        Self { start, len, kind: MemoryKind::Device }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Transfers that go straight between the callers' memory, without frames.
 
-use crate::{Peer, Post, Result, Span, Ticket};
+use crate::{Aperture, Error, ErrorKind, Peer, Post, Result, Span, Ticket};
 
 /// The longest key of a registration.
 pub const MAX_KEY_BYTES: usize = 4096;
@@ -54,6 +54,16 @@ pub trait Rdma {
     /// The memory stays mapped until it is unregistered, or the transport is dropped. Peers that
     /// are given the key may read and write it until then.
     unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>>;
+
+    /// As [`register`](Self::register), for GPU memory. A back end refuses unless its transfers
+    /// then need neither the CPU's own access to it, nor the GPU's driver.
+    ///
+    /// # Safety
+    ///
+    /// As there, and `aperture` is that of `span`.
+    unsafe fn register_device(&mut self, _span: Span, _aperture: &Aperture) -> Result<Vec<u8>> {
+        Err(Error::new(ErrorKind::Unavailable, "this back end cannot reach GPU memory"))
+    }
 
     /// Undoes the registration of this same span, if there is one. A transfer that still uses it
     /// touches it no more, and fails.

@@ -22,26 +22,44 @@ enum Route {
     Frames,
     Network,
     TwoToANode,
+    GpuDirect,
+    GpuDirectTwoToANode,
+    /// The last rank does without it, and so all must.
+    GpuDirectForSome,
 }
 
-const ROUTES: [Route; 6] = {
+const ROUTES: [Route; 9] = {
     use Route::*;
-    [SharedGpu, OwnGpus, NoPeerMemory, Frames, Network, TwoToANode]
+    [
+        SharedGpu,
+        OwnGpus,
+        NoPeerMemory,
+        Frames,
+        Network,
+        TwoToANode,
+        GpuDirect,
+        GpuDirectTwoToANode,
+        GpuDirectForSome,
+    ]
 };
 
 impl Route {
     fn is_on_device(self) -> bool {
-        matches!(self, Self::SharedGpu | Self::OwnGpus)
+        matches!(
+            self,
+            Self::SharedGpu | Self::OwnGpus | Self::GpuDirect | Self::GpuDirectTwoToANode
+        )
     }
 
     fn fabric(self) -> Fabric {
         let mut fabric = Fabric::default();
         fabric.ranks_per_node = match self {
             Self::SharedGpu | Self::OwnGpus | Self::NoPeerMemory => RANKS,
-            Self::TwoToANode => 2,
+            Self::TwoToANode | Self::GpuDirectTwoToANode => 2,
             _ => 1,
         };
         fabric.between_nodes.has_rdma = self != Self::Frames;
+        fabric.has_gpu_direct = !matches!(self, Self::Network | Self::TwoToANode);
         fabric
     }
 
@@ -50,13 +68,15 @@ impl Route {
         seed: u64,
         rank_code: impl Fn(Communicator, Gpu, Stream) -> F + 'static,
     ) -> Vec<F::Output> {
-        let simulation = Simulation::new(RANKS).seed(seed).fabric(self.fabric());
+        let simulation = Simulation::new(RANKS).seed(seed).fabric(self.fabric()).quiet();
         let rank_code = Rc::new(rank_code);
         let report = simulation.options(options().timeout(TIMEOUT)).run(|comm| {
             let rank_code = rank_code.clone();
             async move {
                 let gpu = Gpu::open(&comm, if self == Self::OwnGpus { comm.rank() } else { 0 });
-                let options = GpuOptions::default().peer_memory(self != Self::NoPeerMemory);
+                let options = GpuOptions::default()
+                    .peer_memory(self != Self::NoPeerMemory)
+                    .gpu_direct(self != Self::GpuDirectForSome || comm.rank() + 1 < RANKS);
                 comm.attach_gpu_async(&gpu, &options).await.unwrap();
                 let stream = gpu.stream();
                 rank_code(comm, gpu, stream).await
@@ -125,7 +145,7 @@ fn calls_take_effect_in_the_order_of_their_stream() {
 
 #[test]
 fn a_call_may_have_more_pieces_than_there_are_slots() {
-    for route in [Route::OwnGpus, Route::NoPeerMemory, Route::Network] {
+    for route in [Route::OwnGpus, Route::NoPeerMemory, Route::Network, Route::GpuDirect] {
         pass_round_the_ring(route, 0, &[22_000_003]);
     }
 }
@@ -241,6 +261,41 @@ fn all_ranks_refuse_a_heap_that_one_cannot_have() {
     });
     let report = Simulation::new(1).run(|comm| async move { comm.gpu_heap_async(8).await });
     assert_error(report.unwrap().results.remove(0), ErrorKind::InvalidArgument, "attach_gpu");
+}
+
+#[test]
+fn all_ranks_do_without_gpu_direct_if_one_cannot_have_it() {
+    Route::GpuDirect.run(0, |comm, gpu, _| async move {
+        // It has room for one heap on the device, which an offer that was turned down must not keep.
+        gpu.limit_memory(if comm.rank() == 1 { 3 << 20 } else { 5 << 20 });
+        for (bytes, is_on_device) in [(4 << 20, false), (1 << 20, true), (1 << 20, true)] {
+            let heap = comm.gpu_heap_async(bytes).await.unwrap();
+            assert_eq!(heap.is_on_device(), is_on_device);
+            heap.close_async().await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_put_may_come_from_the_heap_itself() {
+    for ((route, seed), len) in seeded(4).zip([1, 8, 40_000, 300_001].into_iter().cycle()) {
+        route.run(seed, move |comm, gpu, stream| async move {
+            let (rank, heap) = (comm.rank(), route.heap(&comm, 2 * len + 256).await);
+            let [outbox, inbox] = [(); 2].map(|()| heap.allocate::<u8>(len).unwrap());
+            let (word, mut data) = (heap.allocate::<u64>(1).unwrap(), gpu.allocate(len).unwrap());
+            // SAFETY: the heap is closed only after the stream has passed the call.
+            let (source, next) = (unsafe { heap.local(outbox) }.unwrap(), (rank + 1) % RANKS);
+            stream.write(&mut data, &pattern(rank, len));
+            heap.put_on(&stream, &data, outbox, rank).unwrap();
+            heap.put_signal_on(&stream, source, inbox, next, word, Signal::Add(1)).unwrap();
+            stream.write(&mut data, &vec![0xee; len]);
+            heap.put_on(&stream, &data, outbox, rank).unwrap();
+            heap.wait_until_on(&stream, word, Until::Equal(1)).unwrap();
+            heap.get_on(&stream, &mut data, inbox, rank).unwrap();
+            assert!(stream.read(&data).await == pattern((rank + RANKS - 1) % RANKS, len));
+            heap.close_async().await.unwrap();
+        });
+    }
 }
 
 #[test]

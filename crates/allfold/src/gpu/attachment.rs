@@ -23,11 +23,12 @@ const PROBE_BYTES: usize = 256;
 pub struct GpuOptions {
     peer_memory: bool,
     shared_launch: bool,
+    gpu_direct: bool,
 }
 
 impl Default for GpuOptions {
     fn default() -> Self {
-        Self { peer_memory: true, shared_launch: true }
+        Self { peer_memory: true, shared_launch: true, gpu_direct: true }
     }
 }
 
@@ -42,6 +43,12 @@ impl GpuOptions {
     /// switching between processes. Otherwise each does its own, as on separate GPUs. On by default.
     pub fn shared_launch(self, shared_launch: bool) -> Self {
         Self { shared_launch, ..self }
+    }
+
+    /// Whether a [`GpuHeap`](super::GpuHeap) lets the network reach GPU memory, where all ranks can
+    /// register theirs. Otherwise it lies in pinned host memory between hosts. On by default.
+    pub fn gpu_direct(self, gpu_direct: bool) -> Self {
+        Self { gpu_direct, ..self }
     }
 }
 
@@ -177,7 +184,9 @@ impl Communicator {
         let members = (cards.iter().zip(verdicts))
             .map(|(card, verdict)| Member { identity: card.identity, maps_peers: verdict != 0 });
         let shared_launch = cards.iter().all(|card| card.shared_launch != 0);
-        Ok(Station::new(gpu, &self.spec, members, shared_launch))
+        let mut station = Station::new(gpu, &self.spec, members, shared_launch);
+        station.allows_gpu_direct = options.gpu_direct;
+        Ok(station)
     }
 
     /// Whether `gpu` can map the memory of this host's other ranks.

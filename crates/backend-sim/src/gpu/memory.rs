@@ -131,6 +131,12 @@ impl Heap {
         address_for(rank, export.address)
     }
 
+    /// Where a network card finds a range.
+    pub fn on_bus(&self, rank: usize, address: Address, bytes: usize) -> u64 {
+        let (allocation, offset) = self.find(rank, address, bytes).expect("it is allocated");
+        (allocation.lines.as_ptr().expose_provenance() + offset) as u64
+    }
+
     /// A range that a kernel of `rank` touches.
     pub fn bytes(&mut self, rank: usize, address: Address, bytes: usize) -> &mut [u8] {
         if bytes == 0 {

@@ -15,7 +15,7 @@ use std::time::Duration;
 use allfold_gpu_core::{
     Address, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream,
 };
-use allfold_transport_core::{Error, ErrorKind, Result};
+use allfold_transport_core::{Aperture, Error, ErrorKind, Result};
 
 use self::errand::Running;
 use self::launch::SimLaunch;
@@ -188,6 +188,11 @@ impl Gpu for SimGpu {
 
     fn shares_atomics(&self, _: &Identity) -> bool {
         true
+    }
+
+    fn open_to_network(&self, address: Address, bytes: usize) -> Result<Aperture> {
+        let offset = self.gpus.lock().heap.on_bus(self.rank, address, bytes);
+        Ok(Aperture { dma_buf: None, offset })
     }
 
     fn trim(&self) {}

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use allfold_transport_core::{Access, Error, ErrorKind, Event, Peer, Remote, Result, Span, Ticket};
+use allfold_transport_core::{
+    Access, Error, ErrorKind, Event, MemoryKind, Peer, Remote, Result, Span, Ticket,
+};
 
 use super::{Due, Network};
 
@@ -52,6 +54,8 @@ pub struct Transfers {
     /// The owner of each imported registration.
     imports: BTreeMap<u64, Peer>,
     in_flight: BTreeMap<u64, Transfer>,
+    /// Where registered GPU memory lies in this process, by its device address.
+    on_bus: BTreeMap<usize, usize>,
     numbered: u64,
 }
 
@@ -73,11 +77,29 @@ impl Transfers {
         number.to_le_bytes().into()
     }
 
+    pub fn register_device(&mut self, rank: Peer, span: Span, on_bus: u64) -> Vec<u8> {
+        self.on_bus.insert(span.start.addr(), on_bus as usize);
+        self.register(rank, self.as_card_sees(span))
+    }
+
+    /// GPU memory that is not registered stays where it is, and so cannot be used.
+    fn as_card_sees(&self, span: Span) -> Span {
+        match self.on_bus.range(..=span.start.addr()).next_back() {
+            Some((base, on_bus)) if span.kind == MemoryKind::Device => {
+                let start = on_bus + (span.start.addr() - base);
+                Span::host(std::ptr::with_exposed_provenance(start), span.len)
+            }
+            _ => span,
+        }
+    }
+
     pub fn unregister(&mut self, rank: Peer, span: Span) {
+        let span = self.as_card_sees(span);
         self.registrations.retain(|_, it| (it.rank, it.start.cast_const()) != (rank, span.start));
     }
 
     pub fn can_use(&self, rank: Peer, span: Span) -> bool {
+        let span = self.as_card_sees(span);
         let (start, end) = (span.start.addr(), span.start.addr() + span.len);
         let mut own = self.registrations.values().filter(|it| it.rank == rank);
         own.any(|it| it.start.addr() <= start && end <= it.start.addr() + it.len)
@@ -122,7 +144,7 @@ impl Network {
             "rank {} used unregistered memory",
             rank.0
         );
-        let peer = self.transfers.imports[&remote.0];
+        let (peer, local) = (self.transfers.imports[&remote.0], self.transfers.as_card_sees(local));
         self.launch_transfer(
             rank,
             peer,

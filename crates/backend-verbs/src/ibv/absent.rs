@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use allfold_transport_core::{Error, ErrorKind, Result};
+use allfold_transport_core::{Aperture, Error, ErrorKind, Result};
 
 use super::{Completion, Fault, Path, Request, Rights, Survey};
 
@@ -25,7 +25,13 @@ impl Device {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    pub unsafe fn register(&self, _: usize, _: usize, _: Rights) -> io::Result<MemoryRegion> {
+    pub unsafe fn register(
+        &self,
+        _: usize,
+        _: usize,
+        _: Rights,
+        _: Option<&Aperture>,
+    ) -> io::Result<MemoryRegion> {
         match self.0 {}
     }
 

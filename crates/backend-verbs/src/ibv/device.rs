@@ -9,6 +9,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use allfold_transport_core::Aperture;
 use allfold_transport_core::process::{CloseOnFork, Origin};
 use rdma_mummy_sys::{self as sys, ibv_event_type as EventType};
 use sideway::ibverbs::AccessFlags;
@@ -113,6 +114,9 @@ impl Device {
         Ok(device)
     }
 
+    /// GPU memory comes with its `aperture`. If the device refuses that as a dma-buf, a plain
+    /// registration still works where the nvidia-peermem module is loaded.
+    ///
     /// # Safety
     ///
     /// The memory stays mapped for as long as the region lives, and is open to what `rights` allow.
@@ -121,6 +125,7 @@ impl Device {
         start: usize,
         len: usize,
         rights: Rights,
+        aperture: Option<&Aperture>,
     ) -> io::Result<MemoryRegion> {
         let written = AccessFlags::LocalWrite | AccessFlags::RemoteWrite;
         // Relaxed ordering keeps only one promise: that a completion comes after the data.
@@ -134,14 +139,27 @@ impl Device {
                 [plain | AccessFlags::RemoteAtomic, plain]
             }
         };
-        // An older library refuses relaxed ordering, and a device without atomics may refuse those.
-        let region = choices.into_iter().find_map(|flags| {
+        let as_dma_buf = |Aperture { dma_buf, offset }: &Aperture| {
+            let (file, flags) = (dma_buf.as_ref()?.as_raw_fd(), choices[0].bits());
+            // SAFETY: the caller's promise. The kernel keeps the file for as long as it needs it.
+            NonNull::new(unsafe {
+                let domain = self.domain.pd().as_ptr();
+                sys::ibv_reg_dmabuf_mr(domain, *offset, len, start as u64, file, flags)
+            })
+        };
+        let by_address = |flags: &AccessFlags| {
             // SAFETY: the caller's promise. Only this form of the call takes optional flags.
             NonNull::new(unsafe {
                 let (domain, flags) = (self.domain.pd().as_ptr(), flags.bits() as u32);
                 sys::ibv_reg_mr_iova2(domain, start as *mut c_void, len, start as u64, flags)
             })
-        });
+        };
+        let region = match aperture {
+            // Nothing else could make the atomic changes to GPU memory.
+            Some(aperture) => as_dma_buf(aperture).or_else(|| by_address(&choices[0])),
+            // An older library refuses relaxed ordering, and a device without atomics may refuse those.
+            None => choices.iter().find_map(by_address),
+        };
         let region = region.ok_or_else(io::Error::last_os_error)?;
         Ok(MemoryRegion(self.life.own(Registered { region, _domain: Arc::clone(&self.domain) })))
     }

@@ -124,6 +124,8 @@ pub(crate) struct Path {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Operation {
     Write,
+    /// A write from GPU memory. It is never inline, since the CPU would have to copy it.
+    WriteFromGpu,
     /// A write that takes one of the partner's receives, and hands it this word.
     Notify(u32),
     Read,

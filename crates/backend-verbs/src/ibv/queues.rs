@@ -214,7 +214,7 @@ fn translate(request: &Request) -> sys::ibv_send_wr {
         | if request.is_signalled { Flags::IBV_SEND_SIGNALED.0 } else { 0 };
     work.wr.rdma = sys::rdma_t { remote_addr, rkey };
     work.opcode = match request.operation {
-        Operation::Write => opcode::IBV_WR_RDMA_WRITE,
+        Operation::Write | Operation::WriteFromGpu => opcode::IBV_WR_RDMA_WRITE,
         Operation::Read => opcode::IBV_WR_RDMA_READ,
         Operation::Notify(word) => {
             work.imm_data_invalidated_rkey_union.imm_data = word.to_be();

@@ -205,7 +205,7 @@ impl Link {
             (done, requests) = (done + len, requests + 1);
             // A write is acknowledged before it has crossed the target's bus. Another device or a
             // CPU there could still see the old bytes, but not after a read through the same one.
-            if operation == Operation::Write {
+            if matches!(operation, Operation::Write | Operation::WriteFromGpu) {
                 let local = shared.sink.on(rail);
                 lane.push(Work { operation: Operation::Read, local, remote, len: 1, duty });
                 requests += 1;

@@ -1,7 +1,7 @@
 //! What is reserved, what is shared, and what is copied.
 
 use allfold_backend_verbs::{MAX_PAYLOAD, Totals};
-use allfold_transport_core::{Peer, Post};
+use allfold_transport_core::{Aperture, ErrorKind, Peer, Post, Span, Transport};
 
 use crate::support::*;
 
@@ -84,4 +84,25 @@ fn a_source_that_nobody_fetches_is_freed_by_ending_its_link() {
     job[0].transport.quiesce(ticket);
     until(&mut job, |job| job.iter().all(|rank| rank.loss().is_some()).then_some(()));
     assert!(job[1].transport.peek(Peer(0), 0).is_none());
+}
+
+/// Without nvidia-peermem, the kernel finds no pages at the address of GPU memory.
+#[test]
+fn gpu_memory_that_the_device_cannot_reach_is_refused_and_the_link_goes_on() {
+    use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+    const LEN: usize = 2 << 20;
+    let mut job = job(ONE_RAIL, 2);
+    // SAFETY: the kernel picks an unused address.
+    let start =
+        unsafe { mmap_anonymous(std::ptr::null_mut(), LEN, ProtFlags::empty(), MapFlags::PRIVATE) };
+    let span = Span::device(start.unwrap().cast(), LEN);
+    for dma_buf in [None, Some(std::fs::File::open("/dev/null").unwrap().into())] {
+        let rdma = job[0].transport.rdma().unwrap();
+        // SAFETY: the range is never unmapped.
+        let error = unsafe { rdma.register_device(span, &Aperture { dma_buf, offset: 0 }) };
+        let error = error.unwrap_err();
+        assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains("dma-buf"));
+        assert!(!rdma.can_use(span));
+    }
+    deliver(&mut job, 0, 1, 8);
 }

@@ -4,12 +4,12 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
 use allfold_transport_core::process::Origin;
-use allfold_transport_core::{Region, Result};
+use allfold_transport_core::{Error, ErrorKind, Rdma, Region, Result};
 
 use super::{Driver, Guard, Shared};
 use crate::call::Completion;
 use crate::engine::GroupId;
-use crate::heap::{Door, Exposed, OneSided, Streams, Task};
+use crate::heap::{Door, Exposed, OnDevice, OneSided, Streams, Task};
 
 /// Zeroed memory that the ranks of this host can map, and that the network has registered, as far
 /// as the transport allows. It may outlive its driver.
@@ -66,6 +66,17 @@ impl Driver {
         let opened = state.engine.open_heap(group, bytes, given, streams);
         self.shared.step_out(state);
         opened.map(|(door, _)| door)
+    }
+
+    /// Has a heap that was just opened lie in `device`.
+    pub(crate) fn move_heap(&self, group: GroupId, device: &mut Option<OnDevice>) -> Result<()> {
+        self.lock()?.engine.with_heap(group, |heap, _| heap.memory.device = device.take());
+        Ok(())
+    }
+
+    pub(crate) fn with_rdma<T>(&self, work: impl FnOnce(&mut dyn Rdma) -> T) -> Result<T> {
+        let result = self.lock()?.engine.machine.channels.transport().rdma().map(work);
+        result.ok_or_else(|| Error::new(ErrorKind::Unavailable, "this back end has no RDMA"))
     }
 
     /// Hands the engine its part in a call that has been put on a stream.

@@ -25,6 +25,8 @@ pub struct Station {
     gpu: Arc<dyn Gpu>,
     members: FxHashMap<Peer, Member>,
     one_launches: bool,
+    /// This rank may let the network reach its GPU memory.
+    pub allows_gpu_direct: bool,
 }
 
 impl Station {
@@ -37,7 +39,7 @@ impl Station {
         one_launches: bool,
     ) -> Self {
         let members = members.into_iter().enumerate().map(|(rank, it)| (group.peer(rank), it));
-        Self { gpu, members: members.collect(), one_launches }
+        Self { gpu, members: members.collect(), one_launches, allows_gpu_direct: false }
     }
 
     /// This rank's GPU.

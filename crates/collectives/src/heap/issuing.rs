@@ -1,6 +1,6 @@
 //! Carrying out this rank's calls, along each kind of path.
 
-use allfold_transport_core::{Access, Claim, Post, Remote, RemoteSpan, Span};
+use allfold_transport_core::{Access, Claim, MemoryKind, Post, Remote, RemoteSpan, Span};
 
 use super::frame::{Head, MAX_UNANSWERED, encode_change};
 use super::request::{Atomic, OneSided, Signal};
@@ -203,8 +203,9 @@ impl Heap {
         if self.transfers.len() >= MAX_TRANSFERS {
             return None;
         }
-        let whole = Span::host(work.local, work.len);
-        let is_direct = work.len > SLOT_BYTES && channels.transport().rdma()?.can_use(whole);
+        let whole = self.memory.classify(work.local, work.len);
+        let is_direct = whole.kind == MemoryKind::Device
+            || work.len > SLOT_BYTES && channels.transport().rdma()?.can_use(whole);
         let slot = if is_direct { None } else { Some(*self.free_slots.last()?) };
         let local =
             slot.map_or(whole, |slot| Span::host(self.slot(slot), work.len.min(SLOT_BYTES)));

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use allfold_transport_core::{Error, ErrorKind, Region, Result, Span, Transport};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use super::gpu::OnDevice;
 use super::request::{Atomic, Door};
 
 /// Memory that as many peers as possible can reach directly.
@@ -13,6 +14,8 @@ pub struct Exposed {
     region: Box<dyn Region>,
     /// How they reach it.
     pub door: Door,
+    /// With this, a heap lies there, and the region has only its slots.
+    pub(crate) device: Option<OnDevice>,
 }
 
 impl Exposed {
@@ -25,7 +28,7 @@ impl Exposed {
     ) -> Result<(Self, Option<Error>)> {
         let region = given.map(Ok).or_else(|| transport.allocate(bytes));
         let region = region.unwrap_or_else(|| Private::allocate(bytes))?;
-        let mut exposed = Self { region, door: Door::default() };
+        let mut exposed = Self { region, door: Door::default(), device: None };
         let span = exposed.span();
         exposed.door.window = transport.export(span);
         // SAFETY: its owner unregisters it before dropping it, or keeps it longer than the transport.
@@ -50,9 +53,19 @@ impl Exposed {
         self.bytes().cast::<u8>().as_ptr().wrapping_add(offset)
     }
 
+    /// The caller's side of a call, which may lie on the device.
+    pub(crate) fn classify(&self, start: *const u8, len: usize) -> Span {
+        let holds = |it: Span| start.addr().wrapping_sub(it.start.addr()) < it.len;
+        match self.device.as_ref().is_some_and(|device| holds(device.span())) {
+            true => Span::device(start, len),
+            false => Span::host(start, len),
+        }
+    }
+
     pub(crate) fn unregister(&self, transport: &mut dyn Transport) {
         if let Some(rdma) = transport.rdma().filter(|_| !self.door.key.is_empty()) {
             rdma.unregister(self.span());
+            self.device.iter().for_each(|device| rdma.unregister(device.span()));
         }
     }
 }

@@ -19,9 +19,9 @@ use std::time::Duration;
 use allfold_transport_core::{Channel, Error, Peer, Reach, Remote, RemoteSpan, Result, Ticket};
 use rustc_hash::FxHashMap;
 
-pub use self::gpu::Port;
 use self::gpu::Tally;
-pub(crate) use self::gpu::{Streams, Task};
+pub use self::gpu::{Offer, Port, Route};
+pub(crate) use self::gpu::{OnDevice, Streams, Task};
 pub use self::memory::Exposed;
 pub use self::request::{Atomic, Door, OneSided, Signal, Until};
 use self::serving::Answer;
@@ -329,14 +329,16 @@ impl Heap {
             let frames = link.frames_in_flight.max(2);
             (channels.open(group.message_key(), peer, frames, link.max_payload), link.max_payload)
         });
+        let is_on_device = self.memory.device.is_some();
         let near = match link {
+            _ if is_on_device => None,
             None => Some(Path::Own),
             Some(link) => door.window.filter(|_| link.maps_regions).map(Path::Mapped),
         };
         // The staging slots are registered with this rank's own heap.
         let has_keys =
             !door.key.is_empty() && !self.memory.door.key.is_empty() && has_network(group);
-        let is_far = link.is_some_and(|link| link.reach != Reach::None);
+        let is_far = is_on_device || link.is_some_and(|link| link.reach != Reach::None);
         let rdma = channels
             .transport()
             .rdma()

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use allfold_collectives::{Port, Station};
+use allfold_collectives::{Offer, Port, Route, Station};
 use allfold_gpu_core::Export;
 use allfold_transport_core::{Error, ErrorKind, Result, wording};
 use bytemuck::Zeroable;
@@ -35,6 +35,29 @@ impl Communicator {
         make.await.map_err(|error| refusal(error, &self.spec, "gpu_heap"))
     }
 
+    async fn choose_route(
+        &self,
+        station: &Station,
+        bytes: usize,
+        manner: Manner,
+    ) -> Result<Route<'_>> {
+        if !Offer::suits(&self.spec) {
+            let is_mapped = self.dissenters(self.reaches_all(station), manner).await?.is_empty();
+            return Ok(if is_mapped { Route::Mapped } else { Route::Pinned });
+        }
+        let offer =
+            station.allows_gpu_direct.then(|| Offer::new(&self.driver, &**station.gpu(), bytes));
+        if let Some(Err(refusal)) = &offer {
+            self.driver.warn(format!(
+                "rank {} cannot use GPUDirect, so the heap will lie in host memory: {refusal}",
+                self.rank()
+            ));
+        }
+        let offer = offer.and_then(Result::ok);
+        let is_direct = self.dissenters(offer.is_some(), manner).await?.is_empty();
+        Ok(offer.filter(|_| is_direct).map_or(Route::Pinned, Route::Direct))
+    }
+
     /// Whether this rank's kernels can do all that a heap needs in every other's memory.
     fn reaches_all(&self, station: &Station) -> bool {
         let mut members = (0..self.size()).map(|rank| station.member(&self.spec, rank));
@@ -52,13 +75,15 @@ impl Communicator {
 impl GpuHeap {
     async fn meet(heap: SymmetricHeap, station: &Station, manner: Manner) -> Result<Self> {
         let group = &heap.group;
-        let is_on_device = group.dissenters(group.reaches_all(station), manner).await?.is_empty();
+        let route = group.choose_route(station, heap.bytes, manner).await?;
+        let (is_mapped, is_on_device) =
+            (matches!(route, Route::Mapped), !matches!(route, Route::Pinned));
         let seat = (group.group, &group.spec);
-        let opened = Port::open(&group.driver, station, seat, heap.bytes, is_on_device);
+        let opened = Port::open(&group.driver, station, seat, heap.bytes, route);
         let door = opened.as_ref().map(|(_, door)| door.clone()).map_err(Error::clone);
         heap.meet(door, manner).await?;
         let (mut port, _) = opened?;
-        if is_on_device {
+        if is_mapped {
             let export = port.export();
             let exports = manner.gather(group, export.clone().unwrap_or(Export::zeroed())).await?;
             let mapped = export.and_then(|_| port.map(station, &exports));

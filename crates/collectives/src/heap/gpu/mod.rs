@@ -1,9 +1,11 @@
 //! One-sided calls on a stream, as the engine sees them.
 //!
 //! Where kernels can reach every rank's heap, a call is an *errand* that needs nothing of the
-//! engine but a deadline for its wait. Otherwise it holds its stream, and is [staged](staged).
+//! engine but a deadline for its wait. Otherwise it holds its stream, and is [staged](staged). The
+//! heap is then pinned memory, unless the network can reach the device [directly](direct).
 
 mod board;
+mod direct;
 mod port;
 mod staged;
 
@@ -15,7 +17,9 @@ use allfold_gpu_core::Memory;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 use self::board::{Board, Mark};
-pub use self::port::Port;
+pub use self::direct::Offer;
+pub(crate) use self::direct::OnDevice;
+pub use self::port::{Port, Route};
 use self::staged::Staged;
 use super::{Heap, OneSided, explain, memory};
 use crate::call::Completion;
@@ -29,6 +33,8 @@ pub(crate) enum Task {
     Oversee(Mark),
     /// To hold the stream until a word of host memory is right.
     Hold(Turns),
+    /// To hold it for a put that needs no slot, with its call once that has been made.
+    Lend(Turns, Option<u64>),
     Stage(Staged),
 }
 
@@ -61,6 +67,10 @@ pub(crate) struct Streams {
 pub(super) type Tally = (u64, u64);
 
 impl Streams {
+    fn new(board: Option<Arc<Board>>, staging: Option<(Arc<dyn Memory>, usize)>) -> Self {
+        Self { board, staging, ..Self::default() }
+    }
+
     #[inline]
     pub(super) fn has_jobs(&self) -> bool {
         !self.jobs.is_empty()
@@ -128,7 +138,9 @@ impl Heap {
     fn advance_job(&mut self, context: &mut Context<'_>, job: &mut Job, moved: &mut bool) -> bool {
         job.has_arrived = match &mut job.task {
             Task::Oversee(mark) => self.streams.board().has_begun(*mark),
-            Task::Hold(turns) | Task::Stage(Staged { turns, .. }) => turns.has_arrived(),
+            Task::Hold(turns) | Task::Lend(turns, _) | Task::Stage(Staged { turns, .. }) => {
+                turns.has_arrived()
+            }
         };
         match (&mut job.task, job.request) {
             _ if !job.has_arrived => false,
@@ -138,6 +150,13 @@ impl Heap {
                 until.holds(unsafe { memory::load(self.memory.at(offset)) })
             }
             (Task::Hold(_), _) => unreachable!("only a wait holds its stream"),
+            (Task::Lend(_, Some(call)), _) => self.has_landed(*call),
+            (Task::Lend(_, call), request) => {
+                let rank = request.rank().expect("a put has a target");
+                // SAFETY: it was checked, and its source lies in this heap.
+                *call = unsafe { self.start_unwatched(context, rank, request) };
+                call.is_none()
+            }
             (Task::Stage(_), _) if *self.streams.mover.get_or_insert(job.number) != job.number => {
                 false
             }

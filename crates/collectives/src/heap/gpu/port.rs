@@ -7,13 +7,23 @@ use allfold_gpu_core::{Action, Address, Cargo, Courier, Export, Gpu, Memory, Str
 use allfold_transport_core::{Error, ErrorKind, Region, Result};
 
 use super::staged::{PIECE_BYTES, SLOTS, Staged};
-use super::{Board, Streams, Task};
+use super::{Board, Offer, Streams, Task};
 use crate::call::Completion;
 use crate::driver::Driver;
 use crate::engine::GroupId;
 use crate::gpu::{Station, Turns, pipeline_shape};
 use crate::heap::{Door, Heap, OneSided, Signal, explain};
 use crate::spec::GroupSpec;
+
+/// Where a heap lies, and how calls reach it. All ranks take the same one.
+pub enum Route<'a> {
+    /// In device memory, which every rank must then [map](Port::map).
+    Mapped,
+    /// In device memory that the network reaches.
+    Direct(Offer<'a>),
+    /// In pinned host memory.
+    Pinned,
+}
 
 /// A rank's way into a heap that kernels can use.
 pub struct Port {
@@ -29,7 +39,7 @@ pub struct Port {
     mappings: Vec<Arc<dyn Memory>>,
     /// A simulation has none.
     courier: Option<Mutex<Box<dyn Courier>>>,
-    /// Kernels, of any rank, may still touch the heaps.
+    /// The peers' kernels may still touch this rank's heap.
     is_exposed: bool,
 }
 
@@ -45,31 +55,46 @@ unsafe impl Region for Pinned {
 }
 
 impl Port {
-    /// Gives the new group `id` a heap: in device memory, which must then be [mapped](Self::map),
-    /// or else in pinned memory. Returns the door for [`Driver::connect_heap`] too.
+    /// Gives the new group `id` a heap. Returns the door for [`Driver::connect_heap`] too.
     pub fn open(
         driver: &Driver,
         station: &Station,
         (id, spec): (GroupId, &GroupSpec),
         bytes: usize,
-        is_on_device: bool,
+        route: Route<'_>,
     ) -> Result<(Self, Door)> {
         let gpu = station.gpu().clone();
         let courier = (!driver.is_simulated()).then(|| gpu.courier()).transpose()?.map(Mutex::new);
-        let (own, board, door) = if is_on_device {
-            let (own, board) = (gpu.allocate(bytes.max(1))?, Arc::new(Board::new(&*gpu)?));
-            let streams = Streams { board: Some(board.clone()), ..Streams::default() };
-            (own.into(), Some(board), driver.open_gpu_heap(id, 0, None, streams)?)
-        } else {
-            let slots_at = bytes.saturating_add(255) & !255;
+        let is_on_device = !matches!(route, Route::Pinned);
+        let board = is_on_device.then(|| Board::new(&*gpu).map(Arc::new)).transpose()?;
+        // The engine's heap has `served` bytes, which the slots follow.
+        let open_pinned = |served: usize| -> Result<_> {
+            let slots_at = served.saturating_add(255) & !255;
             let with_slots = slots_at.saturating_add(bytes.min(SLOTS * PIECE_BYTES));
             let footprint = Heap::footprint(with_slots, spec);
-            let own: Arc<dyn Memory> = gpu.pin(footprint.max(1))?.into();
+            let pinned: Arc<dyn Memory> = gpu.pin(footprint.max(1))?.into();
             // SAFETY: it is host memory of that length, and ours alone.
-            unsafe { (own.address() as *mut u8).write_bytes(0, bytes) };
-            let streams = Streams { staging: Some((own.clone(), slots_at)), ..Streams::default() };
-            let region = Box::new(Pinned(own.clone(), footprint));
-            (own, None, driver.open_gpu_heap(id, bytes, Some(region), streams)?)
+            unsafe { (pinned.address() as *mut u8).write_bytes(0, served) };
+            let streams = Streams::new(board.clone(), Some((pinned.clone(), slots_at)));
+            let region = Box::new(Pinned(pinned.clone(), footprint));
+            Ok((pinned, driver.open_gpu_heap(id, served, Some(region), streams)?))
+        };
+        let (own, door) = match route {
+            Route::Mapped => {
+                let (own, streams) =
+                    (gpu.allocate(bytes.max(1))?, Streams::new(board.clone(), None));
+                (own.into(), driver.open_gpu_heap(id, 0, None, streams)?)
+            }
+            Route::Direct(mut offer) => {
+                if open_pinned(0)?.1.key.is_empty() {
+                    let message = "the network cannot register the heap's pinned slots";
+                    return Err(Error::new(ErrorKind::OutOfMemory, message));
+                }
+                let own = offer.device.as_ref().expect("an offer is taken once").memory.clone();
+                driver.move_heap(id, &mut offer.device)?;
+                (own, Door { window: None, key: std::mem::take(&mut offer.key) })
+            }
+            Route::Pinned => open_pinned(bytes)?,
         };
         let port = Self {
             gpu,
@@ -91,7 +116,7 @@ impl Port {
         self.own.address()
     }
 
-    /// What the peers map this rank's heap by. It is then never freed, unless it is released.
+    /// What the peers map this rank's heap by. It is then freed only if it is released.
     pub fn export(&mut self) -> Result<Export> {
         self.is_exposed = true;
         Ok(self.gpu.export(self.address(), self.bytes)?.0)
@@ -124,7 +149,7 @@ impl Port {
     pub unsafe fn enqueue(&self, driver: &Driver, stream: Stream, call: &OneSided) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
         let enqueued = self.check(call).and_then(|()| unsafe {
-            match &self.board {
+            match self.board_for(call) {
                 Some(board) => self.dispatch(driver, board, stream, call),
                 None => self.stage(driver, stream, call, None),
             }
@@ -152,7 +177,7 @@ impl Port {
         let stream = courier.stream();
         // SAFETY: the call has ended, or the stream been drained, before this returns.
         let result = unsafe {
-            match &self.board {
+            match self.board_for(call) {
                 Some(board) => self.carry(driver, board, courier, call).map_err(explain),
                 None => wait(&|it| self.stage(driver, stream, call, Some(it)).map_err(explain)),
             }
@@ -166,6 +191,11 @@ impl Port {
             (_, 0) => Ok(()),
             (start, len) => self.gpu.export(start.addr() as u64, len).map(drop),
         }
+    }
+
+    /// The board, if a kernel can do all of `call`.
+    fn board_for(&self, call: &OneSided) -> Option<&Board> {
+        self.board.as_deref().filter(|_| !self.mappings.is_empty() || call.rank().is_none())
     }
 
     fn at(&self, rank: usize, offset: usize) -> Address {
@@ -228,12 +258,17 @@ impl Port {
         call: &OneSided,
         completion: Option<&Arc<dyn Completion>>,
     ) -> Result<()> {
-        let len = call.buffer().1;
+        let (start, len) = call.buffer();
+        let room = self.bytes.checked_sub(start.addr().wrapping_sub(self.address() as usize));
+        let is_lent =
+            matches!(call, OneSided::Put { .. }) && room.is_some_and(|it| (1..=it).contains(&len));
+        let len = if is_lent { 0 } else { len };
         let shape =
             pipeline_shape(len.div_ceil(PIECE_BYTES), len.min(PIECE_BYTES), self.is_time_sliced);
         let turns = Turns::share(self.gpu.launch(stream, &shape)?, &shape)();
         let task = match call {
             OneSided::Wait { .. } => Task::Hold(turns),
+            _ if is_lent => Task::Lend(turns, None),
             _ => Task::Stage(Staged::new(turns)),
         };
         driver.add_job(self.id, (*call, task), completion)
@@ -269,8 +304,7 @@ impl Port {
 impl Drop for Port {
     fn drop(&mut self) {
         let is_idle = |board: &Arc<Board>| matches!(board.progress(), (all, ended) if all == ended);
-        let is_private = self.spec.topology.ranks == 1 && self.board.iter().all(is_idle);
-        if self.is_exposed && !is_private {
+        if self.is_exposed && self.spec.topology.ranks > 1 || !self.board.iter().all(is_idle) {
             // A mapping cannot be revoked, so nothing tells when the last kernel has left.
             std::mem::forget((self.own.clone(), std::mem::take(&mut self.mappings)));
         }

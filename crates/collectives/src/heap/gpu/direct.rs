@@ -1,0 +1,64 @@
+//! A heap in device memory that the network reaches: GPUDirect.
+//!
+//! The CPU cannot touch it, so every call takes the network, even to this rank itself. A put from
+//! the heap leaves it directly. All else passes through pinned slots, so that the card never has to
+//! tell when this rank's own GPU can see what it has fetched.
+
+use std::sync::Arc;
+
+use allfold_gpu_core::{Gpu, Memory};
+use allfold_transport_core::{Error, ErrorKind, Result, Span};
+
+use crate::driver::Driver;
+use crate::heap::has_network;
+use crate::spec::GroupSpec;
+
+/// An allocation of whole such pages starts on one, as a dma-buf must.
+const PAGE_BYTES: usize = 2 << 20;
+
+/// Device memory that the network has registered.
+pub(crate) struct OnDevice {
+    pub memory: Arc<dyn Memory>,
+    bytes: usize,
+}
+
+impl OnDevice {
+    pub fn span(&self) -> Span {
+        Span::device(self.memory.address() as *const u8, self.bytes)
+    }
+}
+
+/// The memory for such a heap, while the ranks find out whether all have theirs.
+pub struct Offer<'a> {
+    driver: &'a Driver,
+    /// `None` once the heap has it.
+    pub(super) device: Option<OnDevice>,
+    pub(super) key: Vec<u8>,
+}
+
+impl<'a> Offer<'a> {
+    /// Whether the group's network has all that is needed. All its ranks get the same answer.
+    pub fn suits(group: &GroupSpec) -> bool {
+        has_network(group) && group.topology.between_nodes.has_atomics
+    }
+
+    /// Allocates and registers `bytes`, or says what has refused.
+    pub fn new(driver: &'a Driver, gpu: &dyn Gpu, bytes: usize) -> Result<Self> {
+        let too_many = || Error::new(ErrorKind::OutOfMemory, format!("no GPU has {bytes} bytes"));
+        let bytes = bytes.max(1).checked_next_multiple_of(PAGE_BYTES).ok_or_else(too_many)?;
+        let device = OnDevice { memory: gpu.allocate(bytes)?.into(), bytes };
+        let aperture = gpu.open_to_network(device.memory.address(), bytes)?;
+        // SAFETY: the drop unregisters it, or else the heap does, as it does its other memory.
+        let key =
+            driver.with_rdma(|it| unsafe { it.register_device(device.span(), &aperture) })??;
+        Ok(Self { driver, device: Some(device), key })
+    }
+}
+
+impl Drop for Offer<'_> {
+    fn drop(&mut self) {
+        if let Some(device) = &self.device {
+            _ = self.driver.with_rdma(|rdma| rdma.unregister(device.span()));
+        }
+    }
+}
