@@ -26,6 +26,8 @@ enum Route {
     GpuDirectTwoToANode,
     /// The last rank does without it, and so all must.
     GpuDirectForSome,
+    /// As `Network`, but each heap logs a warning.
+    RefusingCards,
 }
 
 const ROUTES: [Route; 9] = {
@@ -51,6 +53,14 @@ impl Route {
         )
     }
 
+    fn allows_gpu_direct(self, rank: usize) -> bool {
+        match self {
+            Self::Network | Self::TwoToANode => false,
+            Self::GpuDirectForSome => rank + 1 < RANKS,
+            _ => true,
+        }
+    }
+
     fn fabric(self) -> Fabric {
         let mut fabric = Fabric::default();
         fabric.ranks_per_node = match self {
@@ -59,7 +69,7 @@ impl Route {
             _ => 1,
         };
         fabric.between_nodes.has_rdma = self != Self::Frames;
-        fabric.has_gpu_direct = !matches!(self, Self::Network | Self::TwoToANode);
+        fabric.has_gpu_direct = self != Self::RefusingCards;
         fabric
     }
 
@@ -68,7 +78,7 @@ impl Route {
         seed: u64,
         rank_code: impl Fn(Communicator, Gpu, Stream) -> F + 'static,
     ) -> Vec<F::Output> {
-        let simulation = Simulation::new(RANKS).seed(seed).fabric(self.fabric()).quiet();
+        let simulation = Simulation::new(RANKS).seed(seed).fabric(self.fabric());
         let rank_code = Rc::new(rank_code);
         let report = simulation.options(options().timeout(TIMEOUT)).run(|comm| {
             let rank_code = rank_code.clone();
@@ -76,7 +86,7 @@ impl Route {
                 let gpu = Gpu::open(&comm, if self == Self::OwnGpus { comm.rank() } else { 0 });
                 let options = GpuOptions::default()
                     .peer_memory(self != Self::NoPeerMemory)
-                    .gpu_direct(self != Self::GpuDirectForSome || comm.rank() + 1 < RANKS);
+                    .gpu_direct(self.allows_gpu_direct(comm.rank()));
                 comm.attach_gpu_async(&gpu, &options).await.unwrap();
                 let stream = gpu.stream();
                 rank_code(comm, gpu, stream).await
@@ -265,6 +275,7 @@ fn all_ranks_refuse_a_heap_that_one_cannot_have() {
 
 #[test]
 fn all_ranks_do_without_gpu_direct_if_one_cannot_have_it() {
+    pass_round_the_ring(Route::RefusingCards, 0, &[8, 70_001]);
     Route::GpuDirect.run(0, |comm, gpu, _| async move {
         // It has room for one heap on the device, which an offer that was turned down must not keep.
         gpu.limit_memory(if comm.rank() == 1 { 3 << 20 } else { 5 << 20 });

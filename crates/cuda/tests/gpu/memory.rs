@@ -121,3 +121,28 @@ fn running_out_of_memory_trims_and_then_names_the_size() {
         fixture.gpu.trim();
     }
 }
+
+#[test]
+fn memory_is_prepared_for_a_network_card_or_the_cause_is_named() {
+    let Some(fixture) = Fixture::new() else { return };
+    let memory = fixture.gpu.allocate(PAGE).unwrap();
+    assert!(memory.address().is_multiple_of(PAGE as u64));
+    match fixture.gpu.open_to_network(memory.address(), PAGE) {
+        Ok(aperture) => {
+            println!("{aperture:?}");
+            let (attribute, mut is_set) =
+                (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, 0u32);
+            // SAFETY: the driver writes one local.
+            unsafe {
+                sys::cuPointerGetAttribute((&raw mut is_set).cast(), attribute, memory.address())
+            }
+            .result()
+            .unwrap();
+            assert_eq!(is_set, 1);
+        }
+        Err(error) => {
+            println!("{error}");
+            assert!(error.to_string().starts_with("the GPU does not"), "{error}");
+        }
+    }
+}
