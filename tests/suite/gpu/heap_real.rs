@@ -70,11 +70,14 @@ fn pass_round_the_ring(world: &Communicator, maps: bool) {
 
 #[test]
 fn threads_put_and_get_every_length() {
-    with_gpu(|| {
+    let in_one_process = || {
         for (ranks, maps) in [(1, true), (3, true), (3, false)] {
             on_threads(ranks, &options(), |comm| pass_round_the_ring(&comm, maps));
         }
-    });
+    };
+    // No rank's put may share a hardware queue with another's wait.
+    let supervisor = || Job::local(1, &[("CUDA_DEVICE_MAX_CONNECTIONS", "32")]).finish([0]);
+    with_gpu(|| supervise(in_one_process, supervisor));
 }
 
 #[test]

@@ -30,15 +30,13 @@ impl Running {
         };
         let mut words = Words { rank, heap };
         match action {
-            Some((word, Action::Await { low, span })) => {
-                if words.load(word).wrapping_sub(low) > span {
-                    if words.load(receipt.stop) == 0 {
-                        words.store(receipt.status, receipt.done - 1);
-                        return Some((now - since) / PAUSE_SHARE);
-                    }
-                    words.store(receipt.has_stopped, 1);
-                }
+            Some((word, Action::Await { low, span }))
+                if words.load(word).wrapping_sub(low) <= span => {}
+            Some((_, Action::Await { .. })) if words.load(receipt.stop) == 0 => {
+                words.store(receipt.status, receipt.done - 1);
+                return Some((now - since) / PAUSE_SHARE);
             }
+            Some((_, Action::Await { .. })) => words.store(receipt.has_stopped, 1),
             None => {}
             Some(_) if words.load(receipt.has_stopped) != 0 => {}
             Some((word, Action::Set(value))) => words.store(word, value),

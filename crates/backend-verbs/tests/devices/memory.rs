@@ -1,7 +1,7 @@
 //! What is reserved, what is shared, and what is copied.
 
 use allfold_backend_verbs::{MAX_PAYLOAD, Totals};
-use allfold_transport_core::{Aperture, ErrorKind, Peer, Post, Span, Transport};
+use allfold_transport_core::{Aperture, ErrorKind, Peer, Post, Span};
 
 use crate::support::*;
 

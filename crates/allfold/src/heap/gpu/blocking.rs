@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use allfold_collectives::{OneSided, RawBuffers};
 use allfold_cuda::cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
-    DriverError, UnifiedSlice, sys,
+    DriverError, UnifiedSlice,
 };
 use allfold_reduce::Element;
 use allfold_transport_core::{Error, ErrorKind, Result};
@@ -95,9 +95,7 @@ macro_rules! settled {
                 let (start, records_an_event) = self.$pointer(stream);
                 // The call will have ended before anything else can use the buffer.
                 std::mem::forget(records_an_event);
-                if !is_idle(stream) {
-                    stream.synchronize().map_err(unsettled)?;
-                }
+                stream.synchronize().map_err(unsettled)?;
                 let output = (std::ptr::without_provenance_mut(start as usize), len);
                 Ok(RawBuffers { data_type: T::TYPE, output, ..RawBuffers::NONE })
             }
@@ -109,12 +107,6 @@ settled!(BlockingSource by device_ptr:
     &CudaSlice<T>, &CudaView<'_, T>, &CudaViewMut<'_, T>, &UnifiedSlice<T>);
 settled!(BlockingDestination by device_ptr_mut:
     &mut CudaSlice<T>, &mut CudaViewMut<'_, T>, &mut UnifiedSlice<T>);
-
-/// It costs less than to synchronise a stream that has nothing to do.
-fn is_idle(stream: &CudaStream) -> bool {
-    // SAFETY: the stream is alive.
-    unsafe { sys::cuStreamQuery(stream.cu_stream()) }.result().is_ok()
-}
 
 fn own_stream<'a>(
     settling: &'a OnceLock<Arc<CudaStream>>,

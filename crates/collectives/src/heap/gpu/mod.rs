@@ -181,13 +181,16 @@ impl Heap {
         let (streams, group) = (&mut self.streams, context.group);
         let ended = streams.board.as_ref().map_or(0, |board| board.progress().1);
         let has_moved = std::mem::replace(&mut streams.errands_ended, ended) != ended;
-        let is_awaited =
-            streams.has_jobs() || self.watches.iter().any(|it| !streams.are_past(it.tally));
+        let is_awaited = streams.has_jobs() || self.watches.iter().any(|it| it.tally.0 > ended);
         // A transfer has a deadline of its own, which names the right rank.
         if has_moved || !is_awaited || !self.calls.is_empty() {
             streams.stalled_since = None;
         }
-        let since = *is_awaited.then(|| streams.stalled_since.get_or_insert(now))?;
+        if !is_awaited {
+            // The last errand of a quiet may have ended since the heap's turn.
+            return has_moved.then_some(now);
+        }
+        let since = *streams.stalled_since.get_or_insert(now);
         let (who, timeout) = (|| context.host.describe(group, group.rank), group.timeout);
         let mut is_waiting = false;
         for job in streams.jobs.iter_mut().filter(|job| job.has_arrived) {
