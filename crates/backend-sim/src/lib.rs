@@ -32,7 +32,7 @@ mod trace;
 mod transport;
 mod world;
 
-pub use fabric::{Fabric, LinkModel};
+pub use fabric::{Fabric, FatTree, Library, LibraryKind, LinkModel, Protocol, SwitchModel, Wires};
 pub use fault::Fault;
 pub use gpu::{Gpus, SimGpu};
 pub use noise::Noise;

@@ -111,7 +111,7 @@ impl Runner {
     }
 
     fn add(&mut self, rank: usize, is_background: bool, future: Pin<Box<dyn Future<Output = ()>>>) {
-        let ranks = self.world.ranks();
+        let ranks = self.world.peers();
         assert!(rank < ranks, "there is no rank {rank} in a world of {ranks}");
         let (task, ready) = (self.tasks.len(), self.ready.clone());
         let doorbell = Arc::new(Doorbell { task, is_queued: AtomicBool::new(false), ready });

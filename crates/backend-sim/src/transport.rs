@@ -41,8 +41,8 @@ impl SimTransport {
 // and are recycled only when their claim or frame ends. `views` holds mappings until the next poll.
 unsafe impl Transport for SimTransport {
     fn link(&self, peer: Peer) -> LinkFacts {
-        check_link(self.rank, peer, self.world.ranks());
-        self.world.fabric().facts(self.rank, peer)
+        check_link(self.rank, peer, self.world.peers());
+        self.world.fabric().facts(self.rank, peer, self.world.ranks())
     }
 
     unsafe fn send(&mut self, peer: Peer, header: &Header, payload: Span) -> Post {

@@ -42,18 +42,24 @@ impl World {
         self.0.ranks
     }
 
+    /// The ranks, and after them the switch if the fabric has one.
+    pub(crate) fn peers(&self) -> usize {
+        self.0.ranks + usize::from(self.0.fabric.switch.is_some())
+    }
+
     /// The cluster's description.
     pub fn fabric(&self) -> &Fabric {
         &self.0.fabric
     }
 
-    /// The transport of `rank`. Frames that were sent to it earlier are waiting.
+    /// The transport of `rank`. Frames that were sent to it earlier are waiting. If the fabric has
+    /// a switch, the number after the last rank names that.
     ///
     /// # Panics
     ///
     /// If there is no such rank, or its transport was taken before.
     pub fn transport(&self, rank: usize) -> SimTransport {
-        assert!(rank < self.ranks(), "there is no rank {rank} in a world of {}", self.ranks());
+        assert!(rank < self.peers(), "there is no rank {rank} in a world of {}", self.ranks());
         self.with(|network| {
             let life = &mut network.ranks[rank].life;
             assert!(*life == Life::Unstarted, "the transport of rank {rank} was taken before");
@@ -68,7 +74,7 @@ impl World {
     ///
     /// If the fault fails [`Fault::validate`].
     pub fn add_fault(&self, fault: Fault) {
-        fault.validate(self.ranks()).unwrap_or_else(|error| panic!("{error}"));
+        fault.validate(self.peers()).unwrap_or_else(|error| panic!("{error}"));
         self.with(|network| network.plan(fault));
     }
 

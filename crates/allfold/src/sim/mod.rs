@@ -43,7 +43,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-pub use allfold_backend_sim::{Fabric, Fault, LinkModel, TraceEvent, TraceKind};
+pub use allfold_backend_sim::{Fabric, FatTree, Fault, LinkModel, SwitchModel, TraceEvent, TraceKind};
 use allfold_backend_sim::{Noise, Outcome, Runner, World};
 use allfold_collectives::{Driver, Parts, Placement, Progress, Topology};
 use allfold_reduce::HostCompute;

@@ -114,7 +114,9 @@ impl Network {
         clock: Arc<VirtualClock>,
     ) -> Self {
         Self {
-            ranks: (0..ranks).map(|_| Rank::default()).collect(),
+            ranks: (0..ranks + usize::from(fabric.switch.is_some()))
+                .map(|_| Rank::default())
+                .collect(),
             trace: Trace::default(),
             woken: Vec::new(),
             rng: Rng::new(seed),
@@ -199,7 +201,7 @@ impl Network {
     #[cold]
     fn connect(&mut self, rank: Peer, peer: Peer) -> EndId {
         check_link(rank, peer, self.ranks.len());
-        let model = *self.wires.fabric.model(rank, peer);
+        let model = *self.wires.model(rank, peer);
         let ends = [(rank, peer), (peer, rank)].map(|(to, from)| {
             let capacity = self.noise.capacity(model.capacity, &mut self.rng);
             if capacity < model.capacity {

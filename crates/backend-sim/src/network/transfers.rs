@@ -155,7 +155,7 @@ impl Network {
 
     /// Real links differ in what memory they take, so the seed decides of what is not registered.
     fn takes_whole(&mut self, rank: Peer, peer: Peer, span: Span) -> bool {
-        self.wires.fabric.model(rank, peer).has_rdma
+        self.wires.model(rank, peer).has_rdma
             && (self.transfers.can_use(rank, span)
                 || self.rng.chance(2.0 * self.noise.pending_chance))
     }

@@ -3,6 +3,7 @@
 mod broken;
 mod conformance;
 mod contract;
+mod fabric;
 mod scheduling;
 mod support;
 mod traffic;

@@ -1,21 +1,32 @@
 //! The description of a cluster, and the time that a frame takes to cross it.
 
+mod file;
+mod keys;
+mod library;
+mod switch;
+mod tree;
+mod units;
+mod wires;
+
 use std::time::Duration;
 
 use allfold_transport_core::{Error, ErrorKind, LinkFacts, Peer, Reach, Result};
 
-use crate::time::nanos;
+pub use self::library::{Library, LibraryKind, Protocol};
+pub use self::switch::SwitchModel;
+pub use self::tree::FatTree;
+pub use self::wires::Wires;
 
 /// The costs and limits of one kind of link.
 ///
-/// A frame of `n` bytes arrives `latency + n / bytes_per_second` after it starts. Its sender's
-/// next frame, to any peer, starts no sooner than `max(overhead, n / bytes_per_second)` after it.
+/// On idle links, a frame of `n` bytes arrives `latency + n / bytes_per_second` after its post.
+/// [`Wires`] says what frames wait for.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct LinkModel {
     /// The one-way time of an empty frame.
     pub latency: Duration,
-    /// The rate of the sender's port.
+    /// The rate of a rank's port within a node, or of one rail between nodes.
     pub bytes_per_second: f64,
     /// The least time for which a frame occupies the sender's port.
     pub overhead: Duration,
@@ -49,12 +60,6 @@ impl LinkModel {
         has_rdma: true,
         ..Self::SHARED_MEMORY
     };
-
-    fn is_usable(&self) -> bool {
-        let frames = self.frames_in_flight > 0 && self.capacity > 0;
-        let payload = self.max_payload >= 256 && self.max_payload.is_multiple_of(64);
-        frames && payload && self.bytes_per_second > 0.0
-    }
 }
 
 /// A cluster of equal nodes, which the ranks fill in order.
@@ -67,6 +72,16 @@ pub struct Fabric {
     pub within_node: LinkModel,
     /// All other links.
     pub between_nodes: LinkModel,
+    /// How many network ports a node has. The frames of its ranks spread over all of them.
+    pub rails: usize,
+    /// Whether frames queue at rails, uplinks and receivers. If not, only at their sender.
+    pub has_contention: bool,
+    /// The switches between the nodes, unless one joins them all.
+    pub tree: Option<FatTree>,
+    /// Reduction in the switches. In a world of `n` ranks, they are the peer `n`.
+    pub switch: Option<SwitchModel>,
+    /// Another library, whose times are predicted instead of allfold's. A simulation ignores it.
+    pub library: Option<Library>,
     /// Whether transfers without frames can reach the memory of GPUs.
     pub has_gpu_direct: bool,
 }
@@ -77,6 +92,11 @@ impl Default for Fabric {
             ranks_per_node: 1,
             within_node: LinkModel::SHARED_MEMORY,
             between_nodes: LinkModel::NETWORK,
+            rails: 1,
+            has_contention: false,
+            tree: None,
+            switch: None,
+            library: None,
             has_gpu_direct: false,
         }
     }
@@ -90,28 +110,37 @@ impl Fabric {
 
     /// Checks that this describes a cluster that can exist.
     pub fn validate(&self) -> Result<()> {
-        let refuse = |cause: String| Err(Error::new(ErrorKind::InvalidArgument, cause));
-        if self.ranks_per_node == 0 {
-            return refuse("ranks_per_node must be positive".into());
-        }
-        match [&self.within_node, &self.between_nodes].into_iter().find(|link| !link.is_usable()) {
-            Some(link) => refuse(format!(
-                "{link:?}: rates and counts must be positive, and max_payload a multiple of 64 from 256"
-            )),
-            None => Ok(()),
-        }
+        keys::of(&mut self.clone()).into_iter().try_for_each(|key| {
+            key.field.check().map_err(|cause| {
+                let message = format!("the fabric's {}.{} {cause}", key.section, key.name);
+                Error::new(ErrorKind::InvalidArgument, message)
+            })
+        })
     }
 
-    pub(crate) fn share_node(&self, a: Peer, b: Peer) -> bool {
-        self.node_of(a.index()) == self.node_of(b.index())
+    /// How many levels of switches a frame climbs between two different nodes.
+    pub fn levels_between(&self, node: usize, other: usize) -> usize {
+        self.tree.map_or(1, |tree| tree.levels_between(node, other))
     }
 
-    pub(crate) fn model(&self, a: Peer, b: Peer) -> &LinkModel {
-        if self.share_node(a, b) { &self.within_node } else { &self.between_nodes }
+    /// The one-way time of an empty frame that climbs so many levels of switches.
+    pub fn latency_over(&self, levels: usize) -> Duration {
+        let hop = self.tree.map_or(Duration::ZERO, |tree| tree.hop_latency);
+        self.between_nodes.latency + hop * 2 * (levels as u32 - 1)
     }
 
-    pub(crate) fn facts(&self, a: Peer, b: Peer) -> LinkFacts {
-        self.link_facts(self.share_node(a, b))
+    /// The rate of all the rails of a node.
+    pub fn node_bytes_per_second(&self) -> f64 {
+        self.between_nodes.bytes_per_second * self.rails as f64
+    }
+
+    /// The peer after the last of `ranks` is the switch, which is on no node.
+    pub(crate) fn share_node(&self, a: Peer, b: Peer, ranks: usize) -> bool {
+        a.index().max(b.index()) < ranks && self.node_of(a.index()) == self.node_of(b.index())
+    }
+
+    pub(crate) fn facts(&self, a: Peer, b: Peer, ranks: usize) -> LinkFacts {
+        self.link_facts(self.share_node(a, b, ranks))
     }
 
     /// What a transport reports of a link within a node, or of one between nodes.
@@ -121,36 +150,11 @@ impl Fabric {
         facts.frames_in_flight = model.frames_in_flight;
         facts.latency = model.latency;
         facts.overhead = model.overhead;
-        facts.bytes_per_second = model.bytes_per_second;
+        facts.bytes_per_second =
+            if within_node { model.bytes_per_second } else { self.node_bytes_per_second() };
         facts.maps_regions = within_node;
         facts.reach = if model.has_rdma { Reach::Offloaded } else { Reach::None };
         facts.has_atomics = model.has_rdma;
         facts
-    }
-}
-
-/// A fabric in use: all that frames contend for is reserved here.
-pub(crate) struct Wires {
-    pub fabric: Fabric,
-    port_free_ns: Vec<u64>,
-}
-
-impl Wires {
-    pub fn new(fabric: Fabric, ranks: usize) -> Self {
-        Self { fabric, port_free_ns: vec![0; ranks] }
-    }
-
-    pub fn latency_ns(&self, from: Peer, to: Peer) -> u64 {
-        nanos(self.fabric.model(from, to).latency)
-    }
-
-    /// Books the way for a frame posted at `now_ns`, and returns when it arrives.
-    pub fn carry(&mut self, from: Peer, to: Peer, len: usize, now_ns: u64) -> u64 {
-        let model = self.fabric.model(from, to);
-        let wire_ns = (len as f64 * 1e9 / model.bytes_per_second + 0.5) as u64;
-        let port_free_ns = &mut self.port_free_ns[from.index()];
-        let start_ns = now_ns.max(*port_free_ns);
-        *port_free_ns = start_ns + wire_ns.max(nanos(model.overhead));
-        start_ns + wire_ns + nanos(model.latency)
     }
 }

@@ -1,0 +1,191 @@
+//! The time that frames take on a fabric.
+
+use allfold_transport_core::Peer;
+
+use super::{Fabric, LinkModel};
+use crate::time::nanos;
+
+/// A fabric in use: all that frames contend for is reserved here.
+///
+/// Each link serves frames in the order of their posts, at its own rate. A frame arrives one latency
+/// after the last link on its way has served it. Within a node, those links are the ports of the two
+/// ranks. Between nodes, they are the rails of both and the uplinks that it climbs and descends.
+#[derive(Debug, Clone)]
+pub struct Wires {
+    fabric: Fabric,
+    ranks: usize,
+    /// When each rank may post again, within its node and beyond. Without contention, both are one.
+    posts: Vec<[Queue; 2]>,
+    /// Each rank's port for what it receives within its node.
+    intakes: Vec<Queue>,
+    /// The nodes, and then the leaves and pods.
+    tiers: Vec<Tier>,
+    /// By the number of tiers that a frame leaves.
+    latencies_ns: Vec<u64>,
+    switch_latency_ns: u64,
+}
+
+/// The links that lead out of, and into, equal groups of ranks.
+#[derive(Debug, Clone)]
+struct Tier {
+    ranks: usize,
+    ns_per_byte: f64,
+    links: Vec<[Queue; 2]>,
+}
+
+const OUT: usize = 0;
+const IN: usize = 1;
+
+/// The moment at which a link has served all that was posted. It keeps fractions of a nanosecond.
+#[derive(Debug, Clone, Copy, Default)]
+struct Queue(f64);
+
+impl Queue {
+    /// Returns when the service starts.
+    fn book(&mut self, now_ns: f64, busy_ns: f64) -> f64 {
+        let start_ns = self.0.max(now_ns);
+        self.0 = start_ns + busy_ns;
+        start_ns
+    }
+
+    /// Returns when the service ends.
+    fn serve(&mut self, now_ns: f64, busy_ns: f64) -> f64 {
+        self.book(now_ns, busy_ns) + busy_ns
+    }
+}
+
+impl Wires {
+    /// Idle links for `ranks` ranks, on a fabric that is valid.
+    pub fn new(fabric: Fabric, ranks: usize) -> Self {
+        let uplinks = fabric.tree.iter().flat_map(|tree| tree.tiers());
+        let tiers = [(1, 1.0)].into_iter().chain(uplinks).map(|(nodes, rate_in_nodes)| {
+            let group = nodes * fabric.ranks_per_node;
+            let ns_per_byte = 1e9 / (rate_in_nodes * fabric.node_bytes_per_second());
+            Tier {
+                ranks: group,
+                ns_per_byte,
+                links: vec![Default::default(); ranks.div_ceil(group)],
+            }
+        });
+        let tiers: Vec<_> = tiers.collect();
+        let between = (1..=tiers.len()).map(|levels| fabric.latency_over(levels));
+        let latencies = [fabric.within_node.latency].into_iter().chain(between);
+        let levels = fabric.levels_between(0, fabric.node_of(ranks.saturating_sub(1)));
+        let reducing = fabric.switch.as_ref().map_or(0, |it| nanos(it.latency)) * levels as u64;
+        Self {
+            ranks,
+            posts: vec![Default::default(); ranks],
+            intakes: vec![Queue::default(); ranks],
+            tiers,
+            latencies_ns: latencies.map(nanos).collect(),
+            switch_latency_ns: (nanos(fabric.latency_over(levels)) + reducing) / 2,
+            fabric,
+        }
+    }
+
+    /// The kind of link between two peers.
+    pub fn model(&self, a: Peer, b: Peer) -> &LinkModel {
+        match self.fabric.share_node(a, b, self.ranks) {
+            true => &self.fabric.within_node,
+            false => &self.fabric.between_nodes,
+        }
+    }
+
+    /// The one-way time of an empty frame.
+    pub fn latency_ns(&self, from: Peer, to: Peer) -> u64 {
+        match from.index().max(to.index()) < self.ranks {
+            true => self.latencies_ns[self.tiers_left(from.index(), to.index())],
+            false => self.switch_latency_ns,
+        }
+    }
+
+    /// Books the way for a frame posted at `now_ns`, and returns when it arrives.
+    pub fn carry(&mut self, from: Peer, to: Peer, len: usize, now_ns: u64) -> u64 {
+        let (from, to, now) = (from.index(), to.index(), now_ns as f64);
+        if from.max(to) >= self.ranks {
+            return self.carry_for_switch(from.min(to), if from < to { OUT } else { IN }, len, now);
+        }
+        let tiers_left = self.tiers_left(from, to);
+        let served = self.book(from, to, tiers_left, len as f64, 1.0, now);
+        (served + 0.5) as u64 + self.latencies_ns[tiers_left]
+    }
+
+    /// Books `frames` frames of `bytes` in all at time zero. Returns when the busiest link on their
+    /// way has served all that it was given.
+    pub fn load(&mut self, from: Peer, to: Peer, bytes: f64, frames: f64) -> f64 {
+        let (from, to) = (from.index(), to.index());
+        if from.max(to) >= self.ranks {
+            return self.book_for_switch(
+                from.min(to),
+                if from < to { OUT } else { IN },
+                bytes,
+                0.0,
+            );
+        }
+        let tiers_left = self.tiers_left(from, to);
+        let served = self.book(from, to, tiers_left, bytes, frames, 0.0);
+        served.max(self.post_queue(from, tiers_left).0)
+    }
+
+    fn tiers_left(&self, from: usize, to: usize) -> usize {
+        self.tiers.iter().take_while(|tier| from / tier.ranks != to / tier.ranks).count()
+    }
+
+    fn post_queue(&mut self, rank: usize, tiers_left: usize) -> &mut Queue {
+        &mut self.posts[rank][usize::from(tiers_left > 0 && self.fabric.has_contention)]
+    }
+
+    fn book(
+        &mut self,
+        from: usize,
+        to: usize,
+        tiers_left: usize,
+        bytes: f64,
+        frames: f64,
+        now: f64,
+    ) -> f64 {
+        let is_local = tiers_left == 0;
+        let model = if is_local { &self.fabric.within_node } else { &self.fabric.between_nodes };
+        let wire = (bytes * 1e9 / model.bytes_per_second).round();
+        let port = if is_local { wire } else { wire / self.fabric.rails as f64 };
+        let busy = port.max(frames * nanos(model.overhead) as f64);
+        // One frame takes one rail, however many there are.
+        let last_frame = port.max(wire / frames.max(1.0));
+        let mut served = self.post_queue(from, tiers_left).book(now, busy) + last_frame;
+        if !self.fabric.has_contention {
+            return served;
+        }
+        if is_local {
+            return served.max(self.intakes[to].serve(now, wire));
+        }
+        for Tier { ranks, ns_per_byte, links } in &mut self.tiers[..tiers_left] {
+            served = served.max(links[from / *ranks][OUT].serve(now, bytes * *ns_per_byte));
+            served = served.max(links[to / *ranks][IN].serve(now, bytes * *ns_per_byte));
+        }
+        served
+    }
+
+    fn carry_for_switch(&mut self, rank: usize, way: usize, len: usize, now: f64) -> u64 {
+        let streams = self.fabric.switch.as_ref().filter(|switch| len > switch.low_latency_bytes);
+        let streaming_ns = streams.map_or(0, |switch| nanos(switch.streaming_latency) / 2);
+        let one_rail = now + len as f64 * self.switch_ns_per_byte();
+        let served = self.book_for_switch(rank, way, len as f64, now).max(one_rail);
+        (served + 0.5) as u64 + self.switch_latency_ns + streaming_ns
+    }
+
+    /// A tree carries the data once over each of its links, so only the rank's own rails fill up.
+    fn book_for_switch(&mut self, rank: usize, way: usize, bytes: f64, now: f64) -> f64 {
+        let busy = bytes * self.switch_ns_per_byte() / self.fabric.rails as f64;
+        let queue = match self.fabric.has_contention {
+            true => &mut self.tiers[0].links[self.fabric.node_of(rank)][way],
+            false if way == OUT => &mut self.posts[rank][0],
+            false => &mut self.intakes[rank],
+        };
+        queue.serve(now, busy)
+    }
+
+    fn switch_ns_per_byte(&self) -> f64 {
+        let limit = self.fabric.switch.as_ref().and_then(|switch| switch.bytes_per_second);
+        1e9 / self.fabric.between_nodes.bytes_per_second.min(limit.unwrap_or(f64::INFINITY))
+    }
+}
