@@ -24,7 +24,7 @@ const IDLE_NS: u32 = 50_000;
 const LONGEST_SHIFT_NS: u32 = 1_000_000;
 const BLOCKS: u32 = 64;
 /// A longer copy is faster in a kernel that fills the device.
-const LONGEST_ORDER_BYTES: u64 = 8 << 20;
+const LONGEST_ORDER_BYTES: u64 = 16 << 20;
 const SPINS_PER_GLANCE: u32 = 1 << 12;
 
 // The pinned block: the mailbox, and what the kernels report on a line of its own.

@@ -16,7 +16,7 @@ use crate::messages::pattern;
 
 /// Around a unit, a tile, the courier's grid and its longest order, and past all the slots.
 const LENGTHS: [usize; 10] =
-    [0, 1, 8, 31, 609, 16_384, 16_401, 1_200_003, (8 << 20) + 1, 22_000_003];
+    [0, 1, 8, 31, 609, 16_384, 16_401, 1_200_003, 16 << 20, 22_000_003];
 const ROOM: usize = 22_000_100;
 
 /// A heap in device memory if `maps` and the back end allow it, and a stream.

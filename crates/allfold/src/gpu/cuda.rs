@@ -17,7 +17,7 @@ use crate::pending::lock;
 /// cudarc minds a slice's events only while its context has made a stream that still exists. So
 /// each context gets one for good, or a slice could be freed under a call. If it is the context's
 /// first, cudarc waits for the device.
-fn keep_minding_events(context: &Arc<CudaContext>) {
+pub(crate) fn keep_minding_events(context: &Arc<CudaContext>) {
     static KEPT: Mutex<Vec<Arc<CudaStream>>> = Mutex::new(Vec::new());
     if !lock(&KEPT).iter().any(|kept| Arc::ptr_eq(kept.context(), context)) {
         // A context that cannot make a stream fails the call too.

@@ -26,7 +26,7 @@
 mod attachment;
 pub(crate) mod buffers;
 mod calls;
-mod cuda;
+pub(crate) mod cuda;
 mod enqueued;
 mod messages;
 

@@ -14,6 +14,7 @@ use self::sealed::Settle;
 use super::GpuHeap;
 use crate::buffers::RawBuffer;
 use crate::buffers::sealed::Borrowed;
+use crate::gpu::cuda::keep_minding_events;
 use crate::heap::Symmetric;
 use crate::pending::Pending;
 
@@ -112,6 +113,7 @@ fn own_stream<'a>(
     settling: &'a OnceLock<Arc<CudaStream>>,
     sibling: &CudaStream,
 ) -> Result<&'a Arc<CudaStream>> {
+    keep_minding_events(sibling.context());
     if let Some(stream) = settling.get() {
         return Ok(stream);
     }
