@@ -15,8 +15,7 @@ use crate::job::{Job, say, supervise};
 use crate::messages::pattern;
 
 /// Around a unit, a tile, the courier's grid and its longest order, and past all the slots.
-const LENGTHS: [usize; 10] =
-    [0, 1, 8, 31, 609, 16_384, 16_401, 1_200_003, 16 << 20, 22_000_003];
+const LENGTHS: [usize; 10] = [0, 1, 8, 31, 609, 16_384, 16_401, 1_200_003, 16 << 20, 22_000_003];
 const ROOM: usize = 22_000_100;
 
 /// A heap in device memory if `maps` and the back end allow it, and a stream.

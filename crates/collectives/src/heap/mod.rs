@@ -227,9 +227,10 @@ impl Heap {
             return Ok(None);
         }
         self.calls_made += 1;
-        let waiter = Waiter { id: self.calls_made, completion: completion.cloned() };
+        let id = self.calls_made;
+        let waiter = Waiter { id, completion: completion.cloned() };
         match (contact, request) {
-            (Some(contact), _) => self.queue(contact, request, waiter.id, Some(waiter)),
+            (Some(contact), _) => self.queue(contact, request, id, Some(waiter)),
             (None, OneSided::Fence) => {
                 std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
                 self.active.iter().for_each(|&contact| self.contacts[contact].is_fenced = true);
@@ -241,7 +242,7 @@ impl Heap {
             }
         }
         self.take_turn(context);
-        Ok(Some(self.calls_made))
+        Ok(Some(id))
     }
 
     /// Starts a call on `rank` that nobody waits for. Returns its id, unless it has taken effect.
