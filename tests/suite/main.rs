@@ -25,4 +25,5 @@ mod simulated_faults;
 mod simulator;
 mod size;
 mod startup;
+mod timing;
 mod ucx;

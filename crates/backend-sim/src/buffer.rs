@@ -4,7 +4,7 @@
 use std::ptr::NonNull;
 
 /// What a slot holds before its sender writes to it.
-pub const UNWRITTEN: u8 = 0xCD;
+const UNWRITTEN: u8 = 0xCD;
 
 /// What a payload holds after its release.
 const RELEASED: u8 = 0xDD;
@@ -16,6 +16,15 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// Has a length, and no memory.
+    pub fn hollow(len: usize) -> Self {
+        Self { words: Vec::new(), len }
+    }
+
+    pub fn is_hollow(&self) -> bool {
+        self.words.is_empty()
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -26,13 +35,14 @@ impl Buffer {
     }
 
     pub fn fill(&mut self, byte: u8) {
+        assert!(!self.is_hollow());
         // SAFETY: `words` is ours, and holds at least `len` bytes.
         unsafe { self.start().write_bytes(byte, self.len) };
     }
 
     /// # Safety
     ///
-    /// `source` is readable for this buffer's length.
+    /// `source` is readable for the length of this buffer, which is not hollow.
     pub unsafe fn copy_from(&mut self, source: *const u8) {
         // SAFETY: `words` holds at least `len` bytes, and the caller vouches for the source.
         unsafe { self.start().as_ptr().copy_from(source, self.len) };
@@ -41,9 +51,44 @@ impl Buffer {
 
 /// Idle buffers, by the power of two of their size.
 #[derive(Default)]
-pub struct Pool(Vec<Vec<Vec<u64>>>);
+pub struct Pool {
+    shelves: Vec<Vec<Vec<u64>>>,
+    /// In a world without payloads, the zeros that are lent in the place of any.
+    blank: Option<Buffer>,
+}
 
 impl Pool {
+    /// A pool for a world without payloads, whose frames have up to `max_payload` bytes.
+    pub fn with_blank(max_payload: usize) -> Self {
+        let mut pool = Self::default();
+        pool.blank = Some(pool.take(max_payload));
+        pool
+    }
+
+    pub fn blank(&mut self) -> Option<NonNull<u8>> {
+        self.blank.as_mut().map(Buffer::start)
+    }
+
+    /// Where to read `payload`.
+    pub fn lend(&mut self, payload: &mut Buffer) -> NonNull<u8> {
+        match self.blank.as_mut().filter(|_| payload.is_hollow()) {
+            Some(blank) => {
+                assert!(payload.len <= blank.len);
+                blank.start()
+            }
+            None => payload.start(),
+        }
+    }
+
+    /// A buffer for a sender to write to.
+    pub fn slot(&mut self, len: usize) -> Buffer {
+        let mut slot = self.take(len);
+        if self.blank.is_none() {
+            slot.fill(UNWRITTEN);
+        }
+        slot
+    }
+
     /// A buffer whose contents are left over from earlier frames.
     pub fn take(&mut self, len: usize) -> Buffer {
         let words = len.div_ceil(8).next_power_of_two();
@@ -51,15 +96,20 @@ impl Pool {
     }
 
     pub fn give(&mut self, mut buffer: Buffer) {
-        buffer.fill(RELEASED);
+        if buffer.is_hollow() {
+            return;
+        }
+        if self.blank.is_none() {
+            buffer.fill(RELEASED);
+        }
         self.shelf(buffer.words.len()).push(buffer.words);
     }
 
     fn shelf(&mut self, words: usize) -> &mut Vec<Vec<u64>> {
         let class = words.ilog2() as usize;
-        if class >= self.0.len() {
-            self.0.resize_with(class + 1, Vec::new);
+        if class >= self.shelves.len() {
+            self.shelves.resize_with(class + 1, Vec::new);
         }
-        &mut self.0[class]
+        &mut self.shelves[class]
     }
 }

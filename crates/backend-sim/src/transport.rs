@@ -142,6 +142,10 @@ unsafe impl Transport for SimTransport {
         (fabric.between_nodes.has_rdma || fabric.within_node.has_rdma).then_some(self)
     }
 
+    fn blank_payload(&self) -> Option<NonNull<u8>> {
+        self.world.with(|network| network.pool.blank())
+    }
+
     fn reserved_bytes(&self) -> usize {
         self.world.with(|network| network.unreleased_bytes(self.rank))
     }

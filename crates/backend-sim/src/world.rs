@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use allfold_transport_core::{Clock, Peer};
 
+use crate::buffer::Pool;
 use crate::network::{Life, Network, TimerId};
 use crate::time::{VirtualClock, nanos};
 use crate::{Fabric, Fault, Noise, SimTransport, TraceEvent, Traffic};
@@ -35,6 +36,19 @@ impl World {
         let clock = Arc::<VirtualClock>::default();
         let network = Mutex::new(Network::new(ranks, fabric.clone(), noise, seed, clock.clone()));
         Self(Arc::new(Shared { ranks, fabric, clock, network }))
+    }
+
+    /// A world without noise, whose frames take their time but carry no data. See
+    /// [`Transport::blank_payload`](allfold_transport_core::Transport::blank_payload).
+    ///
+    /// # Panics
+    ///
+    /// As [`new`](Self::new).
+    pub fn without_payloads(ranks: usize, fabric: Fabric, seed: u64) -> Self {
+        let longest = fabric.within_node.max_payload.max(fabric.between_nodes.max_payload);
+        let world = Self::new(ranks, fabric, Noise::NONE, seed);
+        world.with(|network| network.pool = Pool::with_blank(longest));
+        world
     }
 
     /// How many ranks the world has.

@@ -190,6 +190,16 @@ impl Call {
         Self { receive_counts: Some(counts.into()), ..self }
     }
 
+    /// Its operator, which is a sum if it takes none.
+    pub fn op(&self) -> &Op {
+        &self.op
+    }
+
+    /// Its root, which is 0 if it takes none.
+    pub fn root(&self) -> usize {
+        self.root
+    }
+
     /// Which collective this is.
     #[inline]
     pub fn collective(&self) -> Collective {

@@ -115,6 +115,8 @@ impl Plans {
         self.by_signature.insert(plan.signature, self.last_used);
         match self.plans.get_mut(self.last_used) {
             Some(evicted) => *evicted = plan,
+            // A simulation has thousands of ranks with one plan each.
+            None if self.plans.is_empty() => self.plans = vec![plan],
             None => self.plans.push(plan),
         }
     }

@@ -253,6 +253,13 @@ pub unsafe trait Transport: Send {
         None
     }
 
+    /// `Some` if this is a simulation that times frames without moving their data: `send` then
+    /// reads nothing. It is the payload that `peek` lends for every such frame, and stays valid for
+    /// as long as the transport lives.
+    fn blank_payload(&self) -> Option<NonNull<u8>> {
+        None
+    }
+
     /// The bytes that this rank has set aside for frames, without the regions of `allocate`.
     fn reserved_bytes(&self) -> usize;
 }

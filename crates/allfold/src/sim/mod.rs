@@ -34,6 +34,7 @@
 mod current;
 mod gpu;
 mod report;
+mod timing;
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -45,13 +46,14 @@ use std::time::Duration;
 
 pub use allfold_backend_sim::{Fabric, FatTree, Fault, LinkModel, SwitchModel, TraceEvent, TraceKind};
 use allfold_backend_sim::{Noise, Outcome, Runner, World};
-use allfold_collectives::{Driver, Parts, Placement, Progress, Topology};
-use allfold_reduce::HostCompute;
+use allfold_collectives::{Driver, GroupSpec, Parts, Placement, Progress, Topology};
+use allfold_reduce::{Compute, HostCompute};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 pub use self::current::{inject, now, sleep};
 pub use self::gpu::{Gpu, GpuBuffer, Stream};
 pub use self::report::Report;
+pub use self::timing::{MAX_FRAMES, MAX_LINKS, Timing};
 use crate::communicator::Communicator;
 use crate::options::{Options, Settings, invalid};
 
@@ -72,14 +74,15 @@ pub struct Simulation {
     faults: Vec<Fault>,
     time_limit: Duration,
     records_trace: bool,
+    has_payloads: bool,
 }
 
 impl Simulation {
     /// `ranks` ranks, each on a node of its own, with seed 0.
     pub fn new(ranks: usize) -> Self {
         let (fabric, noise, options, faults, records_trace) = Default::default();
-        let time_limit = DEFAULT_TIME_LIMIT;
-        Self { ranks, seed: 0, fabric, noise, options, faults, time_limit, records_trace }
+        let (seed, time_limit, has_payloads) = (0, DEFAULT_TIME_LIMIT, true);
+        Self { ranks, seed, fabric, noise, options, faults, time_limit, records_trace, has_payloads }
     }
 
     /// Sets the seed that decides every delay, refusal and order of events.
@@ -134,13 +137,11 @@ impl Simulation {
         F: Future + 'static,
     {
         let Self { ranks, seed, .. } = *self;
-        if !(1..=MAX_RANKS).contains(&ranks) {
-            return Err(invalid(format!("a simulation has 1 to {MAX_RANKS} ranks, not {ranks}")));
-        }
-        self.fabric.validate()?;
-        self.faults.iter().try_for_each(|fault| fault.validate(ranks))?;
-        let settings = self.options.resolve_without_environment()?;
-        let world = World::new(ranks, self.fabric.clone(), self.noise, seed);
+        let settings = self.settings()?;
+        let world = match self.has_payloads {
+            true => World::new(ranks, self.fabric.clone(), self.noise, seed),
+            false => World::without_payloads(ranks, self.fabric.clone(), seed),
+        };
         let _entered = current::Entered::new(&world, seed);
         if self.records_trace {
             world.record_trace();
@@ -192,20 +193,40 @@ impl Simulation {
         })
     }
 
+    /// The group's settings, unless the simulation is ill-formed.
+    fn settings(&self) -> Result<Settings> {
+        let ranks = self.ranks;
+        if !(1..=MAX_RANKS).contains(&ranks) {
+            return Err(invalid(format!("a simulation has 1 to {MAX_RANKS} ranks, not {ranks}")));
+        }
+        self.fabric.validate()?;
+        self.faults.iter().try_for_each(|fault| fault.validate(ranks))?;
+        self.options.resolve_without_environment()
+    }
+
+    fn group_spec(&self, rank: usize, settings: &Settings) -> Result<GroupSpec> {
+        let Self { ranks, fabric, .. } = self;
+        let placement = Placement::blocks(*ranks, fabric.ranks_per_node);
+        let topology = Topology::new(placement, fabric.link_facts(true), fabric.link_facts(false));
+        let spec = settings.world(rank, topology);
+        spec.check()?;
+        Ok(spec)
+    }
+
+    fn compute(&self) -> Box<dyn Compute> {
+        if self.has_payloads { Box::new(HostCompute) } else { Box::new(timing::NoCompute) }
+    }
+
     fn communicator(
         &self,
         world: &World,
         rank: usize,
         settings: &Settings,
     ) -> Result<(Communicator, Progress)> {
-        let Self { ranks, fabric, .. } = self;
-        let placement = Placement::blocks(*ranks, fabric.ranks_per_node);
-        let topology = Topology::new(placement, fabric.link_facts(true), fabric.link_facts(false));
-        let spec = settings.world(rank, topology);
-        spec.check()?;
+        let spec = self.group_spec(rank, settings)?;
         let (driver, group, progress) = Driver::with_task(Parts {
             transport: Box::new(world.transport(rank)),
-            compute: Box::new(HostCompute),
+            compute: self.compute(),
             clock: world.clock(),
             host: settings.host(),
             world: spec.clone(),

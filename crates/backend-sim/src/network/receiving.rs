@@ -39,7 +39,7 @@ impl Network {
         let end = &mut self.links[id];
         let parcel = end.inbox.front_mut().filter(|_| end.arrived > 0)?;
         end.is_peeked = true;
-        let (payload, len) = (parcel.payload.start(), parcel.payload.len());
+        let (payload, len) = (self.pool.lend(&mut parcel.payload), parcel.payload.len());
         Some(Frame { header: parcel.header, payload, len })
     }
 

@@ -8,7 +8,11 @@ use allfold_transport_core::{Claim, Event, Header, Peer, Post, Span, Ticket};
 use super::link::{End, EndId, Parcel, Slot, Source};
 use super::{Due, Network};
 use crate::TraceKind;
-use crate::buffer::UNWRITTEN;
+use crate::buffer::Buffer;
+
+/// A world without payloads still carries the control lane, and what a sender writes to a slot of
+/// up to this many bytes, since those may be words that the receiver acts on.
+const LONGEST_NOTE: usize = 256;
 
 impl Network {
     /// # Safety
@@ -18,6 +22,10 @@ impl Network {
         self.lapse(near);
         if !self.admit(near, span.len) {
             return Post::TryAgain;
+        }
+        if self.pool.blank().is_some() {
+            self.post(near, Parcel { header, payload: Buffer::hollow(span.len), source: None });
+            return Post::Done;
         }
         let mut payload = self.pool.take(span.len);
         if self.rng.chance(self.noise.pending_chance) {
@@ -56,15 +64,14 @@ impl Network {
             self.links[near].claim = Some(Slot::InPlace);
             return reply_slot;
         }
-        let mut slot = self.pool.take(len);
-        slot.fill(UNWRITTEN);
+        let mut slot = self.pool.slot(len);
         let start = slot.start();
         self.links[near].claim = Some(Slot::Fresh(slot));
         Some(start)
     }
 
     pub fn commit(&mut self, near: EndId, header: Header) {
-        let payload = match self.take_claim(near) {
+        let mut payload = match self.take_claim(near) {
             Some(Slot::Fresh(slot)) => slot,
             Some(Slot::InPlace) => {
                 let frame = self.links[near].peeked().expect("a release ends a claim in place");
@@ -83,6 +90,10 @@ impl Network {
         };
         if self.links[near].is_lost {
             return self.pool.give(payload);
+        }
+        if self.pool.blank().is_some() && header.channel != 0 && payload.len() > LONGEST_NOTE {
+            let hollow = Buffer::hollow(payload.len());
+            self.pool.give(mem::replace(&mut payload, hollow));
         }
         self.post(near, Parcel { header, payload, source: None });
     }

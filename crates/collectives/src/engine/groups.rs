@@ -83,6 +83,7 @@ impl Engine {
         spec.opened_at = self.clock.now();
         let Groups { entries, vacant, by_key, .. } = &mut self.groups;
         let id = vacant.pop().unwrap_or_else(|| {
+            entries.reserve_exact(entries.is_empty().into());
             entries.push(None);
             GroupId(entries.len() - 1)
         });

@@ -391,7 +391,7 @@ impl Group {
         let plan = self.plans.current();
         let scratch_words = plan.ordinary.scratch_bytes.div_ceil(8);
         let words = scratch_words + plan.ordinary.staging_bytes.div_ceil(8);
-        if self.scratch.len() < words {
+        if self.scratch.len() < words && machine.channels.transport().blank_payload().is_none() {
             grow(&mut self.scratch, words)?;
         }
         let spans = || {

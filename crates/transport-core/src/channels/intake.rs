@@ -71,8 +71,10 @@ impl Channels {
         let channel = self.find_or_add(frame.header.channel, peer);
         let state = &mut self.channels[channel.0 as usize];
         state.spent = state.spent.saturating_sub(frame.header.flow);
+        let is_blank = self.transport.blank_payload() == Some(frame.payload);
         // SAFETY: the frame is lent until the release below.
-        self.stash.push(&mut state.stashed, frame.header.stamp, unsafe { payload(&frame) });
+        let payload = unsafe { payload(&frame) };
+        self.stash.push(&mut state.stashed, frame.header.stamp, payload, is_blank);
         self.transport.release(peer);
         self.links[link as usize].parked = false;
         true
@@ -82,7 +84,7 @@ impl Channels {
     pub(super) fn peek_further(&mut self, channel: Channel) -> Option<Message> {
         let state = &self.channels[channel.0 as usize];
         if !state.stashed.is_empty() {
-            return self.stash.front(&state.stashed);
+            return self.stash.front(&state.stashed, &*self.transport);
         }
         let link = state.link;
         let Frame { header, payload, len } = self.first_data(link)?;

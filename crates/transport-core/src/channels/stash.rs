@@ -3,6 +3,7 @@
 use std::ptr::NonNull;
 
 use super::Message;
+use crate::Transport;
 
 /// Spare buffers beyond this many are freed.
 const SPARES_KEPT: usize = 16;
@@ -24,6 +25,8 @@ impl Queue {
 struct Node {
     stamp: u64,
     len: usize,
+    /// The transport's blank payload stands for this frame's.
+    is_blank: bool,
     /// Words, for their alignment.
     words: Vec<u64>,
     next: Option<usize>,
@@ -47,7 +50,7 @@ impl Stash {
         }
     }
 
-    pub fn push(&mut self, queue: &mut Queue, stamp: u64, payload: &[u8]) {
+    pub fn push(&mut self, queue: &mut Queue, stamp: u64, payload: &[u8], is_blank: bool) {
         let index = self.spare.pop().or_else(|| self.bare.pop()).unwrap_or_else(|| {
             self.nodes.push(Node::default());
             self.nodes.len() - 1
@@ -55,8 +58,11 @@ impl Stash {
         self.pushes += 1;
         let node = &mut self.nodes[index];
         (node.stamp, node.len, node.next) = (stamp, payload.len(), None);
-        node.words.resize(node.words.len().max(payload.len().div_ceil(8)), 0);
-        bytemuck::cast_slice_mut(&mut node.words)[..payload.len()].copy_from_slice(payload);
+        node.is_blank = is_blank;
+        if !is_blank {
+            node.words.resize(node.words.len().max(payload.len().div_ceil(8)), 0);
+            bytemuck::cast_slice_mut(&mut node.words)[..payload.len()].copy_from_slice(payload);
+        }
         queue.ends = Some(match queue.ends {
             Some((first, last)) => {
                 self.nodes[last].next = Some(index);
@@ -67,9 +73,12 @@ impl Stash {
     }
 
     /// The oldest frame, valid until it is popped.
-    pub fn front(&mut self, queue: &Queue) -> Option<Message> {
+    pub fn front(&mut self, queue: &Queue, transport: &dyn Transport) -> Option<Message> {
         let node = &mut self.nodes[queue.ends?.0];
-        let payload = NonNull::from(node.words.as_mut_slice()).cast();
+        let payload = match node.is_blank {
+            true => transport.blank_payload()?,
+            false => NonNull::from(node.words.as_mut_slice()).cast(),
+        };
         Some(Message { stamp: node.stamp, payload, len: node.len })
     }
 

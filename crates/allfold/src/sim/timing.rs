@@ -1,0 +1,157 @@
+//! Times one collective on the real engine and the simulator's wires, without any payload.
+
+use std::ptr;
+use std::time::Duration;
+
+use allfold_backend_sim::TraceEvent;
+use allfold_collectives::{Algorithm, Call, Collective, Forecast, Op, RawBuffers, Request};
+use allfold_reduce::{Compute, Conversion, DataType, Finish, Kernel, Operands};
+use allfold_transport_core::{Error, ErrorKind, Result};
+
+use super::Simulation;
+use crate::options::invalid;
+use crate::pending::Pending;
+
+/// The most frames that [`Simulation::time`] sends, over all ranks. This bounds its time.
+pub const MAX_FRAMES: u64 = 10_000_000;
+/// The most pairs of a sender and a receiver in [`Simulation::time`]. This bounds its memory.
+pub const MAX_LINKS: u64 = 1_100_000;
+/// A trace holds three events for each frame.
+const MAX_TRACED_FRAMES: u64 = 1_000_000;
+
+/// What one collective took, from [`Simulation::time`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Timing {
+    /// From when all ranks made the call until the last returned.
+    pub elapsed: Duration,
+    /// The algorithm that ran.
+    pub algorithm: Algorithm,
+    /// The payload bytes that each rank sent.
+    pub bytes_sent: Vec<u64>,
+    /// Every event on the fabric, if [`Simulation::record_trace`] asked for them.
+    pub trace: Vec<TraceEvent>,
+}
+
+impl Simulation {
+    /// Times one `call`, out of place, as a [`quiet`](Self::quiet) run would. It has no buffers, so
+    /// it reaches sizes and numbers of ranks that [`run`](Self::run) has no memory for.
+    ///
+    /// `bytes` is the size of a rank's larger buffer, as in nccl-tests. It is rounded down to whole
+    /// elements in each block.
+    ///
+    /// ```
+    /// use allfold::sim::Simulation;
+    /// use allfold::{Call, DataType, Op};
+    ///
+    /// let timing = Simulation::new(256).time(&Call::all_reduce(Op::Sum), DataType::F32, 1 << 20)?;
+    /// println!("{} takes {:?}", timing.algorithm, timing.elapsed);
+    /// # Ok::<(), allfold::Error>(())
+    /// ```
+    ///
+    /// A call that needs more than [`MAX_FRAMES`] or [`MAX_LINKS`] is refused before it starts, and
+    /// so is one of over a million frames with a trace.
+    pub fn time(&self, call: &Call, data_type: DataType, bytes: usize) -> Result<Timing> {
+        if matches!(call.op(), Op::Custom(_)) {
+            return Err(invalid("a custom operator needs payloads; time a sum instead".to_owned()));
+        }
+        let settings = self.settings()?;
+        let buffers = absent_buffers(call.collective(), data_type, bytes, self.ranks);
+        let request = |rank| Request::new(call, buffers, (rank, self.ranks));
+        let forecast = |rank| Ok(Forecast::new(&self.group_spec(rank, &settings)?, &request(rank)?));
+        if let Some((algorithm, limit)) = self.find_excess(call.root(), forecast)? {
+            let (collective, ranks) = (call.collective(), self.ranks);
+            return Err(invalid(format!(
+                "{collective} of {bytes} bytes on {ranks} ranks by {algorithm} needs more than \
+                 {limit}; `allfold predict` estimates larger calls"
+            )));
+        }
+
+        let report = Self { has_payloads: false, ..self.clone() }.run(|comm| {
+            let request = request(comm.rank());
+            async move {
+                let call = Pending::start(&comm.driver, (), |(), completion| {
+                    // SAFETY: nothing reads or writes the buffers. The world has no payloads, the
+                    // engine has `NoCompute`, and the operator is not the user's code.
+                    unsafe { comm.driver.start(comm.group, request?, completion) }
+                });
+                // It is kept, since its farewells would take the wires from ranks still at work.
+                call.await.map(|()| comm)
+            }
+        })?;
+        let ranks = report.results.into_iter().collect::<Result<Vec<_>, _>>()?;
+        match ranks.first().and_then(|comm| comm.last_algorithm()) {
+            Some(algorithm) if report.stopped.is_empty() => {
+                let (elapsed, bytes_sent) = (report.elapsed, report.bytes_sent);
+                Ok(Timing { elapsed, algorithm, bytes_sent, trace: report.trace })
+            }
+            _ => {
+                let message = "a fault stopped a rank before it had finished the call";
+                Err(Error::new(ErrorKind::PeerLost, message).blaming(report.stopped))
+            }
+        }
+    }
+
+    /// The algorithm and the limit that it would pass, if any.
+    fn find_excess(
+        &self,
+        root: usize,
+        forecast: impl Fn(usize) -> Result<Forecast>,
+    ) -> Result<Option<(Algorithm, String)>> {
+        // The busiest rank is the root or one of the first, so most calls need no other's plan.
+        let mut is_well_within = true;
+        for rank in (0..self.ranks.min(16)).chain([root]) {
+            let Forecast { frames, peers, .. } = forecast(rank)?;
+            let [frames, links] = [frames, peers].map(|it| it.saturating_mul(2 * self.ranks as u64));
+            is_well_within &= self.excess(frames, links).is_none();
+        }
+        if is_well_within {
+            return Ok(None);
+        }
+        let (mut frames, mut links) = (0u64, 0);
+        for rank in 0..self.ranks {
+            let forecast = forecast(rank)?;
+            (frames, links) = (frames.saturating_add(forecast.frames), links + forecast.peers);
+            if let Some(limit) = self.excess(frames, links) {
+                return Ok(Some((forecast.algorithm, limit)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The limit that these many frames and links are past.
+    fn excess(&self, frames: u64, links: u64) -> Option<String> {
+        if self.records_trace && frames > MAX_TRACED_FRAMES {
+            Some(format!("{MAX_TRACED_FRAMES} frames, the most that the simulator traces"))
+        } else if frames > MAX_FRAMES {
+            Some(format!("{MAX_FRAMES} frames, the most that the simulator times"))
+        } else {
+            (links > MAX_LINKS).then(|| format!("{MAX_LINKS} links, the most that the simulator holds"))
+        }
+    }
+}
+
+/// Buffers that have lengths, and no memory.
+fn absent_buffers(
+    collective: Collective,
+    data_type: DataType,
+    bytes: usize,
+    ranks: usize,
+) -> RawBuffers {
+    let per_rank = collective.has_block_per_rank();
+    let block = bytes / data_type.size() / if per_rank == (false, false) { 1 } else { ranks };
+    let len = |has_blocks| if has_blocks { block * ranks } else { block };
+    let input = Some((ptr::dangling(), len(per_rank.0)));
+    RawBuffers { data_type, input, output: (ptr::dangling_mut(), len(per_rank.1)), unvetted: None }
+}
+
+/// Touches no memory. Copies and sums take no virtual time, so leaving them out changes none.
+pub(super) struct NoCompute;
+
+impl Compute for NoCompute {
+    unsafe fn copy(&mut self, _: &Operands<'_>) {}
+
+    unsafe fn reduce(&mut self, _: Kernel, _: &Operands<'_>, _: Finish) {}
+
+    unsafe fn convert(&mut self, _: &Conversion, _: *const u8, _: *mut u8, _: usize) {}
+}
