@@ -1,6 +1,19 @@
-//! Measured results.
+//! Measured results, and readers of the files that hold them: nccl-tests logs, the output of
+//! `allfold bench`, and CSV.
+
+mod csv;
+mod json;
+mod log;
+mod numbers;
+mod source;
+#[cfg(test)]
+mod tests;
+mod text;
 
 use allfold_collectives::Collective;
+use allfold_transport_core::Result;
+
+use self::source::Source;
 
 /// The measured time of one collective call.
 #[derive(Debug, Clone, PartialEq)]
@@ -17,4 +30,45 @@ pub struct Measurement {
     pub bytes: u64,
     /// The time of one call, out of place.
     pub seconds: f64,
+}
+
+/// Fills in what a file leaves open. It never overrides what the file says.
+///
+/// Messages name these by the flags of `allfold calibrate`.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Hints {
+    /// `--op`.
+    pub collective: Option<Collective>,
+    /// `--nodes`.
+    pub nodes: Option<usize>,
+    /// `--ranks`.
+    pub ranks: Option<usize>,
+    /// `--ranks-per-node`.
+    pub ranks_per_node: Option<usize>,
+    /// `--decimal`: `.` or `,`.
+    pub decimal_mark: Option<char>,
+}
+
+/// What one file holds.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Results {
+    /// In the file's order. There is at least one.
+    pub measurements: Vec<Measurement>,
+    /// What was left out and why, each with the file and the line.
+    pub warnings: Vec<String>,
+}
+
+/// Reads the `contents` of a file, whose kind they show. Messages call it `name`.
+pub fn read(name: &str, contents: &[u8], hints: Hints) -> Result<Results> {
+    let text = text::decode(contents);
+    let mut source = Source::new(name, hints);
+    if json::recognizes(&text) {
+        json::read(&text, &mut source)?;
+    } else if let Some(start) = csv::find_header(&text) {
+        csv::read(&text, start, &mut source)?;
+    } else {
+        log::read(&text, &mut source)?;
+    }
+    source.finish()
 }
