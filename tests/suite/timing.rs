@@ -24,7 +24,12 @@ fn forcing(algorithm: Algorithm, ranks: usize) -> Simulation {
 }
 
 /// Asserts that both levels have the same events at the same times. Returns what ran.
-fn assert_levels_agree(simulation: &Simulation, call: &Call, ranks: usize, block: usize) -> Algorithm {
+fn assert_levels_agree(
+    simulation: &Simulation,
+    call: &Call,
+    ranks: usize,
+    block: usize,
+) -> Algorithm {
     let per_rank = call.collective().has_block_per_rank();
     let [input, output] = [per_rank.0, per_rank.1].map(|it| if it { block * ranks } else { block });
     let timing = simulation.time(call, DataType::F32, 4 * input.max(output)).unwrap();

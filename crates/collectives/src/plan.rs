@@ -116,7 +116,7 @@ impl Plans {
         match self.plans.get_mut(self.last_used) {
             Some(evicted) => *evicted = plan,
             // A simulation has thousands of ranks with one plan each.
-            None if self.plans.is_empty() => self.plans = vec![plan],
+            None if self.last_used == 0 => self.plans = vec![plan],
             None => self.plans.push(plan),
         }
     }

@@ -44,7 +44,9 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-pub use allfold_backend_sim::{Fabric, FatTree, Fault, LinkModel, SwitchModel, TraceEvent, TraceKind};
+pub use allfold_backend_sim::{
+    Fabric, FatTree, Fault, LinkModel, SwitchModel, TraceEvent, TraceKind,
+};
 use allfold_backend_sim::{Noise, Outcome, Runner, World};
 use allfold_collectives::{Driver, GroupSpec, Parts, Placement, Progress, Topology};
 use allfold_reduce::{Compute, HostCompute};
@@ -82,7 +84,17 @@ impl Simulation {
     pub fn new(ranks: usize) -> Self {
         let (fabric, noise, options, faults, records_trace) = Default::default();
         let (seed, time_limit, has_payloads) = (0, DEFAULT_TIME_LIMIT, true);
-        Self { ranks, seed, fabric, noise, options, faults, time_limit, records_trace, has_payloads }
+        Self {
+            ranks,
+            seed,
+            fabric,
+            noise,
+            options,
+            faults,
+            time_limit,
+            records_trace,
+            has_payloads,
+        }
     }
 
     /// Sets the seed that decides every delay, refusal and order of events.

@@ -58,7 +58,8 @@ impl Simulation {
         let settings = self.settings()?;
         let buffers = absent_buffers(call.collective(), data_type, bytes, self.ranks);
         let request = |rank| Request::new(call, buffers, (rank, self.ranks));
-        let forecast = |rank| Ok(Forecast::new(&self.group_spec(rank, &settings)?, &request(rank)?));
+        let forecast =
+            |rank| Ok(Forecast::new(&self.group_spec(rank, &settings)?, &request(rank)?));
         if let Some((algorithm, limit)) = self.find_excess(call.root(), forecast)? {
             let (collective, ranks) = (call.collective(), self.ranks);
             return Err(invalid(format!(
@@ -102,7 +103,8 @@ impl Simulation {
         let mut is_well_within = true;
         for rank in (0..self.ranks.min(16)).chain([root]) {
             let Forecast { frames, peers, .. } = forecast(rank)?;
-            let [frames, links] = [frames, peers].map(|it| it.saturating_mul(2 * self.ranks as u64));
+            let [frames, links] =
+                [frames, peers].map(|it| it.saturating_mul(2 * self.ranks as u64));
             is_well_within &= self.excess(frames, links).is_none();
         }
         if is_well_within {
@@ -126,7 +128,8 @@ impl Simulation {
         } else if frames > MAX_FRAMES {
             Some(format!("{MAX_FRAMES} frames, the most that the simulator times"))
         } else {
-            (links > MAX_LINKS).then(|| format!("{MAX_LINKS} links, the most that the simulator holds"))
+            (links > MAX_LINKS)
+                .then(|| format!("{MAX_LINKS} links, the most that the simulator holds"))
         }
     }
 }
