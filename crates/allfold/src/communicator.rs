@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use allfold_backend_shm::ShmTransport;
 use allfold_collectives::{
-    Algorithm, Driver, GroupId, GroupSpec, Host, Parts, Placement, Topology,
+    Algorithm, Driver, GroupId, GroupSpec, Host, Offload, OffloadStatus, Parts, Placement, Topology,
 };
+use allfold_in_network::Refusal;
 use allfold_reduce::{Element, HostCompute};
 use allfold_transport_core::{Peer, Result, SystemClock};
 
+use crate::aggregator;
 use crate::gpu::Attachment;
 use crate::groups::Offspring;
 use crate::options::{Options, Settings};
@@ -43,7 +45,8 @@ impl Communicator {
     /// Joins a job, and blocks until all its ranks have. Variables fill in what `options` omit.
     pub fn join(options: &Options) -> Result<Self> {
         let settings = options.resolve()?;
-        Self::from_joined(startup::join(&settings)?, &settings)
+        let comm = Self::from_joined(startup::join(&settings)?, &settings)?;
+        Self::await_offload(std::slice::from_ref(&comm)).map(|()| comm)
     }
 
     /// Joins a job without blocking the caller, under any executor.
@@ -75,11 +78,20 @@ impl Communicator {
     pub fn threads(ranks: usize, options: &Options) -> Result<Vec<Self>> {
         let settings = options.resolve()?;
         let joined = startup::threads(ranks, &settings)?;
-        joined.into_iter().map(|joined| Self::from_joined(joined, &settings)).collect()
+        let ranks = joined.into_iter().map(|joined| Self::from_joined(joined, &settings));
+        let ranks = ranks.collect::<Result<Vec<_>>>()?;
+        Self::await_offload(&ranks).map(|()| ranks)
+    }
+
+    /// Waits until these new ranks have agreed on offload, if they ask for it.
+    fn await_offload(ranks: &[Self]) -> Result<()> {
+        let asking = ranks.iter().filter(|comm| comm.spec.offload != Offload::Off);
+        let barriers: Vec<_> = asking.map(Self::barrier_async).collect();
+        barriers.into_iter().try_for_each(|barrier| Ok(barrier.wait()?))
     }
 
     pub(crate) fn from_joined(joined: Joined, settings: &Settings) -> Result<Self> {
-        let Joined { rank, transport, backend, node_of, .. } = joined;
+        let Joined { rank, mut transport, backend, key, node_of, .. } = joined;
         let within_node = ShmTransport::facts();
         let remote = node_of.iter().position(|&node| node != node_of[rank]);
         let between_nodes = remote.map_or(within_node, |peer| transport.link(Peer(peer as u32)));
@@ -91,6 +103,13 @@ impl Communicator {
         host.members = joined.members.iter().map(ToString::to_string).collect();
         host.crowded = joined.crowded;
         host.cache_bytes = joined.cache_bytes;
+        if let Some(contact) = settings.aggregator.as_ref().filter(|_| topology.ranks > 1) {
+            let trouble;
+            (transport, trouble) =
+                aggregator::attach(transport, contact, (key, topology.ranks, rank))?;
+            host.no_aggregator = trouble.as_ref().map(|_| Refusal::Unreachable);
+            trouble.iter().for_each(|error| settings.log.warn(format_args!("rank {rank} {error}")));
+        }
         let world = settings.world(rank, topology);
         let (driver, group) = Driver::with_thread(Parts {
             transport,
@@ -145,6 +164,12 @@ impl Communicator {
         self.driver.last_algorithm(self.group)
     }
 
+    /// Whether the group has been granted the [offload](Options::offload) that it asked for, and
+    /// if not, why.
+    pub fn offload(&self) -> OffloadStatus {
+        self.driver.offload(self.group).unwrap_or(OffloadStatus::Off)
+    }
+
     /// The bytes that this rank has set aside for data in transit. Message size does not affect it.
     pub fn transport_bytes(&self) -> usize {
         self.driver.transport_bytes()
@@ -185,12 +210,14 @@ impl Settings {
     pub(crate) fn host(&self) -> Host {
         let (mut host, log) = (Host::default(), self.log);
         host.warn = Arc::new(move |message| log.warn(message));
+        host.inform = Arc::new(move |message| log.info(message));
         host
     }
 
     pub(crate) fn world(&self, rank: usize, topology: Topology) -> GroupSpec {
         let mut world = GroupSpec::world(rank, topology, self.name.clone(), self.timeout);
         (world.algorithm, world.strict) = (self.algorithm, self.strict);
+        world.offload = self.offload;
         (world.wide, world.reproducible) = (self.wide, self.reproducible);
         world
     }

@@ -14,6 +14,7 @@
 //! # Ok::<(), allfold::Error>(())
 //! ```
 
+mod aggregator;
 mod buffers;
 mod calls;
 mod communicator;
@@ -35,9 +36,11 @@ pub mod sim;
 mod startup;
 mod survey;
 
+pub use aggregator::{Aggregator, AggregatorOptions};
 pub use allfold_collectives::{Algorithm, Call, Collective, CustomOp, Op};
 pub use allfold_collectives::{CallRecord, CallState, Counters};
 pub use allfold_collectives::{Envelope, Signal, Source, Tag, Until};
+pub use allfold_collectives::{Offload, OffloadStatus};
 pub use allfold_reduce::{DataType, Element, bf16, f16};
 pub use allfold_transport_core::{Error, ErrorKind, Result};
 /// For implementing [`Store`].

@@ -62,7 +62,7 @@ impl Communicator {
     /// Returns this group's ranks with the new group's options, too.
     fn begin_shrink(&self, options: &Options) -> Result<(GroupSpec, Pending<()>)> {
         let mut whole = self.spec.clone();
-        options.apply_to(&mut whole, self.backend)?;
+        options.or_offload(whole.offload).apply_to(&mut whole, self.backend)?;
         let election = Pending::start(&self.driver, (), |(), completion| {
             self.driver.start_shrink(self.group, whole.timeout, completion)
         });

@@ -21,6 +21,8 @@ pub(crate) struct Router {
     sides: [Box<dyn Transport>; 2],
     /// The other ranks of this host, ascending. Only the network can reach this rank itself.
     local_peers: Box<[Peer]>,
+    /// The side whose memory peers can map.
+    mapper: Side,
     /// Readable while the descriptor of either side is.
     epoll: CloseOnFork,
     /// The start and length of each shared region that the network has registered, by its key.
@@ -39,7 +41,16 @@ impl Router {
         let epoll = watch(&sides).map_err(|cause| {
             Error::new(ErrorKind::Unavailable, format!("cannot wait on two back ends: {cause}"))
         })?;
-        Ok(Self { sides, local_peers, epoll, registered: HashMap::new() })
+        Ok(Self { sides, local_peers, mapper: LOCAL, epoll, registered: HashMap::new() })
+    }
+
+    /// Reaches `peer` through `link`, and leaves all else to `main`.
+    pub(crate) fn beside(
+        main: Box<dyn Transport>,
+        link: Box<dyn Transport>,
+        peer: Peer,
+    ) -> Result<Self> {
+        Ok(Self { mapper: NETWORK, ..Self::new(link, main, [peer].into())? })
     }
 
     #[inline]
@@ -154,11 +165,11 @@ unsafe impl Transport for Router {
     }
 
     fn allocate(&mut self, len: usize) -> Option<Result<Box<dyn Region>>> {
-        self.sides[LOCAL].allocate(len)
+        self.sides[self.mapper].allocate(len)
     }
 
     fn export(&mut self, span: Span) -> Option<RemoteSpan> {
-        self.sides[LOCAL].export(span)
+        self.sides[self.mapper].export(span)
     }
 
     fn view(&mut self, peer: Peer, span: &RemoteSpan) -> Result<NonNull<u8>> {
@@ -170,7 +181,7 @@ unsafe impl Transport for Router {
         if let Some((start, len)) = self.registered.remove(&span.key) {
             self.network().unregister(Span::host(start as *const u8, len));
         }
-        self.sides[LOCAL].revoke(span);
+        self.sides[self.mapper].revoke(span);
     }
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
@@ -186,7 +197,7 @@ impl Rdma for Router {
     unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
         // SAFETY: the caller's promise is the network's.
         let key = unsafe { self.network().register(span) }?;
-        let shared = self.sides[LOCAL].export(span);
+        let shared = self.sides[self.mapper].export(span);
         self.registered.extend(shared.map(|it| (it.key, (span.start as usize, span.len))));
         Ok(key)
     }

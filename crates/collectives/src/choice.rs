@@ -1,17 +1,35 @@
 //! The choice of an algorithm. It reads only what all ranks have alike, so they agree.
 
 use crate::algorithms::{Algorithm, Seat};
+use crate::op::OpKind;
+use crate::plan::staging_type;
+use crate::signature::Signature;
+use crate::spec::GroupSpec;
 
 /// An algorithm must cost less than this part of an earlier one's time, so rounding breaks no tie.
 const CLEARLY_CHEAPER: f64 = 1.0 - 1e-9;
 
+/// The algorithm for a call of `group`. Unless another is forced, it is offloaded if it can be.
+pub(crate) fn choose_for(group: &GroupSpec, call: &Signature) -> Algorithm {
+    let (seat, bytes) = (group.seat(call, group.rank), call.bytes(group));
+    let is_granted = group.topology.grant.is_some_and(|grant| {
+        let reduces = |data_type| grant.reduces(data_type, call.op.operator());
+        let staged = staging_type(call, Algorithm::InNetwork, group).unwrap_or(call.data_type);
+        grant.carries(bytes)
+            && (!call.collective.reduces() || call.op != OpKind::Custom && reduces(staged))
+    });
+    let wanted = group.algorithm.unwrap_or(Algorithm::InNetwork);
+    choose(&seat, bytes, Some(wanted).filter(|&it| is_granted || it != Algorithm::InNetwork))
+}
+
 /// The algorithm for a call whose larger buffer has `bytes`: the forced one if it can do the
-/// collective in this group, and otherwise the cheapest.
+/// collective in this group, and otherwise the cheapest that needs no aggregator.
 pub(crate) fn choose(seat: &Seat, bytes: usize, forced: Option<Algorithm>) -> Algorithm {
     let seconds =
         |algorithm: Algorithm| Some((algorithm.recipe().work)(seat)?.seconds(seat.topology, bytes));
     forced.filter(|&forced| seconds(forced).is_some()).unwrap_or_else(|| {
-        let costs = Algorithm::ALL.iter().filter_map(|&each| Some((each, seconds(each)?)));
+        let among_ranks = Algorithm::ALL.iter().filter(|&&each| each != Algorithm::InNetwork);
+        let costs = among_ranks.filter_map(|&each| Some((each, seconds(each)?)));
         let cheapest =
             costs.reduce(|best, next| if next.1 < best.1 * CLEARLY_CHEAPER { next } else { best });
         cheapest.expect("every collective has an algorithm for any group").0
@@ -141,9 +159,17 @@ mod tests {
             let topology = cluster(Placement::blocks(ranks, 4));
             Algorithm::ALL.iter().copied().filter(|it| !it.can_be_reproducible(&topology)).collect()
         };
-        assert_eq!(refused(12), [Pipeline, Ring, Tree, Circulant, TwoLevel]);
-        let unfolded =
-            [Pipeline, Ring, Tree, RecursiveDoubling, HalvingDoubling, Circulant, TwoLevel];
+        assert_eq!(refused(12), [Pipeline, Ring, Tree, Circulant, TwoLevel, InNetwork]);
+        let unfolded = [
+            Pipeline,
+            Ring,
+            Tree,
+            RecursiveDoubling,
+            HalvingDoubling,
+            Circulant,
+            TwoLevel,
+            InNetwork,
+        ];
         assert_eq!(refused(10), unfolded);
     }
 

@@ -7,16 +7,25 @@ use serde::{Deserialize, Serialize};
 
 use crate::algorithms::Algorithm;
 use crate::call::Collective;
+use crate::offload::Offload;
 use crate::signature::Signature;
 
 /// How many of a group's calls are remembered.
 pub(crate) const CALLS_KEPT: usize = 64;
 
+/// What a call's signature leaves open.
+#[derive(Clone, Copy)]
+pub(crate) enum Sort {
+    Host,
+    Gpu,
+    Agreement(Offload),
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Entry {
     pub signature: Signature,
     pub algorithm: Algorithm,
-    pub is_on_gpu: bool,
+    pub sort: Sort,
     /// A hash of this call and all before it.
     pub chain: u64,
 }
@@ -43,16 +52,10 @@ impl History {
 
     /// Records the start of a call.
     #[inline]
-    pub fn add(
-        &mut self,
-        signature: Signature,
-        algorithm: Algorithm,
-        digest: u64,
-        is_on_gpu: bool,
-    ) {
+    pub fn add(&mut self, signature: Signature, algorithm: Algorithm, digest: u64, sort: Sort) {
         // A bijection of the chain so far: ranks that have differed once differ for good.
         self.chain = (self.chain.rotate_left(23) ^ digest).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let entry = Entry { signature, algorithm, is_on_gpu, chain: self.chain };
+        let entry = Entry { signature, algorithm, sort, chain: self.chain };
         match self.ring.get_mut(self.started as usize % CALLS_KEPT) {
             Some(oldest) => *oldest = entry,
             None => self.ring.push(entry),

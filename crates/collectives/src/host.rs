@@ -2,9 +2,33 @@
 
 use std::sync::Arc;
 
-use allfold_transport_core::{Error, ErrorKind};
+use allfold_in_network::Refusal;
+use allfold_transport_core::{Error, ErrorKind, Result};
 
+use crate::call::Completion;
 use crate::spec::GroupSpec;
+
+/// Takes a message. It is called with no lock held.
+pub type Log = Arc<dyn Fn(&str) + Send + Sync>;
+
+/// A message that is logged as a call is completed: once the engine is unlocked.
+pub(crate) struct Remark(Option<(Log, String)>);
+
+impl Remark {
+    pub fn to(log: &Log, message: String) -> Arc<dyn Completion> {
+        Arc::new(Self(Some((log.clone(), message))))
+    }
+
+    pub fn none() -> Arc<dyn Completion> {
+        Arc::new(Self(None))
+    }
+}
+
+impl Completion for Remark {
+    fn complete(self: Arc<Self>, _: Result<()>) {
+        self.0.iter().for_each(|(log, message)| log(message));
+    }
+}
 
 /// What a rank knows of its own machine and of its job.
 #[derive(Clone)]
@@ -16,8 +40,12 @@ pub struct Host {
     pub crowded: bool,
     /// This rank's share of the last-level cache. A call with more data writes past the cache.
     pub cache_bytes: usize,
-    /// Takes warnings. It is called with no lock held.
-    pub warn: Arc<dyn Fn(&str) + Send + Sync>,
+    /// Takes warnings.
+    pub warn: Log,
+    /// Takes word of what has been chosen.
+    pub inform: Log,
+    /// Why its transport has no aggregator as the peer after the job's last rank, if it has none.
+    pub no_aggregator: Option<Refusal>,
     /// This rank has allocated a region, so its buffers may be shared.
     pub(crate) has_regions: bool,
 }
@@ -29,6 +57,8 @@ impl Default for Host {
             crowded: false,
             cache_bytes: 16 << 20,
             warn: Arc::new(|_| {}),
+            inform: Arc::new(|_| {}),
+            no_aggregator: Some(Refusal::NoAggregator),
             has_regions: false,
         }
     }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use crate::layout::Layout;
-use crate::schedule::{Buffer, Operand, Schedule, Step, StepKind};
+use crate::schedule::{Buffer, Offloaded, Operand, Schedule, Step, StepKind};
 
 /// A batch ends with the first whole fragment past this many actions.
 const BATCH_ACTIONS: usize = 48;
@@ -57,6 +57,9 @@ pub(crate) enum ActionKind {
     AwaitWindow {
         rank: u32,
     },
+    /// Its `step_bytes` is the length of a contribution.
+    Declare(Offloaded),
+    Contribute,
 }
 
 /// A step's work on one contiguous segment of one fragment.
@@ -158,12 +161,13 @@ impl Program {
                 blocks.map_or(0, |blocks| self.layout.len(blocks, cursor.turn, cursor.stripe));
             let fragment_len = self.grain.fragment_bytes / self.element_bytes;
             // An empty step still has its one message: ranks must hear from each other to disagree.
-            let fragments = len.div_ceil(fragment_len).max(1);
+            let sent = if matches!(step.kind, StepKind::Declare(_)) { 0 } else { len };
+            let fragments = sent.div_ceil(fragment_len).max(1);
             let bursts_done = cursor.trip.checked_sub(step.lag);
             let fragment = bursts_done.map(|bursts| bursts * self.grain.burst + cursor.in_burst);
             if let Some(fragment) = fragment.filter(|&fragment| fragment < fragments) {
                 let start = fragment * fragment_len;
-                self.emit(step, cursor, (start..len.min(start + fragment_len), len), batch, route);
+                self.emit(step, cursor, (start..sent.min(start + fragment_len), len), batch, route);
             }
             let has_more = fragment.is_none_or(|fragment| fragment + 1 < fragments);
             cursor.in_burst += 1;
@@ -231,6 +235,8 @@ impl Program {
             let (sources, destinations) =
                 batch.places[first_place as usize..].split_at(step.sources.len());
             let kind = match (step.kind, &step.sources[..]) {
+                (StepKind::Declare(call), _) => ActionKind::Declare(call),
+                (StepKind::Contribute, _) => ActionKind::Contribute,
                 (StepKind::Publish, _) => ActionKind::Publish,
                 (StepKind::AwaitWindow, [Operand::Peer(rank)]) => {
                     ActionKind::AwaitWindow { rank: rank.at(turn) as u32 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::algorithms::{Algorithm, Seat, shared_window};
 use crate::call::Collective;
-use crate::choice::choose;
+use crate::choice::choose_for;
 use crate::host::Host;
 use crate::layout::{Extents, Layout};
 use crate::lower::{Action, Batch, Cursor, Program};
@@ -126,7 +126,7 @@ impl Plans {
         let spec = planning.spec;
         let (seat, bytes) = (spec.seat(&signature, spec.rank), signature.bytes(spec));
 
-        let chosen = choose(&seat, bytes, spec.algorithm);
+        let chosen = choose_for(spec, &signature);
         let algorithm = if chosen == Algorithm::SharedWindow { Algorithm::Direct } else { chosen };
         let staging = staging_type(&signature, algorithm, spec);
         // Only an algorithm that starts with a message to every peer can answer an offer.
@@ -219,7 +219,11 @@ impl Plans {
 }
 
 /// The type in which a call must be staged, if it cannot work on the caller's elements as they are.
-fn staging_type(signature: &Signature, algorithm: Algorithm, spec: &GroupSpec) -> Option<DataType> {
+pub(crate) fn staging_type(
+    signature: &Signature,
+    algorithm: Algorithm,
+    spec: &GroupSpec,
+) -> Option<DataType> {
     let scales = signature.op == OpKind::ScaledSum;
     let widens = (spec.wide || spec.reproducible)
         && signature.collective.reduces()

@@ -10,6 +10,7 @@ use crate::call::{Call, Collective, Completion};
 use crate::layout::Extents;
 use crate::op::Op;
 use crate::signature::Signature;
+use crate::spec::GroupSpec;
 
 /// A call's buffers, with lengths in elements.
 #[derive(Debug, Clone, Copy)]
@@ -175,6 +176,13 @@ impl Request {
             op: matches!(op, Op::ScaledSum(_) | Op::Custom(_)).then(|| op.clone()),
             uneven,
         })
+    }
+
+    /// A call in place on `words`, which must stay where they are until it ends.
+    pub(crate) fn of_words(call: &Call, words: &mut [u64], group: &GroupSpec) -> Result<Self> {
+        let output = (words.as_mut_ptr().cast(), words.len());
+        let buffers = RawBuffers { data_type: DataType::U64, output, ..RawBuffers::NONE };
+        Self::new(call, buffers, (group.rank, group.topology.ranks))
     }
 
     pub(crate) fn extents(&self) -> Extents {

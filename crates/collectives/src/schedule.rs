@@ -8,6 +8,8 @@
 //! the first fragment passes through every step in order, then the second, and so on. A step with
 //! a *lag* runs that many fragments behind, which gives its sources time to arrive.
 
+use allfold_in_network::Pattern;
+
 /// One of a rank's buffers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -146,6 +148,18 @@ pub(crate) enum StepKind {
     AwaitWindow,
     /// Copies from the input to the staging buffer, or from there to the output.
     Convert,
+    /// Tells the aggregator of a call with contributions as long as the step's blocks.
+    Declare(Offloaded),
+    /// Sends the aggregator such a contribution.
+    Contribute,
+}
+
+/// A call among the members of one session with an aggregator.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Offloaded {
+    pub pattern: Pattern,
+    pub members: u32,
+    pub root: u32,
 }
 
 /// One thing that a rank does.

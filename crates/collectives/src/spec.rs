@@ -7,6 +7,7 @@ use allfold_transport_core::{Channel, Channels, Error, ErrorKind, Peer, Result};
 use rustc_hash::FxHashMap;
 
 use crate::algorithms::{Algorithm, Seat};
+use crate::offload::Offload;
 use crate::signature::{Signature, mix};
 use crate::topology::Topology;
 
@@ -30,6 +31,10 @@ pub struct GroupSpec {
     pub reproducible: bool,
     /// No call succeeds on one rank before all have agreed on it.
     pub strict: bool,
+    /// Whether it asks for an aggregator.
+    pub offload: Offload,
+    /// The peer after the job's last rank.
+    pub(crate) aggregator: Peer,
     /// When this rank made the group.
     pub(crate) opened_at: Duration,
     /// Names the channels of the group's collectives. It is even, and not zero.
@@ -56,6 +61,8 @@ impl GroupSpec {
     pub fn world(rank: usize, topology: Topology, name: String, timeout: Duration) -> Self {
         Self {
             rank,
+            offload: Offload::Off,
+            aggregator: Peer(topology.ranks as u32),
             topology,
             name,
             timeout,
@@ -120,7 +127,7 @@ impl GroupSpec {
         let mut pair = self.subgroup(&ranks[usize::from(from == to)..])?;
         pair.set_key(Family(mix(!self.family_of(ranks).0)), 0);
         pair.name = format!("{}/{from}>{to}", self.name);
-        Ok(Self { algorithm: None, serves: Some(self.key), ..pair })
+        Ok(Self { algorithm: None, offload: Offload::Off, serves: Some(self.key), ..pair })
     }
 
     /// Has the error of another group blame the same ranks, by their numbers in this one.
@@ -219,9 +226,14 @@ impl GroupSpec {
         self.channel(channels, rank).to_bits()
     }
 
-    /// Opens the channel of the group's collectives to `rank`, or finds it.
+    /// Opens the channel of the group's collectives to `rank`, or finds it. The rank after the
+    /// last is the aggregator.
     pub(crate) fn channel(&self, channels: &mut Channels, rank: usize) -> Channel {
         let grain = self.topology.grain();
-        channels.open(self.key, self.peer(rank), grain.burst, grain.fragment_bytes)
+        let (key, peer) = match rank == self.topology.ranks {
+            true => (self.terms().key, self.aggregator),
+            false => (self.key, self.peer(rank)),
+        };
+        channels.open(key, peer, grain.burst, grain.fragment_bytes)
     }
 }

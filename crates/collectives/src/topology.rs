@@ -1,5 +1,6 @@
 //! The facts about a group that all its ranks agreed on, and choose algorithms by.
 
+use allfold_in_network::Grant;
 use allfold_transport_core::LinkFacts;
 
 use crate::lower::Grain;
@@ -24,13 +25,15 @@ pub struct Topology {
     pub between_nodes: LinkFacts,
     /// Some host has more ranks than cores.
     pub crowded: bool,
+    /// What the group may offload.
+    pub grant: Option<Grant>,
 }
 
 impl Topology {
     /// Ranks that each have a core of their own.
     pub fn new(placement: Placement, within_node: LinkFacts, between_nodes: LinkFacts) -> Self {
         let (ranks, nodes) = (placement.ranks(), placement.nodes());
-        Self { ranks, nodes, placement, within_node, between_nodes, crowded: false }
+        Self { ranks, nodes, placement, within_node, between_nodes, crowded: false, grant: None }
     }
 
     /// The topology of some of these ranks, in the order given.

@@ -8,7 +8,7 @@ use allfold_transport_core::Result;
 
 use super::{LogLevel, invalid};
 
-const KNOWN_NAMES: [&str; 12] = [
+const KNOWN_NAMES: [&str; 14] = [
     "ALLFOLD_BACKEND",
     "ALLFOLD_ALGORITHM",
     "ALLFOLD_TIMEOUT",
@@ -17,6 +17,8 @@ const KNOWN_NAMES: [&str; 12] = [
     "ALLFOLD_LOG",
     "ALLFOLD_STORE",
     "ALLFOLD_ATTEMPT",
+    "ALLFOLD_AGGREGATOR",
+    "ALLFOLD_AGGREGATOR_TOKEN",
     "ALLFOLD_VERBS_PORTS",
     "ALLFOLD_VERBS_GID",
     "ALLFOLD_VERBS_MTU",

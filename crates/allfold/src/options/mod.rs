@@ -13,12 +13,13 @@ use std::time::Duration;
 
 use allfold_backend_ucx::UcxConfig;
 use allfold_backend_verbs::VerbsConfig;
-use allfold_collectives::{Algorithm, GroupSpec};
+use allfold_collectives::{Algorithm, GroupSpec, Offload};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 pub use self::backend::Backend;
 pub(crate) use self::environment::Environment;
 pub use self::log::LogLevel;
+use crate::aggregator::Contact;
 use crate::startup::{Given, SharedStore, Store};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10 * 60);
@@ -42,6 +43,9 @@ pub struct Options {
     wide: Option<bool>,
     reproducible: Option<bool>,
     strict: Option<bool>,
+    offload: Option<Offload>,
+    aggregator: Option<String>,
+    aggregator_token: Option<Token>,
     timeout: Option<Duration>,
     interface: Option<String>,
     verbs: VerbsConfig,
@@ -80,6 +84,25 @@ impl Options {
     /// rank unless all agree on it. All ranks must choose the same.
     pub fn strict(self, strict: bool) -> Self {
         Self { strict: Some(strict), ..self }
+    }
+
+    /// Whether the group has an aggregator do its reductions. All ranks must choose the same.
+    ///
+    /// Groups compete for aggregators, so a subgroup does not inherit this. It is off unless these
+    /// options force [`Algorithm::InNetwork`], which makes it preferred.
+    pub fn offload(self, offload: Offload) -> Self {
+        Self { offload: Some(offload), ..self }
+    }
+
+    /// The `host:port` of this rank's [`Aggregator`](crate::Aggregator), for all groups of the job.
+    /// Overrides `ALLFOLD_AGGREGATOR`.
+    pub fn aggregator(self, address: impl Into<String>) -> Self {
+        Self { aggregator: Some(address.into()), ..self }
+    }
+
+    /// That aggregator's secret. Overrides `ALLFOLD_AGGREGATOR_TOKEN`.
+    pub fn aggregator_token(self, token: impl Into<Vec<u8>>) -> Self {
+        Self { aggregator_token: Some(Token(token.into())), ..self }
     }
 
     /// How long start-up and each call may wait: 10 minutes by default. Overrides
@@ -136,6 +159,11 @@ impl Options {
         Self { attempt: Some(attempt), ..self }
     }
 
+    /// These options, with `offload` unless they have their own.
+    pub(crate) fn or_offload(&self, offload: Offload) -> Self {
+        Self { offload: self.offload.or(Some(offload)), ..self.clone() }
+    }
+
     /// Overrides what a subgroup inherited. `backend` is what carries the job's data.
     pub(crate) fn apply_to(&self, group: &mut GroupSpec, backend: &str) -> Result<()> {
         if let Some(other) = self.backend.filter(|&b| b != Backend::Auto && b.name() != backend) {
@@ -144,6 +172,7 @@ impl Options {
             )));
         }
         group.algorithm = self.algorithm.or(group.algorithm);
+        group.offload = self.offload.unwrap_or(implied_offload(self.algorithm));
         group.wide = self.wide.unwrap_or(group.wide);
         group.reproducible = self.reproducible.unwrap_or(group.reproducible);
         group.strict = self.strict.unwrap_or(group.strict);
@@ -179,8 +208,17 @@ impl Options {
             text.parse().map_err(|_| invalid(format!("expected a number from 0 to {}", u32::MAX)))
         })?;
         let token = environment.bytes("ALLFOLD_TOKEN").map(|bytes| Token(bytes.to_vec()));
+        let aggregator =
+            environment
+                .unless(self.aggregator.clone(), "ALLFOLD_AGGREGATOR", |it| Ok(it.to_owned()))?;
+        let aggregator = aggregator.map(|address| {
+            let token = environment.bytes("ALLFOLD_AGGREGATOR_TOKEN").map(|it| Token(it.to_vec()));
+            Contact { address, token: self.aggregator_token.clone().or(token).unwrap_or_default() }
+        });
 
         Ok(Settings {
+            offload: self.offload.unwrap_or(implied_offload(algorithm.flatten())),
+            aggregator,
             backend: backend.unwrap_or_default(),
             algorithm: algorithm.flatten(),
             wide: self.wide.unwrap_or(false),
@@ -208,6 +246,8 @@ pub(crate) struct Settings {
     pub(crate) wide: bool,
     pub(crate) reproducible: bool,
     pub(crate) strict: bool,
+    pub(crate) offload: Offload,
+    pub(crate) aggregator: Option<Contact>,
     pub(crate) timeout: Duration,
     pub(crate) interface: Option<String>,
     pub(crate) verbs: VerbsConfig,
@@ -233,6 +273,10 @@ impl fmt::Debug for Token {
 
 pub(crate) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
+}
+
+fn implied_offload(forced: Option<Algorithm>) -> Offload {
+    if forced == Some(Algorithm::InNetwork) { Offload::Preferred } else { Offload::Off }
 }
 
 fn usable(timeout: Duration) -> Result<Duration> {

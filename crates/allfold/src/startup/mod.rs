@@ -27,7 +27,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use allfold_transport_core::process::without_signals;
-use allfold_transport_core::{Error, ErrorKind, Result, Transport};
+use allfold_transport_core::{Error, ErrorKind, JobKey, Result, Transport};
 use tokio::task::JoinSet;
 use tracing::subscriber::NoSubscriber;
 use tracing::{Dispatch, Span};
@@ -55,6 +55,7 @@ pub(crate) struct Joined {
     pub(crate) transport: Box<dyn Transport>,
     /// Such as "shm", "verbs" or "shm+tcp": the same on all ranks.
     pub(crate) backend: &'static str,
+    pub(crate) key: JobKey,
     pub(crate) members: Arc<[Member]>,
     /// Ranks that reach each other by shared memory share a node, numbered by first appearance.
     pub(crate) node_of: Vec<u32>,

@@ -82,6 +82,7 @@ pub(super) async fn wire(
         rank,
         transport,
         backend,
+        key,
         crowded: layout.crowded[layout.host_of[rank] as usize],
         any_crowded: layout.crowded.contains(&true),
         cache_bytes: cards[neighbours[0]].host.cache_bytes.try_into().unwrap_or(usize::MAX),

@@ -10,6 +10,7 @@ mod direct;
 mod dissemination;
 mod family;
 mod halving_doubling;
+pub(crate) mod in_network;
 mod one_shot;
 mod pairwise;
 mod pipeline;
@@ -63,6 +64,8 @@ pub enum Algorithm {
     TwoLevel,
     /// A barrier by signals at distances 1, 2, 4 and so on.
     Dissemination,
+    /// An aggregator combines the data, in a group that has been granted [offload](crate::Offload).
+    InNetwork,
 }
 
 /// All that an algorithm knows: which rank it plans for, in which group, for which collective.
@@ -135,6 +138,7 @@ impl Algorithm {
         Self::Pairwise,
         Self::TwoLevel,
         Self::Dissemination,
+        Self::InNetwork,
     ];
 
     pub(crate) fn recipe(self) -> &'static Recipe {
@@ -152,6 +156,7 @@ impl Algorithm {
             Self::Bruck => &bruck::RECIPE,
             Self::Pairwise => &pairwise::RECIPE,
             Self::TwoLevel => &two_level::RECIPE,
+            Self::InNetwork => &in_network::RECIPE,
             Self::Dissemination => &dissemination::RECIPE,
         }
     }
@@ -179,7 +184,7 @@ impl Algorithm {
                 (self.recipe().work)(&seat).is_some()
             })
         };
-        reduces(true) || !reduces(false)
+        self != Self::InNetwork && (reduces(true) || !reduces(false))
     }
 
     /// Whether one step adds all the contributions, so that no partial result is stored or sent.

@@ -153,6 +153,7 @@ fn check_turn(check: &Check, schedule: &Schedule, site: &Site) -> Result<(), Fau
         require!(value < limit, "it names {what} {value}, but the last is {}", limit - 1);
         Ok(value)
     };
+    let offloads = || schedule.steps().any(|step| matches!(step.kind, StepKind::Declare(_)));
     let other_rank = |index| {
         let rank = below(index, check.ranks, "rank")?;
         require!(rank != site.rank, "it names its own rank as a peer");
@@ -163,6 +164,11 @@ fn check_turn(check: &Check, schedule: &Schedule, site: &Site) -> Result<(), Fau
             let (owner, blocks) = match *operand {
                 Operand::Local(blocks) => (site.rank, blocks),
                 Operand::Window(rank, blocks) => (other_rank(rank)?, blocks),
+                Operand::Peer(rank)
+                    if rank.checked_at(site.turn) == Some(check.ranks) && offloads() =>
+                {
+                    continue;
+                }
                 Operand::Peer(rank) => {
                     let peer = other_rank(rank)?;
                     let same = |earlier: &Operand| matches!(earlier, Operand::Peer(rank) if rank.at(site.turn) == peer);

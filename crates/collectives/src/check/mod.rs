@@ -5,6 +5,7 @@
 //! for one named peer, so any order of running the ranks gives the same values and the same
 //! deadlocks. Only windows can race, and clocks find those races whatever the order.
 
+mod aggregator;
 mod clock;
 mod fault;
 mod form;

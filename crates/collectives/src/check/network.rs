@@ -46,8 +46,8 @@ impl Network {
     }
 
     /// Queues `frame`, with `values` added to it.
-    pub fn send(&mut self, to: usize, frame: Frame, values: &[Value]) {
-        let queue = &mut self.queues[frame.sent.rank() * self.ranks + to];
+    pub fn send(&mut self, from: usize, to: usize, frame: Frame, values: &[Value]) {
+        let queue = &mut self.queues[from * self.ranks + to];
         let slot = match self.free.pop() {
             Some(slot) => {
                 let old = &mut self.frames[slot as usize].0;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use allfold_reduce::MAX_OPERANDS;
 use arrayvec::ArrayVec;
 
+use super::aggregator::{Aggregator, Declared};
 use super::clock::{Clock, Event};
 use super::memory::{Access, Memory, Value};
 use super::network::{Frame, Network};
@@ -39,7 +40,9 @@ struct Run<'a, 't> {
     trial: &'a Trial<'a>,
     trees: &'t mut Trees,
     memory: Memory<'a>,
+    /// Its last end is the aggregator's.
     network: Network,
+    aggregator: Aggregator<'a>,
     ranks: Vec<Rank>,
     ready: VecDeque<usize>,
     /// For each owner and each rank that has awaited its windows, that rank's last use of them.
@@ -59,7 +62,8 @@ pub fn run<'a>(trial: &'a Trial<'a>, trees: &mut Trees) -> Result<Memory<'a>, Fa
         trial,
         trees,
         memory: Memory::new(trial),
-        network: Network::new(ranks, trial.credits),
+        network: Network::new(ranks + 1, trial.credits),
+        aggregator: Aggregator::new(trial),
         ranks: (0..ranks).map(|_| Rank { clock: clock.clone(), ..Rank::default() }).collect(),
         ready: (0..ranks).collect(),
         windows: BTreeMap::new(),
@@ -102,7 +106,7 @@ impl Run<'_, '_> {
     }
 
     fn wake(&mut self, rank: usize, met: Wait) {
-        if self.ranks[rank].wait.take_if(|wait| *wait == met).is_some() {
+        if self.ranks.get_mut(rank).and_then(|it| it.wait.take_if(|wait| *wait == met)).is_some() {
             self.ready.push_back(rank);
         }
     }
@@ -134,13 +138,31 @@ impl Run<'_, '_> {
                 self.check_ranges(rank, action.bytes, sources, destinations)?;
                 self.compute(rank, action, sources, destinations)?;
             }
-            if action.at + action.bytes == action.message_bytes {
+            if let ActionKind::Declare(call) = action.kind {
+                let declared = Declared { call, len: action.step_bytes, finishes: action.finishes };
+                self.aggregator.declare(declared, self.event(rank));
+            } else if action.at + action.bytes == action.message_bytes {
                 self.end_fragment(rank, action, sources, destinations);
+            }
+            if peers(sources).chain(peers(destinations)).any(|peer| peer == self.ranks.len()) {
+                self.aggregate(rank)?;
             }
             let state = &mut self.ranks[rank];
             state.next_in_batch += 1;
             state.actions_done += 1;
         }
+    }
+
+    /// Runs the aggregator for the lane of `rank`, until it waits.
+    fn aggregate(&mut self, rank: usize) -> Result<(), Fault> {
+        let aggregator = self.ranks.len();
+        while let Some(lane) = self.aggregator.step(rank, &mut self.network, self.trees)? {
+            for member in lane {
+                self.wake(member, Wait::FrameFrom(aggregator));
+                self.wake(member, Wait::RoomTo(aggregator));
+            }
+        }
+        Ok(())
     }
 
     /// Checks that the frames which have come are the ones that `action` expects.
@@ -191,7 +213,7 @@ impl Run<'_, '_> {
                 sent: self.event(rank),
                 clock: self.ranks[rank].clock.clone(),
             };
-            self.network.send(peer, frame, &self.results);
+            self.network.send(rank, peer, frame, &self.results);
             self.wake(peer, Wait::FrameFrom(rank));
         }
         for peer in peers(sources) {
@@ -311,6 +333,10 @@ impl Run<'_, '_> {
             let message = format!("rank {to} never receives its message");
             return Err(Fault::new(FaultKind::Message, message).at(trial.site(frame.sent)));
         }
+        if let Some(event) = self.aggregator.left_over() {
+            let message = "the rest of its lane never offloads this call".to_owned();
+            return Err(Fault::new(FaultKind::Message, message).at(trial.site(event)));
+        }
         for (&(owner, _), &last_use) in &self.windows {
             if let Some(event) = last_use.filter(|&event| !self.is_after(owner, event)) {
                 let message = format!("rank {owner} can return while this step uses its window");
@@ -333,7 +359,7 @@ impl Run<'_, '_> {
     /// Follows the waits from `rank` to their cause: a cycle, or a rank that has ended.
     fn deadlock(&self, mut rank: usize) -> Fault {
         let mut chain = Vec::new();
-        while let Some(wait) = self.ranks[rank].wait {
+        while let Some(wait) = self.ranks.get(rank).and_then(|it| it.wait) {
             if let Some(start) = chain.iter().position(|&(earlier, _)| earlier == rank) {
                 chain.drain(..start);
                 break;
@@ -354,7 +380,9 @@ impl Run<'_, '_> {
             }
         });
         let mut message = format!("deadlock: {}", waits.collect::<Vec<_>>().join("; "));
-        if self.ranks[rank].wait.is_none() {
+        if rank == self.ranks.len() {
+            message += &format!("; rank {rank} is the aggregator");
+        } else if self.ranks[rank].wait.is_none() {
             message += &format!("; rank {rank} has ended");
         } else if hidden > 0 {
             message += &format!("; and so on, in a cycle of {} ranks", chain.len());

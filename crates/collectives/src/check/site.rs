@@ -43,7 +43,9 @@ impl<'a> Site<'a> {
         let mut sites = 0;
         for looped in marked.rounds.iter_mut().flat_map(|round| &mut round.loops) {
             for step in &mut looped.steps {
-                step.kind = StepKind::Combine;
+                if !matches!(step.kind, StepKind::Declare(_)) {
+                    step.kind = StepKind::Combine;
+                }
                 step.destinations
                     .push(Operand::peer(Index::cycle(0, 1, looped.turns).spread(1, sites)));
                 sites += looped.turns;

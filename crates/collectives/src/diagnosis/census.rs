@@ -6,7 +6,7 @@ use std::time::Duration;
 use allfold_transport_core::{Error, ErrorKind, wording};
 use serde::{Deserialize, Serialize};
 
-use crate::history::{CALLS_KEPT, History};
+use crate::history::{CALLS_KEPT, History, Sort};
 use crate::host::Host;
 use crate::spec::GroupSpec;
 
@@ -38,9 +38,12 @@ impl Testimony {
         ];
         let modes: String = modes.iter().filter(|(is_on, _)| *is_on).map(|(_, it)| *it).collect();
         let calls = history.entries().map(|(number, entry)| {
-            let memory = if entry.is_on_gpu { " on GPU memory" } else { "" };
-            let (call, manner) =
-                (format!("{}{memory}", entry.signature), format!("{}{modes}", entry.algorithm));
+            let call = match entry.sort {
+                Sort::Host => entry.signature.to_string(),
+                Sort::Gpu => format!("{} on GPU memory", entry.signature),
+                Sort::Agreement(offload) => format!("for offload to be {offload:?}"),
+            };
+            let manner = format!("{}{modes}", entry.algorithm);
             (number, Told { chain: entry.chain, call, manner, is_uneven: entry.signature.uneven })
         });
         Self(calls.collect())

@@ -33,6 +33,7 @@ use crate::engine::{Engine, GroupId};
 use crate::execute::Machine;
 use crate::history::{CallRecord, Counters};
 use crate::host::Host;
+use crate::offload::OffloadStatus;
 use crate::request::Request;
 use crate::spec::GroupSpec;
 
@@ -304,6 +305,11 @@ impl Driver {
     /// The algorithm of the group's last call that succeeded.
     pub fn last_algorithm(&self, group: GroupId) -> Option<Algorithm> {
         self.inspect(|engine| engine.group(group).last_algorithm)
+    }
+
+    /// What the group has agreed about offload. `None` in a forked child.
+    pub fn offload(&self, group: GroupId) -> Option<OffloadStatus> {
+        self.inspect(|engine| Some(engine.group(group).offload_status()))
     }
 
     /// The bytes that this rank holds for frames in transit.

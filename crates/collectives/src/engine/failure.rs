@@ -1,13 +1,11 @@
 //! Failing a group, and telling the other ranks why.
 
-use std::sync::Arc;
-
-use allfold_transport_core::{Error, ErrorKind, Peer, Result};
+use allfold_transport_core::{Error, ErrorKind, Peer};
 
 use super::{Engine, GroupId};
 use crate::algorithms::doublings;
-use crate::call::Completion;
 use crate::control::{Control, Failure};
+use crate::host::Remark;
 
 /// Among this many ranks, the first to find a fault tells all the others itself. Word then gets
 /// through however many of them have gone.
@@ -123,13 +121,7 @@ impl Engine {
 
     /// Logs `message` once the engine is unlocked.
     pub fn warn(&mut self, message: String) {
-        struct Warning(Arc<dyn Fn(&str) + Send + Sync>, String);
-        impl Completion for Warning {
-            fn complete(self: Arc<Self>, _: Result<()>) {
-                self.0(&self.1);
-            }
-        }
-        self.finished.push((Arc::new(Warning(self.host.warn.clone(), message)), Ok(())));
+        self.finished.push((Remark::to(&self.host.warn, message), Ok(())));
     }
 
     /// For a group on which no more calls will be made: no call can now tell of a disagreement.

@@ -100,6 +100,9 @@ impl Engine {
             census: None,
             succession: Succession::default(),
         });
+        let group = &mut self.groups[id].group;
+        group.ask_for_offload(&self.host, &mut self.finished);
+        self.busy.extend(group.is_busy().then_some(id));
         self.hear_early_word(id);
         for peer in self.machine.channels.peers_of(message_key) {
             self.hear_arrival(message_key, peer);
@@ -157,7 +160,8 @@ impl Engine {
         self.end_election(id, Err("the group was closed".to_owned()));
         self.close_heap(id);
         self.deliberating.retain(|&other| other != id);
-        let Some(Entry { group, .. }) = self.groups.entries[id.0].take() else { return };
+        let Some(Entry { mut group, .. }) = self.groups.entries[id.0].take() else { return };
+        group.leave_session(&mut self.machine.channels, false);
         self.end_inquiries(group.spec.key);
         self.troubles.forget_group(group.spec.key);
         self.machine.channels.close(group.spec.key);

@@ -21,7 +21,10 @@ impl Engine {
         let entry = &self.groups[id];
         match kind {
             Kind::Collective => Some(Wait {
-                peer: self.machine.channels.peer(entry.group.awaited?),
+                peer: match self.machine.channels.peer(entry.group.awaited?) {
+                    peer if peer == self.aggregator() => entry.group.awaited_by_aggregator()?.0,
+                    peer => peer,
+                },
                 since: entry.group.stalled_since?,
                 blocks: entry.group.blocks_a_thread(),
             }),
@@ -101,7 +104,10 @@ impl Engine {
 
     pub(super) fn hear_pong(&mut self, peer: Peer, Heartbeat { wait, mark }: Heartbeat) {
         let Some((id, rank)) = self.member(wait.key & !1, peer) else { return };
-        let is_passed = mark.succeeded > self.group(id).mark().succeeded;
+        let group = self.group(id);
+        // What an aggregator has yet to pass on does not come ahead of the answer.
+        let is_passed =
+            mark.succeeded > group.mark().succeeded && group.awaited_by_aggregator().is_none();
         if let Some((_, kind, vigil)) =
             self.find_vigil(wait).filter(|(.., it)| it.lost_at.is_none())
         {

@@ -8,6 +8,7 @@ mod groups;
 mod heaps;
 mod heartbeats;
 mod mail;
+mod offload;
 mod stalls;
 mod succession;
 mod waits;
@@ -252,6 +253,10 @@ impl Engine {
     fn read_news(&mut self) {
         while let Some(news) = self.machine.channels.next_news() {
             match news {
+                News::Control(peer, word) if peer == self.aggregator() => {
+                    self.hear_aggregator(&word)
+                }
+                News::Lost(peer) if peer == self.aggregator() => {}
                 News::Control(peer, message) => self.hear_bytes(peer, &message),
                 News::Arrival(key, peer) => self.hear_arrival(key, peer),
                 News::Lost(peer) => {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use allfold_transport_core::Channel;
+
 use super::heartbeats::Kind;
 use super::{Engine, GroupId};
 use crate::control::WaitId;
@@ -85,6 +87,9 @@ impl Engine {
         if let Some(GpuWait::Stream | GpuWait::Kernel) = group.gpu_wait {
             return Some(self.check_gpu_wait(id, now));
         }
+        if group.offload.agreement.as_ref().is_some_and(|agreement| agreement.awaits_verdict()) {
+            return Some(self.check_verdict(id, now));
+        }
         let (mut awaited, timeout) = (group.awaited?, group.spec.timeout);
         if let Some((channel, since)) = &mut group.detour {
             let due = *since.get_or_insert(now) + LONGEST_DETOUR.min(watch_after(timeout));
@@ -96,6 +101,9 @@ impl Engine {
         }
         let watch_at = *group.stalled_since.get_or_insert(now) + watch_after(timeout);
         let channels = &mut self.machine.channels;
+        if channels.peer(awaited) == group.spec.aggregator {
+            return self.check_offloaded(id, awaited, now);
+        }
         // A peer may finish and close before this end hears that its last send is over.
         let ending = channels.ending(awaited).filter(|_| !channels.is_sending(awaited));
         if ending.is_none() && now < watch_at {
@@ -107,7 +115,20 @@ impl Engine {
             self.fail(id, error);
             return Some(now);
         }
-        channels.watch(awaited);
+        self.watch_over(id, awaited, ending, now)
+    }
+
+    /// For a call that has long waited for the rank on `awaited`, or waits in vain for the cause in
+    /// `ending`. Returns when to come back.
+    pub(super) fn watch_over(
+        &mut self,
+        id: GroupId,
+        awaited: Channel,
+        ending: Option<String>,
+        now: Duration,
+    ) -> Option<Duration> {
+        let timeout = self.group(id).spec.timeout;
+        self.machine.channels.watch(awaited);
         let wait = self.wait(id, Kind::Collective)?;
         if let Some(cause) = ending {
             return self.check_loss(id, wait, &cause, now);

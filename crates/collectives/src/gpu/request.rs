@@ -4,24 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use allfold_gpu_core::Address;
-use allfold_reduce::DataType;
-use allfold_transport_core::Result;
 
-use crate::call::{Call, Collective};
+use crate::call::Collective;
 use crate::layout::Extents;
-use crate::request::{RawBuffers, Request};
+use crate::request::Request;
 use crate::schedule::Buffer;
 use crate::signature::Signature;
 use crate::spec::GroupSpec;
 
 impl Request {
-    /// A call in place on `words`, which must stay where they are until it ends.
-    pub(super) fn of_words(call: &Call, words: &mut [u64], group: &GroupSpec) -> Result<Self> {
-        let output = (words.as_mut_ptr().cast(), words.len());
-        let buffers = RawBuffers { data_type: DataType::U64, output, ..RawBuffers::NONE };
-        Self::new(call, buffers, (group.rank, group.topology.ranks))
-    }
-
     /// Those of the input and the output.
     pub(super) fn addresses(&self) -> [Address; 2] {
         [self.input.addr() as u64, self.output.addr() as u64]

@@ -4,9 +4,10 @@ use allfold_transport_core::{Error, Result};
 
 use super::{Finished, Group, Leg, Position, Turn};
 use crate::algorithms::Algorithm;
-use crate::choice::choose;
+use crate::choice::choose_for;
 use crate::execute::Machine;
 use crate::gpu::{Context, GpuCall, Next};
+use crate::history::Sort;
 use crate::host::Host;
 use crate::plan::digest;
 use crate::schedule::Buffer::{Input, Output};
@@ -59,14 +60,10 @@ impl Group {
         let is_pass = self.gpu_call().is_pass();
         let (request, spec) = (&self.queue[0].request, &self.spec);
         let signature = request.signature;
-        let algorithm = match is_pass {
-            true => Algorithm::SharedWindow,
-            false => {
-                choose(&spec.seat(&signature, spec.rank), signature.bytes(spec), spec.algorithm)
-            }
-        };
+        let algorithm =
+            if is_pass { Algorithm::SharedWindow } else { choose_for(spec, &signature) };
         let digest = digest(&signature, &request.extents(), algorithm, spec) ^ ON_GPU;
-        self.history.add(signature, algorithm, digest, true);
+        self.history.add(signature, algorithm, digest, Sort::Gpu);
         self.bytes += request.used_bytes(Input, spec).max(request.used_bytes(Output, spec)) as u64;
         self.position = Position::start_of(Leg::Ordinary);
     }

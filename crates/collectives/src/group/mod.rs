@@ -1,6 +1,7 @@
 //! A group's queue of calls, which run one at a time in the order they were made.
 
 mod gpu;
+mod offload;
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -14,9 +15,10 @@ use crate::algorithms::Algorithm;
 use crate::call::Completion;
 use crate::execute::{Execution, Halt, Machine};
 use crate::gpu::{GpuCall, Guard, Retiring};
-use crate::history::{CallRecord, CallState, History, Mark};
+use crate::history::{CallRecord, CallState, History, Mark, Sort};
 use crate::host::Host;
 use crate::lower::{Batch, Cursor};
+use crate::offload::Dealings;
 use crate::plan::{Course, Plan, Planning, Plans};
 use crate::request::Request;
 use crate::signature::Signature;
@@ -95,14 +97,16 @@ pub(crate) struct Group {
     pub detour: Option<(Channel, Option<Duration>)>,
     /// Since when that call has not moved. `None` until the clock is next read.
     pub stalled_since: Option<Duration>,
-    /// The oldest call is on GPU memory, and one of its exchanges is running.
+    /// The oldest call is made of exchanges, and one of them is running.
     is_exchanging: bool,
     pub gpu_wait: Option<GpuWait>,
     guard: Option<Guard>,
+    pub offload: Dealings,
 }
 
 impl Group {
-    pub fn new(spec: GroupSpec) -> Self {
+    pub fn new(mut spec: GroupSpec) -> Self {
+        spec.topology.grant = None;
         Self {
             spec,
             queue: VecDeque::with_capacity(4),
@@ -125,6 +129,7 @@ impl Group {
             is_exchanging: false,
             gpu_wait: None,
             guard: None,
+            offload: Dealings::default(),
         }
     }
 
@@ -154,6 +159,7 @@ impl Group {
     /// The oldest call, in words.
     pub fn describe_call(&self) -> String {
         let call = self.queue.front().map(|queued| queued.request.signature.collective.name());
+        let call = self.offload.agreement.as_ref().map(|_| "agreement on offload").or(call);
         format!("{} #{}", call.unwrap_or("call"), self.succeeded + 1)
     }
 
@@ -272,6 +278,7 @@ impl Group {
         finished: &mut Finished,
     ) -> Option<Retiring> {
         self.execution.quiesce(machine);
+        self.leave_session(&mut machine.channels, true);
         let mut retiring = None;
         for (sequence, queued) in (self.succeeded..).zip(std::mem::take(&mut self.queue)) {
             let error = self.explain(&failure, &queued.request.signature, sequence);
@@ -302,6 +309,9 @@ impl Group {
         }
         if let Some(error) = self.halted.take() {
             return Turn::Failed(error);
+        }
+        if self.offload.agreement.is_some() {
+            return self.take_agreement_turn(machine, host, finished);
         }
         if self.queue[0].gpu.is_some() {
             return self.take_gpu_turn(machine, host, finished);
@@ -366,6 +376,13 @@ impl Group {
                 self.position = Position::start_of(Leg::Ordinary);
                 self.awaited = None;
             }
+            Err(Halt::Mismatch(channel))
+                if machine.channels.peer(channel) == self.spec.aggregator =>
+            {
+                let message =
+                    format!("the aggregator of rank {} has answered another call.", self.spec.rank);
+                return Some(Turn::Failed(Error::new(ErrorKind::Protocol, message)));
+            }
             Err(Halt::Mismatch(channel)) => {
                 return Some(Turn::Mismatch(self.spec.rank_of(machine.channels.peer(channel))));
             }
@@ -404,7 +421,7 @@ impl Group {
             plan.windowed.is_some() && host.has_regions && self.execution.export(machine, spans());
         self.position = Position::start_of(if windowed { Leg::Windowed } else { Leg::Ordinary });
         if !is_exchange {
-            self.history.add(request.signature, plan.ordinary.algorithm, plan.digest, false);
+            self.history.add(request.signature, plan.ordinary.algorithm, plan.digest, Sort::Host);
             self.bytes += plan.input_bytes.max(plan.output_bytes) as u64;
         }
         self.execution.streams_output = plan.ordinary.streams_output;

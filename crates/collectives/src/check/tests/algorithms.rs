@@ -1,5 +1,6 @@
 //! Every algorithm, in every seat that it claims, passes the checker.
 
+use allfold_in_network::Grant;
 use allfold_transport_core::LinkFacts;
 
 use crate::algorithms::{Algorithm, Seat};
@@ -62,7 +63,9 @@ impl Variant {
     fn topology(&self) -> Topology {
         let mut within_node = LinkFacts::new("shm", 1 << 16);
         within_node.maps_regions = true;
-        Topology::new(self.placement.clone(), within_node, LinkFacts::new("tcp", 1 << 16))
+        let topology =
+            Topology::new(self.placement.clone(), within_node, LinkFacts::new("tcp", 1 << 16));
+        Topology { grant: Some(Grant::UNLIMITED), ..topology }
     }
 
     fn seat<'a>(&self, collective: Collective, rank: usize, topology: &'a Topology) -> Seat<'a> {

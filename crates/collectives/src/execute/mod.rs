@@ -1,5 +1,7 @@
 //! The executor: it runs the actions of one call for as long as none has to wait.
 
+mod offload;
+
 use std::ops::Range;
 
 use allfold_reduce::{Compute, Conversion, Finish, MAX_OPERANDS, Operands};
@@ -53,6 +55,8 @@ pub(crate) struct Execution {
     /// The peers' windows, by rank.
     windows: Vec<(Peer, Windows)>,
     declined: bool,
+    /// How many frames the group has sent to its aggregator.
+    offloaded: u64,
 }
 
 // SAFETY: the pointers are those of a `Request`, which is `Send`, and of the group's own scratch.
@@ -80,6 +84,7 @@ impl Execution {
             published: None,
             windows: Vec::new(),
             declined: false,
+            offloaded: 0,
         }
     }
 
@@ -109,9 +114,12 @@ impl Execution {
                 self.clear_the_way(&machine.channels, batch, *next)?;
             }
             match action.kind {
-                ActionKind::Send { route, from } => {
-                    self.send(&mut machine.channels, action, Channel::from_bits(route), from)?
-                }
+                ActionKind::Send { route, from } => self.send(
+                    &mut machine.channels,
+                    action,
+                    (Channel::from_bits(route), self.stamp_of(action)),
+                    from,
+                )?,
                 ActionKind::ReceiveAndReduce { route, with, to, message_is_first } => {
                     let (channel, own) =
                         (Channel::from_bits(route), self.address(with).cast_const());
@@ -147,6 +155,12 @@ impl Execution {
         match action.kind {
             ActionKind::Publish => self.publish(&mut machine.channels, destinations),
             ActionKind::AwaitWindow { rank } => self.await_window(machine, rank as usize, sources),
+            ActionKind::Declare(call) => {
+                self.declare(&mut machine.channels, plan, action, call, channel_of(destinations))
+            }
+            ActionKind::Contribute => {
+                self.contribute(machine, action, sources, channel_of(destinations))
+            }
             ActionKind::Convert { from, to } => {
                 self.convert(&mut *machine.compute, plan, action, from, to);
                 Ok(())
@@ -272,15 +286,13 @@ impl Execution {
         &mut self,
         channels: &mut Channels,
         action: &Action,
-        channel: Channel,
+        (channel, stamp): (Channel, u64),
         from: Spot,
     ) -> Result<(), Halt> {
         let start = self.address(from);
         // SAFETY: the range is the plan's. While the send is pending, actions that would write to
         // it wait, and the call ends only by `finish` or `quiesce`.
-        match unsafe {
-            channels.send(channel, self.stamp_of(action), Span::host(start, action.bytes))
-        } {
+        match unsafe { channels.send(channel, stamp, Span::host(start, action.bytes)) } {
             Post::Done => Ok(()),
             Post::TryAgain => Err(Halt::Waiting(channel)),
             Post::Pending(ticket) => {

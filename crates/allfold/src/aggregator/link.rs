@@ -1,0 +1,92 @@
+//! Adding an aggregator to a transport, as the peer after the job's last rank.
+
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
+
+use allfold_backend_tcp::{TcpEndpoint, TcpTransport};
+use allfold_transport_core::process::CloseOnFork;
+use allfold_transport_core::{Error, ErrorKind, JobKey, Peer, Result, Transport, WIRE_VERSION};
+use bytemuck::{Pod, Zeroable};
+
+use super::knock::{Answer, Greeting, MAGIC, Name, PATIENCE, Secret, WELCOME, WRONG_TOKEN};
+use crate::options::Token;
+use crate::router::Router;
+
+/// How to reach an aggregator.
+#[derive(Debug, Clone)]
+pub(crate) struct Contact {
+    pub address: String,
+    pub token: Token,
+}
+
+/// Gives `transport` back, with a link to the aggregator unless there is an error too.
+pub(crate) fn attach(
+    transport: Box<dyn Transport>,
+    contact: &Contact,
+    (key, size, rank): (JobKey, usize, usize),
+) -> Result<(Box<dyn Transport>, Option<Error>)> {
+    let name = Name { job: key.prove(&[b"aggregated job"]), size: size as u32, rank: rank as u32 };
+    attach_as(transport, contact, name)
+}
+
+pub(super) fn attach_as(
+    transport: Box<dyn Transport>,
+    contact: &Contact,
+    name: Name,
+) -> Result<(Box<dyn Transport>, Option<Error>)> {
+    Ok(match connect(contact, name) {
+        Ok(link) => (Box::new(Router::beside(transport, Box::new(link), Peer(name.size))?), None),
+        Err(error) => {
+            let message = format!("cannot use the aggregator at {:?}: {error}", contact.address);
+            (transport, Some(Error::new(ErrorKind::Unavailable, message)))
+        }
+    })
+}
+
+fn connect(contact: &Contact, name: Name) -> io::Result<TcpTransport> {
+    let mut last = io::Error::other("the name has no address");
+    let dial =
+        |address| TcpStream::connect_timeout(&address, PATIENCE).map_err(|it| last = it).ok();
+    let mut door = contact.address.to_socket_addrs()?.find_map(dial).ok_or(last)?;
+    door.set_read_timeout(Some(PATIENCE))?;
+
+    let (secret, greeting) = (Secret::new(&contact.token), read::<Greeting>(&mut door)?);
+    let version = u32::from_le_bytes(greeting.version);
+    if greeting.magic != MAGIC {
+        return Err(io::Error::other("something else listens there"));
+    }
+    if version != WIRE_VERSION {
+        return Err(io::Error::other(format!(
+            "it speaks wire version {version}, not {WIRE_VERSION}"
+        )));
+    }
+    door.write_all(bytemuck::bytes_of(&secret.knock(&greeting, name)))?;
+    let address = match read(&mut door)? {
+        Answer { verdict: WELCOME, port } => SocketAddr::new(door.peer_addr()?.ip(), port),
+        Answer { verdict: WRONG_TOKEN, .. } => {
+            return Err(io::Error::other("it has another token"));
+        }
+        Answer { .. } => return Err(io::Error::other("it has no room for the job")),
+    };
+
+    let door = CloseOnFork::open(|| io::Result::Ok(door))?;
+    let addresses = Box::new(move |_| {
+        let _open_for_as_long_as_the_link = &door;
+        vec![address]
+    });
+    let (own, size, key) = (Peer(name.rank), name.size as usize + 1, secret.link_key(&name));
+    let endpoint = TcpEndpoint::bind(Ipv4Addr::LOCALHOST.into());
+    endpoint.and_then(|it| it.into_transport(own, size, key, addresses)).map_err(io::Error::other)
+}
+
+fn read<T: Pod>(door: &mut TcpStream) -> io::Result<T> {
+    let mut value: T = Zeroable::zeroed();
+    door.read_exact(bytemuck::bytes_of_mut(&mut value)).map_err(|error| match error.kind() {
+        io::ErrorKind::WouldBlock => {
+            io::Error::other(format!("it has said nothing for {PATIENCE:?}"))
+        }
+        io::ErrorKind::UnexpectedEof => io::Error::other("it closed the connection"),
+        _ => error,
+    })?;
+    Ok(value)
+}

@@ -1,0 +1,199 @@
+//! Whether a group uses an aggregator, and how its ranks agree on that.
+//!
+//! The agreement is the group's first call. The ranks find out whether all have an aggregator, each
+//! joins its session, and they keep what all have been granted.
+
+use std::time::Duration;
+
+use allfold_in_network::{Awaited, Grant, Refusal, Terms, Word};
+use allfold_transport_core::{Channels, Result};
+
+use crate::algorithms::in_network::lanes;
+use crate::call::Call;
+use crate::host::Host;
+use crate::op::Op;
+use crate::request::Request;
+use crate::signature::mix;
+use crate::spec::GroupSpec;
+
+/// Whether a group has an aggregator in the network do its reductions.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Offload {
+    /// It does not.
+    #[default]
+    Off,
+    /// It does as far as the aggregator agrees, unless all its ranks share one node.
+    Preferred,
+    /// It fails unless the aggregator takes its calls of every length.
+    Required,
+}
+
+/// What a group has agreed about offload. All its ranks get the same.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OffloadStatus {
+    /// It has not asked.
+    Off,
+    /// It has yet to agree. It will have by the end of its first collective.
+    Undecided,
+    /// Calls of every length are offloaded.
+    Taken,
+    /// Only short calls are.
+    #[non_exhaustive]
+    ShortCalls {
+        /// The longest of them.
+        bytes: usize,
+        /// Why longer ones are not.
+        reason: String,
+    },
+    /// No call is.
+    #[non_exhaustive]
+    Refused {
+        /// Why not.
+        reason: String,
+    },
+}
+
+/// A rank's dealings with its aggregator, for one group.
+#[derive(Default)]
+pub(crate) struct Dealings {
+    /// `None` until there is something to say.
+    pub status: Option<OffloadStatus>,
+    pub agreement: Option<Box<Agreement>>,
+    /// It is a member of its session.
+    pub has_joined: bool,
+    pub inquiry: Option<Inquiry>,
+}
+
+/// What has been asked and heard during one stall.
+pub(crate) struct Inquiry {
+    pub stalled_since: Duration,
+    pub next_at: Duration,
+    pub is_answered: bool,
+    pub awaited: Option<Awaited>,
+}
+
+impl GroupSpec {
+    /// Those of this rank's session.
+    pub(crate) fn terms(&self) -> Terms {
+        let (lanes, grain) = (lanes(&self.topology), self.topology.grain());
+        Terms {
+            // Even like a group's key, but neither the world's nor with the top bit of the others.
+            key: mix(mix(self.key) ^ (self.rank % lanes) as u64) >> 2 << 1 | 4,
+            group: self.key,
+            members: (self.topology.ranks / lanes) as u32,
+            frame_bytes: grain.fragment_bytes as u32,
+            frames: grain.burst as u32,
+        }
+    }
+
+    pub(crate) fn tell_aggregator(&self, channels: &mut Channels, word: &Word) {
+        channels.send_control(self.aggregator, &word.encode());
+    }
+}
+
+/// A refusal, and the rank that got it.
+type Blame = (Refusal, usize);
+
+pub(crate) enum Move {
+    /// This must run to its end. Its buffer belongs to the agreement.
+    Exchange(Request),
+    /// The aggregator must answer.
+    Wait,
+    End(std::result::Result<(Grant, Option<Blame>), Blame>),
+}
+
+#[derive(Default, PartialEq)]
+enum Stage {
+    #[default]
+    Fresh,
+    Met,
+    Joined,
+    Compared,
+}
+
+#[derive(Default)]
+pub(crate) struct Agreement {
+    stage: Stage,
+    /// Arranged so that the greatest of each is what holds for all.
+    words: Vec<u64>,
+    pub verdict: Option<std::result::Result<Grant, Refusal>>,
+}
+
+const BITS: usize = u16::BITS as usize;
+
+fn encode(refusal: Option<Refusal>, rank: usize) -> u64 {
+    refusal.map_or(0, |refusal| (refusal as u64 + 1) << 32 | u64::from(!(rank as u32)))
+}
+
+fn decode(word: u64, spec: &GroupSpec) -> Option<Blame> {
+    let code = ((word >> 32) as usize).checked_sub(1)?;
+    let refusal = Refusal::ALL.get(code).copied().unwrap_or(Refusal::NoAnswer);
+    Some((refusal, (!(word as u32) as usize).min(spec.topology.ranks - 1)))
+}
+
+impl Agreement {
+    pub fn awaits_verdict(&self) -> bool {
+        self.stage == Stage::Joined && self.verdict.is_none()
+    }
+
+    pub fn has_joined(&self) -> bool {
+        self.stage == Stage::Joined || self.stage == Stage::Compared
+    }
+
+    /// Does what can be done now. The last exchange must have ended.
+    pub fn advance(
+        &mut self,
+        spec: &GroupSpec,
+        host: &Host,
+        channels: &mut Channels,
+    ) -> Result<Move> {
+        let refusal = self.words.first().and_then(|&word| decode(word, spec));
+        match (&self.stage, refusal, self.verdict) {
+            (Stage::Fresh, ..) => {
+                let is_lost = channels.is_lost(spec.aggregator).then_some(Refusal::Unreachable);
+                self.words = vec![encode(host.no_aggregator.or(is_lost), spec.rank)];
+                self.stage = Stage::Met;
+            }
+            (_, Some(blame), _) => return Ok(Move::End(Err(blame))),
+            (Stage::Met, ..) => {
+                let (member, rank) = (spec.rank / lanes(&spec.topology), spec.peer(spec.rank).0);
+                spec.channel(channels, spec.topology.ranks);
+                let join = Word::Join {
+                    terms: spec.terms(),
+                    member: member as u32,
+                    rank,
+                    is_relayed: false,
+                };
+                spec.tell_aggregator(channels, &join);
+                self.stage = Stage::Joined;
+                return Ok(Move::Wait);
+            }
+            (Stage::Joined, _, None) => return Ok(Move::Wait),
+            (Stage::Joined, _, Some(verdict)) => {
+                let grant = verdict.unwrap_or(Grant::UNLIMITED);
+                let lacks = |bits: u16| (0..BITS).map(move |bit| u64::from(!bits >> bit & 1));
+                self.words =
+                    [verdict.err(), grant.no_streaming].map(|it| encode(it, spec.rank)).into();
+                self.words.push(!grant.low_latency_bytes);
+                self.words.extend(lacks(grant.data_types).chain(lacks(grant.operators)));
+                self.stage = Stage::Compared;
+            }
+            (Stage::Compared, ..) => {
+                let has = |lacks: &[u64]| {
+                    (0..BITS).fold(0, |bits, bit| bits | u16::from(lacks[bit] == 0) << bit)
+                };
+                let no_streaming = decode(self.words[1], spec);
+                let grant = Grant {
+                    low_latency_bytes: !self.words[2],
+                    no_streaming: no_streaming.map(|(refusal, _)| refusal),
+                    data_types: has(&self.words[3..]),
+                    operators: has(&self.words[3 + BITS..]),
+                };
+                return Ok(Move::End(Ok((grant, no_streaming))));
+            }
+        }
+        Request::of_words(&Call::all_reduce(Op::Max), &mut self.words, spec).map(Move::Exchange)
+    }
+}

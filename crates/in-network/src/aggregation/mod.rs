@@ -1,0 +1,278 @@
+//! The data of one session at one aggregator: frames come in, and frames are left to go out.
+//!
+//! Each member or child aggregator is a *port*. A fragment is combined once every port has brought
+//! it, in the order of the ports' first members, so the order of arrival changes no bit.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use allfold_reduce::{Compute, Finish, HostCompute, MAX_OPERANDS, Operands};
+
+use crate::descent::{Call, Descent};
+use crate::protocol::{Declaration, Pattern};
+
+/// A port, or the parent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Side {
+    Port(usize),
+    Parent,
+}
+
+/// A frame that breaks the protocol.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Violation(pub &'static str);
+
+type Frame = Arc<Vec<u8>>;
+
+#[derive(Default)]
+struct Link {
+    /// Another aggregator, which gets numbered frames as it sends them.
+    is_aggregator: bool,
+    received: u64,
+    sent: u64,
+    outbox: VecDeque<(u64, Frame)>,
+    declaration: Option<Declaration>,
+    fragment: Option<Vec<u8>>,
+}
+
+impl Link {
+    fn send(&mut self, stamp: u64, frame: Frame) {
+        self.outbox.push_back((if self.is_aggregator { self.sent } else { stamp }, frame));
+        self.sent += 1;
+    }
+}
+
+/// The call whose contributions are being combined.
+struct Ascent {
+    call: Call,
+    /// The ports that contribute.
+    ports: std::ops::Range<usize>,
+    combined: usize,
+}
+
+pub(crate) struct Shape {
+    /// Of the whole session.
+    pub members: usize,
+    pub frame_bytes: usize,
+    pub slots: usize,
+    /// The members below this aggregator in order, each with its port.
+    pub seats: Vec<(u32, usize)>,
+    /// For each port, whether it is an aggregator.
+    pub ports: Vec<bool>,
+    pub has_parent: bool,
+}
+
+pub(crate) struct Aggregation {
+    shape: Shape,
+    ports: Vec<Link>,
+    parent: Option<Link>,
+    ascent: Option<Ascent>,
+    /// There is at most one, since its members make no call before they have their results.
+    descent: Option<Descent>,
+    /// At the top: the part of a result that does not yet fill a frame for its member.
+    remainder: Vec<u8>,
+}
+
+impl Aggregation {
+    pub fn new(shape: Shape) -> Self {
+        let link = |&is_aggregator| Link { is_aggregator, ..Link::default() };
+        Self {
+            ports: shape.ports.iter().map(link).collect(),
+            parent: shape.has_parent.then(|| link(&true)),
+            shape,
+            ascent: None,
+            descent: None,
+            remainder: Vec::new(),
+        }
+    }
+
+    fn link(&mut self, side: Side) -> Option<&mut Link> {
+        match side {
+            Side::Port(port) => self.ports.get_mut(port),
+            Side::Parent => self.parent.as_mut(),
+        }
+    }
+
+    /// Whether the next frame from `side` can be taken now.
+    pub fn wants(&self, side: Side) -> bool {
+        match (side, &self.ascent) {
+            (Side::Parent, _) => {
+                self.descent.as_ref().is_some_and(|it| self.full_port(it).is_none())
+            }
+            (Side::Port(port), None) => self.ports[port].declaration.is_none(),
+            (Side::Port(port), Some(ascent)) => {
+                ascent.ports.contains(&port) && self.ports[port].fragment.is_none()
+            }
+        }
+    }
+
+    /// Takes a frame that it [wants](Self::wants). One that it has had before is ignored.
+    pub fn take(&mut self, side: Side, number: u64, payload: &[u8]) -> Result<(), Violation> {
+        let link = self.link(side).expect("it wants frames only from sides that it has");
+        if number < link.received {
+            return Ok(());
+        }
+        if number > link.received {
+            return Err(Violation("a frame is missing"));
+        }
+        link.received += 1;
+        let frame_bytes = self.shape.frame_bytes;
+        let expected = match (side, &self.ascent, &self.descent) {
+            (Side::Parent, _, descent) => descent.as_ref().map(|it| it.next_len(frame_bytes)),
+            (_, Some(ascent), _) => Some(frame_bytes.min(ascent.call.bytes - ascent.combined)),
+            _ => Some(size_of::<Declaration>()),
+        };
+        if expected != Some(payload.len()) {
+            return Err(Violation("a frame has the wrong length"));
+        }
+        match side {
+            Side::Parent => self.deliver(payload.to_vec()),
+            Side::Port(port) if self.ascent.is_some() => {
+                self.ports[port].fragment = Some(payload.to_vec())
+            }
+            Side::Port(port) => {
+                self.ports[port].declaration = Some(bytemuck::pod_read_unaligned(payload))
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts a call or combines a fragment if it can, and returns whether it did.
+    pub fn advance(&mut self) -> Result<bool, Violation> {
+        let is_parent_full =
+            self.parent.as_ref().is_some_and(|it| it.outbox.len() >= self.shape.slots);
+        if is_parent_full || self.laggard().is_some() {
+            return Ok(false);
+        }
+        match self.ascent.take() {
+            Some(ascent) => self.combine(ascent),
+            None if self.descent.is_some() || self.dissenter(0).is_some() => return Ok(false),
+            None => self.begin()?,
+        }
+        Ok(true)
+    }
+
+    /// The next frame for `side`, and its stamp.
+    pub fn outgoing(&mut self, side: Side) -> Option<(u64, &[u8])> {
+        self.link(side)?.outbox.front().map(|(stamp, frame)| (*stamp, frame.as_slice()))
+    }
+
+    /// Says that this frame has gone.
+    pub fn pop(&mut self, side: Side) {
+        self.link(side).and_then(|link| link.outbox.pop_front());
+    }
+
+    /// A port that has yet to send, or to take its results, before more can be combined.
+    pub fn laggard(&self) -> Option<usize> {
+        let ports = || 0..self.ports.len();
+        let full = match (&self.ascent, &self.descent) {
+            // Its members wait for the parent, and can declare nothing yet.
+            (None, Some(descent)) => return self.full_port(descent),
+            (Some(_), Some(descent)) => self.full_port(descent),
+            (None, None) => ports().find(|&port| self.is_full(port)),
+            (Some(_), None) => None,
+        };
+        full.or_else(|| ports().find(|&port| self.wants(Side::Port(port))))
+    }
+
+    /// A port that has declared another call than `port` has.
+    pub fn dissenter(&self, port: usize) -> Option<usize> {
+        let own = self.ports[port].declaration?;
+        self.ports.iter().position(|other| other.declaration.is_some_and(|theirs| theirs != own))
+    }
+
+    fn is_full(&self, port: usize) -> bool {
+        self.ports[port].outbox.len() >= self.shape.slots
+    }
+
+    fn full_port(&self, descent: &Descent) -> Option<usize> {
+        let is_bounded = descent.call.pattern != Pattern::ReduceScatter;
+        descent.ports().iter().copied().find(|&port| is_bounded && self.is_full(port))
+    }
+
+    fn begin(&mut self) -> Result<(), Violation> {
+        let declared = self.ports.iter_mut().filter_map(|port| port.declaration.take()).last();
+        let call = declared.and_then(|declaration| Call::new(declaration, self.shape.members));
+        let call = call.ok_or(Violation("a call makes no sense"))?;
+        if let Some(parent) = &mut self.parent {
+            parent.send(0, Arc::new(bytemuck::bytes_of(&call.declaration).to_vec()));
+        }
+        let ports = match call.pattern {
+            Pattern::Broadcast => {
+                let root = self.shape.seats.iter().find(|seat| seat.0 == call.declaration.root);
+                root.map_or(0..0, |&(_, port)| port..port + 1)
+            }
+            _ => 0..self.ports.len(),
+        };
+        self.ascent = (!ports.is_empty()).then_some(Ascent { call, ports, combined: 0 });
+        self.descent = Descent::new(call, &self.shape.seats);
+        Ok(())
+    }
+
+    fn combine(&mut self, mut ascent: Ascent) {
+        let brought = self.ports[ascent.ports.clone()].iter_mut();
+        let mut fragments: Vec<_> = brought.filter_map(|port| port.fragment.take()).collect();
+        if ascent.call.pattern != Pattern::Broadcast {
+            let finish =
+                if self.parent.is_none() { ascent.call.finish() } else { Finish::default() };
+            reduce(&mut fragments, &ascent.call, finish);
+        }
+        let result = fragments.swap_remove(0);
+        ascent.combined += result.len();
+        match &mut self.parent {
+            Some(parent) => parent.send(0, Arc::new(result)),
+            None if ascent.call.pattern == Pattern::ReduceScatter => self.scatter(&result),
+            None => self.deliver(result),
+        }
+        self.ascent = Some(ascent).filter(|it| it.combined < it.call.bytes);
+    }
+
+    /// Cuts a result anew, at the ends of the members' blocks.
+    fn scatter(&mut self, mut result: &[u8]) {
+        while let Some(len) = self.descent.as_ref().map(|it| it.next_len(self.shape.frame_bytes)) {
+            let (part, rest) = result.split_at(result.len().min(len - self.remainder.len()));
+            self.remainder.extend_from_slice(part);
+            if self.remainder.len() < len {
+                return;
+            }
+            let frame = std::mem::take(&mut self.remainder);
+            self.deliver(frame);
+            result = rest;
+        }
+    }
+
+    fn deliver(&mut self, frame: Vec<u8>) {
+        let (Some(descent), frame) = (&mut self.descent, Arc::new(frame)) else { return };
+        for &port in descent.ports() {
+            self.ports[port].send(descent.call.declaration.stamp, frame.clone());
+        }
+        if descent.advance(self.shape.frame_bytes) {
+            self.descent = None;
+        }
+    }
+}
+
+/// Leaves the reduction of `fragments` in the first.
+fn reduce(fragments: &mut Vec<Vec<u8>>, call: &Call, finish: Finish) {
+    loop {
+        let is_last = fragments.len() <= MAX_OPERANDS;
+        for some in fragments.chunks_mut(MAX_OPERANDS) {
+            let (bytes, first) = (some[0].len(), some[0].as_mut_ptr());
+            let others = some[1..].iter().map(|fragment| fragment.as_ptr());
+            let sources: Vec<_> = [first.cast_const()].into_iter().chain(others).collect();
+            let operands =
+                Operands { sources: &sources, destinations: &[first], bytes, streamed: 0 };
+            let finish = if is_last { finish } else { Finish::default() };
+            // SAFETY: the fragments are separate vectors, and were checked to have one length of
+            // whole elements.
+            unsafe { HostCompute.reduce(call.kernel, &operands, finish) };
+        }
+        if is_last {
+            return;
+        }
+        *fragments = std::mem::take(fragments).into_iter().step_by(MAX_OPERANDS).collect();
+    }
+}

@@ -1,0 +1,126 @@
+//! An aggregator's limits, and what its groups hold of them.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use allfold_reduce::{DataType, Operator};
+
+use crate::protocol::{Grant, Refusal};
+
+/// What an aggregator offers to all its jobs together.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// How many groups it serves at once.
+    pub groups: usize,
+    /// How many of them may offload calls of any length.
+    pub streaming_trees: usize,
+    /// The longest call of the others.
+    pub low_latency_bytes: usize,
+    /// How many frames of results may wait for one member, before the others wait too.
+    pub slots: usize,
+    /// The most that all groups' frames may take.
+    pub memory_bytes: usize,
+    /// The types that it reduces.
+    pub data_types: Vec<DataType>,
+    /// The operators that it applies.
+    pub operators: Vec<Operator>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            groups: 256,
+            streaming_trees: 256,
+            low_latency_bytes: 4 << 10,
+            slots: 4,
+            memory_bytes: 1 << 30,
+            data_types: DataType::ALL.into(),
+            operators: Operator::ALL.into(),
+        }
+    }
+}
+
+/// A job's number here, and a group's key in that job.
+pub(crate) type GroupName = (u64, u64);
+
+#[derive(Default)]
+struct Accounts {
+    /// How many sessions each group has, and whether it holds a streaming tree.
+    groups: BTreeMap<GroupName, (usize, bool)>,
+    bytes: usize,
+}
+
+/// Shares out [`Limits`]. Clones are handles to the same one.
+#[derive(Clone)]
+pub struct Ledger(Arc<(Limits, Mutex<Accounts>)>);
+
+impl Ledger {
+    /// With nothing given out.
+    pub fn new(limits: Limits) -> Self {
+        Self(Arc::new((limits, Mutex::default())))
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.0.0
+    }
+
+    fn accounts(&self) -> MutexGuard<'_, Accounts> {
+        self.0.1.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Admits a session that needs `bytes`, within what the aggregators `above` have granted.
+    pub(crate) fn admit(
+        &self,
+        group: GroupName,
+        bytes: usize,
+        above: Grant,
+    ) -> Result<(Lease, Grant), Refusal> {
+        let (limits, accounts) = (self.limits(), &mut *self.accounts());
+        if !accounts.groups.contains_key(&group) && accounts.groups.len() >= limits.groups {
+            return Err(Refusal::GroupQuota);
+        }
+        if bytes > limits.memory_bytes - accounts.bytes {
+            return Err(Refusal::Memory);
+        }
+        let streaming = accounts.groups.values().filter(|(_, streams)| *streams).count();
+        let can_stream = above.no_streaming.is_none() && streaming < limits.streaming_trees;
+        let (sessions, streams) = accounts.groups.entry(group).or_insert((0, can_stream));
+        *sessions += 1;
+        accounts.bytes += bytes;
+        let refusal = if limits.streaming_trees == 0 {
+            Refusal::NoStreaming
+        } else {
+            Refusal::StreamingTaken
+        };
+        let own = Grant {
+            low_latency_bytes: limits.low_latency_bytes as u64,
+            no_streaming: (!*streams).then_some(refusal),
+            data_types: limits.data_types.iter().fold(0, |bits, &it| bits | 1 << it as u8),
+            operators: limits.operators.iter().fold(0, |bits, &it| bits | 1 << it as u8),
+        };
+        Ok((Lease { ledger: self.clone(), group, bytes }, above.and(own)))
+    }
+}
+
+/// What one session holds, until this is dropped.
+pub(crate) struct Lease {
+    ledger: Ledger,
+    group: GroupName,
+    bytes: usize,
+}
+
+impl Lease {
+    pub fn give_up_streaming(&self) {
+        self.ledger.accounts().groups.entry(self.group).and_modify(|(_, streams)| *streams = false);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let accounts = &mut *self.ledger.accounts();
+        accounts.bytes -= self.bytes;
+        accounts.groups.entry(self.group).and_modify(|(sessions, _)| *sessions -= 1);
+        accounts.groups.retain(|_, (sessions, _)| *sessions > 0);
+    }
+}

@@ -1,0 +1,19 @@
+//! In-network reduction: what ranks and aggregators say to each other, and how one answers.
+//!
+//! To a rank, its aggregator is one more peer. Some ranks of a group form a *session* with it. For
+//! each call, every member sends a [`Declaration`] and then its data, and gets its share of the
+//! result back. An aggregator may have a parent, to which it looks like several members at once.
+//!
+//! A [`Server`] does no I/O of its own and reads no clock, so the simulated switch and the real
+//! process are the same code.
+
+mod aggregation;
+mod descent;
+mod ledger;
+mod protocol;
+mod server;
+mod session;
+
+pub use ledger::{Ledger, Limits};
+pub use protocol::{Awaited, Declaration, Grant, Pattern, Refusal, Terms, Word};
+pub use server::{Server, Upstream};

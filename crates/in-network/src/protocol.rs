@@ -1,0 +1,225 @@
+//! What travels between ranks and aggregators.
+//!
+//! Declarations and contributions go on the session's channel, stamped with their numbers from 0.
+//! [`Word`]s go on the control lane.
+
+use std::fmt;
+
+use allfold_reduce::{DataType, Operator};
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+
+/// Who contributes to a call, and who gets what.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Pattern {
+    /// All get the reduction. With no data, it is a barrier.
+    AllReduce,
+    /// The root gets the reduction.
+    Reduce,
+    /// Each member gets one of equal parts of the reduction, once it has sent all its data.
+    ReduceScatter,
+    /// The others get the root's data.
+    Broadcast,
+}
+
+impl Pattern {
+    pub(crate) const ALL: [Self; 4] =
+        [Self::AllReduce, Self::Reduce, Self::ReduceScatter, Self::Broadcast];
+
+    /// How much a member that gets anything gets of a call with contributions of `bytes`.
+    pub fn result_bytes(self, bytes: usize, members: usize) -> usize {
+        if self == Self::ReduceScatter { bytes / members } else { bytes }
+    }
+}
+
+/// The frame that starts a call. Nothing is combined until all members have sent the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Declaration {
+    /// What the results are stamped with. It differs between calls that differ in anything.
+    pub stamp: u64,
+    /// The length of one contribution.
+    pub bytes: u64,
+    /// A member's number.
+    pub root: u32,
+    /// What the reduction is divided by, or 0.
+    pub divisor: u32,
+    /// A [`Pattern`], a [`DataType`] and an [`Operator`], by their discriminants.
+    pub codes: [u8; 8],
+}
+
+impl Declaration {
+    /// The value of `codes`.
+    pub fn codes(pattern: Pattern, data_type: DataType, operator: Operator) -> [u8; 8] {
+        [pattern as u8, data_type as u8, operator as u8, 0, 0, 0, 0, 0]
+    }
+}
+
+/// What all members of a session give alike.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    /// Names the session's channels.
+    pub key: u64,
+    /// The same for all sessions of one group, which share its quotas.
+    pub group: u64,
+    /// How many members there are.
+    pub members: u32,
+    /// The length of each frame of a contribution or a result, except the last.
+    pub frame_bytes: u32,
+    /// As in [`Channels::open`](allfold_transport_core::Channels::open).
+    pub frames: u32,
+}
+
+/// Why a group does not get a tree.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[repr(u8)]
+pub enum Refusal {
+    /// Other groups hold the streaming trees.
+    StreamingTaken,
+    /// There never are any.
+    NoStreaming,
+    /// Other groups hold the low-latency trees.
+    GroupQuota,
+    /// The session's frames would not fit.
+    Memory,
+    /// The session has not formed in time.
+    NoAnswer,
+    /// An aggregator cannot reach its parent.
+    NoParent,
+    /// The rank cannot reach its aggregator.
+    Unreachable,
+    /// The rank has none.
+    NoAggregator,
+}
+
+impl Refusal {
+    /// In the order of their discriminants. Of several, a later one is nearer the cause.
+    pub const ALL: [Self; 8] = [
+        Self::StreamingTaken,
+        Self::NoStreaming,
+        Self::GroupQuota,
+        Self::Memory,
+        Self::NoAnswer,
+        Self::NoParent,
+        Self::Unreachable,
+        Self::NoAggregator,
+    ];
+}
+
+/// Goes on from "the aggregator of rank 3".
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::StreamingTaken => "has given its streaming trees to other groups",
+            Self::NoStreaming => "has no streaming tree",
+            Self::GroupQuota => "serves as many groups as it may",
+            Self::Memory => "has no memory left for the group",
+            Self::NoAnswer => "has not answered, or is not in one tree with those of the others",
+            Self::NoParent => "cannot reach its parent",
+            Self::Unreachable => "cannot be reached",
+            Self::NoAggregator => "has not been named, or the fabric has no switch",
+        })
+    }
+}
+
+/// What a group may offload.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    /// The longest call of the low-latency tree.
+    pub low_latency_bytes: u64,
+    /// Why longer calls may not be offloaded, if so.
+    pub no_streaming: Option<Refusal>,
+    /// A bit for each [`DataType`] that can be reduced, by its discriminant.
+    pub data_types: u16,
+    /// The same for each [`Operator`].
+    pub operators: u16,
+}
+
+impl Grant {
+    /// Every call.
+    pub const UNLIMITED: Self =
+        Self { low_latency_bytes: u64::MAX, no_streaming: None, data_types: !0, operators: !0 };
+
+    /// What both allow.
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            low_latency_bytes: self.low_latency_bytes.min(other.low_latency_bytes),
+            no_streaming: self.no_streaming.or(other.no_streaming),
+            data_types: self.data_types & other.data_types,
+            operators: self.operators & other.operators,
+        }
+    }
+
+    /// Whether a call this long has a tree.
+    pub fn carries(&self, bytes: usize) -> bool {
+        self.no_streaming.is_none() || bytes as u64 <= self.low_latency_bytes
+    }
+
+    /// Whether it can reduce so.
+    pub fn reduces(&self, data_type: DataType, operator: Operator) -> bool {
+        self.data_types >> data_type as u8 & self.operators >> operator as u8 & 1 == 1
+    }
+}
+
+/// The member that holds a session up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Awaited {
+    /// Its number in the job.
+    pub rank: u32,
+    /// It has left the session, and all that it sent has been read.
+    pub has_left: bool,
+}
+
+/// A message on the control lane, about the session with some key.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Word {
+    /// Upwards: a rank is a member.
+    Join {
+        /// Of which session.
+        terms: Terms,
+        /// Its number there, which sets the order of additions.
+        member: u32,
+        /// Its number in the job.
+        rank: u32,
+        /// An aggregator has passed this on.
+        is_relayed: bool,
+    },
+    /// Downwards, once all have joined.
+    Verdict(u64, Result<Grant, Refusal>),
+    /// Upwards: the group has no use for a streaming tree, since not all its ranks got one.
+    Narrow(u64),
+    /// Upwards: the group has failed, so the session can be dropped at once.
+    Abort(u64),
+    /// Downwards: the session cannot go on, for this reason.
+    Broken(u64, String),
+    /// Whom does the session wait for?
+    Ask(u64),
+    /// The answer.
+    Awaits(u64, Option<Awaited>),
+}
+
+impl Word {
+    /// Its bytes.
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_allocvec(self).expect("a word has no part that cannot be written")
+    }
+
+    /// `None` if the bytes are malformed.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes(bytes).ok()
+    }
+
+    /// The key of its session.
+    pub fn key(&self) -> u64 {
+        match *self {
+            Self::Join { terms, .. } => terms.key,
+            Self::Verdict(key, _)
+            | Self::Narrow(key)
+            | Self::Abort(key)
+            | Self::Broken(key, _)
+            | Self::Ask(key)
+            | Self::Awaits(key, _) => key,
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! One job's sessions at one aggregator.
+
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+use std::task::Waker;
+
+use allfold_transport_core::{Arm, Channels, News, Peer, Transport};
+
+use crate::aggregation::Violation;
+use crate::ledger::Ledger;
+use crate::protocol::{Grant, Refusal, Terms, Word};
+use crate::session::Session;
+
+/// The most [`Terms::frames`].
+const MOST_FRAMES: u32 = 1024;
+
+/// What is above an aggregator.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Upstream {
+    /// Nothing: it is the top.
+    None,
+    /// Its parent.
+    Parent(Peer),
+    /// A parent that it cannot reach.
+    Lost,
+}
+
+/// Serves one job, whose ranks and child aggregators are the peers of its transport.
+pub struct Server {
+    channels: Channels,
+    upstream: Upstream,
+    ledger: Ledger,
+    job: u64,
+    sessions: BTreeMap<u64, Session>,
+}
+
+impl Server {
+    /// `job` differs from that of every other server with the same ledger.
+    pub fn new(
+        transport: Box<dyn Transport>,
+        upstream: Upstream,
+        ledger: Ledger,
+        job: u64,
+    ) -> Self {
+        Self {
+            channels: Channels::new(transport),
+            upstream,
+            ledger,
+            job,
+            sessions: BTreeMap::new(),
+        }
+    }
+
+    /// Does some of what can be done now, and returns whether there was anything.
+    pub fn turn(&mut self) -> bool {
+        self.channels.poll();
+        let mut moved = self.read_news();
+        moved |= self.pump();
+        if !moved && self.channels.has_parked_frames() {
+            // Credits bound what this puts aside.
+            self.channels.unpark();
+            moved = true;
+        }
+        moved |= self.channels.tend(!moved);
+        if !moved {
+            self.sweep();
+        }
+        self.channels.flush();
+        moved
+    }
+
+    /// As [`Transport::arm`], after a turn in which nothing moved.
+    pub fn arm(&mut self, waker: &Waker) -> Arm {
+        self.channels.transport().arm(waker)
+    }
+
+    /// As [`Transport::descriptor`].
+    pub fn descriptor(&mut self) -> Option<BorrowedFd<'_>> {
+        self.channels.transport().descriptor()
+    }
+
+    /// Whether it has no session, and all that it sent would arrive if it ended now.
+    pub fn is_idle(&mut self) -> bool {
+        self.sessions.is_empty() && self.channels.is_drained()
+    }
+
+    /// Drops the sessions that are over. Nothing may have moved in the last `pump`.
+    fn sweep(&mut self) {
+        let is_over = |(&key, it): (&u64, &mut Session)| it.is_over(&self.channels).then_some(key);
+        let over: Vec<_> = self.sessions.iter_mut().filter_map(is_over).collect();
+        over.into_iter().for_each(|key| self.drop_session(key));
+    }
+
+    fn pump(&mut self) -> bool {
+        let (mut moved, mut broken) = (false, Vec::new());
+        for (&key, session) in &mut self.sessions {
+            match session.pump(&mut self.channels) {
+                Ok(has_moved) => moved |= has_moved,
+                Err(Violation(cause)) => broken.push((key, cause)),
+            }
+        }
+        broken.iter().for_each(|&(key, cause)| self.break_off(key, cause.to_owned()));
+        moved || !broken.is_empty()
+    }
+
+    fn read_news(&mut self) -> bool {
+        let has_news = self.channels.has_news();
+        while let Some(news) = self.channels.next_news() {
+            match news {
+                News::Control(peer, bytes) => match Word::decode(&bytes) {
+                    Some(word) => self.hear(peer, word),
+                    None => self.channels.transport().abort(peer, "it sent a malformed message"),
+                },
+                News::Lost(peer) if self.upstream == Upstream::Parent(peer) => {
+                    self.upstream = Upstream::Lost;
+                    for key in Vec::from_iter(self.sessions.keys().copied()) {
+                        self.break_off(key, "it has lost an aggregator above it".to_owned());
+                    }
+                }
+                News::Lost(_) | News::Arrival(..) => {}
+            }
+        }
+        has_news
+    }
+
+    fn parent(&self) -> Option<Peer> {
+        if let Upstream::Parent(peer) = self.upstream { Some(peer) } else { None }
+    }
+
+    fn tell_parent(&mut self, word: &Word) {
+        self.parent()
+            .into_iter()
+            .for_each(|parent| self.channels.send_control(parent, &word.encode()));
+    }
+
+    fn hear(&mut self, peer: Peer, word: Word) {
+        let (key, is_from_above) = (word.key(), self.parent() == Some(peer));
+        if let Word::Join { terms, member, rank, is_relayed } = word {
+            return self.hear_join(peer, terms, (member, rank), is_relayed);
+        }
+        let Some(session) =
+            self.sessions.get_mut(&key).filter(|it| is_from_above || it.has_port(peer))
+        else {
+            return;
+        };
+        match word {
+            Word::Ask(_) => session.ask(&mut self.channels, peer),
+            Word::Awaits(..) => session.answer(&mut self.channels, &word),
+            Word::Verdict(_, verdict) if is_from_above => {
+                session.decide(&mut self.channels, (&self.ledger, self.job), verdict)
+            }
+            Word::Broken(_, cause) if is_from_above => self.break_off(key, cause),
+            Word::Narrow(_) => {
+                session.give_up_streaming();
+                self.tell_parent(&word);
+            }
+            // The members hear why from the rank that found out.
+            Word::Abort(_) => {
+                self.tell_parent(&word);
+                self.drop_session(key);
+            }
+            Word::Join { .. } | Word::Verdict(..) | Word::Broken(..) => {}
+        }
+    }
+
+    fn hear_join(
+        &mut self,
+        peer: Peer,
+        terms: Terms,
+        (member, rank): (u32, u32),
+        is_relayed: bool,
+    ) {
+        let Terms { key, frame_bytes, frames, .. } = terms;
+        let longest = self.channels.transport().link(peer).max_payload;
+        let is_valid = key != 0
+            && member < terms.members
+            && (1..=MOST_FRAMES).contains(&frames)
+            && (64..=longest).contains(&(frame_bytes as usize))
+            && frame_bytes.is_multiple_of(64)
+            && self.parent() != Some(peer)
+            && self.sessions.get(&key).is_none_or(|session| session.terms == terms);
+        let refusal = match self.upstream {
+            Upstream::Lost => Some(Refusal::NoParent),
+            _ => (!is_valid || self.channels.is_closed(key)).then_some(Refusal::NoAnswer),
+        };
+        if let Some(refusal) = refusal {
+            return self.channels.send_control(peer, &Word::Verdict(key, Err(refusal)).encode());
+        }
+        let (parent, channels) = (self.parent(), &mut self.channels);
+        let session =
+            self.sessions.entry(key).or_insert_with(|| Session::new(terms, parent, channels));
+        let is_complete = session.join(channels, peer, (member, rank), is_relayed);
+        if is_complete || parent.is_some() {
+            // A group that its ranks have closed before this must not stand in the way.
+            while self.pump() {}
+            self.sweep();
+        }
+        if let Some(session) =
+            self.sessions.get_mut(&key).filter(|_| is_complete && parent.is_none())
+        {
+            session.decide(&mut self.channels, (&self.ledger, self.job), Ok(Grant::UNLIMITED));
+        }
+        self.tell_parent(&Word::Join { terms, member, rank, is_relayed: true });
+    }
+
+    fn break_off(&mut self, key: u64, cause: String) {
+        if let Some(session) = self.sessions.get(&key) {
+            session.tell_ports(&mut self.channels, &Word::Broken(key, cause));
+            self.tell_parent(&Word::Abort(key));
+            self.drop_session(key);
+        }
+    }
+
+    fn drop_session(&mut self, key: u64) {
+        self.sessions.remove(&key);
+        self.channels.close(key);
+    }
+}
