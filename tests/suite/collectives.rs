@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use allfold::sim::{Fabric, Simulation};
+use allfold::sim::Simulation;
 use allfold::{Algorithm, Backend, Collective, Communicator, DataType, Op, bf16};
 use futures_lite::future::block_on;
 use proptest::collection::vec;
@@ -15,7 +15,9 @@ use proptest::sample::select;
 use crate::cases::{
     Case, Mode, Operator, Reference, Setting, algorithms, cases, check, hash, pairs,
 };
-use crate::harness::{for_cases, is_full, on_processes, on_threads, options, samples};
+use crate::harness::{
+    for_cases, is_full, on_processes, on_threads, options, samples, switched_fabric,
+};
 
 /// More than the stripes into which a long call is cut.
 const PAST_A_STRIPE_BYTES: usize = 4_500_000;
@@ -28,7 +30,7 @@ fn clusters() -> impl Strategy<Value = (usize, Simulation)> {
     let placement = prop_oneof![3 => (ranks, per_node), 1 => equal_nodes];
     let frames = (select(vec![256, 1024, 65536]), 1..4usize);
     (placement, frames, any::<u64>()).prop_map(|((ranks, per_node), frames, seed)| {
-        let mut fabric = Fabric::default();
+        let mut fabric = switched_fabric();
         for link in [&mut fabric.within_node, &mut fabric.between_nodes] {
             (link.max_payload, link.frames_in_flight) = frames;
         }
@@ -120,12 +122,17 @@ fn past_a_stripe(collective: Collective) -> impl Strategy<Value = Case> {
 #[test]
 fn in_several_stripes() {
     for (collective, algorithm) in pairs().filter(|pair| pair.0 != Collective::Barrier) {
-        let per_node = if algorithm == Algorithm::TwoLevel { 2 } else { 64 };
+        let per_node =
+            if matches!(algorithm, Algorithm::TwoLevel | Algorithm::InNetwork) { 2 } else { 64 };
         let settings = select(Setting::forcing(Some(algorithm)));
         let strategy = (3..=4usize, settings, past_a_stripe(collective));
         for_cases(1, (collective, algorithm), strategy, |(ranks, setting, case)| {
-            let simulation = Simulation::new(ranks).ranks_per_node(per_node).seed(case.seed);
-            simulate((ranks, simulation), setting, &[case]);
+            let simulation = Simulation::new(ranks).fabric(switched_fabric());
+            simulate(
+                (ranks, simulation.ranks_per_node(per_node).seed(case.seed)),
+                setting,
+                &[case],
+            );
         });
     }
 }

@@ -1,9 +1,11 @@
 //! Ways to run rank code.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use allfold::{Communicator, Options};
+use allfold::sim::{Fabric, SwitchModel};
+use allfold::{Aggregator, AggregatorOptions, Communicator, DataType, Options};
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
@@ -14,6 +16,24 @@ pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn options() -> Options {
     Options::default().timeout(TIMEOUT)
+}
+
+/// The address of an aggregator that all tests share, and the processes that they start.
+pub fn aggregator() -> String {
+    static SHARED: OnceLock<Aggregator> = OnceLock::new();
+    let start = || Aggregator::start("127.0.0.1:0", &AggregatorOptions::default()).unwrap();
+    std::env::var("TEST_AGGREGATOR")
+        .unwrap_or_else(|_| SHARED.get_or_init(start).address().to_string())
+}
+
+/// A fabric whose switch can reduce anything.
+pub fn switched_fabric() -> Fabric {
+    let (mut fabric, mut switch) = (Fabric::default(), SwitchModel::default());
+    (switch.data_types, switch.operators) =
+        (DataType::ALL.into(), allfold_reduce::Operator::ALL.into());
+    switch.slots = 1;
+    fabric.switch = Some(switch);
+    fabric
 }
 
 /// Whether this is `scripts/test --full`.
@@ -72,5 +92,6 @@ pub fn on_threads<T: Send>(
 /// processes, it calls `rank_code` with the job's size.
 pub fn on_processes(sizes: impl IntoIterator<Item = usize>, rank_code: impl FnOnce(usize)) {
     let rank_code = || rank_code(std::env::var("WORLD_SIZE").unwrap().parse().unwrap());
-    supervise(rank_code, || sizes.into_iter().for_each(|it| Job::local(it, &[]).finish(0..it)));
+    let run = |size| Job::local(size, &[("TEST_AGGREGATOR", &aggregator())]).finish(0..size);
+    supervise(rank_code, || sizes.into_iter().for_each(run));
 }

@@ -17,6 +17,7 @@ mod launchers;
 mod message_frames;
 mod message_model;
 mod messages;
+mod offload;
 mod precision;
 mod processes;
 mod progress;

@@ -1,5 +1,6 @@
 //! The `allfold` command.
 
+mod aggregator;
 mod bench;
 mod failure;
 mod info;
@@ -38,6 +39,8 @@ enum Command {
     Sim(sim::Args),
     /// Check a cluster: run every kind of call on one back end, and write a report
     Verify(verify::Args),
+    /// Serve in-network reduction in software
+    Aggregator(aggregator::Args),
     /// Show what this machine offers, what would be chosen, and why the rest is unavailable
     Info,
     #[command(name = launch::GUARD_COMMAND, hide = true)]
@@ -67,6 +70,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(&args),
         Command::Sim(args) => sim::main(&args),
         Command::Verify(args) => verify::main(&args),
+        Command::Aggregator(args) => aggregator::main(&args),
         Command::Info => info::main(),
         Command::Guard => launch::guard(),
     });

@@ -2,7 +2,7 @@
 
 use allfold::{Algorithm, Collective, ErrorKind, Options, Result};
 
-use crate::harness::options;
+use crate::harness::{aggregator, options};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
@@ -33,8 +33,10 @@ impl Setting {
 
     fn can_be_accepted(self) -> bool {
         use Algorithm::*;
-        let leaves_the_tree =
-            matches!(self.algorithm, Some(Ring | Pipeline | Tree | Circulant | TwoLevel));
+        let leaves_the_tree = matches!(
+            self.algorithm,
+            Some(Ring | Pipeline | Tree | Circulant | TwoLevel | InNetwork)
+        );
         !(self.mode == Mode::Reproducible && leaves_the_tree)
     }
 
@@ -55,6 +57,8 @@ impl Setting {
             Mode::Wide => options().wide(true),
             Mode::Reproducible => options().reproducible(true),
         };
+        let aggregator = (self.algorithm == Some(Algorithm::InNetwork)).then(aggregator);
+        let options = aggregator.into_iter().fold(options, Options::aggregator);
         self.algorithm.into_iter().fold(options, Options::algorithm)
     }
 }
@@ -74,19 +78,20 @@ pub fn algorithms(collective: Collective) -> &'static [Algorithm] {
             HalvingDoubling,
             Circulant,
             TwoLevel,
+            InNetwork,
         ],
         Collective::Reduce | Collective::Broadcast => {
-            &[Direct, Ring, Pipeline, Tree, Binomial, TwoLevel]
+            &[Direct, Ring, Pipeline, Tree, Binomial, TwoLevel, InNetwork]
         }
         Collective::ReduceScatter => {
-            &[Direct, SharedWindow, Ring, Binomial, HalvingDoubling, Circulant, TwoLevel]
+            &[Direct, SharedWindow, Ring, Binomial, HalvingDoubling, Circulant, TwoLevel, InNetwork]
         }
         Collective::AllGather => {
             &[Direct, SharedWindow, Ring, HalvingDoubling, Circulant, TwoLevel]
         }
         Collective::Gather | Collective::Scatter => &[Direct, Binomial],
         Collective::AllToAll => &[Direct, Bruck, Pairwise],
-        Collective::Barrier => &[Direct, Tree, TwoLevel, Dissemination],
+        Collective::Barrier => &[Direct, Tree, TwoLevel, Dissemination, InNetwork],
         _ => panic!("the tests do not know {collective}"),
     }
 }

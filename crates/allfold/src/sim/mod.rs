@@ -34,6 +34,7 @@
 mod current;
 mod gpu;
 mod report;
+mod switch;
 mod timing;
 
 use std::cell::RefCell;
@@ -124,6 +125,8 @@ impl Simulation {
     }
 
     /// Adds a fault. Rank code can add more with [`inject`].
+    ///
+    /// The number after the last rank names the fabric's switch.
     pub fn fault(mut self, fault: Fault) -> Self {
         self.faults.push(fault);
         self
@@ -160,6 +163,7 @@ impl Simulation {
         }
         let mut runner = Runner::new(&world);
         runner.set_time_limit(self.time_limit);
+        switch::spawn(&world, &mut runner);
         let returned = Rc::new(RefCell::new(Vec::from_iter((0..ranks).map(|_| None))));
         for rank in 0..ranks {
             let (comm, progress) = self.communicator(&world, rank, &settings)?;
@@ -212,7 +216,8 @@ impl Simulation {
             return Err(invalid(format!("a simulation has 1 to {MAX_RANKS} ranks, not {ranks}")));
         }
         self.fabric.validate()?;
-        self.faults.iter().try_for_each(|fault| fault.validate(ranks))?;
+        let peers = ranks + usize::from(self.fabric.switch.is_some());
+        self.faults.iter().try_for_each(|fault| fault.validate(peers))?;
         self.options.resolve_without_environment()
     }
 
@@ -236,11 +241,13 @@ impl Simulation {
         settings: &Settings,
     ) -> Result<(Communicator, Progress)> {
         let spec = self.group_spec(rank, settings)?;
+        let mut host = settings.host();
+        host.no_aggregator = host.no_aggregator.filter(|_| self.fabric.switch.is_none());
         let (driver, group, progress) = Driver::with_task(Parts {
             transport: Box::new(world.transport(rank)),
             compute: self.compute(),
             clock: world.clock(),
-            host: settings.host(),
+            host,
             world: spec.clone(),
         });
         Ok((Communicator::new(Arc::new(driver), group, spec, "sim"), progress))

@@ -69,6 +69,10 @@ pub struct Args {
     /// Force one algorithm [default: ALLFOLD_ALGORITHM, or chosen by size]
     #[arg(long, value_name = "NAME", value_parser = algorithms())]
     pub algorithm: Option<Algorithm>,
+    /// The aggregator for in-network [default: ALLFOLD_AGGREGATOR]
+    #[arg(long, value_name = "HOST:PORT", hide = true)]
+    pub aggregator: Option<String>,
+
     /// Keep the partial sums of half and bfloat16 in float, and round once
     #[arg(long)]
     pub wide: bool,

@@ -15,23 +15,44 @@ mod plot;
 mod report;
 pub mod rig;
 mod simulated;
-mod sizes;
+pub mod sizes;
 pub mod sweep;
 pub mod types;
 pub mod window;
 
+use allfold::{Aggregator, AggregatorOptions, Algorithm, Options};
+
 pub use self::args::Args;
 use self::plan::{Placement, Plan};
 use crate::failure::Result;
-use crate::launch;
+use crate::{launch, variable};
 
 pub fn main(args: &Args) -> Result {
-    let plan = Plan::new(args)?;
+    let mut plan = Plan::new(args)?;
+    let starts_ranks = matches!(plan.placement, Placement::Launch | Placement::Threads);
+    let needs_aggregator = starts_ranks
+        && plan.method.forced == Some(Algorithm::InNetwork)
+        && variable("ALLFOLD_AGGREGATOR").is_none();
+    let aggregator = needs_aggregator.then(own_aggregator).transpose()?;
+    let address = aggregator.as_ref().map(|aggregator| aggregator.address().to_string());
+    plan.options = address.iter().fold(plan.options, Options::aggregator);
     match plan.placement {
         // The default depends on the free memory, which the ranks might each see differently.
-        Placement::Launch => launch::rerun(plan.ranks, &[format!("--maxbytes={}", plan.max_bytes)]),
+        Placement::Launch => {
+            let flags = address.map(|address| format!("--aggregator={address}")).into_iter();
+            launch::rerun(
+                plan.ranks,
+                &Vec::from_iter(flags.chain([format!("--maxbytes={}", plan.max_bytes)])),
+            )
+        }
         Placement::Join => live::join(&plan),
         Placement::Threads => live::threads(&plan),
         Placement::Simulate { ranks_per_node } => simulated::run(plan, ranks_per_node),
     }
+}
+
+fn own_aggregator() -> Result<Aggregator> {
+    let token = variable("ALLFOLD_AGGREGATOR_TOKEN").unwrap_or_default();
+    let options = AggregatorOptions::default().token(token).memory_bytes(usize::MAX);
+    Ok(Aggregator::start("127.0.0.1:0", &options)?)
 }

@@ -1,6 +1,6 @@
 //! Turns the flags into the work to do, and refuses what cannot be done before anything starts.
 
-use allfold::{Algorithm, Launch, Options};
+use allfold::{Algorithm, Launch, Offload, Options};
 use clap::ValueEnum;
 
 use super::args::{Args, Backend, Choice, name};
@@ -151,6 +151,10 @@ fn options(args: &Args, backend: Backend, forced: Option<Algorithm>) -> Result<O
     }
     if let Some(algorithm) = forced {
         options = options.algorithm(algorithm);
+    }
+    if forced == Some(Algorithm::InNetwork) {
+        options =
+            args.aggregator.iter().fold(options.offload(Offload::Required), Options::aggregator);
     }
     Ok(options)
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold::sim::Simulation;
-use allfold::{Communicator, Op};
+use allfold::sim::{Fabric, Simulation};
+use allfold::{Algorithm, Communicator, Op};
 
 use super::buffers::Buffers;
 use super::part::Part;
@@ -16,7 +16,10 @@ use crate::failure::Result;
 use crate::memory::Allocator;
 
 pub fn run(plan: Plan, ranks_per_node: usize) -> Result {
+    let mut fabric = Fabric::default();
+    fabric.switch = (plan.method.forced == Some(Algorithm::InNetwork)).then(Default::default);
     let simulation = Simulation::new(plan.ranks)
+        .fabric(fabric)
         .seed(0)
         .ranks_per_node(ranks_per_node)
         .options(plan.options.clone())

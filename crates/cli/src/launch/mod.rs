@@ -116,7 +116,7 @@ impl Job<'_> {
 }
 
 /// The usual limit of 1,024 descriptors is too low for two pipes to each of many ranks.
-fn allow_open_files(ranks: usize) {
+pub fn allow_open_files(ranks: usize) {
     let wanted = 4 * ranks as u64 + 64;
     let limit = getrlimit(Resource::Nofile);
     if limit.current.is_some_and(|current| current < wanted) {

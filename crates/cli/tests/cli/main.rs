@@ -1,5 +1,6 @@
 //! Runs the real `allfold` binary.
 
+mod aggregator;
 mod bench;
 mod info;
 mod operations;
