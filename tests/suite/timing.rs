@@ -65,9 +65,12 @@ fn every_collective_and_algorithm_takes_the_same_time_without_payloads() {
             }
         }
     }
-    // Buffers that are not shared go by `Direct`.
+    // Buffers that are not shared go by `Direct`, and this fabric has no switch.
     let missing = |it: &&Algorithm| !ran.contains(it);
-    assert_eq!(Vec::from_iter(Algorithm::ALL.iter().filter(missing)), [&Algorithm::SharedWindow]);
+    assert_eq!(
+        Vec::from_iter(Algorithm::ALL.iter().filter(missing)),
+        [&Algorithm::SharedWindow, &Algorithm::InNetwork]
+    );
 }
 
 #[test]

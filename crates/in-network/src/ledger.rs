@@ -46,8 +46,8 @@ pub(crate) type GroupName = (u64, u64);
 
 #[derive(Default)]
 struct Accounts {
-    /// How many sessions each group has, and whether it holds a streaming tree.
-    groups: BTreeMap<GroupName, (usize, bool)>,
+    /// Whether each holds a streaming tree.
+    groups: BTreeMap<GroupName, bool>,
     bytes: usize,
 }
 
@@ -83,10 +83,9 @@ impl Ledger {
         if bytes > limits.memory_bytes - accounts.bytes {
             return Err(Refusal::Memory);
         }
-        let streaming = accounts.groups.values().filter(|(_, streams)| *streams).count();
+        let streaming = accounts.groups.values().filter(|&&streams| streams).count();
         let can_stream = above.no_streaming.is_none() && streaming < limits.streaming_trees;
-        let (sessions, streams) = accounts.groups.entry(group).or_insert((0, can_stream));
-        *sessions += 1;
+        let streams = *accounts.groups.entry(group).or_insert(can_stream);
         accounts.bytes += bytes;
         let refusal = if limits.streaming_trees == 0 {
             Refusal::NoStreaming
@@ -95,7 +94,7 @@ impl Ledger {
         };
         let own = Grant {
             low_latency_bytes: limits.low_latency_bytes as u64,
-            no_streaming: (!*streams).then_some(refusal),
+            no_streaming: (!streams).then_some(refusal),
             data_types: limits.data_types.iter().fold(0, |bits, &it| bits | 1 << it as u8),
             operators: limits.operators.iter().fold(0, |bits, &it| bits | 1 << it as u8),
         };
@@ -112,7 +111,7 @@ pub(crate) struct Lease {
 
 impl Lease {
     pub fn give_up_streaming(&self) {
-        self.ledger.accounts().groups.entry(self.group).and_modify(|(_, streams)| *streams = false);
+        self.ledger.accounts().groups.entry(self.group).and_modify(|streams| *streams = false);
     }
 }
 
@@ -120,7 +119,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let accounts = &mut *self.ledger.accounts();
         accounts.bytes -= self.bytes;
-        accounts.groups.entry(self.group).and_modify(|(sessions, _)| *sessions -= 1);
-        accounts.groups.retain(|_, (sessions, _)| *sessions > 0);
+        // A group needs all its sessions, so it is over with the first.
+        accounts.groups.remove(&self.group);
     }
 }

@@ -38,6 +38,8 @@ pub(crate) enum End {
     TooFar,
     /// It has put the call on a stream, which has not reached it.
     Stream,
+    /// It waits for its aggregator, which names no rank.
+    Aggregator,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -84,7 +86,7 @@ impl Finding {
         };
         let awaited = self.path.iter().map(|hop| hop.rank).chain([self.rank]).skip(1);
         let nearest = awaited.filter_map(|rank| group.find_in_job(rank as usize)).last();
-        group.trace_to(error, culprits, nearest)
+        group.trace_to(error, culprits, nearest.filter(|_| self.end != End::Aggregator))
     }
 
     /// What holds the call up, as a sentence, and the ranks at fault.
@@ -102,6 +104,10 @@ impl Finding {
             End::Slow => "is alive, but slow".to_owned(),
             End::Stream => {
                 format!("has made that call, but the stream of {who} has not reached it")
+            }
+            End::Aggregator => {
+                culprits.clear();
+                format!("waits in vain for the aggregator of {who}")
             }
             End::Silent => "does not answer: it is frozen, or out of reach".to_owned(),
             End::Cut => {

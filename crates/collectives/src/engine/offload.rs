@@ -65,6 +65,16 @@ impl Engine {
         self.stirred = true;
     }
 
+    /// Whether the group has long waited for its aggregator, and knows of no rank that is late.
+    pub(super) fn waits_for_aggregator_alone(&self, id: GroupId) -> bool {
+        let group = self.group(id);
+        let is_long = |it: &Inquiry| {
+            Some(it.stalled_since) == group.stalled_since
+                && it.next_at > it.stalled_since + watch_after(group.spec.timeout)
+        };
+        group.offload.inquiry.as_ref().is_some_and(|it| is_long(it) && it.awaited.is_none())
+    }
+
     pub(super) fn blame_aggregator(&mut self, id: GroupId, kind: ErrorKind, deed: &str) {
         let spec = &self.group(id).spec;
         let message = format!("the aggregator of {} {deed}.", self.host.describe(spec, spec.rank));

@@ -65,6 +65,7 @@ impl Engine {
             Some(id) if matches!(self.group(id).gpu_wait, Some(GpuWait::Stream)) => {
                 Err(End::Stream)
             }
+            Some(id) if self.waits_for_aggregator_alone(id) => Err(End::Aggregator),
             Some(id) => {
                 self.vigil(id, Kind::Collective).map(|_| (id, Kind::Collective)).ok_or(End::Slow)
             }
