@@ -27,6 +27,7 @@ mod lower;
 mod messages;
 mod offload;
 mod op;
+pub mod outline;
 mod placement;
 mod plan;
 mod request;

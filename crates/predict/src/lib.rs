@@ -2,4 +2,14 @@
 
 #![forbid(unsafe_code)]
 
+mod calibrate;
+mod library;
+mod prediction;
+mod recurrence;
 pub mod results;
+
+pub use allfold_backend_sim::{Fabric, Library, LibraryKind};
+pub use calibrate::{Fit, Parameter, RunError, calibrate, errors};
+pub use prediction::{
+    MAX_BYTES, MAX_RANKS, MAX_RANKS_PER_NODE, Prediction, Question, Span, predict, timeline,
+};

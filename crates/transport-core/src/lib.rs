@@ -14,7 +14,10 @@ mod rdma;
 mod transport;
 pub mod wording;
 
-pub use channels::{Channel, Channels, GUARANTEED_FRAMES, MAX_CONTROL_BYTES, Message, News};
+pub use channels::{
+    Channel, Channels, GUARANTEED_FRAMES, MAX_CONTROL_BYTES, Message, News, credit_window,
+    frame_credit,
+};
 pub use clock::{Clock, SystemClock};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{Aperture, MemoryKind, Region, RemoteSpan, Span};

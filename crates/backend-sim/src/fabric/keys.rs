@@ -77,6 +77,7 @@ pub fn of(fabric: &mut Fabric) -> Vec<Key<'_>> {
     add("network", vec![("rails", positive(&mut fabric.rails))]);
     add("network", link(&mut fabric.between_nodes));
     add("network", vec![("contention", Flag(&mut fabric.has_contention))]);
+    add("network", vec![("gpu_direct", Flag(&mut fabric.has_gpu_direct))]);
     if let Some(tree) = &mut fabric.tree {
         let fields = vec![
             ("levels", Count(&mut tree.levels, 2..=3)),

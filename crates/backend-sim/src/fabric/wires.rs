@@ -23,6 +23,7 @@ pub struct Wires {
     /// By the number of tiers that a frame leaves.
     latencies_ns: Vec<u64>,
     switch_latency_ns: u64,
+    nodes_are_alike: bool,
 }
 
 /// The links that lead out of, and into, equal groups of ranks.
@@ -79,8 +80,16 @@ impl Wires {
             tiers,
             latencies_ns: latencies.map(nanos).collect(),
             switch_latency_ns: (nanos(fabric.latency_over(levels)) + reducing) / 2,
+            nodes_are_alike: false,
             fabric,
         }
+    }
+
+    /// Makes each frame between nodes stand for one from every node, at the same distance. A sample
+    /// of the nodes then meets the contention of them all, and the mean of their latencies.
+    #[must_use]
+    pub fn with_nodes_alike(self) -> Self {
+        Self { nodes_are_alike: true, ..self }
     }
 
     /// The kind of link between two peers.
@@ -107,24 +116,39 @@ impl Wires {
         }
         let tiers_left = self.tiers_left(from, to);
         let served = self.book(from, to, tiers_left, len as f64, 1.0, now);
-        (served + 0.5) as u64 + self.latencies_ns[tiers_left]
+        (served + 0.5) as u64 + self.latency_over_ns(from, to, tiers_left)
     }
 
-    /// Books `frames` frames of `bytes` in all at time zero. Returns when the busiest link on their
-    /// way has served all that it was given.
-    pub fn load(&mut self, from: Peer, to: Peer, bytes: f64, frames: f64) -> f64 {
+    /// Books `frames` frames of `bytes` in all. Returns when the busiest link on their way has
+    /// served all that it was given.
+    pub fn load(&mut self, from: Peer, to: Peer, bytes: f64, frames: f64, now_ns: f64) -> f64 {
         let (from, to) = (from.index(), to.index());
         if from.max(to) >= self.ranks {
-            return self.book_for_switch(
-                from.min(to),
-                if from < to { OUT } else { IN },
-                bytes,
-                0.0,
-            );
+            let way = if from < to { OUT } else { IN };
+            return self.book_for_switch(from.min(to), way, bytes, now_ns);
         }
         let tiers_left = self.tiers_left(from, to);
-        let served = self.book(from, to, tiers_left, bytes, frames, 0.0);
+        let served = self.book(from, to, tiers_left, bytes, frames, now_ns);
         served.max(self.post_queue(from, tiers_left).0)
+    }
+
+    fn latency_over_ns(&self, from: usize, to: usize, tiers_left: usize) -> u64 {
+        if !self.nodes_are_alike || tiers_left < 2 {
+            return self.latencies_ns[tiers_left];
+        }
+        let climbs = (1..tiers_left).map(|tier| {
+            let added_ns = self.latencies_ns[tier + 1] - self.latencies_ns[tier];
+            (added_ns as f64 * self.part_leaving(tier, from, to)) as u64
+        });
+        self.latencies_ns[1] + climbs.sum::<u64>()
+    }
+
+    /// The part of a tier's nodes whose frames leave it, if all go as far as this one.
+    fn part_leaving(&self, tier: usize, from: usize, to: usize) -> f64 {
+        let per_node = self.fabric.ranks_per_node;
+        let apart = (from / per_node).abs_diff(to / per_node);
+        let distance = apart.min(self.tiers[0].links.len() - apart);
+        ((distance * per_node) as f64 / self.tiers[tier].ranks as f64).min(1.0)
     }
 
     fn tiers_left(&self, from: usize, to: usize) -> usize {
@@ -157,6 +181,16 @@ impl Wires {
         }
         if is_local {
             return served.max(self.intakes[to].serve(now, wire));
+        }
+        if self.nodes_are_alike {
+            let ns_per_byte = (0..tiers_left).map(|number| {
+                let tier = &self.tiers[number];
+                let nodes = (tier.ranks / self.fabric.ranks_per_node) as f64;
+                tier.ns_per_byte * nodes * self.part_leaving(number, from, to)
+            });
+            let busy = bytes * ns_per_byte.fold(0.0, f64::max);
+            return served
+                .max(self.tiers[0].links[self.fabric.node_of(from)][OUT].serve(now, busy));
         }
         for Tier { ranks, ns_per_byte, links } in &mut self.tiers[..tiers_left] {
             served = served.max(links[from / *ranks][OUT].serve(now, bytes * *ns_per_byte));

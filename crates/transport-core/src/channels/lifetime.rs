@@ -4,20 +4,17 @@
 //! open here. Closing says farewell on each. Whatever comes for a closed key gets a farewell too.
 
 use super::stash::Queue;
-use super::{
-    CONTROL, Channel, ChannelState, Channels, FRAME_COST, GUARANTEED_FRAMES, LinkState, Signal,
-};
+use super::{CONTROL, Channel, ChannelState, Channels, LinkState, Signal, credit_window};
 use crate::Peer;
 
 impl Channels {
     /// Opens a channel, or finds it. Both ends give the same `frames` and `max_payload`: the
-    /// channel has credit for [`GUARANTEED_FRAMES`] times `frames` frames of that length.
+    /// channel has credit for [`GUARANTEED_FRAMES`](super::GUARANTEED_FRAMES)
+    /// times `frames` frames of that length.
     pub fn open(&mut self, key: u64, peer: Peer, frames: usize, max_payload: usize) -> Channel {
         assert_ne!(key, CONTROL);
         let channel = self.find_or_add(key, peer);
-        // Up to half of the window waits at the receiver to be returned.
-        let window = 2 * GUARANTEED_FRAMES * frames * (max_payload + FRAME_COST as usize);
-        self.channels[channel.0 as usize].window = window.min(1 << 30) as u32;
+        self.channels[channel.0 as usize].window = credit_window(frames, max_payload);
         channel
     }
 

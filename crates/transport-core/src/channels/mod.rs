@@ -219,7 +219,7 @@ impl Channels {
 
     #[inline]
     fn has_credit(&mut self, channel: Channel, len: usize) -> bool {
-        let enough = |state: &ChannelState| state.spent + cost(len) <= state.window;
+        let enough = |state: &ChannelState| state.spent + frame_credit(len) <= state.window;
         enough(&self.channels[channel.0 as usize]) || {
             self.look_for_credit(channel);
             enough(&self.channels[channel.0 as usize])
@@ -248,7 +248,7 @@ impl Channels {
                 return post;
             }
         }
-        (state.spent, state.owed) = (state.spent + cost(payload.len), 0);
+        (state.spent, state.owed) = (state.spent + frame_credit(payload.len), 0);
         post
     }
 
@@ -288,7 +288,7 @@ impl Channels {
     pub fn commit(&mut self, channel: Channel, stamp: u64, len: usize) {
         let state = &mut self.channels[channel.0 as usize];
         self.transport.commit(state.peer, &Header { channel: state.key, stamp, flow: state.owed });
-        (state.spent, state.owed) = (state.spent + cost(len), 0);
+        (state.spent, state.owed) = (state.spent + frame_credit(len), 0);
     }
 
     /// Lends the channel's oldest frame, looking up to `1 + spins` times. It is valid until its
@@ -329,7 +329,7 @@ impl Channels {
         } else {
             self.stash.pop(&mut state.stashed);
         }
-        state.owed += cost(len);
+        state.owed += frame_credit(len);
         if state.owed >= state.window / 2 && !self.indebted.contains(&channel) {
             // Not sent here: the caller may hold a claim on this link.
             self.indebted.push(channel);
@@ -417,9 +417,15 @@ impl Channels {
     }
 }
 
+/// The credit that a frame of `len` bytes takes until its reader returns it.
 #[inline]
-fn cost(len: usize) -> u32 {
+pub fn frame_credit(len: usize) -> u32 {
     len as u32 + FRAME_COST
+}
+
+/// The credit of a channel that was opened with these. Up to half of it waits at the receiver.
+pub fn credit_window(frames: usize, max_payload: usize) -> u32 {
+    (2 * GUARANTEED_FRAMES * frames * (max_payload + FRAME_COST as usize)).min(1 << 30) as u32
 }
 
 fn send_copy(transport: &mut dyn Transport, peer: Peer, header: &Header, payload: &[u8]) -> bool {

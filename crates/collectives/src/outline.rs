@@ -1,0 +1,165 @@
+//! A read-only view of the messages in a call's schedules, for predicting its time.
+
+use allfold_reduce::DataType;
+
+use crate::algorithms::{Algorithm, Seat};
+use crate::call::Collective;
+use crate::choice::choose;
+use crate::layout::{Extents, Layout};
+use crate::plan::schedule_for;
+use crate::schedule::{Loop, Operand, Schedule, Step};
+use crate::topology::Topology;
+
+/// A call that is only looked at: a sum or a copy of equal blocks in ordinary memory, with root 0.
+#[derive(Debug, Clone)]
+pub struct Rehearsal {
+    collective: Collective,
+    topology: Topology,
+    data_type: DataType,
+    /// The elements of one block, or of the whole buffer if it has no block per rank.
+    count: usize,
+}
+
+impl Rehearsal {
+    /// `bytes` is the size of the larger buffer. It is rounded down to whole elements in each block.
+    pub fn new(
+        collective: Collective,
+        topology: Topology,
+        data_type: DataType,
+        bytes: usize,
+    ) -> Self {
+        let bytes = if collective == Collective::Barrier { 0 } else { bytes };
+        let count = bytes / data_type.size() / blocks(collective, &topology);
+        Self { collective, topology, data_type, count }
+    }
+
+    /// The group that makes the call.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// The longest message.
+    pub fn fragment_bytes(&self) -> usize {
+        self.topology.grain().fragment_bytes
+    }
+
+    /// How many fragments a step handles before the next step has its turn. Lags count such bursts.
+    pub fn burst(&self) -> usize {
+        self.topology.grain().burst
+    }
+
+    /// Every algorithm that can carry out the call.
+    pub fn algorithms(&self) -> impl Iterator<Item = Algorithm> {
+        let can = |it: &Algorithm| self.choose(Some(*it)) == *it;
+        Algorithm::ALL.iter().copied().filter(can)
+    }
+
+    /// The algorithm that a group would choose.
+    pub fn chosen(&self) -> Algorithm {
+        self.choose(None)
+    }
+
+    /// What `rank` does by one of the [`algorithms`](Self::algorithms).
+    pub fn outline(&self, algorithm: Algorithm, rank: usize) -> Outline {
+        let schedule = schedule_for(algorithm, &self.seat(rank));
+        let element_bytes = self.data_type.size();
+        let stripe_limit = self.topology.grain().stripe_bytes / element_bytes;
+        let (extents, place) = (Extents::Even(self.count), (rank, self.topology.ranks));
+        let layout = Layout::new(&schedule, self.collective, &extents, place, stripe_limit);
+        Outline { schedule, layout, element_bytes }
+    }
+
+    fn choose(&self, forced: Option<Algorithm>) -> Algorithm {
+        let bytes = self.count * blocks(self.collective, &self.topology) * self.data_type.size();
+        match choose(&self.seat(0), bytes, forced) {
+            Algorithm::SharedWindow => Algorithm::Direct,
+            other => other,
+        }
+    }
+
+    fn seat(&self, rank: usize) -> Seat<'_> {
+        let Self { collective, ref topology, .. } = *self;
+        let ranks = topology.ranks;
+        Seat { collective, rank, ranks, root: 0, uneven: false, reproducible: false, topology }
+    }
+}
+
+fn blocks(collective: Collective, topology: &Topology) -> usize {
+    if collective.has_block_per_rank() == (false, false) { 1 } else { topology.ranks }
+}
+
+/// One rank's schedule, bound to the sizes of a call.
+#[derive(Debug)]
+pub struct Outline {
+    schedule: Schedule,
+    layout: Layout,
+    element_bytes: usize,
+}
+
+impl Outline {
+    /// How many times the rounds run.
+    pub fn stripes(&self) -> usize {
+        self.layout.stripes
+    }
+
+    /// The loops of each round.
+    pub fn rounds(&self) -> impl Iterator<Item = impl Iterator<Item = LoopOutline<'_>>> {
+        let rounds = self.schedule.rounds.iter();
+        rounds.map(|round| round.loops.iter().map(|looped| LoopOutline { outline: self, looped }))
+    }
+}
+
+/// A loop of an [`Outline`].
+#[derive(Debug, Clone, Copy)]
+pub struct LoopOutline<'a> {
+    outline: &'a Outline,
+    looped: &'a Loop,
+}
+
+impl<'a> LoopOutline<'a> {
+    /// How many turns it has.
+    pub fn turns(self) -> usize {
+        self.looped.turns
+    }
+
+    /// The steps of one turn in one stripe, without those that neither send nor receive.
+    pub fn steps(self, stripe: usize, turn: usize) -> impl Iterator<Item = StepOutline<'a>> {
+        let Outline { layout, element_bytes, .. } = self.outline;
+        let talks = |step: &&Step| step.operands().any(|it| matches!(it, Operand::Peer(_)));
+        self.looped.steps.iter().filter(talks).map(move |step| {
+            let blocks = step.operands().find_map(Operand::blocks);
+            let len = blocks.map_or(0, |blocks| layout.len(blocks, turn, stripe));
+            StepOutline { bytes: len * element_bytes, lag: step.lag, step, turn }
+        })
+    }
+}
+
+/// A step of an [`Outline`], in one turn of its loop.
+#[derive(Debug, Clone, Copy)]
+pub struct StepOutline<'a> {
+    /// What it takes from each source, and gives to each destination.
+    pub bytes: usize,
+    /// How many bursts it runs behind the start of its round.
+    pub lag: usize,
+    step: &'a Step,
+    turn: usize,
+}
+
+impl StepOutline<'_> {
+    /// The ranks that it receives from.
+    pub fn sources(&self) -> impl Iterator<Item = usize> {
+        peers(&self.step.sources, self.turn)
+    }
+
+    /// The ranks that it sends to.
+    pub fn destinations(&self) -> impl Iterator<Item = usize> {
+        peers(&self.step.destinations, self.turn)
+    }
+}
+
+fn peers(operands: &[Operand], turn: usize) -> impl Iterator<Item = usize> {
+    operands.iter().filter_map(move |operand| match operand {
+        Operand::Peer(rank) => Some(rank.at(turn)),
+        _ => None,
+    })
+}

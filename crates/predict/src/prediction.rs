@@ -1,0 +1,182 @@
+//! Questions about the time of a call, and their answers.
+
+use std::time::Duration;
+
+use allfold_backend_sim::Fabric;
+use allfold_collectives::Collective;
+use allfold_reduce::DataType;
+use allfold_transport_core::{Error, ErrorKind, Result};
+
+use crate::library;
+use crate::recurrence::Recurrence;
+
+/// The most ranks of a [`Question`].
+pub const MAX_RANKS: usize = 1 << 18;
+/// The most ranks that it may put on one node.
+pub const MAX_RANKS_PER_NODE: usize = 256;
+/// Its largest size: 1 TiB.
+pub const MAX_BYTES: u64 = 1 << 40;
+
+const DEFAULT_FRAMES: u64 = 1_000_000;
+
+/// One call, which all ranks make at the same moment. It sums, and its root is rank 0.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Question {
+    /// What is called.
+    pub collective: Collective,
+    /// How many nodes hold ranks.
+    pub nodes: usize,
+    /// How many ranks each holds, whatever the fabric says.
+    pub ranks_per_node: usize,
+    /// The size as nccl-tests counts it: the larger of a rank's two buffers.
+    pub bytes: u64,
+    /// The type of the elements. The default is `f32`.
+    pub data_type: DataType,
+    /// The only algorithm of interest, which then counts as chosen.
+    pub algorithm: Option<String>,
+    /// About how many frames of an algorithm may be followed one by one. A call that has more is
+    /// extrapolated from a sample. The default is a million.
+    pub frames: u64,
+}
+
+impl Question {
+    /// Asks about every algorithm.
+    pub fn new(collective: Collective, nodes: usize, ranks_per_node: usize, bytes: u64) -> Self {
+        let (data_type, algorithm, frames) = (DataType::F32, None, DEFAULT_FRAMES);
+        Self { collective, nodes, ranks_per_node, bytes, data_type, algorithm, frames }
+    }
+
+    pub(crate) fn ranks(&self) -> usize {
+        self.nodes.saturating_mul(self.ranks_per_node)
+    }
+
+    /// Checks that the question is within the limits.
+    pub fn validate(&self) -> Result<()> {
+        let Self { nodes, ranks_per_node, bytes, .. } = *self;
+        Err(invalid(if self.ranks() == 0 {
+            "a prediction needs at least one node, and one rank on each".to_owned()
+        } else if self.ranks() > MAX_RANKS {
+            format!(
+                "a prediction takes at most {MAX_RANKS} ranks, not {nodes} nodes of {ranks_per_node}"
+            )
+        } else if ranks_per_node > MAX_RANKS_PER_NODE {
+            format!(
+                "a prediction takes at most {MAX_RANKS_PER_NODE} ranks per node, not {ranks_per_node}"
+            )
+        } else if bytes > MAX_BYTES {
+            format!("a prediction takes at most {MAX_BYTES} bytes (1 TiB), not {bytes}")
+        } else {
+            return Ok(());
+        }))
+    }
+
+    /// The place among the `known` algorithms of the one that is asked for, if one is.
+    pub(crate) fn find(&self, known: &[&str]) -> Result<Option<usize>> {
+        let Some(asked) = &self.algorithm else { return Ok(None) };
+        let name = asked.trim().to_ascii_lowercase().replace('_', "-");
+        known.iter().position(|known| *known == name).map(Some).ok_or_else(|| {
+            let (collective, ranks, known) = (self.collective, self.ranks(), known.join(", "));
+            invalid(format!(
+                "{asked:?} is no algorithm for {collective} on {ranks} ranks of this fabric; \
+                 choose from {known}"
+            ))
+        })
+    }
+}
+
+/// How long one algorithm would take.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Prediction {
+    /// Its name, such as `ring`.
+    pub algorithm: &'static str,
+    /// Until the last rank returns.
+    pub time: Duration,
+    /// Whether it is the one that would run. That need not be the fastest.
+    pub chosen: bool,
+}
+
+/// A part of a [`timeline`]. The spans of one rank do not overlap.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Span {
+    /// Whose time it is.
+    pub rank: usize,
+    /// What the time is spent on.
+    pub name: String,
+    /// Counted from the call.
+    pub start: Duration,
+    /// Counted from the call.
+    pub end: Duration,
+}
+
+/// The time of each algorithm that can carry out the call, the fastest first. They are those of
+/// the fabric's [`library`](Fabric::library) if it has one, and otherwise allfold's.
+pub fn predict(fabric: &Fabric, question: &Question) -> Result<Vec<Prediction>> {
+    fabric.validate()?;
+    let (names, chosen, model) = Model::new(fabric, question)?;
+    let asked = (0..names.len()).filter(|&nth| nth == chosen || question.algorithm.is_none());
+    let answer = |nth: usize| Prediction {
+        algorithm: names[nth],
+        time: duration(model.seconds(nth)),
+        chosen: nth == chosen,
+    };
+    let mut predictions: Vec<_> = asked.map(answer).collect();
+    predictions.sort_by_key(|prediction| prediction.time);
+    Ok(predictions)
+}
+
+/// How some of the ranks spend their time in the chosen algorithm. It ends at the predicted time.
+pub fn timeline(fabric: &Fabric, question: &Question) -> Result<Vec<Span>> {
+    fabric.validate()?;
+    let (_, chosen, model) = Model::new(fabric, question)?;
+    Ok(match model {
+        Model::Own(recurrence) => recurrence.timeline(chosen),
+        Model::Library(courses) => courses[chosen].timeline(),
+    })
+}
+
+/// The time of the chosen algorithm alone, on a fabric that is valid.
+pub(crate) fn chosen_seconds(fabric: &Fabric, question: &Question) -> Result<f64> {
+    Model::new(fabric, question).map(|(_, chosen, model)| model.seconds(chosen))
+}
+
+enum Model {
+    Own(Box<Recurrence>),
+    Library(Vec<library::Course>),
+}
+
+impl Model {
+    /// Also gives the names of its algorithms, and the place of the chosen one.
+    fn new(fabric: &Fabric, question: &Question) -> Result<(Vec<&'static str>, usize, Self)> {
+        question.validate()?;
+        let (names, chosen, model): (Vec<_>, _, _) = match &fabric.library {
+            Some(costs) => {
+                let (courses, chosen) = library::courses(fabric, costs, question);
+                (courses.iter().map(|it| it.name).collect(), chosen, Self::Library(courses))
+            }
+            None => {
+                let recurrence = Box::new(Recurrence::new(fabric, question));
+                (recurrence.names(), recurrence.chosen(), Self::Own(recurrence))
+            }
+        };
+        let chosen = question.find(&names)?.unwrap_or(chosen);
+        Ok((names, chosen, model))
+    }
+
+    fn seconds(&self, nth: usize) -> f64 {
+        match self {
+            Self::Own(recurrence) => recurrence.seconds(nth),
+            Self::Library(courses) => courses[nth].seconds(),
+        }
+    }
+}
+
+pub(crate) fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
+}
+
+pub(crate) fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
