@@ -59,9 +59,8 @@ pub fn main(args: &Args) -> Result {
     let mut signals = Signals::new([SIGINT, SIGTERM]).map_err(Failure::cannot("catch signals"))?;
     let aggregator = Aggregator::start(&args.listen, &options)?;
     if token.is_empty() && !aggregator.address().ip().is_loopback() {
-        tracing::warn!(
-            "anyone who reaches this aggregator can use it; set ALLFOLD_AGGREGATOR_TOKEN"
-        );
+        let warning = "anyone who reaches this aggregator can use it; set ALLFOLD_AGGREGATOR_TOKEN";
+        let _ = writeln!(std::io::stderr(), "allfold: warning: {warning}");
     }
     writeln!(std::io::stdout(), "{}", aggregator.address())
         .map_err(Failure::cannot("print the address"))?;
