@@ -122,6 +122,9 @@ impl Run {
                     || is_an_end
                         && (entry.step.is_none() || !self.can_prove_cut([mishap.rank, peer]))
             }
+            // It is cut off from the switch too, and that has no rank to blame.
+            Cause::Partition(side) if side.contains(&rank) && self.is_switch_blamed() => true,
+            Cause::RefuseSends if rank == mishap.rank && self.is_switch_blamed() => true,
             Cause::Partition(side) => {
                 let is_beyond = |culprit| side.contains(culprit) != side.contains(&rank);
                 !culprits.is_empty() && culprits.iter().all(is_beyond)
@@ -136,6 +139,11 @@ impl Run {
             Cause::Straggler if culprits.len() == 1 && self.awaits_a_message(culprits[0]) => true,
             _ => culprits == [mishap.rank],
         }
+    }
+
+    fn is_switch_blamed(&self) -> bool {
+        let mut errors = self.diaries.iter().flat_map(|diary| diary.errors());
+        errors.any(|(_, error)| error.to_string().contains("the aggregator of"))
     }
 
     /// That takes both ends, and a third rank that has not ended.

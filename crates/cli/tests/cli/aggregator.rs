@@ -167,15 +167,16 @@ fn a_late_rank_is_named_through_a_tree() {
     let top = Served::start("");
     let leaves = [top.below(), top.below()];
     let addresses = [0, 1, 0, 1].map(|at| leaves[at].address.clone());
+    let ended = Barrier::new(addresses.len());
     job(&addresses, Offload::Off, |world| {
         let options = Options::default().offload(Offload::Required);
         let group = world.duplicate(&options.timeout(std::time::Duration::from_secs(3))).unwrap();
         group.barrier().unwrap();
-        if world.rank() != 3 {
-            let error = sum(&group, 10).unwrap_err();
+        let outcome = (world.rank() != 3).then(|| sum(&group, 10));
+        ended.wait();
+        if let Some(error) = outcome.map(Result::unwrap_err) {
             assert_eq!((error.kind(), error.blamed()), (ErrorKind::Deadline, &[3][..]), "{error}");
         }
-        world.barrier().unwrap();
     });
 }
 
