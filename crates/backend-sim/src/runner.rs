@@ -10,7 +10,7 @@ use allfold_transport_core::Peer;
 
 use crate::network::Gate;
 use crate::time::nanos;
-use crate::{Rng, World};
+use crate::{Noise, Rng, World};
 
 /// Tasks run in no time, so one that keeps waking itself would stop the clock. After this many
 /// polls of one task at one moment, each further poll costs `SPIN_NS`.
@@ -70,7 +70,8 @@ struct Task {
     polls: u32,
 }
 
-/// The tasks of a [`World`]. Those that are ready run in an order drawn from the world's seed.
+/// The tasks of a [`World`]. Those that are ready run in an order drawn from the world's seed, or
+/// without noise in the order of spawning.
 ///
 /// Dropping the runner drops its unfinished tasks.
 pub struct Runner {
@@ -78,6 +79,8 @@ pub struct Runner {
     tasks: Vec<Option<Task>>,
     unfinished: usize,
     ready: Arc<ReadyTasks>,
+    /// Without noise, the ready tasks that have yet to run in this pass, last first.
+    pass: Option<Vec<usize>>,
     rng: Rng,
     limit_ns: u64,
 }
@@ -90,6 +93,7 @@ impl Runner {
             tasks: Vec::new(),
             unfinished: 0,
             ready: Arc::default(),
+            pass: world.with(|network| network.noise == Noise::NONE).then(Vec::new),
             rng: Rng::new(world.with(|network| network.rng.next_u64())),
             limit_ns: u64::MAX,
         }
@@ -162,6 +166,13 @@ impl Runner {
     }
 
     fn pick(&mut self) -> Option<usize> {
+        if let Some(pass) = &mut self.pass {
+            if pass.is_empty() {
+                std::mem::swap(pass, &mut self.ready.lock());
+                pass.sort_unstable_by(|a, b| b.cmp(a));
+            }
+            return pass.pop();
+        }
         let mut ready = self.ready.lock();
         let count = ready.len() as u64;
         (count > 0).then(|| ready.swap_remove(self.rng.below(count) as usize))

@@ -90,6 +90,7 @@ pub struct Network {
     pub trace: Trace,
     /// To be woken once the lock is released.
     pub woken: Vec<Waker>,
+    pub noise: Noise,
     pub rng: Rng,
     pub faults: Vec<Planned>,
     pub transfers: Transfers,
@@ -97,7 +98,6 @@ pub struct Network {
     /// What would have crossed a link that is cut, in order.
     held_up: Vec<Due>,
     clock: Arc<VirtualClock>,
-    noise: Noise,
     wires: Wires,
     links: Links,
     agenda: Agenda<Due>,

@@ -15,7 +15,7 @@ use crate::support::{events, pair, settle};
 const SECOND: Duration = Duration::from_secs(1);
 
 fn start(seed: u64) -> (World, Runner) {
-    let world = World::new(8, Fabric::default(), Noise::NONE, seed);
+    let world = World::new(8, Fabric::default(), Noise::default(), seed);
     let runner = Runner::new(&world);
     (world, runner)
 }
