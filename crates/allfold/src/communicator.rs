@@ -149,6 +149,11 @@ impl Communicator {
         self.spec.topology.ranks
     }
 
+    /// The number of nodes that hold the group's ranks.
+    pub fn nodes(&self) -> usize {
+        self.spec.topology.nodes
+    }
+
     /// What errors call the group.
     pub fn name(&self) -> &str {
         &self.spec.name

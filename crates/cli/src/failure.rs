@@ -22,6 +22,14 @@ impl Failure {
         move |error| Self::Run(format!("cannot {what}: {error}"))
     }
 
+    /// For a library call that was handed the user's values: those that it refuses are bad usage.
+    pub fn refused(error: allfold::Error) -> Self {
+        match error.kind() {
+            allfold::ErrorKind::InvalidArgument => Self::Usage(error.to_string()),
+            _ => error.into(),
+        }
+    }
+
     pub fn report(self) -> ExitCode {
         match self {
             Self::Usage(message) => {
@@ -56,8 +64,12 @@ impl From<allfold::Error> for Failure {
     }
 }
 
+pub fn usage<T>(message: impl Into<String>) -> Result<T> {
+    Err(Failure::Usage(message.into()))
+}
+
 /// Writes a line to standard error. Unlike `eprintln!`, it survives a closed pipe.
-fn say(message: impl Display) {
+pub fn say(message: impl Display) {
     let _ = io::stderr().write_all(format!("allfold: {message}\n").as_bytes());
 }
 

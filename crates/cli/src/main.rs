@@ -2,11 +2,15 @@
 
 mod aggregator;
 mod bench;
+mod calibrate;
 mod failure;
 mod info;
+mod input;
 mod launch;
 mod machine;
 mod memory;
+mod output;
+mod predict;
 mod run;
 mod sim;
 mod verify;
@@ -37,6 +41,10 @@ enum Command {
     Run(run::Args),
     /// Run seeded jobs with faults on the simulator, and check what each rank got
     Sim(sim::Args),
+    /// Predict the time of a collective on a described cluster, with each algorithm
+    Predict(Box<predict::Args>),
+    /// Fit a description of a cluster to measured results, and report its error
+    Calibrate(calibrate::Args),
     /// Check a cluster: run every kind of call on one back end, and write a report
     Verify(verify::Args),
     /// Serve in-network reduction in software
@@ -69,6 +77,8 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::main(&args),
         Command::Run(args) => run::main(&args),
         Command::Sim(args) => sim::main(&args),
+        Command::Predict(args) => predict::main(&args),
+        Command::Calibrate(args) => calibrate::main(&args),
         Command::Verify(args) => verify::main(&args),
         Command::Aggregator(args) => aggregator::main(&args),
         Command::Info => info::main(),

@@ -6,9 +6,7 @@ use allfold::Algorithm;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
 
-use super::operation::Operation;
-use super::sizes::parse_bytes;
-use super::types::{Reduction, Type};
+use super::cases::Cases;
 use super::window::Issue;
 use crate::failure::{self, Failure};
 use crate::launch::parse_ranks;
@@ -18,22 +16,8 @@ use crate::variable;
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, args_override_self = true)]
 pub struct Args {
-    #[arg(value_name = "OP")]
-    pub operation: Operation,
-
-    /// Smallest size, in bytes or with a K, M or G suffix [default: 8]
-    #[arg(short = 'b', long, value_name = "SIZE", value_parser = parse_bytes)]
-    pub minbytes: Option<u64>,
-    /// Largest size [default: 128M, or less if memory is short or the ranks are simulated]
-    #[arg(short = 'e', long, value_name = "SIZE", value_parser = parse_bytes)]
-    pub maxbytes: Option<u64>,
-    /// Multiply the size by this at each step
-    #[arg(short = 'f', long, value_name = "N", default_value_t = 4, value_parser = at_least(2))]
-    pub stepfactor: u64,
-    /// Add this to the size at each step instead
-    #[arg(short = 'i', long, value_name = "SIZE", value_parser = parse_bytes)]
-    #[arg(conflicts_with = "stepfactor")]
-    pub stepbytes: Option<u64>,
+    #[command(flatten)]
+    pub cases: Cases,
 
     /// Timed calls per size [default: the median of three runs of 50 ms each]
     #[arg(short = 'n', long, value_name = "N", value_parser = at_least(1))]
@@ -44,18 +28,6 @@ pub struct Args {
     /// Verified calls per size, each with new values; 0 verifies nothing
     #[arg(short = 'c', long, value_name = "N", default_value_t = 1)]
     pub check: u64,
-
-    /// Element type
-    #[arg(short = 'd', long, value_name = "TYPE", default_value = "float")]
-    #[arg(value_parser = one_or_all::<Type>())]
-    pub datatype: Choice<Type>,
-    /// Operator, for operations that reduce; `all` leaves out the bitwise ones
-    #[arg(short = 'o', long, value_name = "OPERATOR", default_value = "sum")]
-    #[arg(value_parser = one_or_all::<Reduction>())]
-    pub op: Choice<Reduction>,
-    /// The root rank, or `all`, for operations that have one
-    #[arg(short = 'r', long, value_name = "RANK", default_value = "0", value_parser = parse_root)]
-    pub root: Choice<usize>,
 
     /// Start N local ranks [default: join the launcher's job, or else start two]
     #[arg(long, value_name = "N", value_parser = parse_ranks)]
@@ -91,10 +63,13 @@ pub struct Args {
     #[arg(long, requires = "json")]
     pub in_place: bool,
 
+    /// The simulated cluster: a preset, or a fabric file
+    #[arg(long, value_name = "NAME|FILE")]
+    pub fabric: Option<PathBuf>,
     /// Nodes of the simulated cluster [default: one per rank]
     #[arg(long, value_name = "N", value_parser = parse_ranks)]
     pub nodes: Option<usize>,
-    /// Ranks on each simulated node
+    /// Ranks on each simulated node [default: as in the fabric]
     #[arg(long, value_name = "N", value_parser = parse_ranks)]
     pub ranks_per_node: Option<usize>,
 
@@ -146,46 +121,18 @@ impl Backend {
     }
 }
 
-#[derive(Clone, Copy)]
-pub enum Choice<T> {
-    One(T),
-    All,
-}
-
-impl<T: Copy> Choice<T> {
-    pub fn among(self, all: &[T]) -> Vec<T> {
-        match self {
-            Self::One(one) => vec![one],
-            Self::All => all.to_vec(),
-        }
-    }
-}
-
 /// A value as it is spelled on the command line.
 pub fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
-fn at_least(least: u64) -> impl TypedValueParser<Value = u64> {
+pub fn at_least(least: u64) -> impl TypedValueParser<Value = u64> {
     value_parser!(u64).try_map(move |number| {
         if number >= least { Ok(number) } else { Err(format!("expected at least {least}")) }
     })
 }
 
-fn one_or_all<T: ValueEnum + Send + Sync + 'static>() -> impl TypedValueParser<Value = Choice<T>> {
-    let names = T::value_variants().iter().filter_map(T::to_possible_value).chain(["all".into()]);
-    PossibleValuesParser::new(names)
-        .map(|name| T::from_str(&name, false).map_or(Choice::All, Choice::One))
-}
-
 fn algorithms() -> impl TypedValueParser<Value = Algorithm> {
     PossibleValuesParser::new(Algorithm::ALL.iter().map(Algorithm::to_string))
         .try_map(|name| name.parse::<Algorithm>().map_err(|error| error.to_string()))
-}
-
-fn parse_root(text: &str) -> Result<Choice<usize>, &'static str> {
-    match text {
-        "all" => Ok(Choice::All),
-        _ => text.parse().map(Choice::One).map_err(|_| "expected a rank or `all`"),
-    }
 }

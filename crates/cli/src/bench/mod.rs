@@ -6,12 +6,13 @@
 
 pub mod args;
 pub mod buffers;
+pub mod cases;
 pub mod live;
 pub mod operation;
 pub mod part;
 pub mod pattern;
 pub mod plan;
-mod plot;
+pub mod plot;
 mod report;
 pub mod rig;
 mod simulated;

@@ -1,5 +1,6 @@
 //! The operations, and what a size and a bandwidth mean for each.
 
+use allfold::{Call, Collective, Op};
 use clap::ValueEnum;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -30,6 +31,26 @@ impl Operation {
     /// Whether all ranks take part, by some algorithm. If not, ranks 0 and 1 do.
     pub fn is_collective(self) -> bool {
         self != Self::PingPong && !self.is_one_sided()
+    }
+
+    /// `None` unless it is a collective.
+    pub fn call(self, op: Op, root: usize) -> Option<Call> {
+        Some(match self {
+            Self::AllReduce => Call::all_reduce(op),
+            Self::ReduceScatter => Call::reduce_scatter(op),
+            Self::AllGather => Call::all_gather(),
+            Self::AllToAll => Call::all_to_all(),
+            Self::Broadcast => Call::broadcast(root),
+            Self::Reduce => Call::reduce(op, root),
+            Self::Gather => Call::gather(root),
+            Self::Scatter => Call::scatter(root),
+            Self::Barrier => Call::barrier(),
+            Self::PingPong | Self::Put | Self::Get => return None,
+        })
+    }
+
+    pub fn collective(self) -> Option<Collective> {
+        self.call(Op::Sum, 0).map(|call| call.collective())
     }
 
     pub fn is_one_sided(self) -> bool {
@@ -70,6 +91,13 @@ impl Operation {
             _ if self.has_blocks() => others,
             _ => 1.0,
         }
+    }
+
+    /// Algorithm and bus bandwidth in GB/s.
+    pub fn bandwidths(self, bytes: usize, seconds: f64, ranks: usize) -> (f64, f64) {
+        // A lone simulated rank takes no time at all.
+        let algbw = if seconds > 0.0 { bytes as f64 / seconds / 1e9 } else { 0.0 };
+        (algbw, algbw * self.bus_factor(ranks))
     }
 
     /// The values of `in_place` to measure. JSON has room for `only` one.

@@ -7,9 +7,9 @@ use std::ops::Range;
 use allfold::gpu::{Enqueued, Stream};
 use allfold::{Call, Communicator, Op, RawBuffer};
 
+use super::cases::Series;
 use super::operation::Operation;
 use super::pattern::Pattern;
-use super::plan::Series;
 use super::types::Number;
 use super::window::{Access, TARGET};
 

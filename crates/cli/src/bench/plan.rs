@@ -1,22 +1,20 @@
 //! Turns the flags into the work to do, and refuses what cannot be done before anything starts.
 
+use allfold::sim::Fabric;
 use allfold::{Algorithm, Launch, Offload, Options};
-use clap::ValueEnum;
 
-use super::args::{Args, Backend, Choice, name};
+use super::args::{Args, Backend, name};
+use super::cases::{DEFAULT_MAX_BYTES, Series};
 use super::operation::Operation;
 use super::plot;
-use super::sizes::{self, Step};
-use super::types::{Reduction, Type};
 use super::window::Issue;
-use crate::failure::{Failure, Result};
+use crate::failure::{Result, usage};
+use crate::input;
 use crate::launch::{DEFAULT_RANKS, MAX_RANKS, surrounding_job};
 use crate::machine::{self, readable};
 use crate::memory::MemoryArgs;
 use crate::variable;
 
-const DEFAULT_MIN_BYTES: u64 = 8;
-const DEFAULT_MAX_BYTES: u64 = 128 << 20;
 /// What a rank needs besides its buffers: the process, and the transport's memory.
 const RANK_OVERHEAD_BYTES: u128 = 16 << 20;
 
@@ -31,16 +29,6 @@ pub enum Placement {
     Simulate {
         ranks_per_node: usize,
     },
-}
-
-/// The sizes for one type, operator and root.
-pub struct Series {
-    pub operation: Operation,
-    pub element: Type,
-    pub reduction: Option<Reduction>,
-    pub root: Option<usize>,
-    /// Elements in the larger buffer, ascending.
-    pub counts: Vec<usize>,
 }
 
 /// How each size is timed and verified.
@@ -62,6 +50,8 @@ pub struct Plan {
     pub max_bytes: u64,
     pub placement: Placement,
     pub ranks: usize,
+    /// That of a simulation.
+    pub fabric: Fabric,
     pub options: Options,
     pub memory: MemoryArgs,
     pub method: Method,
@@ -76,40 +66,43 @@ impl Plan {
     pub fn new(args: &Args) -> Result<Self> {
         let backend = Backend::chosen(args.backend)?;
         args.memory.check_usage()?;
-        let layout = if backend == Backend::Sim { simulated(args)? } else { live(args)? };
-        if let Choice::One(root) = args.root
-            && root >= layout.ranks
-        {
-            return usage(format!("--root is {root}, but the last rank is {}", layout.ranks - 1));
-        }
-        if !args.operation.is_collective() {
-            let operation = name(args.operation);
+        let (layout, fabric) = match backend {
+            Backend::Sim => {
+                let fabric =
+                    args.fabric.as_deref().map(input::fabric).transpose()?.unwrap_or_default();
+                (simulated(args, &fabric)?, fabric)
+            }
+            _ => (live(args)?, Fabric::default()),
+        };
+        if !args.cases.operation.is_collective() {
+            let operation = name(args.cases.operation);
             if layout.ranks < 2 {
                 return usage(format!("{operation} needs at least two ranks"));
             }
             if args.algorithm.is_some() {
                 return usage(format!("{operation} has no algorithms; leave out --algorithm"));
             }
-            if args.in_place && args.operation.is_one_sided() {
+            if args.in_place && args.cases.operation.is_one_sided() {
                 return usage(format!("{operation} has no in-place form; leave out --in-place"));
             }
         }
-        if args.issue.is_some() && !(args.memory.is_cuda() && args.operation.is_one_sided()) {
+        if args.issue.is_some() && !(args.memory.is_cuda() && args.cases.operation.is_one_sided()) {
             return usage("--issue is for put and get with --memory cuda");
         }
         let forced = algorithm(args)?;
         let sizes = sizes(args, &layout)?;
-        let series = series(args, &sizes, layout.ranks)?;
+        let series = args.cases.series(&sizes, layout.ranks)?;
         if let Some(path) = args.plot.as_ref().filter(|_| layout.rank == 0) {
             plot::check_path(path)?;
         }
         args.memory.require()?;
         Ok(Self {
-            operation: args.operation,
+            operation: args.cases.operation,
             series,
             max_bytes: sizes.last().copied().unwrap_or_default(),
             placement: layout.placement,
             ranks: layout.ranks,
+            fabric,
             options: options(args, backend, forced)?,
             memory: args.memory,
             method: Method {
@@ -128,10 +121,6 @@ impl Plan {
             plot: args.plot.clone(),
         })
     }
-}
-
-fn usage<T>(message: impl Into<String>) -> Result<T> {
-    Err(Failure::Usage(message.into()))
 }
 
 /// The variable is read here because the simulator ignores the environment.
@@ -176,9 +165,9 @@ impl Layout {
 }
 
 fn live(args: &Args) -> Result<Layout> {
-    if args.nodes.or(args.ranks_per_node).is_some() {
+    if args.nodes.or(args.ranks_per_node).is_some() || args.fabric.is_some() {
         return usage(
-            "--nodes and --ranks-per-node describe a simulated cluster; add --backend sim",
+            "--fabric, --nodes and --ranks-per-node describe a simulated cluster; add --backend sim",
         );
     }
     if args.threads {
@@ -193,7 +182,7 @@ fn live(args: &Args) -> Result<Layout> {
     })
 }
 
-fn simulated(args: &Args) -> Result<Layout> {
+fn simulated(args: &Args, fabric: &Fabric) -> Result<Layout> {
     if args.threads {
         return usage("simulated ranks are not threads; leave out --threads or --backend sim");
     }
@@ -203,11 +192,11 @@ fn simulated(args: &Args) -> Result<Layout> {
     let ranks_per_node = match (args.ranks_per_node, args.ranks, args.nodes) {
         (Some(ranks_per_node), ..) => ranks_per_node,
         (None, Some(ranks), Some(nodes)) => ranks.div_ceil(nodes),
-        _ => 1,
+        _ => fabric.ranks_per_node,
     };
     let nodes = args.nodes.unwrap_or(DEFAULT_RANKS);
-    let ranks = args.ranks.unwrap_or(nodes * ranks_per_node);
-    if args.nodes.is_some() && ranks != nodes * ranks_per_node {
+    let ranks = args.ranks.unwrap_or(nodes.saturating_mul(ranks_per_node));
+    if args.nodes.is_some() && ranks != nodes.saturating_mul(ranks_per_node) {
         return usage(format!("{ranks} ranks do not fill {nodes} nodes of {ranks_per_node} each"));
     }
     if ranks > MAX_RANKS {
@@ -217,7 +206,7 @@ fn simulated(args: &Args) -> Result<Layout> {
 }
 
 fn sizes(args: &Args, layout: &Layout) -> Result<Vec<u64>> {
-    if args.operation == Operation::Barrier {
+    if args.cases.operation == Operation::Barrier {
         return Ok(vec![0]);
     }
     let simulated = matches!(layout.placement, Placement::Simulate { .. });
@@ -238,12 +227,9 @@ fn sizes(args: &Args, layout: &Layout) -> Result<Vec<u64>> {
     {
         default_max /= 2;
     }
-    let max = args.maxbytes.unwrap_or(default_max.max(args.minbytes.unwrap_or(0)));
-    let min = args.minbytes.unwrap_or(DEFAULT_MIN_BYTES.min(max));
-    let step = args.stepbytes.map_or(Step::Multiply(args.stepfactor), Step::Add);
-    let sizes = sizes::range(min, max, step)?;
+    let sizes = args.cases.sizes(default_max)?;
 
-    let largest = sizes.last().copied().unwrap_or(max);
+    let largest = sizes.last().copied().unwrap_or_default();
     if !args.launched && needed(largest) > available {
         return usage(format!(
             "{ranks} ranks with buffers of {} need {} of memory, and this machine has {} available; \
@@ -254,47 +240,4 @@ fn sizes(args: &Args, layout: &Layout) -> Result<Vec<u64>> {
         ));
     }
     Ok(sizes)
-}
-
-fn series(args: &Args, sizes: &[u64], ranks: usize) -> Result<Vec<Series>> {
-    let operation = args.operation;
-    let roots = if_used(operation.has_root(), args.root.among(&Vec::from_iter(0..ranks)));
-    let reductions = if_used(operation.reduces(), args.op.among(&Reduction::ARITHMETIC));
-    let mut elements = args.datatype.among(Type::value_variants());
-    if operation == Operation::Barrier {
-        elements.truncate(1);
-    }
-
-    let mut all = Vec::new();
-    for element in elements {
-        // A size is rounded down to whole elements. Only a size of zero asks for an empty call.
-        let count = |&bytes: &u64| {
-            let count = operation.count(bytes as usize / element.bytes(), ranks);
-            (count > 0 || bytes == 0).then_some(count)
-        };
-        let mut counts: Vec<usize> = sizes.iter().filter_map(count).collect();
-        counts.dedup();
-        for &reduction in &reductions {
-            if reduction.is_none_or(|reduction| reduction.applies_to(element)) {
-                let series =
-                    |&root| Series { operation, element, reduction, root, counts: counts.clone() };
-                all.extend(roots.iter().map(series));
-            }
-        }
-    }
-    if all.is_empty() {
-        return usage("bitwise operators need an integer type; add -d int32, for one");
-    }
-    if all.iter().all(|series| series.counts.is_empty()) {
-        let each = if operation.has_blocks() { " for each rank" } else { "" };
-        return usage(format!(
-            "no size in that range holds a whole element{each}; raise --maxbytes"
-        ));
-    }
-    Ok(all)
-}
-
-/// The values of a flag, or a single `None` if the operation has no use for it.
-fn if_used<T>(used: bool, values: Vec<T>) -> Vec<Option<T>> {
-    if used { values.into_iter().map(Some).collect() } else { vec![None] }
 }

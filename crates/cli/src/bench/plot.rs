@@ -1,7 +1,6 @@
 //! Time and bandwidth against size, as SVG.
 
 use std::error::Error;
-use std::fs::{self, File};
 use std::ops::Range;
 use std::path::Path;
 
@@ -11,6 +10,7 @@ use plotters::prelude::*;
 
 use crate::failure::{Failure, Result};
 use crate::machine::readable;
+use crate::output;
 
 const FONT: &str = "sans-serif";
 /// A longer legend would cover the curves.
@@ -37,16 +37,13 @@ pub fn check_path(path: &Path) -> Result {
             path.display()
         )));
     }
-    let writable = match File::create_new(path) {
-        Ok(_) => fs::remove_file(path),
-        Err(_) if path.exists() => File::options().write(true).open(path).map(drop),
-        Err(error) => Err(error),
-    };
-    writable.map_err(|error| Failure::Usage(format!("cannot write {}: {error}", path.display())))
+    output::check(path)
 }
 
 impl Plot {
     pub fn new(title: String) -> Self {
+        // XML has no way to hold these, and a title may have a file's name in it.
+        let title = title.replace(char::is_control, " ");
         Self { title, curves: Vec::new() }
     }
 
@@ -64,7 +61,7 @@ impl Plot {
     pub fn save(&self, path: &Path) -> Result {
         let mut svg = String::new();
         self.draw(&mut svg).map_err(Failure::cannot("draw the plot"))?;
-        fs::write(path, svg).map_err(Failure::cannot(format_args!("write {}", path.display())))
+        output::save(path, svg.as_bytes())
     }
 
     fn draw(&self, svg: &mut String) -> Drawn {

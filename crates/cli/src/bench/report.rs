@@ -4,10 +4,12 @@ use allfold::{Algorithm, Communicator};
 use serde_json::Value;
 
 use super::args::name;
-use super::plan::{Placement, Plan, Series};
+use super::cases::Series;
+use super::plan::{Placement, Plan};
 use super::plot::{Plot, Point};
 use super::window::Issue;
 use crate::failure::{Failure, Result, print};
+use crate::output::json_line;
 
 pub struct Measurement {
     pub in_place: bool,
@@ -35,15 +37,8 @@ impl Row<'_> {
 
     /// The name of the plot's line for one of the measurements.
     fn label(&self, measurement: &Measurement) -> String {
-        let reduction = self.series.reduction.map(|reduction| format!(" {}", name(reduction)));
-        let root = self.series.root.map(|root| format!(", root {root}"));
-        format!(
-            "{}{}{}, {}",
-            name(self.series.element),
-            reduction.unwrap_or_default(),
-            root.unwrap_or_default(),
-            if measurement.in_place { "in place" } else { "out of place" }
-        )
+        let placing = if measurement.in_place { "in place" } else { "out of place" };
+        format!("{}, {placing}", self.series.label())
     }
 }
 
@@ -57,6 +52,7 @@ const COLUMNS: &str = "\
 pub struct Report<'a> {
     plan: &'a Plan,
     ranks: usize,
+    nodes: usize,
     backend: String,
     /// Whether standard output still has a reader, or why it cannot be written.
     reading: Result<bool>,
@@ -89,7 +85,8 @@ impl<'a> Report<'a> {
             false => print(&format!("# allfold {}: {title}\n{COLUMNS}", env!("CARGO_PKG_VERSION"))),
         };
         let plot = Plot::new(title);
-        Self { plan, ranks, backend, reading, wrong: 0, bus_bandwidths: Vec::new(), plot }
+        let (nodes, bus_bandwidths) = (comm.nodes(), Vec::new());
+        Self { plan, ranks, nodes, backend, reading, wrong: 0, bus_bandwidths, plot }
     }
 
     /// Tells whether more rows are wanted.
@@ -129,10 +126,7 @@ impl<'a> Report<'a> {
 
     /// Algorithm and bus bandwidth in GB/s.
     fn bandwidths(&self, row: &Row, measurement: &Measurement) -> (f64, f64) {
-        // A lone simulated rank takes no time at all.
-        let seconds = measurement.seconds;
-        let algbw = if seconds > 0.0 { row.bytes() as f64 / seconds / 1e9 } else { 0.0 };
-        (algbw, algbw * self.plan.operation.bus_factor(self.ranks))
+        self.plan.operation.bandwidths(row.bytes(), measurement.seconds, self.ranks)
     }
 
     fn table_row(&self, row: &Row) -> String {
@@ -156,7 +150,7 @@ impl<'a> Report<'a> {
     fn json(&self, row: &Row) -> String {
         let measurement = &row.measurements[0];
         let (algbw, busbw) = self.bandwidths(row, measurement);
-        let fields: [(&str, Value); 13] = [
+        let fields: [(&str, Value); 14] = [
             ("op", name(self.plan.operation).into()),
             ("bytes", row.bytes().into()),
             ("count", row.count.into()),
@@ -164,6 +158,7 @@ impl<'a> Report<'a> {
             ("redop", row.reduction().into()),
             ("root", row.series.root.into()),
             ("ranks", self.ranks.into()),
+            ("nodes", self.nodes.into()),
             ("backend", self.backend.as_str().into()),
             ("algorithm", measurement.algorithm.map(|algorithm| algorithm.to_string()).into()),
             ("time_us", (measurement.seconds * 1e6).into()),
@@ -171,7 +166,6 @@ impl<'a> Report<'a> {
             ("busbw", busbw.into()),
             ("wrong", measurement.wrong.into()),
         ];
-        let fields = fields.map(|(key, value)| format!("\"{key}\":{value}"));
-        format!("{{{}}}\n", fields.join(","))
+        json_line(&fields)
     }
 }

@@ -21,6 +21,7 @@ pub fn run(plan: Plan, ranks_per_node: usize) -> Result {
     let simulation = Simulation::new(plan.ranks)
         .fabric(fabric)
         .seed(0)
+        .fabric(plan.fabric.clone())
         .ranks_per_node(ranks_per_node)
         .options(plan.options.clone())
         .quiet();

@@ -6,10 +6,11 @@ use std::time::Duration;
 use allfold::{Algorithm, Communicator, Op};
 
 use super::buffers::Buffers;
+use super::cases::Series;
 use super::operation::Operation;
 use super::part::{self, Part, Shape, Stretch};
 use super::pattern::Pattern;
-use super::plan::{Method, Plan, Series};
+use super::plan::{Method, Plan};
 use super::report::{Measurement, Report, Row};
 use super::rig::Rig;
 use super::types::with_type;

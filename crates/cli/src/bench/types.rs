@@ -1,6 +1,7 @@
 //! Element types and operators, under the names that nccl-tests gives them.
 
 use allfold::{DataType, Element, Op, bf16, f16};
+use allfold_reduce::Operator;
 use bytemuck::Pod;
 use clap::ValueEnum;
 
@@ -130,6 +131,19 @@ impl Reduction {
     /// What `rank`'s input is multiplied by before it is combined.
     pub fn factor(self, rank: usize) -> i64 {
         if self == Self::Mulsum && rank % 2 == 1 { 2 } else { 1 }
+    }
+
+    /// What combines two elements.
+    pub fn operator(self) -> Operator {
+        match self {
+            Self::Sum | Self::Avg | Self::Mulsum => Operator::Sum,
+            Self::Prod => Operator::Product,
+            Self::Max => Operator::Max,
+            Self::Min => Operator::Min,
+            Self::And => Operator::And,
+            Self::Or => Operator::Or,
+            Self::Xor => Operator::Xor,
+        }
     }
 
     pub fn op(self, rank: usize) -> Op {

@@ -5,10 +5,10 @@ use clap::ValueEnum;
 
 use super::job::{Check, Finding, Grade, Job, Tally};
 use crate::bench::args::name;
+use crate::bench::cases::Series;
 use crate::bench::live::{Live, finish};
 use crate::bench::operation::Operation;
 use crate::bench::part::Part;
-use crate::bench::plan::Series;
 use crate::bench::sweep::Bench;
 use crate::bench::types::{Reduction, Type};
 use crate::failure::Result;

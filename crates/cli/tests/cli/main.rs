@@ -2,8 +2,10 @@
 
 mod aggregator;
 mod bench;
+mod calibrate;
 mod info;
 mod operations;
+mod predict;
 mod run;
 mod sim;
 mod verify;
@@ -40,6 +42,15 @@ fn expect_error(command: &mut Command, status: i32, message: &str) -> String {
     let stderr = String::from_utf8(expect_status(command, status).stderr).unwrap();
     assert!(stderr.contains(message), "{command:?} did not say {message:?}:\n{stderr}");
     stderr
+}
+
+/// The objects that a command prints with `--json`.
+#[track_caller]
+fn objects_of(command: &mut Command) -> Vec<serde_json::Value> {
+    stdout_of(command.arg("--json"))
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 /// A pipe whose reader has gone, as after `| head`.

@@ -14,6 +14,7 @@ use allfold_collectives::Collective;
 use allfold_transport_core::Result;
 
 use self::source::Source;
+pub use self::text::decode;
 
 /// The measured time of one collective call.
 #[derive(Debug, Clone, PartialEq)]
@@ -55,13 +56,15 @@ pub struct Hints {
 pub struct Results {
     /// In the file's order. There is at least one.
     pub measurements: Vec<Measurement>,
+    /// Whether some are from nccl-tests, and so are NCCL's.
+    pub is_nccl_log: bool,
     /// What was left out and why, each with the file and the line.
     pub warnings: Vec<String>,
 }
 
 /// Reads the `contents` of a file, whose kind they show. Messages call it `name`.
 pub fn read(name: &str, contents: &[u8], hints: Hints) -> Result<Results> {
-    let text = text::decode(contents);
+    let text = text::cleaned(&decode(contents));
     let mut source = Source::new(name, hints);
     if json::recognizes(&text) {
         json::read(&text, &mut source)?;

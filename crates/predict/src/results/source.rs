@@ -78,6 +78,10 @@ impl<'a> Source<'a> {
         self.results.warnings.push(self.error(line, cause).to_string());
     }
 
+    pub fn note_nccl_log(&mut self) {
+        self.results.is_nccl_log = true;
+    }
+
     /// The operation that a field names, or else that of the hints.
     pub fn operation(&self, line: usize, name: Option<&str>) -> Result<Operation> {
         let Some(name) = name else {

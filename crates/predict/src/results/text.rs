@@ -1,5 +1,6 @@
 //! A file's text, without what terminals and launchers add to it.
 
+use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use regex::Regex;
@@ -20,11 +21,15 @@ pattern!(TAG, r"\[[^\[\]\s]+,[0-9]+\](\[[^\[\]]*\])?<std(out|err)>:");
 // Those of srun, torchrun and Hydra.
 pattern!(LABEL, r"(?m)^( *[0-9]+: |\[[A-Za-z_]+[0-9]+\]:|\[[0-9]+\] )+");
 
-/// The text of UTF-8, or of UTF-16 with a byte-order mark. Lines keep their numbers.
-pub fn decode(contents: &[u8]) -> String {
-    let (text, ..) = encoding_rs::UTF_8.decode(contents);
+/// The text of UTF-8, or of UTF-16 with a byte-order mark.
+pub fn decode(contents: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(contents).0
+}
+
+/// Lines keep their numbers.
+pub fn cleaned(text: &str) -> String {
     // Joined files have marks in the middle.
-    let text = LINE_END.replace_all(&text, "\n").replace('\u{feff}', "");
+    let text = LINE_END.replace_all(text, "\n").replace('\u{feff}', "");
     let erase = |text: String, what: &LazyLock<Regex>| what.replace_all(&text, "").into_owned();
     [&COLOUR, &TAG, &LABEL].into_iter().fold(text, erase)
 }

@@ -119,6 +119,10 @@ impl<'a> Reader<'a, '_, '_> {
                     .map_err(|cause| self.source.error(line, cause))?
             }
         };
+        // Only allfold's own title gives the ranks.
+        if run.shape.ranks.is_none() {
+            self.source.note_nccl_log();
+        }
         if run.layout.has_cpu_time {
             self.source
                 .warn(line, "its times are the CPU's, so they were taken from algbw instead");

@@ -1,0 +1,158 @@
+//! The calls that a sweep covers, and the flags for them that `bench` and `predict` share.
+
+use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use super::args::{at_least, name};
+use super::operation::Operation;
+use super::sizes::{self, Step, parse_bytes};
+use super::types::{Reduction, Type};
+use crate::failure::{Result, usage};
+
+const DEFAULT_MIN_BYTES: u64 = 8;
+pub const DEFAULT_MAX_BYTES: u64 = 128 << 20;
+
+#[derive(clap::Args)]
+pub struct Cases {
+    #[arg(value_name = "OP")]
+    pub operation: Operation,
+
+    /// Smallest size, in bytes or with a K, M or G suffix [default: 8]
+    #[arg(short = 'b', long, value_name = "SIZE", value_parser = parse_bytes)]
+    pub minbytes: Option<u64>,
+    /// Largest size [default: 128M; bench takes less if memory is short or ranks are simulated]
+    #[arg(short = 'e', long, value_name = "SIZE", value_parser = parse_bytes)]
+    pub maxbytes: Option<u64>,
+    /// Multiply the size by this at each step
+    #[arg(short = 'f', long, value_name = "N", default_value_t = 4, value_parser = at_least(2))]
+    pub stepfactor: u64,
+    /// Add this to the size at each step instead
+    #[arg(short = 'i', long, value_name = "SIZE", value_parser = parse_bytes)]
+    #[arg(conflicts_with = "stepfactor")]
+    pub stepbytes: Option<u64>,
+
+    /// Element type
+    #[arg(short = 'd', long, value_name = "TYPE", default_value = "float")]
+    #[arg(value_parser = one_or_all::<Type>())]
+    pub datatype: Choice<Type>,
+    /// Operator, for operations that reduce; `all` leaves out the bitwise ones
+    #[arg(short = 'o', long, value_name = "OPERATOR", default_value = "sum")]
+    #[arg(value_parser = one_or_all::<Reduction>())]
+    pub op: Choice<Reduction>,
+    /// The root rank, or `all`, for operations that have one
+    #[arg(short = 'r', long, value_name = "RANK", default_value = "0", value_parser = parse_root)]
+    pub root: Choice<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Choice<T> {
+    One(T),
+    All,
+}
+
+impl<T: Copy> Choice<T> {
+    pub fn among(self, all: &[T]) -> Vec<T> {
+        match self {
+            Self::One(one) => vec![one],
+            Self::All => all.to_vec(),
+        }
+    }
+}
+
+/// The sizes for one type, operator and root.
+pub struct Series {
+    pub operation: Operation,
+    pub element: Type,
+    pub reduction: Option<Reduction>,
+    pub root: Option<usize>,
+    /// Elements in the larger buffer, ascending.
+    pub counts: Vec<usize>,
+}
+
+impl Series {
+    /// What a plot calls it.
+    pub fn label(&self) -> String {
+        let reduction = self.reduction.map(|reduction| format!(" {}", name(reduction)));
+        let root = self.root.map(|root| format!(", root {root}"));
+        name(self.element) + &reduction.unwrap_or_default() + &root.unwrap_or_default()
+    }
+}
+
+impl Cases {
+    /// There is at least one.
+    pub fn sizes(&self, default_max: u64) -> Result<Vec<u64>> {
+        if self.operation == Operation::Barrier {
+            return Ok(vec![0]);
+        }
+        let max = self.maxbytes.unwrap_or(default_max.max(self.minbytes.unwrap_or(0)));
+        let min = self.minbytes.unwrap_or(DEFAULT_MIN_BYTES.min(max));
+        sizes::range(min, max, self.stepbytes.map_or(Step::Multiply(self.stepfactor), Step::Add))
+    }
+
+    /// A series for each type, operator and root.
+    pub fn series(&self, sizes: &[u64], ranks: usize) -> Result<Vec<Series>> {
+        let operation = self.operation;
+        if let Choice::One(root) = self.root
+            && root >= ranks
+        {
+            return usage(format!("--root is {root}, but the last rank is {}", ranks - 1));
+        }
+        let roots = if_used(operation.has_root(), self.root.among(&Vec::from_iter(0..ranks)));
+        let reductions = if_used(operation.reduces(), self.op.among(&Reduction::ARITHMETIC));
+        let mut elements = self.datatype.among(Type::value_variants());
+        if operation == Operation::Barrier {
+            elements.truncate(1);
+        }
+
+        let mut all = Vec::new();
+        for element in elements {
+            // A size is rounded down to whole elements. Only a size of zero asks for an empty call.
+            let count = |&bytes: &u64| {
+                let count = operation.count(bytes as usize / element.bytes(), ranks);
+                (count > 0 || bytes == 0).then_some(count)
+            };
+            let mut counts: Vec<usize> = sizes.iter().filter_map(count).collect();
+            counts.dedup();
+            for &reduction in &reductions {
+                if reduction.is_none_or(|reduction| reduction.applies_to(element)) {
+                    let series = |&root| Series {
+                        operation,
+                        element,
+                        reduction,
+                        root,
+                        counts: counts.clone(),
+                    };
+                    all.extend(roots.iter().map(series));
+                }
+            }
+        }
+        if all.is_empty() {
+            return usage("bitwise operators need an integer type; add -d int32, for one");
+        }
+        if all.iter().all(|series| series.counts.is_empty()) {
+            let each = if operation.has_blocks() { " for each rank" } else { "" };
+            return usage(format!(
+                "no size in that range holds a whole element{each}; raise --maxbytes"
+            ));
+        }
+        Ok(all)
+    }
+}
+
+/// The values of a flag, or a single `None` if the operation has no use for it.
+fn if_used<T>(used: bool, values: Vec<T>) -> Vec<Option<T>> {
+    if used { values.into_iter().map(Some).collect() } else { vec![None] }
+}
+
+fn one_or_all<T: ValueEnum + Send + Sync + 'static>() -> impl TypedValueParser<Value = Choice<T>> {
+    let names = T::value_variants().iter().filter_map(T::to_possible_value).chain(["all".into()]);
+    PossibleValuesParser::new(names)
+        .map(|name| T::from_str(&name, false).map_or(Choice::All, Choice::One))
+}
+
+fn parse_root(text: &str) -> std::result::Result<Choice<usize>, &'static str> {
+    match text {
+        "all" => Ok(Choice::All),
+        _ => text.parse().map(Choice::One).map_err(|_| "expected a rank or `all`"),
+    }
+}

@@ -1,0 +1,80 @@
+//! What `predict` prints and draws.
+
+use super::{Answer, Case, Job};
+use crate::bench::args::name;
+use crate::bench::plot::{Plot, Point};
+use crate::failure::{Result, print};
+use crate::input::Library;
+use crate::output::json_line;
+
+const COLUMNS: &str = "\
+# At each size the fastest is first, and * marks the one that would run.
+#
+#         size      type   redop    root    algorithm                   time    algbw    busbw  relative
+#          (B)                                                          (us)   (GB/s)   (GB/s)
+";
+
+pub struct Report<'a> {
+    job: &'a Job<'a>,
+    /// It waits for the first answer, so that a refusal prints nothing.
+    heading: Option<String>,
+    plot: Plot,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(job: &'a Job<'a>) -> Self {
+        let (title, how) = (job.title(), if job.args.simulate { "Simulated" } else { "Predicted" });
+        let heading = (!job.args.json).then(|| format!("# {how}: {title}\n{COLUMNS}"));
+        Self { job, heading, plot: Plot::new(title) }
+    }
+
+    /// Tells whether standard output still has a reader.
+    pub fn add(&mut self, case: Case<'_>, answers: &[Answer]) -> Result<bool> {
+        let (Job { args, fabric, .. }, series) = (self.job, case.series);
+        let (bytes, ranks) = (case.bytes(), self.job.ranks());
+        let (element, reduction) =
+            (name(series.element), series.reduction.map_or("none".into(), name));
+        let is_ranking = !args.json && answers.len() > 1;
+        let mut text =
+            self.heading.take().unwrap_or(if is_ranking { "\n".into() } else { String::new() });
+        for &Answer { algorithm, time, chosen } in answers {
+            let time_us = time.as_nanos() as f64 / 1e3;
+            let (algbw, busbw) = series.operation.bandwidths(bytes, time.as_secs_f64(), ranks);
+            self.plot
+                .add(format!("{algorithm}, {}", series.label()), Point { bytes, time_us, busbw });
+            text += &if args.json {
+                json_line(&[
+                    ("op", name(series.operation).into()),
+                    ("bytes", bytes.into()),
+                    ("count", case.count.into()),
+                    ("dtype", element.as_str().into()),
+                    ("redop", reduction.as_str().into()),
+                    ("root", series.root.into()),
+                    ("ranks", ranks.into()),
+                    ("nodes", args.nodes.into()),
+                    ("backend", "sim".into()),
+                    ("fabric", args.fabric.to_string_lossy().into()),
+                    ("library", Library::of(fabric).into()),
+                    ("algorithm", algorithm.into()),
+                    ("time_us", time_us.into()),
+                    ("algbw", algbw.into()),
+                    ("busbw", busbw.into()),
+                    ("chosen", chosen.into()),
+                ])
+            } else {
+                let root = series.root.map_or("-1".into(), |root| root.to_string());
+                let (mark, least) = (if chosen { '*' } else { ' ' }, answers[0].time);
+                let relative = if least.is_zero() { 1.0 } else { time.div_duration_f64(least) };
+                format!(
+                    "{bytes:14}  {element:>8}  {reduction:>6}  {root:>6}  {mark} {algorithm:18}  \
+                     {time_us:12.2}  {algbw:7.2}  {busbw:7.2}  {relative:8.2}\n"
+                )
+            };
+        }
+        print(&text)
+    }
+
+    pub fn finish(self) -> Result {
+        self.job.args.plot.as_ref().map_or(Ok(()), |path| self.plot.save(path))
+    }
+}
