@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use allfold::sim::{Fault, Simulation, TraceKind};
-use allfold::{Algorithm, Call, DataType, ErrorKind, Op, Options};
+use allfold::sim::{self, Fabric, Fault, Simulation, SwitchModel, TraceKind};
+use allfold::{Algorithm, Call, Collective, DataType, ErrorKind, Op, Options};
 
 fn calls(root: usize) -> [Call; 9] {
     [
@@ -74,6 +74,39 @@ fn every_collective_and_algorithm_takes_the_same_time_without_payloads() {
 }
 
 #[test]
+fn offload_takes_the_same_time_without_payloads() {
+    let mut fabric = Fabric::default();
+    (fabric.switch, fabric.has_contention) = (Some(SwitchModel::default()), true);
+    let [all_reduce, reduce, reduce_scatter, .., broadcast, _, barrier] = calls(5);
+    for call in [all_reduce, reduce, reduce_scatter, broadcast, barrier] {
+        for (per_node, block) in [(1, 2), (1, 100_000), (2, 30), (2, 100_000)] {
+            let simulation = forcing(Algorithm::InNetwork, 8).fabric(fabric.clone());
+            let simulation = simulation.ranks_per_node(per_node).quiet();
+            let input = if call.collective().has_block_per_rank().0 { 8 * block } else { block };
+            let timing = simulation.time(&call, DataType::F32, 4 * input).unwrap();
+            let began = Duration::from_millis(1);
+            let report = simulation.run(|comm| {
+                let call = call.clone();
+                async move {
+                    comm.barrier_async().await.unwrap();
+                    sim::sleep(began - sim::now()).await;
+                    comm.start(&call, (vec![1f32; input], vec![0f32; block])).await.unwrap();
+                    comm
+                }
+            });
+            let report = report.unwrap();
+            let expected = (report.elapsed - began, report.results[0].last_algorithm());
+            assert_eq!((timing.elapsed, Some(timing.algorithm)), expected, "{call:?} {block}");
+            assert!(per_node > 1 || timing.algorithm == Algorithm::InNetwork, "{call:?}");
+            if (call.collective(), per_node) == (Collective::AllReduce, 1) {
+                let once = 4 * input as u64;
+                assert!(timing.bytes_sent.iter().all(|sent| (once..once + 64).contains(sent)));
+            }
+        }
+    }
+}
+
+#[test]
 fn a_long_wait_has_the_same_heartbeats_and_stashed_frames() {
     let late = Fault::straggler(1).lasting(Duration::from_secs(20));
     let simulation = forcing(Algorithm::Ring, 4).fault(late).quiet().record_trace();
@@ -86,7 +119,7 @@ fn a_long_wait_has_the_same_heartbeats_and_stashed_frames() {
 
 #[test]
 fn buffers_larger_than_memory_are_timed() {
-    let mut fabric = allfold::sim::Fabric::default();
+    let mut fabric = Fabric::default();
     fabric.between_nodes.max_payload = 16 << 20;
     let (ranks, bytes) = (4, 256 << 30);
     let simulation = forcing(Algorithm::Ring, ranks).fabric(fabric.clone());

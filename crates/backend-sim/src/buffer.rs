@@ -58,11 +58,10 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// A pool for a world without payloads, whose frames have up to `max_payload` bytes.
-    pub fn with_blank(max_payload: usize) -> Self {
-        let mut pool = Self::default();
-        pool.blank = Some(pool.take(max_payload));
-        pool
+    /// For frames of up to `max_payload` bytes. An earlier blank stays, since it may be lent.
+    pub fn make_blank(&mut self, max_payload: usize) {
+        let words = max_payload.div_ceil(8);
+        self.blank.get_or_insert_with(|| Buffer { words: vec![0; words], len: max_payload });
     }
 
     pub fn blank(&mut self) -> Option<NonNull<u8>> {

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use allfold_transport_core::{Clock, Peer};
 
-use crate::buffer::Pool;
 use crate::network::{Life, Network, TimerId};
 use crate::time::{VirtualClock, nanos};
 use crate::{Fabric, Fault, Noise, SimTransport, TraceEvent, Traffic};
@@ -38,17 +37,23 @@ impl World {
         Self(Arc::new(Shared { ranks, fabric, clock, network }))
     }
 
-    /// A world without noise, whose frames take their time but carry no data. See
+    /// From now on, frames take their time but carry no data. See
     /// [`Transport::blank_payload`](allfold_transport_core::Transport::blank_payload).
     ///
     /// # Panics
     ///
-    /// As [`new`](Self::new).
-    pub fn without_payloads(ranks: usize, fabric: Fabric, seed: u64) -> Self {
-        let longest = fabric.within_node.max_payload.max(fabric.between_nodes.max_payload);
-        let world = Self::new(ranks, fabric, Noise::NONE, seed);
-        world.with(|network| network.pool = Pool::with_blank(longest));
-        world
+    /// If the world has noise.
+    pub fn drop_payloads(&self) {
+        let Fabric { within_node, between_nodes, .. } = self.fabric();
+        self.with(|network| {
+            assert!(network.noise == Noise::NONE, "noise reads and copies payloads");
+            network.pool.make_blank(within_node.max_payload.max(between_nodes.max_payload));
+        });
+    }
+
+    /// Whether frames still carry data.
+    pub fn has_payloads(&self) -> bool {
+        self.with(|network| network.pool.blank().is_none())
     }
 
     /// How many ranks the world has.

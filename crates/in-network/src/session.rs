@@ -125,6 +125,8 @@ impl Session {
         let Some((aggregation, _)) = &mut self.running else { return Ok(false) };
         let ports = self.ports.iter().enumerate().map(|(at, port)| (Side::Port(at), port.channel));
         let sides = ports.chain(self.parent.map(|(_, channel)| (Side::Parent, channel)));
+        let is_blank = channels.transport().blank_payload().is_some();
+        aggregation.is_blank = is_blank;
         let mut moved = false;
         for (side, channel) in sides.clone() {
             while aggregation.wants(side)
@@ -146,8 +148,9 @@ impl Session {
                     let Some(slot) = channels.claim(channel, frame.len(), Claim::Fresh) else {
                         break;
                     };
-                    // SAFETY: the claim lent this many bytes, until the commit.
-                    unsafe { slot.as_ptr().copy_from_nonoverlapping(frame.as_ptr(), frame.len()) };
+                    let copied = if is_blank { 0 } else { frame.len() };
+                    // SAFETY: the claim lent at least this many bytes, until the commit.
+                    unsafe { slot.as_ptr().copy_from_nonoverlapping(frame.as_ptr(), copied) };
                     channels.commit(channel, stamp, frame.len());
                 }
                 aggregation.pop(side);

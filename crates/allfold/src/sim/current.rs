@@ -26,7 +26,7 @@ impl Drop for Entered {
     }
 }
 
-fn world() -> World {
+pub(super) fn world() -> World {
     current().0
 }
 

@@ -31,6 +31,7 @@
 //! # Ok::<(), allfold::Error>(())
 //! ```
 
+mod compute;
 mod current;
 mod gpu;
 mod report;
@@ -50,9 +51,9 @@ pub use allfold_backend_sim::{
 };
 use allfold_backend_sim::{Noise, Outcome, Runner, World};
 use allfold_collectives::{Driver, GroupSpec, Parts, Placement, Progress, Topology};
-use allfold_reduce::{Compute, HostCompute};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
+use self::compute::SimCompute;
 pub use self::current::{inject, now, sleep};
 pub use self::gpu::{Gpu, GpuBuffer, Stream};
 pub use self::report::Report;
@@ -77,25 +78,14 @@ pub struct Simulation {
     faults: Vec<Fault>,
     time_limit: Duration,
     records_trace: bool,
-    has_payloads: bool,
 }
 
 impl Simulation {
     /// `ranks` ranks, each on a node of its own, with seed 0.
     pub fn new(ranks: usize) -> Self {
         let (fabric, noise, options, faults, records_trace) = Default::default();
-        let (seed, time_limit, has_payloads) = (0, DEFAULT_TIME_LIMIT, true);
-        Self {
-            ranks,
-            seed,
-            fabric,
-            noise,
-            options,
-            faults,
-            time_limit,
-            records_trace,
-            has_payloads,
-        }
+        let time_limit = DEFAULT_TIME_LIMIT;
+        Self { ranks, seed: 0, fabric, noise, options, faults, time_limit, records_trace }
     }
 
     /// Sets the seed that decides every delay, refusal and order of events.
@@ -153,10 +143,7 @@ impl Simulation {
     {
         let Self { ranks, seed, .. } = *self;
         let settings = self.settings()?;
-        let world = match self.has_payloads {
-            true => World::new(ranks, self.fabric.clone(), self.noise, seed),
-            false => World::without_payloads(ranks, self.fabric.clone(), seed),
-        };
+        let world = World::new(ranks, self.fabric.clone(), self.noise, seed);
         let _entered = current::Entered::new(&world, seed);
         if self.records_trace {
             world.record_trace();
@@ -230,10 +217,6 @@ impl Simulation {
         Ok(spec)
     }
 
-    fn compute(&self) -> Box<dyn Compute> {
-        if self.has_payloads { Box::new(HostCompute) } else { Box::new(timing::NoCompute) }
-    }
-
     fn communicator(
         &self,
         world: &World,
@@ -245,7 +228,7 @@ impl Simulation {
         host.no_aggregator = host.no_aggregator.filter(|_| self.fabric.switch.is_none());
         let (driver, group, progress) = Driver::with_task(Parts {
             transport: Box::new(world.transport(rank)),
-            compute: self.compute(),
+            compute: Box::new(SimCompute(world.clone())),
             clock: world.clock(),
             host,
             world: spec.clone(),

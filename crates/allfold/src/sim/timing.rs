@@ -1,14 +1,19 @@
 //! Times one collective on the real engine and the simulator's wires, without any payload.
 
+use std::cell::OnceCell;
 use std::ptr;
+use std::rc::Rc;
 use std::time::Duration;
 
 use allfold_backend_sim::TraceEvent;
-use allfold_collectives::{Algorithm, Call, Collective, Forecast, Op, RawBuffers, Request};
-use allfold_reduce::{Compute, Conversion, DataType, Finish, Kernel, Operands};
+use allfold_collectives::{
+    Algorithm, Call, Collective, Forecast, Offload, Op, RawBuffers, Request,
+};
+use allfold_reduce::DataType;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
-use super::Simulation;
+use super::{Simulation, current};
+use crate::communicator::Communicator;
 use crate::options::invalid;
 use crate::pending::Pending;
 
@@ -38,7 +43,7 @@ impl Simulation {
     /// it reaches sizes and numbers of ranks that [`run`](Self::run) has no memory for.
     ///
     /// `bytes` is the size of a rank's larger buffer, as in nccl-tests. It is rounded down to whole
-    /// elements in each block.
+    /// elements in each block. A group that asks for offload agrees on it first, which is not timed.
     ///
     /// ```
     /// use allfold::sim::Simulation;
@@ -60,37 +65,36 @@ impl Simulation {
         let request = |rank| Request::new(call, buffers, (rank, self.ranks));
         let forecast =
             |rank| Ok(Forecast::new(&self.group_spec(rank, &settings)?, &request(rank)?));
+        let offloads = settings.offload != Offload::Off;
         if let Some((algorithm, limit)) = self.find_excess(call.root(), forecast)? {
+            // Offload is judged by the algorithm that it would fall back on.
+            let by = if offloads { String::new() } else { format!(" by {algorithm}") };
             let (collective, ranks) = (call.collective(), self.ranks);
             return Err(invalid(format!(
-                "{collective} of {bytes} bytes on {ranks} ranks by {algorithm} needs more than \
-                 {limit}; `allfold predict` estimates larger calls"
+                "{collective} of {bytes} bytes on {ranks} ranks{by} needs more than {limit}; \
+                 `allfold predict` estimates larger calls"
             )));
         }
 
-        let report = Self { has_payloads: false, ..self.clone() }.run(|comm| {
+        let start = Rc::new(Start::default());
+        let report = self.clone().quiet().run(|comm| {
             let request = request(comm.rank());
-            async move {
-                let call = Pending::start(&comm.driver, (), |(), completion| {
-                    // SAFETY: nothing reads or writes the buffers. The world has no payloads, the
-                    // engine has `NoCompute`, and the operator is not the user's code.
-                    unsafe { comm.driver.start(comm.group, request?, completion) }
-                });
-                // It is kept, since its farewells would take the wires from ranks still at work.
-                call.await.map(|()| comm)
-            }
+            take_part(comm, request, offloads, start.clone())
         })?;
-        let ranks = report.results.into_iter().collect::<Result<Vec<_>, _>>()?;
-        match ranks.first().and_then(|comm| comm.last_algorithm()) {
-            Some(algorithm) if report.stopped.is_empty() => {
-                let (elapsed, bytes_sent) = (report.elapsed, report.bytes_sent);
-                Ok(Timing { elapsed, algorithm, bytes_sent, trace: report.trace })
-            }
-            _ => {
-                let message = "a fault stopped a rank before it had finished the call";
-                Err(Error::new(ErrorKind::PeerLost, message).blaming(report.stopped))
-            }
-        }
+        let ranks = report.results.into_iter().collect::<Result<Vec<_>>>()?;
+        let algorithm = ranks.first().and_then(|comm| comm.last_algorithm());
+        let (Some(algorithm), []) = (algorithm, &report.stopped[..]) else {
+            let message = "a fault stopped a rank before it had finished the call";
+            return Err(Error::new(ErrorKind::PeerLost, message).blaming(report.stopped));
+        };
+        let began = start.time.get().copied().unwrap_or_default();
+        let (mut bytes_sent, mut trace) = (report.bytes_sent, report.trace);
+        let earlier = start.bytes_sent.get().into_iter().flatten();
+        bytes_sent.iter_mut().zip(earlier).for_each(|(sent, earlier)| *sent -= earlier);
+        trace.retain_mut(|event| {
+            event.time.checked_sub(began).map(|time| event.time = time).is_some()
+        });
+        Ok(Timing { elapsed: report.elapsed - began, algorithm, bytes_sent, trace })
     }
 
     /// The algorithm and the limit that it would pass, if any.
@@ -134,6 +138,39 @@ impl Simulation {
     }
 }
 
+/// When the call is made, and what was sent before. Both are set only if the group offloads.
+#[derive(Default)]
+struct Start {
+    time: OnceCell<Duration>,
+    bytes_sent: OnceCell<Vec<u64>>,
+}
+
+/// Returns `comm`, since its farewells would take the wires from ranks that are still at work.
+async fn take_part(
+    comm: Communicator,
+    request: Result<Request>,
+    offloads: bool,
+    start: Rc<Start>,
+) -> Result<Communicator> {
+    let world = current::world();
+    if offloads {
+        // The agreement needs its payloads. Once any rank is past this, all have agreed.
+        comm.barrier_async().await?;
+        // The others leave the barrier in less time than it has taken to get here.
+        world.sleep_until(*start.time.get_or_init(|| 2 * world.now())).await;
+        let sent = |rank| world.traffic(rank).bytes;
+        start.bytes_sent.get_or_init(|| (0..comm.size()).map(sent).collect());
+    }
+    world.drop_payloads();
+    let call = Pending::start(&comm.driver, (), |(), completion| {
+        // SAFETY: nothing reads or writes the buffers. Without payloads, neither the transport nor
+        // `SimCompute` does, and the operator is not the user's code.
+        unsafe { comm.driver.start(comm.group, request?, completion) }
+    });
+    call.await?;
+    Ok(comm)
+}
+
 /// Buffers that have lengths, and no memory.
 fn absent_buffers(
     collective: Collective,
@@ -146,15 +183,4 @@ fn absent_buffers(
     let len = |has_blocks| if has_blocks { block * ranks } else { block };
     let input = Some((ptr::dangling(), len(per_rank.0)));
     RawBuffers { data_type, input, output: (ptr::dangling_mut(), len(per_rank.1)), unvetted: None }
-}
-
-/// Touches no memory. Copies and sums take no virtual time, so leaving them out changes none.
-pub(super) struct NoCompute;
-
-impl Compute for NoCompute {
-    unsafe fn copy(&mut self, _: &Operands<'_>) {}
-
-    unsafe fn reduce(&mut self, _: Kernel, _: &Operands<'_>, _: Finish) {}
-
-    unsafe fn convert(&mut self, _: &Conversion, _: *const u8, _: *mut u8, _: usize) {}
 }

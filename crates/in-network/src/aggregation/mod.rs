@@ -74,6 +74,8 @@ pub(crate) struct Aggregation {
     descent: Option<Descent>,
     /// At the top: the part of a result that does not yet fill a frame for its member.
     remainder: Vec<u8>,
+    /// In a simulation without payloads, fragments are only counted, and results are zeros.
+    pub is_blank: bool,
 }
 
 impl Aggregation {
@@ -86,6 +88,7 @@ impl Aggregation {
             ascent: None,
             descent: None,
             remainder: Vec::new(),
+            is_blank: false,
         }
     }
 
@@ -131,7 +134,8 @@ impl Aggregation {
         match side {
             Side::Parent => self.deliver(payload.to_vec()),
             Side::Port(port) if self.ascent.is_some() => {
-                self.ports[port].fragment = Some(payload.to_vec())
+                self.ports[port].fragment =
+                    Some(if self.is_blank { Vec::new() } else { payload.to_vec() })
             }
             Side::Port(port) => {
                 self.ports[port].declaration = Some(bytemuck::pod_read_unaligned(payload))
@@ -215,7 +219,9 @@ impl Aggregation {
     fn combine(&mut self, mut ascent: Ascent) {
         let brought = self.ports[ascent.ports.clone()].iter_mut();
         let mut fragments: Vec<_> = brought.filter_map(|port| port.fragment.take()).collect();
-        if ascent.call.pattern != Pattern::Broadcast {
+        if self.is_blank {
+            fragments[0] = vec![0; self.shape.frame_bytes.min(ascent.call.bytes - ascent.combined)];
+        } else if ascent.call.pattern != Pattern::Broadcast {
             let finish =
                 if self.parent.is_none() { ascent.call.finish() } else { Finish::default() };
             reduce(&mut fragments, &ascent.call, finish);
