@@ -5,7 +5,7 @@ mod report;
 use std::path::PathBuf;
 
 use allfold::sim::{Fabric, SwitchModel};
-use allfold_predict::results::{self, Hints, Measurement};
+use allfold_predict::results::{self, Hints, Measurement, Results};
 use allfold_predict::{calibrate, errors};
 use clap::ValueEnum;
 
@@ -75,28 +75,38 @@ enum DecimalMark {
     Comma,
 }
 
-#[derive(Default)]
-struct Data {
-    measurements: Vec<Measurement>,
-    has_nccl_log: bool,
+/// Each file's name, and what it holds.
+type Files = Vec<(String, Results)>;
+
+fn measurements(files: &Files) -> impl Iterator<Item = Measurement> {
+    files.iter().flat_map(|(_, results)| &results.measurements).cloned()
 }
 
 pub fn main(args: &Args) -> Result {
-    let Data { measurements, has_nccl_log } = args.read(&args.files)?;
+    let (given, others) = (args.read(&args.files)?, args.read(&args.hold_out)?);
     let is_small = |it: &Measurement| args.hold_out_nodes.is_none_or(|nodes| it.nodes < nodes);
-    let (kept, mut held_out): (Vec<_>, Vec<_>) = measurements.into_iter().partition(is_small);
+    let (kept, mut held_out): (Vec<_>, Vec<_>) = measurements(&given).partition(is_small);
     if kept.is_empty() {
         return usage("--hold-out-nodes holds out every run, and leaves none to fit to");
     }
     if args.hold_out_nodes.is_some() && held_out.is_empty() {
         return usage("--hold-out-nodes holds out nothing: no run has that many nodes");
     }
-    held_out.extend(args.read(&args.hold_out)?.measurements);
-    let start = args.start(&kept, has_nccl_log)?;
+    held_out.extend(measurements(&others));
+    let start = args.start(&kept, given.iter().any(|(_, results)| results.is_nccl_log))?;
+    // The model does not know files, so a refusal is traced to the one that brings it about.
+    let refuse = |error: allfold::Error| {
+        let mut files = given.iter().chain(&others);
+        let failure = files.find_map(|(name, results)| {
+            let error = errors(&start, &results.measurements).err()?;
+            Some(Failure::Usage(format!("{name}: {error}")))
+        });
+        failure.unwrap_or(Failure::refused(error))
+    };
     args.check_output()?;
 
     let judge = |role, fabric: &Fabric, measurements: &[Measurement]| {
-        let (runs, median_error) = errors(fabric, measurements).map_err(Failure::refused)?;
+        let (runs, median_error) = errors(fabric, measurements).map_err(refuse)?;
         Ok::<_, Failure>(Judgement { role, runs, median_error })
     };
     if args.no_fit {
@@ -104,7 +114,7 @@ pub fn main(args: &Args) -> Result {
         let text = if args.json { report::json(&judged) } else { report::table(&start, &judged) };
         return print(&text).map(drop);
     }
-    let fit = calibrate(&start, &kept).map_err(Failure::refused)?;
+    let fit = calibrate(&start, &kept).map_err(refuse)?;
     let mut judged =
         vec![Judgement { role: Role::Fitted, runs: fit.runs, median_error: fit.median_error }];
     if !held_out.is_empty() {
@@ -124,7 +134,7 @@ pub fn main(args: &Args) -> Result {
 }
 
 impl Args {
-    fn read(&self, files: &[PathBuf]) -> Result<Data> {
+    fn read(&self, files: &[PathBuf]) -> Result<Files> {
         let collective = self.op.map(|op| {
             op.collective()
                 .ok_or_else(|| Failure::Usage(format!("--op {} is no collective", name(op))))
@@ -139,7 +149,7 @@ impl Args {
                 DecimalMark::Comma => ',',
             }),
         };
-        let mut data = Data::default();
+        let mut data = Files::new();
         for path in files {
             let (name, contents) = (path.to_string_lossy(), input::read(path, MAX_FILE_BYTES)?);
             let results = results::read(&name, &contents, hints).map_err(Failure::refused)?;
@@ -147,8 +157,7 @@ impl Args {
             if let Some(more @ 1..) = results.warnings.len().checked_sub(WARNINGS_SHOWN) {
                 say(format_args!("{name}: and {more} more"));
             }
-            data.measurements.extend(results.measurements);
-            data.has_nccl_log |= results.is_nccl_log;
+            data.push((name.into_owned(), results));
         }
         Ok(data)
     }

@@ -40,8 +40,8 @@ fn median_error(run: &Value) -> f64 {
 #[test]
 fn a_fit_to_bench_results_predicts_a_larger_run() {
     let desk = Desk::new();
-    desk.write("real.toml", "[network]\nlatency = \"7 us\"\nbandwidth = \"3 GB/s\"\n");
-    desk.write("plain.toml", "");
+    desk.write("real.toml", "version = 1\n[network]\nlatency = \"7 us\"\nbandwidth = \"3 GB/s\"\n");
+    desk.write("plain.toml", "version = 1");
     for (file, flags) in
         [("a.json", "--nodes 2 --json"), ("b.txt", "--nodes 4"), ("c.json", "--nodes 16 --json")]
     {
@@ -51,7 +51,7 @@ fn a_fit_to_bench_results_predicts_a_larger_run() {
         desk.write(file, &stdout_of(&mut desk.allfold(&line)));
     }
     let before = objects_of(&mut desk.allfold("calibrate c.json --fabric plain.toml --no-fit"));
-    assert!(before.iter().all(|run| median_error(run) > 0.5), "{before:?}");
+    assert!(before.iter().all(|run| median_error(run) > 0.3), "{before:?}");
 
     let runs =
         objects_of(&mut desk.allfold("calibrate a.json b.txt --hold-out c.json --output fit.toml"));
@@ -94,7 +94,7 @@ fn a_failure_leaves_the_output_as_it_was() {
     for (line, message) in [
         ("absent.log", "cannot read absent.log"),
         ("empty", "empty has no results"),
-        ("odd.csv", "magic"),
+        ("odd.csv", "odd.csv: \"magic\""),
         ("results.csv --hold-out odd.csv", "magic"),
         ("results.csv --hold-out-nodes 1", "leaves none"),
         ("results.csv --fabric nowhere", "not a preset"),

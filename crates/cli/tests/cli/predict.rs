@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use crate::{allfold, closed_pipe, expect_error, expect_status, objects_of, stdout_of};
 
-const FABRIC: &str = "[node]\nranks = 2\n[network]\nlatency = \"5 us\"\nbandwidth = \"25 GB/s\"\n";
+const FABRIC: &str =
+    "version = 1\n[node]\nranks = 2\n[network]\nlatency = \"5 us\"\nbandwidth = \"25 GB/s\"\n";
 
 fn time_us(object: &Value) -> f64 {
     object["time_us"].as_f64().unwrap()
@@ -101,11 +102,15 @@ fn the_plot_and_the_trace_keep_a_name_as_text() {
 #[test]
 fn bad_usage_is_refused_before_anything_is_printed() {
     let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("bad.toml"), "[node]\nranks = 2\nlatncy = \"1 us\"\n").unwrap();
+    fs::write(
+        folder.path().join("bad.toml"),
+        "version = 1\n[node]\nranks = 2\nlatncy = \"1 us\"\n",
+    )
+    .unwrap();
     for (line, message) in [
         ("all-reduce --fabric polariss --nodes 2", "polaris"),
         ("all-reduce --fabric absent.toml --nodes 2", "cannot read absent.toml"),
-        ("all-reduce --fabric bad.toml --nodes 2", "bad.toml, line 3"),
+        ("all-reduce --fabric bad.toml --nodes 2", "bad.toml, line 4"),
         ("all-reduce --fabric /dev/zero --nodes 2", "longer than 1 MiB"),
         ("all-reduce --fabric h100 --nodes 0", "from 1"),
         ("all-reduce --fabric h100 --nodes 18446744073709551615", "at most"),
