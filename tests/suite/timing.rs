@@ -54,7 +54,8 @@ fn assert_levels_agree(
 fn every_collective_and_algorithm_takes_the_same_time_without_payloads() {
     let mut ran = Vec::new();
     let mut seed = 0u64;
-    for &algorithm in Algorithm::ALL {
+    // The next test is for the one that needs a switch.
+    for &algorithm in Algorithm::ALL.iter().filter(|&&it| it != Algorithm::InNetwork) {
         for (ranks, per_node) in [(8, 1), (6, 2), (5, 5)] {
             for call in calls(ranks - 2) {
                 seed += 1;
