@@ -1,13 +1,14 @@
 //! A read-only view of the messages in a call's schedules, for predicting its time.
 
+use allfold_in_network::Grant;
 use allfold_reduce::DataType;
 
-use crate::algorithms::{Algorithm, Seat};
+use crate::algorithms::{Algorithm, Seat, in_network};
 use crate::call::Collective;
 use crate::choice::choose;
 use crate::layout::{Extents, Layout};
 use crate::plan::schedule_for;
-use crate::schedule::{Loop, Operand, Schedule, Step};
+use crate::schedule::{Loop, Operand, Schedule, Step, StepKind};
 use crate::topology::Topology;
 
 /// A call that is only looked at: a sum or a copy of equal blocks in ordinary memory, with root 0.
@@ -33,6 +34,23 @@ impl Rehearsal {
         Self { collective, topology, data_type, count }
     }
 
+    /// The same in a group whose aggregator takes it. That is the rank after the last.
+    #[must_use]
+    pub fn offloaded(mut self) -> Self {
+        self.topology.grant = Some(Grant::UNLIMITED);
+        self
+    }
+
+    /// How many sessions it has with an aggregator. Rank `r` is in session `r % lanes`.
+    pub fn lanes(&self) -> usize {
+        in_network::lanes(&self.topology)
+    }
+
+    /// What is called.
+    pub fn collective(&self) -> Collective {
+        self.collective
+    }
+
     /// The group that makes the call.
     pub fn topology(&self) -> &Topology {
         &self.topology
@@ -56,7 +74,7 @@ impl Rehearsal {
 
     /// The algorithm that a group would choose.
     pub fn chosen(&self) -> Algorithm {
-        self.choose(None)
+        self.choose(Some(Algorithm::InNetwork))
     }
 
     /// What `rank` does by one of the [`algorithms`](Self::algorithms).
@@ -127,9 +145,10 @@ impl<'a> LoopOutline<'a> {
         let Outline { layout, element_bytes, .. } = self.outline;
         let talks = |step: &&Step| step.operands().any(|it| matches!(it, Operand::Peer(_)));
         self.looped.steps.iter().filter(talks).map(move |step| {
-            let blocks = step.operands().find_map(Operand::blocks);
+            let declares = matches!(step.kind, StepKind::Declare(_));
+            let blocks = step.operands().find_map(Operand::blocks).filter(|_| !declares);
             let len = blocks.map_or(0, |blocks| layout.len(blocks, turn, stripe));
-            StepOutline { bytes: len * element_bytes, lag: step.lag, step, turn }
+            StepOutline { bytes: len * element_bytes, lag: step.lag, declares, step, turn }
         })
     }
 }
@@ -141,6 +160,8 @@ pub struct StepOutline<'a> {
     pub bytes: usize,
     /// How many bursts it runs behind the start of its round.
     pub lag: usize,
+    /// Whether it tells the aggregator that a call begins.
+    pub declares: bool,
     step: &'a Step,
     turn: usize,
 }

@@ -5,9 +5,8 @@
 
 use allfold_backend_sim::{Fabric, Library, LibraryKind, Protocol};
 use allfold_collectives::Collective::{self, *};
-use allfold_reduce::Operator;
 
-use crate::prediction::{Question, Span, duration};
+use crate::prediction::{Question, Span, can_offload, duration};
 
 /// One algorithm, in one protocol. Times are in seconds.
 #[derive(Debug, Clone, Copy)]
@@ -173,14 +172,9 @@ impl<'a> Job<'a> {
     /// Each node sends its data to the switches once. They have protocols of their own.
     fn in_network(&self) -> Option<Course> {
         let Self { fabric, question, .. } = self;
-        let switch = fabric.switch.as_ref().filter(|it| self.nodes > 1.0 && it.groups > 0)?;
-        let can_sum = switch.data_types.contains(&question.data_type)
-            && switch.operators.contains(&Operator::Sum);
+        let suits = self.collective == Broadcast || self.collective.reduces();
+        let switch = fabric.switch.as_ref().filter(|_| suits && can_offload(fabric, question))?;
         let streams = self.bytes > switch.low_latency_bytes as f64;
-        let suits = self.collective == Broadcast || self.collective.reduces() && can_sum;
-        if !suits || streams && switch.streaming_trees == 0 {
-            return None;
-        }
         let levels = fabric.levels_between(0, question.nodes - 1);
         let latency = fabric.latency_over(levels)
             + switch.latency * levels as u32

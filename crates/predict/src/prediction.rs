@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allfold_backend_sim::Fabric;
 use allfold_collectives::Collective;
-use allfold_reduce::DataType;
+use allfold_reduce::{DataType, Operator};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 use crate::library;
@@ -171,6 +171,18 @@ impl Model {
             Self::Library(courses) => courses[nth].seconds(),
         }
     }
+}
+
+/// Whether the fabric's switch would take the call from a group that prefers offload.
+pub(crate) fn can_offload(fabric: &Fabric, question: &Question) -> bool {
+    fabric.switch.as_ref().is_some_and(|switch| {
+        let can_sum = switch.data_types.contains(&question.data_type)
+            && switch.operators.contains(&Operator::Sum);
+        let is_short = question.collective == Collective::Barrier
+            || question.bytes <= switch.low_latency_bytes as u64;
+        let has_tree = switch.groups > 0 && (is_short || switch.streaming_trees > 0);
+        question.nodes > 1 && has_tree && (can_sum || !question.collective.reduces())
+    })
 }
 
 pub(crate) fn duration(seconds: f64) -> Duration {

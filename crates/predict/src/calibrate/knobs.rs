@@ -11,16 +11,32 @@ enum Value<'a> {
     Efficiency(&'a mut f64),
 }
 
+/// Small runs can pass off many an effect as one of these, which large runs then multiply by their
+/// ranks, hops or levels. So they move only on strong evidence.
+const STIFF: [&str; 7] = [
+    "node.latency",
+    "tree.hop_latency",
+    "switch.latency",
+    "library.tree_efficiency",
+    "library.quick.ring_step",
+    "library.bulk.node_hop",
+    "library.bulk.ring_step",
+];
+const STIFF_EASE: f64 = 0.2;
+
 type Access = fn(&mut Fabric) -> Option<Value<'_>>;
 
 pub struct Knob {
     pub key: &'static str,
     access: Access,
+    /// How far it moves for a given pull back to its start.
+    ease: f64,
 }
 
 impl Knob {
     /// A value that is moved keeps four digits, so that a fabric file holds it exactly.
-    pub fn scale(&self, fabric: &mut Fabric, factor: f64) {
+    pub fn turn(&self, fabric: &mut Fabric, log: f64) {
+        let factor = (log * self.ease).exp();
         let scaled = |value: f64| {
             let unit = 10f64.powi((value * factor).max(1.0).log10() as i32 - 3).max(1.0);
             (value * factor / unit).round() * unit
@@ -79,7 +95,10 @@ pub fn of(fabric: &Fabric) -> Vec<Knob> {
         ("library.bulk.chunk_size", |it| Some(Size(&mut it.library.as_mut()?.bulk.chunk_bytes))),
         ("library.bulk.ring_step", |it| Some(Time(&mut it.library.as_mut()?.bulk.ring_step))),
     ];
+    // allfold's own schedules leave nothing unexplained.
+    let has_library = fabric.library.is_some();
+    let ease = |key| if has_library && STIFF.contains(&key) { STIFF_EASE } else { 1.0 };
     let mut fabric = fabric.clone();
     let present = all.into_iter().filter(|(_, access)| access(&mut fabric).is_some());
-    present.map(|(key, access)| Knob { key, access }).collect()
+    present.map(|(key, access)| Knob { key, access, ease: ease(key) }).collect()
 }

@@ -70,7 +70,7 @@ pub fn calibrate(start: &Fabric, measurements: &[Measurement]) -> Result<Fit> {
     let knobs = knobs::of(start);
     let turned = |logs: &[f64]| {
         let mut fabric = start.clone();
-        knobs.iter().zip(logs).for_each(|(knob, log)| knob.scale(&mut fabric, log.exp()));
+        knobs.iter().zip(logs).for_each(|(knob, &log)| knob.turn(&mut fabric, log));
         fabric
     };
     let logs = search::minimise(knobs.len(), start.library.is_some(), &|logs| {

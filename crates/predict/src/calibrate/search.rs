@@ -2,10 +2,10 @@
 
 /// Residuals well above this count as outliers.
 const RESIDUAL_SCALE: f64 = 0.1;
-/// The weight of a coordinate's square. It is a faint pull, which settles what the data leaves open.
-const PULL: f64 = 0.02;
+/// The weight of a coordinate's square. This pull settles what the data leaves open.
+const PULL: f64 = 0.2;
 /// A coordinate that gains less than this is put back.
-const LEAST_GAIN: f64 = 0.02;
+const LEAST_GAIN: f64 = 0.1;
 const DIFFERENCE: f64 = 0.02;
 const LEAPS: [f64; 6] = [0.2, 0.5, 1.0, 2.0, 3.0, 4.5];
 

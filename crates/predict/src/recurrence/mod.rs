@@ -8,6 +8,7 @@
 mod replay;
 mod sample;
 mod script;
+mod switch;
 
 use allfold_backend_sim::{Fabric, Wires};
 use allfold_collectives::outline::Rehearsal;
@@ -16,7 +17,7 @@ use allfold_collectives::{Algorithm, Placement, Topology};
 use self::replay::Replay;
 use self::sample::Sample;
 use self::script::Script;
-use crate::prediction::{Question, Span, duration};
+use crate::prediction::{Question, Span, can_offload, duration};
 
 /// A call on a fabric. Its algorithms are named by their places.
 pub struct Recurrence {
@@ -38,6 +39,7 @@ impl Recurrence {
             question.data_type,
             question.bytes as usize,
         );
+        let call = if can_offload(&fabric, question) { call.offloaded() } else { call };
         Self { fabric, algorithms: call.algorithms().collect(), call, frames: question.frames }
     }
 
@@ -68,7 +70,10 @@ impl Recurrence {
     fn evaluate(&self, algorithm: Algorithm, spans: Option<&mut Vec<Span>>) -> f64 {
         let sample = Sample::choose(&self.call, algorithm, self.frames);
         let run = |sample: &Sample, spans| {
-            let script = Script::new(&self.call, algorithm, sample);
+            let mut script = Script::new(&self.call, algorithm, sample);
+            if algorithm == Algorithm::InNetwork {
+                switch::add(&mut script, &self.call);
+            }
             let time = Replay::new(&script, self.wires(sample, self.fabric.clone()), spans).run();
             if script.is_whole {
                 return (time, 0.0, 0.0);

@@ -65,6 +65,8 @@ pub struct Replay<'a> {
     /// Times, the numbers of frames, and the actors that they wake.
     agenda: BinaryHeap<Reverse<(u64, u32, u32)>>,
     window: u32,
+    /// The ways back on which the running actor owes credit. It pays when it stops.
+    debts: Vec<End>,
     /// A mirrored frame may have no reader in the sample, but has one somewhere.
     last_arrival_ns: u64,
     spans: Option<&'a mut Vec<Span>>,
@@ -85,6 +87,7 @@ impl<'a> Replay<'a> {
             posts: 0,
             agenda: BinaryHeap::new(),
             window: credit_window(script.burst, script.fragment_bytes),
+            debts: Vec::new(),
             last_arrival_ns: 0,
             spans,
         }
@@ -136,6 +139,11 @@ impl<'a> Replay<'a> {
             (at.step, at.in_burst) = (at.step + 1, 0);
         }
         self.cursors[actor] = at;
+        while let Some(back) = self.debts.pop() {
+            if self.channels[back.channel as usize ^ 1].owed >= self.window / 2 {
+                self.post(script.actors[actor].rank, back, None, at.now_ns);
+            }
+        }
     }
 
     /// The length of the step's fragment at the cursor, and whether another follows.
@@ -213,11 +221,12 @@ impl<'a> Replay<'a> {
                 let owed = &mut self.channels[channel as usize].owed;
                 *owed += frame_credit(len);
                 if *owed >= self.window / 2 {
-                    self.post(rank, End { peer, channel: channel ^ 1 }, None, at.now_ns);
+                    self.debts.push(End { peer, channel: channel ^ 1 });
                 }
             }
         }
-        let is_traced = actor < TRACED_RANKS && at.now_ns > at.busy_since_ns;
+        let is_traced =
+            actor < TRACED_RANKS && rank.index() < script.switch && at.now_ns > at.busy_since_ns;
         if let Some(spans) =
             self.spans.as_mut().filter(|spans| is_traced && spans.len() < MAX_SPANS)
         {

@@ -15,7 +15,9 @@ use super::sample::Sample;
 pub struct Step {
     /// Its whole length, of which a sample may replay only the start.
     pub bytes: usize,
-    pub lag: u32,
+    pub lag: u16,
+    /// It tells the switch that a call begins.
+    pub declares: bool,
     /// How many steps it stands for.
     weight: f32,
     sources: Range<u32>,
@@ -47,6 +49,8 @@ pub struct Script {
     /// For each pair of channels, whether it is a *mirror*: it leads out of a sampled node and back
     /// in, since the node receives from the others what it sends to them.
     pub is_mirror: Vec<bool>,
+    /// The peer after the last rank.
+    pub switch: usize,
     pub fragment_bytes: usize,
     pub burst: usize,
     /// How much of a step is replayed.
@@ -62,13 +66,16 @@ impl Script {
         let mut script = Self { fragment_bytes, burst, most_bytes, ..Self::default() };
         let (ranks, nodes) = (call.topology().ranks, call.topology().nodes);
         let per_node = ranks / nodes;
+        script.switch = ranks;
         let mut pairs = FxHashMap::default();
         for node in sample.nodes.clone().unwrap_or_else(|| (0..nodes).collect()) {
             let (own, first) = (node * per_node..(node + 1) * per_node, script.actors.len());
             for rank in own.clone() {
                 script.add_rank(rank, &call.outline(algorithm, rank), sample);
             }
-            let is_mirrored = |peer: Peer| sample.nodes.is_some() && !own.contains(&peer.index());
+            let is_mirrored = |peer: Peer| {
+                sample.nodes.is_some() && !own.contains(&peer.index()) && peer.index() < ranks
+            };
             script.connect(first, &mut pairs, is_mirrored);
             if sample.nodes.is_some() {
                 script.mirror(first, is_mirrored);
@@ -92,29 +99,47 @@ impl Script {
 
     /// The nanoseconds of each round's busiest link, summed: for the sample, or for the `whole` call.
     pub fn load(&self, mut wires: Wires, whole: bool) -> f64 {
-        let rounds = self.actors.iter().map(|actor| actor.rounds.len()).max().unwrap_or(0);
+        let ranks = || self.actors.iter().filter(|actor| actor.rank.index() < self.switch);
+        let rounds = ranks().map(|actor| actor.rounds.len()).max().unwrap_or(0);
         (0..rounds).fold(0.0, |start: f64, round| {
             let mut end = start;
-            for actor in self.actors.iter().filter(|actor| round < actor.rounds.len()) {
+            for actor in ranks().filter(|actor| round < actor.rounds.len()) {
                 for step in &self.steps[self.rounds[actor.rounds.start + round].clone()] {
                     let (bytes, weight) = match whole {
                         true => (step.bytes, f64::from(step.weight)),
                         false => (self.replayed_bytes(step), 1.0),
                     };
                     let frames = bytes.div_ceil(self.fragment_bytes).max(1) as f64 * weight;
-                    for to in self.destinations(step) {
-                        end = end.max(wires.load(
-                            actor.rank,
-                            to.peer,
-                            bytes as f64 * weight,
-                            frames,
-                            start,
-                        ));
+                    let sent = self.destinations(step).iter().map(|to| (actor.rank, to.peer));
+                    let received = self.sources(step).iter().map(|from| (from.peer, actor.rank));
+                    for (from, to) in
+                        sent.chain(received.filter(|way| way.0.index() == self.switch))
+                    {
+                        end = end.max(wires.load(from, to, bytes as f64 * weight, frames, start));
                     }
                 }
             }
             end
         })
+    }
+
+    /// Keeps ends for [`add_round`](Self::add_round), which may name them many times.
+    pub fn keep_ends(&mut self, ends: &[End]) -> Range<u32> {
+        self.ends.extend_from_slice(ends);
+        (self.ends.len() - ends.len()) as u32..self.ends.len() as u32
+    }
+
+    /// Adds a round of one step.
+    pub fn add_round(&mut self, bytes: usize, sources: Range<u32>, destinations: Range<u32>) {
+        self.rounds.push(self.steps.len()..self.steps.len() + 1);
+        self.steps.push(Step {
+            bytes,
+            lag: 0,
+            declares: false,
+            weight: 1.0,
+            sources,
+            destinations,
+        });
     }
 
     fn add_rank(&mut self, rank: usize, outline: &Outline, sample: &Sample) {
@@ -128,8 +153,15 @@ impl Script {
                             let sources = self.add_ends(step.sources());
                             let destinations = self.add_ends(step.destinations());
                             let (bytes, lag, weight) =
-                                (step.bytes, step.lag as u32, (stripes * turns) as f32);
-                            self.steps.push(Step { bytes, lag, weight, sources, destinations });
+                                (step.bytes, step.lag as u16, (stripes * turns) as f32);
+                            self.steps.push(Step {
+                                bytes,
+                                lag,
+                                declares: step.declares,
+                                weight,
+                                sources,
+                                destinations,
+                            });
                         }
                     }
                 }
