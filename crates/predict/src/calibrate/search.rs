@@ -5,7 +5,7 @@ const RESIDUAL_SCALE: f64 = 0.1;
 /// The weight of a coordinate's square. This pull settles what the data leaves open.
 const PULL: f64 = 0.2;
 /// A coordinate that gains less than this is put back.
-const LEAST_GAIN: f64 = 0.1;
+const LEAST_GAIN: f64 = 0.2;
 const DIFFERENCE: f64 = 0.02;
 const LEAPS: [f64; 6] = [0.2, 0.5, 1.0, 2.0, 3.0, 4.5];
 
@@ -39,10 +39,14 @@ pub fn minimise(dimensions: usize, has_steps: bool, residuals: Residuals) -> Vec
         best = if first.loss < second.loss { first } else { second };
     }
     for dimension in 0..dimensions {
+        let others: Vec<_> = free.iter().copied().filter(|&other| other != dimension).collect();
         let restored = search.moved(&best, dimension, -best.place[dimension]);
-        if let Some(restored) = restored.filter(|it| it.loss < best.loss + LEAST_GAIN) {
-            free.retain(|&other| other != dimension);
-            best = restored;
+        // Other coordinates may be able to stand in for it.
+        let settled = restored.map(|it| {
+            if it.loss < best.loss + LEAST_GAIN { it } else { search.descend(it, &others) }
+        });
+        if let Some(settled) = settled.filter(|it| it.loss < best.loss + LEAST_GAIN) {
+            (best, free) = (settled, others);
         }
     }
     search.descend(best, &free).place
