@@ -20,8 +20,7 @@ const MAX_SPANS: usize = 100_000;
 #[derive(Clone, Copy)]
 struct Frame {
     arrival_ns: u64,
-    /// Frames that arrive together wake their ranks in the order of their posts.
-    number: u32,
+
     next: u32,
     /// What it returns to the opposite channel.
     credit: u32,
@@ -61,9 +60,8 @@ pub struct Replay<'a> {
     channels: Vec<Channel>,
     frames: Vec<Frame>,
     free: u32,
-    posts: u32,
-    /// Times, the numbers of frames, and the actors that they wake.
-    agenda: BinaryHeap<Reverse<(u64, u32, u32)>>,
+    /// When actors wake. As in a quiet simulation, those of one moment go in order.
+    agenda: BinaryHeap<Reverse<(u64, u32)>>,
     window: u32,
     /// The ways back on which the running actor owes credit. It pays when it stops.
     debts: Vec<End>,
@@ -84,7 +82,7 @@ impl<'a> Replay<'a> {
             channels: vec![idle; 2 * script.is_mirror.len()],
             frames: Vec::new(),
             free: NONE,
-            posts: 0,
+
             agenda: BinaryHeap::new(),
             window: credit_window(script.burst, script.fragment_bytes),
             debts: Vec::new(),
@@ -97,7 +95,7 @@ impl<'a> Replay<'a> {
     pub fn run(mut self) -> f64 {
         (0..self.cursors.len()).for_each(|actor| self.advance(actor));
         loop {
-            while let Some(Reverse((time_ns, _, actor))) = self.agenda.pop() {
+            while let Some(Reverse((time_ns, actor))) = self.agenda.pop() {
                 let now_ns = &mut self.cursors[actor as usize].now_ns;
                 *now_ns = time_ns.max(*now_ns);
                 self.advance(actor as usize);
@@ -173,8 +171,8 @@ impl<'a> Replay<'a> {
                     return false;
                 }
                 Some(frame) => {
-                    let Frame { arrival_ns, number, .. } = self.frames[frame as usize];
-                    self.agenda.push(Reverse((arrival_ns, number, actor as u32)));
+                    let arrival_ns = self.frames[frame as usize].arrival_ns;
+                    self.agenda.push(Reverse((arrival_ns, actor as u32)));
                     return false;
                 }
             }
@@ -249,9 +247,8 @@ impl<'a> Replay<'a> {
                 channel.spent += frame_credit(len);
             }
         }
-        self.posts += 1;
-        let frame =
-            Frame { arrival_ns, number: self.posts, next: NONE, credit, has_data: data.is_some() };
+
+        let frame = Frame { arrival_ns, next: NONE, credit, has_data: data.is_some() };
         if self.free == NONE {
             self.free = self.frames.len() as u32;
             self.frames.push(frame);
@@ -264,7 +261,7 @@ impl<'a> Replay<'a> {
         }
         let waiter = std::mem::replace(&mut channel.waiter, NONE);
         if waiter != NONE {
-            self.agenda.push(Reverse((arrival_ns, self.posts, waiter)));
+            self.agenda.push(Reverse((arrival_ns, waiter)));
         }
     }
 

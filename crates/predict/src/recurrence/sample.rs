@@ -8,8 +8,10 @@ const PROBES: usize = 32;
 /// In a tree or a chain, a rank sends no more messages than this on average, and its time depends on
 /// its place. Where ranks send more, they all work in step.
 const MESSAGES_IN_A_TREE: f64 = 6.0;
-/// With this many bursts, a pipeline has reached its steady pace.
-const STEADY_DEPTH: usize = 16;
+/// With this many bursts, a tree or a chain is full and its credits have run out.
+const STEADY_DEPTH: usize = 32;
+/// Ranks that work in step reach their pace sooner.
+const LOCKSTEP_DEPTH: usize = 8;
 const GREATEST_DEPTH: usize = 1 << 12;
 const TURNS_PER_DEPTH: usize = 32;
 
@@ -20,6 +22,8 @@ pub struct Sample {
     pub nodes: Option<Vec<usize>>,
     /// The most bursts of a step. It also sets how many stripes, and turns of a loop, are taken.
     pub depth: usize,
+    /// The least depth at which a halved sample tells the pace.
+    steady_depth: usize,
     ranks_per_node: usize,
 }
 
@@ -46,7 +50,12 @@ impl Sample {
             { samples }.find(fits).unwrap_or(Self { depth: least, ..sample.clone() })
         };
 
-        let whole = Self { nodes: None, depth: usize::MAX, ranks_per_node: ranks / nodes };
+        let whole = Self {
+            nodes: None,
+            depth: usize::MAX,
+            steady_depth: STEADY_DEPTH,
+            ranks_per_node: ranks / nodes,
+        };
         if fits(&whole) {
             return whole;
         }
@@ -56,17 +65,19 @@ impl Sample {
         }
         // The first and the last node have peers beyond their leaf, whichever way frames go.
         let standing = vec![0, 1, nodes / 2, nodes - 1];
-        let every_node = deepest(Self { depth: GREATEST_DEPTH, ..whole }, STEADY_DEPTH / 2);
+        let every_node =
+            deepest(Self { depth: GREATEST_DEPTH, steady_depth: 2, ..whole }, LOCKSTEP_DEPTH);
         match fits(&every_node) || nodes <= standing.len() {
             true => every_node,
-            false => deepest(Self { nodes: Some(standing), depth: STEADY_DEPTH, ..every_node }, 2),
+            false => {
+                deepest(Self { nodes: Some(standing), depth: LOCKSTEP_DEPTH, ..every_node }, 2)
+            }
         }
     }
 
     /// A sample to compare this one with, unless that would still be filling its pipelines.
     pub fn halved(&self) -> Option<Self> {
-        let is_steady = self.nodes.is_some() || self.depth >= STEADY_DEPTH / 2;
-        is_steady.then(|| Self { depth: self.depth / 2, ..self.clone() })
+        (self.depth >= self.steady_depth).then(|| Self { depth: self.depth / 2, ..self.clone() })
     }
 
     /// The stripes that are taken, each with how many it stands for.

@@ -41,24 +41,7 @@ fn simulation(fabric: &Fabric, question: &Question, algorithm: Option<&str>) -> 
         .quiet()
 }
 
-/// The seed orders the ranks that are ready at one moment, which decides whose frame a link serves
-/// first. So a prediction is compared with the nearest of a few runs. The second error is the first's.
-fn compare(predicted: f64, run: impl Fn(u64) -> f64) -> (f64, f64) {
-    let error = |seed| (predicted / run(seed) - 1.0).abs();
-    let first = error(0);
-    (
-        (1..12)
-            .fold(first, |least, seed| if least > 0.05 { least.min(error(seed)) } else { least }),
-        first,
-    )
-}
-
-fn simulated(
-    seed: u64,
-    fabric: &Fabric,
-    question: &Question,
-    algorithm: Option<&str>,
-) -> (String, f64) {
+fn simulated(fabric: &Fabric, question: &Question, algorithm: Option<&str>) -> (String, f64) {
     let call = match question.collective {
         Collective::AllReduce => Call::all_reduce(Op::Sum),
         Collective::Reduce => Call::reduce(Op::Sum, 0),
@@ -72,16 +55,13 @@ fn simulated(
     };
     let bytes =
         if question.collective == Collective::Barrier { 0 } else { question.bytes as usize };
-    let timing = simulation(fabric, question, algorithm)
-        .seed(seed)
-        .time(&call, DataType::F32, bytes)
-        .unwrap();
+    let timing = simulation(fabric, question, algorithm).time(&call, DataType::F32, bytes).unwrap();
     (timing.algorithm.to_string(), timing.elapsed.as_secs_f64())
 }
 
 /// The error of each algorithm in a seeded call of each collective, the worst first.
 fn errors(seeds: u64, nodes: &[usize], sizes: &[u64], frames: Option<u64>) -> Vec<(f64, String)> {
-    let (mut errors, mut close_at_once) = (Vec::new(), 0);
+    let mut errors = Vec::new();
     for seed in 0..seeds {
         let rng = &mut Rng::new(seed);
         for &collective in Collective::ALL {
@@ -98,13 +78,9 @@ fn errors(seeds: u64, nodes: &[usize], sizes: &[u64], frames: Option<u64>) -> Ve
             }
             for prediction in predict(&fabric, &question).unwrap() {
                 let forced = (!prediction.chosen).then_some(prediction.algorithm);
-                let (error, first) = compare(prediction.time.as_secs_f64(), |order| {
-                    let (ran, seconds) = simulated(order, &fabric, &question, forced);
-                    assert_eq!(ran, prediction.algorithm, "seed {seed}: {question:?}");
-                    seconds
-                });
-                close_at_once += usize::from(first <= 0.05);
-                let ran = prediction.algorithm;
+                let (ran, expected) = simulated(&fabric, &question, forced);
+                assert_eq!(ran, prediction.algorithm, "seed {seed}: {question:?}");
+                let error = (prediction.time.as_secs_f64() / expected - 1.0).abs();
                 let Question { nodes, ranks_per_node, bytes, .. } = question;
                 let what = format!(
                     "seed {seed}: {ran} {collective} of {bytes} B on {nodes} x {ranks_per_node}"
@@ -115,11 +91,8 @@ fn errors(seeds: u64, nodes: &[usize], sizes: &[u64], frames: Option<u64>) -> Ve
     }
     errors.sort_by(|a, b| b.0.total_cmp(&a.0));
     let close = errors.iter().filter(|it| it.0 <= 0.05).count();
-    println!(
-        "of {} calls, {close} are within 5%, and {close_at_once} of the first run",
-        errors.len()
-    );
-    errors.iter().take(14).for_each(|(_, what)| println!("{what}"));
+    println!("of {} calls, {close} are within 5%", errors.len());
+    errors.iter().take(8).for_each(|(_, what)| println!("{what}"));
     errors
 }
 
@@ -143,15 +116,13 @@ fn a_run_with_payloads_takes_the_predicted_time() {
         fabric.switch = None;
         let question = Question::new(Collective::AllReduce, 4, fabric.ranks_per_node, 400_000);
         for prediction in predict(&fabric, &question).unwrap() {
-            let (error, _) = compare(prediction.time.as_secs_f64(), |order| {
-                let simulation = simulation(&fabric, &question, Some(prediction.algorithm));
-                let report = simulation.seed(order).run(|comm| async move {
-                    comm.all_reduce_async(vec![1.0f32; 100_000], Op::Sum).await.unwrap();
-                    comm
-                });
-                report.unwrap().elapsed.as_secs_f64()
+            let simulation = simulation(&fabric, &question, Some(prediction.algorithm));
+            let report = simulation.run(|comm| async move {
+                comm.all_reduce_async(vec![1.0f32; 100_000], Op::Sum).await.unwrap();
+                comm
             });
-            assert!(error <= 0.05, "seed {seed}: {prediction:?} is off by {error}");
+            let expected = report.unwrap().elapsed.as_secs_f64();
+            assert_near(prediction.time.as_secs_f64(), expected, 0.05, (seed, prediction));
         }
     }
 }
