@@ -48,7 +48,8 @@ struct Cursor {
     in_burst: usize,
     /// How many of the step's sources, and then destinations, are known to be ready.
     ready: usize,
-    round_has_more: bool,
+    /// The first later trip in which a step so far has work, or zero.
+    next_trip: usize,
     /// When it last finished a fragment.
     busy_since_ns: u64,
 }
@@ -116,9 +117,8 @@ impl<'a> Replay<'a> {
         let mut at = self.cursors[actor];
         while at.round < script.actors[actor].rounds.end {
             let Some(step) = script.steps[script.rounds[at.round].clone()].get(at.step) else {
-                (at.round, at.trip) =
-                    if at.round_has_more { (at.round, at.trip + 1) } else { (at.round + 1, 0) };
-                (at.step, at.round_has_more) = (0, false);
+                at.round += usize::from(at.next_trip == 0);
+                (at.trip, at.step, at.next_trip) = (at.next_trip, 0, 0);
                 continue;
             };
             let has_more = match self.fragment(step, &at) {
@@ -133,7 +133,10 @@ impl<'a> Replay<'a> {
                 Some(_) => break,
                 None => at.trip < step.lag as usize,
             };
-            at.round_has_more |= has_more;
+            if has_more {
+                let trip = (at.trip + 1).max(step.lag as usize);
+                at.next_trip = if at.next_trip == 0 { trip } else { at.next_trip.min(trip) };
+            }
             (at.step, at.in_burst) = (at.step + 1, 0);
         }
         self.cursors[actor] = at;

@@ -92,7 +92,7 @@ fn errors(seeds: u64, nodes: &[usize], sizes: &[u64], frames: Option<u64>) -> Ve
     errors.sort_by(|a, b| b.0.total_cmp(&a.0));
     let close = errors.iter().filter(|it| it.0 <= 0.05).count();
     println!("of {} calls, {close} are within 5%", errors.len());
-    errors.iter().take(8).for_each(|(_, what)| println!("{what}"));
+    errors.iter().take(16).for_each(|(_, what)| println!("{what}"));
     errors
 }
 
@@ -106,6 +106,13 @@ fn whole_calls_agree_with_the_simulator() {
 #[test]
 fn small_samples_come_near_the_simulator() {
     let errors = errors(4, &[24, 32, 40], &[4096, 1 << 20, 16 << 20], Some(20_000));
+    assert!(errors[errors.len() / 8].0 <= 0.05, "{}", errors[errors.len() / 8].1);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn samples_of_larger_calls_come_near_the_simulator() {
+    let errors = errors(5, &[64, 100, 128], &[65_536, 4 << 20, 32 << 20], Some(100_000));
     assert!(errors[errors.len() / 8].0 <= 0.05, "{}", errors[errors.len() / 8].1);
 }
 

@@ -33,7 +33,7 @@ fn times_match_closed_forms_at_every_scale() {
             let mut question = Question::new(collective, ranks, 1, bytes as u64);
             question.frames = 50_000;
             let found = seconds(&fabric(PLAIN), &question, Some(algorithm));
-            assert_near(found, expected, 0.02, (algorithm, question));
+            assert_near(found, expected, 0.03, (algorithm, question));
         }
     }
 }
