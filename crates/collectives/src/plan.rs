@@ -31,6 +31,7 @@ pub(crate) struct Course {
     pub staging_bytes: usize,
     /// The output is too large to stay in the cache, and the schedule never reads it.
     pub streams_output: bool,
+    pub reads_output: bool,
 }
 
 pub(crate) struct Plan {
@@ -192,6 +193,7 @@ impl Plans {
             scratch_bytes: bytes(Buffer::Scratch),
             staging_bytes: bytes(Buffer::Staging),
             streams_output: !reads_output && touched > planning.host.cache_bytes,
+            reads_output,
             program,
             first_batch: Batch::default(),
             after_first_batch: Cursor::default(),

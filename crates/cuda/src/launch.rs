@@ -166,11 +166,12 @@ impl CudaLaunch {
         let (record, shape) = (&*self.record, &self.shape);
         let wait = |turn| wait_for(record.gate(), record.first_gate.wrapping_add(turn));
         let gates = shape.turns + u32::from(shape.holds_stream);
+        let (function, grid) = self.shared.interpreters.choose(shape);
+        let is_gated = gates > 0 && !(shape.starts_early && shape.turns > 0 && grid.blocks() == 1);
         let mut start = [write(record.arrived(), record.first_gate), wait(0)];
         // SAFETY: a record is freed only after the device has been idle.
-        unsafe { submit(stream, &mut start[..if gates > 0 { 2 } else { 1 }]) }?;
+        unsafe { submit(stream, &mut start[..if is_gated { 2 } else { 1 }]) }?;
 
-        let (function, grid) = self.shared.interpreters.choose(shape);
         for number in 0..shape.turns {
             let turn = Turn {
                 ring: record.ring(),

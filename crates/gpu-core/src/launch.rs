@@ -18,6 +18,9 @@ pub struct Shape {
     /// A turn starts at its first command, and spins for the later ones. Otherwise it starts when
     /// its last has been posted, and may use the whole device.
     pub is_fed: bool,
+    /// The first turn may start with the stream's arrival and spin, if its kernel is small. That
+    /// hides the time that a kernel takes to start, and keeps other processes from the GPU.
+    pub starts_early: bool,
     /// The stream waits after the last turn too.
     pub holds_stream: bool,
 }
@@ -30,8 +33,8 @@ impl Shape {
 /// A stretch of a stream that the engine steers. No method, nor the drop, calls the driver.
 ///
 /// The stream first reports that it has *arrived*. Then it waits for each *turn*, a kernel that runs
-/// the commands posted for it, and at last for this value to be dropped. While it waits, no kernel
-/// runs, so other processes on the GPU lose no time to it.
+/// the commands posted for it, and at last for this value to be dropped. Unless its [`Shape`] says
+/// so, no kernel runs while it waits, and other processes on the GPU lose no time to it.
 ///
 /// A drop, at any moment, lets the commands that were posted run and the remaining turns do nothing.
 pub trait Launch: Send {

@@ -191,7 +191,7 @@ pub enum Word {
     Narrow(u64),
     /// Upwards: the group has failed, so the session can be dropped at once.
     Abort(u64),
-    /// Downwards: the session cannot go on, for this reason.
+    /// Both ways: the session cannot go on, for this reason.
     Broken(u64, String),
     /// Whom does the session wait for?
     Ask(u64),

@@ -13,6 +13,8 @@ use crate::session::Session;
 
 /// The most [`Terms::frames`].
 const MOST_FRAMES: u32 = 1024;
+/// Of one job, with those that are still forming.
+const MOST_SESSIONS: usize = 1 << 14;
 
 /// What is above an aggregator.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -79,9 +81,14 @@ impl Server {
         self.channels.transport().descriptor()
     }
 
-    /// Whether it has no session, and all that it sent would arrive if it ended now.
-    pub fn is_idle(&mut self) -> bool {
-        self.sessions.is_empty() && self.channels.is_drained()
+    /// Whether a session has members, or data of theirs to pass on.
+    pub fn has_sessions(&self) -> bool {
+        !self.sessions.is_empty()
+    }
+
+    /// Whether all that it sent would arrive if it ended now.
+    pub fn is_drained(&mut self) -> bool {
+        self.channels.is_drained()
     }
 
     /// Drops the sessions that are over. Nothing may have moved in the last `pump`.
@@ -111,13 +118,19 @@ impl Server {
                     Some(word) => self.hear(peer, word),
                     None => self.channels.transport().abort(peer, "it sent a malformed message"),
                 },
-                News::Lost(peer) if self.upstream == Upstream::Parent(peer) => {
-                    self.upstream = Upstream::Lost;
-                    for key in Vec::from_iter(self.sessions.keys().copied()) {
-                        self.break_off(key, "it has lost an aggregator above it".to_owned());
+                News::Lost(peer) => {
+                    if self.upstream == Upstream::Parent(peer) {
+                        self.upstream = Upstream::Lost;
+                    }
+                    let sessions = self
+                        .sessions
+                        .iter()
+                        .filter(|(_, it)| it.needs_aggregator(peer, &self.channels));
+                    for key in Vec::from_iter(sessions.map(|(&key, _)| key)) {
+                        self.break_off(key, "an aggregator of its tree was lost".to_owned());
                     }
                 }
-                News::Lost(_) | News::Arrival(..) => {}
+                News::Arrival(..) => {}
             }
         }
         has_news
@@ -149,7 +162,7 @@ impl Server {
             Word::Verdict(_, verdict) if is_from_above => {
                 session.decide(&mut self.channels, (&self.ledger, self.job), verdict)
             }
-            Word::Broken(_, cause) if is_from_above => self.break_off(key, cause),
+            Word::Broken(_, cause) => self.break_off(key, cause),
             Word::Narrow(_) => {
                 session.give_up_streaming();
                 self.tell_parent(&word);
@@ -159,7 +172,7 @@ impl Server {
                 self.tell_parent(&word);
                 self.drop_session(key);
             }
-            Word::Join { .. } | Word::Verdict(..) | Word::Broken(..) => {}
+            Word::Join { .. } | Word::Verdict(..) => {}
         }
     }
 
@@ -179,11 +192,16 @@ impl Server {
             && frame_bytes.is_multiple_of(64)
             && self.parent() != Some(peer)
             && self.sessions.get(&key).is_none_or(|session| session.terms == terms);
+        let is_full = self.sessions.len() >= MOST_SESSIONS && !self.sessions.contains_key(&key);
         let refusal = match self.upstream {
+            _ if is_full => Some(Refusal::GroupQuota),
             Upstream::Lost => Some(Refusal::NoParent),
             _ => (!is_valid || self.channels.is_closed(key)).then_some(Refusal::NoAnswer),
         };
         if let Some(refusal) = refusal {
+            if key != 0 && !self.sessions.contains_key(&key) {
+                self.channels.close(key);
+            }
             return self.channels.send_control(peer, &Word::Verdict(key, Err(refusal)).encode());
         }
         let (parent, channels) = (self.parent(), &mut self.channels);
@@ -205,8 +223,9 @@ impl Server {
 
     fn break_off(&mut self, key: u64, cause: String) {
         if let Some(session) = self.sessions.get(&key) {
-            session.tell_ports(&mut self.channels, &Word::Broken(key, cause));
-            self.tell_parent(&Word::Abort(key));
+            let word = Word::Broken(key, cause);
+            session.tell_ports(&mut self.channels, &word);
+            self.tell_parent(&word);
             self.drop_session(key);
         }
     }

@@ -49,6 +49,13 @@ impl Session {
         self.port_of.contains_key(&peer)
     }
 
+    /// Whether `peer` is the parent, or a child that has not finished with the session.
+    pub fn needs_aggregator(&self, peer: Peer, channels: &Channels) -> bool {
+        let child = self.port_of.get(&peer).map(|&port| &self.ports[port]);
+        self.parent.is_some_and(|(parent, _)| parent == peer)
+            || child.is_some_and(|it| it.is_aggregator && !channels.was_closed(it.channel))
+    }
+
     /// Adds a member that has come by way of `peer`. Returns whether all are here.
     pub fn join(
         &mut self,
@@ -165,7 +172,8 @@ impl Session {
     pub fn is_over(&mut self, channels: &Channels) -> bool {
         let owes_parent =
             self.running.as_mut().is_some_and(|it| it.0.outgoing(Side::Parent).is_some());
-        self.parent.is_some_and(|(_, channel)| channels.was_closed(channel))
+        // The reason for that may be among the news.
+        self.parent.is_some_and(|(_, channel)| channels.was_closed(channel) && !channels.has_news())
             || !owes_parent && self.ports.iter().all(|port| channels.ending(port.channel).is_some())
     }
 

@@ -98,7 +98,8 @@ impl Door {
     fn job_of(&self, name: Name) -> Option<Arc<Job>> {
         let mut jobs = lock(&self.jobs);
         if let Some(job) = jobs.get(&(name.job, name.size)).and_then(Weak::upgrade) {
-            return Some(job);
+            // Only parents that lead in a circle bring the same name again.
+            return Some(job).filter(|job| job.first_rank != name.rank);
         }
         jobs.retain(|_, job| job.strong_count() > 0);
         if jobs.len() >= MOST_JOBS || name.size > MOST_RANKS || name.rank >= name.size {

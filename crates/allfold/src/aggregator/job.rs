@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use allfold_backend_tcp::TcpEndpoint;
 use allfold_in_network::{Ledger, Server, Upstream};
 use allfold_transport_core::{Arm, JobKey, Peer, Result, Transport};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::knock::Name;
 use super::link::{Contact, attach_as};
@@ -21,13 +21,16 @@ use crate::pending::lock;
 
 /// How long it stays awake with nothing to do: about what a wake-up costs.
 const PATIENCE: Duration = Duration::from_micros(30);
-/// How long the last data of ranks that have ended may take to reach the parent.
+const STOP_CHECK_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+/// How long the last frames may take to reach the parent.
 const LINGER: Duration = Duration::from_secs(10);
 const LINGER_PERIOD: Duration = Duration::from_millis(1);
 
 /// A job ends once this is dropped.
 pub(super) struct Job {
     pub port: u16,
+    /// The rank that began it, whose name it gives to the parent.
+    pub first_rank: u32,
     _alive: PipeWriter,
 }
 
@@ -79,7 +82,7 @@ impl Threads {
         let mut running = lock(&self.running);
         running.retain(|thread| !thread.is_finished());
         running.push(std::thread::Builder::new().name("allfold-job".into()).spawn(serve)?);
-        Ok(Job { port, _alive })
+        Ok(Job { port, first_rank: name.rank, _alive })
     }
 
     /// Every [`Job`] must have been dropped.
@@ -107,28 +110,29 @@ impl Shared {
 
     fn serve(&self, mut server: Server, ended: &PipeReader) {
         let is_stopping = || self.is_stopping.load(Ordering::Relaxed);
-        let mut idle_since = None;
-        while !is_stopping() {
+        let (mut idle_since, mut has_ended) = (None, false);
+        // The ranks here may end long before a rank elsewhere takes their last data.
+        while !is_stopping() && (!has_ended || server.has_sessions() || idle_since.is_none()) {
             if server.turn() {
                 idle_since = None;
             } else if idle_since.get_or_insert_with(Instant::now).elapsed() >= PATIENCE
                 && server.arm(Waker::noop()) == Arm::Armed
             {
-                let watched = [ended.as_fd(), server.descriptor().unwrap_or(ended.as_fd())];
+                let watched = [server.descriptor().unwrap_or(ended.as_fd()), ended.as_fd()];
                 let mut watched = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-                if poll(&mut watched, None).is_ok() && !watched[0].revents().is_empty() {
-                    break;
+                match has_ended {
+                    true => _ = poll(&mut watched[..1], Some(&STOP_CHECK_PERIOD)),
+                    false => {
+                        has_ended =
+                            poll(&mut watched, None).is_ok() && !watched[1].revents().is_empty()
+                    }
                 }
             }
         }
         let give_up = Instant::now() + LINGER;
-        while !is_stopping() && Instant::now() < give_up {
-            if !server.turn() {
-                if server.is_idle() {
-                    break;
-                }
-                std::thread::sleep(LINGER_PERIOD);
-            }
+        while !is_stopping() && Instant::now() < give_up && (server.turn() || !server.is_drained())
+        {
+            std::thread::sleep(LINGER_PERIOD);
         }
     }
 }

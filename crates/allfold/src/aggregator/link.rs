@@ -66,7 +66,9 @@ fn connect(contact: &Contact, name: Name) -> io::Result<TcpTransport> {
         Answer { verdict: WRONG_TOKEN, .. } => {
             return Err(io::Error::other("it has another token"));
         }
-        Answer { .. } => return Err(io::Error::other("it has no room for the job")),
+        Answer { .. } => {
+            return Err(io::Error::other("it has no room for the job, or is its own ancestor"));
+        }
     };
 
     let door = CloseOnFork::open(|| io::Result::Ok(door))?;

@@ -59,7 +59,7 @@ impl Record {
         let has_ended = turn < progress.turns_posted || progress.is_dropped;
         match progress.waiting.iter().take_while(|(_, its, _)| *its == turn).count() {
             0 if has_ended => progress.turns_run += 1,
-            ready @ 1.. if has_ended || shape.is_fed => {
+            ready @ 1.. if has_ended || shape.is_fed || shape.starts_early => {
                 let (.., command) = progress.waiting.remove(rng.below(ready as u64) as usize);
                 kernel::run(&command, shape.data_type, rank, heap);
             }

@@ -163,6 +163,25 @@ fn the_loss_of_any_aggregator_of_a_tree_is_an_error_and_the_ranks_can_go_on() {
 }
 
 #[test]
+fn a_lost_leaf_is_an_error_while_its_own_ranks_are_busy_elsewhere() {
+    let top = Served::start("");
+    let leaf = std::sync::Mutex::new(top.below());
+    let addresses = [top.address.clone(), leaf.lock().unwrap().address.clone()];
+    let meeting = Barrier::new(2);
+    job(&addresses, Offload::Required, |comm| {
+        meeting.wait();
+        let outcome = (comm.rank() == 0).then(|| {
+            leaf.lock().unwrap().kill();
+            sum(&comm, 10)
+        });
+        meeting.wait();
+        if let Some(error) = outcome.map(Result::unwrap_err) {
+            assert!(error.to_string().contains("an aggregator of its tree was lost"), "{error}");
+        }
+    });
+}
+
+#[test]
 fn a_late_rank_is_named_through_a_tree() {
     let top = Served::start("");
     let leaves = [top.below(), top.below()];

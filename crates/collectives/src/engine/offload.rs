@@ -142,8 +142,7 @@ impl Engine {
             }
             None if now < deadline => Some(deadline),
             None => {
-                let deed =
-                    format!("has kept it waiting for {timeout:?}, and names no rank that is late");
+                let deed = format!("or another in its tree has kept it waiting for {timeout:?}");
                 self.blame_aggregator(id, ErrorKind::Deadline, &deed);
                 Some(now)
             }

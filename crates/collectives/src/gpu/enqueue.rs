@@ -54,8 +54,15 @@ pub(crate) unsafe fn prepare(
     let Some(gpu) = calls.first().map(|(group, _)| group.gpu.clone()) else {
         return Ok(Vec::new());
     };
-    let shape =
-        Shape { turns: 0, data_type: None, bytes: 0, room: 0, is_fed: false, holds_stream: false };
+    let shape = Shape {
+        turns: 0,
+        data_type: None,
+        bytes: 0,
+        room: 0,
+        is_fed: false,
+        starts_early: false,
+        holds_stream: false,
+    };
     let mut preparation = Preparation { gpu: &*gpu, stream, shape, detours: Vec::new() };
     let ways = calls.iter_mut().map(|(group, request)| {
         let (rank, collective) = (group.spec.rank, request.signature.collective);
@@ -84,7 +91,15 @@ pub(crate) unsafe fn prepare(
 pub(crate) fn pipeline_shape(pieces: usize, bytes: usize, is_time_sliced: bool) -> Shape {
     let most = if is_time_sliced { MOST_TIME_SLICED_TURNS } else { MOST_TURNS };
     let (turns, room) = (most.min(pieces) as u32, PIPELINE_ROOM.min(pieces) as u32);
-    Shape { turns, data_type: None, bytes, room, is_fed: true, holds_stream: true }
+    Shape {
+        turns,
+        data_type: None,
+        bytes,
+        room,
+        is_fed: true,
+        starts_early: false,
+        holds_stream: true,
+    }
 }
 
 impl Preparation<'_> {
@@ -115,6 +130,7 @@ impl Preparation<'_> {
             let each = if is_all_to_all { group.spec.topology.ranks } else { 1 };
             let others = if request.knows_all_counts() { 0 } else { UNKNOWN_BYTES };
             self.add_turns(1, sharing.duties.len() * each, bytes[0].max(bytes[1]).max(others));
+            self.shape.starts_early = !group.is_time_sliced;
             if signature.collective.reduces() {
                 self.shape.data_type = Some(signature.data_type);
             }

@@ -18,7 +18,7 @@ use crate::gpu::{GpuCall, Guard, Retiring};
 use crate::history::{CallRecord, CallState, History, Mark, Sort};
 use crate::host::Host;
 use crate::lower::{Batch, Cursor};
-use crate::offload::Dealings;
+use crate::offload::{Dealings, OffloadStatus};
 use crate::plan::{Course, Plan, Planning, Plans};
 use crate::request::Request;
 use crate::signature::Signature;
@@ -279,6 +279,9 @@ impl Group {
     ) -> Option<Retiring> {
         self.execution.quiesce(machine);
         self.leave_session(&mut machine.channels, true);
+        if self.offload.agreement.is_some() {
+            self.offload.status = Some(OffloadStatus::Refused { reason: failure.to_string() });
+        }
         let mut retiring = None;
         for (sequence, queued) in (self.succeeded..).zip(std::mem::take(&mut self.queue)) {
             let error = self.explain(&failure, &queued.request.signature, sequence);
@@ -424,7 +427,9 @@ impl Group {
             self.history.add(request.signature, plan.ordinary.algorithm, plan.digest, Sort::Host);
             self.bytes += plan.input_bytes.max(plan.output_bytes) as u64;
         }
-        self.execution.streams_output = plan.ordinary.streams_output;
+        // The output of a long exchange is for a GPU, so the cache is no place for it.
+        self.execution.streams_output = plan.ordinary.streams_output
+            || is_exchange && !plan.ordinary.reads_output && plan.output_bytes >= 1 << 20;
         if request.op.is_some() {
             self.execution.op.clone_from(&request.op);
         }

@@ -127,11 +127,9 @@ impl Group {
         let blame = outcome.map_or_else(Some, |(_, no_streaming)| no_streaming);
         let reason =
             blame.map(|(refusal, rank)| format!("the aggregator of rank {rank} {refusal}"));
-        if let Some(reason) = reason.clone().filter(|_| self.spec.offload == Offload::Required) {
-            let error =
-                Error::new(ErrorKind::Unavailable, format!("it requires offload, but {reason}."));
-            self.offload.status = Some(OffloadStatus::Refused { reason });
-            return Err(error);
+        if let Some(reason) = reason.as_ref().filter(|_| self.spec.offload == Offload::Required) {
+            let message = format!("it requires offload, but {reason}.");
+            return Err(Error::new(ErrorKind::Unavailable, message));
         }
         self.spec.topology.grant = outcome.ok().map(|(grant, _)| grant);
         let (status, log) = match (self.spec.topology.grant, reason) {

@@ -10,8 +10,15 @@ use allfold_gpu_core::{Address, Command, Gpu, Launch, Shape, Stream};
 use allfold_reduce::DataType;
 
 /// One copying turn of one command.
-pub const ONE_COPY: Shape =
-    Shape { turns: 1, data_type: None, bytes: 8, room: 1, is_fed: false, holds_stream: true };
+pub const ONE_COPY: Shape = Shape {
+    turns: 1,
+    data_type: None,
+    bytes: 8,
+    room: 1,
+    is_fed: false,
+    starts_early: false,
+    holds_stream: true,
+};
 
 pub struct Fixture {
     pub gpu: Arc<CudaGpu>,

@@ -61,6 +61,7 @@ impl Channels {
         } else if let Some(channel) = self.by_name.get(&(key, peer)) {
             let state = &mut self.channels[channel.0 as usize];
             state.spent = state.spent.saturating_sub(flow & !CREDIT_ONLY);
+            self.has_new_credit = true;
         }
     }
 
@@ -115,7 +116,8 @@ impl Channels {
     /// their way are stashed. Returns whether that, or news, makes another turn worthwhile.
     #[inline]
     pub fn tend(&mut self, idle: bool) -> bool {
-        let mut changed = !self.news.is_empty();
+        // One channel may have read the credit of another that had had its turn.
+        let mut changed = std::mem::take(&mut self.has_new_credit) || !self.news.is_empty();
         while let Some(link) = self.obstructed.pop() {
             changed |= idle && self.stash_one(link);
         }

@@ -146,6 +146,8 @@ pub struct Channels {
     /// A link had no room since the last poll.
     congested: bool,
     flushed: bool,
+    /// Since the last `tend`.
+    has_new_credit: bool,
 }
 
 impl Channels {
@@ -170,6 +172,7 @@ impl Channels {
             events: Vec::new(),
             congested: false,
             flushed: true,
+            has_new_credit: false,
         }
     }
 
