@@ -1,6 +1,8 @@
 //! Questions about the time of a call, and their answers.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
+use std::{panic, thread};
 
 use allfold_backend_sim::Fabric;
 use allfold_collectives::Collective;
@@ -18,6 +20,8 @@ pub const MAX_RANKS_PER_NODE: usize = 256;
 pub const MAX_BYTES: u64 = 1 << 40;
 
 const DEFAULT_FRAMES: u64 = 1_000_000;
+/// From here on, the ranks' state outgrows the caches, and each frame is slow to follow.
+const MANY_RANKS: usize = 1 << 16;
 
 /// One call, which all ranks make at the same moment. It sums, and its root is rank 0.
 #[derive(Debug, Clone, PartialEq)]
@@ -36,14 +40,16 @@ pub struct Question {
     /// The only algorithm of interest, which then counts as chosen.
     pub algorithm: Option<String>,
     /// About how many frames of an algorithm may be followed one by one. A call that has more is
-    /// extrapolated from a sample. The default is a million.
+    /// extrapolated from a sample. The default is a million, or a quarter of that past 65,536 ranks.
     pub frames: u64,
 }
 
 impl Question {
     /// Asks about every algorithm.
     pub fn new(collective: Collective, nodes: usize, ranks_per_node: usize, bytes: u64) -> Self {
-        let (data_type, algorithm, frames) = (DataType::F32, None, DEFAULT_FRAMES);
+        let is_huge = nodes.saturating_mul(ranks_per_node) > MANY_RANKS;
+        let frames = if is_huge { DEFAULT_FRAMES / 4 } else { DEFAULT_FRAMES };
+        let (data_type, algorithm) = (DataType::F32, None);
         Self { collective, nodes, ranks_per_node, bytes, data_type, algorithm, frames }
     }
 
@@ -116,15 +122,27 @@ pub struct Span {
 pub fn predict(fabric: &Fabric, question: &Question) -> Result<Vec<Prediction>> {
     fabric.validate()?;
     let (names, chosen, model) = Model::new(fabric, question)?;
-    let asked = (0..names.len()).filter(|&nth| nth == chosen || question.algorithm.is_none());
-    let answer = |nth: usize| Prediction {
-        algorithm: names[nth],
-        time: duration(model.seconds(nth)),
-        chosen: nth == chosen,
+    let asked: Vec<_> =
+        (0..names.len()).filter(|&nth| nth == chosen || question.algorithm.is_none()).collect();
+    let next = AtomicUsize::new(0);
+    let work = || -> Vec<_> {
+        let taken = std::iter::from_fn(|| asked.get(next.fetch_add(1, Ordering::Relaxed)));
+        taken.map(|&nth| (duration(model.seconds(nth)), nth)).collect()
     };
-    let mut predictions: Vec<_> = asked.map(answer).collect();
-    predictions.sort_by_key(|prediction| prediction.time);
-    Ok(predictions)
+    // More than one helper would need too much memory. If none can start, this thread does it all.
+    let mut times = thread::scope(|scope| {
+        let helper = matches!(model, Model::Own(_))
+            .then(|| thread::Builder::new().spawn_scoped(scope, work));
+        let mut times = work();
+        if let Some(Ok(helper)) = helper {
+            times.extend(helper.join().unwrap_or_else(|cause| panic::resume_unwind(cause)));
+        }
+        times
+    });
+    times.sort_unstable();
+    let answer =
+        |(time, nth): (_, usize)| Prediction { algorithm: names[nth], time, chosen: nth == chosen };
+    Ok(times.into_iter().map(answer).collect())
 }
 
 /// How some of the ranks spend their time in the chosen algorithm. It ends at the predicted time.

@@ -70,8 +70,8 @@ fn read(text: &str) -> Result<Fabric, Problem> {
         let at = error.span().map_or(0, |span| span.start);
         let start = text.get(..at).and_then(|before| before.rfind('\n')).map_or(0, |end| end + 1);
         let line: String = text[start..].chars().take_while(|&it| it != '\n').take(60).collect();
-        let is_unquoted = line.contains('=') && !line.contains(['"', '\'']);
-        let hint = if is_unquoted { "; a name or a value with a unit needs quotes" } else { "" };
+        let has_unit = line.ends_with(char::is_alphabetic) && line.contains(char::is_numeric);
+        let hint = if has_unit { "; a value with a unit goes in quotes" } else { "" };
         (at, format!("{:?} is not TOML: {}{hint}", line.trim(), error.message()))
     })?;
     let top = top.get_ref();
@@ -82,7 +82,7 @@ fn read(text: &str) -> Result<Fabric, Problem> {
             Ok(newer) if newer > VERSION => Some(format!(
                 "version {newer} is newer than this allfold reads, which is version {VERSION}"
             )),
-            _ => Some(format!("version must be {VERSION}")),
+            _ => Some(format!("version must be {VERSION}, with no quotes")),
         };
         cause.map_or(Ok(()), |cause| Err((version.span().start, cause)))?;
     }

@@ -92,13 +92,14 @@ impl Sample {
         spread(turns, (self.ranks_per_node, self.ranks_per_node), most)
     }
 
-    /// About how many frames of this sample the rank sends.
+    /// About how many frames of this sample the rank sends, or gets from the switch.
     fn frames(&self, call: &Rehearsal, outline: &Outline) -> f64 {
         let most = self.depth.saturating_mul(call.burst());
         let loops = outline.rounds().flatten().map(|looped| {
             let turn = looped.steps(0, 0).map(|step| {
-                step.bytes.div_ceil(call.fragment_bytes()).clamp(1, most)
-                    * step.destinations().count()
+                let from_switch = step.sources().filter(|&peer| peer == call.topology().ranks);
+                let messages = step.destinations().count() + from_switch.count();
+                step.bytes.div_ceil(call.fragment_bytes()).clamp(1, most) * messages
             });
             turn.sum::<usize>() as f64 * self.turns(looped.turns()).size_hint().0 as f64
         });

@@ -49,6 +49,14 @@ fn rails_and_uplinks_set_the_rate_of_an_all_to_all() {
 }
 
 #[test]
+fn a_switch_carries_a_broadcast_once_over_each_link() {
+    let mut question = Question::new(Broadcast, 8192, 1, 1 << 34);
+    question.frames = 50_000;
+    let found = seconds(&fabric("[switch]"), &question, Some("in-network"));
+    assert_near(found, (1u64 << 34) as f64 / RATE, 0.01, question);
+}
+
+#[test]
 fn questions_past_the_limits_are_refused() {
     let refusal = |question: Question| predict(&fabric(""), &question).unwrap_err().to_string();
     assert!(
