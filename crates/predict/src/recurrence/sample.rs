@@ -60,7 +60,8 @@ impl Sample {
             return whole;
         }
         let messages = probes.iter().map(messages).sum::<f64>() / PROBES as f64;
-        if messages <= MESSAGES_IN_A_TREE {
+        // The switch makes all nodes wait for each other, however little they send.
+        if messages <= MESSAGES_IN_A_TREE && algorithm != Algorithm::InNetwork {
             return deepest(Self { depth: GREATEST_DEPTH, ..whole }, 1);
         }
         // The first and the last node have peers beyond their leaf, whichever way frames go.
