@@ -96,12 +96,15 @@ impl GroupSpec {
 /// A refusal, and the rank that got it.
 type Blame = (Refusal, usize);
 
+/// The grant and why it has no streaming tree, or why there is no grant.
+pub(crate) type Outcome = Result<(Grant, Option<Blame>), Blame>;
+
 pub(crate) enum Move {
     /// This must run to its end. Its buffer belongs to the agreement.
     Exchange(Request),
     /// The aggregator must answer.
     Wait,
-    End(std::result::Result<(Grant, Option<Blame>), Blame>),
+    End(Outcome),
 }
 
 #[derive(Default, PartialEq)]
@@ -118,7 +121,7 @@ pub(crate) struct Agreement {
     stage: Stage,
     /// Arranged so that the greatest of each is what holds for all.
     words: Vec<u64>,
-    pub verdict: Option<std::result::Result<Grant, Refusal>>,
+    pub verdict: Option<Result<Grant, Refusal>>,
 }
 
 const BITS: usize = u16::BITS as usize;

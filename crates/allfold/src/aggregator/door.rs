@@ -30,10 +30,13 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// A job whose hosts have all gone silent ends a few of these later.
 const PROBE_PERIOD: Duration = Duration::from_secs(10);
 
+/// The part of a [`Name`] that all of a job's ranks give alike.
+type JobName = ([u8; 32], u32);
+
 pub(super) struct Door {
     threads: Threads,
     secret: Secret,
-    jobs: Mutex<HashMap<([u8; 32], u32), Weak<Job>>>,
+    jobs: Mutex<HashMap<JobName, Weak<Job>>>,
 }
 
 impl Door {

@@ -16,12 +16,13 @@ use crate::failure::Result;
 use crate::memory::Allocator;
 
 pub fn run(plan: Plan, ranks_per_node: usize) -> Result {
-    let mut fabric = Fabric::default();
-    fabric.switch = (plan.method.forced == Some(Algorithm::InNetwork)).then(Default::default);
+    let mut fabric = plan.fabric.clone();
+    if fabric == Fabric::default() && plan.method.forced == Some(Algorithm::InNetwork) {
+        fabric.switch = Some(Default::default());
+    }
     let simulation = Simulation::new(plan.ranks)
         .fabric(fabric)
         .seed(0)
-        .fabric(plan.fabric.clone())
         .ranks_per_node(ranks_per_node)
         .options(plan.options.clone())
         .quiet();

@@ -1,6 +1,6 @@
 //! A group's turns while it agrees on offload.
 
-use allfold_in_network::{Grant, Refusal, Word};
+use allfold_in_network::Word;
 use allfold_transport_core::{Channels, Error, ErrorKind, Result};
 
 use super::{Finished, Group, Leg, Position, Queued, Turn};
@@ -8,8 +8,8 @@ use crate::algorithms::Algorithm;
 use crate::call::Call;
 use crate::execute::Machine;
 use crate::history::Sort;
-use crate::host::{Host, Remark};
-use crate::offload::{Move, Offload, OffloadStatus};
+use crate::host::{Host, Log, Remark};
+use crate::offload::{Move, Offload, OffloadStatus, Outcome};
 use crate::request::Request;
 
 /// Keeps the agreement from passing for any other call.
@@ -119,7 +119,7 @@ impl Group {
 
     fn adopt(
         &mut self,
-        outcome: Result<(Grant, Option<(Refusal, usize)>), (Refusal, usize)>,
+        outcome: Outcome,
         channels: &mut Channels,
         host: &Host,
         finished: &mut Finished,
@@ -151,7 +151,7 @@ impl Group {
     }
 
     /// Only rank 0 logs it.
-    fn announce(&mut self, status: OffloadStatus, log: &crate::host::Log, finished: &mut Finished) {
+    fn announce(&mut self, status: OffloadStatus, log: &Log, finished: &mut Finished) {
         let name = &self.spec.name;
         let message = match &status {
             OffloadStatus::ShortCalls { bytes, reason } => {
