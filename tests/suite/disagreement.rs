@@ -6,7 +6,7 @@ use allfold::sim::Simulation;
 use allfold::{Algorithm, Call, CallState, Collective, Communicator, Error, ErrorKind, Op};
 
 use crate::cases::{call, pairs};
-use crate::harness::options;
+use crate::harness::{options, switched_fabric};
 use crate::messages::pause;
 
 const PROMPTLY: Duration = Duration::from_secs(2);
@@ -39,14 +39,16 @@ async fn run(comm: &Communicator, call: Call, len: usize) -> allfold::Result<()>
     comm.start(&call, vec![1.0f32; len]).await.map(drop).map_err(Error::from)
 }
 
-fn each_algorithm(collective: Collective) -> impl Iterator<Item = Simulation> {
-    let algorithms = pairs().filter(move |&(its, _)| its == collective);
-    algorithms.map(|(_, it)| Simulation::new(4).ranks_per_node(2).options(options().algorithm(it)))
+fn each_algorithm(collective: Collective) -> impl Iterator<Item = (Algorithm, Simulation)> {
+    pairs().filter(move |&(its, _)| its == collective).map(|(_, algorithm)| {
+        let simulation = Simulation::new(4).fabric(switched_fabric()).ranks_per_node(2);
+        (algorithm, simulation.options(options().algorithm(algorithm)))
+    })
 }
 
 #[test]
 fn a_count_differs() {
-    for simulation in each_algorithm(Collective::AllReduce) {
+    for (_, simulation) in each_algorithm(Collective::AllReduce) {
         let words = [
             "rank 2 called all_reduce(sum, f32 x 1000)",
             "ranks 0, 1 and 3 called all_reduce(sum, f32 x 998)",
@@ -79,13 +81,15 @@ fn a_type_or_an_operator_differs() {
 fn a_root_differs() {
     use Collective::{Broadcast, Gather, Reduce, Scatter};
     for collective in [Broadcast, Reduce, Gather, Scatter] {
-        for simulation in each_algorithm(collective) {
+        for (algorithm, simulation) in each_algorithm(collective) {
+            // Agreeing on offload is a group's first call.
+            let number = if algorithm == Algorithm::InNetwork { "call #2" } else { "call #1" };
             for odd_root in [1, 2] {
                 let rank_code = async move |comm: &Communicator| {
                     let root = if comm.rank() == 2 { odd_root } else { 0 };
                     run(comm, call(collective, Op::Sum, root), 8).await
                 };
-                expect_mismatch(simulation.clone(), rank_code, (&[2], &["call #1", "root 0"]));
+                expect_mismatch(simulation.clone(), rank_code, (&[2], &[number, "root 0"]));
             }
         }
     }
