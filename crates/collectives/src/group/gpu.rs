@@ -35,25 +35,16 @@ impl Group {
         host: &Host,
         finished: &mut Finished,
     ) -> Turn {
-        let mut has_moved = !self.position.started;
-        if has_moved {
+        let is_new = !self.position.started;
+        if is_new {
             self.start_on_gpu();
         }
         if self.is_exchanging {
             self.gpu_call().feed();
-            if let Some(turn) = self.run_batch(machine) {
-                return turn;
-            }
-            (self.is_exchanging, has_moved) = (false, true);
         }
-        match self.follow_gpu_call(machine, host, finished) {
-            Ok(is_waiting) if is_waiting && !has_moved => Turn::Stalled,
-            Ok(_) => {
-                self.stalled_since = None;
-                Turn::Progressed
-            }
-            Err(error) => Turn::Failed(error),
-        }
+        self.exchange_then(machine, is_new, |group, machine| {
+            group.follow_gpu_call(machine, host, finished)
+        })
     }
 
     fn start_on_gpu(&mut self) {

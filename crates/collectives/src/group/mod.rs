@@ -330,6 +330,30 @@ impl Group {
         })
     }
 
+    /// A turn of a call that is made of exchanges. Once the one under way has ended, `follow` does
+    /// what the call needs next, and returns whether that is to wait.
+    fn exchange_then(
+        &mut self,
+        machine: &mut Machine,
+        mut has_moved: bool,
+        follow: impl FnOnce(&mut Self, &mut Machine) -> Result<bool>,
+    ) -> Turn {
+        if self.is_exchanging {
+            if let Some(turn) = self.run_batch(machine) {
+                return turn;
+            }
+            (self.is_exchanging, self.awaited, has_moved) = (false, None, true);
+        }
+        match follow(self, machine) {
+            Ok(is_waiting) if is_waiting && !has_moved => Turn::Stalled,
+            Ok(_) => {
+                self.stalled_since = None;
+                Turn::Progressed
+            }
+            Err(error) => Turn::Failed(error),
+        }
+    }
+
     /// `None` once the plan has run to its end.
     #[inline(always)]
     fn run_batch(&mut self, machine: &mut Machine) -> Option<Turn> {

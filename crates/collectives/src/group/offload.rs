@@ -68,27 +68,16 @@ impl Group {
         host: &Host,
         finished: &mut Finished,
     ) -> Turn {
-        let mut has_moved = !self.position.started;
-        if has_moved {
+        let is_new = !self.position.started;
+        if is_new {
             let digest = AGREEMENT | u64::from(self.spec.offload == Offload::Required);
             let sort = Sort::Agreement(self.spec.offload);
             self.history.add(self.queue[0].request.signature, Algorithm::InNetwork, digest, sort);
             self.position = Position::start_of(Leg::Ordinary);
         }
-        if self.is_exchanging {
-            if let Some(turn) = self.run_batch(machine) {
-                return turn;
-            }
-            (self.is_exchanging, self.awaited, has_moved) = (false, None, true);
-        }
-        match self.follow_agreement(machine, host, finished) {
-            Ok(is_waiting) if is_waiting && !has_moved => Turn::Stalled,
-            Ok(_) => {
-                self.stalled_since = None;
-                Turn::Progressed
-            }
-            Err(error) => Turn::Failed(error),
-        }
+        self.exchange_then(machine, is_new, |group, machine| {
+            group.follow_agreement(machine, host, finished)
+        })
     }
 
     /// Does what the agreement needs next, and returns whether that is to wait.
