@@ -35,6 +35,7 @@ mod shared_buffer;
 pub mod sim;
 mod startup;
 mod survey;
+mod waiting;
 
 pub use aggregator::{Aggregator, AggregatorOptions};
 pub use allfold_collectives::{Algorithm, Call, Collective, CustomOp, Op};

@@ -2,7 +2,6 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 pub type Result<T = ()> = std::result::Result<T, Failure>;
 
@@ -30,20 +29,21 @@ impl Failure {
         }
     }
 
-    pub fn report(self) -> ExitCode {
+    /// Gives the exit status.
+    pub fn report(self) -> u8 {
         match self {
             Self::Usage(message) => {
                 say(message);
-                ExitCode::from(2)
+                2
             }
             Self::Run(message) => {
                 say(message);
-                ExitCode::FAILURE
+                1
             }
             Self::Signal(signal) => {
                 // A shell leaves its loop only if the command really died of the Ctrl-C.
                 let _ = signal_hook::low_level::emulate_default_handler(signal);
-                ExitCode::FAILURE
+                1
             }
         }
     }

@@ -1,110 +1,12 @@
 //! The `allfold` command.
 
-mod aggregator;
-mod bench;
-mod calibrate;
-mod failure;
-mod info;
-mod input;
-mod launch;
-mod machine;
-mod memory;
-mod output;
-mod predict;
-mod run;
-mod sim;
-mod verify;
-
-use std::io;
+use std::env;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use tracing_subscriber::filter::LevelFilter;
-
-use crate::failure::{Failure, Result};
-
-/// Fast collectives that never hang, with a deterministic simulator.
-#[derive(Parser)]
-#[command(name = "allfold", version)]
-#[command(after_help = "Exit status: 0 success, 1 a failed run or a wrong element, 2 bad usage.\n\
-    Set ALLFOLD_LOG to error, warn, info, debug or trace for the library's log.")]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Time and verify one operation over a range of sizes
-    Bench(Box<bench::Args>),
-    /// Start the ranks of a program on this machine
-    Run(run::Args),
-    /// Run seeded jobs with faults on the simulator, and check what each rank got
-    Sim(sim::Args),
-    /// Predict the time of a collective on a described cluster, with each algorithm
-    Predict(Box<predict::Args>),
-    /// Fit a description of a cluster to measured results, and report its error
-    Calibrate(calibrate::Args),
-    /// Check a cluster: run every kind of call on one back end, and write a report
-    Verify(verify::Args),
-    /// Serve in-network reduction in software
-    Aggregator(aggregator::Args),
-    /// Show what this machine offers, what would be chosen, and why the rest is unavailable
-    Info,
-    #[command(name = launch::GUARD_COMMAND, hide = true)]
-    Guard,
-}
-
-impl Command {
-    fn shares_gpu_context(&self) -> bool {
-        match self {
-            Self::Bench(args) => args.threads && args.memory.is_cuda(),
-            Self::Verify(args) => args.threads && args.memory.is_cuda(),
-            _ => false,
-        }
-    }
-}
-
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    // Each rank holds a stream while it waits, and a context has only 8 queues by default.
-    const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
-    if cli.command.shares_gpu_context() && variable(QUEUES).is_none() {
-        // SAFETY: no other thread has been started yet.
-        unsafe { std::env::set_var(QUEUES, "32") };
-    }
-    let outcome = start_logging().and_then(|()| match cli.command {
-        Command::Bench(args) => bench::main(&args),
-        Command::Run(args) => run::main(&args),
-        Command::Sim(args) => sim::main(&args),
-        Command::Predict(args) => predict::main(&args),
-        Command::Calibrate(args) => calibrate::main(&args),
-        Command::Verify(args) => verify::main(&args),
-        Command::Aggregator(args) => aggregator::main(&args),
-        Command::Info => info::main(),
-        Command::Guard => launch::guard(),
-    });
-    outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
-}
-
-fn start_logging() -> Result {
-    let text = variable("ALLFOLD_LOG").unwrap_or_else(|| "warn".into());
-    let level: LevelFilter = text.trim().parse().map_err(|_| {
-        Failure::Usage(format!(
-            "ALLFOLD_LOG is {text:?}; use off, error, warn, info, debug or trace"
-        ))
-    })?;
-    tracing_subscriber::fmt()
-        .with_max_level(level)
-        .with_writer(io::stderr)
-        // Reporting a closed standard error on standard error would panic.
-        .log_internal_errors(false)
-        .init();
-    Ok(())
-}
-
-/// An environment variable, unless it is unset or empty.
-fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name).filter(|value| !value.is_empty())?;
-    Some(value.to_string_lossy().into_owned())
+    let mut words = env::args_os();
+    let name = words.next().unwrap_or_default();
+    let program = env::current_exe().map_or(name, Into::into);
+    // SAFETY: no other thread has been started yet.
+    unsafe { allfold_cli::run(vec![program], words.collect()) }.into()
 }

@@ -44,6 +44,8 @@ pub struct Host {
     pub warn: Log,
     /// Takes word of what has been chosen.
     pub inform: Log,
+    /// Called now and then, with no lock held, by a thread that sleeps in a blocking call.
+    pub while_waiting: fn(),
     /// Why its transport has no aggregator as the peer after the job's last rank, if it has none.
     pub no_aggregator: Option<Refusal>,
     /// This rank has allocated a region, so its buffers may be shared.
@@ -58,6 +60,7 @@ impl Default for Host {
             cache_bytes: 16 << 20,
             warn: Arc::new(|_| {}),
             inform: Arc::new(|_| {}),
+            while_waiting: || {},
             no_aggregator: Some(Refusal::NoAggregator),
             has_regions: false,
         }

@@ -87,6 +87,12 @@ impl<T: Element> Symmetric<T> {
         })
     }
 
+    /// The same memory, as bytes.
+    pub fn bytes(self) -> Symmetric<u8> {
+        let Self { heap, offset, len, .. } = self;
+        Symmetric { heap, offset, len: len * size_of::<T>(), element: PhantomData }
+    }
+
     /// The one element at `index`.
     pub fn at(self, index: usize) -> Result<Self> {
         self.slice(index..index.wrapping_add(1))

@@ -54,6 +54,7 @@ pub struct Options {
     log: Option<LogLevel>,
     name: Option<String>,
     attempt: Option<u32>,
+    while_waiting: Option<fn()>,
     given: Given,
 }
 
@@ -159,6 +160,13 @@ impl Options {
         Self { attempt: Some(attempt), ..self }
     }
 
+    /// Has a thread that sleeps in a blocking call of this job run `hook` at least every 50 ms. An
+    /// interpreter can look at its signals there, and [`abort`](crate::Communicator::abort) the
+    /// group. No call advances on that thread meanwhile, so keep it short.
+    pub fn while_waiting(self, hook: fn()) -> Self {
+        Self { while_waiting: Some(hook), ..self }
+    }
+
     /// These options, with `offload` unless they have their own.
     pub(crate) fn or_offload(&self, offload: Offload) -> Self {
         Self { offload: self.offload.or(Some(offload)), ..self.clone() }
@@ -232,6 +240,7 @@ impl Options {
             log,
             name: self.name.clone().unwrap_or_else(|| "world".to_owned()),
             attempt: attempt.unwrap_or(0),
+            while_waiting: self.while_waiting,
             given: self.given.clone(),
             environment: Arc::new(environment.clone()),
         })
@@ -256,6 +265,7 @@ pub(crate) struct Settings {
     pub(crate) log: LogLevel,
     pub(crate) name: String,
     pub(crate) attempt: u32,
+    pub(crate) while_waiting: Option<fn()>,
     /// These two name the job, once it is joined: ranks that are threads need no launcher.
     pub(crate) given: Given,
     pub(crate) environment: Arc<Environment>,

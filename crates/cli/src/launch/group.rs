@@ -20,7 +20,9 @@ pub struct Group {
 
 impl Group {
     pub fn new() -> io::Result<Self> {
-        let mut command = Command::new(std::env::current_exe()?);
+        let program = &crate::invocation().program;
+        let mut command = Command::new(&program[0]);
+        command.args(&program[1..]);
         command.arg(GUARD_COMMAND).env_remove("ALLFOLD_LOG").process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         let outlive_the_ranks = || {

@@ -38,11 +38,12 @@ pub fn surrounding_job(launched: bool, ranks: Option<usize>) -> Result<Option<La
 
 /// Runs this same command once per rank, with `--launched` and the `extra` flags.
 pub fn rerun(ranks: usize, extra: &[String]) -> Result {
-    let program = std::env::current_exe().map_err(Failure::cannot("find this program"))?;
-    let mut arguments: Vec<_> = std::env::args_os().skip(1).filter(|it| it != "--").collect();
+    let crate::Invocation { program, arguments } = crate::invocation();
+    let given = arguments.iter().filter(|it| *it != "--");
+    let mut arguments: Vec<_> = program[1..].iter().chain(given).cloned().collect();
     arguments.push("--launched".into());
     arguments.extend(extra.iter().map(OsString::from));
-    Job { program: program.as_os_str(), arguments: &arguments, ranks, label_stdout: false }.run()
+    Job { program: &program[0], arguments: &arguments, ranks, label_stdout: false }.run()
 }
 
 pub struct Job<'a> {

@@ -20,6 +20,9 @@ const CALLER_PATIENCE: Duration = Duration::from_micros(500);
 /// The progress thread competes with the user's work for a core.
 const BACKGROUND_PATIENCE: Duration = Duration::from_micros(50);
 
+/// A sleeping caller looks up this often, for the sake of its signals and its own time limit.
+const LONGEST_NAP: Duration = Duration::from_millis(50);
+
 /// Nothing wakes a thread for a GPU, and a stream stands still until its call is seen to.
 const GPU_PATIENCE: Duration = Duration::from_millis(2);
 
@@ -94,7 +97,10 @@ impl Shared {
             if ended.is_some() || state.leader != Leader::Caller {
                 break ended;
             }
-            state = self.turn_taken.wait(state).unwrap_or_else(PoisonError::into_inner);
+            let woken = self.turn_taken.wait_timeout(state, LONGEST_NAP);
+            drop(woken.unwrap_or_else(PoisonError::into_inner));
+            (self.while_waiting)();
+            state = self.lock();
         };
         state.followers -= 1;
         (state, ended)
@@ -180,7 +186,14 @@ impl Shared {
                 transport.descriptor().map(|fd| unsafe { BorrowedFd::borrow_raw(fd.as_raw_fd()) });
             state.leader_asleep = true;
             self.unlock(state);
-            self.doorbell(leader).sleep(descriptor, come_back.map(|come_back| come_back - now));
+            let nap = come_back.map(|come_back| come_back - now);
+            if leader == Leader::Caller {
+                let nap = nap.map_or(LONGEST_NAP, |nap| nap.min(LONGEST_NAP));
+                self.doorbell(leader).sleep(descriptor, Some(nap));
+                (self.while_waiting)();
+            } else {
+                self.doorbell(leader).sleep(descriptor, nap);
+            }
             state = self.lock();
             if state.leader != leader {
                 return state;

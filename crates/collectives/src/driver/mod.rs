@@ -76,6 +76,7 @@ struct Shared {
     turn_taken: Condvar,
     clock: Arc<dyn Clock>,
     crowded: bool,
+    while_waiting: fn(),
     /// `None` when a task drives the engine, and nothing may block.
     doorbells: Option<Doorbells>,
 }
@@ -237,6 +238,8 @@ impl Driver {
     }
 
     /// Drives the engine on this thread until `ended` is true of a call made with `start`.
+    ///
+    /// It is asked whenever a call has ended, and at least every 50 ms.
     pub fn wait(&self, ended: impl Fn() -> bool) -> Result<()> {
         self.check_process()?;
         if self.shared.doorbells.is_none() && !ended() {
@@ -366,7 +369,7 @@ fn cannot_block() -> Error {
 impl Shared {
     fn new(parts: Parts, doorbells: Option<Doorbells>) -> (Arc<Self>, GroupId) {
         let Parts { transport, compute, clock, host, world } = parts;
-        let crowded = host.crowded;
+        let Host { crowded, while_waiting, .. } = host;
         let spins = if crowded || doorbells.is_none() { 0 } else { SPINS_PER_TURN };
         let machine = Machine {
             channels: Channels::new(transport),
@@ -385,6 +388,8 @@ impl Shared {
             task: None,
         });
         let (contenders, turn_taken) = (AtomicU32::new(0), Condvar::new());
-        (Arc::new(Self { state, contenders, turn_taken, clock, crowded, doorbells }), world)
+        let shared =
+            Self { state, contenders, turn_taken, clock, crowded, while_waiting, doorbells };
+        (Arc::new(shared), world)
     }
 }

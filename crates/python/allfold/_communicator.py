@@ -1,0 +1,137 @@
+"""A rank's handle on its group."""
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Self, Unpack
+
+from . import _lifetime, _native
+from ._collectives import Collectives
+from ._heap import GpuHeap, SymmetricHeap
+from ._messages import Messages
+from ._types import GroupOptions, JobOptions, LinkOptions
+
+
+class Communicator(Collectives, Messages):
+    """One rank's handle on a group of ranks. `init` gives the first.
+
+    Every rank of a group must make the same collective calls in the same order. As a context
+    manager it is closed at the end, or aborted if an exception ends the block.
+    """
+
+    def __init__(self, group: _native.Group) -> None:
+        self._group = group
+        self.rank = group.rank
+        """This rank's number in the group, from 0."""
+        self.size = group.size
+        """The number of ranks in the group."""
+        self.name = group.name
+        """What errors call the group."""
+        self.backend = group.backend
+        """What carries the job's data, such as "shm", "tcp", "shm+tcp" or "sim"."""
+        _lifetime.track(group)
+
+    def __repr__(self) -> str:
+        return f"<allfold rank {self.rank} of {self.size} in {self.name!r}, on {self.backend}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self.abort(_lifetime.describe(error))
+            self._group.release()
+
+    @property
+    def job_ranks(self) -> list[int]:
+        """Each rank's number in the whole job."""
+        return self._group.job_ranks()
+
+    @property
+    def last_algorithm(self) -> str | None:
+        """The algorithm that ran the last collective to succeed."""
+        return self._group.last_algorithm()
+
+    @property
+    def offload(self) -> tuple[str, str | None]:
+        """One of "off", "undecided", "taken", "short calls" and "refused", and any reason."""
+        return self._group.offload()
+
+    def recent_calls(self) -> list[str]:
+        """The last 64 collectives that have started, and then those that wait."""
+        return self._group.recent_calls()
+
+    def split(
+        self, colour: int | None, key: int = 0, **options: Unpack[GroupOptions]
+    ) -> "Communicator | None":
+        """Splits the group into one for each `colour`. Every rank must call it.
+
+        New ranks are in the order of their `key`. A rank whose colour is None gets no group.
+        """
+        group = self._group.split(colour, key, options)
+        return None if group is None else Communicator(group)
+
+    def subset(self, ranks: Sequence[int], **options: Unpack[GroupOptions]) -> "Communicator":
+        """A group of `ranks`, in the order given. Only they call it, and nobody is waited for."""
+        return Communicator(self._group.subset(list(ranks), options))
+
+    def duplicate(self, **options: Unpack[GroupOptions]) -> "Communicator":
+        """A group of the same ranks, whose calls and messages never meet this one's."""
+        return self.subset(range(self.size), **options)
+
+    def shrink(self, **options: Unpack[GroupOptions]) -> "Communicator":
+        """After a failure, agrees with the other survivors on a new group."""
+        return Communicator(self._group.shrink(options))
+
+    def allocate(self, size: int) -> memoryview:
+        """`size` zeroed bytes that this host's ranks can map, so that calls copy nothing.
+
+        Make an array of them with `numpy.frombuffer` or `torch.frombuffer`.
+        """
+        return memoryview(self._group.allocate(size))
+
+    def symmetric_heap(self, size: int) -> SymmetricHeap:
+        """Makes a heap of `size` bytes on each rank, for one-sided calls. All ranks must call it."""
+        return SymmetricHeap(_native.Heap(self._group, size))
+
+    def gpu_heap(self, size: int) -> GpuHeap:
+        """A `symmetric_heap` for CUDA memory, after `attach_gpu`."""
+        return GpuHeap(_native.GpuHeap(self._group, size))
+
+    def attach_gpu(self, device: int) -> None:
+        """Gives this rank its GPU. Every rank must call it, and later subgroups inherit it.
+
+        A group's first collective on CUDA memory does this by itself; a message does not.
+        """
+        self._group.attach_gpu(device)
+
+    def abort(self, reason: str = "no reason was given") -> None:
+        """Fails the group on all its ranks. Any thread may call it, and it waits for no peer."""
+        self._group.abort(reason)
+
+    def close(self) -> None:
+        """Closes the group once all its ranks have called this, and agree on every call before.
+
+        It is optional: a group is also closed when it is collected, and when Python exits.
+        """
+        try:
+            if not self._group.is_released():
+                self.barrier()
+        finally:
+            self._group.release()
+
+
+def init(**options: Unpack[JobOptions]) -> Communicator:
+    """Joins the job that the launcher's variables describe. With none, it is a group of one.
+
+    The keywords are the options of the configuration page, with `timeout` in seconds.
+    """
+    return Communicator(_native.join(options))
+
+
+def threads(ranks: int, **options: Unpack[LinkOptions]) -> list[Communicator]:
+    """Starts a job within this process. Give each rank to a thread or an asyncio task."""
+    return [Communicator(group) for group in _native.threads(ranks, options)]

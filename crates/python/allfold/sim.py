@@ -1,0 +1,121 @@
+"""Runs a plain function on simulated ranks, with a seed and faults.
+
+>>> def total(comm):
+...     data = numpy.array([comm.rank])
+...     comm.all_reduce(data)
+...     return int(data[0])
+>>> allfold.sim.run(total, ranks=4, seed=7).results
+{0: 6, 1: 6, 2: 6, 3: 6}
+
+Each rank is a thread, but only one runs at a time, and the seed decides which. So the same seed
+gives the same run, as long as the function waits for nothing but allfold and `sleep`.
+"""
+
+import inspect
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar, Unpack, cast
+
+from . import _lifetime, _native
+from ._communicator import Communicator
+from ._errors import InvalidArgumentError
+from ._native import Fault, inject, now, sleep
+from ._types import GroupOptions
+
+__all__ = ["Fault", "Report", "inject", "now", "run", "sleep"]
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Report(Generic[T]):
+    """What a simulation did."""
+
+    results: dict[int, T]
+    """What the function returned, by rank, without the ranks in `stopped`."""
+    stopped: list[int]
+    """The ranks that a fault stopped for good."""
+    elapsed: float
+    """The virtual time, in seconds, at which the last rank returned or stopped."""
+    trace_digest: int
+    """A hash of every event on the fabric. Two runs with the same one went the same way."""
+
+
+def run(
+    function: Callable[[Communicator], Coroutine[Any, Any, T]] | Callable[[Communicator], T],
+    ranks: int,
+    *,
+    seed: int = 0,
+    faults: Iterable[Fault] = (),
+    fabric: str | os.PathLike[str] | None = None,
+    ranks_per_node: int | None = None,
+    time_limit: float | None = None,
+    **options: Unpack[GroupOptions],
+) -> Report[T]:
+    """Calls `function` with each rank's communicator, and returns once all have ended.
+
+    The first exception of any rank is raised here, with a note of the rank and the seed. `fabric`
+    names a preset or a file, and `time_limit` is the virtual seconds after which the run counts as
+    hung. No `ALLFOLD_*` variable affects a simulation.
+    """
+    if fabric is not None:
+        fabric = os.fspath(Path(fabric))
+    simulation = _native.Simulation(
+        ranks, seed, list(faults), fabric, ranks_per_node, time_limit, options
+    )
+    results: dict[int, T] = {}
+    errors: list[tuple[int, BaseException]] = []
+
+    def play(rank: int, seat: _native.Seat) -> None:
+        kept = _lifetime.this_thread.kept = []
+        failure = None
+        with suppress(_native.Stopped):
+            try:
+                results[rank] = cast(T, _finish(function(Communicator(seat.take()))))
+            except _native.Stopped:
+                raise
+            except BaseException as error:  # noqa: BLE001 - `run` raises it
+                failure = error
+                errors.append((rank, error))
+            _lifetime.leave(kept, failure)
+        seat.leave()
+
+    seats = simulation.seats()
+    players = [threading.Thread(target=play, args=it, daemon=True) for it in enumerate(seats)]
+    try:
+        for player in players:
+            player.start()
+        stopped, elapsed, trace_digest = simulation.run()
+    except Exception:
+        # A rank's own error says more than the hang that it caused.
+        if not errors:
+            raise
+        stopped = []
+    finally:
+        raised = list(errors)
+        for seat, player in zip(seats, players, strict=True):
+            seat.end()
+            if player.is_alive():
+                player.join(1)
+    for rank, error in raised:
+        if rank not in stopped:
+            error.add_note(f"on simulated rank {rank} of {ranks}, with seed {seed}")
+            raise error
+    returned = {rank: results[rank] for rank in range(ranks) if rank not in stopped}
+    return Report(returned, stopped, elapsed, trace_digest)
+
+
+def _finish(result: object) -> object:
+    """Runs a coroutine. In a simulation, awaiting a call never suspends it."""
+    if not inspect.iscoroutine(result):
+        return result
+    try:
+        result.send(None)
+    except StopIteration as end:
+        return end.value
+    result.close()
+    raise InvalidArgumentError("a simulated rank can await only allfold's calls")

@@ -1,0 +1,122 @@
+//! DLPack. The capsule is kept and not consumed, so its own destructor frees the tensor.
+
+use std::ffi::c_void;
+
+use allfold::DataType;
+use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict};
+
+use super::{Array, Kind, Owner, Place, contiguous_len};
+use crate::error::invalid;
+use crate::stream::Stream;
+
+const CPU: i32 = 1;
+const CUDA: i32 = 2;
+const CUDA_HOST: i32 = 3;
+const CUDA_MANAGED: i32 = 13;
+
+const READ_ONLY: u64 = 1;
+const IS_COPIED: u64 = 2;
+
+/// `DLTensor`, with which `DLManagedTensor` begins.
+#[repr(C)]
+struct Tensor {
+    data: *mut c_void,
+    device_type: i32,
+    device_id: i32,
+    dimensions: i32,
+    type_code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+/// `DLManagedTensorVersioned`.
+#[repr(C)]
+struct Versioned {
+    major: u32,
+    minor: u32,
+    manager: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Tensor,
+}
+
+pub fn read(object: &Bound<'_, PyAny>, stream: Option<Stream>) -> PyResult<Array> {
+    let refuse = |cause| invalid(format_args!("the array does not share its memory: {cause}"));
+    let device = object.call_method0(intern!(object.py(), "__dlpack_device__")).map_err(refuse)?;
+    let place = match device.extract()? {
+        (CPU | CUDA_HOST, _) => Place::Host,
+        (CUDA | CUDA_MANAGED, ordinal) => Place::Gpu { ordinal: Some(ordinal), stream: None },
+        (other, _) => {
+            return Err(invalid(format_args!(
+                "the array is on DLPack's device type {other}, and allfold takes host and CUDA memory"
+            )));
+        }
+    };
+    let consumer = (place != Place::Host).then(|| stream.unwrap_or(Stream::DEFAULT));
+    let capsule = export(object, consumer).map_err(refuse)?.cast_into::<PyCapsule>()?;
+    let (tensor, flags) = if capsule.is_valid_checked(Some(c"dltensor")) {
+        // SAFETY: a capsule of this name holds a `DLManagedTensor` for as long as it lives.
+        (unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref() }, 0)
+    } else {
+        let pointer = capsule.pointer_checked(Some(c"dltensor_versioned"))?;
+        // SAFETY: likewise, and in the major version that was asked for.
+        let versioned = unsafe { pointer.cast::<Versioned>().as_ref() };
+        (&versioned.tensor, versioned.flags)
+    };
+    let axes = |first: *const i64| {
+        // SAFETY: the shape, and any strides, have a number for each dimension.
+        (!first.is_null())
+            .then(|| unsafe { std::slice::from_raw_parts(first, tensor.dimensions as usize) })
+    };
+    Ok(Array {
+        address: tensor.data.expose_provenance() + tensor.byte_offset as usize,
+        len: contiguous_len(axes(tensor.shape).unwrap_or_default(), axes(tensor.strides), 1)?,
+        kind: kind_of(tensor)?,
+        place,
+        is_writable: flags & (READ_ONLY | IS_COPIED) == 0,
+        _owner: Owner::Object(capsule.into_any().unbind()),
+    })
+}
+
+/// The producer makes `consumer` wait for its own work on the array.
+fn export<'py>(
+    object: &Bound<'py, PyAny>,
+    consumer: Option<Stream>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = object.py();
+    let (method, keywords) = (intern!(py, "__dlpack__"), PyDict::new(py));
+    if let Some(consumer) = consumer {
+        keywords.set_item("stream", consumer.for_protocols())?;
+    }
+    keywords.set_item("max_version", (1, 0))?;
+    object.call_method(method, (), Some(&keywords)).or_else(|error| {
+        if !error.is_instance_of::<PyTypeError>(py) {
+            return Err(error);
+        }
+        // The producer is older than version 1.
+        keywords.del_item("max_version")?;
+        object.call_method(method, (), Some(&keywords))
+    })
+}
+
+fn kind_of(&Tensor { type_code, bits, lanes, .. }: &Tensor) -> PyResult<Kind> {
+    let letter = match (type_code, bits, lanes) {
+        _ if (usize::from(bits) * usize::from(lanes)) % 8 != 0 => {
+            return Err(invalid(format_args!("elements of {bits} bits are not whole bytes")));
+        }
+        (4, 16, 1) => return Ok(Kind::Number(DataType::BF16)),
+        (0, _, 1) => b'i',
+        (1, _, 1) => b'u',
+        (2, _, 1) => b'f',
+        (5, _, 1) => b'c',
+        (6, _, 1) => b'b',
+        _ => b'V',
+    };
+    Ok(Kind::new(letter, usize::from(bits) * usize::from(lanes) / 8, false, &(type_code, lanes)))
+}

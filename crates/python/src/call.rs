@@ -1,0 +1,287 @@
+//! Calls in flight, which keep their arrays alive.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use allfold::{Envelope, Error, ErrorKind};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyTimeoutError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBytes, PyType};
+
+use crate::array::{Array, type_name};
+use crate::error::OrRaise;
+use crate::interrupt::{self, Abort};
+use crate::options::duration;
+use crate::rank::Rank;
+use crate::{lock, sim};
+
+/// What a call gives.
+#[derive(Clone)]
+pub enum Value {
+    Nothing,
+    Number(u64),
+    Message { rank: usize, tag: u32, len: usize, data_type: allfold::DataType },
+    Bytes(Arc<Vec<u8>>, Envelope),
+}
+
+impl From<Envelope> for Value {
+    fn from(Envelope { rank, tag, len, data_type, .. }: Envelope) -> Self {
+        Self::Message { rank, tag, len, data_type }
+    }
+}
+
+impl Value {
+    pub fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        static ENVELOPE: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+        match self {
+            Self::Nothing => Ok(py.None()),
+            Self::Number(number) => number.into_py_any(py),
+            Self::Message { rank, tag, len, data_type } => {
+                let class = ENVELOPE.import(py, "allfold._types", "Envelope")?;
+                Ok(class.call1((rank, tag, len, type_name(data_type)))?.unbind())
+            }
+            Self::Bytes(bytes, envelope) => {
+                (PyBytes::new(py, &bytes), Self::from(envelope).into_python(py)?).into_py_any(py)
+            }
+        }
+    }
+}
+
+pub async fn then<T, E: Into<Error>>(
+    call: impl Future<Output = Result<T, E>>,
+    value: impl FnOnce(T) -> Value,
+) -> allfold::Result<Value> {
+    call.await.map(value).map_err(Into::into)
+}
+
+/// Passes a call's wake-ups on to all who wait for it.
+#[derive(Default)]
+struct Bell {
+    rings: AtomicU64,
+    listeners: Mutex<Vec<Waker>>,
+}
+
+impl Bell {
+    /// Whether it has rung more than `heard` times. If not, `waker` hears the next.
+    fn listen(&self, heard: u64, waker: &Waker) -> Poll<()> {
+        let mut listeners = lock(&self.listeners);
+        if self.rings.load(Ordering::Acquire) != heard {
+            return Poll::Ready(());
+        }
+        listeners.push(waker.clone());
+        Poll::Pending
+    }
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.rings.fetch_add(1, Ordering::Release);
+        let listeners = std::mem::take(&mut *lock(&self.listeners));
+        listeners.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// The order of the fields is that in which they must be dropped.
+struct Running {
+    work: Pin<Box<dyn Future<Output = allfold::Result<Value>> + Send>>,
+    _arrays: Vec<Array>,
+    /// Weak, so that a heap can be closed before its finished calls have been looked at.
+    target: Weak<dyn Abort>,
+    rank: Arc<Rank>,
+}
+
+impl Running {
+    fn abort(&self, reason: &str) {
+        self.target.upgrade().iter().for_each(|target| target.abort(reason));
+    }
+}
+
+enum State {
+    Running(Running),
+    Ended(allfold::Result<Value>),
+}
+
+#[pyclass(frozen, weakref, module = "allfold._native")]
+pub struct Call {
+    state: Mutex<State>,
+    bell: Arc<Bell>,
+    /// The bell's count when the call was last found running.
+    heard: AtomicU64,
+    /// Dropping its future undoes it.
+    can_withdraw: AtomicBool,
+}
+
+impl Call {
+    /// `work` may use the memory of `arrays` until it ends. It was made on `target`, in the job of
+    /// `rank`.
+    pub fn new(
+        rank: &Arc<Rank>,
+        target: Arc<dyn Abort>,
+        arrays: Vec<Array>,
+        work: impl Future<Output = allfold::Result<Value>> + Send + 'static,
+    ) -> Self {
+        let running = Running {
+            work: Box::pin(work),
+            _arrays: arrays,
+            target: Arc::downgrade(&target),
+            rank: rank.clone(),
+        };
+        let (bell, heard, can_withdraw) = Default::default();
+        Self { state: Mutex::new(State::Running(running)), bell, heard, can_withdraw }
+    }
+
+    /// For work that lets go of its memory when it is dropped.
+    pub fn allow_withdrawal(&self) {
+        self.can_withdraw.store(true, Ordering::Relaxed);
+    }
+
+    /// Gives the result, or else what the call waits on and the bell's count.
+    fn look(&self) -> Result<allfold::Result<Value>, (Arc<Rank>, u64)> {
+        let mut state = lock(&self.state);
+        let running = match &mut *state {
+            State::Running(running) => running,
+            State::Ended(result) => return Ok(result.clone()),
+        };
+        let heard = self.bell.rings.load(Ordering::Acquire);
+        let waker = Waker::from(self.bell.clone());
+        let Poll::Ready(result) = running.work.as_mut().poll(&mut Context::from_waker(&waker))
+        else {
+            self.heard.store(heard, Ordering::Relaxed);
+            return Err((running.rank.clone(), heard));
+        };
+        let _runs_python_when_dropped =
+            std::mem::replace(&mut *state, State::Ended(result.clone()));
+        drop(state);
+        // The call may have ended just before its own wake-up, which it then never gives.
+        waker.wake();
+        Ok(result)
+    }
+
+    fn result(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<allfold::Result<Value>> {
+        let limit = timeout.map(|seconds| duration("timeout", seconds)).transpose()?;
+        let mut give_up = None;
+        loop {
+            let (rank, heard) = match self.look() {
+                Ok(result) => return Ok(result),
+                Err(running) => running,
+            };
+            let now = rank.now();
+            let left =
+                limit.map(|it| give_up.get_or_insert(now.saturating_add(it)).saturating_sub(now));
+            if left == Some(Duration::ZERO) {
+                let seconds = timeout.unwrap_or_default();
+                let message = format!("the call is still running after {seconds} s");
+                return Err(PyTimeoutError::new_err(message));
+            }
+            let mut rung = pin!(poll_fn(|context| self.bell.listen(heard, context.waker())));
+            if rank.is_simulated {
+                sim::wait_for(py, rung, left)?;
+            } else {
+                let nap = left.map_or(interrupt::PERIOD, |left| left.min(interrupt::PERIOD));
+                py.detach(|| rank.wait_for(&mut rung, nap));
+                py.check_signals()?;
+            }
+        }
+    }
+}
+
+#[pymethods]
+impl Call {
+    fn done(&self) -> bool {
+        self.look().is_ok()
+    }
+
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        self.result(py, timeout)?.or_raise()?.into_python(py)
+    }
+
+    fn cancel(&self) -> bool {
+        let mut state = lock(&self.state);
+        if !self.can_withdraw.load(Ordering::Relaxed) || matches!(*state, State::Ended(_)) {
+            return false;
+        }
+        let cancelled = Error::new(ErrorKind::Aborted, "the call was cancelled");
+        let _runs_python_when_dropped =
+            std::mem::replace(&mut *state, State::Ended(Err(cancelled)));
+        drop(state);
+        self.bell.wake_by_ref();
+        true
+    }
+
+    /// Says that nobody wants the result. Gives whether the caller must still keep this alive.
+    fn detach(&self) -> bool {
+        !self.cancel() && self.look().is_err_and(|(rank, _)| !rank.is_simulated)
+    }
+
+    /// Puts `token` on `queue` once, when the call may have ended since it was last looked at.
+    fn notify(&self, queue: &Queue, token: u64) {
+        let waker = Waker::from(Arc::new(Notice { queue: queue.sender.clone(), token }));
+        if self.bell.listen(self.heard.load(Ordering::Relaxed), &waker).is_ready() {
+            waker.wake();
+        }
+    }
+
+    fn leave(&self, py: Python<'_>, failure: Option<&str>) -> PyResult<()> {
+        if let Some(reason) = failure
+            && !self.cancel()
+            && !self.done()
+            && let State::Running(running) = &*lock(&self.state)
+        {
+            running.abort(reason);
+        }
+        self.cancel();
+        self.result(py, None).map(drop)
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        if self.cancel() || self.done() {
+            return;
+        }
+        let ended = State::Ended(Ok(Value::Nothing));
+        let state = std::mem::replace(&mut *lock(&self.state), ended);
+        match state {
+            State::Running(running) if running.rank.is_simulated => running.abort(sim::ENDED),
+            // The engine still uses the arrays. Only an interpreter that is ending gets here.
+            running => std::mem::forget(running),
+        }
+    }
+}
+
+struct Notice {
+    queue: mpsc::Sender<u64>,
+    token: u64,
+}
+
+impl Wake for Notice {
+    fn wake(self: Arc<Self>) {
+        _ = self.queue.send(self.token);
+    }
+}
+
+/// Takes tokens from threads that must not wait for the GIL.
+#[pyclass(frozen, module = "allfold._native")]
+pub struct Queue {
+    sender: mpsc::Sender<u64>,
+    receiver: Mutex<mpsc::Receiver<u64>>,
+}
+
+#[pymethods]
+impl Queue {
+    #[new]
+    fn new() -> Self {
+        let (sender, receiver) = mpsc::channel();
+        Self { sender, receiver: Mutex::new(receiver) }
+    }
+
+    fn take(&self, py: Python<'_>) -> u64 {
+        py.detach(|| lock(&self.receiver).recv().expect("the queue holds a sender"))
+    }
+}

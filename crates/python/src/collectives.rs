@@ -1,0 +1,167 @@
+//! The collective calls.
+
+use std::sync::Arc;
+
+use allfold::{Op, RawBuffer};
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use crate::Object;
+use crate::array::{Access, Array, Kind, Place};
+use crate::call::{Call, Value};
+use crate::error::{invalid, number};
+use crate::rank::Rank;
+use crate::stream::Stream;
+
+/// What `Group.run` and `Group.start` are given.
+pub struct Arguments<'a, 'py> {
+    /// Its place in `_collectives.py`.
+    pub collective: u8,
+    pub array: Object<'a, 'py>,
+    pub out: Option<Object<'a, 'py>>,
+    pub stream: Option<Object<'a, 'py>>,
+    pub op: Option<Object<'a, 'py>>,
+    pub root: i64,
+    pub counts: Option<Vec<i64>>,
+    pub receive_counts: Option<Vec<i64>>,
+}
+
+pub struct Request {
+    call: allfold::Call,
+    input: Option<Array>,
+    output: Array,
+    stream: Option<Stream>,
+}
+
+/// Evaluates `$call` with `$buffers` as one buffer or as two.
+macro_rules! either {
+    ($raw:expr, |$buffers:ident| $call:expr) => {
+        match $raw {
+            (None, $buffers) => $call,
+            (Some(input), output) => {
+                let $buffers = (input, output);
+                $call
+            }
+        }
+    };
+}
+
+impl Request {
+    #[inline]
+    pub fn new(rank: &Arc<Rank>, arguments: Arguments<'_, '_>) -> PyResult<Self> {
+        const BARRIER: u8 = 8;
+        let Arguments { collective, array, out, op, root, .. } = arguments;
+        let named = Stream::named(arguments.stream)?;
+        let input = out.map(|_| Array::of(array, Access::Read, named)).transpose()?;
+        let access = if collective == BARRIER { Access::Read } else { Access::Write };
+        let output = Array::of(out.unwrap_or(array), access, named)?;
+        let kind = output.kind;
+        if input.as_ref().is_some_and(|input| input.kind != kind) {
+            return Err(invalid("`array` and `out` have different types"));
+        }
+        let stream = Stream::choose(named, &output, input.as_ref())?;
+
+        let (op, root) = (|| kind.lower(operator(op)?), number("the root", root)?);
+        let mut call = match collective {
+            0 => allfold::Call::all_reduce(op()?),
+            1 => allfold::Call::reduce(op()?, root),
+            2 => allfold::Call::reduce_scatter(op()?),
+            3 => allfold::Call::all_gather(),
+            4 => allfold::Call::gather(root),
+            5 => allfold::Call::scatter(root),
+            6 => allfold::Call::broadcast(root),
+            7 => allfold::Call::all_to_all(),
+            _ => allfold::Call::barrier(),
+        };
+        if let Some(counts) = arguments.counts {
+            call = call.counts(&wire_counts(&counts, kind)?);
+        }
+        if let Some(counts) = arguments.receive_counts {
+            call = call.receive_counts(&wire_counts(&counts, kind)?);
+        }
+
+        if stream.is_some() && !rank.has_gpu() {
+            let ordinal = input.iter().chain([&output]).find_map(|array| match array.place {
+                Place::Gpu { ordinal, .. } => ordinal,
+                Place::Host => None,
+            });
+            let unknown = || invalid("the array's GPU is not known, so call attach_gpu first");
+            rank.attach(array.py(), ordinal.ok_or_else(unknown)?)?;
+        }
+        Ok(Self { call, input, output, stream })
+    }
+
+    /// # Safety
+    ///
+    /// The arrays outlive the call that is given these.
+    #[inline]
+    unsafe fn raw(&self) -> (Option<RawBuffer>, RawBuffer) {
+        // SAFETY: the caller's promise, and `new` has checked that the output is writable.
+        unsafe { (self.input.as_ref().map(|input| input.raw()), self.output.raw()) }
+    }
+
+    #[inline]
+    pub fn run(&self, py: Python<'_>, rank: &Arc<Rank>) -> PyResult<()> {
+        // SAFETY: the call ends before this returns.
+        let (raw, call) = (unsafe { self.raw() }, &self.call);
+        match self.stream {
+            Some(stream) => {
+                stream.run(py, rank, |on| either!(raw, |it| rank.enqueue(on, call, it)))
+            }
+            None => rank.finish(
+                py,
+                || either!(raw, |it| rank.run(call, it)),
+                || async { either!(raw, |it| Ok(rank.start(call, it).await.map(drop)?)) },
+            ),
+        }
+    }
+
+    pub fn start(self, py: Python<'_>, rank: &Arc<Rank>) -> PyResult<Call> {
+        // SAFETY: the `Call` keeps the arrays.
+        let (raw, call) = (unsafe { self.raw() }, &self.call);
+        let arrays = self.input.into_iter().chain([self.output]).collect();
+        if let Some(stream) = self.stream {
+            let kept = (arrays, Value::Nothing);
+            return stream
+                .start(py, rank, kept, |on| either!(raw, |it| rank.enqueue(on, call, it)));
+        }
+        Ok(either!(raw, |it| {
+            let pending = rank.start(call, it);
+            Call::new(rank, rank.clone(), arrays, async {
+                Ok(pending.await.map(|_| Value::Nothing)?)
+            })
+        }))
+    }
+}
+
+fn wire_counts(counts: &[i64], kind: Kind) -> PyResult<Vec<usize>> {
+    let scale = |&count| Ok(number::<usize>("a count", count)?.saturating_mul(kind.parts()));
+    counts.iter().map(scale).collect()
+}
+
+#[inline]
+fn operator(op: Option<Object<'_, '_>>) -> PyResult<Op> {
+    let name =
+        op.and_then(|op| op.cast::<PyString>().ok()).map(|name| name.to_str()).transpose()?;
+    Ok(match name {
+        Some("sum") => Op::Sum,
+        Some("product" | "prod") => Op::Product,
+        Some("min") => Op::Min,
+        Some("max") => Op::Max,
+        Some("average" | "avg") => Op::Average,
+        Some("and") => Op::And,
+        Some("or") => Op::Or,
+        Some("xor") => Op::Xor,
+        _ => match op.map(|op| op.getattr("factor")) {
+            Some(Ok(factor)) => Op::ScaledSum(factor.extract()?),
+            _ => {
+                let given = op.map(|op| op.repr()).transpose()?;
+                return Err(invalid(format_args!(
+                    "the operator is {}; use sum, product, min, max, average, and, or, xor, or a \
+                     ScaledSum",
+                    given.map_or("None".into(), |text| text.to_string()),
+                )));
+            }
+        },
+    })
+}

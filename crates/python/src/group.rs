@@ -1,0 +1,271 @@
+//! The class behind `allfold.Communicator`.
+
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake, Waker};
+
+use allfold::{Communicator, OffloadStatus};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::Object;
+use crate::allocation::Allocation;
+use crate::call::Call;
+use crate::caller::Caller;
+use crate::collectives::{Arguments, Request};
+use crate::error::{OrRaise, invalid, number};
+use crate::messages::Filter;
+use crate::options::{Scope, parse};
+use crate::rank::Rank;
+use crate::stream::Stream;
+use crate::{interrupt, lock};
+
+type Keywords<'a, 'py> = &'a Bound<'py, PyDict>;
+
+#[pyclass(frozen, weakref, module = "allfold._native")]
+pub struct Group(Mutex<Option<Arc<Rank>>>);
+
+impl From<Rank> for Group {
+    fn from(rank: Rank) -> Self {
+        Self(Mutex::new(Some(Arc::new(rank))))
+    }
+}
+
+struct Unpark(std::thread::Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+#[pyfunction]
+pub fn join(py: Python<'_>, options: Keywords) -> PyResult<Group> {
+    let mut joining = pin!(Communicator::join_async(&parse(options, Scope::Job)?));
+    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+    loop {
+        if let Poll::Ready(comm) = joining.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Ok(Rank::new(comm.or_raise()?).into());
+        }
+        py.detach(|| std::thread::park_timeout(interrupt::PERIOD));
+        py.check_signals()?;
+    }
+}
+
+#[pyfunction]
+pub fn threads(py: Python<'_>, ranks: i64, options: Keywords) -> PyResult<Vec<Group>> {
+    let (ranks, options) = (number("the number of ranks", ranks)?, parse(options, Scope::Links)?);
+    let ranks = py.detach(|| Communicator::threads(ranks, &options)).or_raise()?;
+    Ok(ranks.into_iter().map(|comm| Rank::new(comm).into()).collect())
+}
+
+impl Group {
+    #[inline]
+    pub fn open(&self) -> PyResult<Arc<Rank>> {
+        let rank = lock(&self.0).clone();
+        rank.ok_or_else(|| invalid("the communicator is closed"))
+    }
+
+    fn caller<'py>(&self, py: Python<'py>, waits: bool) -> PyResult<Caller<'py, Rank>> {
+        Ok(self.open()?.caller(py, waits))
+    }
+}
+
+#[pymethods]
+#[expect(clippy::too_many_arguments, reason = "positional arguments are the cheapest to pass")]
+impl Group {
+    #[getter]
+    fn rank(&self) -> PyResult<usize> {
+        Ok(self.open()?.rank())
+    }
+
+    #[getter]
+    fn size(&self) -> PyResult<usize> {
+        Ok(self.open()?.size())
+    }
+
+    #[getter]
+    fn name(&self) -> PyResult<String> {
+        Ok(self.open()?.name().into())
+    }
+
+    #[getter]
+    fn backend(&self) -> PyResult<String> {
+        Ok(self.open()?.backend().into())
+    }
+
+    fn run<'py>(
+        &self,
+        collective: u8,
+        array: Object<'_, 'py>,
+        out: Option<Object<'_, 'py>>,
+        stream: Option<Object<'_, 'py>>,
+        op: Option<Object<'_, 'py>>,
+        root: i64,
+        counts: Option<Vec<i64>>,
+        receive_counts: Option<Vec<i64>>,
+    ) -> PyResult<()> {
+        let arguments =
+            Arguments { collective, array, out, stream, op, root, counts, receive_counts };
+        let rank = self.open()?;
+        Request::new(&rank, arguments)?.run(array.py(), &rank)
+    }
+
+    fn start<'py>(
+        &self,
+        collective: u8,
+        array: Object<'_, 'py>,
+        out: Option<Object<'_, 'py>>,
+        stream: Option<Object<'_, 'py>>,
+        op: Option<Object<'_, 'py>>,
+        root: i64,
+        counts: Option<Vec<i64>>,
+        receive_counts: Option<Vec<i64>>,
+    ) -> PyResult<Call> {
+        let arguments =
+            Arguments { collective, array, out, stream, op, root, counts, receive_counts };
+        let rank = self.open()?;
+        Request::new(&rank, arguments)?.start(array.py(), &rank)
+    }
+
+    fn send(
+        &self,
+        array: Object,
+        to: i64,
+        tag: i64,
+        stream: Option<Object>,
+        waits: bool,
+    ) -> PyResult<Py<PyAny>> {
+        self.caller(array.py(), waits)?.send(array, to, tag, Stream::named(stream)?)
+    }
+
+    fn receive(
+        &self,
+        array: Object,
+        source: Option<i64>,
+        tag: Option<i64>,
+        stream: Option<Object>,
+        waits: bool,
+    ) -> PyResult<Py<PyAny>> {
+        let filter = Filter::new(source, tag)?;
+        self.caller(array.py(), waits)?.receive(array, filter, Stream::named(stream)?)
+    }
+
+    fn send_receive(
+        &self,
+        array: Object,
+        to: i64,
+        out: Object,
+        source: Option<i64>,
+        tag: i64,
+        stream: Option<Object>,
+    ) -> PyResult<Py<PyAny>> {
+        let (filter, stream) = (Filter::new(source, Some(tag))?, Stream::named(stream)?);
+        self.caller(array.py(), true)?.send_receive((array, to), (out, filter), stream)
+    }
+
+    fn receive_bytes(
+        &self,
+        py: Python<'_>,
+        source: Option<i64>,
+        tag: Option<i64>,
+        waits: bool,
+    ) -> PyResult<Py<PyAny>> {
+        self.caller(py, waits)?.receive_bytes(Filter::new(source, tag)?)
+    }
+
+    fn probe(
+        &self,
+        py: Python<'_>,
+        source: Option<i64>,
+        tag: Option<i64>,
+        waits: bool,
+    ) -> PyResult<Py<PyAny>> {
+        self.caller(py, waits)?.probe(Filter::new(source, tag)?)
+    }
+
+    fn try_probe(
+        &self,
+        py: Python<'_>,
+        source: Option<i64>,
+        tag: Option<i64>,
+    ) -> PyResult<Py<PyAny>> {
+        self.caller(py, true)?.try_probe(Filter::new(source, tag)?)
+    }
+
+    fn flush(&self, py: Python<'_>, waits: bool) -> PyResult<Py<PyAny>> {
+        self.caller(py, waits)?.flush()
+    }
+
+    fn split(&self, colour: Option<i64>, key: i64, options: Keywords) -> PyResult<Option<Self>> {
+        let (py, rank, options) = (options.py(), self.open()?, parse(options, Scope::Group)?);
+        let colour = colour.map(|colour| number("the colour", colour)).transpose()?;
+        let comm = rank.finish(
+            py,
+            || rank.split(colour, key, &options),
+            || rank.split_async(colour, key, &options),
+        )?;
+        Ok(comm.map(|comm| rank.heir(comm).into()))
+    }
+
+    fn subset(&self, ranks: Vec<i64>, options: Keywords) -> PyResult<Self> {
+        let (rank, options) = (self.open()?, parse(options, Scope::Group)?);
+        let ranks =
+            ranks.into_iter().map(|it| number("a rank", it)).collect::<PyResult<Vec<_>>>()?;
+        Ok(rank.heir(rank.subset(&ranks, &options).or_raise()?).into())
+    }
+
+    fn shrink(&self, options: Keywords) -> PyResult<Self> {
+        let (py, rank, options) = (options.py(), self.open()?, parse(options, Scope::Group)?);
+        let comm = rank.finish(py, || rank.shrink(&options), || rank.shrink_async(&options))?;
+        Ok(rank.heir(comm).into())
+    }
+
+    fn allocate(&self, size: i64) -> PyResult<Allocation> {
+        self.open()?.allocate(number("the size", size)?).map(Allocation::new).or_raise()
+    }
+
+    fn attach_gpu(&self, py: Python<'_>, device: i64) -> PyResult<()> {
+        self.open()?.attach(py, number("the device", device)?)
+    }
+
+    fn job_ranks(&self) -> PyResult<Vec<usize>> {
+        Ok(self.open()?.job_ranks())
+    }
+
+    fn last_algorithm(&self) -> PyResult<Option<&'static str>> {
+        Ok(self.open()?.last_algorithm().map(|algorithm| algorithm.name()))
+    }
+
+    fn offload(&self) -> PyResult<(&'static str, Option<String>)> {
+        Ok(match self.open()?.offload() {
+            OffloadStatus::Off => ("off", None),
+            OffloadStatus::Taken => ("taken", None),
+            OffloadStatus::ShortCalls { reason, .. } => ("short calls", Some(reason)),
+            OffloadStatus::Refused { reason, .. } => ("refused", Some(reason)),
+            _ => ("undecided", None),
+        })
+    }
+
+    fn recent_calls(&self) -> PyResult<Vec<String>> {
+        Ok(self.open()?.recent_calls().iter().map(ToString::to_string).collect())
+    }
+
+    fn abort(&self, reason: &str) {
+        let rank = lock(&self.0).clone();
+        rank.iter().for_each(|rank| rank.abort(reason));
+    }
+
+    fn is_released(&self) -> bool {
+        lock(&self.0).is_none()
+    }
+
+    /// The group closes once its calls in flight have ended.
+    fn release(&self) {
+        let _waits_when_dropped = lock(&self.0).take();
+    }
+
+    fn leave(&self, _failure: Option<&str>) {
+        self.release();
+    }
+}

@@ -1,0 +1,142 @@
+//! One-sided calls on CUDA streams.
+
+use std::sync::Arc;
+
+use allfold::gpu::{self, RawStream};
+use allfold::{DataType, RawBuffer};
+use pyo3::prelude::*;
+
+use super::{Slot, Span, signal, until};
+use crate::Object;
+use crate::allocation::Allocation;
+use crate::array::{Access, Array};
+use crate::call::{Call, Value, then};
+use crate::error::{OrRaise, invalid, number};
+use crate::group::Group;
+use crate::interrupt::{self, Abort};
+use crate::stream::Stream;
+
+impl Abort for gpu::GpuHeap {
+    fn abort(&self, reason: &str) {
+        self.abort(reason);
+    }
+}
+
+#[pyclass(frozen, weakref, module = "allfold._native")]
+pub struct GpuHeap(Slot<gpu::GpuHeap>);
+
+impl GpuHeap {
+    /// Has `enqueue` copy between `array` and `span`. The `Call` ends once that has taken effect.
+    fn copy(
+        &self,
+        (array, access, stream): (Object, Access, Option<Object>),
+        span: &Span,
+        enqueue: impl FnOnce(&gpu::GpuHeap, &RawStream, RawBuffer) -> allfold::Result<()> + Send,
+    ) -> PyResult<Call> {
+        let (py, (heap, rank), stream) = (array.py(), self.0.open()?, Stream::named(stream)?);
+        let array = Array::of(array, access, stream)?;
+        let stream = Stream::choose(stream, &array, None)?;
+        let stream = stream.ok_or_else(|| invalid("a gpu_heap takes arrays in CUDA memory"))?;
+        span.admit(&array)?;
+        // SAFETY: the array allows this access, and the `Call` keeps it.
+        let raw =
+            unsafe { RawBuffer::new(array.bytes().cast(), array.bytes().len(), DataType::U8) };
+        py.detach(|| enqueue(&heap, &stream.raw(), raw)).or_raise()?;
+        let work = then(heap.quiet_async(), |()| Value::Nothing);
+        Ok(Call::new(&rank, heap, vec![array], work))
+    }
+
+    fn block(
+        &self,
+        py: Python<'_>,
+        call: fn(&gpu::GpuHeap) -> allfold::Result<()>,
+    ) -> PyResult<()> {
+        let (heap, _rank) = self.0.open()?;
+        interrupt::block(py, Arc::clone(&heap) as _, || call(&heap))
+    }
+}
+
+#[pymethods]
+impl GpuHeap {
+    #[new]
+    fn new(py: Python<'_>, group: &Group, size: i64) -> PyResult<Self> {
+        let (rank, size) = (group.open()?, number("the size", size)?);
+        let heap = interrupt::block(py, rank.clone(), || rank.gpu_heap(size))?;
+        Ok(Self(Slot::new(heap, rank)))
+    }
+
+    fn allocate(&self, size: i64, dtype: &str) -> PyResult<Span> {
+        let (heap, _) = self.0.open()?;
+        Span::allocate((size, dtype), |len| heap.allocate(len), |len| heap.allocate(len))
+    }
+
+    /// Gives the address of `span`, and an object that keeps the heap open.
+    fn local(&self, span: &Span) -> PyResult<(u64, Allocation)> {
+        let open = self.0.open()?;
+        let address = open.0.address(span.bytes).or_raise()?;
+        // SAFETY: it offers no bytes.
+        Ok((address, unsafe { Allocation::owned_by(&mut [], open) }))
+    }
+
+    fn put(
+        &self,
+        array: Object,
+        target: &Span,
+        rank: i64,
+        notice: Option<(Bound<'_, Span>, u64, bool)>,
+        stream: Option<Object>,
+    ) -> PyResult<Call> {
+        let (rank, notice) = (number("the rank", rank)?, notice.as_ref().map(signal).transpose()?);
+        self.copy((array, Access::Read, stream), target, |heap, on, source| match notice {
+            None => heap.put_on(on, source, target.bytes, rank),
+            Some((word, signal)) => {
+                heap.put_signal_on(on, source, target.bytes, rank, word, signal)
+            }
+        })
+    }
+
+    fn get(&self, out: Object, source: &Span, rank: i64, stream: Option<Object>) -> PyResult<Call> {
+        let rank = number("the rank", rank)?;
+        self.copy((out, Access::Write, stream), source, |heap, on, out| {
+            heap.get_on(on, out, source.bytes, rank)
+        })
+    }
+
+    fn wait_until(
+        &self,
+        py: Python<'_>,
+        word: &Span,
+        comparison: &str,
+        value: u64,
+        stream: Option<Object>,
+    ) -> PyResult<()> {
+        let (word, until, (heap, _rank)) =
+            (word.word()?, until(comparison, value)?, self.0.open()?);
+        let stream = Stream::named(stream)?.unwrap_or(Stream::DEFAULT);
+        py.detach(|| heap.wait_until_on(&stream.raw(), word, until)).or_raise()
+    }
+
+    fn quiet(&self, py: Python<'_>) -> PyResult<()> {
+        self.block(py, gpu::GpuHeap::quiet)
+    }
+
+    fn barrier(&self, py: Python<'_>) -> PyResult<()> {
+        self.block(py, gpu::GpuHeap::barrier)
+    }
+
+    fn abort(&self, reason: &str) -> PyResult<()> {
+        self.0.open().map(|(heap, _)| heap.abort(reason))
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let taken = self.0.take(|| self.barrier(py))?;
+        taken.map_or(Ok(()), |(heap, rank)| interrupt::block(py, rank, || heap.close()))
+    }
+
+    fn leave(&self, py: Python<'_>, failure: Option<&str>) {
+        if failure.is_none() {
+            _ = self.quiet(py);
+        }
+        self.0.release();
+    }
+}

@@ -1,0 +1,121 @@
+//! What symmetric heaps have in common, in host and in CUDA memory.
+
+mod gpu;
+mod host;
+
+use std::sync::{Arc, Mutex};
+
+use allfold::{Signal, Symmetric, Until};
+use pyo3::prelude::*;
+
+pub use self::gpu::GpuHeap;
+pub use self::host::Heap;
+use crate::array::{Array, Kind};
+use crate::error::{OrRaise, invalid, number};
+use crate::lock;
+use crate::rank::Rank;
+
+/// Elements at the same place in every rank's heap.
+#[pyclass(frozen, module = "allfold._native")]
+pub struct Span {
+    pub bytes: Symmetric<u8>,
+    words: Option<Symmetric<u64>>,
+    kind: Kind,
+}
+
+impl Span {
+    pub fn allocate(
+        (len, dtype): (i64, &str),
+        bytes: impl FnOnce(usize) -> allfold::Result<Symmetric<u8>>,
+        words: impl FnOnce(usize) -> allfold::Result<Symmetric<u64>>,
+    ) -> PyResult<Self> {
+        let (len, kind) = (number::<usize>("the size", len)?, Kind::named(dtype)?);
+        let words = (dtype == "uint64").then(|| words(len)).transpose().or_raise()?;
+        let bytes =
+            words.map_or_else(|| bytes(len.saturating_mul(kind.bytes())), |it| Ok(it.bytes()));
+        Ok(Self { bytes: bytes.or_raise()?, words, kind })
+    }
+
+    pub fn word(&self) -> PyResult<Symmetric<u64>> {
+        self.words.ok_or_else(|| invalid("signals and atomic calls take an array of uint64"))
+    }
+
+    /// Checks that `array` can be copied to or from the start of this.
+    pub fn admit(&self, array: &Array) -> PyResult<()> {
+        if array.kind != self.kind {
+            return Err(invalid("the array's type is not that of the symmetric array"));
+        }
+        let [len, room] = [array.bytes().len(), self.bytes.len()].map(|it| it / self.kind.bytes());
+        if len > room {
+            return Err(invalid(format_args!("{len} elements reach outside an array of {room}")));
+        }
+        Ok(())
+    }
+}
+
+#[pymethods]
+impl Span {
+    fn slice(&self, start: usize, stop: usize) -> PyResult<Self> {
+        let [first, end] = [start, stop].map(|index| index.saturating_mul(self.kind.bytes()));
+        let words = self.words.map(|words| words.slice(start..stop)).transpose().or_raise()?;
+        Ok(Self { bytes: self.bytes.slice(first..end).or_raise()?, words, kind: self.kind })
+    }
+}
+
+pub fn signal(
+    (word, value, adds): &(Bound<'_, Span>, u64, bool),
+) -> PyResult<(Symmetric<u64>, Signal)> {
+    Ok((word.get().word()?, if *adds { Signal::Add(*value) } else { Signal::Set(*value) }))
+}
+
+pub fn until(comparison: &str, value: u64) -> PyResult<Until> {
+    Ok(match comparison {
+        "==" => Until::Equal(value),
+        "!=" => Until::NotEqual(value),
+        ">=" => Until::AtLeast(value),
+        "<=" => Until::AtMost(value),
+        _ => {
+            return Err(invalid(format_args!(
+                "the comparison is {comparison:?}; use ==, !=, >= or <="
+            )));
+        }
+    })
+}
+
+/// A heap of either kind, until it is closed. Its views and blocking calls share it.
+pub struct Slot<H> {
+    open: Mutex<Option<(Arc<H>, Arc<Rank>)>>,
+}
+
+impl<H> Slot<H> {
+    pub fn new(heap: H, rank: Arc<Rank>) -> Self {
+        Self { open: Mutex::new(Some((Arc::new(heap), rank))) }
+    }
+
+    pub fn open(&self) -> PyResult<(Arc<H>, Arc<Rank>)> {
+        let open = lock(&self.open).clone();
+        open.ok_or_else(|| invalid("the heap is closed"))
+    }
+
+    /// Takes the heap to close it, once `meet` has seen all ranks arrive. Ctrl-C can abort that,
+    /// but not a call that owns the heap.
+    pub fn take(&self, meet: impl FnOnce() -> PyResult<()>) -> PyResult<Option<(H, Arc<Rank>)>> {
+        if lock(&self.open).as_ref().is_some_and(|(heap, _)| Arc::strong_count(heap) == 1) {
+            meet()?;
+        }
+        let mut open = lock(&self.open);
+        let Some((heap, rank)) = open.take() else { return Ok(None) };
+        match Arc::try_unwrap(heap) {
+            Ok(heap) => Ok(Some((heap, rank))),
+            Err(heap) => {
+                *open = Some((heap, rank));
+                drop(open);
+                Err(invalid("the heap is in use: delete its local views first"))
+            }
+        }
+    }
+
+    pub fn release(&self) {
+        let _waits_when_dropped = lock(&self.open).take();
+    }
+}

@@ -1,0 +1,52 @@
+//! `allfold._native`. The package beside this folder gives it names, types and documentation.
+
+mod allocation;
+mod array;
+mod call;
+mod caller;
+mod collectives;
+mod error;
+mod group;
+mod heap;
+mod interrupt;
+mod messages;
+mod options;
+mod rank;
+mod sim;
+mod stream;
+
+use std::ffi::OsString;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+
+type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        allocation::Allocation,
+        array::Raw,
+        call::{Call, Queue},
+        command,
+        group::{Group, join, threads},
+        heap::{GpuHeap, Heap, Span},
+        sim::{Fault, Seat, Simulation, Stopped, inject, now, sleep},
+    };
+
+    #[pymodule_export]
+    #[expect(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}
+
+#[pyfunction]
+fn command(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    // SAFETY: only `allfold.__main__` calls this, once, in a process that does nothing else.
+    py.detach(|| unsafe { allfold_cli::run(program, arguments) })
+}
+
+/// No Python code may run while the guard lives: it could pass the GIL to a thread that locks too.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,125 @@
+//! Python's keywords as options.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allfold::{FileStore, Offload, Options, Store, async_trait};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyString};
+
+use crate::error::{OrRaise, invalid};
+use crate::interrupt;
+
+/// Each takes the keywords of those before it, too.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Scope {
+    Group,
+    Links,
+    Job,
+}
+
+const KEYWORDS: [(Scope, &str); 3] = [
+    (Scope::Group, "name, timeout, algorithm, wide, reproducible, strict, offload"),
+    (
+        Scope::Links,
+        "backend, interface, log, aggregator, aggregator_token, verbs_ports, verbs_gid, verbs_mtu, ucx_library",
+    ),
+    (Scope::Job, "rank, size, address, store, token, attempt"),
+];
+
+pub fn parse(keywords: &Bound<'_, PyDict>, scope: Scope) -> PyResult<Options> {
+    let known = || KEYWORDS.iter().filter(|(it, _)| *it <= scope).map(|(_, names)| *names);
+    let mut options = Options::default().while_waiting(interrupt::while_waiting);
+    let (mut rank, mut size) = (None, None);
+    for (key, value) in keywords {
+        let key = key.cast::<PyString>()?.to_str()?;
+        if !known().flat_map(|names| names.split(", ")).any(|name| name == key) {
+            let known = known().collect::<Vec<_>>().join(", ");
+            return Err(invalid(format_args!("there is no option {key:?} here; use {known}")));
+        }
+        let mut set = |options| match key {
+            _ if value.is_none() => Ok(options),
+            "rank" => value.extract().map(|it| rank = Some(it)).map(|()| options),
+            "size" => value.extract().map(|it| size = Some(it)).map(|()| options),
+            _ => with(options, key, &value),
+        };
+        options = set(options).map_err(|cause| {
+            invalid(format_args!("the option {key} is wrong: {}", cause.value(keywords.py())))
+        })?;
+    }
+    match (rank, size) {
+        (Some(rank), Some(size)) => Ok(options.rank(rank, size)),
+        (None, None) => Ok(options),
+        _ => Err(invalid("give both rank and size, or neither")),
+    }
+}
+
+fn with(options: Options, key: &str, value: &Bound<'_, PyAny>) -> PyResult<Options> {
+    let text = || value.extract::<String>();
+    let secret = || text().map(String::into_bytes).or_else(|_| value.extract::<Vec<u8>>());
+    Ok(match key {
+        "name" => options.name(text()?),
+        "timeout" => options.timeout(duration("it", value.extract()?)?),
+        "algorithm" if text()? == "auto" => options,
+        "algorithm" => options.algorithm(text()?.parse().or_raise()?),
+        "wide" => options.wide(value.extract()?),
+        "reproducible" => options.reproducible(value.extract()?),
+        "strict" => options.strict(value.extract()?),
+        "offload" => options.offload(match &*text()? {
+            "off" => Offload::Off,
+            "preferred" => Offload::Preferred,
+            "required" => Offload::Required,
+            _ => return Err(invalid("use off, preferred or required")),
+        }),
+        "backend" => options.backend(text()?.parse().or_raise()?),
+        "interface" => options.interface(text()?),
+        "log" => options.log(text()?.parse().or_raise()?),
+        "aggregator" => options.aggregator(text()?),
+        "aggregator_token" => options.aggregator_token(secret()?),
+        "verbs_ports" => options.verbs_ports(text()?),
+        "verbs_gid" => options.verbs_gid(value.extract()?),
+        "verbs_mtu" => options.verbs_mtu(value.extract()?),
+        "ucx_library" => options.ucx_library(value.extract::<PathBuf>()?),
+        "address" => options.address(text()?),
+        "store" => match value.extract::<PathBuf>() {
+            Ok(folder) => options.store(Arc::new(FileStore::new(folder))),
+            Err(_) => options.store(Arc::new(PythonStore(value.clone().unbind()))),
+        },
+        "token" => options.token(secret()?),
+        "attempt" => options.attempt(value.extract()?),
+        _ => unreachable!("every keyword has its arm"),
+    })
+}
+
+/// Infinity is the longest.
+pub fn duration(what: &str, seconds: f64) -> PyResult<Duration> {
+    if seconds.is_nan() || seconds < 0.0 {
+        return Err(invalid(format_args!("{what} cannot be {seconds} seconds")));
+    }
+    Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
+struct PythonStore(Py<PyAny>);
+
+impl PythonStore {
+    fn ask<T>(&self, question: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> io::Result<T> {
+        let answer =
+            Python::try_attach(|py| question(self.0.bind(py)).map_err(|it| it.to_string()));
+        answer.unwrap_or_else(|| Err("Python is exiting".into())).map_err(io::Error::other)
+    }
+}
+
+#[async_trait]
+impl Store for PythonStore {
+    async fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.ask(|store| {
+            store.call_method1("set", (key, PyBytes::new(store.py(), value))).map(drop)
+        })
+    }
+
+    async fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        self.ask(|store| store.call_method1("get", (key,))?.extract())
+    }
+}

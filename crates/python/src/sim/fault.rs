@@ -1,0 +1,99 @@
+//! `allfold.sim.Fault`.
+
+use allfold::sim;
+use pyo3::prelude::*;
+
+use crate::options::duration;
+
+/// Something that goes wrong. It begins at once and never heals, unless you say otherwise.
+#[pyclass(frozen, eq, from_py_object, module = "allfold.sim")]
+#[derive(Clone, PartialEq)]
+pub struct Fault(pub sim::Fault);
+
+#[pymethods]
+impl Fault {
+    /// The rank is killed.
+    #[staticmethod]
+    fn crash(rank: usize) -> Self {
+        Self(sim::Fault::crash(rank))
+    }
+
+    /// Nothing of the rank runs, as after SIGSTOP.
+    #[staticmethod]
+    fn freeze(rank: usize) -> Self {
+        Self(sim::Fault::freeze(rank))
+    }
+
+    /// The rank's own code does not run, but its calls in flight go on.
+    #[staticmethod]
+    fn straggler(rank: usize) -> Self {
+        Self(sim::Fault::straggler(rank))
+    }
+
+    /// The rank resumes `delay` seconds late from each wait.
+    #[staticmethod]
+    fn slow(rank: usize, delay: f64) -> PyResult<Self> {
+        Ok(Self(sim::Fault::slow(rank, duration("the delay", delay)?)))
+    }
+
+    /// Every link between these ranks and the rest goes silent.
+    #[staticmethod]
+    fn partition(ranks: Vec<usize>) -> Self {
+        Self(sim::Fault::partition(ranks))
+    }
+
+    /// The link goes silent, and neither end is told.
+    #[staticmethod]
+    fn cut_link(rank: usize, peer: usize) -> Self {
+        Self(sim::Fault::cut_link(rank, peer))
+    }
+
+    /// The link ends, as when a connection is reset.
+    #[staticmethod]
+    fn break_link(rank: usize, peer: usize) -> Self {
+        Self(sim::Fault::break_link(rank, peer))
+    }
+
+    /// The link ends if it is first used while this lasts.
+    #[staticmethod]
+    fn refuse_connection(rank: usize, peer: usize) -> Self {
+        Self(sim::Fault::refuse_connection(rank, peer))
+    }
+
+    /// The rank finds no room on any link.
+    #[staticmethod]
+    fn refuse_sends(rank: usize) -> Self {
+        Self(sim::Fault::refuse_sends(rank))
+    }
+
+    /// The rank cannot allocate memory that it shares with its node.
+    #[staticmethod]
+    fn refuse_memory(rank: usize) -> Self {
+        Self(sim::Fault::refuse_memory(rank))
+    }
+
+    /// A fault of any kind among `ranks` ranks, within its rank's first `frames` frames.
+    #[staticmethod]
+    fn seeded(seed: u64, ranks: usize, frames: u64) -> Self {
+        Self(sim::Fault::seeded(seed, ranks, frames.max(1)))
+    }
+
+    /// Begins at this virtual time, in seconds.
+    fn at(&self, time: f64) -> PyResult<Self> {
+        Ok(Self(self.0.clone().at(duration("the time", time)?)))
+    }
+
+    /// Begins once the rank that was named first has sent this many more frames.
+    fn after_frames(&self, frames: u64) -> Self {
+        Self(self.0.clone().after_frames(frames))
+    }
+
+    /// Heals this many seconds after it began.
+    fn lasting(&self, seconds: f64) -> PyResult<Self> {
+        Ok(Self(self.0.clone().lasting(duration("the duration", seconds)?)))
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<Fault: {}>", self.0)
+    }
+}

@@ -1,0 +1,90 @@
+//! Python functions as the ranks of a simulation.
+//!
+//! A plain function cannot be suspended, so each rank has a thread. The simulator polls a stand-in
+//! for it, which lets that thread run until it would wait.
+
+mod fault;
+mod seat;
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use allfold::sim::Fabric;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+pub use self::fault::Fault;
+pub use self::seat::{ENDED, Seat, Stopped, finish, inject, now, sleep, wait_for};
+use crate::error::{OrRaise, invalid, number};
+use crate::options::{Scope, duration, parse};
+
+/// Each rank takes a thread.
+const MOST_RANKS: usize = 4096;
+
+#[pyclass(frozen, module = "allfold._native")]
+pub struct Simulation {
+    plan: allfold::sim::Simulation,
+    seats: Vec<Seat>,
+}
+
+#[pymethods]
+impl Simulation {
+    #[new]
+    fn new(
+        ranks: i64,
+        seed: u64,
+        faults: Vec<Fault>,
+        fabric: Option<PathBuf>,
+        ranks_per_node: Option<i64>,
+        time_limit: Option<f64>,
+        options: &Bound<'_, PyDict>,
+    ) -> PyResult<Self> {
+        let Some(ranks) = usize::try_from(ranks).ok().filter(|it| (1..=MOST_RANKS).contains(it))
+        else {
+            return Err(invalid(format_args!(
+                "a simulation has 1 to {MOST_RANKS} ranks, not {ranks}"
+            )));
+        };
+        let mut plan =
+            allfold::sim::Simulation::new(ranks).seed(seed).options(parse(options, Scope::Group)?);
+        if let Some(name) = fabric {
+            plan = plan.fabric(load(&name)?);
+        }
+        if let Some(count) = ranks_per_node {
+            plan = plan.ranks_per_node(number("ranks_per_node", count)?);
+        }
+        if let Some(seconds) = time_limit {
+            plan = plan.time_limit(duration("time_limit", seconds)?);
+        }
+        let plan = faults.into_iter().fold(plan, |plan, fault| plan.fault(fault.0));
+        Ok(Self { plan, seats: (0..ranks).map(|_| Seat(Arc::default())).collect() })
+    }
+
+    fn seats(&self) -> Vec<Seat> {
+        self.seats.iter().map(|seat| Seat(seat.0.clone())).collect()
+    }
+
+    /// Gives the ranks that were stopped, the virtual seconds, and the trace's digest.
+    fn run(&self, py: Python<'_>) -> PyResult<(Vec<usize>, f64, u64)> {
+        let run = || self.plan.run(|comm| self.seats[comm.rank()].0.clone().stand_in(comm));
+        let report = match py.detach(|| catch_unwind(AssertUnwindSafe(run))) {
+            Ok(report) => report.or_raise()?,
+            // A stand-in unwinds with what a signal handler has raised.
+            Err(payload) => return Err(*payload.downcast().unwrap_or_else(|it| resume_unwind(it))),
+        };
+        Ok((report.stopped, report.elapsed.as_secs_f64(), report.trace_digest))
+    }
+}
+
+/// A file, or else a preset.
+fn load(name: &Path) -> PyResult<Fabric> {
+    if !name.is_file() {
+        let preset = Fabric::preset(&name.to_string_lossy());
+        return preset.map_err(|error| invalid(format_args!("no file has that name, and {error}")));
+    }
+    let refuse =
+        |cause: &dyn std::fmt::Display| invalid(format_args!("{}, {cause}", name.display()));
+    let text = std::fs::read_to_string(name).map_err(|error| refuse(&error))?;
+    Fabric::from_toml(&text).map_err(|error| refuse(&error))
+}

@@ -1,0 +1,89 @@
+"""Runs a test's function on several ranks: as threads, or as processes."""
+
+import inspect
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import allfold
+import pytest
+
+# Only a hang takes this long.
+PATIENCE = 120
+
+full = pytest.mark.skipif(not os.environ.get("FULL_TESTS"), reason="runs with FULL_TESTS=1")
+
+
+def on_threads(function, ranks, **options):
+    """What `function(comm)` returns on each rank of a job within this process."""
+
+    def play(comm):
+        with comm:
+            return function(comm)
+
+    with ThreadPoolExecutor(ranks) as pool:
+        plays = [
+            pool.submit(play, it) for it in allfold.threads(ranks, timeout=PATIENCE, **options)
+        ]
+    errors = [play.exception() for play in plays if play.exception()]
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, allfold.AbortedError))
+    return [play.result() for play in plays]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextmanager
+def started(script, ranks, *arguments, **variables):
+    """The processes of a job that runs the text `script`. Those that are left get killed."""
+    environment = {
+        **{key: value for key, value in os.environ.items() if not key.startswith("ALLFOLD_")},
+        "WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "ALLFOLD_TIMEOUT": str(PATIENCE),
+        **variables,
+    }
+    command = [sys.executable, "-u", "-c", textwrap.dedent(script), *map(str, arguments)]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    job = []
+    try:
+        for rank in range(ranks):
+            variables = {**environment, "RANK": str(rank)}
+            job.append(subprocess.Popen(command, env=variables, text=True, **pipes))
+        yield job
+    finally:
+        for process in job:
+            with process:
+                process.kill()
+
+
+def outputs(job):
+    """Waits for each process, and gives its exit status, standard output and standard error."""
+    with ThreadPoolExecutor(len(job)) as pool:
+        texts = list(pool.map(lambda process: process.communicate(timeout=PATIENCE), job))
+    return [(process.returncode, *text) for process, text in zip(job, texts, strict=True)]
+
+
+def on_processes(function, ranks, *arguments, **variables):
+    """What a test module's `function(comm, *arguments)` returns on each of several processes."""
+    script = """
+        import pickle, runpy, sys
+        import allfold
+        path, name, arguments, sys.path[:] = pickle.loads(bytes.fromhex(sys.argv[1]))
+        result = runpy.run_path(path)[name](allfold.init(), *arguments)
+        print(pickle.dumps(result).hex())
+    """
+    order = (inspect.getfile(function), function.__name__, arguments, sys.path)
+    with started(script, ranks, pickle.dumps(order).hex(), **variables) as job:
+        ends = outputs(job)
+    assert not any(status for status, _, _ in ends), "\n".join(error for _, _, error in ends)
+    return [pickle.loads(bytes.fromhex(output.split()[-1])) for _, output, _ in ends]
