@@ -57,6 +57,7 @@ pub(crate) struct Lane {
     peer: Peer,
     first_packet: u32,
     pub max_message_bytes: usize,
+    pub max_read_bytes: usize,
     queued: VecDeque<Work>,
     /// An entry for each request that is not known to be complete.
     posted: VecDeque<Duty>,
@@ -80,6 +81,7 @@ impl Lane {
             peer,
             first_packet: u32::from_ne_bytes(noise) >> 8,
             max_message_bytes: rail.choice.max_message_bytes,
+            max_read_bytes: rail.choice.max_message_bytes,
             queued: VecDeque::with_capacity(MAX_BATCH),
             posted: VecDeque::with_capacity(SEND_DEPTH),
             oldest: 0,
@@ -113,11 +115,16 @@ impl Lane {
         let is_routed = near.needs_route | far.needs_route != 0 || near.gid[..8] != far.gid[..8];
         let far_limit = (far.max_message_bytes as usize).max(MIN_MESSAGE_BYTES);
         self.max_message_bytes = self.max_message_bytes.min(far_limit);
+        let mtu = near.mtu.min(far.mtu);
+        self.max_read_bytes = match choice.port.needs_short_reads {
+            true => self.max_message_bytes.min(mtu as usize),
+            false => self.max_message_bytes,
+        };
         let path = Path {
             port: choice.port.number,
             lid: far.lid,
             route: is_routed.then_some((choice.gid.index, far_gid)),
-            mtu: near.mtu.min(far.mtu),
+            mtu,
             partner: far.queue_pair,
             first_sent: near.first_packet,
             first_received: far.first_packet,

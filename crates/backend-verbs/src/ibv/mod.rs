@@ -55,6 +55,9 @@ pub(crate) struct Port {
     /// Reads and atomics in flight on a queue pair, as their target and as their origin.
     pub max_reads_in: u8,
     pub max_reads_out: u8,
+    /// Soft-RoCE loses its place in a read of several packets if an old acknowledgement comes
+    /// between them, as after a loss. It reports the partial read as done, and stops the queue pair.
+    pub needs_short_reads: bool,
     pub max_queue_pairs: usize,
     pub max_completions: usize,
     pub max_region_bytes: u64,

@@ -15,6 +15,7 @@ use super::{Gid, GidKind, Port, Survey};
 const ROUTE_REQUIRED: u8 = 1;
 /// `IBV_FORK_DISABLED`.
 const FORK_DISABLED: c_int = 0;
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 
 pub(crate) fn survey() -> Result<Survey> {
     let library = load_library()?;
@@ -113,6 +114,7 @@ fn ports_of(device: &Device<'_>) -> io::Result<Vec<Port>> {
             has_atomics: limits.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
             max_reads_in: reads(limits.max_qp_rd_atom),
             max_reads_out: reads(limits.max_qp_init_rd_atom),
+            needs_short_reads: limits.vendor_id == SOFT_ROCE_VENDOR,
             max_queue_pairs: limits.max_qp as usize,
             max_completions: limits.max_cqe as usize,
             max_region_bytes: limits.max_mr_size,

@@ -199,7 +199,11 @@ impl Link {
             let rail = if is_short { 0 } else { self.next_lane };
             self.next_lane = (self.next_lane + usize::from(!is_short)) % self.lanes.len();
             let lane = &mut self.lanes[rail];
-            let len = (len - done).min(share).min(lane.max_message_bytes);
+            let limit = match operation {
+                Operation::Read => lane.max_read_bytes,
+                _ => lane.max_message_bytes,
+            };
+            let len = (len - done).min(share).min(limit);
             let [local, remote] = [local, remote].map(|key| key.at(done as u64).on(rail));
             lane.push(Work { operation, local, remote, len, duty });
             (done, requests) = (done + len, requests + 1);

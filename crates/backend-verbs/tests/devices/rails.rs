@@ -58,6 +58,15 @@ fn transfers_are_split_at_the_limit() {
 }
 
 #[test]
+fn soft_roce_reads_one_packet_at_a_time() {
+    let mut job = job(ONE_RAIL, 2);
+    let [_, packets] = sent_by(1);
+    deliver(&mut job, 0, 1, MAX_PAYLOAD);
+    let requests = sent_by(1)[1] - packets;
+    assert!(requests >= MAX_PAYLOAD / 4096, "the reader sent only {requests} packets");
+}
+
+#[test]
 #[ignore = "slow on an emulated machine"]
 fn two_rails_with_short_messages_pass_every_check() {
     let setup = Setup { max_message_bytes: Some(10_000), ..TWO_RAILS };

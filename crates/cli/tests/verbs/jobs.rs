@@ -93,6 +93,12 @@ fn every_call_is_right_among_three_ranks() {
     verify(&["rxe0", "rxe1", "rxe2"], "--quick --memory host");
 }
 
+/// How often a device has gone back to send packets again.
+fn retries_of(device: &str) -> u64 {
+    let path = format!("/sys/class/infiniband/{device}/ports/1/hw_counters/completer_retry_err");
+    std::fs::read_to_string(path).unwrap().trim().parse().unwrap()
+}
+
 #[test]
 fn packet_loss_changes_no_result() {
     let _loss = Fault::inject(
@@ -101,7 +107,12 @@ fn packet_loss_changes_no_result() {
     );
     // `bench` fails if an element is wrong.
     let line = "bench all-reduce --backend verbs -b 8 -e 2M -f 8 -n 1 -w 0";
-    Job::start(&["rxe0", "rxe1"], || allfold(line)).expect(true, &[]);
+    let devices = ["rxe0", "rxe1"];
+    let before = devices.map(retries_of);
+    Job::start(&devices, || allfold(line)).expect(true, &[]);
+    for (device, retries) in devices.into_iter().zip(before) {
+        assert!(retries_of(device) > retries, "{device} sent nothing again");
+    }
 }
 
 #[test]
