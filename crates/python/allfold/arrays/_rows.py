@@ -1,0 +1,106 @@
+"""Arrays as runs of rows, and which of them a rank holds."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from numbers import Integral
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy
+from numpy.typing import NDArray
+
+from .. import Communicator, InvalidArgumentError
+from ._step import describe
+
+Rows: TypeAlias = NDArray[Any]
+Bytes: TypeAlias = NDArray[numpy.uint8]
+
+BLOCK_BYTES = 8 << 20
+"""How much is copied at a time where an array and its file are laid out differently."""
+
+
+class RowType(NamedTuple):
+    """What all the parts of an array have in common."""
+
+    dtype: numpy.dtype[Any]
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(rows: Rows) -> "RowType":
+        return RowType(rows.dtype, rows.shape[1:])
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.itemsize * prod(self.shape)
+
+    def allocate(self, count: int) -> Rows:
+        # `numpy.empty` would widen strings of no characters.
+        return numpy.ndarray((count, *self.shape), self.dtype)
+
+    def __str__(self) -> str:
+        return f"rows of shape {self.shape} and type {self.dtype}"
+
+
+def share(comm: Communicator, rows: int) -> slice:
+    """Which of so many rows `spread` and the loads give this rank. It sends nothing."""
+    if not isinstance(rows, Integral) or rows < 0:
+        raise InvalidArgumentError(f"share needs a number of rows, not {rows!r}")
+    return shares(int(rows), comm.size)[comm.rank]
+
+
+def shares(rows: int, ranks: int) -> list[slice]:
+    """Each rank's rows. The first ranks hold one more, as with `numpy.array_split`."""
+    each, extra = divmod(rows, ranks)
+    starts = [rank * each + min(rank, extra) for rank in range(ranks + 1)]
+    return [slice(starts[rank], starts[rank + 1]) for rank in range(ranks)]
+
+
+def overlaps(wanted: slice, lengths: Sequence[int], out: Rows) -> Iterator[tuple[int, int, Rows]]:
+    """For each part with `wanted` rows: its index, the first of them in it, and where they go."""
+    start = 0
+    for index, length in enumerate(lengths):
+        low, high = max(wanted.start, start), min(wanted.stop, start + length)
+        if low < high and out.nbytes:
+            yield index, low - start, out[low - wanted.start : high - wanted.start]
+        start += length
+
+
+def as_rows(data: object) -> Rows:
+    """`data` as an array whose bytes are all that there is to it."""
+    if isinstance(data, numpy.ma.MaskedArray):
+        raise InvalidArgumentError("a masked array would lose its mask. Pass its data and its mask")
+    try:
+        rows = numpy.asarray(data)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"the data is not an array ({describe(error)})") from error
+    if rows.ndim == 0:
+        raise InvalidArgumentError(
+            f"the data, of type {type(data).__name__}, has no dimensions, and so no rows"
+        )
+    if rows.dtype.hasobject:
+        raise InvalidArgumentError(
+            f"an array of type {rows.dtype} refers to objects outside it. Use a type of fixed size"
+        )
+    return rows
+
+
+def as_bytes(rows: Rows) -> Bytes:
+    """The bytes of `rows` in C order: a view if they lie so, and otherwise a copy."""
+    if rows.nbytes == 0:
+        return numpy.empty(0, numpy.uint8)
+    # A copy of records would leave their padding uninitialised.
+    opaque = rows.view(f"V{rows.itemsize}") if rows.dtype.names else rows
+    return numpy.ascontiguousarray(opaque).reshape(-1).view(numpy.uint8)
+
+
+def blocks(rows: Rows) -> Iterator[Bytes]:
+    """The bytes of `rows` in C order, a little at a time."""
+    if rows.nbytes == 0:
+        return
+    row_bytes = RowType.of(rows).nbytes
+    if row_bytes > BLOCK_BYTES and rows.ndim > 1:
+        for row in rows:
+            yield from blocks(row)
+        return
+    count = max(1, BLOCK_BYTES // row_bytes)
+    for start in range(0, len(rows), count):
+        yield as_bytes(rows[start : start + count])
