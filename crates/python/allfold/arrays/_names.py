@@ -48,7 +48,7 @@ class Name:
 
     @property
     def manifest(self) -> Path:
-        return self.folder / f"{self.stem}.manifest.json"
+        return self.folder / f"{self.stem}.allfold-manifest.json"
 
     def files(self, shards: int | None) -> list[Path]:
         """So many shards, or with None the one file."""
@@ -65,7 +65,7 @@ class Name:
 
     def find_staged(self) -> dict[Path, str]:
         """The staged files that are there, each with the id of its save."""
-        pattern = rf"(?:{_DATA}|\.manifest\.json)\.(?P<id>{SAVE_ID})\.new"
+        pattern = rf"(?:{_DATA}|\.allfold-manifest\.json)\.(?P<id>{SAVE_ID})\.new"
         return {path: found["id"] for path, found in self._find(pattern)}
 
     def _find(self, ending: str) -> list[tuple[Path, re.Match[str]]]:

@@ -113,7 +113,9 @@ def listing(folder):
 def file_names(stem, save, ranks):
     """All that a finished save leaves."""
     shards = [f"{stem}-{rank:05}-of-{ranks:05}.npy" for rank in range(ranks)]
-    return sorted([f"{stem}.manifest.json", *([f"{stem}.npy"] if save is arrays.save else shards)])
+    return sorted(
+        [f"{stem}.allfold-manifest.json", *([f"{stem}.npy"] if save is arrays.save else shards)]
+    )
 
 
 def bytes_read(function):

@@ -27,7 +27,7 @@ class Saved:
 
     def __init__(self, folder):
         self.name = folder / "x"
-        self.manifest = folder / "x.manifest.json"
+        self.manifest = folder / "x.allfold-manifest.json"
         self.shard = folder / "x-00002-of-00004.npy"
         store(arrays.save_shards, self.name, WHOLE, 4)
 
@@ -130,7 +130,7 @@ def test_without_a_manifest_nothing_is_guessed(saved, tmp_path):
 )
 def test_a_damaged_manifest_is_refused_and_can_be_saved_over(saved, tmp_path, change):
     edit(change)(saved.manifest)
-    assert_load_fails(saved.name, "x.manifest.json is damaged")
+    assert_load_fails(saved.name, "x.allfold-manifest.json is damaged")
     store(arrays.save_shards, saved.name, WHOLE, 2)
     assert listing(tmp_path) == file_names("x", arrays.save_shards, 2)
 
@@ -152,7 +152,7 @@ def test_a_damaged_manifest_is_refused_and_can_be_saved_over(saved, tmp_path, ch
 )
 def test_a_manifest_with_a_right_checksum_is_still_checked(saved, changes):
     saved.rewrite_manifest(**changes)
-    assert_load_fails(saved.name, "x.manifest.json is damaged")
+    assert_load_fails(saved.name, "x.allfold-manifest.json is damaged")
 
 
 def test_a_manifest_may_be_reformatted_and_have_more_keys(saved):

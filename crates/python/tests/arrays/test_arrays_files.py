@@ -83,7 +83,7 @@ def test_each_rank_reads_only_its_rows(tmp_path, form):
         extra = 1000
     else:
         store(arrays.save if form == "one file" else arrays.save_shards, tmp_path / "x", whole, 3)
-        extra = 1000 + 2 * 4096 + (tmp_path / "x.manifest.json").stat().st_size
+        extra = 1000 + 2 * 4096 + (tmp_path / "x.allfold-manifest.json").stat().st_size
     loaded(tmp_path / "x", 1)  # Whatever Python imports on the way is read now.
     found = on_ranks(7, lambda comm: bytes_read(lambda: arrays.load(comm, tmp_path / "x")))
     assert_shares([rows for rows, _ in found], whole)
@@ -106,15 +106,27 @@ def test_saving_and_loading_hold_no_second_copy(tmp_path, monkeypatch):
 
 @both_forms
 def test_names_are_literal_and_leave_their_neighbours_alone(tmp_path, save):
-    stems = ["a.b c", "aXb c", "a", "a*", "[a]", "?", "a-1", "a.manifest", ".a", "données\n"]
+    stems = [
+        "a.b c",
+        "aXb c",
+        "a",
+        "a*",
+        "[a]",
+        "?",
+        "a-1",
+        "a.allfold-manifest",
+        ".a",
+        "données\n",
+    ]
     folder = tmp_path / "[x] *"
     folder.mkdir()
     (folder / "a-00000-of-00002.npy.bak").touch()
+    (folder / "a.manifest.json").touch()
     for seed, stem in enumerate(stems):
         store(save, folder / stem, sample(4, seed=seed), 2)
     for seed, stem in enumerate(stems):
         assert_shares(loaded(f"{folder}/{stem}.npy", 1), sample(4, seed=seed))
-    assert len(listing(folder)) == 1 + len(stems) * len(file_names("x", save, 2))
+    assert len(listing(folder)) == 2 + len(stems) * len(file_names("x", save, 2))
 
 
 def test_files_can_be_renamed_together_or_loaded_singly(tmp_path, monkeypatch):

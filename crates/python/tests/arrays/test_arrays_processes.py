@@ -95,8 +95,8 @@ def test_a_write_that_the_kernel_refuses_fails_every_rank(tmp_path):
     [
         (arrays.save_shards, 1, "pwrite", 2, OLD),
         (arrays.save_shards, 0, "replace", 3, NEW),
-        (arrays.save, 0, "replace", 1, OLD),
-        (arrays.save, 0, "unlink", 2, NEW),
+        pytest.param(arrays.save, 0, "replace", 1, OLD, marks=harness.full),
+        pytest.param(arrays.save, 0, "unlink", 2, NEW, marks=harness.full),
     ],
 )
 def test_a_killed_rank_leaves_a_whole_array(tmp_path, save, victim, operation, call, expected):
