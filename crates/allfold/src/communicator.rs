@@ -216,7 +216,7 @@ impl Settings {
         let (mut host, log) = (Host::default(), self.log);
         host.warn = Arc::new(move |message| log.warn(message));
         host.inform = Arc::new(move |message| log.info(message));
-        host.while_waiting = self.while_waiting.unwrap_or(host.while_waiting);
+        host.while_waiting = self.while_waiting;
         host
     }
 

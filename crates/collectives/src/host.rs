@@ -44,8 +44,8 @@ pub struct Host {
     pub warn: Log,
     /// Takes word of what has been chosen.
     pub inform: Log,
-    /// Called now and then, with no lock held, by a thread that sleeps in a blocking call.
-    pub while_waiting: fn(),
+    /// Called now and then by a thread that waits long, while the progress thread stands in for it.
+    pub while_waiting: Option<fn()>,
     /// Why its transport has no aggregator as the peer after the job's last rank, if it has none.
     pub no_aggregator: Option<Refusal>,
     /// This rank has allocated a region, so its buffers may be shared.
@@ -60,7 +60,7 @@ impl Default for Host {
             cache_bytes: 16 << 20,
             warn: Arc::new(|_| {}),
             inform: Arc::new(|_| {}),
-            while_waiting: || {},
+            while_waiting: None,
             no_aggregator: Some(Refusal::NoAggregator),
             has_regions: false,
         }

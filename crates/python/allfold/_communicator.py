@@ -28,7 +28,7 @@ class Communicator(Collectives, Messages):
         """What errors call the group."""
         self.backend = group.backend
         """What carries the job's data, such as "shm", "tcp", "shm+tcp" or "sim"."""
-        _lifetime.track(group)
+        _lifetime.track_group(group)
 
     def __repr__(self) -> str:
         return f"<allfold rank {self.rank} of {self.size} in {self.name!r}, on {self.backend}>"

@@ -1,14 +1,19 @@
 """Ends a rank's calls and groups in good order: when Python exits, or a simulated rank returns."""
 
 import atexit
+import functools
 import itertools
+import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Protocol
 
 from . import _native
+from ._errors import Error
 
 _POLL_SECONDS = 10e-6
 
@@ -19,7 +24,7 @@ class Resource(Protocol):
 
 
 class _ThisThread(threading.local):
-    # A simulated rank keeps all that it has made, so that the collector cannot change the run.
+    # What a simulated rank has made, in order.
     kept: list[Resource] | None = None
 
 
@@ -46,17 +51,31 @@ def track(resource: Resource) -> None:
         kept.append(resource)
 
 
+def track_group(group: Resource) -> None:
+    _prepare_exit(os.getpid())
+    track(group)
+
+
 def describe(error: BaseException) -> str:
-    return f"it raised {type(error).__name__}: {error}"
+    line = traceback.format_exception_only(error)[0].strip()
+    return f"it raised {line.encode(errors='backslashreplace').decode()}"
 
 
 def leave(resources: Iterable[Resource], error: BaseException | None) -> None:
     """The newest goes first, so a call ends before its group."""
     failure = None if error is None else describe(error)
     for resource in reversed(list(resources)):
-        resource.leave(failure)
+        with suppress(Error):
+            resource.leave(failure)
 
 
 @atexit.register
 def _leave_all() -> None:
-    leave(_alive.copy().values(), getattr(sys, "last_value", None))
+    leave(_alive.copy().values(), sys.exception() or getattr(sys, "last_value", None))
+
+
+@functools.cache
+def _prepare_exit(_pid: int) -> None:
+    """A forked child of `multiprocessing` ends without `atexit`."""
+    if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
+        sys.modules["multiprocessing.util"].Finalize(None, _leave_all, exitpriority=0)

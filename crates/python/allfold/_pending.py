@@ -17,7 +17,7 @@ class Pending(Generic[T]):
     """A call in flight. Await it, or `wait` for it, to get its result.
 
     It took its place in its group's order when it was made, and advances by itself. If it is dropped
-    or its awaiting task is cancelled, a receive is withdrawn. Any other call runs to its end,
+    or its await is cancelled, a receive is withdrawn. Any other call runs to its end,
     because the peers need it, and keeps its arrays alive until then.
     """
 
@@ -32,7 +32,7 @@ class Pending(Generic[T]):
             _watcher.when_done(self._call, lambda: None)
 
     def done(self) -> bool:
-        """Whether the call has ended, so that `wait` would not wait."""
+        """Whether the call has ended. A receive that has can no longer be withdrawn."""
         _lifetime.let_others_run()
         return self._call.done()
 
@@ -51,7 +51,7 @@ class Pending(Generic[T]):
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Calls `callback` with this once it has ended: at once, or on a thread of allfold's.
 
-        One thread runs all callbacks, so none may wait for another.
+        One thread runs all callbacks and wakes all awaiting tasks, so keep it short.
         """
         _watcher.when_done(self._call, partial(callback, self))
 

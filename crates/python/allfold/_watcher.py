@@ -36,7 +36,7 @@ class _Watcher:
         while True:
             try:
                 self.callbacks.pop(self.queue.take())()
-            except Exception:  # noqa: BLE001 - one user's callback must not end the others'
+            except BaseException:  # noqa: BLE001 - one user's callback must not end the others'
                 traceback.print_exc()
 
 

@@ -11,6 +11,7 @@ Each rank is a thread, but only one runs at a time, and the seed decides which. 
 gives the same run, as long as the function waits for nothing but allfold and `sleep`.
 """
 
+import gc
 import inspect
 import os
 import threading
@@ -81,11 +82,17 @@ def run(
             except BaseException as error:  # noqa: BLE001 - `run` raises it
                 failure = error
                 errors.append((rank, error))
-            _lifetime.leave(kept, failure)
-        seat.leave()
+            finally:
+                try:
+                    _lifetime.leave(kept, failure)
+                finally:
+                    seat.leave()
 
     seats = simulation.seats()
     players = [threading.Thread(target=play, args=it, daemon=True) for it in enumerate(seats)]
+    # When the collector drops a receive would otherwise change the run.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         for player in players:
             player.start()
@@ -101,6 +108,8 @@ def run(
             seat.end()
             if player.is_alive():
                 player.join(1)
+        if was_collecting:
+            gc.enable()
     for rank, error in raised:
         if rank not in stopped:
             error.add_note(f"on simulated rank {rank} of {ranks}, with seed {seed}")
@@ -111,6 +120,8 @@ def run(
 
 def _finish(result: object) -> object:
     """Runs a coroutine. In a simulation, awaiting a call never suspends it."""
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise InvalidArgumentError("the function is a generator, so none of it has run")
     if not inspect.iscoroutine(result):
         return result
     try:

@@ -187,6 +187,10 @@ impl Call {
                 py.detach(|| rank.wait_for(&mut rung, nap));
                 py.check_signals()?;
             }
+            if self.bell.rings.load(Ordering::Acquire) == heard {
+                // Or the wakers of naps that have timed out would pile up.
+                self.bell.wake_by_ref();
+            }
         }
     }
 }

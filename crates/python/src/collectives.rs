@@ -52,13 +52,18 @@ impl Request {
         const BARRIER: u8 = 8;
         let Arguments { collective, array, out, op, root, .. } = arguments;
         let named = Stream::named(arguments.stream)?;
-        let input = out.map(|_| Array::of(array, Access::Read, named)).transpose()?;
+        let mut input = out.map(|_| Array::of(array, Access::Read, named)).transpose()?;
         let access = if collective == BARRIER { Access::Read } else { Access::Write };
-        let output = Array::of(out.unwrap_or(array), access, named)?;
-        let kind = output.kind;
-        if input.as_ref().is_some_and(|input| input.kind != kind) {
-            return Err(invalid("`array` and `out` have different types"));
+        let mut output = Array::of(out.unwrap_or(array), access, named)?;
+        match &mut input {
+            Some(input) if input.kind == output.kind => {}
+            // Beside a root, it may stand for an array that this rank does not use.
+            Some(input) if input.wire_len() == 0 => input.kind = output.kind,
+            Some(input) if output.wire_len() == 0 => output.kind = input.kind,
+            Some(_) => return Err(invalid("`array` and `out` have different types")),
+            None => {}
         }
+        let kind = output.kind;
         let stream = Stream::choose(named, &output, input.as_ref())?;
 
         let (op, root) = (|| kind.lower(operator(op)?), number("the root", root)?);
@@ -80,7 +85,7 @@ impl Request {
             call = call.receive_counts(&wire_counts(&counts, kind)?);
         }
 
-        if stream.is_some() && !rank.has_gpu() {
+        if stream.is_some() && rank.gpu().is_none() {
             let ordinal = input.iter().chain([&output]).find_map(|array| match array.place {
                 Place::Gpu { ordinal, .. } => ordinal,
                 Place::Host => None,
@@ -108,8 +113,7 @@ impl Request {
             Some(stream) => {
                 stream.run(py, rank, |on| either!(raw, |it| rank.enqueue(on, call, it)))
             }
-            None => rank.finish(
-                py,
+            None => rank.clone().caller(py, true).finish(
                 || either!(raw, |it| rank.run(call, it)),
                 || async { either!(raw, |it| Ok(rank.start(call, it).await.map(drop)?)) },
             ),

@@ -200,8 +200,7 @@ impl Group {
     fn split(&self, colour: Option<i64>, key: i64, options: Keywords) -> PyResult<Option<Self>> {
         let (py, rank, options) = (options.py(), self.open()?, parse(options, Scope::Group)?);
         let colour = colour.map(|colour| number("the colour", colour)).transpose()?;
-        let comm = rank.finish(
-            py,
+        let comm = rank.clone().caller(py, true).finish(
             || rank.split(colour, key, &options),
             || rank.split_async(colour, key, &options),
         )?;
@@ -217,7 +216,7 @@ impl Group {
 
     fn shrink(&self, options: Keywords) -> PyResult<Self> {
         let (py, rank, options) = (options.py(), self.open()?, parse(options, Scope::Group)?);
-        let comm = rank.finish(py, || rank.shrink(&options), || rank.shrink_async(&options))?;
+        let comm = rank.drive(py, rank.shrink_async(&options))?;
         Ok(rank.heir(comm).into())
     }
 
@@ -265,7 +264,11 @@ impl Group {
         let _waits_when_dropped = lock(&self.0).take();
     }
 
-    fn leave(&self, _failure: Option<&str>) {
+    fn leave(&self, py: Python<'_>, failure: Option<&str>) -> PyResult<()> {
+        // A daemon thread may keep the job from closing, which would have flushed.
+        let has_sent = self.open().is_ok_and(|rank| rank.counters().messages_sent > 0);
+        let flushed = (has_sent && failure.is_none()).then(|| self.flush(py, true).map(drop));
         self.release();
+        flushed.unwrap_or(Ok(()))
     }
 }

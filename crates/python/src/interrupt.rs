@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 
@@ -19,7 +19,6 @@ pub trait Abort: Send + Sync {
 thread_local! {
     static BLOCKED_ON: RefCell<Option<Arc<dyn Abort>>> = const { RefCell::new(None) };
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
-    static CHECKED: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// Makes a blocking call without the GIL. If a signal handler raises meanwhile, so does this.
@@ -38,11 +37,6 @@ pub fn block<T: Send>(
 
 /// The hook of every job.
 pub fn while_waiting() {
-    let now = Instant::now();
-    if CHECKED.get().is_some_and(|checked| now < checked + PERIOD) {
-        return;
-    }
-    CHECKED.set(Some(now));
     // Python runs handlers on the main thread alone.
     let is_main = rustix::thread::gettid() == rustix::process::getpid();
     let Some(target) = BLOCKED_ON.with_borrow(Clone::clone).filter(|_| is_main) else { return };

@@ -9,6 +9,7 @@ mod error;
 mod group;
 mod heap;
 mod interrupt;
+mod marker;
 mod messages;
 mod options;
 mod rank;

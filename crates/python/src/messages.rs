@@ -138,8 +138,7 @@ impl Caller<'_, Rank> {
             rank.send_async(data, to, tag).await?;
             Ok(receiving.await?.1)
         };
-        let envelope =
-            rank.finish(py, || rank.send_receive(data, to, buffer, from, tag), simulated)?;
+        let envelope = self.finish(|| rank.send_receive(data, to, buffer, from, tag), simulated)?;
         Value::from(envelope).into_python(py)
     }
 

@@ -2,10 +2,12 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
 
+use crate::sim;
 use allfold::Communicator;
+use allfold::gpu::cudarc::driver::CudaContext;
 use allfold::gpu::{self, GpuOptions};
 use pyo3::prelude::*;
 
@@ -16,19 +18,19 @@ use crate::interrupt::{self, Abort};
 pub struct Rank {
     comm: ManuallyDrop<Communicator>,
     pub is_simulated: bool,
-    has_gpu: AtomicBool,
+    gpu: OnceLock<Arc<CudaContext>>,
 }
 
 impl Rank {
     pub fn new(comm: Communicator) -> Self {
         let is_simulated = comm.backend() == "sim";
-        Self { comm: ManuallyDrop::new(comm), is_simulated, has_gpu: false.into() }
+        Self { comm: ManuallyDrop::new(comm), is_simulated, gpu: OnceLock::new() }
     }
 
     /// For a group that was made from this one.
     pub fn heir(&self, comm: Communicator) -> Self {
-        let heir = Self::new(comm);
-        heir.has_gpu.store(self.has_gpu(), Ordering::Relaxed);
+        let mut heir = Self::new(comm);
+        heir.gpu.clone_from(&self.gpu);
         heir
     }
 
@@ -37,18 +39,26 @@ impl Rank {
         Caller { py, target: self.clone(), rank: self, waits }
     }
 
-    #[inline]
-    pub fn finish<T: Send, F: Future<Output = allfold::Result<T>>>(
-        self: &Arc<Self>,
+    /// Waits for a call that borrows no array, and that an abort would not end. Ctrl-C drops it.
+    pub fn drive<T: Send>(
+        &self,
         py: Python<'_>,
-        blocking: impl FnOnce() -> allfold::Result<T> + Send,
-        simulated: impl FnOnce() -> F,
+        call: impl Future<Output = allfold::Result<T>> + Send,
     ) -> PyResult<T> {
-        self.clone().caller(py, true).finish(blocking, simulated)
+        if self.is_simulated {
+            return sim::finish(py, self, || call);
+        }
+        let mut call = pin!(call);
+        loop {
+            match py.detach(|| self.wait_for(&mut call, interrupt::PERIOD)) {
+                Some(result) => return result.or_raise(),
+                None => py.check_signals()?,
+            }
+        }
     }
 
-    pub fn has_gpu(&self) -> bool {
-        self.has_gpu.load(Ordering::Relaxed)
+    pub fn gpu(&self) -> Option<&Arc<CudaContext>> {
+        self.gpu.get()
     }
 
     pub fn attach(self: &Arc<Self>, py: Python<'_>, device: usize) -> PyResult<()> {
@@ -57,7 +67,7 @@ impl Rank {
         }
         let context = py.detach(|| gpu::context(device)).or_raise()?;
         interrupt::block(py, self.clone(), || self.attach_gpu(&context, &GpuOptions::default()))?;
-        self.has_gpu.store(true, Ordering::Relaxed);
+        _ = self.gpu.set(context);
         Ok(())
     }
 }

@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use allfold::gpu::cudarc::driver::result;
 use allfold::gpu::{Enqueued, RawStream};
-use allfold::{Error, ErrorKind};
 use pyo3::prelude::*;
 
 use crate::array::{Array, Place};
 use crate::call::{Call, Value};
 use crate::error::{OrRaise, invalid};
 use crate::interrupt;
+use crate::marker::Marker;
 use crate::rank::Rank;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,10 +52,11 @@ impl Stream {
             (Place::Host, Place::Host) if named.is_none() => Ok(None),
             (Place::Host, Place::Host) => Err(invalid("a call on host memory takes no stream")),
             (Place::Gpu { stream: first, .. }, Place::Gpu { stream: second, .. }) => {
-                if named.is_none() && first.zip(second).is_some_and(|(a, b)| a != b) {
-                    return Err(invalid("the two arrays are on different streams, so name one"));
+                let chosen = named.or(first).or(second).unwrap_or(Self::DEFAULT);
+                if first.into_iter().chain(second).any(|ready| ready != chosen) {
+                    return Err(invalid("an array names another stream than that of the call"));
                 }
-                Ok(named.or(first).or(second).or(Some(Self::DEFAULT)))
+                Ok(Some(chosen))
             }
             _ => Err(invalid("one array is in host memory, and the other in CUDA memory")),
         }
@@ -72,7 +72,7 @@ impl Stream {
         unsafe { RawStream::new(std::ptr::with_exposed_provenance_mut(self.0)) }
     }
 
-    /// Has `enqueue` put a call on this stream. It may use `arrays` until that call ends.
+    /// Has `enqueue` put a call on this stream. It may use `arrays` until the stream has passed it.
     pub fn start(
         self,
         py: Python<'_>,
@@ -82,7 +82,11 @@ impl Stream {
     ) -> PyResult<Call> {
         // A stream that is full blocks.
         let call = py.detach(|| enqueue(&self.raw())).or_raise()?;
-        Ok(Call::new(rank, rank.clone(), arrays, async { call.await.map(|()| value) }))
+        let marker = Marker::record(rank, self.0);
+        Ok(Call::new(rank, rank.clone(), arrays, async {
+            let ended = call.await;
+            ended.and(marker?.passed().await).map(|()| value)
+        }))
     }
 
     /// The same, and waits until its results are in memory.
@@ -93,16 +97,9 @@ impl Stream {
         enqueue: impl FnOnce(&RawStream) -> allfold::Result<Enqueued> + Send,
     ) -> PyResult<()> {
         interrupt::block(py, rank.clone(), || {
-            let ended = enqueue(&self.raw())?.wait();
-            ended.and(self.synchronise())
-        })
-    }
-
-    pub fn synchronise(self) -> allfold::Result<()> {
-        let stream = std::ptr::with_exposed_provenance_mut(self.0);
-        // SAFETY: as in `raw`, and a call has just used it.
-        unsafe { result::stream::synchronize(stream) }.map_err(|error| {
-            Error::new(ErrorKind::Unavailable, format!("cannot wait for the stream: {error}"))
+            let call = enqueue(&self.raw())?;
+            let marker = Marker::record(rank, self.0);
+            call.wait().and(marker?.wait())
         })
     }
 }

@@ -64,6 +64,8 @@ def test_a_mismatch_names_the_rank_and_survives_pickling():
         ("comm.receive_bytes_async().wait()", "fine"),
         ("asyncio.run(asyncio.wait_for(comm.probe_async(), None))", "fine"),
         ("heap.wait_until(heap.allocate(1, 'uint64'), '!=', 0)", "fine"),
+        ("comm.duplicate().symmetric_heap(64)", "fine"),
+        ("comm.duplicate().shrink()", "fine"),
         ("allfold.init(rank=1, size=2, store=sys.argv[2])", "fine"),
     ],
 )
@@ -147,3 +149,43 @@ def test_a_forked_child_is_refused_and_harms_nothing():
     """
     with harness.started(script, 2) as job:
         assert harness.outputs(job) == [(0, "True\nb'hello'\n", "")] * 2
+
+
+def test_a_rank_answers_while_another_of_its_threads_holds_the_gil():
+    script = """
+        import ctypes, os, sys, threading, time, allfold, numpy
+        comm = allfold.init()
+        values = numpy.ones(1 << 22)
+        if comm.rank == 0:
+            # This keeps the GIL until the pipe has a byte.
+            hold = ctypes.PyDLL(None).read
+            threading.Timer(0.2, hold, [0, ctypes.create_string_buffer(1), 1]).start()
+        else:
+            time.sleep(0.6)
+        comm.all_reduce(values)
+        print(values[-1])
+    """
+    with harness.started(script, 2, ALLFOLD_TIMEOUT="20") as job:
+        assert job[1].stdout.readline() == "2.0\n"
+        print(file=job[0].stdin, flush=True)
+        assert job[0].stdout.readline() == "2.0\n"
+
+
+def test_a_child_of_multiprocessing_finishes_its_calls(tmp_path):
+    script = """
+        import multiprocessing, sys, time, allfold, numpy
+        def play(rank):
+            comm = allfold.init(rank=rank, size=2, store=sys.argv[1], interface="lo")
+            values = numpy.full(1 << 20, 1 - rank)
+            if rank == 0:
+                comm.send_async(values, 1)
+            else:
+                time.sleep(0.3)
+                comm.receive(values)
+                print(values[-1])
+        context = multiprocessing.get_context("fork")
+        for rank in range(2):
+            context.Process(target=play, args=[rank]).start()
+    """
+    with harness.started(script, 1, tmp_path) as job:
+        assert harness.outputs(job) == [(0, "1\n", "")]

@@ -1,6 +1,7 @@
 """Messages, one-sided calls, and the ways to wait for them."""
 
 import asyncio
+import sys
 import threading
 
 import allfold
@@ -107,6 +108,7 @@ def test_a_cancelled_or_dropped_receive_loses_no_message():
 def test_a_wait_can_time_out_and_be_repeated():
     first, second = allfold.threads(2)
     meeting, called = first.barrier_async(), threading.Event()
+    meeting.add_done_callback(sys.exit)  # One callback cannot end the others.
     meeting.add_done_callback(lambda it: it.done() and called.set())
     with pytest.raises(TimeoutError):
         meeting.wait(0.01)

@@ -87,6 +87,7 @@ SQUARE = np.ones((4, 4))
         (OnGpu(mask=SQUARE), {}, "mask"),
         (OnGpu(typestr="|O"), {}, "no type"),
         (OnGpu(shape=(-1,)), {}, "shape"),
+        (np.ma.ones(2), {}, "mask"),
         (read_only([1]), {}, "read-only"),
         (OnlyDLPack(read_only([1])), {}, "read-only"),
         (b"text", {}, "read-only"),
@@ -140,3 +141,19 @@ def test_a_buffer_in_use_cannot_be_resized():
         buffer.clear()
     assert receiving.cancel()
     buffer.clear()
+
+
+def test_tensors_go_by_dlpack():
+    torch = pytest.importorskip("torch")
+    first, second = allfold.threads(2)
+    own, other = (torch.ones(1 << 22, dtype=torch.bfloat16) for _ in range(2))
+    first.all_reduce_async(own)
+    own.data = torch.zeros(1)  # The call must keep the storage that it was given.
+    second.all_reduce(other)
+    assert other.unique().tolist() == [2]
+    for tensor, words in [
+        (torch.tensor(1 + 2j).conj().imag, "negated"),
+        (torch.ones(1, requires_grad=True), "detach"),
+    ]:
+        with pytest.raises(allfold.InvalidArgumentError, match=words):
+            second.all_reduce(tensor)

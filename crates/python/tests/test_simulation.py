@@ -33,7 +33,7 @@ def test_a_seed_decides_the_whole_run():
         def play(comm):
             order.append(comm.rank)
             # When the collector finds this must not matter.
-            cycle = [comm.duplicate()]
+            cycle = [comm.duplicate(), comm.receive_bytes_async()]
             cycle.append(cycle)
             del cycle
             result = train(comm)
@@ -97,7 +97,7 @@ def test_a_coroutine_can_be_a_rank_and_inject_a_fault():
 
 def test_the_first_exception_is_raised_with_its_rank_and_seed():
     def play(comm):
-        assert comm.rank != 2, "not me"
+        assert comm.rank != 2, "not me, \udcff"
         comm.barrier()
 
     with pytest.raises(AssertionError, match="not me") as caught:

@@ -160,9 +160,9 @@ impl Options {
         Self { attempt: Some(attempt), ..self }
     }
 
-    /// Has a thread that sleeps in a blocking call of this job run `hook` at least every 50 ms. An
-    /// interpreter can look at its signals there, and [`abort`](crate::Communicator::abort) the
-    /// group. No call advances on that thread meanwhile, so keep it short.
+    /// Has a thread that sleeps in a blocking call of this job run `hook` about every 50 ms, while
+    /// the call goes on without it. An interpreter can look at its signals there, and
+    /// [`abort`](crate::Communicator::abort) the group.
     pub fn while_waiting(self, hook: fn()) -> Self {
         Self { while_waiting: Some(hook), ..self }
     }

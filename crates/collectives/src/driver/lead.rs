@@ -31,6 +31,9 @@ const GPU_PATIENCE: Duration = Duration::from_millis(2);
 pub(super) struct Idleness {
     turns: u32,
     since: Option<Duration>,
+    /// When the caller first slept, whatever has moved since.
+    first_nap: Option<Duration>,
+    hook_is_due: bool,
 }
 
 impl Shared {
@@ -41,15 +44,31 @@ impl Shared {
         mut state: Guard<'a>,
         mut outcome: impl FnMut(&mut Engine) -> Option<T>,
     ) -> T {
+        loop {
+            if let Some(outcome) = self.wait_a_while(state, &mut outcome) {
+                return outcome;
+            }
+            self.while_waiting.inspect(|hook| hook());
+            state = self.lock();
+        }
+    }
+
+    /// Unlocks, and gives `None` if the `while_waiting` hook is due first.
+    #[inline(always)]
+    fn wait_a_while<'a, T>(
+        self: &'a Arc<Self>,
+        mut state: Guard<'a>,
+        outcome: &mut impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Option<T> {
         let this_thread = Some(std::thread::current().id());
         // A completion that the leader runs may block in turn, and must not follow itself.
         let nested = state.leader == Leader::Caller && state.caller == this_thread;
         if state.leader == Leader::Caller && !nested {
             let ended;
-            (state, ended) = self.follow(state, &mut outcome);
-            if let Some(outcome) = ended {
+            (state, ended) = self.follow(state, outcome);
+            if ended.is_some() || state.leader == Leader::Caller {
                 self.step_out(state);
-                return outcome;
+                return ended;
             }
         }
         let deposed = std::mem::replace(&mut state.leader, Leader::Caller) == Leader::Background;
@@ -57,13 +76,14 @@ impl Shared {
         let mut idleness = Idleness::default();
         let outcome = loop {
             let moved = state.engine.advance();
-            if let Some(outcome) = outcome(&mut state.engine) {
+            let outcome = outcome(&mut state.engine);
+            if outcome.is_some() || idleness.hook_is_due {
                 break outcome;
             }
             state = self.pace(state, Leader::Caller, moved, &mut idleness);
         };
         state.leader = if nested { Leader::Caller } else { Leader::Nobody };
-        self.leave(state, deposed);
+        self.leave(state, deposed || outcome.is_none());
         outcome
     }
 
@@ -83,7 +103,7 @@ impl Shared {
         }
     }
 
-    /// Waits until there is an outcome, or no caller leads.
+    /// Waits until there is an outcome, or no caller leads, or it is time to look up.
     #[cold]
     fn follow<'a, T>(
         &'a self,
@@ -92,15 +112,14 @@ impl Shared {
     ) -> (Guard<'a>, Option<T>) {
         self.rouse_leader(&mut state);
         state.followers += 1;
+        let look_up = self.clock.now() + LONGEST_NAP;
         let ended = loop {
             let ended = outcome(&mut state.engine);
-            if ended.is_some() || state.leader != Leader::Caller {
+            if ended.is_some() || state.leader != Leader::Caller || self.clock.now() >= look_up {
                 break ended;
             }
             let woken = self.turn_taken.wait_timeout(state, LONGEST_NAP);
-            drop(woken.unwrap_or_else(PoisonError::into_inner));
-            (self.while_waiting)();
-            state = self.lock();
+            state = woken.unwrap_or_else(PoisonError::into_inner).0;
         };
         state.followers -= 1;
         (state, ended)
@@ -117,7 +136,7 @@ impl Shared {
     ) -> Guard<'a> {
         state.engine.machine.channels.flush();
         if moved {
-            *idleness = Idleness::default();
+            (idleness.turns, idleness.since) = (0, None);
         } else {
             idleness.turns += 1;
             if idleness.turns.is_multiple_of(TURNS_PER_POLL) || !state.engine.expects_work() {
@@ -190,7 +209,8 @@ impl Shared {
             if leader == Leader::Caller {
                 let nap = nap.map_or(LONGEST_NAP, |nap| nap.min(LONGEST_NAP));
                 self.doorbell(leader).sleep(descriptor, Some(nap));
-                (self.while_waiting)();
+                let due = *idleness.first_nap.get_or_insert(now) + LONGEST_NAP;
+                idleness.hook_is_due = self.while_waiting.is_some() && self.clock.now() >= due;
             } else {
                 self.doorbell(leader).sleep(descriptor, nap);
             }

@@ -76,7 +76,7 @@ struct Shared {
     turn_taken: Condvar,
     clock: Arc<dyn Clock>,
     crowded: bool,
-    while_waiting: fn(),
+    while_waiting: Option<fn()>,
     /// `None` when a task drives the engine, and nothing may block.
     doorbells: Option<Doorbells>,
 }

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use super::{Array, Kind, Owner, Place, strided};
+use super::{Array, Kind, Owner, Place, masked, strided};
 use crate::error::invalid;
 
 /// An exporter may point into its own view, so that stays on the heap.
@@ -31,6 +31,12 @@ pub fn is_offered(object: &Bound<'_, PyAny>) -> bool {
 
 #[inline]
 pub fn read(object: &Bound<'_, PyAny>) -> PyResult<Array> {
+    // SAFETY: the type is alive.
+    let flags = unsafe { ffi::PyType_GetFlags(object.get_type_ptr()) };
+    // A plain NumPy array is of no heap type, and so is spared the search.
+    if flags & ffi::Py_TPFLAGS_HEAPTYPE != 0 && object.hasattr("_mask")? {
+        return Err(masked());
+    }
     let mut view = Box::new(ffi::Py_buffer::new());
     // SAFETY: the object is alive, and the view is ours to fill.
     if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &raw mut *view, ffi::PyBUF_FULL_RO) } < 0 {

@@ -4,7 +4,7 @@ use allfold::gpu::cudarc::driver::sys;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use super::{Array, Kind, Owner, Place, contiguous_len};
+use super::{Array, Kind, Owner, Place, contiguous_len, masked};
 use crate::error::{OrRaise, invalid};
 use crate::stream::Stream;
 
@@ -15,7 +15,7 @@ pub fn read(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyAny>) -> PyResult
         optional(key)?.ok_or_else(|| invalid(format_args!("__cuda_array_interface__ has no {key}")))
     };
     if optional("mask")?.is_some() {
-        return Err(invalid("the array has a mask, which would be lost"));
+        return Err(masked());
     }
     let typestr: String = required("typestr")?.extract()?;
     let bytes = typestr.get(2..).and_then(|digits| digits.parse().ok());

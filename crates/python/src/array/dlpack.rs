@@ -46,19 +46,27 @@ struct Versioned {
     tensor: Tensor,
 }
 
+/// Such an array may offer the buffer protocol, only to refuse it.
+pub fn is_on_gpu(object: &Bound<'_, PyAny>) -> bool {
+    let device = object.call_method0("__dlpack_device__").and_then(|it| it.extract::<(i32, i32)>());
+    matches!(device, Ok((CUDA | CUDA_MANAGED, _)))
+}
+
 pub fn read(object: &Bound<'_, PyAny>, stream: Option<Stream>) -> PyResult<Array> {
     let refuse = |cause| invalid(format_args!("the array does not share its memory: {cause}"));
+    let object = &steadied(object)?;
     let device = object.call_method0(intern!(object.py(), "__dlpack_device__")).map_err(refuse)?;
+    let consumer = stream.or(Some(Stream::DEFAULT));
     let place = match device.extract()? {
         (CPU | CUDA_HOST, _) => Place::Host,
-        (CUDA | CUDA_MANAGED, ordinal) => Place::Gpu { ordinal: Some(ordinal), stream: None },
+        (CUDA | CUDA_MANAGED, ordinal) => Place::Gpu { ordinal: Some(ordinal), stream: consumer },
         (other, _) => {
             return Err(invalid(format_args!(
                 "the array is on DLPack's device type {other}, and allfold takes host and CUDA memory"
             )));
         }
     };
-    let consumer = (place != Place::Host).then(|| stream.unwrap_or(Stream::DEFAULT));
+    let consumer = consumer.filter(|_| place != Place::Host);
     let capsule = export(object, consumer).map_err(refuse)?.cast_into::<PyCapsule>()?;
     let (tensor, flags) = if capsule.is_valid_checked(Some(c"dltensor")) {
         // SAFETY: a capsule of this name holds a `DLManagedTensor` for as long as it lives.
@@ -82,6 +90,21 @@ pub fn read(object: &Bound<'_, PyAny>, stream: Option<Stream>) -> PyResult<Array
         is_writable: flags & (READ_ONLY | IS_COPIED) == 0,
         _owner: Owner::Object(capsule.into_any().unbind()),
     })
+}
+
+/// PyTorch's capsule keeps a tensor but not the storage that it had, and drops a lazy negation.
+fn steadied<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let py = object.py();
+    let Some(is_negated) = object.getattr_opt(intern!(py, "is_neg"))? else {
+        return Ok(object.clone());
+    };
+    if is_negated.call0()?.is_truthy()? {
+        return Err(invalid("the tensor is a negated view; pass tensor.resolve_neg()"));
+    }
+    if object.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
+        return Err(invalid("the tensor requires a gradient; pass tensor.detach()"));
+    }
+    object.call_method0(intern!(py, "detach"))
 }
 
 /// The producer makes `consumer` wait for its own work on the array.

@@ -54,9 +54,12 @@ impl Array {
             let _owner = Owner::Object(object.clone().unbind());
             Self { address, len, kind, place, is_writable: true, _owner }
         } else if buffer::is_offered(object) {
-            buffer::read(object).or_else(|error| Self::of_device(object, stream, Some(error)))?
+            buffer::read(object).or_else(|error| match dlpack::is_on_gpu(object) {
+                true => dlpack::read(object, stream),
+                false => Err(error),
+            })?
         } else {
-            Self::of_device(object, stream, None)?
+            Self::without_buffer(object, stream)?
         };
         if access == Access::Write && !array.is_writable {
             return Err(invalid(
@@ -66,26 +69,18 @@ impl Array {
         Ok(array)
     }
 
-    /// An array that has refused the buffer protocol may lie on a GPU.
-    fn of_device(
-        object: &Bound<'_, PyAny>,
-        stream: Option<Stream>,
-        refusal: Option<PyErr>,
-    ) -> PyResult<Self> {
+    fn without_buffer(object: &Bound<'_, PyAny>, stream: Option<Stream>) -> PyResult<Self> {
         let py = object.py();
         if object.hasattr(intern!(py, "__dlpack__"))? {
-            return dlpack::read(object, stream).map_err(|error| refusal.unwrap_or(error));
+            return dlpack::read(object, stream);
         }
         if let Some(interface) = object.getattr_opt(intern!(py, "__cuda_array_interface__"))? {
             return cuda::read(object, &interface);
         }
-        let name = object.get_type().name()?;
-        Err(refusal.unwrap_or_else(|| {
-            invalid(format_args!(
-                "a {name} is no array: it needs the buffer protocol, __dlpack__ or \
-                 __cuda_array_interface__"
-            ))
-        }))
+        Err(invalid(format_args!(
+            "a {} is no array: it needs the buffer protocol, __dlpack__ or __cuda_array_interface__",
+            object.get_type().name()?
+        )))
     }
 
     /// Its length in the elements that travel.
@@ -135,6 +130,10 @@ fn contiguous_len(shape: &[i64], strides: Option<&[i64]>, unit: i64) -> PyResult
         len = longer.ok_or_else(|| invalid(format_args!("no array has the shape {shape:?}")))?;
     }
     Ok(len as usize)
+}
+
+fn masked() -> PyErr {
+    invalid("the array has a mask, which would be lost")
 }
 
 fn strided() -> PyErr {

@@ -61,7 +61,7 @@ impl GpuHeap {
     #[new]
     fn new(py: Python<'_>, group: &Group, size: i64) -> PyResult<Self> {
         let (rank, size) = (group.open()?, number("the size", size)?);
-        let heap = interrupt::block(py, rank.clone(), || rank.gpu_heap(size))?;
+        let heap = rank.drive(py, rank.gpu_heap_async(size))?;
         Ok(Self(Slot::new(heap, rank)))
     }
 
@@ -129,8 +129,7 @@ impl GpuHeap {
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let taken = self.0.take(|| self.barrier(py))?;
-        taken.map_or(Ok(()), |(heap, rank)| interrupt::block(py, rank, || heap.close()))
+        self.0.take()?.map_or(Ok(()), |(heap, rank)| rank.drive(py, heap.close_async()))
     }
 
     fn leave(&self, py: Python<'_>, failure: Option<&str>) {

@@ -4,14 +4,14 @@ use allfold::{Buffer, SymmetricHeap};
 use pyo3::prelude::*;
 
 use super::{Slot, Span, signal, until};
+use crate::Object;
 use crate::allocation::Allocation;
 use crate::array::{Access, Array, Place};
 use crate::call::{Value, then};
 use crate::caller::Caller;
 use crate::error::{OrRaise, invalid, number};
 use crate::group::Group;
-use crate::interrupt::{self, Abort};
-use crate::{Object, sim};
+use crate::interrupt::Abort;
 
 impl Abort for SymmetricHeap {
     fn abort(&self, reason: &str) {
@@ -67,8 +67,7 @@ impl Heap {
     #[new]
     fn new(py: Python<'_>, group: &Group, size: i64) -> PyResult<Self> {
         let (rank, size) = (group.open()?, number("the size", size)?);
-        let heap =
-            rank.finish(py, || rank.symmetric_heap(size), || rank.symmetric_heap_async(size))?;
+        let heap = rank.drive(py, rank.symmetric_heap_async(size))?;
         Ok(Self(Slot::new(heap, rank)))
     }
 
@@ -201,13 +200,7 @@ impl Heap {
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        match self.0.take(|| self.barrier(py))? {
-            Some((heap, rank)) if rank.is_simulated => {
-                sim::finish(py, &*rank, || heap.close_async())
-            }
-            Some((heap, rank)) => interrupt::block(py, rank, || heap.close()),
-            None => Ok(()),
-        }
+        self.0.take()?.map_or(Ok(()), |(heap, rank)| rank.drive(py, heap.close_async()))
     }
 
     fn leave(&self, py: Python<'_>, failure: Option<&str>) {

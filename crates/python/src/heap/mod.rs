@@ -97,12 +97,7 @@ impl<H> Slot<H> {
         open.ok_or_else(|| invalid("the heap is closed"))
     }
 
-    /// Takes the heap to close it, once `meet` has seen all ranks arrive. Ctrl-C can abort that,
-    /// but not a call that owns the heap.
-    pub fn take(&self, meet: impl FnOnce() -> PyResult<()>) -> PyResult<Option<(H, Arc<Rank>)>> {
-        if lock(&self.open).as_ref().is_some_and(|(heap, _)| Arc::strong_count(heap) == 1) {
-            meet()?;
-        }
+    pub fn take(&self) -> PyResult<Option<(H, Arc<Rank>)>> {
         let mut open = lock(&self.open);
         let Some((heap, rank)) = open.take() else { return Ok(None) };
         match Arc::try_unwrap(heap) {

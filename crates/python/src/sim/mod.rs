@@ -33,7 +33,7 @@ impl Simulation {
     #[new]
     fn new(
         ranks: i64,
-        seed: u64,
+        seed: i128,
         faults: Vec<Fault>,
         fabric: Option<PathBuf>,
         ranks_per_node: Option<i64>,
@@ -46,6 +46,8 @@ impl Simulation {
                 "a simulation has 1 to {MOST_RANKS} ranks, not {ranks}"
             )));
         };
+        let seed =
+            seed.try_into().map_err(|_| invalid(format_args!("the seed cannot be {seed}")))?;
         let mut plan =
             allfold::sim::Simulation::new(ranks).seed(seed).options(parse(options, Scope::Group)?);
         if let Some(name) = fabric {
