@@ -1,9 +1,11 @@
 """The parts that pass or fail."""
 
+import importlib.util
 import re
 import shutil
+import sys
 
-from session import Failed, Session, Skipped, Word
+from session import COMPANIONS, Failed, Session, Skipped, Word
 
 ON_GPU = ["--memory", "cuda", "--only", "collectives,messages,one-sided"]
 HARDWARE_RUNS = {
@@ -71,6 +73,18 @@ def hardware_run(session: Session) -> None:
     for name, flags in HARDWARE_RUNS.items():
         with session.step(f"hardware run, {name}"):
             run_verify(session, flags)
+
+
+def torch_backend(session: Session) -> None:
+    package = COMPANIONS.parents[1] / "crates/python"
+    with session.step("tests of allfold.torch"):
+        if not importlib.util.find_spec("torch"):
+            raise Skipped("there is no PyTorch")
+        if not any(package.glob("allfold/_native*.so")):
+            raise Skipped("the Python package is not built; scripts/test-python builds it")
+        script = package / "tests/torch_backend/on_gpu.py"
+        text = session.run(400, sys.executable, script, PYTHONPATH=str(package))
+        session.passed(text.splitlines()[-1])
 
 
 def memcheck(flags: str = "") -> list[str]:

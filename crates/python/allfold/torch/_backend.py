@@ -1,0 +1,40 @@
+"""The back end as torch 2.16 and later take it: as one part of torch's own process group."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch._C import _distributed_c10d as c10d
+
+from .._communicator import Communicator
+from ._calls import NAME, Calls
+
+
+class Backend(Calls, c10d.Backend):
+    supports_splitting = True
+
+    def __init__(self, communicator: Communicator, timeout: timedelta) -> None:
+        c10d.Backend.__init__(self, communicator.rank, communicator.size)
+        Calls.__init__(self, communicator)
+        self._timeout = timeout
+
+    @property
+    def options(self) -> c10d.Backend.Options:
+        return c10d.Backend.Options(NAME, self._timeout)
+
+    def split(self, store: c10d.Store, ranks: list[int], opts: Any) -> "Backend | None":
+        if self.communicator.rank not in ranks:
+            return None
+        seconds = opts._timeout.total_seconds()
+        subset = self.communicator.subset(ranks, name=opts.group_name, timeout=seconds)
+        return Backend(subset, opts._timeout)
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """Ranks outside a new group take no part in making it."""
+
+    def eager_connect_single_device(self, device: torch.device | None) -> None:
+        """The links are there already."""
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        # Only a group's own deadline finds out who is missing.
+        self.communicator.duplicate(timeout=opts.timeout.total_seconds()).close()

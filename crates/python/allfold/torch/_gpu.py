@@ -1,0 +1,91 @@
+"""Calls on CUDA tensors, ordered on streams as with NCCL. The host does not wait for them."""
+
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._communicator import Communicator
+from .._errors import Error
+from .._native import Raw
+from .._pending import Pending
+from ._batch import Batch, raw
+
+
+class Gpu:
+    """What a group keeps for its one GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.side_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self.unchecked: deque[Pending[Any]] = deque()
+        self._checking = threading.Lock()
+
+    def raise_any_failure(self) -> None:
+        """A failed call lets its stream go on, so a later call must report it."""
+        with self._checking:
+            while self.unchecked and self.unchecked[0].done():
+                self.unchecked.popleft().wait()
+
+    def drain(self) -> None:
+        try:
+            while self.unchecked:
+                self.unchecked.popleft().wait()
+        except Error as error:
+            self.unchecked.clear()
+            # An error here would leave torch's groups half destroyed.
+            warnings.warn(f"the last results on the GPU are wrong: {error}", stacklevel=2)
+
+
+class GpuBatch(Batch):
+    """Calls on the current stream, or if they are async, on the group's side stream."""
+
+    def __init__(self, comm: Communicator, gpu: Gpu, is_async: bool) -> None:
+        super().__init__(comm, gpu.device, is_async)
+        self.gpus = [gpu.device]
+        self._gpu = gpu
+        self._current = torch.cuda.current_stream(gpu.device)
+        self._stream = gpu.side_stream if is_async else self._current
+        self._ended: torch.cuda.Event | None = None
+
+    def end(self) -> None:
+        if self._copies:
+            if self._is_async:
+                for tensor, _ in self._copies:
+                    tensor.record_stream(self._stream)
+            with torch.cuda.stream(self._stream):
+                self._copy_back()
+        if self._is_async:
+            self._ended = self._stream.record_event()
+
+    def is_done(self) -> bool:
+        return super().is_done() and (self._ended is None or self._ended.query())
+
+    def wait(self, deadline: float | None) -> None:
+        if self._ended is not None:
+            torch.cuda.current_stream(self._device).wait_event(self._ended)
+        # The host waits only if it is given a time.
+        if deadline is not None or super().is_done():
+            super().wait(deadline)
+
+    def when_ready(self, callback: Callable[[], object]) -> None:
+        callback()
+
+    def _pass(self, tensor: Tensor, is_reduced: bool) -> Raw:
+        # torch's allocator reuses memory only behind the streams that it knows to use it. To keep
+        # the tensors as well would hold every layer of a model while the host runs ahead.
+        if self._is_async:
+            tensor.record_stream(self._stream)
+        return raw(tensor, is_reduced, is_kept=False)
+
+    def _make(self, name: str, array: Raw, arguments: dict[str, Any]) -> None:
+        if self._is_async:
+            self._stream.wait_stream(self._current)
+        start = getattr(self._comm, f"{name}_async")
+        pending = start(array, stream=self._stream.cuda_stream, **arguments)
+        self._pending.append(pending)
+        self._gpu.unchecked.append(pending)

@@ -1,0 +1,134 @@
+"""Runs tests on ranks that are forked from one process, which has imported torch for all.
+
+Nothing here needs pytest, so that `on_gpu.py` can run the same tests. TEST_DEVICE names the device.
+"""
+
+import importlib
+import multiprocessing
+import os
+import re
+import tempfile
+import traceback
+from contextlib import contextmanager
+from datetime import timedelta
+from unittest import SkipTest
+
+import torch
+import torch.distributed as dist
+
+import allfold.torch  # noqa: F401 - registers the back end
+
+DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
+TIMEOUT = timedelta(seconds=120)
+IS_NEW_TORCH = torch.__version__ >= "2.16.0.dev"
+
+_forking = multiprocessing.get_context("forkserver")
+_forking.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp"])
+
+# torch has renamed these.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def _be_rank(module, name, rank, size, folder, backend, report):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    body = getattr(importlib.import_module(module), name).body
+    try:
+        if backend is None:
+            body(rank, size, folder)
+        else:
+            address = f"file://{folder}/store"
+            dist.init_process_group(backend, address, TIMEOUT, world_size=size, rank=rank)
+            body(rank, size)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        report.send(None)
+    except BaseException:  # noqa: BLE001 - the test's process raises it
+        report.send(traceback.format_exc())
+
+
+def _outcome(report):
+    if not report.poll(2 * TIMEOUT.total_seconds()):
+        return "it still runs"
+    try:
+        return report.recv()
+    except EOFError:
+        return "it died"
+
+
+def on_ranks(size, backend="allfold", dying=(), needs_new_torch=False):
+    """Makes a test of `body(rank, size)`. With no back end, the body gets a folder to meet in."""
+
+    def make_test(body):
+        def test():
+            if needs_new_torch and not IS_NEW_TORCH:
+                raise SkipTest(f"{body.__name__} needs torch 2.16")
+            ranks, reports = [], []
+            with tempfile.TemporaryDirectory() as folder:
+                try:
+                    for rank in range(size):
+                        report, theirs = _forking.Pipe(duplex=False)
+                        words = (body.__module__, body.__name__, rank, size, folder, backend, theirs)
+                        ranks.append(_forking.Process(target=_be_rank, args=words))
+                        ranks[-1].start()
+                        theirs.close()
+                        reports.append(report)
+                    outcomes = [_outcome(report) for report in reports]
+                finally:
+                    for process in ranks:
+                        process.kill()
+                        process.join()
+            failures = [
+                f"rank {rank}: {outcome}"
+                for rank, outcome in enumerate(outcomes)
+                if outcome != ("it died" if rank in dying else None)
+            ]
+            assert not failures, "\n".join(failures)
+
+        test.body = body
+        return test
+
+    return make_test
+
+
+def values(rank, shape, dtype=torch.float32, salt=0):
+    """Small whole numbers that any rank can work out, whose sums and products are exact."""
+    generator = torch.Generator().manual_seed(1000 * salt + rank)
+    shape = (shape,) if isinstance(shape, int) else shape
+
+    def draw(low, high):
+        return torch.randint(low, high, shape, generator=generator)
+
+    if dtype.is_complex:
+        return torch.complex(draw(-4, 5).float(), draw(-4, 5).float()).to(DEVICE, dtype)
+    numbers = draw(0, 2) if dtype == torch.bool else draw(-4 if dtype.is_signed else 0, 5)
+    return numbers.to(dtype).to(DEVICE)
+
+
+def total(size, shape, **keywords):
+    return sum(values(rank, shape, **keywords) for rank in range(size))
+
+
+def empty(shape, dtype=torch.float32):
+    """Holds what no call gives."""
+    return torch.full((shape,) if isinstance(shape, int) else shape, 96).to(dtype).to(DEVICE)
+
+
+def same(found, expected, case=""):
+    if isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            same(*pair, case)
+        return
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape), case
+    assert found.cpu().tolist() == expected.cpu().tolist(), f"{case}: {found} is not {expected}"
+
+
+@contextmanager
+def raises(kind, pattern):
+    try:
+        yield
+    except kind as error:
+        assert re.search(pattern, str(error)), f"{error!r} lacks {pattern!r}"
+    else:
+        raise AssertionError(f"no {kind.__name__} was raised")
