@@ -13,11 +13,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import allfold.torch  # noqa: F401 - registers the back end
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-
-import allfold.torch  # noqa: F401 - registers the back end
 
 RANKS = 2
 SIZES = [4096 << 3 * power for power in range(6)]

@@ -74,8 +74,9 @@ class Calls:
         return NAME
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
-        _only(tensors)
-        return self.allreduce_coalesced(tensors, opts)
+        batch = self._begin(tensors, opts)
+        batch.call("all_reduce", batch.updated(_only(tensors)), op=_op(opts))
+        return self._end(batch, tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
         batch, op = self._begin(tensors, opts), _op(opts)

@@ -1,21 +1,22 @@
-"""Runs PyTorch's own tests of a back end, from the installed package, and prints their outcomes.
+"""Runs PyTorch's own tests of a back end, from the installed package, and prints the outcomes."""
 
-Arguments keep only the tests that have one of them in their name.
-"""
-
+import importlib
 import json
 import multiprocessing
 import os
-import sys
 import unittest
 from concurrent.futures import ProcessPoolExecutor
 
 os.environ.update(BACKEND="allfold", WORLD_SIZE="3", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
-from torch.testing._internal.distributed import distributed_test
-
 import allfold.torch  # noqa: F401 - registers the back end
+from torch.testing._internal.common_distributed import DistTestCases
+
+# The suite reads the variables and this table as it is imported.
+for feature in ["gpu", "cuda", "ddp", "subgroup"]:
+    DistTestCases.backend_feature[feature].add("allfold")
+distributed_test = importlib.import_module("torch.testing._internal.distributed.distributed_test")
 
 FORKING = multiprocessing.get_context("fork")
 AT_ONCE = 3  # The tests mostly sleep.
@@ -29,12 +30,14 @@ class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._
 
     @property
     def world_size(self):
-        return 8 if "subgroups" in self.id() else 3
+        return int(os.environ["WORLD_SIZE"])
 
 
 def outcome_of(name):
+    # The tests of subgroups skip themselves with fewer ranks.
+    os.environ["WORLD_SIZE"] = "8" if "group" in name.replace("full_group", "") else "3"
     Suite.setUpClass()
-    result = Suite(name).run(unittest.TestResult())
+    Suite(name).run(result := unittest.TestResult())
     if failures := result.failures + result.errors:
         return failures[0][1]
     return "skipped" if result.skipped else "passed"
@@ -42,7 +45,6 @@ def outcome_of(name):
 
 if __name__ == "__main__":
     names = unittest.defaultTestLoader.getTestCaseNames(Suite)
-    names = [name for name in names if any(word in name for word in sys.argv[1:] or [""])]
     with ProcessPoolExecutor(AT_ONCE, FORKING) as pool:
         outcomes = dict(zip(names, pool.map(outcome_of, names)))
     print(json.dumps(outcomes))

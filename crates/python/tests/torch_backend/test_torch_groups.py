@@ -1,15 +1,13 @@
 """Starting, splitting and ending groups."""
 
 import os
-from pathlib import Path
 
+import allfold
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch_ranks import DEVICE, IS_NEW_TORCH, TIMEOUT, empty, on_ranks, raises, same, values
-
-import allfold
 
 
 def check_sum(group=None):
@@ -17,9 +15,8 @@ def check_sum(group=None):
     same(found, sum(values(each, 8) for each in dist.get_process_group_ranks(group)))
 
 
-def allfold_threads():
-    names = [task.read_text() for task in Path("/proc/self/task").glob("*/comm")]
-    return names.count("allfold\n")
+def communicator_of(group):
+    return group._get_backend(torch.device("cpu")).communicator
 
 
 @on_ranks(2, backend=None)
@@ -57,7 +54,7 @@ def test_options_reach_the_communicator(rank, size, folder):
     dist.init_process_group(
         "allfold", address, TIMEOUT, size, rank, pg_options=options, device_id=device
     )
-    communicator = dist.group.WORLD._get_backend(DEVICE).communicator
+    communicator = communicator_of(dist.group.WORLD)
     assert (communicator.backend, communicator.name) == ("tcp", "all")
     check_sum()
     with raises(allfold.InvalidArgumentError, "colour"):
@@ -65,12 +62,12 @@ def test_options_reach_the_communicator(rank, size, folder):
 
 
 @on_ranks(4)
-def test_subgroups_share_the_worlds_thread(rank, size):
+def test_subgroups_belong_to_the_worlds_job(rank, size):
     members = [[0, 1], [2, 3], [1, 2, 3], [0, 1], [3]]
     groups = [dist.new_group(ranks) for ranks in members]
-    assert allfold_threads() == 1
     for ranks, group in zip(members, groups):
         if rank in ranks:
+            assert communicator_of(group).job_ranks == ranks
             check_sum(group)
             dist.broadcast(found := values(rank, 8), ranks[-1], group)
             same(found, values(ranks[-1], 8))
@@ -113,8 +110,9 @@ def test_sharing_a_group_with_another_back_end(rank, size, folder):
         start("cpu:allfold,cuda:gloo", "shared")
         backends = [dist.group.WORLD._get_backend(torch.device(it)) for it in ["cpu", "cuda"]]
         assert [backend.name() for backend in backends] == ["allfold", "gloo"]
-        check_sum(dist.new_group())
-        assert allfold_threads() == 1
+        check_sum()
+        group = dist.new_group([1])
+        assert rank == 0 or communicator_of(group).job_ranks == [1]
     else:
         start("cpu:allfold,cuda:allfold", "alone")
         check_sum()

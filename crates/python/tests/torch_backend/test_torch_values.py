@@ -4,12 +4,14 @@ import functools
 import itertools
 from functools import partial
 
+import allfold
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
 from torch_ranks import (
     DEVICE,
+    IS_NEW_TORCH,
     all_gather_single,
     empty,
     on_ranks,
@@ -19,8 +21,6 @@ from torch_ranks import (
     total,
     values,
 )
-
-import allfold
 
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]
@@ -167,13 +167,14 @@ def test_every_type_moves(rank, size):
 
 @on_ranks(3)
 def test_tensors_that_are_not_plain_memory(rank, size):
-    for lay, run in itertools.product([strided, transposed, negated], [blocking, awaited]):
+    # The newer torch hands every back end a copy of a lazy view, and drops what is written there.
+    layouts = [strided, transposed] if IS_NEW_TORCH else [strided, transposed, negated]
+    for lay, run in itertools.product(layouts, [blocking, awaited]):
         check_movements(rank, size, run, torch.float32, lay)
         check_reductions(rank, size, run, ReduceOp.SUM, torch.float32, sum, lay)
-    # torch itself refuses these in most calls.
-    tensor = values(rank, 4, torch.complex64)
-    dist.reduce(found := conjugated(tensor) if rank < 2 else tensor, 0)
-    same(found, total(size, 4, dtype=torch.complex64) if rank == 0 else tensor)
+    for lay in [negated, conjugated]:
+        reduce_scatter_single(found := empty(1, COMPLEX[0]), lay(values(rank, size, COMPLEX[0])))
+        same(found[0], total(size, size, dtype=COMPLEX[0])[rank])
 
     expected = total(size, (2, 3))
     dist.all_reduce(parameter := torch.nn.Parameter(transposed(values(rank, (2, 3)))))
@@ -316,7 +317,7 @@ def test_objects(rank, size):
     if rank == 0:
         dist.send_object_list(things, 1)
     elif rank == 1:
-        assert dist.recv_object_list(found := [None] * size) == 0
+        assert dist.recv_object_list(found := [None] * size, 0) == 0
         assert found == things
 
 

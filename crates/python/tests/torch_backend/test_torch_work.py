@@ -4,11 +4,10 @@ import os
 import signal
 from datetime import timedelta
 
+import allfold
 import torch
 import torch.distributed as dist
 from torch_ranks import DEVICE, TIMEOUT, empty, on_ranks, raises, same, total, values
-
-import allfold
 
 
 def signal_to(rank):
@@ -168,7 +167,9 @@ def test_a_groups_timeout_names_the_rank_that_is_late(rank, size):
     if rank == 0:
         with raises(allfold.DeadlineError, "rank 1"):
             dist.barrier(group)
-    dist.barrier()
+        signal_to(1)
+    else:
+        await_signal(0)
 
 
 @on_ranks(2, needs_new_torch=True)
@@ -177,4 +178,6 @@ def test_a_monitored_barrier_names_the_rank_that_is_late(rank, size):
     if rank == 0:
         with raises(allfold.DeadlineError, "rank 1"):
             dist.monitored_barrier(timeout=timedelta(milliseconds=300))
-    dist.barrier()
+        signal_to(1)
+    else:
+        await_signal(0)

@@ -13,10 +13,9 @@ from contextlib import contextmanager
 from datetime import timedelta
 from unittest import SkipTest
 
+import allfold.torch  # noqa: F401 - registers the back end
 import torch
 import torch.distributed as dist
-
-import allfold.torch  # noqa: F401 - registers the back end
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
 TIMEOUT = timedelta(seconds=120)
@@ -69,7 +68,15 @@ def on_ranks(size, backend="allfold", dying=(), needs_new_torch=False):
                 try:
                     for rank in range(size):
                         report, theirs = _forking.Pipe(duplex=False)
-                        words = (body.__module__, body.__name__, rank, size, folder, backend, theirs)
+                        words = (
+                            body.__module__,
+                            body.__name__,
+                            rank,
+                            size,
+                            folder,
+                            backend,
+                            theirs,
+                        )
                         ranks.append(_forking.Process(target=_be_rank, args=words))
                         ranks[-1].start()
                         theirs.close()

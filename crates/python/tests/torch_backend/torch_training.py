@@ -5,13 +5,12 @@ import os
 import sys
 from pathlib import Path
 
+import allfold.torch  # noqa: F401 - registers the back end
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-
-import allfold.torch  # noqa: F401 - registers the back end
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
 WORDS, WIDTH, LENGTH, BATCH, STEPS = 31, 24, 9, 8, 8
