@@ -12,11 +12,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import allfold.torch  # noqa: F401 - registers the back end
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
+from torch.multiprocessing.spawn import spawn
 
 RANKS = 2
 SIZES = [4096 << 3 * power for power in range(6)]
@@ -71,7 +72,7 @@ def ddp_step(group: dist.ProcessGroup) -> Step:
 def be_rank(rank: int, folder: str, args: argparse.Namespace) -> None:
     torch.set_num_threads(1)  # As under torchrun.
     dist.init_process_group("allfold", f"file://{folder}/store", world_size=RANKS, rank=rank)
-    groups = [dist.group.WORLD, dist.new_group(backend="gloo")]
+    groups: list[Any] = [dist.group.WORLD, dist.new_group(backend="gloo")]
     if rank == 0:
         print(f"torch {torch.__version__}, {RANKS} ranks, {len(os.sched_getaffinity(0))} cores")
         print(f"{'':22} {'allfold, us':>11} {'Gloo, us':>11}")
@@ -90,7 +91,7 @@ def main() -> None:
     args = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(be_rank, (folder, args), RANKS)
+        spawn(be_rank, (folder, args), RANKS)  # type: ignore[no-untyped-call]
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from .._communicator import Communicator, init
 from .._errors import UnavailableError
@@ -26,7 +27,7 @@ _TAKES_BACKEND = torch.__version__ >= "2.16.0.dev"
 class _Store:
     """torch's store, without the waiting."""
 
-    def __init__(self, store: dist.Store) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
 
     def set(self, key: str, value: Any, /) -> None:
@@ -37,8 +38,9 @@ class _Store:
 
 
 def _default_communicator() -> Communicator | None:
-    world = dist.group.WORLD
-    for device in world._device_types if world else ():
+    if (world := dist.group.WORLD) is None:
+        return None
+    for device in world._device_types:
         if isinstance(backend := world._get_backend(device), Backend | ProcessGroup):
             return backend.communicator
     return None

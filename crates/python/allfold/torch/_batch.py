@@ -38,7 +38,7 @@ def raw(tensor: Tensor, is_reduced: bool = False, is_kept: bool = True) -> Raw:
 
 
 def _blocks(whole: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    blocks = whole.split([tensor.numel() for tensor in tensors])
+    blocks = whole.split_with_sizes([tensor.numel() for tensor in tensors])
     return [block.view(tensor.shape) for block, tensor in zip(blocks, tensors)]
 
 

@@ -179,7 +179,8 @@ class Calls:
         batch = self._begin([array], opts)
         sent, received = self._row_counts(array, rows_in), self._row_counts(output, rows_out)
         counts = {"counts": sent, "receive_counts": received} if rows_in or rows_out else {}
-        batch.call("all_to_all", *_apart(batch, array, output), **counts)
+        array, out = _apart(batch, array, output)
+        batch.call("all_to_all", array, out, **counts)
         return self._end(batch, [output])
 
     def barrier(self, opts: Any) -> Work:

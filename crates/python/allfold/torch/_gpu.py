@@ -1,5 +1,7 @@
 """Calls on CUDA tensors, ordered on streams as with NCCL. The host does not wait for them."""
 
+# mypy: allow-untyped-calls
+
 import threading
 import warnings
 from collections import deque
@@ -21,7 +23,7 @@ class Gpu:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.side_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self.side_stream = torch.cuda.Stream(device)
         self.unchecked: deque[Pending[Any]] = deque()
         self._checking = threading.Lock()
 

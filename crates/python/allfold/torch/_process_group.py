@@ -42,11 +42,11 @@ def _listed(tensors: Any) -> Any:
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
-class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
+class ProcessGroup(Calls, dist.ProcessGroup):
     supports_splitting = False
     supports_coalescing = False
 
-    def __init__(self, communicator: Communicator, store: dist.Store) -> None:
+    def __init__(self, communicator: Communicator, store: c10d.Store) -> None:
         # Only the constructor without a store can be subclassed.
         dist.ProcessGroup.__init__(self, communicator.rank, communicator.size)  # type: ignore
         Calls.__init__(self, communicator)
@@ -61,7 +61,7 @@ class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
         opts = _options(c10d.BroadcastOptions, opts, rootRank=root if opts is None else opts)
         return Calls.broadcast(self, _listed(tensors), opts)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         if isinstance(inputs, Tensor):
             outputs, inputs = [outputs], [inputs]
         return Calls.allgather(self, outputs, inputs, opts or c10d.AllgatherOptions())
@@ -95,7 +95,7 @@ class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
     def _get_backend(self, device: torch.device) -> Any:
         return self
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> c10d.Store:
         return self._store
 
     def getGroupName(self) -> Any:

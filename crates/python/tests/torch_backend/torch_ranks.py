@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import re
 import tempfile
+import time
 import traceback
 from contextlib import contextmanager
 from datetime import timedelta
@@ -18,11 +19,13 @@ import torch
 import torch.distributed as dist
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
-TIMEOUT = timedelta(seconds=120)
+TIMEOUT = timedelta(seconds=120 if DEVICE.type == "cpu" else 30)
 IS_NEW_TORCH = torch.__version__ >= "2.16.0.dev"
 
 _forking = multiprocessing.get_context("forkserver")
-_forking.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp"])
+# A process cannot use CUDA if its parent has, and torch's larger modules may look for a GPU.
+_preloaded = ["torch._dynamo", "torch.distributed.fsdp"] if DEVICE.type == "cpu" else ["torch"]
+_forking.set_forkserver_preload(_preloaded)
 
 # torch has renamed these.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -47,8 +50,8 @@ def _be_rank(module, name, rank, size, folder, backend, report):
         report.send(traceback.format_exc())
 
 
-def _outcome(report):
-    if not report.poll(2 * TIMEOUT.total_seconds()):
+def _outcome(report, deadline):
+    if not report.poll(max(deadline - time.monotonic(), 0)):
         return "it still runs"
     try:
         return report.recv()
@@ -81,7 +84,8 @@ def on_ranks(size, backend="allfold", dying=(), needs_new_torch=False):
                         ranks[-1].start()
                         theirs.close()
                         reports.append(report)
-                    outcomes = [_outcome(report) for report in reports]
+                    deadline = time.monotonic() + 2 * TIMEOUT.total_seconds()
+                    outcomes = [_outcome(report, deadline) for report in reports]
                 finally:
                     for process in ranks:
                         process.kill()
