@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import Store
 
 from .._communicator import Communicator, init
 from .._errors import UnavailableError
-from ._backend import Backend
+from ._backend import Backend, NamedGroup
 from ._calls import DEVICE_TYPES, NAME
 from ._process_group import ProcessGroup
 
@@ -58,12 +58,14 @@ def _join(group: Any, choices: Any) -> Communicator:
     return init(store=_Store(group.store), rank=group.group_rank, size=group.group_size, **options)
 
 
-def _create(group: Any, choices: Any) -> Backend | ProcessGroup:
+def _create(group: Any, choices: Any) -> Backend | dist.ProcessGroup:
+    # If it is given a whole group, torch drops the other back ends, and it does not tell of them.
+    asked = str(sys._getframe(1).f_locals.get("backend")).lower()
+    is_alone = all(part.split(":")[-1] == NAME for part in asked.split(","))
     if _TAKES_BACKEND:
-        return Backend(_join(group, choices), group.timeout)
-    # torch would drop the other back ends without a word, and does not tell us of them.
-    asked = str(sys._getframe(1).f_locals.get("backend", NAME))
-    if any(part.split(":")[-1] != NAME for part in asked.lower().split(",")):
+        backend = Backend(_join(group, choices), group.timeout)
+        return NamedGroup(backend, group.process_group) if is_alone else backend
+    if not is_alone:
         raise UnavailableError(
             f"sharing a group, as in {asked!r}, needs torch 2.16, and this is {torch.__version__}. "
             f'Use "{NAME}" alone, and new_group(backend=...) for the other back end.'

@@ -7,7 +7,7 @@ import torch
 from torch._C import _distributed_c10d as c10d
 
 from .._communicator import Communicator
-from ._calls import NAME, Calls
+from ._calls import DEVICE_TYPES, NAME, Calls
 
 
 class Backend(Calls, c10d.Backend):
@@ -38,3 +38,17 @@ class Backend(Calls, c10d.Backend):
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         # Only a group's own deadline finds out who is missing.
         self.communicator.duplicate(timeout=opts.timeout.total_seconds()).close()
+
+
+class NamedGroup(c10d.ProcessGroup):
+    """Takes the place of the empty group `unnamed`, which would call its back end "custom"."""
+
+    def __init__(self, backend: Backend, unnamed: c10d.ProcessGroup) -> None:
+        super().__init__(unnamed.get_group_store(), backend.rank(), backend.size())
+        self.bound_device_id = unnamed.bound_device_id
+        self._set_default_backend(self.BackendType.CUSTOM)
+        for name in DEVICE_TYPES:
+            self._register_backend(torch.device(name), self.BackendType.CUSTOM, backend)
+
+    def getBackendName(self) -> str:
+        return NAME

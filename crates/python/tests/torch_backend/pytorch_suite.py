@@ -7,7 +7,7 @@ import os
 import unittest
 from concurrent.futures import ProcessPoolExecutor
 
-os.environ.update(BACKEND="allfold", WORLD_SIZE="3", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+os.environ.update(BACKEND="allfold", WORLD_SIZE="8", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 import allfold.torch  # noqa: F401 - registers the back end

@@ -4,14 +4,15 @@ Nothing here needs pytest, so that `on_gpu.py` can run the same tests. TEST_DEVI
 """
 
 import importlib
+import itertools
 import multiprocessing
 import os
 import re
 import tempfile
-import time
 import traceback
 from contextlib import contextmanager
 from datetime import timedelta
+from multiprocessing.connection import wait
 from unittest import SkipTest
 
 import allfold.torch  # noqa: F401 - registers the back end
@@ -50,13 +51,18 @@ def _be_rank(module, name, rank, size, folder, backend, report):
         report.send(traceback.format_exc())
 
 
-def _outcome(report, deadline):
-    if not report.poll(max(deadline - time.monotonic(), 0)):
-        return "it still runs"
-    try:
-        return report.recv()
-    except EOFError:
-        return "it died"
+def _failures(reports, dying):
+    waiting, failures = dict(zip(reports, itertools.count())), []
+    # After a failure, the other ranks get only a moment to tell their side.
+    while waiting and (ready := wait(list(waiting), 2 if failures else 2 * TIMEOUT.seconds)):
+        rank = waiting.pop(ready[0])
+        try:
+            outcome = ready[0].recv()
+        except EOFError:
+            outcome = "it died"
+        if outcome != ("it died" if rank in dying else None):
+            failures.append(f"rank {rank}: {outcome}")
+    return failures + [f"rank {rank}: it still runs" for rank in waiting.values()]
 
 
 def on_ranks(size, backend="allfold", dying=(), needs_new_torch=False):
@@ -84,17 +90,11 @@ def on_ranks(size, backend="allfold", dying=(), needs_new_torch=False):
                         ranks[-1].start()
                         theirs.close()
                         reports.append(report)
-                    deadline = time.monotonic() + 2 * TIMEOUT.total_seconds()
-                    outcomes = [_outcome(report, deadline) for report in reports]
+                    failures = _failures(reports, dying)
                 finally:
                     for process in ranks:
                         process.kill()
                         process.join()
-            failures = [
-                f"rank {rank}: {outcome}"
-                for rank, outcome in enumerate(outcomes)
-                if outcome != ("it died" if rank in dying else None)
-            ]
             assert not failures, "\n".join(failures)
 
         test.body = body
