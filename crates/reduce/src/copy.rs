@@ -8,6 +8,17 @@ use crate::{Finish, Isa, MAX_OPERANDS, Operands};
 /// Up to here, a call of memcpy costs more than the copy.
 const INLINE_BYTES: usize = 64;
 
+/// Above this, memcpy may use a string move.
+const STRING_MOVE_BYTES: usize = 2048;
+
+/// On AMD's Zen a string move is several times slower if, within their pages, the destination is
+/// just ahead of the source. That is no rare case: `malloc` starts a large buffer 16 bytes into a
+/// page, and frames start with theirs.
+#[inline(always)]
+fn stalls_string_move(source: *const u8, destination: *mut u8) -> bool {
+    (1..32).contains(&(destination.addr().wrapping_sub(source.addr()) % 4096))
+}
+
 /// # Safety
 ///
 /// See [`Compute::copy`](crate::Compute::copy).
@@ -19,7 +30,8 @@ pub unsafe fn copy(operands: &Operands<'_>) {
 
     // SAFETY: the caller lends valid operands, so those that differ do not overlap.
     unsafe {
-        if bytes > INLINE_BYTES && streamed != 0 {
+        let stalls = || destinations.iter().any(|&to| stalls_string_move(source, to));
+        if bytes > INLINE_BYTES && (streamed != 0 || bytes > STRING_MOVE_BYTES && stalls()) {
             return fan_out(operands);
         }
         // A memcpy for each beats one loop for all: its string move claims whole cache lines
