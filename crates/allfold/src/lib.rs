@@ -55,6 +55,8 @@ pub use options::{Backend, LogLevel, Options};
 pub use pending::{Failed, Pending};
 pub use receiving::{Probing, Receiving, ReceivingVec};
 pub use shared_buffer::SharedBuffer;
+#[doc(hidden)]
+pub use startup::plugin;
 pub use startup::{FileStore, Launch, Store};
 pub use survey::{Offer, Survey, describe, survey};
 

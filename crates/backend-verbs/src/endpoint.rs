@@ -39,6 +39,11 @@ impl VerbsEndpoint {
         lines
     }
 
+    /// The rate of all chosen ports together.
+    pub fn megabits_per_second(&self) -> u32 {
+        self.rails.iter().map(|rail| rail.choice.port.megabits_per_second).sum()
+    }
+
     /// What every rank must know of this one.
     pub fn offer(&self) -> u64 {
         let ports = || self.rails.iter().map(|rail| &rail.choice.port);

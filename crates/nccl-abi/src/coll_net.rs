@@ -105,6 +105,7 @@ pub struct CollNet<
         ) -> Status,
     >,
     /// `ireducescatter`.
+    #[expect(clippy::type_complexity, reason = "it is NCCL's")]
     pub reduce_scatter: Option<
         unsafe extern "C" fn(
             comm: Opaque,

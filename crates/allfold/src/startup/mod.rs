@@ -14,6 +14,7 @@ mod layout;
 mod meeting;
 mod network;
 mod notice;
+pub mod plugin;
 mod rdma;
 mod rendezvous;
 mod solo;

@@ -58,19 +58,24 @@ impl fmt::Display for Contact {
 
 /// Listens on `interface` if one is named, and otherwise as widely as `reach` needs.
 pub(super) fn listen(interface: Option<&str>, reach: Reach) -> Result<(TcpEndpoint, Contact)> {
-    let only = |ip| (ip, vec![ip]);
-    let (bound, ips) = match (interface, reach) {
-        (Some(name), _) => only(address_of(name, &interfaces()?)?),
-        (None, Reach::ThisMachine) => only(Ipv4Addr::LOCALHOST.into()),
-        (None, Reach::Network { from }) => everywhere(from, &interfaces()?)?,
-    };
+    let (bound, ips) = choose(interface, reach)?;
     let endpoint = TcpEndpoint::bind(bound)?;
     let contact = Contact { ips, port: endpoint.port() };
     Ok((endpoint, contact))
 }
 
+/// What [`listen`] binds, and the addresses that this covers.
+pub(super) fn choose(interface: Option<&str>, reach: Reach) -> Result<(IpAddr, Vec<IpAddr>)> {
+    let only = |ip| (ip, vec![ip]);
+    Ok(match (interface, reach) {
+        (Some(name), _) => only(address_of(name, &interfaces()?)?),
+        (None, Reach::ThisMachine) => only(Ipv4Addr::LOCALHOST.into()),
+        (None, Reach::Network { from }) => everywhere(from, &interfaces()?)?,
+    })
+}
+
 /// Each address of this host, with its interface's name.
-fn interfaces() -> Result<Vec<(String, IpAddr)>> {
+pub(super) fn interfaces() -> Result<Vec<(String, IpAddr)>> {
     let found = if_addrs::get_if_addrs().map_err(|error| {
         Error::new(ErrorKind::Unavailable, format!("cannot list the network interfaces: {error}"))
     })?;

@@ -13,20 +13,24 @@ const TRIAL_PATIENCE: Duration = Duration::from_secs(10);
 /// This many full frames are spread over every rail that a link can have.
 const TRIAL_FRAMES: usize = 2;
 
-pub(super) enum Endpoint {
+/// A back end that is open, and does not yet know its peers.
+pub enum Endpoint {
+    /// The ports of verbs.
     Verbs(Box<VerbsEndpoint>),
+    /// A worker of UCX.
     Ucx(Box<UcxEndpoint>),
 }
 
 impl Endpoint {
     /// Opens UCX if that is `backend`, and otherwise verbs.
-    pub fn open(backend: Backend, settings: &Settings) -> Result<Self> {
+    pub(super) fn open(backend: Backend, settings: &Settings) -> Result<Self> {
         Ok(match backend {
             Backend::Ucx => Self::Ucx(UcxEndpoint::open(&settings.ucx)?.into()),
             _ => Self::Verbs(VerbsEndpoint::open(&settings.verbs)?.into()),
         })
     }
 
+    /// Lines about what it found and chose.
     pub fn describe(&self) -> Vec<String> {
         match self {
             Self::Verbs(verbs) => verbs.describe(),
@@ -34,6 +38,7 @@ impl Endpoint {
         }
     }
 
+    /// What its peers must know of it.
     pub fn offer(&self) -> u64 {
         match self {
             Self::Verbs(verbs) => verbs.offer(),
@@ -41,6 +46,7 @@ impl Endpoint {
         }
     }
 
+    /// Becomes the transport of rank `me`, given every rank's offer.
     pub fn into_transport(
         self,
         me: Peer,

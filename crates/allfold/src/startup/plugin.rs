@@ -1,0 +1,56 @@
+//! The choices of start-up, for the NCCL plugin, whose peers come one by one and form no job.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use allfold_transport_core::Result;
+
+use super::meeting::Reach;
+pub use super::rdma::Endpoint;
+use super::{Member, network};
+use crate::options::Settings;
+use crate::{Backend, Options};
+
+/// The network that this process's environment chooses.
+#[derive(Debug)]
+pub struct Network {
+    settings: Settings,
+    /// What to listen on.
+    pub bound: IpAddr,
+    /// The addresses that this covers, the likeliest first.
+    pub addresses: Vec<IpAddr>,
+    /// This process, as errors name it.
+    pub process: String,
+}
+
+impl Network {
+    /// A host with nothing but loopback uses that.
+    pub fn from_env() -> Result<Self> {
+        let settings = Options::default().resolve()?;
+        let is_alone = network::interfaces()?.iter().all(|(_, ip)| ip.is_loopback());
+        let reach = if is_alone { Reach::ThisMachine } else { Reach::Network { from: None } };
+        let (bound, addresses) = network::choose(settings.interface.as_deref(), reach)?;
+        Ok(Self { settings, bound, addresses, process: Member::of_process().to_string() })
+    }
+
+    /// `ALLFOLD_BACKEND`.
+    pub fn backend(&self) -> Backend {
+        self.settings.backend
+    }
+
+    /// `ALLFOLD_TIMEOUT`.
+    pub fn timeout(&self) -> Duration {
+        self.settings.timeout
+    }
+
+    /// The interface of the likeliest address.
+    pub fn interface(&self) -> Option<String> {
+        let mut interfaces = network::interfaces().ok()?.into_iter();
+        interfaces.find(|(_, ip)| *ip == self.addresses[0]).map(|(name, _)| name)
+    }
+
+    /// Opens UCX if that is the back end, and otherwise verbs.
+    pub fn open(&self) -> Result<Endpoint> {
+        Endpoint::open(self.settings.backend, &self.settings)
+    }
+}
