@@ -103,10 +103,14 @@ impl Communicator {
         host.members = joined.members.iter().map(ToString::to_string).collect();
         host.crowded = joined.crowded;
         host.cache_bytes = joined.cache_bytes;
-        if let Some(contact) = settings.aggregator.as_ref().filter(|_| topology.ranks > 1) {
+        if let Some(offloader) = settings.aggregator.as_ref().filter(|_| topology.ranks > 1) {
             let trouble;
-            (transport, trouble) =
-                aggregator::attach(transport, contact, (key, topology.ranks, rank))?;
+            (transport, trouble) = aggregator::attach(
+                transport,
+                offloader,
+                (key, topology.ranks, rank),
+                host.warn.clone(),
+            )?;
             host.no_aggregator = trouble.as_ref().map(|_| Refusal::Unreachable);
             trouble.iter().for_each(|error| settings.log.warn(format_args!("rank {rank} {error}")));
         }

@@ -16,6 +16,7 @@ pub(crate) fn choose_for(group: &GroupSpec, call: &Signature) -> Algorithm {
         let reduces = |data_type| grant.reduces(data_type, call.op.operator());
         let staged = staging_type(call, Algorithm::InNetwork, group).unwrap_or(call.data_type);
         grant.carries(bytes)
+            && (grant.has_roots || !call.collective.is_rooted())
             && (!call.collective.reduces() || call.op != OpKind::Custom && reduces(staged))
     });
     let wanted = group.algorithm.unwrap_or(Algorithm::InNetwork);

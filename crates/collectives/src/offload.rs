@@ -1,11 +1,12 @@
 //! Whether a group uses an aggregator, and how its ranks agree on that.
 //!
 //! The agreement is the group's first call. The ranks find out whether all have an aggregator, each
-//! joins its session, and they keep what all have been granted.
+//! joins its session, and they keep what all have been granted. A reducer first answers with a card,
+//! and gives its verdict once it has been introduced to all members.
 
 use std::time::Duration;
 
-use allfold_in_network::{Awaited, Grant, Refusal, Terms, Word};
+use allfold_in_network::{Awaited, Card, Grant, Refusal, Terms, Word};
 use allfold_transport_core::{Channels, Result};
 
 use crate::algorithms::in_network::lanes;
@@ -82,6 +83,7 @@ impl GroupSpec {
             // Even like a group's key, but neither the world's nor with the top bit of the others.
             key: mix(mix(self.key) ^ (self.rank % lanes) as u64) >> 2 << 1 | 4,
             group: self.key,
+            lane: (self.rank % lanes) as u32,
             members: (self.topology.ranks / lanes) as u32,
             frame_bytes: grain.fragment_bytes as u32,
             frames: grain.burst as u32,
@@ -114,6 +116,7 @@ enum Stage {
     Met,
     Joined,
     Compared,
+    Gathered,
 }
 
 #[derive(Default)]
@@ -122,7 +125,17 @@ pub(crate) struct Agreement {
     /// Arranged so that the greatest of each is what holds for all.
     words: Vec<u64>,
     pub verdict: Option<Result<Grant, Refusal>>,
+    /// From a reducer, until the members' cards have been gathered.
+    pub card: Option<Card>,
+    pub is_introduced: bool,
 }
+
+/// Where the words of the comparison are, after that of the refusal.
+const NO_STREAMING: usize = 1;
+const SHORT_BYTES: usize = 2;
+const HAS_CARD: usize = 3;
+const LACKS_ROOTS: usize = 4;
+const LACKS_TYPES: usize = 5;
 
 const BITS: usize = u16::BITS as usize;
 
@@ -138,11 +151,11 @@ fn decode(word: u64, spec: &GroupSpec) -> Option<Blame> {
 
 impl Agreement {
     pub fn awaits_verdict(&self) -> bool {
-        self.stage == Stage::Joined && self.verdict.is_none()
+        self.stage == Stage::Joined && self.verdict.is_none() && self.card.is_none()
     }
 
     pub fn has_joined(&self) -> bool {
-        self.stage == Stage::Joined || self.stage == Stage::Compared
+        !matches!(self.stage, Stage::Fresh | Stage::Met)
     }
 
     /// Does what can be done now. The last exchange must have ended.
@@ -159,6 +172,10 @@ impl Agreement {
                 self.words = vec![encode(host.no_aggregator.or(is_lost), spec.rank)];
                 self.stage = Stage::Met;
             }
+            (Stage::Gathered, ..) => {
+                self.introduce(spec, channels);
+                return self.advance(spec, host, channels);
+            }
             (_, Some(blame), _) => return Ok(Move::End(Err(blame))),
             (Stage::Met, ..) => {
                 let (member, rank) = (spec.rank / lanes(&spec.topology), spec.peer(spec.rank).0);
@@ -173,30 +190,51 @@ impl Agreement {
                 self.stage = Stage::Joined;
                 return Ok(Move::Wait);
             }
-            (Stage::Joined, _, None) => return Ok(Move::Wait),
-            (Stage::Joined, _, Some(verdict)) => {
-                let grant = verdict.unwrap_or(Grant::UNLIMITED);
+            (Stage::Joined, ..) if self.awaits_verdict() => return Ok(Move::Wait),
+            (Stage::Joined, _, verdict) => {
+                let grant = verdict.and_then(Result::ok).unwrap_or(Grant::UNLIMITED);
                 let lacks = |bits: u16| (0..BITS).map(move |bit| u64::from(!bits >> bit & 1));
-                self.words =
-                    [verdict.err(), grant.no_streaming].map(|it| encode(it, spec.rank)).into();
+                let refusals = [verdict.and_then(Result::err), grant.no_streaming];
+                self.words = refusals.map(|it| encode(it, spec.rank)).into();
                 self.words.push(!grant.low_latency_bytes);
+                self.words.extend([verdict.is_none(), !grant.has_roots].map(u64::from));
                 self.words.extend(lacks(grant.data_types).chain(lacks(grant.operators)));
                 self.stage = Stage::Compared;
+            }
+            (Stage::Compared, ..) if self.words[HAS_CARD] != 0 => {
+                self.words = self.card.unwrap_or_default().repeat(spec.topology.ranks);
+                self.stage = Stage::Gathered;
+                return Request::of_words(&Call::all_gather(), &mut self.words, spec)
+                    .map(Move::Exchange);
             }
             (Stage::Compared, ..) => {
                 let has = |lacks: &[u64]| {
                     (0..BITS).fold(0, |bits, bit| bits | u16::from(lacks[bit] == 0) << bit)
                 };
-                let no_streaming = decode(self.words[1], spec);
+                let no_streaming = decode(self.words[NO_STREAMING], spec);
                 let grant = Grant {
-                    low_latency_bytes: !self.words[2],
+                    low_latency_bytes: !self.words[SHORT_BYTES],
                     no_streaming: no_streaming.map(|(refusal, _)| refusal),
-                    data_types: has(&self.words[3..]),
-                    operators: has(&self.words[3 + BITS..]),
+                    data_types: has(&self.words[LACKS_TYPES..]),
+                    operators: has(&self.words[LACKS_TYPES + BITS..]),
+                    has_roots: self.words[LACKS_ROOTS] == 0,
                 };
                 return Ok(Move::End(Ok((grant, no_streaming))));
             }
         }
         Request::of_words(&Call::all_reduce(Op::Max), &mut self.words, spec).map(Move::Exchange)
+    }
+
+    /// Tells this rank's reducer, if it has one, the cards of its lane.
+    fn introduce(&mut self, spec: &GroupSpec, channels: &mut Channels) {
+        let (words, lanes, key) =
+            (std::mem::take(&mut self.words), lanes(&spec.topology), spec.terms().key);
+        if self.card.take().is_some() {
+            let cards = words.as_chunks().0.iter().enumerate();
+            for (rank, &card) in cards.skip(spec.rank % lanes).step_by(lanes) {
+                spec.tell_aggregator(channels, &Word::Introduction(key, spec.peer(rank).0, card));
+            }
+        }
+        (self.stage, self.is_introduced) = (Stage::Joined, true);
     }
 }

@@ -95,8 +95,8 @@ impl Ledger {
         let own = Grant {
             low_latency_bytes: limits.low_latency_bytes as u64,
             no_streaming: (!streams).then_some(refusal),
-            data_types: limits.data_types.iter().fold(0, |bits, &it| bits | 1 << it as u8),
-            operators: limits.operators.iter().fold(0, |bits, &it| bits | 1 << it as u8),
+            ..Grant::UNLIMITED
+                .only(limits.data_types.iter().copied(), limits.operators.iter().copied())
         };
         Ok((Lease { ledger: self.clone(), group, bytes }, above.and(own)))
     }

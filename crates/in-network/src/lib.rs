@@ -5,15 +5,20 @@
 //! result back. An aggregator may have a parent, to which it looks like several members at once.
 //!
 //! A [`Server`] does no I/O of its own and reads no clock, so the simulated switch and the real
-//! process are the same code.
+//! process are the same code. A [`Bridge`] stands in for one, and has a [`Reducer`] do the work, such
+//! as a vendor's [`CollNetPlugin`].
 
 mod aggregation;
+mod bridge;
+mod coll_net;
 mod descent;
 mod ledger;
 mod protocol;
 mod server;
 mod session;
 
+pub use bridge::{Bridge, Log, Reducer, Setup, Tree, local_link};
+pub use coll_net::CollNetPlugin;
 pub use ledger::{Ledger, Limits};
-pub use protocol::{Awaited, Declaration, Grant, Pattern, Refusal, Terms, Word};
+pub use protocol::{Awaited, Card, Declaration, Grant, Pattern, Refusal, Terms, Word};
 pub use server::{Server, Upstream};

@@ -63,6 +63,8 @@ pub struct Terms {
     pub key: u64,
     /// The same for all sessions of one group, which share its quotas.
     pub group: u64,
+    /// Which of its group's sessions this is, from 0.
+    pub lane: u32,
     /// How many members there are.
     pub members: u32,
     /// The length of each frame of a contribution or a result, except the last.
@@ -85,6 +87,10 @@ pub enum Refusal {
     Memory,
     /// The session has not formed in time.
     NoAnswer,
+    /// A reducer has failed to join its tree.
+    NoTree,
+    /// A reducer has failed before that.
+    NoReducer,
     /// An aggregator cannot reach its parent.
     NoParent,
     /// The rank cannot reach its aggregator.
@@ -95,12 +101,14 @@ pub enum Refusal {
 
 impl Refusal {
     /// In the order of their discriminants. Of several, a later one is nearer the cause.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::StreamingTaken,
         Self::NoStreaming,
         Self::GroupQuota,
         Self::Memory,
         Self::NoAnswer,
+        Self::NoTree,
+        Self::NoReducer,
         Self::NoParent,
         Self::Unreachable,
         Self::NoAggregator,
@@ -116,6 +124,8 @@ impl fmt::Display for Refusal {
             Self::GroupQuota => "serves as many groups as it may",
             Self::Memory => "has no memory left for the group",
             Self::NoAnswer => "has not answered, or is not in one tree with those of the others",
+            Self::NoTree => "is a plugin that could not join a tree",
+            Self::NoReducer => "is a plugin that could not be started",
             Self::NoParent => "cannot reach its parent",
             Self::Unreachable => "cannot be reached",
             Self::NoAggregator => "has not been named, or the fabric has no switch",
@@ -134,12 +144,19 @@ pub struct Grant {
     pub data_types: u16,
     /// The same for each [`Operator`].
     pub operators: u16,
+    /// Whether calls with a root can be offloaded.
+    pub has_roots: bool,
 }
 
 impl Grant {
     /// Every call.
-    pub const UNLIMITED: Self =
-        Self { low_latency_bytes: u64::MAX, no_streaming: None, data_types: !0, operators: !0 };
+    pub const UNLIMITED: Self = Self {
+        low_latency_bytes: u64::MAX,
+        no_streaming: None,
+        data_types: !0,
+        operators: !0,
+        has_roots: true,
+    };
 
     /// What both allow.
     pub fn and(self, other: Self) -> Self {
@@ -148,6 +165,20 @@ impl Grant {
             no_streaming: self.no_streaming.or(other.no_streaming),
             data_types: self.data_types & other.data_types,
             operators: self.operators & other.operators,
+            has_roots: self.has_roots && other.has_roots,
+        }
+    }
+
+    /// The same, for these types and operators.
+    pub fn only(
+        self,
+        data_types: impl IntoIterator<Item = DataType>,
+        operators: impl IntoIterator<Item = Operator>,
+    ) -> Self {
+        Self {
+            data_types: data_types.into_iter().fold(0, |bits, it| bits | 1 << it as u8),
+            operators: operators.into_iter().fold(0, |bits, it| bits | 1 << it as u8),
+            ..self
         }
     }
 
@@ -169,7 +200,12 @@ pub struct Awaited {
     pub rank: u32,
     /// It has left the session, and all that it sent has been read.
     pub has_left: bool,
+    /// A reducer cannot tell, and names the next member. That one may be waiting too.
+    pub is_guess: bool,
 }
+
+/// What a [`Reducer`](crate::Reducer) needs to know of each member.
+pub type Card = [u64; 16];
 
 /// A message on the control lane, about the session with some key.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -185,6 +221,10 @@ pub enum Word {
         /// An aggregator has passed this on.
         is_relayed: bool,
     },
+    /// Downwards from a reducer, before its verdict: what the other members must be told.
+    Card(u64, Card),
+    /// The answer, for each member in order: its number in the job, and its card.
+    Introduction(u64, u32, Card),
     /// Downwards, once all have joined.
     Verdict(u64, Result<Grant, Refusal>),
     /// Upwards: the group has no use for a streaming tree, since not all its ranks got one.
@@ -214,7 +254,9 @@ impl Word {
     pub fn key(&self) -> u64 {
         match *self {
             Self::Join { terms, .. } => terms.key,
-            Self::Verdict(key, _)
+            Self::Card(key, _)
+            | Self::Introduction(key, ..)
+            | Self::Verdict(key, _)
             | Self::Narrow(key)
             | Self::Abort(key)
             | Self::Broken(key, _)

@@ -172,7 +172,7 @@ impl Server {
                 self.tell_parent(&word);
                 self.drop_session(key);
             }
-            Word::Join { .. } | Word::Verdict(..) => {}
+            Word::Join { .. } | Word::Card(..) | Word::Introduction(..) | Word::Verdict(..) => {}
         }
     }
 

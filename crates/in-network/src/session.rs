@@ -190,8 +190,8 @@ impl Session {
                     || !port.is_aggregator
                     || has_left(channels, port.channel) =>
             {
-                let awaited =
-                    Awaited { rank: port.rank, has_left: has_left(channels, port.channel) };
+                let has_left = has_left(channels, port.channel);
+                let awaited = Awaited { rank: port.rank, has_left, is_guess: false };
                 return channels.send_control(asker, &Word::Awaits(key, Some(awaited)).encode());
             }
             Some(port) => Some(port.peer),

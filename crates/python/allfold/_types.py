@@ -66,6 +66,7 @@ class LinkOptions(GroupOptions, total=False):
     log: str | None
     aggregator: str | None
     aggregator_token: str | bytes | None
+    collnet_plugin: str | os.PathLike[str] | None
     verbs_ports: str | None
     verbs_gid: int | None
     verbs_mtu: int | None

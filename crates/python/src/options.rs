@@ -24,7 +24,7 @@ const KEYWORDS: [(Scope, &str); 3] = [
     (Scope::Group, "name, timeout, algorithm, wide, reproducible, strict, offload"),
     (
         Scope::Links,
-        "backend, interface, log, aggregator, aggregator_token, verbs_ports, verbs_gid, verbs_mtu, ucx_library",
+        "backend, interface, log, aggregator, aggregator_token, collnet_plugin, verbs_ports, verbs_gid, verbs_mtu, ucx_library",
     ),
     (Scope::Job, "rank, size, address, store, token, attempt"),
 ];
@@ -78,6 +78,7 @@ fn with(options: Options, key: &str, value: &Bound<'_, PyAny>) -> PyResult<Optio
         "log" => options.log(text()?.parse().or_raise()?),
         "aggregator" => options.aggregator(text()?),
         "aggregator_token" => options.aggregator_token(secret()?),
+        "collnet_plugin" => options.collnet_plugin(value.extract::<PathBuf>()?),
         "verbs_ports" => options.verbs_ports(text()?),
         "verbs_gid" => options.verbs_gid(value.extract()?),
         "verbs_mtu" => options.verbs_mtu(value.extract()?),

@@ -2,8 +2,10 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::path::PathBuf;
 
 use allfold_backend_tcp::{TcpEndpoint, TcpTransport};
+use allfold_in_network::{CollNetPlugin, Log, local_link};
 use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{Error, ErrorKind, JobKey, Peer, Result, Transport, WIRE_VERSION};
 use bytemuck::{Pod, Zeroable};
@@ -19,14 +21,32 @@ pub(crate) struct Contact {
     pub token: Token,
 }
 
+/// What a rank offloads to.
+#[derive(Debug, Clone)]
+pub(crate) enum Offloader {
+    Aggregator(Contact),
+    Plugin(PathBuf),
+}
+
 /// Gives `transport` back, with a link to the aggregator unless there is an error too.
 pub(crate) fn attach(
     transport: Box<dyn Transport>,
-    contact: &Contact,
+    offloader: &Offloader,
     (key, size, rank): (JobKey, usize, usize),
+    warn: Log,
 ) -> Result<(Box<dyn Transport>, Option<Error>)> {
     let name = Name { job: key.prove(&[b"aggregated job"]), size: size as u32, rank: rank as u32 };
-    attach_as(transport, contact, name)
+    match offloader {
+        Offloader::Aggregator(contact) => attach_as(transport, contact, name),
+        Offloader::Plugin(path) => {
+            let link =
+                local_link(Peer(name.size), Box::new(CollNetPlugin::new(path.clone())), warn);
+            let link = link.map_err(|error| {
+                Error::new(ErrorKind::Unavailable, format!("cannot wait for a plugin: {error}"))
+            })?;
+            Ok((Box::new(Router::beside(transport, link, Peer(name.size))?), None))
+        }
+    }
 }
 
 pub(super) fn attach_as(

@@ -15,7 +15,7 @@ use allfold_transport_core::{Error, ErrorKind, Result};
 use tokio::sync::oneshot;
 
 use self::door::Door;
-pub(crate) use self::link::{Contact, attach};
+pub(crate) use self::link::{Contact, Offloader, attach};
 use crate::options::{LogLevel, Token};
 
 /// How an [`Aggregator`] serves.

@@ -8,7 +8,7 @@ use allfold_transport_core::Result;
 
 use super::{LogLevel, invalid};
 
-const KNOWN_NAMES: [&str; 14] = [
+const KNOWN_NAMES: [&str; 15] = [
     "ALLFOLD_BACKEND",
     "ALLFOLD_ALGORITHM",
     "ALLFOLD_TIMEOUT",
@@ -19,6 +19,7 @@ const KNOWN_NAMES: [&str; 14] = [
     "ALLFOLD_ATTEMPT",
     "ALLFOLD_AGGREGATOR",
     "ALLFOLD_AGGREGATOR_TOKEN",
+    "ALLFOLD_COLLNET_PLUGIN",
     "ALLFOLD_VERBS_PORTS",
     "ALLFOLD_VERBS_GID",
     "ALLFOLD_VERBS_MTU",

@@ -8,6 +8,7 @@ mod log;
 mod tests;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use allfold_transport_core::{Error, ErrorKind, Result};
 pub use self::backend::Backend;
 pub(crate) use self::environment::Environment;
 pub use self::log::LogLevel;
-use crate::aggregator::Contact;
+use crate::aggregator::{Contact, Offloader};
 use crate::startup::{Given, SharedStore, Store};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10 * 60);
@@ -46,6 +47,7 @@ pub struct Options {
     offload: Option<Offload>,
     aggregator: Option<String>,
     aggregator_token: Option<Token>,
+    collnet_plugin: Option<PathBuf>,
     timeout: Option<Duration>,
     interface: Option<String>,
     verbs: VerbsConfig,
@@ -98,12 +100,18 @@ impl Options {
     /// The `host:port` of this rank's [`Aggregator`](crate::Aggregator), for all groups of the job.
     /// Overrides `ALLFOLD_AGGREGATOR`.
     pub fn aggregator(self, address: impl Into<String>) -> Self {
-        Self { aggregator: Some(address.into()), ..self }
+        Self { aggregator: Some(address.into()), collnet_plugin: None, ..self }
     }
 
     /// That aggregator's secret. Overrides `ALLFOLD_AGGREGATOR_TOKEN`.
     pub fn aggregator_token(self, token: impl Into<Vec<u8>>) -> Self {
         Self { aggregator_token: Some(Token(token.into())), ..self }
+    }
+
+    /// A CollNet plugin for NCCL that takes the place of an aggregator, as NVIDIA's does for SHARP
+    /// switches. Overrides `ALLFOLD_COLLNET_PLUGIN`, which overrides `ALLFOLD_AGGREGATOR`.
+    pub fn collnet_plugin(self, library: impl Into<PathBuf>) -> Self {
+        Self { collnet_plugin: Some(library.into()), aggregator: None, ..self }
     }
 
     /// How long start-up and each call may wait: 10 minutes by default. Overrides
@@ -221,8 +229,17 @@ impl Options {
                 .unless(self.aggregator.clone(), "ALLFOLD_AGGREGATOR", |it| Ok(it.to_owned()))?;
         let aggregator = aggregator.map(|address| {
             let token = environment.bytes("ALLFOLD_AGGREGATOR_TOKEN").map(|it| Token(it.to_vec()));
-            Contact { address, token: self.aggregator_token.clone().or(token).unwrap_or_default() }
+            Offloader::Aggregator(Contact {
+                address,
+                token: self.aggregator_token.clone().or(token).unwrap_or_default(),
+            })
         });
+        let plugin =
+            environment.unless(self.collnet_plugin.clone(), "ALLFOLD_COLLNET_PLUGIN", |it| {
+                Ok(it.into())
+            })?;
+        let aggregator =
+            plugin.filter(|_| self.aggregator.is_none()).map(Offloader::Plugin).or(aggregator);
 
         Ok(Settings {
             offload: self.offload.unwrap_or(implied_offload(algorithm.flatten())),
@@ -256,7 +273,7 @@ pub(crate) struct Settings {
     pub(crate) reproducible: bool,
     pub(crate) strict: bool,
     pub(crate) offload: Offload,
-    pub(crate) aggregator: Option<Contact>,
+    pub(crate) aggregator: Option<Offloader>,
     pub(crate) timeout: Duration,
     pub(crate) interface: Option<String>,
     pub(crate) verbs: VerbsConfig,

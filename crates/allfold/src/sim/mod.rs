@@ -34,6 +34,8 @@
 mod compute;
 mod current;
 mod gpu;
+#[cfg(test)]
+mod reducer_tests;
 mod report;
 mod switch;
 mod timing;
@@ -137,10 +139,18 @@ impl Simulation {
     ///
     /// Fails if the simulation is ill-formed, if a rank awaits something that can never happen, or
     /// at the [`time_limit`](Self::time_limit).
-    pub fn run<F>(&self, mut rank_code: impl FnMut(Communicator) -> F) -> Result<Report<F::Output>>
+    pub fn run<F>(&self, rank_code: impl FnMut(Communicator) -> F) -> Result<Report<F::Output>>
     where
         F: Future + 'static,
     {
+        self.run_beside(switch::spawn, rank_code)
+    }
+
+    fn run_beside<F: Future + 'static>(
+        &self,
+        spawn_switch: impl FnOnce(&World, &mut Runner),
+        mut rank_code: impl FnMut(Communicator) -> F,
+    ) -> Result<Report<F::Output>> {
         let Self { ranks, seed, .. } = *self;
         let settings = self.settings()?;
         let world = World::new(ranks, self.fabric.clone(), self.noise, seed);
@@ -150,7 +160,7 @@ impl Simulation {
         }
         let mut runner = Runner::new(&world);
         runner.set_time_limit(self.time_limit);
-        switch::spawn(&world, &mut runner);
+        spawn_switch(&world, &mut runner);
         let returned = Rc::new(RefCell::new(Vec::from_iter((0..ranks).map(|_| None))));
         for rank in 0..ranks {
             let (comm, progress) = self.communicator(&world, rank, &settings)?;

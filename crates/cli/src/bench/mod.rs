@@ -33,7 +33,7 @@ pub fn main(args: &Args) -> Result {
     let starts_ranks = matches!(plan.placement, Placement::Launch | Placement::Threads);
     let needs_aggregator = starts_ranks
         && plan.method.forced == Some(Algorithm::InNetwork)
-        && variable("ALLFOLD_AGGREGATOR").is_none();
+        && variable("ALLFOLD_AGGREGATOR").or(variable("ALLFOLD_COLLNET_PLUGIN")).is_none();
     let aggregator = needs_aggregator.then(own_aggregator).transpose()?;
     let address = aggregator.as_ref().map(|aggregator| aggregator.address().to_string());
     plan.options = address.iter().fold(plan.options, Options::aggregator);

@@ -18,6 +18,8 @@ pub(crate) struct Hop {
     pub is_stuck: bool,
     /// It is an async send or receive, which its rank may not be waiting for at all.
     pub is_aside: bool,
+    /// It waits for a reducer, and only watches the next rank.
+    pub is_guess: bool,
 }
 
 /// What the rank that the last hop waits for is doing.

@@ -22,7 +22,9 @@ impl Engine {
         match kind {
             Kind::Collective => Some(Wait {
                 peer: match self.machine.channels.peer(entry.group.awaited?) {
-                    peer if peer == self.aggregator() => entry.group.awaited_by_aggregator()?.0,
+                    peer if peer == self.aggregator() => {
+                        Peer(entry.group.awaited_by_aggregator()?.rank)
+                    }
                     peer => peer,
                 },
                 since: entry.group.stalled_since?,

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use allfold_in_network::{Refusal, Word};
+use allfold_in_network::{Awaited, Refusal, Word};
 use allfold_transport_core::{Channel, Error, ErrorKind, Peer};
 
 use super::{Engine, GroupId};
@@ -15,14 +15,16 @@ use crate::offload::Inquiry;
 
 /// How long the ranks of a group, once all have met, wait for their aggregators' verdicts.
 const LONGEST_VERDICT: Duration = Duration::from_secs(10);
+/// A real switch takes seconds to build a tree.
+const LONGEST_TREE: Duration = Duration::from_secs(30);
 const LONGEST_ASKING_PERIOD: Duration = Duration::from_secs(1);
 
 impl Group {
     /// The member that the aggregator says it waits for, during this stall.
-    pub(super) fn awaited_by_aggregator(&self) -> Option<(Peer, bool)> {
+    pub(super) fn awaited_by_aggregator(&self) -> Option<Awaited> {
         let inquiry =
             self.offload.inquiry.as_ref().filter(|it| Some(it.stalled_since) == self.stalled_since);
-        inquiry?.awaited.map(|awaited| (Peer(awaited.rank), awaited.has_left))
+        inquiry?.awaited
     }
 }
 
@@ -48,6 +50,11 @@ impl Engine {
         match (word, &mut offload.agreement, &mut offload.inquiry) {
             (Word::Verdict(_, verdict), Some(agreement), _) => {
                 _ = agreement.verdict.get_or_insert(verdict)
+            }
+            (Word::Card(_, card), Some(agreement), _)
+                if agreement.awaits_verdict() && !agreement.is_introduced =>
+            {
+                agreement.card = Some(card)
             }
             (Word::Broken(..), Some(agreement), _) if agreement.awaits_verdict() => {
                 agreement.verdict = Some(Err(Refusal::NoParent))
@@ -85,8 +92,9 @@ impl Engine {
     pub(super) fn check_verdict(&mut self, id: GroupId, now: Duration) -> Duration {
         let is_lost = self.machine.channels.is_lost(self.aggregator());
         let group = &mut self.groups[id].group;
-        let due =
-            *group.stalled_since.get_or_insert(now) + LONGEST_VERDICT.min(group.spec.timeout / 2);
+        let is_joining = group.offload.agreement.as_ref().is_some_and(|it| it.is_introduced);
+        let longest = if is_joining { LONGEST_TREE } else { LONGEST_VERDICT };
+        let due = *group.stalled_since.get_or_insert(now) + longest.min(group.spec.timeout / 2);
         if now < due && !is_lost {
             return due;
         }
@@ -134,10 +142,12 @@ impl Engine {
         }
         let next_at = Some(inquiry.next_at).filter(|&at| at > now);
         let due = match group.awaited_by_aggregator() {
-            Some((peer, has_left)) => {
-                let channel = group.spec.channel(channels, group.spec.rank_of(peer));
-                // Until the aggregator has missed it too, it may just have finished early.
-                let ending = channels.ending(channel).filter(|_| has_left).map(str::to_owned);
+            Some(Awaited { rank, has_left, is_guess }) => {
+                let channel = group.spec.channel(channels, group.spec.rank_of(Peer(rank)));
+                // Until the aggregator has missed it too, it may just have finished early. A reducer
+                // misses nobody, but a rank that has finished says farewell.
+                let is_missed = has_left || is_guess && !channels.was_closed(channel);
+                let ending = channels.ending(channel).filter(|_| is_missed).map(str::to_owned);
                 self.watch_over(id, channel, ending, now)
             }
             None if now < deadline => Some(deadline),

@@ -49,6 +49,8 @@ impl Engine {
             call: format!("{call} on group {:?}", clip_name(&entry.group.spec.name)),
             is_stuck: vigil.wait.blocks && self.callers.are_one(),
             is_aside: kind == Kind::Message && !vigil.wait.blocks,
+            is_guess: kind == Kind::Collective
+                && entry.group.awaited_by_aggregator().is_some_and(|it| it.is_guess),
         }
     }
 
@@ -103,7 +105,11 @@ impl Engine {
         let Some(vigil) = self.vigil(id, kind) else { return };
         let (hop, rank) = (self.hop(id, kind, vigil), self.own.0);
         if let Some(first) = path.iter().position(|it| (it.rank, it.wait) == (rank, hop.wait)) {
-            return self.conclude(Finding { path, rank, end: End::Cycle(first) });
+            // Ranks that watch each other while all wait for a reducer are in no deadlock.
+            let in_one_group = path[first..].iter().all(|it| it.wait.key == hop.wait.key);
+            let is_watch = in_one_group && path[first..].iter().any(|it| it.is_guess);
+            let end = if is_watch { End::Aggregator } else { End::Cycle(first) };
+            return self.conclude(Finding { path, rank, end });
         }
         if path.len() >= MOST_HOPS {
             return self.conclude(Finding { path, rank, end: End::TooFar });

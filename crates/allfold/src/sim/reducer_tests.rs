@@ -1,0 +1,293 @@
+//! Offload through a bridge, to a reducer that is as unhelpful as a real one.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::Duration;
+
+use allfold_backend_sim::Rng;
+use allfold_in_network::{Bridge, Card, Grant, Reducer, Setup, Terms, Tree};
+use allfold_reduce::{DataType, Operator};
+use allfold_transport_core::Arm;
+
+use super::{Fabric, Fault, Report, Simulation, SwitchModel, now, sleep};
+use crate::pending::lock;
+use crate::{Algorithm, Communicator, Error, ErrorKind, Offload, OffloadStatus, Op, Options};
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Trouble {
+    None,
+    /// Every third of the trees that are opened.
+    Listen,
+    /// Members 5 and 11 fail, and the others go on or block.
+    Join {
+        others_block: bool,
+    },
+    /// From this all-reduce on.
+    Stall(usize),
+    Fail(usize),
+}
+
+struct Switch {
+    trouble: Trouble,
+    rng: Rng,
+    opened: usize,
+    closed: usize,
+    /// The contributions so far and their sum, by session and by number. It compares nothing.
+    sums: BTreeMap<(u64, usize), (u32, Vec<u32>)>,
+}
+
+#[derive(Clone)]
+struct Handle(Arc<Mutex<Switch>>);
+
+struct Member {
+    switch: Handle,
+    terms: Terms,
+    next: Option<Result<Setup, String>>,
+    started: usize,
+    flights: VecDeque<(usize, usize)>,
+    result: Vec<u8>,
+}
+
+impl Reducer for Handle {
+    fn open(&mut self, terms: &Terms) -> Box<dyn Tree> {
+        let mut switch = lock(&self.0);
+        switch.opened += 1;
+        let fails = switch.trouble == Trouble::Listen && switch.opened.is_multiple_of(3);
+        let next =
+            Some(if fails { Err("no port".into()) } else { Ok(Setup::Listening([terms.key; _])) });
+        let (flights, result) = Default::default();
+        Box::new(Member { switch: self.clone(), terms: *terms, next, started: 0, flights, result })
+    }
+}
+
+impl Tree for Member {
+    fn poll_setup(&mut self) -> Result<Option<Setup>, String> {
+        self.next.take_if(|_| lock(&self.switch.0).rng.chance(0.3)).transpose()
+    }
+
+    fn join(&mut self, cards: Vec<Card>, member: usize) {
+        assert_eq!(cards, vec![[self.terms.key; _]; self.terms.members as usize]);
+        let grant = Grant::UNLIMITED.only([DataType::U32], [Operator::Sum]);
+        self.next = match lock(&self.switch.0).trouble {
+            Trouble::Join { .. } if [5, 11].contains(&member) => Some(Err("no tree".into())),
+            Trouble::Join { others_block: true } => None,
+            _ => Some(Ok(Setup::Joined(grant))),
+        };
+    }
+
+    fn start(
+        &mut self,
+        input: &[u8],
+        data_type: DataType,
+        operator: Operator,
+    ) -> Result<bool, String> {
+        assert!((data_type, operator) == (DataType::U32, Operator::Sum) && !input.is_empty());
+        let mut switch = lock(&self.switch.0);
+        if self.flights.len() == 2 || switch.rng.chance(0.2) {
+            return Ok(false);
+        }
+        let (count, sums) = switch.sums.entry((self.terms.key, self.started)).or_default();
+        sums.resize(sums.len().max(input.len() / 4), 0);
+        let numbers = bytemuck::pod_collect_to_vec::<_, u32>(input);
+        sums.iter_mut().zip(numbers).for_each(|(sum, number)| *sum = sum.wrapping_add(number));
+        *count += 1;
+        self.flights.push_back((self.started, input.len()));
+        self.started += 1;
+        Ok(true)
+    }
+
+    fn oldest(&mut self) -> Result<Option<&[u8]>, String> {
+        let (&(number, bytes), mut switch) = (&self.flights[0], lock(&self.switch.0));
+        let is_late = match switch.trouble {
+            Trouble::Fail(first) if number >= first => return Err("the switch is on fire".into()),
+            Trouble::Stall(first) if number >= first => true,
+            _ => switch.rng.chance(0.3),
+        };
+        let (count, sums) = &switch.sums[&(self.terms.key, number)];
+        if is_late || *count < self.terms.members {
+            return Ok(None);
+        }
+        self.result = bytemuck::cast_slice(sums)[..bytes].to_vec();
+        Ok(Some(&self.result))
+    }
+
+    fn pop(&mut self) {
+        self.flights.pop_front();
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        lock(&self.switch.0).closed += 1;
+    }
+}
+
+fn job(ranks: usize, seed: u64) -> Simulation {
+    let mut fabric = Fabric::default();
+fabric.switch = Some(SwitchModel::default());
+    let options = Options::default().offload(Offload::Preferred).timeout(TIMEOUT);
+    Simulation::new(ranks).fabric(fabric).options(options.log(crate::LogLevel::Off)).seed(seed)
+}
+
+/// Also gives how many trees were opened, and how many closed.
+fn run<F: Future + 'static>(
+    job: Simulation,
+    trouble: Trouble,
+    code: impl FnMut(Communicator) -> F,
+) -> (Report<F::Output>, [usize; 2]) {
+    let switch =
+        Switch { trouble, rng: Rng::new(job.seed), opened: 0, closed: 0, sums: BTreeMap::new() };
+    let handle = Handle(Arc::new(Mutex::new(switch)));
+    let spawn = |world: &allfold_backend_sim::World, runner: &mut allfold_backend_sim::Runner| {
+        let transport = Box::new(world.transport(world.ranks()));
+        let mut bridge = Bridge::new(transport, Box::new(handle.clone()), Arc::new(|_| {}));
+        let mut _alarm = None;
+        let serve = poll_fn(move |context| {
+            while bridge.turn(now()) || bridge.arm(context.waker()) == Arm::WorkPending {}
+            _alarm = bridge.nap(now()).map(sleep);
+            _alarm.iter_mut().for_each(|alarm| _ = Pin::new(alarm).poll(context));
+            Poll::Pending
+        });
+        runner.spawn_background(world.ranks(), serve);
+    };
+    let (counted, handle) = (Arc::new(Mutex::new([0; 2])), handle.clone());
+    let mut code = code;
+    let report = job.run_beside(spawn, |comm| {
+        let (code, counted, handle) = (code(comm), counted.clone(), handle.clone());
+        async move {
+            let result = code.await;
+            sleep(Duration::from_millis(10)).await;
+            let switch = lock(&handle.0);
+            *lock(&counted) = [switch.opened, switch.closed];
+            result
+        }
+    });
+    (report.unwrap(), *lock(&counted))
+}
+
+fn is_offloaded(comm: &Communicator) -> bool {
+    comm.last_algorithm() == Some(Algorithm::InNetwork)
+}
+
+fn data(comm: &Communicator, len: usize) -> Vec<u32> {
+    (0..len).map(|at| (at + comm.rank()) as u32).collect()
+}
+
+fn sums(comm: &Communicator, len: usize) -> Vec<u32> {
+    let ranks = comm.size();
+    (0..len).map(|at| (ranks * at + ranks * (ranks - 1) / 2) as u32).collect()
+}
+
+async fn sum(comm: &Communicator, len: usize) -> Result<bool, Error> {
+    assert!(comm.all_reduce_async(data(comm, len), Op::Sum).await? == sums(comm, len));
+    Ok(is_offloaded(comm))
+}
+
+#[test]
+fn what_it_can_do_is_offloaded_and_the_rest_is_not() {
+    for seed in 0..24 {
+        let job = job(6, seed).ranks_per_node(1 + seed as usize % 3);
+        let (_, trees) = run(job, Trouble::None, move |comm| async move {
+            let len = Rng::new(seed).below(40_000) as usize;
+            for len in [0, 1, 7, 6 * len] {
+                assert_eq!(sum(&comm, len).await, Ok(true));
+            }
+            let buffers = (data(&comm, 6 * len), vec![0; len]);
+            let (_, block) = comm.reduce_scatter_async(buffers, Op::Average).await.unwrap();
+            let expected = sums(&comm, 6 * len).into_iter().skip(comm.rank() * len).take(len);
+            assert!(is_offloaded(&comm) && block.into_iter().eq(expected.map(|sum| sum / 6)));
+            comm.barrier_async().await.unwrap();
+            assert!(is_offloaded(&comm));
+
+            assert_eq!(comm.all_reduce_async([1.0f32], Op::Sum).await.unwrap(), [6.0]);
+            assert!(!is_offloaded(&comm));
+            assert_eq!(comm.all_reduce_async(data(&comm, 1), Op::Max).await.unwrap(), [5]);
+            assert!(!is_offloaded(&comm));
+            assert_eq!(comm.broadcast_async(data(&comm, 1), 2).await.unwrap(), [2]);
+            assert!(!is_offloaded(&comm));
+        });
+        assert_eq!(trees, [6, 6]);
+    }
+}
+
+#[test]
+fn a_tree_that_some_cannot_join_is_one_fallback_for_all_and_is_let_go() {
+    let cases = [
+        (Trouble::Listen, "could not be started"),
+        (Trouble::Join { others_block: false }, "rank 5 is a plugin that could not join"),
+        (Trouble::Join { others_block: true }, "rank 5 is a plugin that could not join"),
+    ];
+    for (seed, (trouble, words)) in (0..9).zip(cases.into_iter().cycle()) {
+        let (report, trees) = run(job(16, seed), trouble, |comm| async move {
+            assert_eq!([sum(&comm, 100).await, sum(&comm, 9000).await], [Ok(false), Ok(false)]);
+            comm.offload()
+        });
+        let status = &report.results[0];
+        assert!(matches!(status, OffloadStatus::Refused { reason, .. } if reason.contains(words)));
+        assert!(report.results.iter().all(|each| each == status));
+        assert_eq!(trees, [16, 16]);
+    }
+}
+
+#[test]
+fn the_rank_at_fault_is_named_though_the_reducer_names_none() {
+    let (moment, second) = (Duration::from_millis(20), Duration::from_secs(1));
+    let late = TIMEOUT + second;
+    let cases = [
+        (Some(Fault::crash(1)), Trouble::None, ErrorKind::PeerLost, "rank 1 was lost", second),
+        (Some(Fault::freeze(1)), Trouble::None, ErrorKind::Deadline, "does not answer", late),
+        (Some(Fault::straggler(1)), Trouble::None, ErrorKind::Deadline, "has not made", late),
+        (None, Trouble::Stall(40), ErrorKind::Deadline, "aggregator", late),
+        (None, Trouble::Fail(40), ErrorKind::PeerLost, "the switch is on fire", second),
+    ];
+    for seed in 0..12 {
+        for (fault, trouble, kind, words, limit) in cases.clone() {
+            let blamed = Vec::from_iter(fault.iter().map(|_| 1));
+            let job = job(4, seed).ranks_per_node(1 + seed as usize % 2);
+            let job = fault.into_iter().fold(job, |job, fault| job.fault(fault.at(moment)));
+            let (report, _) = run(job, trouble, |comm| async move {
+                loop {
+                    match sum(&comm, 2000).await {
+                        Ok(is_offloaded) => assert!(is_offloaded),
+                        Err(error) => return (error, now()),
+                    }
+                }
+            });
+            for (error, time) in report.results {
+                let is_named = error.blamed() == blamed && error.to_string().contains(words);
+                let is_prompt = time < moment + limit;
+                assert!(
+                    error.kind() == kind && is_named && is_prompt,
+                    "{seed}, {time:?}: {error:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_makes_another_call_or_leaves_is_named() {
+    for (seed, odd_one) in (0..16).zip((0..4).cycle()) {
+        let leaves = seed >= 8;
+        let (report, _) = run(job(4, seed), Trouble::None, move |comm| async move {
+            assert_eq!(sum(&comm, 100).await, Ok(true));
+            match (comm.rank() == odd_one, leaves) {
+                (true, true) => None,
+                (false, true) if seed >= 12 => comm.barrier_async().await.err().map(Error::from),
+                (is_odd, _) => sum(&comm, 100 + usize::from(is_odd)).await.err(),
+            }
+        });
+        let kind = if leaves { ErrorKind::PeerLost } else { ErrorKind::Mismatch };
+        let errors = Vec::from_iter(report.results.iter().flatten());
+        assert!(errors.len() == 4 - usize::from(leaves) && report.elapsed < Duration::from_secs(1));
+        assert!(
+            errors.iter().all(|it| it.kind() == kind && it.blamed() == [odd_one]),
+            "{errors:?}"
+        );
+    }
+}

@@ -1,0 +1,203 @@
+//! A rank's link to a bridge within its own process. Whoever drives the link drives the bridge.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use allfold_transport_core::process::CloseOnFork;
+use allfold_transport_core::{
+    Arm, Claim, Event, Frame, Header, LinkFacts, Peer, Post, Span, Transport,
+};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
+
+use super::{Bridge, Log, Reducer};
+
+/// Longer than the frames of any back end.
+const MAX_PAYLOAD: usize = 1 << 30;
+const SPARES_KEPT: usize = 16;
+
+/// A transport whose one peer, `aggregator`, is a bridge to `reducer`.
+pub fn local_link(
+    aggregator: Peer,
+    reducer: Box<dyn Reducer>,
+    warn: Log,
+) -> std::io::Result<Box<dyn Transport>> {
+    let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+    let timer = CloseOnFork::open(|| timerfd_create(TimerfdClockId::Monotonic, flags))?;
+    let queues = Arc::default();
+    let bridge = Bridge::new(Box::new(End::new(&queues, 1, Peer(0))), reducer, warn);
+    let far = Far { bridge, timer, is_timer_set: false, is_due: false, epoch: Instant::now() };
+    Ok(Box::new(End { far: Some(Box::new(far)), ..End::new(&queues, 0, aggregator) }))
+}
+
+#[derive(Default)]
+struct Parcel {
+    header: Header,
+    /// Words, for their alignment.
+    words: Vec<u64>,
+    len: usize,
+}
+
+impl Parcel {
+    fn payload(&mut self) -> NonNull<u8> {
+        NonNull::from(&mut self.words[..]).cast()
+    }
+}
+
+/// The channels' credits bound these.
+#[derive(Default)]
+struct Queues {
+    to: [VecDeque<Parcel>; 2],
+    spares: Vec<Parcel>,
+}
+
+struct Far {
+    bridge: Bridge,
+    timer: CloseOnFork,
+    is_timer_set: bool,
+    /// Something has been sent to it since its last turn.
+    is_due: bool,
+    epoch: Instant,
+}
+
+impl Far {
+    fn nap(&self) -> Option<Duration> {
+        self.bridge.nap(self.epoch.elapsed())
+    }
+
+    /// Setting it also clears it.
+    fn set_timer(&mut self, nap: Option<Duration>) {
+        if std::mem::replace(&mut self.is_timer_set, nap.is_some()) || nap.is_some() {
+            let it_value = nap.unwrap_or_default().try_into().expect("a nap is short");
+            let time = Itimerspec { it_interval: Default::default(), it_value };
+            _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time);
+        }
+    }
+}
+
+struct End {
+    queues: Arc<Mutex<Queues>>,
+    side: usize,
+    peer: Peer,
+    claimed: Parcel,
+    peeked: Option<Parcel>,
+    /// At the rank's end.
+    far: Option<Box<Far>>,
+}
+
+impl End {
+    fn new(queues: &Arc<Mutex<Queues>>, side: usize, peer: Peer) -> Self {
+        Self {
+            queues: queues.clone(),
+            side,
+            peer,
+            claimed: Parcel::default(),
+            peeked: None,
+            far: None,
+        }
+    }
+
+    fn queues(&self) -> MutexGuard<'_, Queues> {
+        self.queues.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn drive(&mut self) {
+        if let Some(far) = &mut self.far
+            && (std::mem::take(&mut far.is_due) || far.bridge.is_busy())
+        {
+            while far.bridge.turn(far.epoch.elapsed()) {}
+        }
+    }
+
+    fn has_unseen_frame(&self) -> bool {
+        self.peeked.is_none() && !self.queues().to[self.side].is_empty()
+    }
+}
+
+// SAFETY: a claimed or peeked parcel is this end's own, and its words stay in place until it is
+// committed or released.
+unsafe impl Transport for End {
+    fn link(&self, _: Peer) -> LinkFacts {
+        LinkFacts::new("reducer", MAX_PAYLOAD)
+    }
+
+    unsafe fn send(&mut self, peer: Peer, header: &Header, payload: Span) -> Post {
+        let slot = self.claim(peer, payload.len, Claim::Fresh).expect("there is always room");
+        // SAFETY: the caller lends the payload, and the slot is as long.
+        unsafe { slot.as_ptr().copy_from_nonoverlapping(payload.start, payload.len) };
+        self.commit(peer, header);
+        Post::Done
+    }
+
+    fn claim(&mut self, _: Peer, len: usize, _: Claim) -> Option<NonNull<u8>> {
+        let words = &mut self.claimed.words;
+        words.resize(words.len().max(len.div_ceil(8)), 0);
+        self.claimed.len = len;
+        Some(self.claimed.payload())
+    }
+
+    fn commit(&mut self, _: Peer, header: &Header) {
+        let parcel = Parcel { header: *header, ..std::mem::take(&mut self.claimed) };
+        let mut queues = self.queues();
+        queues.to[1 - self.side].push_back(parcel);
+        let spare = queues.spares.pop().unwrap_or_default();
+        drop(queues);
+        self.claimed = spare;
+        self.far.iter_mut().for_each(|far| far.is_due = true);
+    }
+
+    fn peek(&mut self, _: Peer, _: usize) -> Option<Frame> {
+        if self.peeked.is_none() {
+            self.drive();
+            let next = self.queues().to[self.side].pop_front();
+            self.peeked = next;
+        }
+        let parcel = self.peeked.as_mut()?;
+        Some(Frame { header: parcel.header, payload: parcel.payload(), len: parcel.len })
+    }
+
+    fn release(&mut self, _: Peer) {
+        let parcel = self.peeked.take();
+        let spares = &mut self.queues().spares;
+        let has_room = spares.len() < SPARES_KEPT;
+        spares.extend(parcel.filter(|_| has_room));
+    }
+
+    fn flush(&mut self) -> bool {
+        if self.far.as_ref().is_some_and(|far| far.is_due) {
+            self.drive();
+        }
+        true
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        self.far.iter_mut().for_each(|far| far.set_timer(None));
+        self.drive();
+        events.extend(self.has_unseen_frame().then_some(Event::Readable(self.peer)));
+    }
+
+    fn arm(&mut self, _: &Waker) -> Arm {
+        self.drive();
+        if self.has_unseen_frame() {
+            return Arm::WorkPending;
+        }
+        self.far.iter_mut().for_each(|far| far.set_timer(far.nap()));
+        Arm::Armed
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.far.as_ref().map(|far| far.timer.as_fd())
+    }
+
+    /// Only a malformed frame would call for it, and both ends are this program.
+    fn abort(&mut self, _: Peer, _: &str) {}
+
+    fn reserved_bytes(&self) -> usize {
+        self.queues().spares.iter().map(|parcel| 8 * parcel.words.len()).sum()
+    }
+}

@@ -1,0 +1,159 @@
+//! Speaks to a rank as its aggregator, and has a reducer that knows only all-reduce do the work.
+
+mod link;
+mod relay;
+mod seat;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use allfold_reduce::{DataType, Operator};
+use allfold_transport_core::{Arm, Channels, News, Peer, Transport};
+
+pub use self::link::local_link;
+use self::seat::Seat;
+use crate::protocol::{Card, Grant, Terms, Word};
+
+/// Nothing tells of a reducer's progress. It is asked after this part of the wait so far.
+const BACK_OFF: u32 = 16;
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+
+/// Takes a warning.
+pub type Log = Arc<dyn Fn(&str) + Send + Sync>;
+
+/// Something that can all-reduce among the members of a session.
+pub trait Reducer: Send {
+    /// Begins to set up a member's part in a tree. This does not block.
+    fn open(&mut self, terms: &Terms) -> Box<dyn Tree>;
+}
+
+/// A step in setting up a [`Tree`].
+pub enum Setup {
+    /// It is ready for [`Tree::join`].
+    Listening(Card),
+    /// It is ready to reduce.
+    Joined(Grant),
+}
+
+/// One member's part in a tree. No method blocks, and an error is a cause in words.
+pub trait Tree: Send {
+    /// Gives each step once, when it has been reached.
+    fn poll_setup(&mut self) -> Result<Option<Setup>, String>;
+
+    /// Begins to join the members with these cards, of which this one's is number `member`.
+    fn join(&mut self, cards: Vec<Card>, member: usize);
+
+    /// Starts an all-reduce of a copy of `input`, which is at most a frame and not empty. Returns
+    /// false if it has no room now.
+    fn start(
+        &mut self,
+        input: &[u8],
+        data_type: DataType,
+        operator: Operator,
+    ) -> Result<bool, String>;
+
+    /// The result of the oldest all-reduce, once it has ended.
+    fn oldest(&mut self) -> Result<Option<&[u8]>, String>;
+
+    /// Forgets that result.
+    fn pop(&mut self);
+}
+
+/// Serves the ranks that are the peers of its transport. It does no I/O of its own.
+pub struct Bridge {
+    channels: Channels,
+    seats: BTreeMap<(u64, Peer), Seat>,
+    /// After the seats, so that it can wait for their trees when it is dropped.
+    reducer: Box<dyn Reducer>,
+    warn: Log,
+    moved_at: Duration,
+}
+
+impl Bridge {
+    /// `warn` hears why a tree was refused.
+    pub fn new(transport: Box<dyn Transport>, reducer: Box<dyn Reducer>, warn: Log) -> Self {
+        let (channels, seats) = (Channels::new(transport), BTreeMap::new());
+        Self { channels, seats, reducer, warn, moved_at: Duration::ZERO }
+    }
+
+    /// Does some of what can be done now, and returns whether there was anything.
+    pub fn turn(&mut self, now: Duration) -> bool {
+        self.channels.poll();
+        let mut moved = self.channels.has_news();
+        // A tree that a group has left must be let go before the next group asks for one.
+        self.sweep();
+        while let Some(news) = self.channels.next_news() {
+            if let News::Control(peer, bytes) = news {
+                Word::decode(&bytes).into_iter().for_each(|word| self.hear(peer, word, now));
+            }
+        }
+        for seat in self.seats.values_mut() {
+            moved |= seat.advance(&mut self.channels, &self.warn, now);
+        }
+        if !moved && self.channels.has_parked_frames() {
+            self.channels.unpark();
+            moved = true;
+        }
+        moved |= self.channels.tend(!moved);
+        self.sweep();
+        self.channels.flush();
+        if moved {
+            self.moved_at = now;
+        }
+        moved
+    }
+
+    /// As [`Transport::arm`], after a turn in which nothing moved.
+    pub fn arm(&mut self, waker: &Waker) -> Arm {
+        self.channels.transport().arm(waker)
+    }
+
+    /// How long the next turn may wait, if the reducer is at work.
+    pub fn nap(&self, now: Duration) -> Option<Duration> {
+        let nap = (now.saturating_sub(self.moved_at) / BACK_OFF).clamp(SHORTEST_NAP, LONGEST_NAP);
+        self.is_busy().then_some(nap)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.seats.values().any(Seat::is_busy)
+    }
+
+    fn hear(&mut self, peer: Peer, word: Word, now: Duration) {
+        let name = (word.key(), peer);
+        match (word, self.seats.get_mut(&name)) {
+            (Word::Join { terms, member, rank, .. }, None)
+                if !self.channels.is_closed(terms.key) =>
+            {
+                let channel = self.channels.open(
+                    terms.key,
+                    peer,
+                    terms.frames as usize,
+                    terms.frame_bytes as usize,
+                );
+                let tree = self.reducer.open(&terms);
+                self.seats.insert(name, Seat::new(terms, (member, rank), channel, tree));
+            }
+            (Word::Introduction(_, rank, card), Some(seat)) => seat.introduce(rank, card),
+            (Word::Ask(key), Some(seat)) => {
+                self.channels.send_control(peer, &Word::Awaits(key, seat.awaited(now)).encode());
+            }
+            // An abort is followed by the end of the channel.
+            _ => {}
+        }
+    }
+
+    /// Members wait for every result, so one that has left needs no more of them.
+    fn sweep(&mut self) {
+        let has_left = |(_, seat): &(_, &Seat)| self.channels.ending(seat.channel).is_some();
+        let over: Vec<_> = self.seats.iter().filter(has_left).map(|(&name, _)| name).collect();
+        for name @ (key, _) in over {
+            self.seats.remove(&name);
+            if self.seats.range((key, Peer(0))..=(key, Peer(u32::MAX))).next().is_none() {
+                self.channels.close(key);
+            }
+        }
+    }
+}

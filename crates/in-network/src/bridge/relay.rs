@@ -1,0 +1,214 @@
+//! Turns a member's calls into all-reduces of a frame each.
+//!
+//! A tree does not notice that its members ask for different things. So they first add up their
+//! declarations, byte by byte, and go on only if each sum is their own byte times their number.
+
+use allfold_reduce::{Compute, DataType, HostCompute, Operands, Operator};
+use allfold_transport_core::{Channel, Channels, Claim};
+
+use super::Tree;
+use crate::descent::Call;
+use crate::protocol::{Declaration, Grant, Pattern, Terms};
+
+pub enum Halt {
+    Failed(String),
+    Mismatch,
+}
+
+impl From<String> for Halt {
+    fn from(cause: String) -> Self {
+        Self::Failed(cause)
+    }
+}
+
+fn violation() -> Halt {
+    Halt::Failed("its rank has broken the protocol".to_owned())
+}
+
+/// Counts frames. A call without data has one, which is empty.
+struct Progress {
+    call: Call,
+    is_agreed: bool,
+    frames: usize,
+    started: usize,
+    reduced: usize,
+    /// This member's part of a reduce-scatter, and how much of it has been sent.
+    block: Vec<u8>,
+    block_sent: usize,
+}
+
+pub struct Relay {
+    members: u32,
+    member: usize,
+    frame_bytes: usize,
+    /// What declarations are added as.
+    ballot_type: DataType,
+    current: Option<Progress>,
+    /// The tree has had no room for the next frame.
+    is_refused: bool,
+}
+
+impl Relay {
+    /// `None` if the tree cannot add declarations.
+    pub fn new(terms: &Terms, member: u32, grant: &Grant) -> Option<Self> {
+        let mut types = [DataType::I32, DataType::U32, DataType::F32].into_iter();
+        Some(Self {
+            members: terms.members,
+            member: member as usize,
+            frame_bytes: terms.frame_bytes as usize,
+            ballot_type: types.find(|&it| grant.reduces(it, Operator::Sum))?,
+            current: None,
+            is_refused: false,
+        })
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.current.is_some() || self.is_refused
+    }
+
+    /// Whether no other member can have finished the call. Only time tells that of a barrier.
+    pub fn needs_everyone(&self, has_waited_long: bool) -> bool {
+        self.current
+            .as_ref()
+            .is_some_and(|it| !it.is_agreed && (it.call.bytes > 0 || has_waited_long))
+    }
+
+    fn ballot(&self, declaration: &Declaration, times: u32) -> [u32; size_of::<Declaration>()] {
+        bytemuck::cast::<_, [u8; size_of::<Declaration>()]>(*declaration).map(|byte| {
+            let number = u32::from(byte) * times;
+            if self.ballot_type.is_float() { (number as f32).to_bits() } else { number }
+        })
+    }
+
+    /// Returns whether anything moved.
+    pub fn advance(
+        &mut self,
+        tree: &mut dyn Tree,
+        channels: &mut Channels,
+        channel: Channel,
+    ) -> Result<bool, Halt> {
+        let mut moved = false;
+        while self.take_frame(tree, channels, channel)?
+            | self.give_result(tree, channels, channel)?
+        {
+            moved = true;
+        }
+        Ok(moved)
+    }
+
+    fn take_frame(
+        &mut self,
+        tree: &mut dyn Tree,
+        channels: &mut Channels,
+        channel: Channel,
+    ) -> Result<bool, Halt> {
+        if self.current.as_ref().is_some_and(|it| !it.is_agreed || it.started == it.frames) {
+            return Ok(false);
+        }
+        let Some(frame) = channels.peek(channel, 0, 0) else { return Ok(false) };
+        // SAFETY: the frame is lent until its release.
+        let payload = unsafe { std::slice::from_raw_parts(frame.payload.as_ptr(), frame.len) };
+        let is_taken = match &mut self.current {
+            None => self.begin(tree, payload)?,
+            Some(Progress { call, started, .. }) => {
+                if payload.len() != self.frame_bytes.min(call.bytes - *started * self.frame_bytes) {
+                    return Err(violation());
+                }
+                let is_taken = payload.is_empty()
+                    || tree.start(payload, call.kernel.data_type(), call.kernel.operator())?;
+                *started += usize::from(is_taken);
+                is_taken
+            }
+        };
+        if is_taken {
+            channels.release(channel, frame.len);
+        }
+        self.is_refused = !is_taken;
+        Ok(is_taken)
+    }
+
+    fn begin(&mut self, tree: &mut dyn Tree, payload: &[u8]) -> Result<bool, Halt> {
+        let declaration = bytemuck::try_pod_read_unaligned(payload).map_err(|_| violation())?;
+        let call = Call::new(declaration, self.members as usize)
+            .filter(|call| matches!(call.pattern, Pattern::AllReduce | Pattern::ReduceScatter))
+            .ok_or_else(violation)?;
+        let ballot = self.ballot(&declaration, 1);
+        let is_taken = tree.start(bytemuck::bytes_of(&ballot), self.ballot_type, Operator::Sum)?;
+        self.current = is_taken.then(|| Progress {
+            call,
+            is_agreed: false,
+            frames: call.bytes.div_ceil(self.frame_bytes).max(1),
+            started: 0,
+            reduced: 0,
+            block: Vec::new(),
+            block_sent: 0,
+        });
+        Ok(is_taken)
+    }
+
+    fn give_result(
+        &mut self,
+        tree: &mut dyn Tree,
+        channels: &mut Channels,
+        channel: Channel,
+    ) -> Result<bool, Halt> {
+        let Some(Progress { call, is_agreed, .. }) = self.current else { return Ok(false) };
+        let expected = (!is_agreed).then(|| self.ballot(&call.declaration, self.members));
+        let progress = self.current.as_mut().expect("there is a call");
+        if let Some(expected) = expected {
+            let Some(sums) = tree.oldest()? else { return Ok(false) };
+            if sums != bytemuck::bytes_of(&expected) {
+                return Err(Halt::Mismatch);
+            }
+            tree.pop();
+            progress.is_agreed = true;
+            return Ok(true);
+        }
+
+        if progress.reduced < progress.started && call.bytes > 0 {
+            let Some(result) = tree.oldest()? else { return Ok(false) };
+            if call.pattern == Pattern::ReduceScatter {
+                let offset = progress.reduced * self.frame_bytes;
+                let [from, to] = [self.member, self.member + 1].map(|member| {
+                    (member * call.result_bytes).saturating_sub(offset).min(result.len())
+                });
+                progress.block.extend_from_slice(&result[from..to]);
+            } else if !deliver(&call, result, channels, channel) {
+                return Ok(false);
+            }
+            tree.pop();
+            progress.reduced += 1;
+            if progress.reduced == progress.frames && call.pattern == Pattern::AllReduce {
+                self.current = None;
+            }
+            return Ok(true);
+        }
+
+        // What is left is a member's block, or the empty frame of a call without data.
+        let rest = &progress.block[progress.block_sent..];
+        let frame = &rest[..rest.len().min(self.frame_bytes)];
+        if progress.started < progress.frames || !deliver(&call, frame, channels, channel) {
+            return Ok(false);
+        }
+        progress.block_sent += frame.len();
+        if progress.block_sent == call.result_bytes {
+            self.current = None;
+        }
+        Ok(true)
+    }
+}
+
+/// Sends a frame of the result, divided if it is an average. Returns false if there is no room.
+fn deliver(call: &Call, sums: &[u8], channels: &mut Channels, channel: Channel) -> bool {
+    let Some(slot) = channels.claim(channel, sums.len(), Claim::Fresh) else { return false };
+    let operands = Operands {
+        sources: &[sums.as_ptr()],
+        destinations: &[slot.as_ptr()],
+        bytes: sums.len(),
+        streamed: 0,
+    };
+    // SAFETY: the claim lent as many bytes, and frames hold whole elements.
+    unsafe { HostCompute.reduce(call.kernel, &operands, call.finish()) };
+    channels.commit(channel, call.declaration.stamp, sums.len());
+    true
+}

@@ -1,0 +1,138 @@
+//! One member of one session: how it gets its tree, and what it is told when that stalls.
+
+use std::time::Duration;
+
+use allfold_transport_core::{Channel, Channels};
+
+use super::relay::{Halt, Relay};
+use super::{Log, Setup, Tree};
+use crate::protocol::{Awaited, Card, Refusal, Terms, Word};
+
+/// A tree may fail because a rank has. The ranks get this long to find out which.
+const GRACE_AFTER_FAILURE: Duration = Duration::from_millis(700);
+/// They will find who has made another call, so this is only a last resort.
+const GRACE_AFTER_MISMATCH: Duration = Duration::from_secs(5);
+/// How much later than another member this one may see a barrier end.
+const LONGEST_SKEW: Duration = Duration::from_millis(500);
+
+enum Stage {
+    Listening,
+    Gathering(Vec<Card>),
+    Joining,
+    Relaying(Relay),
+    /// The member is told at this time.
+    Failing(Duration, String),
+    Over,
+}
+
+pub struct Seat {
+    pub channel: Channel,
+    terms: Terms,
+    member: u32,
+    rank: u32,
+    /// The job's number for the next member.
+    next_rank: u32,
+    stage: Stage,
+    tree: Box<dyn Tree>,
+    moved_at: Duration,
+}
+
+impl Seat {
+    pub fn new(
+        terms: Terms,
+        (member, rank): (u32, u32),
+        channel: Channel,
+        tree: Box<dyn Tree>,
+    ) -> Self {
+        let (stage, moved_at) = (Stage::Listening, Duration::ZERO);
+        Self { channel, terms, member, rank, next_rank: rank, stage, tree, moved_at }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        match &self.stage {
+            Stage::Listening | Stage::Joining | Stage::Failing(..) => true,
+            Stage::Relaying(relay) => relay.is_busy(),
+            Stage::Gathering(_) | Stage::Over => false,
+        }
+    }
+
+    pub fn introduce(&mut self, rank: u32, card: Card) {
+        let Stage::Gathering(cards) = &mut self.stage else { return };
+        if cards.len() as u32 == (self.member + 1) % self.terms.members {
+            self.next_rank = rank;
+        }
+        cards.push(card);
+        if cards.len() == self.terms.members as usize {
+            self.tree.join(std::mem::take(cards), self.member as usize);
+            self.stage = Stage::Joining;
+        }
+    }
+
+    /// A tree does not say whom it waits for. If each member watches the next, one of them watches
+    /// the rank at fault.
+    pub fn awaited(&self, now: Duration) -> Option<Awaited> {
+        let is_needed = match &self.stage {
+            Stage::Relaying(relay) => relay.needs_everyone(now >= self.moved_at + LONGEST_SKEW),
+            Stage::Failing(..) => true,
+            _ => return None,
+        };
+        Some(Awaited { rank: self.next_rank, has_left: is_needed, is_guess: true })
+    }
+
+    /// Returns whether anything moved.
+    pub fn advance(&mut self, channels: &mut Channels, warn: &Log, now: Duration) -> bool {
+        let word = match &mut self.stage {
+            Stage::Listening | Stage::Joining => self.set_up(warn),
+            Stage::Relaying(relay) => {
+                let (grace, cause) = match relay.advance(&mut *self.tree, channels, self.channel) {
+                    Ok(moved) => {
+                        self.moved_at = if moved { now } else { self.moved_at };
+                        return moved;
+                    }
+                    Err(Halt::Failed(cause)) => (GRACE_AFTER_FAILURE, cause),
+                    Err(Halt::Mismatch) => {
+                        (GRACE_AFTER_MISMATCH, "the ranks have made different calls".to_owned())
+                    }
+                };
+                self.stage = Stage::Failing(now + grace, cause);
+                None
+            }
+            Stage::Failing(due, cause) if now >= *due => {
+                let word = Word::Broken(self.terms.key, std::mem::take(cause));
+                self.stage = Stage::Over;
+                Some(word)
+            }
+            _ => None,
+        };
+        word.inspect(|word| channels.send_control(channels.peer(self.channel), &word.encode()))
+            .is_some()
+    }
+
+    fn set_up(&mut self, warn: &Log) -> Option<Word> {
+        let key = self.terms.key;
+        let cause = match self.tree.poll_setup() {
+            Ok(None) => return None,
+            Ok(Some(Setup::Listening(card))) => {
+                self.stage = Stage::Gathering(Vec::new());
+                return Some(Word::Card(key, card));
+            }
+            Ok(Some(Setup::Joined(grant))) => match Relay::new(&self.terms, self.member, &grant) {
+                Some(relay) => {
+                    self.stage = Stage::Relaying(relay);
+                    return Some(Word::Verdict(
+                        key,
+                        Ok(crate::Grant { has_roots: false, ..grant }),
+                    ));
+                }
+                None => "it can add no type of 32 bits".to_owned(),
+            },
+            Err(cause) => cause,
+        };
+        warn(&format!("rank {} cannot offload: {cause}", self.rank));
+        let refusal = match std::mem::replace(&mut self.stage, Stage::Over) {
+            Stage::Listening => Refusal::NoReducer,
+            _ => Refusal::NoTree,
+        };
+        Some(Word::Verdict(key, Err(refusal)))
+    }
+}

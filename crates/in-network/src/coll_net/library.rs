@@ -1,0 +1,211 @@
+//! Loads a plugin, and makes and ends its listeners and connections.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::path::{Path, PathBuf};
+use std::ptr::null_mut;
+use std::sync::Mutex;
+
+use allfold_nccl_abi::{
+    CollNet, CollNetV11, Config, DataTypeCode, Net, NetV11, Opaque, OperatorCode, Status,
+};
+use allfold_reduce::{DataType, Operator};
+
+use super::lock;
+use super::logger::{last_warning, logger};
+use crate::protocol::{Card, Grant};
+
+const _: () = assert!(size_of::<Card>() == allfold_nccl_abi::HANDLE_BYTES);
+
+/// Calls a function of a table, and gives any failure in words. It must be in an `unsafe` block.
+macro_rules! call {
+    ($function:expr, $name:literal, $($argument:expr),*) => {
+        match $function {
+            Some(function) => $crate::coll_net::library::check($name, function($($argument),*)),
+            None => Err(concat!("it has no ", $name).to_owned()),
+        }
+    };
+}
+pub(super) use call;
+
+pub fn check(name: &str, status: Status) -> Result<(), String> {
+    let warning = last_warning();
+    match (status, warning) {
+        (Status::SUCCESS, _) => Ok(()),
+        (_, Some(warning)) => Err(format!("{name} gave {status}: {warning}")),
+        (_, None) => Err(format!("{name} gave {status}")),
+    }
+}
+
+/// A plugin that has been initialised. It is never unloaded, since a thread may be left within it.
+pub struct Library {
+    /// `init` and `listen` are not those of `newer`.
+    pub table: CollNet,
+    /// From version 11 on, the table and its context.
+    newer: Option<(CollNetV11, Opaque)>,
+    devices: usize,
+}
+
+// SAFETY: NCCL too calls a plugin from several threads, each with connections of its own.
+unsafe impl Send for Library {}
+// SAFETY: as above.
+unsafe impl Sync for Library {}
+
+impl Library {
+    /// A process tries each path once.
+    pub fn load(path: &Path) -> Result<&'static Self, String> {
+        static LOADED: Mutex<BTreeMap<PathBuf, Result<&'static Library, String>>> =
+            Mutex::new(BTreeMap::new());
+        // SAFETY: whoever names a library vouches that it is a plugin.
+        let open = || unsafe { Self::open(path) }.map(|library| &*Box::leak(Box::new(library)));
+        lock(&LOADED).entry(path.to_owned()).or_insert_with(open).clone()
+    }
+
+    /// # Safety
+    ///
+    /// The library is safe to load, and its tables keep to NCCL's interface.
+    unsafe fn open(path: &Path) -> Result<Self, String> {
+        // SAFETY: the caller's promise covers every call in this block.
+        unsafe {
+            let library = libloading::Library::new(path).map_err(|error| error.to_string())?;
+            let library = Box::leak(Box::new(library));
+            let find = |name: String| library.get::<Opaque>(name.as_bytes()).ok().map(|it| *it);
+            let (version, start) = [10, 11, 12, 9]
+                .into_iter()
+                .find_map(|version| Some((version, find(format!("ncclCollNetPlugin_v{version}"))?)))
+                .ok_or("it exports no CollNet interface of versions 9 to 12")?;
+
+            // NCCL starts the library's network first, and NVIDIA's plugin fills its tables then.
+            let net = find(format!("ncclNetPlugin_v{version}"));
+            let (mut context, mut config) = (null_mut(), Config { traffic_class: -1 });
+            let newer = if version >= 11 {
+                if let Some(net) = net.map(|net| net.cast::<NetV11>()) {
+                    call!(
+                        (*net).init,
+                        "init",
+                        &raw mut context,
+                        0,
+                        &raw mut config,
+                        logger(),
+                        null_mut()
+                    )?;
+                }
+                let table = start.cast::<CollNetV11>();
+                call!((*table).init, "init", &raw mut context, 0, logger())?;
+                Some((*table, context))
+            } else {
+                if let Some(net) = net.map(|net| net.cast::<Net>()) {
+                    // Version 9 has no profiler, and never looks at the argument.
+                    call!((*net).init, "init", logger(), null_mut())?;
+                }
+                call!((*start.cast::<CollNet>()).init, "init", logger())?;
+                None
+            };
+            let (table, mut devices) = (*start.cast::<CollNet>(), 0);
+            call!(table.devices, "devices", &raw mut devices)?;
+            let devices = usize::try_from(devices).ok().filter(|&count| count > 0);
+            Ok(Self { table, newer, devices: devices.ok_or("it has no device")? })
+        }
+    }
+
+    /// The lanes of a node take its devices in turn, so that each stays on one rail.
+    pub fn listen(&'static self, lane: usize) -> Result<(Listener, Card), String> {
+        let (device, mut card, mut listener) =
+            ((lane % self.devices) as c_int, Card::default(), null_mut());
+        let handle = card.as_mut_ptr().cast();
+        // SAFETY: the device exists, and the handle has its full length.
+        unsafe {
+            match self.newer {
+                Some((table, context)) => {
+                    call!(table.listen, "listen", context, device, handle, &raw mut listener)
+                }
+                None => call!(self.table.listen, "listen", device, handle, &raw mut listener),
+            }
+        }?;
+        Ok((Listener { library: self, listener }, card))
+    }
+
+    /// The types that it can add, and the operators that it has for all of them.
+    pub fn grant(&self) -> Grant {
+        let supports = |data_type, operator| {
+            let (Some(data_type), Some(operator)) =
+                (DataTypeCode::of(data_type), OperatorCode::of(operator))
+            else {
+                return false;
+            };
+            let mut answer = 0;
+            // SAFETY: the plugin writes one local.
+            let asked = unsafe {
+                call!(
+                    self.table.reduce_support,
+                    "reduceSupport",
+                    data_type,
+                    operator,
+                    &raw mut answer
+                )
+            };
+            asked.is_ok() && answer != 0
+        };
+        let types =
+            Vec::from_iter(DataType::ALL.into_iter().filter(|&it| supports(it, Operator::Sum)));
+        let operators =
+            Operator::ALL.into_iter().filter(|&op| types.iter().all(|&it| supports(it, op)));
+        Grant::UNLIMITED.only(types.iter().copied(), operators)
+    }
+}
+
+pub struct Listener {
+    library: &'static Library,
+    listener: Opaque,
+}
+
+impl Listener {
+    /// It may block. The plugin may write to the cards, and keep using them.
+    pub fn connect(&self, mut cards: Vec<Card>, member: usize) -> Result<Connection, String> {
+        let mut handles: Vec<Opaque> =
+            cards.iter_mut().map(|card| card.as_mut_ptr().cast()).collect();
+        let (library, ranks, mut comm) = (self.library, cards.len() as c_int, null_mut());
+        // SAFETY: there is a handle for each rank, and the listener is open.
+        unsafe {
+            call!(
+                library.table.connect,
+                "connect",
+                handles.as_mut_ptr(),
+                ranks,
+                member as c_int,
+                self.listener,
+                &raw mut comm
+            )
+        }?;
+        if comm.is_null() {
+            return Err("connect gave no connection".to_owned());
+        }
+        Ok(Connection { library, comm, _cards: cards })
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // SAFETY: it is closed once.
+        _ = unsafe { call!(self.library.table.close_listener, "closeListen", self.listener) };
+    }
+}
+
+/// Dropping it may block.
+pub struct Connection {
+    pub library: &'static Library,
+    pub comm: Opaque,
+    _cards: Vec<Card>,
+}
+
+// SAFETY: NCCL too connects on one thread and reduces on another. Only its slots make calls on it.
+unsafe impl Send for Connection {}
+// SAFETY: as above.
+unsafe impl Sync for Connection {}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // SAFETY: it is closed once.
+        _ = unsafe { call!(self.library.table.close, "closeColl", self.comm) };
+    }
+}

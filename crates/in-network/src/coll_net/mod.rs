@@ -1,0 +1,206 @@
+//! A reducer made of any CollNet plugin for NCCL, such as that for NVIDIA's SHARP.
+//!
+//! A plugin's `connect` may spin for ever when another member has failed, and closing may wait for
+//! the others too. So each tree has a thread for those, which can be left behind.
+
+mod library;
+mod logger;
+mod slots;
+
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use allfold_reduce::{DataType, Operator};
+use allfold_transport_core::process::without_signals;
+use rustix::process::Pid;
+
+use self::library::Library;
+use self::slots::Slots;
+use crate::bridge::{Reducer, Setup, Tree};
+use crate::protocol::{Card, Grant, Terms};
+
+/// How long a tree may take to close, before the next is refused or the rank ends regardless.
+const LONGEST_CLOSE: Duration = Duration::from_secs(2);
+const LOWEST_PRIORITY: i32 = 19;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Lives as long as a tree's thread. It has that thread's id while the plugin connects.
+type Worker = Mutex<Option<Pid>>;
+
+/// The threads of the trees that have been dropped.
+#[derive(Default)]
+struct Leaving(Mutex<Vec<Weak<Worker>>>);
+
+impl Leaving {
+    /// Returns whether all but `own` have ended in time.
+    fn wait(&self, own: &Weak<Worker>) -> bool {
+        let give_up = Instant::now() + LONGEST_CLOSE;
+        loop {
+            let mut workers = lock(&self.0);
+            workers.retain(|worker| worker.strong_count() > 0);
+            let have_ended = workers.iter().all(|worker| worker.ptr_eq(own));
+            drop(workers);
+            if have_ended || Instant::now() >= give_up {
+                return have_ended;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+/// Loads a library when the first tree is opened.
+pub struct CollNetPlugin {
+    path: PathBuf,
+    leaving: Arc<Leaving>,
+}
+
+impl CollNetPlugin {
+    /// `path` is as `dlopen` takes it.
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, leaving: Arc::default() }
+    }
+}
+
+impl Drop for CollNetPlugin {
+    fn drop(&mut self) {
+        // A switch would keep the tree of a process that has just ended.
+        self.leaving.wait(&Weak::new());
+    }
+}
+
+enum Order {
+    Join(Vec<Card>, usize),
+    Close(Slots),
+}
+
+enum Report {
+    Listening(Card),
+    Joined(Slots, Grant),
+    Failed(String),
+}
+
+impl Reducer for CollNetPlugin {
+    fn open(&mut self, terms: &Terms) -> Box<dyn Tree> {
+        let ((orders, ordered), (report, reports)) = (mpsc::channel(), mpsc::channel());
+        let (path, leaving, worker) = (self.path.clone(), self.leaving.clone(), Arc::default());
+        let tree = PluginTree {
+            orders,
+            reports,
+            slots: None,
+            worker: Arc::downgrade(&worker),
+            leaving: leaving.clone(),
+        };
+        let (terms, failed) = (*terms, report.clone());
+        let work = move || {
+            let ended = match leaving.wait(&Arc::downgrade(&worker)) {
+                true => {
+                    Library::load(&path).and_then(|it| tend(it, &terms, &worker, &ordered, &report))
+                }
+                false => Err("it has yet to return from a call for an earlier group".to_owned()),
+            };
+            if let Err(cause) = ended {
+                _ = report.send(Report::Failed(format!("the plugin {path:?}: {cause}")));
+            }
+        };
+        let thread = std::thread::Builder::new().name("allfold-collnet".into());
+        if let Err(error) = without_signals(|| thread.spawn(work)) {
+            _ = failed.send(Report::Failed(format!("cannot start a thread: {error}")));
+        }
+        Box::new(tree)
+    }
+}
+
+/// Makes the calls of one tree that may block.
+fn tend(
+    library: &'static Library,
+    terms: &Terms,
+    worker: &Worker,
+    orders: &Receiver<Order>,
+    reports: &Sender<Report>,
+) -> Result<(), String> {
+    let (listener, card) = library.listen(terms.lane as usize)?;
+    _ = reports.send(Report::Listening(card));
+    let Ok(Order::Join(cards, member)) = orders.recv() else { return Ok(()) };
+    *lock(worker) = Some(rustix::thread::gettid());
+    let connected = listener.connect(cards, member);
+    *lock(worker) = None;
+    let connection = Arc::new(connected?);
+    let slots = Slots::new(connection.clone(), terms.frame_bytes as usize)?;
+    _ = reports.send(Report::Joined(slots, library.grant()));
+    while let Ok(Order::Close(slots)) = orders.recv() {
+        drop(slots);
+    }
+    Ok(())
+}
+
+struct PluginTree {
+    /// Dropped first, so that the thread outlives any slots in it, and closes the connection.
+    reports: Receiver<Report>,
+    orders: Sender<Order>,
+    slots: Option<Slots>,
+    worker: Weak<Worker>,
+    leaving: Arc<Leaving>,
+}
+
+impl PluginTree {
+    fn slots(&mut self) -> &mut Slots {
+        self.slots.as_mut().expect("the tree has been joined")
+    }
+}
+
+impl Tree for PluginTree {
+    fn poll_setup(&mut self) -> Result<Option<Setup>, String> {
+        match self.reports.try_recv() {
+            Ok(Report::Listening(card)) => Ok(Some(Setup::Listening(card))),
+            Ok(Report::Joined(slots, grant)) => {
+                self.slots = Some(slots);
+                Ok(Some(Setup::Joined(grant)))
+            }
+            Ok(Report::Failed(cause)) => Err(cause),
+            Err(TryRecvError::Empty) => Ok(None),
+            Err(TryRecvError::Disconnected) => Err("the plugin's thread has ended".to_owned()),
+        }
+    }
+
+    fn join(&mut self, cards: Vec<Card>, member: usize) {
+        _ = self.orders.send(Order::Join(cards, member));
+    }
+
+    fn start(
+        &mut self,
+        input: &[u8],
+        data_type: DataType,
+        operator: Operator,
+    ) -> Result<bool, String> {
+        self.slots().start(input, data_type, operator)
+    }
+
+    fn oldest(&mut self) -> Result<Option<&[u8]>, String> {
+        self.slots().oldest()
+    }
+
+    fn pop(&mut self) {
+        self.slots().pop();
+    }
+}
+
+impl Drop for PluginTree {
+    fn drop(&mut self) {
+        _ = self.poll_setup();
+        if let Some(slots) = self.slots.take() {
+            _ = self.orders.send(Order::Close(slots));
+        }
+        if let Some(worker) = self.worker.upgrade()
+            && let Some(thread) = *lock(&worker)
+        {
+            // It may spin for as long as the process lives.
+            _ = rustix::process::setpriority_process(Some(thread), LOWEST_PRIORITY);
+        }
+        lock(&self.leaving.0).push(self.worker.clone());
+    }
+}
