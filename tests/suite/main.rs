@@ -3,6 +3,7 @@
 mod across_hosts;
 mod arguments;
 mod cases;
+mod coll_net;
 mod collectives;
 mod disagreement;
 mod faults;

@@ -3,8 +3,6 @@
 //! allfold is on both sides of it: it is a plugin for NCCL, and it loads a vendor's CollNet plugin.
 //! Any function of a table may be missing.
 
-#![expect(clippy::type_complexity, reason = "the functions are NCCL's")]
-
 mod codes;
 mod coll_net;
 mod net;

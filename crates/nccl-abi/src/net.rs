@@ -196,3 +196,6 @@ pub struct NetV11 {
         ) -> Status,
     >,
 }
+
+// SAFETY: the name is a constant string.
+unsafe impl Sync for NetV11 {}

@@ -3,5 +3,6 @@
 #![expect(dead_code, reason = "no table names the entry points yet")]
 
 mod boundary;
+mod coll_net;
 mod device;
 mod log;

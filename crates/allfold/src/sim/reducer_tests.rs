@@ -129,7 +129,7 @@ impl Drop for Member {
 
 fn job(ranks: usize, seed: u64) -> Simulation {
     let mut fabric = Fabric::default();
-fabric.switch = Some(SwitchModel::default());
+    fabric.switch = Some(SwitchModel::default());
     let options = Options::default().offload(Offload::Preferred).timeout(TIMEOUT);
     Simulation::new(ranks).fabric(fabric).options(options.log(crate::LogLevel::Off)).seed(seed)
 }

@@ -64,3 +64,36 @@ unsafe extern "C" fn log(
         _ = WARNING.try_with(|warning| warning.set(Some(message.trim_end().to_owned())));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_warning_is_formatted_unless_it_has_too_many_arguments() {
+        let (logger, file, word) = (logger().unwrap(), c"".as_ptr(), c"trees".as_ptr());
+        // SAFETY: the arguments are those of each format.
+        unsafe {
+            let format = c"%s: %d %d %d %d %lu %x %s\n".as_ptr();
+            logger(LOG_WARN, 0, file, 0, format, word, -1, 2, 3, 4, u64::MAX, 255, word);
+            assert_eq!(last_warning().unwrap(), format!("trees: -1 2 3 4 {} ff trees", u64::MAX));
+            logger(
+                LOG_WARN,
+                0,
+                file,
+                0,
+                c"%d%d%d%d%d%d%d%d%s".as_ptr(),
+                1,
+                2,
+                3,
+                4,
+                5,
+                6,
+                7,
+                8,
+                word,
+            );
+            assert_eq!(last_warning().unwrap(), "%d%d%d%d%d%d%d%d%s");
+        }
+    }
+}

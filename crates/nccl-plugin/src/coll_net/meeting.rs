@@ -1,0 +1,155 @@
+//! How the members of a CollNet group become a job.
+//!
+//! Handles are made before anyone has a rank, so each member opens a port. That of member 0 then
+//! serves as the job's store, and its secret as the job's token.
+
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::pin::pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use allfold::{
+    Algorithm, Backend, Communicator, Error, ErrorKind, LogLevel, Offload, Options, Result, Store,
+    async_trait,
+};
+use allfold_nccl_abi::HANDLE_BYTES;
+use allfold_transport_core::JobKey;
+use bytemuck::{Pod, Zeroable};
+
+/// NCCL has just had all members swap their handles, so one that is later than this has failed.
+const PATIENCE: Duration = Duration::from_secs(25);
+const DIAL_PATIENCE: Duration = Duration::from_millis(500);
+const PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_VALUE: u64 = 2048;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Handle {
+    secret: [u8; 32],
+    port: u16,
+    /// In the form of IPv6. Those that are not needed are zero.
+    addresses: [[u8; 16]; 5],
+}
+
+const _: () = assert!(size_of::<Handle>() <= HANDLE_BYTES);
+
+impl Handle {
+    /// An address may lead to another listener, whose answer must not be taken for member 0's.
+    fn seal(&self, value: &[u8]) -> [u8; 32] {
+        JobKey(self.secret).prove(&[b"CollNet store", value])
+    }
+
+    fn fetch(&self, address: [u8; 16]) -> Option<Vec<u8>> {
+        let address = Some(Ipv6Addr::from(address)).filter(|it| !it.is_unspecified())?;
+        let address = SocketAddr::new(address.to_canonical(), self.port);
+        let stream = TcpStream::connect_timeout(&address, DIAL_PATIENCE).ok()?;
+        stream.set_read_timeout(Some(DIAL_PATIENCE)).ok()?;
+        let mut answer = Vec::new();
+        stream.take(LONGEST_VALUE).read_to_end(&mut answer).ok()?;
+        let (seal, value) = answer.split_first_chunk()?;
+        (*seal == self.seal(value)).then(|| value.to_vec())
+    }
+}
+
+/// A store of one value.
+struct Board {
+    /// `None` at member 0.
+    keeper: Option<Handle>,
+    value: Mutex<Vec<u8>>,
+}
+
+impl Board {
+    fn value(&self) -> MutexGuard<'_, Vec<u8>> {
+        self.value.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[async_trait]
+impl Store for Board {
+    async fn set(&self, _: &str, value: &[u8]) -> io::Result<()> {
+        *self.value() = value.to_vec();
+        Ok(())
+    }
+
+    async fn get(&self, _: &str) -> io::Result<Option<Vec<u8>>> {
+        let mut value = self.value();
+        if let Some(keeper) = self.keeper.filter(|_| value.is_empty()) {
+            *value =
+                keeper.addresses.into_iter().find_map(|at| keeper.fetch(at)).unwrap_or_default();
+        }
+        Ok(Some(value.clone()))
+    }
+}
+
+pub struct Listener {
+    socket: TcpListener,
+    pub handle: Handle,
+}
+
+impl Listener {
+    pub fn open(addresses: &[IpAddr]) -> Result<Self> {
+        let refuse = |error: io::Error| {
+            Error::new(ErrorKind::Unavailable, format!("cannot listen: {error}"))
+        };
+        let candidates: &[IpAddr] = match addresses {
+            [only] => &[*only],
+            _ => &[Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
+        };
+        let candidates = Vec::from_iter(candidates.iter().map(|&ip| SocketAddr::new(ip, 0)));
+        let socket = TcpListener::bind(&candidates[..]).map_err(refuse)?;
+        socket.set_nonblocking(true).map_err(refuse)?;
+        let port = socket.local_addr().map_err(refuse)?.port();
+        let mut handle = Handle { secret: JobKey::random().0, port, ..Handle::zeroed() };
+        for (place, address) in handle.addresses.iter_mut().zip(addresses) {
+            *place = match address {
+                IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+                IpAddr::V6(address) => address.octets(),
+            };
+        }
+        Ok(Self { socket, handle })
+    }
+
+    /// Blocks until all members have met, and the aggregator has taken them on.
+    pub fn meet(
+        &self,
+        first: Handle,
+        (rank, ranks): (usize, usize),
+        aggregator: &str,
+    ) -> Result<Communicator> {
+        let board =
+            Arc::new(Board { keeper: (rank > 0).then_some(first), value: Mutex::default() });
+        let options = Options::default()
+            .name("CollNet")
+            .rank(rank, ranks)
+            .store(board.clone())
+            .token(first.secret)
+            .attempt(0)
+            .backend(Backend::Tcp)
+            .aggregator(aggregator)
+            .algorithm(Algorithm::InNetwork)
+            .offload(Offload::Required)
+            .log(LogLevel::Off);
+        let (mut joining, give_up) =
+            (pin!(Communicator::join_async(&options)), Instant::now() + PATIENCE);
+        while Instant::now() < give_up {
+            if let Poll::Ready(joined) =
+                joining.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+            {
+                return joined;
+            }
+            let value = if rank == 0 { board.value().clone() } else { Vec::new() };
+            match if value.is_empty() { None } else { self.socket.accept().ok() } {
+                // It fits the socket's buffer, and is of no use without the token.
+                Some((mut visitor, _)) => {
+                    _ = visitor.write_all(&[&first.seal(&value)[..], &value].concat())
+                }
+                None => std::thread::sleep(PAUSE),
+            }
+        }
+        let message =
+            format!("the {ranks} members of the group have not all met within {PATIENCE:?}");
+        Err(Error::new(ErrorKind::Startup, message))
+    }
+}
