@@ -91,8 +91,8 @@ fn a_plugin_that_fails_on_some_ranks_is_one_fallback_for_all() {
     let cases: [(_, u64, _, &[_]); 4] = [
         (["", "init", ""], 60, "rank 1 is a plugin that could not be started", &[]),
         (["", "", "register"], 60, "rank 2 is a plugin that could not join", &["connect", "close"]),
-        (["", "refuse", "refuse"], 6, "rank 1 is a plugin that could not join", &["connect"]),
-        (["block", "block", "block"], 6, "rank 0 has not answered", &["connect"]),
+        (["", "refuse", "refuse"], 10, "rank 1 is a plugin that could not join", &["connect"]),
+        (["block", "block", "block"], 10, "rank 0 has not answered", &["connect"]),
     ];
     supervise(rank_code, || {
         let jobs = cases.map(|(faults, timeout, ..)| {

@@ -3,8 +3,6 @@
 //! It has version 11 of the interface, and like NVIDIA's it needs its network started first. It
 //! prints what it is asked for, as a rank of the tests would.
 
-#![expect(non_upper_case_globals, reason = "the names are NCCL's")]
-
 use std::env;
 use std::ffi::c_int;
 use std::sync::OnceLock;

@@ -160,8 +160,8 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// It may block. The plugin may write to the cards, and keep using them.
-    pub fn connect(&self, mut cards: Vec<Card>, member: usize) -> Result<Connection, String> {
+    /// It may block, and then closes the listener as NCCL does. The plugin may write to the cards, and keep using them.
+    pub fn connect(self, mut cards: Vec<Card>, member: usize) -> Result<Connection, String> {
         let mut handles: Vec<Opaque> =
             cards.iter_mut().map(|card| card.as_mut_ptr().cast()).collect();
         let (library, ranks, mut comm) = (self.library, cards.len() as c_int, null_mut());

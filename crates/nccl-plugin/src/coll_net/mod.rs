@@ -16,7 +16,6 @@ use crate::boundary::{enter, invalid};
 use crate::{device, log};
 
 #[unsafe(no_mangle)]
-#[expect(non_upper_case_globals, reason = "NCCL looks for this name")]
 static ncclCollNetPlugin_v10: CollNet = CollNet {
     name: c"allfold".as_ptr(),
     init: Some(init),
