@@ -15,7 +15,7 @@ pub type Addresses = Box<dyn Fn(Peer) -> Vec<SocketAddr> + Send>;
 /// A rank's listening socket. Peers can dial it at once, and are answered once it is a transport.
 #[derive(Debug)]
 pub struct TcpEndpoint {
-    listener: CloseOnFork,
+    pub(crate) listener: CloseOnFork,
     port: u16,
 }
 

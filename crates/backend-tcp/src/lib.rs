@@ -17,6 +17,7 @@ mod liveness;
 mod outbox;
 mod pool;
 mod socket;
+pub mod stream;
 mod transport;
 
 pub use endpoint::{Addresses, TcpEndpoint};

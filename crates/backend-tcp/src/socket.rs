@@ -117,10 +117,10 @@ impl AsFd for Poller {
     }
 }
 
-/// A socket in an epoll set.
+/// A socket, in an epoll set until it leaves.
 pub(crate) struct Socket {
     fd: CloseOnFork,
-    poller: Poller,
+    poller: Option<Poller>,
     token: u64,
     interest: EventFlags,
 }
@@ -128,14 +128,19 @@ pub(crate) struct Socket {
 impl Socket {
     pub(crate) fn new(fd: CloseOnFork, poller: &Poller, token: u64) -> Result<Self> {
         poller.add(&fd, token)?;
-        Ok(Self { fd, poller: poller.clone(), token, interest: EventFlags::IN })
+        Ok(Self { fd, poller: Some(poller.clone()), token, interest: EventFlags::IN })
     }
 
     /// Leaves the present set for `poller`.
     pub(crate) fn move_to(&mut self, poller: &Poller, token: u64) -> Result<()> {
-        epoll::delete(&self.poller, &self.fd)?;
-        (self.poller, self.token) = (poller.clone(), token);
+        self.leave()?;
+        (self.poller, self.token) = (Some(poller.clone()), token);
         epoll::add(poller, &self.fd, EventData::new_u64(token), self.interest)
+    }
+
+    /// Leaves the present set for none.
+    pub(crate) fn leave(&mut self) -> Result<()> {
+        self.poller.take().map_or(Ok(()), |poller| epoll::delete(poller, &self.fd))
     }
 
     pub(crate) fn interest(&self) -> EventFlags {
@@ -144,8 +149,8 @@ impl Socket {
 
     /// Sets what the socket is watched for, with a system call only if that changes.
     pub(crate) fn watch(&mut self, interest: EventFlags) -> Result<()> {
-        if interest != self.interest {
-            epoll::modify(&self.poller, &self.fd, EventData::new_u64(self.token), interest)?;
+        if let Some(poller) = self.poller.as_ref().filter(|_| interest != self.interest) {
+            epoll::modify(poller, &self.fd, EventData::new_u64(self.token), interest)?;
             self.interest = interest;
         }
         Ok(())
@@ -222,7 +227,7 @@ impl AsFd for Socket {
 impl Drop for Socket {
     fn drop(&mut self) {
         // Closing leaves the socket in the set while a child that has yet to exec holds a copy.
-        let _ = epoll::delete(&self.poller, &self.fd);
+        let _ = self.leave();
     }
 }
 

@@ -15,7 +15,7 @@ use crate::connect::Connector;
 use crate::handshake::Member;
 use crate::link::{AT_REST, Link};
 use crate::links::Links;
-use crate::liveness::{self, CHECK_PERIOD, SILENCE_LIMIT};
+use crate::liveness::{self, CHECK_PERIOD};
 use crate::socket::{Hangup, Loss, Poller, Socket};
 use crate::{Addresses, FRAMES_IN_FLIGHT, MAX_PAYLOAD};
 
@@ -91,8 +91,7 @@ impl TcpTransport {
             self.next_check = now + CHECK_PERIOD;
             for peer in (0..self.links.size()).map(|index| Peer(index as u32)) {
                 if self.links.get(peer).and_then(Link::socket).is_some_and(liveness::is_dead) {
-                    let cause = format!("its host has not answered for {SILENCE_LIMIT:?}");
-                    self.links.with(peer, |link, pool| link.end(cause, pool));
+                    self.links.with(peer, |link, pool| link.end(liveness::silence(), pool));
                 }
             }
         }

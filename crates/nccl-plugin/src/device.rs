@@ -23,6 +23,8 @@ pub(crate) struct Device {
     pub network: Network,
     /// TCP, verbs or UCX. Unless it was named, verbs gives way to TCP for a peer that it misses.
     pub backend: Backend,
+    /// What a peer must know of that back end.
+    pub offer: u64,
     megabits_per_second: u32,
 }
 
@@ -42,6 +44,7 @@ impl Device {
             }
         };
         endpoint.iter().flat_map(Endpoint::describe).for_each(log::info);
+        let offer = endpoint.as_ref().map_or(0, Endpoint::offer);
         let (backend, speed) = match endpoint {
             Some(Endpoint::Verbs(verbs)) => (Backend::Verbs, Some(verbs.megabits_per_second())),
             Some(Endpoint::Ucx(_)) => (Backend::Ucx, speed_of_interface(&network)),
@@ -50,7 +53,7 @@ impl Device {
         let megabits_per_second = speed.filter(|&it| it > 0).unwrap_or(USUAL_MEGABITS);
         let addresses = wording::list(&network.addresses);
         log::info(format_args!("using {backend}, and listening at {addresses}"));
-        Ok(Self { network, backend, megabits_per_second })
+        Ok(Self { network, backend, offer, megabits_per_second })
     }
 
     /// The device that NCCL knows by `number`.
@@ -60,6 +63,11 @@ impl Device {
         }
         let device = DEVICE.read().unwrap_or_else(PoisonError::into_inner).clone();
         device.ok_or_else(|| invalid("init has not succeeded"))
+    }
+
+    /// Whether TCP may carry a connection.
+    pub fn allows_tcp(&self) -> bool {
+        matches!(self.network.backend(), Backend::Auto | Backend::Tcp)
     }
 
     fn name(&self) -> &'static CStr {
@@ -84,6 +92,7 @@ pub(crate) fn init() -> Result<()> {
 }
 
 /// The addresses at which a device can be reached, the likeliest first. There is at least one.
+#[allow(dead_code, reason = "it is for CollNet")]
 pub(crate) fn addresses(device: c_int) -> Result<Vec<IpAddr>> {
     Ok(Device::get(device)?.network.addresses.clone())
 }

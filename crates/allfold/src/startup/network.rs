@@ -17,7 +17,7 @@ const MAX_ADDRESSES: usize = 16;
 /// The addresses at which a rank listens, the likeliest first.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Contact {
-    ips: Vec<IpAddr>,
+    pub(super) ips: Vec<IpAddr>,
     pub(super) port: u16,
 }
 

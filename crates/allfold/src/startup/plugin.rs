@@ -1,13 +1,14 @@
 //! The choices of start-up, for the NCCL plugin, whose peers come one by one and form no job.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use allfold_transport_core::Result;
 
+use super::Member;
 use super::meeting::Reach;
-pub use super::rdma::Endpoint;
-use super::{Member, network};
+use super::network::{self, Contact, Directory};
+pub use super::rdma::{Endpoint, TRIAL_PATIENCE};
 use crate::options::Settings;
 use crate::{Backend, Options};
 
@@ -47,6 +48,13 @@ impl Network {
     pub fn interface(&self) -> Option<String> {
         let mut interfaces = network::interfaces().ok()?.into_iter();
         interfaces.find(|(_, ip)| *ip == self.addresses[0]).map(|(name, _)| name)
+    }
+
+    /// The order in which to try a peer's addresses.
+    pub fn route(&self, ips: Vec<IpAddr>, port: u16) -> Vec<SocketAddr> {
+        let contacts = [self.addresses.clone(), ips].map(|ips| Contact { ips, port }).into();
+        let reach = Reach::Network { from: None };
+        Directory { me: 0, reach, contacts, host_of: vec![0, 1] }.addresses(1)
     }
 
     /// Opens UCX if that is the back end, and otherwise verbs.

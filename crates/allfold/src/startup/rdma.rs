@@ -9,7 +9,7 @@ use allfold_transport_core::{Claim, Error, ErrorKind, Event, Header, Peer, Resul
 use crate::options::{Backend, Settings};
 
 /// How long a trial waits for its frames.
-const TRIAL_PATIENCE: Duration = Duration::from_secs(10);
+pub const TRIAL_PATIENCE: Duration = Duration::from_secs(10);
 /// This many full frames are spread over every rail that a link can have.
 const TRIAL_FRAMES: usize = 2;
 

@@ -23,7 +23,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A listener hangs up on a caller that is slow to prove itself, so a hang-up earns another try.
 const REDIALS: usize = 4;
 
-pub(super) struct Dial {
+pub(crate) struct Dial {
     member: Member,
     peer: Peer,
     untried: VecDeque<SocketAddr>,
@@ -36,7 +36,7 @@ pub(super) struct Dial {
 }
 
 impl Dial {
-    pub(super) fn new(
+    pub(crate) fn new(
         member: Member,
         peer: Peer,
         addresses: Vec<SocketAddr>,
@@ -66,7 +66,7 @@ impl Dial {
     }
 
     /// Gives the winning socket or the list of failures, once there is one.
-    pub(super) fn advance(
+    pub(crate) fn advance(
         &mut self,
         poller: &Poller,
         now: Instant,

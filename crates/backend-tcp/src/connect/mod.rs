@@ -17,7 +17,7 @@ use allfold_transport_core::process::CloseOnFork;
 use rustix::event::epoll;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-use self::dial::Dial;
+pub(crate) use self::dial::Dial;
 use self::door::Door;
 use self::greeting::Greeting;
 use crate::Addresses;

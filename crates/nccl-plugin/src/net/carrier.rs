@@ -1,0 +1,136 @@
+//! What moves one connection's messages.
+
+use allfold::Result;
+use allfold_nccl_abi::MAX_REQUESTS;
+use allfold_transport_core::Span;
+use arrayvec::ArrayVec;
+
+use crate::device::MAX_GROUP;
+
+/// Numbers the requests in flight on one connection.
+pub(super) type Id = u8;
+pub(super) const IDS: usize = MAX_REQUESTS * MAX_GROUP;
+const _: () = assert!(IDS == Id::MAX as usize + 1);
+
+/// The buffers of one request. A send has one.
+pub(super) type Group = ArrayVec<Buffer, MAX_GROUP>;
+/// How much each of them carried.
+pub(super) type Lens = ArrayVec<usize, MAX_GROUP>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Direction {
+    Out,
+    In,
+}
+
+/// Memory that NCCL lends until its request is done or cancelled.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Buffer {
+    pub start: *mut u8,
+    pub len: usize,
+    pub tag: i32,
+    /// It lies in a region that the back end has registered.
+    pub is_pinned: bool,
+}
+
+// SAFETY: the memory is lent to the plugin, whichever thread calls it.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    pub const EMPTY: Self = Self { start: std::ptr::null_mut(), len: 0, tag: 0, is_pinned: false };
+
+    pub fn span(&self) -> Span {
+        Span::host(self.start, self.len)
+    }
+
+    /// Drops the first `count` bytes.
+    pub fn skip(&mut self, count: usize) {
+        self.len = self.len.checked_sub(count).expect("it has that many");
+        self.start = self.start.wrapping_add(count);
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        match self.len {
+            // An empty buffer may be null.
+            0 => &[],
+            // SAFETY: the memory is lent while a carrier holds the buffer.
+            len => unsafe { std::slice::from_raw_parts(self.start, len) },
+        }
+    }
+
+    /// For the buffer of a receive.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        match self.len {
+            0 => &mut [],
+            // SAFETY: as in `bytes`, and a receive lends it for writing.
+            len => unsafe { std::slice::from_raw_parts_mut(self.start, len) },
+        }
+    }
+
+    /// Writes `bytes` at the start, and drops that part.
+    pub fn fill(&mut self, bytes: &[u8]) {
+        self.bytes_mut()[..bytes.len()].copy_from_slice(bytes);
+        self.skip(bytes.len());
+    }
+}
+
+/// Memory that NCCL has registered with a connection.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Region {
+    pub start: usize,
+    pub len: usize,
+    pub is_pinned: bool,
+}
+
+impl Region {
+    pub fn holds(&self, buffer: &Buffer) -> bool {
+        let offset = buffer.start.addr().checked_sub(self.start);
+        offset.and_then(|it| self.len.checked_sub(it)).is_some_and(|room| buffer.len <= room)
+    }
+}
+
+/// No method waits for the peer. Errors need not name it.
+pub(super) trait Carrier: Send {
+    /// Starts a request. If that fails, `test` tells.
+    fn start(&mut self, id: Id, group: &[Buffer]);
+
+    /// Advances, and forgets the request if it is done. One that is done outlasts any failure.
+    fn test(&mut self, id: Id) -> Result<Option<Lens>>;
+
+    /// Lets go of all buffers. No request is started or tested afterwards.
+    fn cancel(&mut self) {}
+
+    /// Returns whether the back end has registered `span`.
+    ///
+    /// # Safety
+    ///
+    /// It stays mapped until it is unpinned, or the carrier is dropped.
+    unsafe fn pin(&mut self, _span: Span) -> bool {
+        false
+    }
+
+    /// Undoes a successful `pin`.
+    fn unpin(&mut self, _span: Span) {}
+}
+
+/// What is known of each request in flight.
+pub(super) struct ById<T>(Vec<Option<T>>);
+
+impl<T> Default for ById<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> ById<T> {
+    pub fn slot(&mut self, id: Id) -> &mut Option<T> {
+        if self.0.len() <= id.into() {
+            self.0.resize_with(usize::from(id) + 1, || None);
+        }
+        &mut self.0[usize::from(id)]
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().flatten()
+    }
+}

@@ -1,0 +1,132 @@
+//! Channels on the simulator, which does all that a transport may.
+
+#[path = "../../../tests/net/proxy.rs"]
+#[expect(dead_code, reason = "the library's tests use the rest")]
+mod proxy;
+
+use std::collections::BTreeSet;
+
+use allfold::Backend;
+use allfold_backend_sim::{Fabric, Fault, Noise, Rng, World};
+use allfold_nccl_abi::Opaque;
+
+use self::proxy::{Outcome, Part, Proxy};
+use super::*;
+use crate::net::carrier::{Direction, Region};
+use crate::net::connection::{Connection, Request};
+
+const CHANNELS: u64 = 3;
+
+struct Simulated(*mut Connection, Direction, Option<Region>);
+
+impl proxy::End for Simulated {
+    fn register(&mut self, memory: &mut [u8]) {
+        // SAFETY: the memory outlives the connection.
+        self.2 = Some(unsafe { (*self.0).register(memory.as_ptr(), memory.len()) });
+    }
+
+    fn start(&mut self, group: &[Part]) -> Outcome<Option<Opaque>> {
+        let is_pinned = self.2.is_some_and(|region| region.is_pinned);
+        let group = group.iter().map(|&(start, len, tag)| Buffer { start, len, tag, is_pinned });
+        // SAFETY: the memory outlives the connection.
+        let request = unsafe { (*self.0).start(self.1, group.collect()) };
+        request.map(|it| Some(it).filter(|it| !it.is_null())).map_err(|error| error.to_string())
+    }
+
+    fn test(&mut self, request: Opaque) -> Outcome<Option<Vec<usize>>> {
+        // SAFETY: `start` gave it.
+        let lens = unsafe { &*request.cast::<Request>() }.test();
+        lens.map(|lens| lens.map(|lens| lens.to_vec())).map_err(|error| error.to_string())
+    }
+}
+
+impl Drop for Simulated {
+    fn drop(&mut self) {
+        // SAFETY: `Connection::lend` boxed it.
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
+
+fn proxy(channel: impl Carrier + 'static, direction: Direction, seed: u64) -> Proxy<Simulated> {
+    let connection = Connection::new(direction, Backend::Verbs, "a peer".into(), Box::new(channel));
+    let end = Simulated(connection.lend().cast(), direction, None);
+    Proxy::new(end, direction == Direction::Out, seed, 12, 40_000)
+}
+
+/// Runs the ends in a seeded order, closes each when it is done, and names what has happened. Those
+/// of `quitter` close early.
+fn run(seed: u64, fault: Option<Fault>, quitter: Option<u64>) -> BTreeSet<&'static str> {
+    let mut fabric = Fabric::default();
+    fabric.ranks_per_node = 1;
+    fabric.between_nodes.max_payload = 4096;
+    fabric.between_nodes.has_rdma = !seed.is_multiple_of(4);
+    let world = World::new(2, fabric, Noise::default(), seed);
+    let sending = Arc::new(Mutex::new(Link::<Sending>::new(Box::new(world.transport(0)))));
+    let receiving = Arc::new(Mutex::new(Link::<Receiving>::new(Box::new(world.transport(1)))));
+    while !lock(&sending).is_open().unwrap() {
+        lock(&receiving).is_open().unwrap();
+        world.step();
+    }
+    let may_fail = fault.is_some();
+    fault.into_iter().for_each(|fault| world.add_fault(fault));
+
+    let mut ends = Vec::new();
+    for index in 0..CHANNELS {
+        let (out, seed) = (Channel::new(sending.clone(), None), seed * CHANNELS + index);
+        let into = Channel::new(receiving.clone(), Some(out.number));
+        ends.push((index, proxy(out, Direction::Out, seed)));
+        ends.push((index, proxy(into, Direction::In, seed)));
+    }
+    let (mut rng, mut seen) = (Rng::new(seed), BTreeSet::new());
+    for _ in 0..1_000_000 {
+        if ends.is_empty() {
+            assert!(lock(&sending).wire.transfers.is_empty(), "seed {seed}");
+            return seen;
+        }
+        let at = rng.below(ends.len() as u64) as usize;
+        let is_quitter = quitter == Some(ends[at].0);
+        let has_ended = match ends[at].1.step() {
+            Ok(is_done) => is_done || (is_quitter && rng.chance(0.01)),
+            Err(error) => {
+                // A transfer that is given up may take its link with it.
+                assert!(may_fail || quitter.is_some(), "seed {seed}: {error}");
+                assert!(error.contains("a peer"), "seed {seed}: {error}");
+                seen.insert(if is_quitter { "a quitter's peer failed" } else { "an end failed" });
+                true
+            }
+        };
+        if has_ended {
+            ends.swap_remove(at);
+        }
+        seen.extend((!lock(&sending).wire.transfers.is_empty()).then_some("a buffer went whole"));
+        if quitter.is_some() {
+            // Closing is only a courtesy, which goes out with the link's later calls.
+            let _ = (lock(&sending).is_open(), lock(&receiving).is_open());
+        }
+        world.step();
+    }
+    panic!("seed {seed} has stalled");
+}
+
+fn seeds() -> std::ops::Range<u64> {
+    0..if std::env::var_os("FULL_TESTS").is_some() { 3000 } else { 60 }
+}
+
+#[test]
+fn every_message_reaches_its_own_buffer() {
+    let seen: BTreeSet<_> = seeds().flat_map(|seed| run(seed, None, None)).collect();
+    assert_eq!(seen, ["a buffer went whole"].into());
+}
+
+#[test]
+fn a_broken_link_fails_its_channels_and_stalls_none() {
+    let fault = |seed| Some(Fault::break_link(0, 1).after_frames(1 + seed % 90));
+    let seen: BTreeSet<_> = seeds().flat_map(|seed| run(seed, fault(seed), None)).collect();
+    assert!(seen.contains("an end failed"));
+}
+
+#[test]
+fn an_end_that_closes_early_fails_its_peer() {
+    let seen: BTreeSet<_> = seeds().flat_map(|seed| run(seed, None, Some(0))).collect();
+    assert!(seen.contains("a quitter's peer failed"));
+}

@@ -1,0 +1,115 @@
+//! The links of this process, which later connections find and share.
+//!
+//! A link lasts until its sender has closed its last connection. The receiver's end waits for that,
+//! since another connection may be on its way.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, Mutex, Weak};
+
+use allfold::Result;
+use allfold_backend_tcp::TcpEndpoint;
+use allfold_transport_core::{JobKey, Peer, Transport};
+use bytemuck::{Pod, Zeroable};
+
+use super::Handle;
+use crate::device::Device;
+use crate::net::link::{Channel, Link, RECEIVER, Receiving, SENDER, Sending};
+use crate::net::lock;
+
+/// What the receiver needs to make its end of a link.
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Invitation {
+    key: [u8; 32],
+    ip: [u8; 16],
+    port: u64,
+    offer: u64,
+}
+
+impl Invitation {
+    /// Hides the link's key under the secret of one connection, or brings it out again.
+    pub fn masked(mut self, secret: &JobKey) -> Self {
+        self.key.iter_mut().zip(secret.prove(&[b"link"])).for_each(|(byte, mask)| *byte ^= mask);
+        self
+    }
+}
+
+struct Outgoing {
+    process: u64,
+    offer: u64,
+    invitation: Invitation,
+    link: Weak<Mutex<Link<Sending>>>,
+}
+
+type Incoming = (Invitation, Arc<Mutex<Link<Receiving>>>);
+
+static OUTGOING: Mutex<Vec<Outgoing>> = Mutex::new(Vec::new());
+static INCOMING: Mutex<Vec<Incoming>> = Mutex::new(Vec::new());
+
+/// A new channel to the process of `handle`, which reaches this one at `own_ip`.
+pub(super) fn channel_to(
+    device: &Device,
+    handle: &Handle,
+    own_ip: IpAddr,
+) -> Result<(Channel<Sending>, Invitation)> {
+    let mut links = lock(&OUTGOING);
+    links.retain(|it| it.link.strong_count() > 0);
+    for known in links.iter().filter(|it| (it.process, it.offer) == (handle.process, handle.offer))
+    {
+        if let Some(link) = known.link.upgrade().filter(|link| lock(link).is_open().is_ok()) {
+            return Ok((Channel::new(link, None), known.invitation));
+        }
+    }
+    let (side, key) = (TcpEndpoint::bind(own_ip)?, JobKey::random());
+    let ip = match own_ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    let (ip, port) = (ip.octets(), side.port().into());
+    let (transport, offer) = open(device, SENDER, handle.offer, side, key, None)?;
+    let invitation = Invitation { key: key.0, ip, port, offer };
+    let link = Arc::new(Mutex::new(Link::new(transport)));
+    let Handle { process, offer, .. } = *handle;
+    links.push(Outgoing { process, offer, invitation, link: Arc::downgrade(&link) });
+    Ok((Channel::new(link, None), invitation))
+}
+
+/// The other end of such a channel.
+pub(super) fn channel_from(
+    device: &Device,
+    invitation: Invitation,
+    number: u32,
+) -> Result<Channel<Receiving>> {
+    let mut links = lock(&INCOMING);
+    if let Some((_, link)) = links.iter().find(|(known, _)| *known == invitation) {
+        return Ok(Channel::new(link.clone(), Some(number)));
+    }
+    let Invitation { key, ip, port, offer } = invitation;
+    let sender = SocketAddr::new(Ipv6Addr::from(ip).to_canonical(), port as u16);
+    let side = TcpEndpoint::bind(Ipv4Addr::LOCALHOST.into())?;
+    let (transport, _) = open(device, RECEIVER, offer, side, JobKey(key), Some(sender))?;
+    let link = Arc::new(Mutex::new(Link::new(transport)));
+    links.push((invitation, link.clone()));
+    Ok(Channel::new(link, Some(number)))
+}
+
+/// Frees the links whose senders have gone.
+pub(in crate::net) fn sweep() {
+    lock(&INCOMING).retain(|(_, link)| Arc::strong_count(link) > 1 || lock(link).is_open().is_ok());
+}
+
+/// One end of a transport of two ranks, and its offer.
+fn open(
+    device: &Device,
+    me: Peer,
+    their_offer: u64,
+    side: TcpEndpoint,
+    key: JobKey,
+    peer: Option<SocketAddr>,
+) -> Result<(Box<dyn Transport>, u64)> {
+    let endpoint = device.network.open()?;
+    let mut offers = [their_offer; 2];
+    offers[me.index()] = endpoint.offer();
+    let side = side.into_transport(me, 2, key, Box::new(move |_| Vec::from_iter(peer)))?;
+    Ok((endpoint.into_transport(me, &offers, Box::new(side))?, offers[me.index()]))
+}

@@ -1,0 +1,236 @@
+//! `ncclNetPlugin_v10`: connections from one sender to one receiver.
+//!
+//! Each starts as a TCP stream of its own, at a [`meeting`]. Over TCP, that [`stream`] then carries
+//! its data. Over verbs and UCX, all connections from one process to another share a [`link`].
+//!
+//! NCCL vouches for each entry point's pointers: they are valid, and an opaque one came from here
+//! and is not yet closed.
+
+mod carrier;
+mod connection;
+mod link;
+mod matching;
+mod meeting;
+mod stream;
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use allfold::Result;
+use allfold_nccl_abi::{Config, HOST_MEMORY, Logger, Net, Opaque, Status};
+
+use self::carrier::{Buffer, Direction, Group, Region};
+use self::connection::{Connection, Request};
+use self::meeting::{Handle, Listener};
+use crate::boundary::{enter, invalid};
+use crate::device::{self, Device, MAX_GROUP};
+use crate::log;
+
+#[unsafe(export_name = "ncclNetPlugin_v10")]
+static TABLE: Net = Net {
+    name: c"allfold".as_ptr(),
+    init: Some(init),
+    devices: Some(device::devices),
+    get_properties: Some(device::get_properties),
+    listen: Some(listen),
+    connect: Some(connect),
+    accept: Some(accept),
+    register: Some(register),
+    register_dma_buf: None,
+    deregister: Some(deregister),
+    send: Some(send),
+    receive: Some(receive),
+    flush: Some(flush),
+    test: Some(test),
+    close_sender: Some(close::<Connection>),
+    close_receiver: Some(close::<Connection>),
+    close_listener: Some(close::<Listener>),
+    get_device_region: None,
+    receive_consumed: None,
+    make_virtual_device: None,
+};
+
+/// After a panic, which NCCL has seen as an error, its closing calls must still get in.
+fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn lend<T>(object: T) -> Opaque {
+    Box::into_raw(Box::new(object)).cast()
+}
+
+/// # Safety
+///
+/// `object` is null, or a live `T`.
+unsafe fn known<'a, T>(object: Opaque) -> Result<&'a T> {
+    // SAFETY: the caller's promise.
+    unsafe { object.cast::<T>().as_ref() }.ok_or_else(|| invalid("it was given a null pointer"))
+}
+
+/// # Safety
+///
+/// `region` is null, or a live [`Region`].
+unsafe fn buffer(data: Opaque, len: usize, tag: c_int, region: Opaque) -> Buffer {
+    let mut buffer = Buffer { start: data.cast(), len, tag, is_pinned: false };
+    // SAFETY: the caller's promise.
+    let region = unsafe { region.cast::<Region>().as_ref() };
+    buffer.is_pinned = region.is_some_and(|region| region.is_pinned && region.holds(&buffer));
+    buffer
+}
+
+unsafe extern "C" fn init(logger: Option<Logger>, _profiler: Opaque) -> Status {
+    log::use_logger(logger);
+    enter("init", device::init)
+}
+
+unsafe extern "C" fn listen(device: c_int, handle: Opaque, listener: *mut Opaque) -> Status {
+    enter("listen", || {
+        let (made, its_handle) = Listener::new(Device::get(device)?)?;
+        // SAFETY: NCCL lends both places, and a handle's is as long as ours.
+        unsafe {
+            handle.cast::<Handle>().write_unaligned(its_handle);
+            listener.write(lend(made));
+        }
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn connect(
+    device: c_int,
+    _config: *mut Config,
+    handle: Opaque,
+    comm: *mut Opaque,
+    _device_comm: *mut Opaque,
+) -> Status {
+    enter("connect", || {
+        // SAFETY: NCCL lends both places, and any bits are a handle.
+        let (comm, handle) = unsafe { (&mut *comm, handle.cast::<Handle>().read_unaligned()) };
+        *comm = null_mut();
+        *comm =
+            meeting::connect(Device::get(device)?, &handle)?.map_or(null_mut(), Connection::lend);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn accept(listener: Opaque, comm: *mut Opaque, _: *mut Opaque) -> Status {
+    enter("accept", || {
+        // SAFETY: the listener is ours, and NCCL lends the place for the answer.
+        let (listener, comm) = unsafe { (known::<Listener>(listener)?, &mut *comm) };
+        *comm = null_mut();
+        *comm = listener.accept()?.map_or(null_mut(), Connection::lend);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn register(
+    comm: Opaque,
+    data: Opaque,
+    len: usize,
+    memory_kind: c_int,
+    region: *mut Opaque,
+) -> Status {
+    enter("regMr", || {
+        if memory_kind != HOST_MEMORY {
+            return Err(invalid(format!("memory of kind {memory_kind} is not host memory")));
+        }
+        // SAFETY: the connection is ours, and NCCL keeps the memory until it deregisters it.
+        unsafe {
+            let made = known::<Connection>(comm)?.register(data.cast(), len);
+            region.write(lend(made));
+        }
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn deregister(comm: Opaque, region: Opaque) -> Status {
+    enter("deregMr", || {
+        if !region.is_null() {
+            // SAFETY: both are ours, and NCCL gives the region back.
+            unsafe { known::<Connection>(comm)?.deregister(&Box::from_raw(region.cast())) };
+        }
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn send(
+    comm: Opaque,
+    data: Opaque,
+    len: usize,
+    tag: c_int,
+    region: Opaque,
+    _profile: Opaque,
+    request: *mut Opaque,
+) -> Status {
+    // SAFETY: the connection and the region are ours, and NCCL lends the data until it is done.
+    enter("isend", || unsafe {
+        let group = Group::from_iter([buffer(data, len, tag, region)]);
+        request.write(known::<Connection>(comm)?.start(Direction::Out, group)?);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn receive(
+    comm: Opaque,
+    count: c_int,
+    data: *mut Opaque,
+    lens: *mut usize,
+    tags: *mut c_int,
+    regions: *mut Opaque,
+    _profiles: *mut Opaque,
+    request: *mut Opaque,
+) -> Status {
+    enter("irecv", || {
+        if !(1..=MAX_GROUP as c_int).contains(&count) {
+            return Err(invalid(format!("a receive has 1 to {MAX_GROUP} buffers, not {count}")));
+        }
+        // SAFETY: as in `send`, and each list has `count` entries.
+        unsafe {
+            let region = |at| if regions.is_null() { null_mut() } else { *regions.add(at) };
+            let buffer = |at| buffer(*data.add(at), *lens.add(at), *tags.add(at), region(at));
+            let group = (0..count as usize).map(buffer).collect();
+            request.write(known::<Connection>(comm)?.start(Direction::In, group)?);
+        }
+        Ok(())
+    })
+}
+
+/// A receive into host memory is visible when it is done.
+unsafe extern "C" fn flush(
+    _comm: Opaque,
+    _count: c_int,
+    _data: *mut Opaque,
+    _lens: *mut c_int,
+    _regions: *mut Opaque,
+    request: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL lends the place for the answer.
+    unsafe { request.write(null_mut()) };
+    Status::SUCCESS
+}
+
+unsafe extern "C" fn test(request: Opaque, done: *mut c_int, lens: *mut c_int) -> Status {
+    enter("test", || {
+        // SAFETY: the request is ours, and NCCL lends the place for the answer.
+        let (request, done) = unsafe { (known::<Request>(request)?, &mut *done) };
+        *done = 0;
+        let Some(carried) = request.test()? else { return Ok(()) };
+        *done = 1;
+        for (at, &len) in carried.iter().enumerate().filter(|_| !lens.is_null()) {
+            // SAFETY: NCCL lends a place for each buffer of the request.
+            unsafe { lens.add(at).write(len.try_into().unwrap_or(c_int::MAX)) };
+        }
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn close<T>(object: Opaque) -> Status {
+    enter("close", || {
+        if !object.is_null() {
+            // SAFETY: the object is ours, and NCCL gives it back.
+            drop(unsafe { Box::from_raw(object.cast::<T>()) });
+        }
+        meeting::sweep();
+        Ok(())
+    })
+}
