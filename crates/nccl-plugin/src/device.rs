@@ -92,7 +92,6 @@ pub(crate) fn init() -> Result<()> {
 }
 
 /// The addresses at which a device can be reached, the likeliest first. There is at least one.
-#[allow(dead_code, reason = "it is for CollNet")]
 pub(crate) fn addresses(device: c_int) -> Result<Vec<IpAddr>> {
     Ok(Device::get(device)?.network.addresses.clone())
 }

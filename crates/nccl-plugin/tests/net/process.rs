@@ -4,8 +4,8 @@ use std::process::{Child, Command, Stdio};
 
 use crate::plugin::Handle;
 
-const TEST: &str = "PLUGIN_TEST";
-const HANDLE: &str = "PLUGIN_TEST_HANDLE";
+const TEST: &str = "ISOLATED_TEST";
+const HANDLE: &str = "ISOLATED_TEST_HANDLE";
 
 fn this_test(name: &str) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
