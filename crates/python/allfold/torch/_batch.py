@@ -34,7 +34,9 @@ def raw(tensor: Tensor, is_reduced: bool = False, is_kept: bool = True) -> Raw:
     address, size = tensor.data_ptr(), tensor.numel()
     if size and not address:
         raise InvalidArgumentError("the tensor's storage has been freed")
-    return Raw(tensor if is_kept else None, address, size, name, tensor.get_device())
+    # The tensor itself may be given other storage while the call runs.
+    owner = tensor.untyped_storage() if is_kept else None
+    return Raw(owner, address, size, name, tensor.get_device())
 
 
 def _blocks(whole: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
