@@ -14,7 +14,7 @@ use crate::harness::{aggregator, is_full, options, samples};
 use crate::job::{Job, free_port, listen, say, supervise};
 
 /// Cargo leaves the libraries that the tests depend on beside them.
-fn library(name: &str) -> String {
+pub fn library(name: &str) -> String {
     let path = std::env::current_exe().unwrap().with_file_name(format!("lib{name}.so"));
     path.into_os_string().into_string().unwrap()
 }
@@ -147,12 +147,16 @@ fn a_plugin_that_fails_in_a_call_fails_the_group() {
         assert_eq!(sum(&comm, 10), Ok(true));
         let error = sum(&comm, 1000).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::PeerLost);
-        assert!(error.to_string().contains("iallreduce gave ncclSystemError"), "{error}");
+        assert!(error.to_string().contains(&listen()), "{error}");
     };
+    let cases = [("reduce", "iallreduce gave ncclSystemError"), ("warn", "warned: no buffer")];
     supervise(rank_code, || {
-        let job = start(3, &["", "reduce", ""]);
-        ["connect", "close"].into_iter().for_each(|call| job.expect(0..3, call));
-        job.finish(0..3);
+        for (fault, words) in cases {
+            let job = start(3, &["", fault, "stay"]);
+            job.tell(0..3, words);
+            ["connect", "close"].into_iter().for_each(|call| job.expect(0..3, call));
+            job.finish(0..3);
+        }
     });
 }
 

@@ -4,6 +4,7 @@ mod across_hosts;
 mod arguments;
 mod cases;
 mod coll_net;
+mod coll_net_interface;
 mod collectives;
 mod disagreement;
 mod faults;

@@ -104,11 +104,13 @@ impl Communicator {
         host.crowded = joined.crowded;
         host.cache_bytes = joined.cache_bytes;
         if let Some(offloader) = settings.aggregator.as_ref().filter(|_| topology.ranks > 1) {
+            let local_rank = node_of[..rank].iter().filter(|&&node| node == node_of[rank]).count();
             let trouble;
             (transport, trouble) = aggregator::attach(
                 transport,
                 offloader,
                 (key, topology.ranks, rank),
+                local_rank,
                 host.warn.clone(),
             )?;
             host.no_aggregator = trouble.as_ref().map(|_| Refusal::Unreachable);

@@ -64,6 +64,8 @@ pub(crate) struct Dealings {
     pub agreement: Option<Box<Agreement>>,
     /// It is a member of its session.
     pub has_joined: bool,
+    /// It offloads to a reducer, so the member before it watches it when a call stalls.
+    pub is_watched: bool,
     pub inquiry: Option<Inquiry>,
 }
 
@@ -83,7 +85,6 @@ impl GroupSpec {
             // Even like a group's key, but neither the world's nor with the top bit of the others.
             key: mix(mix(self.key) ^ (self.rank % lanes) as u64) >> 2 << 1 | 4,
             group: self.key,
-            lane: (self.rank % lanes) as u32,
             members: (self.topology.ranks / lanes) as u32,
             frame_bytes: grain.fragment_bytes as u32,
             frames: grain.burst as u32,
@@ -230,6 +231,8 @@ impl Agreement {
         let (words, lanes, key) =
             (std::mem::take(&mut self.words), lanes(&spec.topology), spec.terms().key);
         if self.card.take().is_some() {
+            // The member before this one will need its farewell.
+            spec.channel(channels, (spec.rank + spec.topology.ranks - lanes) % spec.topology.ranks);
             let cards = words.as_chunks().0.iter().enumerate();
             for (rank, &card) in cards.skip(spec.rank % lanes).step_by(lanes) {
                 spec.tell_aggregator(channels, &Word::Introduction(key, spec.peer(rank).0, card));

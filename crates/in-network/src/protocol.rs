@@ -63,8 +63,6 @@ pub struct Terms {
     pub key: u64,
     /// The same for all sessions of one group, which share its quotas.
     pub group: u64,
-    /// Which of its group's sessions this is, from 0.
-    pub lane: u32,
     /// How many members there are.
     pub members: u32,
     /// The length of each frame of a contribution or a result, except the last.

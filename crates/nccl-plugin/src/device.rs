@@ -1,7 +1,6 @@
 //! The one device that NCCL is shown. It stands for all the ports that the environment chooses.
 
 use std::ffi::{CStr, c_int};
-use std::net::IpAddr;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use allfold::plugin::{Endpoint, Network};
@@ -89,11 +88,6 @@ pub(crate) fn init() -> Result<()> {
     let opened = Device::open().map(Arc::new);
     *DEVICE.write().unwrap_or_else(PoisonError::into_inner) = opened.as_ref().ok().cloned();
     opened.map(drop)
-}
-
-/// The addresses at which a device can be reached, the likeliest first. There is at least one.
-pub(crate) fn addresses(device: c_int) -> Result<Vec<IpAddr>> {
-    Ok(Device::get(device)?.network.addresses.clone())
 }
 
 pub(crate) unsafe extern "C" fn devices(count: *mut c_int) -> Status {

@@ -63,6 +63,14 @@ forward! {
         if has_fault("reduce") && count == 1000 {
             return Status::SYSTEM_ERROR;
         }
+        if has_fault("warn") && count == 1000 {
+            // SAFETY: the format takes no argument, and the caller lends the place.
+            unsafe {
+                STARTED.get().unwrap().1(LOG_WARN, 0, c"".as_ptr(), 0, c"no buffer".as_ptr());
+                request.write(std::ptr::dangling_mut());
+            }
+            return Status::SUCCESS;
+        }
     }
     test(request: Opaque, done: *mut c_int, bytes: *mut c_int) {
         assert!(!bytes.is_null());
@@ -76,6 +84,9 @@ forward! {
     }
     close(comm: Opaque) {
         println!("the rank says: close");
+        while has_fault("stay") {
+            std::thread::park();
+        }
     }
     close_listener(listener: Opaque) {}
 }

@@ -33,14 +33,18 @@ pub(crate) fn attach(
     transport: Box<dyn Transport>,
     offloader: &Offloader,
     (key, size, rank): (JobKey, usize, usize),
+    local_rank: usize,
     warn: Log,
 ) -> Result<(Box<dyn Transport>, Option<Error>)> {
     let name = Name { job: key.prove(&[b"aggregated job"]), size: size as u32, rank: rank as u32 };
     match offloader {
         Offloader::Aggregator(contact) => attach_as(transport, contact, name),
         Offloader::Plugin(path) => {
-            let link =
-                local_link(Peer(name.size), Box::new(CollNetPlugin::new(path.clone())), warn);
+            let link = local_link(
+                Peer(name.size),
+                Box::new(CollNetPlugin::new(path.clone(), local_rank)),
+                warn,
+            );
             let link = link.map_err(|error| {
                 Error::new(ErrorKind::Unavailable, format!("cannot wait for a plugin: {error}"))
             })?;

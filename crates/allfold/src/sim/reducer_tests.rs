@@ -30,6 +30,8 @@ enum Trouble {
     /// From this all-reduce on.
     Stall(usize),
     Fail(usize),
+    /// The first member gets the results from this one on only after a second.
+    Lag(usize),
 }
 
 struct Switch {
@@ -47,6 +49,7 @@ struct Handle(Arc<Mutex<Switch>>);
 struct Member {
     switch: Handle,
     terms: Terms,
+    number: usize,
     next: Option<Result<Setup, String>>,
     started: usize,
     flights: VecDeque<(usize, usize)>,
@@ -61,7 +64,15 @@ impl Reducer for Handle {
         let next =
             Some(if fails { Err("no port".into()) } else { Ok(Setup::Listening([terms.key; _])) });
         let (flights, result) = Default::default();
-        Box::new(Member { switch: self.clone(), terms: *terms, next, started: 0, flights, result })
+        Box::new(Member {
+            switch: self.clone(),
+            terms: *terms,
+            number: 0,
+            next,
+            started: 0,
+            flights,
+            result,
+        })
     }
 }
 
@@ -72,7 +83,8 @@ impl Tree for Member {
 
     fn join(&mut self, cards: Vec<Card>, member: usize) {
         assert_eq!(cards, vec![[self.terms.key; _]; self.terms.members as usize]);
-        let grant = Grant::UNLIMITED.only([DataType::U32], [Operator::Sum]);
+        self.number = member;
+        let grant = Grant::UNLIMITED.only([DataType::I32, DataType::U32], [Operator::Sum]);
         self.next = match lock(&self.switch.0).trouble {
             Trouble::Join { .. } if [5, 11].contains(&member) => Some(Err("no tree".into())),
             Trouble::Join { others_block: true } => None,
@@ -86,7 +98,10 @@ impl Tree for Member {
         data_type: DataType,
         operator: Operator,
     ) -> Result<bool, String> {
-        assert!((data_type, operator) == (DataType::U32, Operator::Sum) && !input.is_empty());
+        assert!(
+            matches!((data_type, operator), (DataType::I32 | DataType::U32, Operator::Sum))
+                && !input.is_empty()
+        );
         let mut switch = lock(&self.switch.0);
         if self.flights.len() == 2 || switch.rng.chance(0.2) {
             return Ok(false);
@@ -106,6 +121,7 @@ impl Tree for Member {
         let is_late = match switch.trouble {
             Trouble::Fail(first) if number >= first => return Err("the switch is on fire".into()),
             Trouble::Stall(first) if number >= first => true,
+            Trouble::Lag(first) if number >= first && self.number == 0 => now().as_secs() < 1,
             _ => switch.rng.chance(0.3),
         };
         let (count, sums) = &switch.sums[&(self.terms.key, number)];
@@ -289,5 +305,28 @@ fn a_rank_that_makes_another_call_or_leaves_is_named() {
             errors.iter().all(|it| it.kind() == kind && it.blamed() == [odd_one]),
             "{errors:?}"
         );
+    }
+}
+
+#[test]
+fn ranks_that_have_finished_and_left_are_not_taken_for_lost() {
+    for seed in 0..8 {
+        let job = job(2 + seed as usize % 3, seed);
+        let (report, _) = run(job, Trouble::Lag(1), |comm| async move { sum(&comm, 100).await });
+        assert!(report.results.iter().all(|it| *it == Ok(true)), "{:?}", report.results);
+        assert!(report.elapsed > Duration::from_secs(1));
+    }
+}
+
+#[test]
+fn a_stalled_reducer_is_blamed_on_no_rank_of_a_large_group() {
+    let (report, _) =
+        run(
+            job(70, 0),
+            Trouble::Stall(1),
+            |comm| async move { sum(&comm, 100).await.unwrap_err() },
+        );
+    for error in report.results {
+        assert!(error.blamed().is_empty() && error.to_string().contains("aggregator"), "{error:?}");
     }
 }

@@ -59,6 +59,11 @@ impl Finding {
         self.cycle().is_some_and(|cycle| cycle.iter().all(|hop| hop.is_stuck))
     }
 
+    /// Whether it has found no rank, but only more that wait for a reducer.
+    fn is_endless_watch(&self) -> bool {
+        self.end == End::TooFar && self.path.last().is_some_and(|hop| hop.is_guess)
+    }
+
     fn cycle(&self) -> Option<&[Hop]> {
         let End::Cycle(first) = self.end else { return None };
         self.path.get(first..).filter(|cycle| !cycle.is_empty())
@@ -88,7 +93,11 @@ impl Finding {
         };
         let awaited = self.path.iter().map(|hop| hop.rank).chain([self.rank]).skip(1);
         let nearest = awaited.filter_map(|rank| group.find_in_job(rank as usize)).last();
-        group.trace_to(error, culprits, nearest.filter(|_| self.end != End::Aggregator))
+        group.trace_to(
+            error,
+            culprits,
+            nearest.filter(|_| self.end != End::Aggregator && !self.is_endless_watch()),
+        )
     }
 
     /// What holds the call up, as a sentence, and the ranks at fault.
@@ -110,6 +119,10 @@ impl Finding {
             End::Aggregator => {
                 culprits.clear();
                 format!("waits in vain for the aggregator of {who}")
+            }
+            End::TooFar if self.is_endless_watch() => {
+                culprits.clear();
+                "like many others waits for its aggregator".to_owned()
             }
             End::Silent => "does not answer: it is frozen, or out of reach".to_owned(),
             End::Cut => {

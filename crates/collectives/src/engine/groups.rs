@@ -123,6 +123,10 @@ impl Engine {
             self.warn_of_mismatch(id);
             self.explain_parting(id);
             self.close_mailbox(id);
+            // The member that watches it can tell only by a farewell that it has finished.
+            if self.group(id).offload.is_watched {
+                self.close(id);
+            }
         }
     }
 

@@ -89,7 +89,8 @@ impl Group {
     ) -> Result<bool> {
         let agreement = self.offload.agreement.as_mut().expect("the group is agreeing");
         let next = agreement.advance(&self.spec, host, &mut machine.channels)?;
-        self.offload.has_joined = agreement.has_joined();
+        (self.offload.has_joined, self.offload.is_watched) =
+            (agreement.has_joined(), agreement.is_introduced);
         match next {
             Move::Wait => return Ok(true),
             Move::Exchange(request) => {

@@ -25,6 +25,11 @@ fn violation() -> Halt {
     Halt::Failed("its rank has broken the protocol".to_owned())
 }
 
+fn ballot(declaration: &Declaration, times: u32) -> [u32; size_of::<Declaration>()] {
+    let bytes: [u8; size_of::<Declaration>()] = bytemuck::cast(*declaration);
+    bytes.map(|byte| u32::from(byte) * times)
+}
+
 /// Counts frames. A call without data has one, which is empty.
 struct Progress {
     call: Call,
@@ -41,8 +46,6 @@ pub struct Relay {
     members: u32,
     member: usize,
     frame_bytes: usize,
-    /// What declarations are added as.
-    ballot_type: DataType,
     current: Option<Progress>,
     /// The tree has had no room for the next frame.
     is_refused: bool,
@@ -51,12 +54,10 @@ pub struct Relay {
 impl Relay {
     /// `None` if the tree cannot add declarations.
     pub fn new(terms: &Terms, member: u32, grant: &Grant) -> Option<Self> {
-        let mut types = [DataType::I32, DataType::U32, DataType::F32].into_iter();
-        Some(Self {
+        grant.reduces(DataType::I32, Operator::Sum).then_some(Self {
             members: terms.members,
             member: member as usize,
             frame_bytes: terms.frame_bytes as usize,
-            ballot_type: types.find(|&it| grant.reduces(it, Operator::Sum))?,
             current: None,
             is_refused: false,
         })
@@ -71,13 +72,6 @@ impl Relay {
         self.current
             .as_ref()
             .is_some_and(|it| !it.is_agreed && (it.call.bytes > 0 || has_waited_long))
-    }
-
-    fn ballot(&self, declaration: &Declaration, times: u32) -> [u32; size_of::<Declaration>()] {
-        bytemuck::cast::<_, [u8; size_of::<Declaration>()]>(*declaration).map(|byte| {
-            let number = u32::from(byte) * times;
-            if self.ballot_type.is_float() { (number as f32).to_bits() } else { number }
-        })
     }
 
     /// Returns whether anything moved.
@@ -132,8 +126,8 @@ impl Relay {
         let call = Call::new(declaration, self.members as usize)
             .filter(|call| matches!(call.pattern, Pattern::AllReduce | Pattern::ReduceScatter))
             .ok_or_else(violation)?;
-        let ballot = self.ballot(&declaration, 1);
-        let is_taken = tree.start(bytemuck::bytes_of(&ballot), self.ballot_type, Operator::Sum)?;
+        let ballot = ballot(&declaration, 1);
+        let is_taken = tree.start(bytemuck::bytes_of(&ballot), DataType::I32, Operator::Sum)?;
         self.current = is_taken.then(|| Progress {
             call,
             is_agreed: false,
@@ -153,7 +147,7 @@ impl Relay {
         channel: Channel,
     ) -> Result<bool, Halt> {
         let Some(Progress { call, is_agreed, .. }) = self.current else { return Ok(false) };
-        let expected = (!is_agreed).then(|| self.ballot(&call.declaration, self.members));
+        let expected = (!is_agreed).then(|| ballot(&call.declaration, self.members));
         let progress = self.current.as_mut().expect("there is a call");
         if let Some(expected) = expected {
             let Some(sums) = tree.oldest()? else { return Ok(false) };

@@ -124,7 +124,7 @@ impl Seat {
                         Ok(crate::Grant { has_roots: false, ..grant }),
                     ));
                 }
-                None => "it can add no type of 32 bits".to_owned(),
+                None => "its reducer cannot add i32".to_owned(),
             },
             Err(cause) => cause,
         };

@@ -10,6 +10,7 @@ use allfold_nccl_abi::{
     CollNet, CollNetV11, Config, DataTypeCode, Net, NetV11, Opaque, OperatorCode, Status,
 };
 use allfold_reduce::{DataType, Operator};
+use libloading::os::unix;
 
 use super::lock;
 use super::logger::{last_warning, logger};
@@ -21,7 +22,10 @@ const _: () = assert!(size_of::<Card>() == allfold_nccl_abi::HANDLE_BYTES);
 macro_rules! call {
     ($function:expr, $name:literal, $($argument:expr),*) => {
         match $function {
-            Some(function) => $crate::coll_net::library::check($name, function($($argument),*)),
+            Some(function) => {
+                $crate::coll_net::logger::last_warning();
+                $crate::coll_net::library::check($name, function($($argument),*))
+            }
             None => Err(concat!("it has no ", $name).to_owned()),
         }
     };
@@ -29,12 +33,11 @@ macro_rules! call {
 pub(super) use call;
 
 pub fn check(name: &str, status: Status) -> Result<(), String> {
-    let warning = last_warning();
-    match (status, warning) {
-        (Status::SUCCESS, _) => Ok(()),
-        (_, Some(warning)) => Err(format!("{name} gave {status}: {warning}")),
-        (_, None) => Err(format!("{name} gave {status}")),
+    if status == Status::SUCCESS {
+        return Ok(());
     }
+    let warning = last_warning().map(|warning| format!(": {warning}")).unwrap_or_default();
+    Err(format!("{name} gave {status}{warning}"))
 }
 
 /// A plugin that has been initialised. It is never unloaded, since a thread may be left within it.
@@ -67,7 +70,9 @@ impl Library {
     unsafe fn open(path: &Path) -> Result<Self, String> {
         // SAFETY: the caller's promise covers every call in this block.
         unsafe {
-            let library = libloading::Library::new(path).map_err(|error| error.to_string())?;
+            // A symbol that it lacks must be an error now, and no crash later.
+            let library = unix::Library::open(Some(path), unix::RTLD_NOW | unix::RTLD_LOCAL);
+            let library = library.map_err(|error| error.to_string())?;
             let library = Box::leak(Box::new(library));
             let find = |name: String| library.get::<Opaque>(name.as_bytes()).ok().map(|it| *it);
             let (version, start) = [10, 11, 12, 9]
@@ -108,10 +113,10 @@ impl Library {
         }
     }
 
-    /// The lanes of a node take its devices in turn, so that each stays on one rail.
-    pub fn listen(&'static self, lane: usize) -> Result<(Listener, Card), String> {
+    /// The ranks of a host take its devices in turn.
+    pub fn listen(&'static self, local_rank: usize) -> Result<(Listener, Card), String> {
         let (device, mut card, mut listener) =
-            ((lane % self.devices) as c_int, Card::default(), null_mut());
+            ((local_rank % self.devices) as c_int, Card::default(), null_mut());
         let handle = card.as_mut_ptr().cast();
         // SAFETY: the device exists, and the handle has its full length.
         unsafe {

@@ -29,8 +29,17 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Lives as long as a tree's thread. It has that thread's id while the plugin connects.
+/// Lives as long as a tree's thread. It has that thread's id while it runs.
 type Worker = Mutex<Option<Pid>>;
+
+/// For a thread that may spin for as long as the process lives.
+fn demote(worker: &Weak<Worker>) {
+    if let Some(worker) = worker.upgrade()
+        && let Some(thread) = *lock(&worker)
+    {
+        _ = rustix::process::setpriority_process(Some(thread), LOWEST_PRIORITY);
+    }
+}
 
 /// The threads of the trees that have been dropped.
 #[derive(Default)]
@@ -44,10 +53,11 @@ impl Leaving {
             let mut workers = lock(&self.0);
             workers.retain(|worker| worker.strong_count() > 0);
             let have_ended = workers.iter().all(|worker| worker.ptr_eq(own));
-            drop(workers);
             if have_ended || Instant::now() >= give_up {
+                workers.iter().filter(|worker| !worker.ptr_eq(own)).for_each(demote);
                 return have_ended;
             }
+            drop(workers);
             std::thread::sleep(Duration::from_millis(1));
         }
     }
@@ -56,13 +66,14 @@ impl Leaving {
 /// Loads a library when the first tree is opened.
 pub struct CollNetPlugin {
     path: PathBuf,
+    local_rank: usize,
     leaving: Arc<Leaving>,
 }
 
 impl CollNetPlugin {
-    /// `path` is as `dlopen` takes it.
-    pub fn new(path: PathBuf) -> Self {
-        Self { path, leaving: Arc::default() }
+    /// `path` is as `dlopen` takes it. `local_rank` numbers this rank among those of its host.
+    pub fn new(path: PathBuf, local_rank: usize) -> Self {
+        Self { path, local_rank, leaving: Arc::default() }
     }
 }
 
@@ -92,17 +103,18 @@ impl Reducer for CollNetPlugin {
             orders,
             reports,
             slots: None,
+            is_joining: false,
             worker: Arc::downgrade(&worker),
             leaving: leaving.clone(),
         };
-        let (terms, failed) = (*terms, report.clone());
+        let (place, failed) = ((self.local_rank, terms.frame_bytes as usize), report.clone());
         let work = move || {
+            *lock(&worker) = Some(rustix::thread::gettid());
             let ended = match leaving.wait(&Arc::downgrade(&worker)) {
-                true => {
-                    Library::load(&path).and_then(|it| tend(it, &terms, &worker, &ordered, &report))
-                }
+                true => Library::load(&path).and_then(|it| tend(it, place, &ordered, &report)),
                 false => Err("it has yet to return from a call for an earlier group".to_owned()),
             };
+            *lock(&worker) = None;
             if let Err(cause) = ended {
                 _ = report.send(Report::Failed(format!("the plugin {path:?}: {cause}")));
             }
@@ -118,19 +130,15 @@ impl Reducer for CollNetPlugin {
 /// Makes the calls of one tree that may block.
 fn tend(
     library: &'static Library,
-    terms: &Terms,
-    worker: &Worker,
+    (local_rank, frame_bytes): (usize, usize),
     orders: &Receiver<Order>,
     reports: &Sender<Report>,
 ) -> Result<(), String> {
-    let (listener, card) = library.listen(terms.lane as usize)?;
+    let (listener, card) = library.listen(local_rank)?;
     _ = reports.send(Report::Listening(card));
     let Ok(Order::Join(cards, member)) = orders.recv() else { return Ok(()) };
-    *lock(worker) = Some(rustix::thread::gettid());
-    let connected = listener.connect(cards, member);
-    *lock(worker) = None;
-    let connection = Arc::new(connected?);
-    let slots = Slots::new(connection.clone(), terms.frame_bytes as usize)?;
+    let connection = Arc::new(listener.connect(cards, member)?);
+    let slots = Slots::new(connection.clone(), frame_bytes)?;
     _ = reports.send(Report::Joined(slots, library.grant()));
     while let Ok(Order::Close(slots)) = orders.recv() {
         drop(slots);
@@ -143,6 +151,8 @@ struct PluginTree {
     reports: Receiver<Report>,
     orders: Sender<Order>,
     slots: Option<Slots>,
+    /// The plugin may be connecting.
+    is_joining: bool,
     worker: Weak<Worker>,
     leaving: Arc<Leaving>,
 }
@@ -161,14 +171,17 @@ impl Tree for PluginTree {
                 self.slots = Some(slots);
                 Ok(Some(Setup::Joined(grant)))
             }
-            Ok(Report::Failed(cause)) => Err(cause),
+            Ok(Report::Failed(cause)) => {
+                self.is_joining = false;
+                Err(cause)
+            }
             Err(TryRecvError::Empty) => Ok(None),
             Err(TryRecvError::Disconnected) => Err("the plugin's thread has ended".to_owned()),
         }
     }
 
     fn join(&mut self, cards: Vec<Card>, member: usize) {
-        _ = self.orders.send(Order::Join(cards, member));
+        self.is_joining = self.orders.send(Order::Join(cards, member)).is_ok();
     }
 
     fn start(
@@ -192,14 +205,10 @@ impl Tree for PluginTree {
 impl Drop for PluginTree {
     fn drop(&mut self) {
         _ = self.poll_setup();
-        if let Some(slots) = self.slots.take() {
-            _ = self.orders.send(Order::Close(slots));
-        }
-        if let Some(worker) = self.worker.upgrade()
-            && let Some(thread) = *lock(&worker)
-        {
-            // It may spin for as long as the process lives.
-            _ = rustix::process::setpriority_process(Some(thread), LOWEST_PRIORITY);
+        match self.slots.take() {
+            Some(slots) => _ = self.orders.send(Order::Close(slots)),
+            None if self.is_joining => demote(&self.worker),
+            None => {}
         }
         lock(&self.leaving.0).push(self.worker.clone());
     }

@@ -8,6 +8,7 @@ use allfold_nccl_abi::{DataTypeCode, HOST_MEMORY, Opaque, OperatorCode};
 use allfold_reduce::{DataType, Operator};
 
 use super::library::{Connection, call};
+use super::logger::last_warning;
 
 /// As many as NCCL has in flight on one channel. A plugin may fail rather than refuse more.
 const SLOTS: usize = 8;
@@ -114,7 +115,9 @@ impl Slots {
                 &raw mut request
             )
         };
-        started.inspect_err(|_| self.has_failed = true)?;
+        // When the switch refuses, NVIDIA's plugin only warns, and gives a request that is not one.
+        let warned = || last_warning().map_or(Ok(()), |it| Err(format!("iallreduce warned: {it}")));
+        started.and_then(|()| warned()).inspect_err(|_| self.has_failed = true)?;
         self.flights.extend((!request.is_null()).then_some(Flight { request, bytes: input.len() }));
         Ok(!request.is_null())
     }

@@ -1,9 +1,10 @@
-//! A CollNet group, and its all-reduces in flight.
+//! A CollNet group, and its calls in flight.
 
+use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use allfold::{Communicator, Error, Op, Pending, RawBuffer, Result};
-use allfold_reduce::Operator;
+use allfold::{Call, Communicator, DataType, Error, Pending, RawBuffer, Result};
+use allfold_nccl_abi::Opaque;
 
 use crate::boundary::invalid;
 use crate::log;
@@ -11,16 +12,44 @@ use crate::log;
 /// More than NCCL's channels have steps in flight on one group. Any more are asked to wait.
 const REQUESTS: usize = 256;
 
+/// Some of NCCL's memory.
+pub fn extent(start: Opaque, bytes: usize) -> Range<usize> {
+    start.expose_provenance()..start.addr().saturating_add(bytes)
+}
+
 enum Stage {
     Free,
-    Running(Pending<(RawBuffer, RawBuffer)>, usize),
-    Failed(Error),
+    Running(Pending<(RawBuffer, RawBuffer)>),
+    Ended(Result<(), Error>),
 }
 
 struct State {
     stage: Stage,
+    /// The input and the output of its latest call.
+    buffers: [Range<usize>; 2],
     /// Of all the calls that have succeeded here.
-    reduced_bytes: u64,
+    total_bytes: u64,
+}
+
+impl State {
+    fn is_running(&self) -> bool {
+        matches!(&self.stage, Stage::Running(call) if !call.is_finished())
+    }
+
+    fn bytes(&self) -> usize {
+        self.buffers[0].len().max(self.buffers[1].len())
+    }
+
+    /// Waits for the call, if there is one.
+    fn finish(&mut self) {
+        self.stage = match std::mem::replace(&mut self.stage, Stage::Free) {
+            Stage::Running(call) => {
+                let result = call.wait().map(|_| self.total_bytes += self.bytes() as u64);
+                Stage::Ended(result.map_err(Into::into))
+            }
+            other => other,
+        };
+    }
 }
 
 pub struct Request(Mutex<State>);
@@ -30,27 +59,19 @@ impl Request {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Gives the bytes that were reduced once it is done, and is then free.
+    /// Gives the call's bytes once it is done, and is then free.
     pub fn test(&self) -> Result<Option<usize>> {
         let mut state = self.state();
-        match &state.stage {
-            Stage::Free => Err(invalid("the request has been done already")),
-            Stage::Failed(error) => Err(error.clone()),
-            Stage::Running(call, _) if !call.is_finished() => Ok(None),
-            Stage::Running(..) => state.finish(),
-        }
-    }
-}
-
-impl State {
-    /// Waits for the call, if there is one.
-    fn finish(&mut self) -> Result<Option<usize>> {
-        let Stage::Running(call, bytes) = std::mem::replace(&mut self.stage, Stage::Free) else {
+        if state.is_running() {
             return Ok(None);
+        }
+        state.finish();
+        let Stage::Ended(result) = &state.stage else {
+            return Err(invalid("the request has been done already"));
         };
-        call.wait().inspect_err(|failed| self.stage = Stage::Failed(failed.error.clone()))?;
-        self.reduced_bytes += bytes as u64;
-        Ok(Some(bytes))
+        result.clone()?;
+        state.stage = Stage::Free;
+        Ok(Some(state.bytes()))
     }
 }
 
@@ -62,41 +83,63 @@ pub struct Group {
 impl Group {
     pub fn new(comm: Communicator) -> Self {
         log::info(format_args!("CollNet rank {} of {} has joined", comm.rank(), comm.size()));
-        let free = |_| Request(Mutex::new(State { stage: Stage::Free, reduced_bytes: 0 }));
-        Self { requests: std::array::from_fn(free), comm }
+        let free = || State { stage: Stage::Free, buffers: [0..0, 0..0], total_bytes: 0 };
+        Self { requests: std::array::from_fn(|_| Request(Mutex::new(free()))), comm }
+    }
+
+    /// How many bytes of a window on the ranks' blocks belong to each, and to this one.
+    pub fn shares(&self, bytes_per_rank: usize, window: Range<usize>) -> (Vec<usize>, usize) {
+        let edge =
+            |rank: usize| rank.saturating_mul(bytes_per_rank).clamp(window.start, window.end);
+        let shares = Vec::from_iter((0..self.comm.size()).map(|rank| edge(rank + 1) - edge(rank)));
+        let own = shares[self.comm.rank()];
+        (shares, own)
     }
 
     /// `None` if too many are in flight.
-    pub fn start(
+    ///
+    /// # Safety
+    ///
+    /// The input and the output are left alone until the request is done, or they are released.
+    pub unsafe fn start(
         &self,
-        [input, output]: [RawBuffer; 2],
-        operator: Operator,
-        bytes: usize,
+        call: &Call,
+        data_type: DataType,
+        buffers: [Range<usize>; 2],
     ) -> Option<&Request> {
-        let op = match operator {
-            Operator::Product => Op::Product,
-            Operator::Min => Op::Min,
-            Operator::Max => Op::Max,
-            _ => Op::Sum,
-        };
         let mut states = self.requests.iter().map(|request| (request, request.state()));
         let (request, mut state) = states.find(|(_, state)| matches!(state.stage, Stage::Free))?;
-        state.stage = Stage::Running(self.comm.all_reduce_async((input, output), op), bytes);
+        let [input, output] = buffers.clone().map(|bytes| {
+            let start = std::ptr::with_exposed_provenance_mut(bytes.start);
+            // SAFETY: the caller's promise.
+            unsafe { RawBuffer::new(start, bytes.len() / data_type.size(), data_type) }
+        });
+        (state.stage, state.buffers) =
+            (Stage::Running(self.comm.start(call, (input, output))), buffers);
         Some(request)
+    }
+
+    /// Ends the calls that use `memory`, by failing the group if it must.
+    pub fn release(&self, memory: &Range<usize>) {
+        let touches = |it: &Range<usize>| it.start.max(memory.start) < it.end.min(memory.end);
+        for mut state in self.requests.iter().map(Request::state) {
+            if state.is_running() && state.buffers.iter().any(touches) {
+                self.comm.abort("NCCL took its memory back in the middle of a call");
+                state.finish();
+            }
+        }
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        // NCCL frees the buffers next, whether or not their calls have ended.
-        let is_running = |it: &Request| matches!(&it.state().stage, Stage::Running(call, _) if !call.is_finished());
-        if self.requests.iter().any(is_running) {
-            self.comm.abort("it closed the group in the middle of a call");
+        if self.requests.iter().any(|request| request.state().is_running()) {
+            self.comm.abort("NCCL closed the group in the middle of a call");
         }
         let mut bytes = 0;
         for mut state in self.requests.iter().map(Request::state) {
-            _ = state.finish();
-            bytes += state.reduced_bytes;
+            state.finish();
+            bytes += state.total_bytes;
         }
         log::info(format_args!("CollNet rank {} reduced {bytes} bytes", self.comm.rank()));
     }

@@ -4,12 +4,14 @@
 //! serves as the job's store, and its secret as the job's token.
 
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use crate::boundary::invalid;
+use allfold::plugin::Network;
 use allfold::{
     Algorithm, Backend, Communicator, Error, ErrorKind, LogLevel, Offload, Options, Result, Store,
     async_trait,
@@ -84,40 +86,38 @@ impl Store for Board {
 }
 
 pub struct Listener {
-    socket: TcpListener,
+    /// NCCL never closes a listener whose `connect` has failed, so that closes this.
+    socket: Option<TcpListener>,
+    timeout: Duration,
     pub handle: Handle,
 }
 
 impl Listener {
-    pub fn open(addresses: &[IpAddr]) -> Result<Self> {
+    pub fn open(network: &Network) -> Result<Self> {
         let refuse = |error: io::Error| {
             Error::new(ErrorKind::Unavailable, format!("cannot listen: {error}"))
         };
-        let candidates: &[IpAddr] = match addresses {
-            [only] => &[*only],
-            _ => &[Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
-        };
-        let candidates = Vec::from_iter(candidates.iter().map(|&ip| SocketAddr::new(ip, 0)));
-        let socket = TcpListener::bind(&candidates[..]).map_err(refuse)?;
+        let socket = TcpListener::bind((network.bound, 0)).map_err(refuse)?;
         socket.set_nonblocking(true).map_err(refuse)?;
         let port = socket.local_addr().map_err(refuse)?.port();
         let mut handle = Handle { secret: JobKey::random().0, port, ..Handle::zeroed() };
-        for (place, address) in handle.addresses.iter_mut().zip(addresses) {
+        for (place, address) in handle.addresses.iter_mut().zip(&network.addresses) {
             *place = match address {
                 IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
                 IpAddr::V6(address) => address.octets(),
             };
         }
-        Ok(Self { socket, handle })
+        Ok(Self { socket: Some(socket), timeout: network.timeout(), handle })
     }
 
     /// Blocks until all members have met, and the aggregator has taken them on.
     pub fn meet(
-        &self,
+        &mut self,
         first: Handle,
         (rank, ranks): (usize, usize),
         aggregator: &str,
     ) -> Result<Communicator> {
+        let socket = self.socket.take().ok_or_else(|| invalid("the listener has been used"))?;
         let board =
             Arc::new(Board { keeper: (rank > 0).then_some(first), value: Mutex::default() });
         let options = Options::default()
@@ -128,28 +128,27 @@ impl Listener {
             .attempt(0)
             .backend(Backend::Tcp)
             .aggregator(aggregator)
-            .algorithm(Algorithm::InNetwork)
-            .offload(Offload::Required)
+            .timeout(PATIENCE.min(self.timeout))
+            .offload(Offload::Off)
             .log(LogLevel::Off);
-        let (mut joining, give_up) =
-            (pin!(Communicator::join_async(&options)), Instant::now() + PATIENCE);
-        while Instant::now() < give_up {
-            if let Poll::Ready(joined) =
-                joining.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        let mut joining = pin!(Communicator::join_async(&options));
+        let job = loop {
+            if let Poll::Ready(job) = joining.as_mut().poll(&mut Context::from_waker(Waker::noop()))
             {
-                return joined;
+                break job?;
             }
             let value = if rank == 0 { board.value().clone() } else { Vec::new() };
-            match if value.is_empty() { None } else { self.socket.accept().ok() } {
+            match if value.is_empty() { None } else { socket.accept().ok() } {
                 // It fits the socket's buffer, and is of no use without the token.
                 Some((mut visitor, _)) => {
                     _ = visitor.write_all(&[&first.seal(&value)[..], &value].concat())
                 }
                 None => std::thread::sleep(PAUSE),
             }
-        }
-        let message =
-            format!("the {ranks} members of the group have not all met within {PATIENCE:?}");
-        Err(Error::new(ErrorKind::Startup, message))
+        };
+        let offloading =
+            Options::default().algorithm(Algorithm::InNetwork).offload(Offload::Required);
+        let group = job.duplicate(&offloading.name("CollNet").timeout(self.timeout))?;
+        group.barrier().map(|()| group)
     }
 }

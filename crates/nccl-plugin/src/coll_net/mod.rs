@@ -6,11 +6,16 @@ mod group;
 mod meeting;
 
 use std::ffi::c_int;
+use std::ops::Range;
 use std::ptr::null_mut;
 
-use allfold_nccl_abi::{CollNet, DataTypeCode, HOST_MEMORY, Logger, Opaque, OperatorCode, Status};
+use allfold::{Call, DataType, Op, Result};
+use allfold_nccl_abi::{
+    CollNet, DataTypeCode, HOST_MEMORY, Logger, Opaque, OperatorCode, Part, Status,
+};
+use allfold_reduce::Operator;
 
-use self::group::{Group, Request};
+use self::group::{Group, Request, extent};
 use self::meeting::{Handle, Listener};
 use crate::boundary::{enter, invalid};
 use crate::{device, log};
@@ -28,8 +33,8 @@ static ncclCollNetPlugin_v10: CollNet = CollNet {
     register_dma_buf: None,
     deregister: Some(deregister),
     all_reduce: Some(all_reduce),
-    all_gather: None,
-    reduce_scatter: None,
+    all_gather: Some(all_gather),
+    reduce_scatter: Some(reduce_scatter),
     flush: Some(flush),
     test: Some(test),
     close: Some(close),
@@ -44,7 +49,7 @@ fn aggregator() -> Option<String> {
 unsafe extern "C" fn init(logger: Option<Logger>) -> Status {
     enter("CollNet init", || {
         log::use_logger(logger);
-        device::addresses(0).map(drop).or_else(|_| device::init())
+        device::Device::get(0).map(drop).or_else(|_| device::init())
     })
 }
 
@@ -62,7 +67,7 @@ unsafe extern "C" fn devices(count: *mut c_int) -> Status {
 
 unsafe extern "C" fn listen(device: c_int, handle: Opaque, listener: *mut Opaque) -> Status {
     enter("CollNet listen", || {
-        let opened = Listener::open(&device::addresses(device)?)?;
+        let opened = Listener::open(&device::Device::get(device)?.network)?;
         // SAFETY: NCCL lends a handle's room, and the place for the answer.
         unsafe {
             handle.cast::<Handle>().write_unaligned(opened.handle);
@@ -86,7 +91,7 @@ unsafe extern "C" fn connect(
         let aggregator = aggregator().ok_or_else(|| invalid("ALLFOLD_AGGREGATOR is not set"))?;
         // SAFETY: there is a handle for each rank, and the listener is from `listen`.
         let (first, listener) = unsafe {
-            (handles.read().cast::<Handle>().read_unaligned(), &*listener.cast::<Listener>())
+            (handles.read().cast::<Handle>().read_unaligned(), &mut *listener.cast::<Listener>())
         };
         let group =
             Group::new(listener.meet(first, (rank as usize, ranks as usize), &aggregator)?);
@@ -101,29 +106,89 @@ unsafe extern "C" fn reduce_support(
     operator: OperatorCode,
     is_supported: *mut c_int,
 ) -> Status {
-    let is_known = data_type.data_type().is_some() && operator.operator().is_some();
+    let is_known = reduction(data_type, operator).is_ok();
     // SAFETY: NCCL lends the place for the answer.
     unsafe { is_supported.write(is_known.into()) };
     Status::SUCCESS
 }
 
-/// The aggregator is reached by TCP, which needs no registration.
+/// The aggregator is reached by TCP, so a region is only remembered.
 unsafe extern "C" fn register(
     _: Opaque,
-    _: Opaque,
-    _: usize,
+    data: Opaque,
+    bytes: usize,
     memory_kind: c_int,
     region: *mut Opaque,
 ) -> Status {
     enter("CollNet regMr", || {
-        // SAFETY: NCCL lends the place for the answer. It takes a null region for a failure.
-        unsafe { region.write(std::ptr::dangling_mut()) };
-        if memory_kind == HOST_MEMORY { Ok(()) } else { Err(invalid("it takes only host memory")) }
+        if memory_kind != HOST_MEMORY {
+            return Err(invalid("it takes only host memory"));
+        }
+        // SAFETY: NCCL lends the place for the answer.
+        unsafe { region.write(Box::into_raw(Box::new(extent(data, bytes))).cast()) };
+        Ok(())
     })
 }
 
-unsafe extern "C" fn deregister(_: Opaque, _: Opaque) -> Status {
-    Status::SUCCESS
+/// When it aborts, NCCL frees its memory right after this, whatever is in flight.
+unsafe extern "C" fn deregister(comm: Opaque, region: Opaque) -> Status {
+    enter("CollNet deregMr", || {
+        if !region.is_null() {
+            // SAFETY: the group is from `connect`, and the region from `register`.
+            unsafe {
+                (*comm.cast::<Group>()).release(&Box::from_raw(region.cast::<Range<usize>>()))
+            };
+        }
+        Ok(())
+    })
+}
+
+fn reduction(data_type: DataTypeCode, operator: OperatorCode) -> Result<(DataType, Op)> {
+    let op = operator.operator().map(|operator| match operator {
+        Operator::Product => Op::Product,
+        Operator::Min => Op::Min,
+        Operator::Max => Op::Max,
+        _ => Op::Sum,
+    });
+    data_type
+        .data_type()
+        .zip(op)
+        .ok_or_else(|| invalid(format!("it has no {operator:?} for {data_type:?}")))
+}
+
+/// The body of an entry point that starts a call. `plan` gives that, its type and its buffers.
+///
+/// # Safety
+///
+/// The group is from `connect`, and the place for the request is lent. The buffers are left alone
+/// until the request is done, or they are deregistered.
+unsafe fn start(
+    name: &str,
+    comm: Opaque,
+    request: *mut Opaque,
+    plan: impl FnOnce(&Group) -> Result<(Call, DataType, [Range<usize>; 2])>,
+) -> Status {
+    enter(name, || {
+        // SAFETY: the caller's promises.
+        unsafe {
+            let group = &*comm.cast::<Group>();
+            let (call, data_type, buffers) = plan(group)?;
+            let started = group.start(&call, data_type, buffers);
+            request
+                .write(started.map_or(null_mut(), |it| std::ptr::from_ref(it).cast_mut().cast()));
+        }
+        Ok(())
+    })
+}
+
+/// # Safety
+///
+/// There are `count` parts.
+unsafe fn only_part(parts: *mut Part, count: c_int) -> Result<Range<usize>> {
+    // SAFETY: there is one.
+    let part = (count == 1).then(|| unsafe { parts.read() });
+    part.map(|it| extent(it.data, it.bytes))
+        .ok_or_else(|| invalid(format!("it takes 1 part, not {count}")))
 }
 
 unsafe extern "C" fn all_reduce(
@@ -137,25 +202,60 @@ unsafe extern "C" fn all_reduce(
     _: Opaque,
     request: *mut Opaque,
 ) -> Status {
-    enter("CollNet iallreduce", || {
-        let (Some(data_type), Some(operator)) = (data_type.data_type(), operator.operator()) else {
-            return Err(invalid(format!("it has no {operator:?} for {data_type:?}")));
-        };
-        // SAFETY: the group is from `connect`. NCCL leaves the buffers alone until the request is
-        // done or the group is closed, and lends the place for the answer.
-        unsafe {
-            let buffers = [input, output]
-                .map(|start| allfold::RawBuffer::new(start.cast(), count, data_type));
-            let started = (*comm.cast::<Group>()).start(
-                buffers,
-                operator,
-                count.saturating_mul(data_type.size()),
-            );
-            request
-                .write(started.map_or(null_mut(), |it| std::ptr::from_ref(it).cast_mut().cast()));
-        }
-        Ok(())
-    })
+    let plan = |_: &Group| {
+        let (data_type, op) = reduction(data_type, operator)?;
+        let bytes = count.saturating_mul(data_type.size());
+        Ok((Call::all_reduce(op), data_type, [extent(input, bytes), extent(output, bytes)]))
+    };
+    // SAFETY: NCCL keeps to the interface.
+    unsafe { start("CollNet iallreduce", comm, request, plan) }
+}
+
+/// NCCL 2.28 calls this and the next even if they are null. They run among the members.
+unsafe extern "C" fn all_gather(
+    comm: Opaque,
+    input: Opaque,
+    count: c_int,
+    outputs: *mut Part,
+    bytes_per_rank: usize,
+    offset: usize,
+    bytes: usize,
+    _: Opaque,
+    request: *mut Opaque,
+) -> Status {
+    let plan = |group: &Group| {
+        let (shares, own) = group.shares(bytes_per_rank, offset..offset.saturating_add(bytes));
+        // SAFETY: NCCL has counted them.
+        let output = unsafe { only_part(outputs, count) }?;
+        Ok((Call::all_gather().counts(&shares), DataType::U8, [extent(input, own), output]))
+    };
+    // SAFETY: NCCL keeps to the interface.
+    unsafe { start("CollNet iallgather", comm, request, plan) }
+}
+
+unsafe extern "C" fn reduce_scatter(
+    comm: Opaque,
+    count: c_int,
+    inputs: *mut Part,
+    output: Opaque,
+    bytes_per_rank: usize,
+    offset: usize,
+    bytes: usize,
+    data_type: DataTypeCode,
+    operator: OperatorCode,
+    _: Opaque,
+    request: *mut Opaque,
+) -> Status {
+    let plan = |group: &Group| {
+        let (data_type, op) = reduction(data_type, operator)?;
+        let (shares, own) = group.shares(bytes_per_rank, offset..offset.saturating_add(bytes));
+        let counts = Vec::from_iter(shares.iter().map(|bytes| bytes / data_type.size()));
+        // SAFETY: NCCL has counted them.
+        let input = unsafe { only_part(inputs, count) }?;
+        Ok((Call::reduce_scatter(op).counts(&counts), data_type, [input, extent(output, own)]))
+    };
+    // SAFETY: NCCL keeps to the interface.
+    unsafe { start("CollNet ireducescatter", comm, request, plan) }
 }
 
 /// Host memory needs none.
