@@ -1,7 +1,7 @@
 //! The plugin's C interface beside a plain socket, between two threads on loopback.
 //!
 //! The socket is used as NCCL's own transport uses it: a length and then the bytes, without
-//! blocking, with up to 128 bytes in the length's write.
+//! blocking, with up to 128 bytes in the length's write. Both yield when idle, as its proxy does.
 
 #[path = "../tests/net/plugin.rs"]
 #[expect(unused, reason = "the tests use the rest")]
@@ -13,6 +13,7 @@ mod proxy;
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::thread::yield_now;
 use std::time::Instant;
 
 use plugin::{Comm, Plugin};
@@ -36,7 +37,9 @@ impl Pipe for OfPlugin {
         for step in 0..count + DEPTH {
             if let Some(oldest) = (step >= DEPTH.min(count)).then(|| requests.pop_front()).flatten()
             {
-                while self.0.test(oldest).unwrap().is_none() {}
+                while self.0.test(oldest).unwrap().is_none() {
+                    yield_now();
+                }
             }
             if step < count {
                 let slot = memory.wrapping_add(step % DEPTH * len);
@@ -59,7 +62,8 @@ impl Pipe for OfSocket {
             while !bytes.is_empty() {
                 match if *is_sender { stream.write(bytes) } else { stream.read(bytes) } {
                     Ok(count) => bytes = &mut bytes[count..],
-                    Err(error) => assert_eq!(error.kind(), ErrorKind::WouldBlock),
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => yield_now(),
+                    Err(error) => panic!("{error}"),
                 }
             }
         };
@@ -94,6 +98,8 @@ fn of_socket() -> Pair {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     [(sender, true), (listener.accept().unwrap().0, false)].map(|(stream, is_sender)| {
+        // As the plugin's sockets on loopback have it.
+        rustix::net::sockopt::set_tcp_congestion(&stream, "reno").unwrap();
         stream.set_nodelay(true).and_then(|()| stream.set_nonblocking(true)).unwrap();
         Box::new(OfSocket { stream, is_sender, memory: memory() }) as _
     })
