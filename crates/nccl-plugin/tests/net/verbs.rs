@@ -11,6 +11,7 @@ mod traffic;
 process::on_every_backend!(verbs);
 process::on_backend!(auto: choice::{
     verbs_is_used_if_both_ends_have_it,
+    no_interface_need_be_named,
     #[ignore = "slow"]
     cards_that_miss_each_other_give_way_to_tcp,
 });
@@ -36,6 +37,12 @@ mod choice {
     pub fn verbs_is_used_if_both_ends_have_it() {
         connect_from("rxe1", "verbs");
         connect_from("absent", "tcp");
+    }
+
+    pub fn no_interface_need_be_named() {
+        set_variable("ALLFOLD_INTERFACE", "");
+        connect_from("rxe1", "verbs");
+        assert!(log().iter().any(|line| line.contains("listening at 192.0.2.")), "{:?}", log());
     }
 
     pub fn cards_that_miss_each_other_give_way_to_tcp() {
