@@ -85,6 +85,13 @@ def torch_backend(session: Session) -> None:
         script = package / "tests/torch_backend/on_gpu.py"
         text = session.run(400, sys.executable, script, PYTHONPATH=str(package))
         session.passed(text.splitlines()[-1])
+    with session.step("tests of the Python package"):
+        needs = map(importlib.util.find_spec, ["torch", "pytest"])
+        if not all(needs) or not any(package.glob("allfold/_native*.so")):
+            raise Skipped("they need PyTorch, pytest and the built package")
+        tests = ["-m", "pytest", "-q", package / "tests/test_cuda.py"]
+        text = session.run(120, sys.executable, *tests, PYTHONPATH=str(package))
+        session.passed(find(r"1 passed.*", text))
 
 
 def memcheck(flags: str = "") -> list[str]:
