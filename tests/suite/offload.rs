@@ -188,6 +188,23 @@ fn a_lost_switch_or_rank_is_named_and_no_sum_is_wrong() {
 }
 
 #[test]
+fn a_member_that_gives_up_behind_a_broken_link_is_named_at_once() {
+    let simulation = switched(2, Offload::Required, |_| {});
+    let report = simulation.run(|comm| async move {
+        assert_eq!(sum(&comm, 10).await, Ok(true));
+        if comm.rank() == 0 {
+            sim::inject(Fault::break_link(0, 1)).await;
+            comm.abort("it has had enough");
+            sim::sleep(TIMEOUT).await;
+        }
+        (sum(&comm, 10).await.unwrap_err(), sim::now())
+    });
+    let (error, time) = &report.unwrap().results[1];
+    assert_eq!((error.kind(), error.blamed()), (ErrorKind::PeerLost, &[0][..]), "{error}");
+    assert!(*time < Duration::from_secs(1));
+}
+
+#[test]
 fn the_successor_of_a_group_asks_again() {
     for (victim, is_offloaded) in [(1, true), (4, false)] {
         let simulation = switched(4, Offload::Preferred, |switch| switch.streaming_trees = 1);

@@ -67,6 +67,8 @@ pub(crate) struct Dealings {
     /// It offloads to a reducer, so the member before it watches it when a call stalls.
     pub is_watched: bool,
     pub inquiry: Option<Inquiry>,
+    /// The member that has ended the session, after which the aggregator answers no more.
+    pub deserter: Option<Awaited>,
 }
 
 /// What has been asked and heard during one stall.

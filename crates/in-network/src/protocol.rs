@@ -227,8 +227,8 @@ pub enum Word {
     Verdict(u64, Result<Grant, Refusal>),
     /// Upwards: the group has no use for a streaming tree, since not all its ranks got one.
     Narrow(u64),
-    /// Upwards: the group has failed, so the session can be dropped at once.
-    Abort(u64),
+    /// Both ways: the group has failed on this rank of the job, so the session is dropped at once.
+    Abort(u64, u32),
     /// Both ways: the session cannot go on, for this reason.
     Broken(u64, String),
     /// Whom does the session wait for?
@@ -256,7 +256,7 @@ impl Word {
             | Self::Introduction(key, ..)
             | Self::Verdict(key, _)
             | Self::Narrow(key)
-            | Self::Abort(key)
+            | Self::Abort(key, _)
             | Self::Broken(key, _)
             | Self::Ask(key)
             | Self::Awaits(key, _) => key,

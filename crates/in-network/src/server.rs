@@ -167,9 +167,12 @@ impl Server {
                 session.give_up_streaming();
                 self.tell_parent(&word);
             }
-            // The members hear why from the rank that found out.
-            Word::Abort(_) => {
-                self.tell_parent(&word);
+            // The members hear why from that rank, unless they find their link to it broken.
+            Word::Abort(..) => {
+                session.tell_ports(&mut self.channels, &word);
+                if !is_from_above {
+                    self.tell_parent(&word);
+                }
                 self.drop_session(key);
             }
             Word::Join { .. } | Word::Card(..) | Word::Introduction(..) | Word::Verdict(..) => {}

@@ -88,8 +88,17 @@ impl Run {
         };
         let steps = &self.scenario.steps;
         let group = entry.step.map(|step| steps[step].group);
-        // A fault in the use of one group must reach all of that group as what it is.
-        let is_direct = mishap.fault().is_none() && group == Some(steps[mishap.step].group);
+        // A fault in the use of one group must reach all of that group as what it is, unless a
+        // member that has not heard of it leaves first, over an error in another group.
+        let members = &self.scenario.groups[steps[mishap.step].group].members;
+        let has_left_unaware = |&member: &usize| {
+            let errors = Vec::from_iter(self.diaries[member].errors());
+            let is_elsewhere = |it: &Entry| it.step.map(|step| steps[step].group) != group;
+            !errors.is_empty() && errors.iter().all(|(entry, _)| is_elsewhere(entry))
+        };
+        let is_direct = mishap.fault().is_none()
+            && group == Some(steps[mishap.step].group)
+            && !(kind == ErrorKind::PeerLost && members.iter().any(has_left_unaware));
         // Elsewhere a call may fail because of what a rank did after an error of its own.
         let follows_reaction = match (self.scenario.reaction, kind) {
             (Reaction::Leave | Reaction::Shrink, ErrorKind::PeerLost) => true,
@@ -192,7 +201,17 @@ impl Run {
             successor(rank).is_some_and(Result::is_err)
                 || self.diaries[rank].errors().any(|(entry, _)| entry.step.is_none())
         };
+        // Only 16 ranks can count the votes, and all of those may have finished.
+        let fewest_with_a_counter = self.scenario.ranks.saturating_sub(15);
+        let is_undecided = |rank: usize| {
+            successor(rank).is_some_and(|it| {
+                it.as_ref().is_err_and(|it| it.to_string().contains("could decide"))
+            })
+        };
         match healthy.clone().find(has_failed) {
+            Some(rank) if is_undecided(rank) && healthy.clone().count() < fewest_with_a_counter => {
+                Ok(())
+            }
             Some(rank) if healthy.count() >= least => Err(format!("rank {rank} could not go on")),
             _ => Ok(()),
         }

@@ -110,10 +110,14 @@ impl Engine {
         // What an aggregator has yet to pass on does not come ahead of the answer.
         let is_passed =
             mark.succeeded > group.mark().succeeded && group.awaited_by_aggregator().is_none();
+        // The answer counts even while the mailbox has yet to find its longest wait again.
+        let mut vigils = self.groups[id].vigils.iter_mut().flatten();
+        if let Some(vigil) = vigils.find(|it| it.number == wait.number && it.lost_at.is_none()) {
+            vigil.pulse = Pulse::Answered;
+        }
         if let Some((_, kind, vigil)) =
             self.find_vigil(wait).filter(|(.., it)| it.lost_at.is_none())
         {
-            vigil.pulse = Pulse::Answered;
             // A rank that has finished the call sent all its frames ahead of the first such answer.
             if kind == Kind::Collective && std::mem::replace(&mut vigil.was_passed, is_passed) {
                 self.suspect(id, rank);

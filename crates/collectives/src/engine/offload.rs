@@ -24,7 +24,7 @@ impl Group {
     pub(super) fn awaited_by_aggregator(&self) -> Option<Awaited> {
         let inquiry =
             self.offload.inquiry.as_ref().filter(|it| Some(it.stalled_since) == self.stalled_since);
-        inquiry?.awaited
+        self.offload.deserter.or(inquiry.and_then(|it| it.awaited))
     }
 }
 
@@ -47,6 +47,7 @@ impl Engine {
         };
         let Some(id) = self.groups.ids().into_iter().find(is_its) else { return };
         let Group { offload, spec, .. } = &mut self.groups[id].group;
+        let is_other = |rank| spec.find(Peer(rank)).is_some_and(|rank| rank != spec.rank);
         match (word, &mut offload.agreement, &mut offload.inquiry) {
             (Word::Verdict(_, verdict), Some(agreement), _) => {
                 _ = agreement.verdict.get_or_insert(verdict)
@@ -60,9 +61,11 @@ impl Engine {
                 agreement.verdict = Some(Err(Refusal::NoParent))
             }
             (Word::Awaits(_, awaited), _, Some(inquiry)) => {
-                let is_other = |rank| spec.find(Peer(rank)).is_some_and(|rank| rank != spec.rank);
                 (inquiry.is_answered, inquiry.awaited) =
                     (true, awaited.filter(|it| is_other(it.rank)));
+            }
+            (Word::Abort(_, rank), ..) if is_other(rank) => {
+                offload.deserter = Some(Awaited { rank, has_left: true, is_guess: false })
             }
             (Word::Broken(_, cause), ..) => {
                 self.blame_aggregator(id, ErrorKind::PeerLost, &format!("gave up: {cause}"))
@@ -79,7 +82,8 @@ impl Engine {
             Some(it.stalled_since) == group.stalled_since
                 && it.next_at > it.stalled_since + watch_after(group.spec.timeout)
         };
-        group.offload.inquiry.as_ref().is_some_and(|it| is_long(it) && it.awaited.is_none())
+        group.offload.inquiry.as_ref().is_some_and(is_long)
+            && group.awaited_by_aggregator().is_none()
     }
 
     pub(super) fn blame_aggregator(&mut self, id: GroupId, kind: ErrorKind, deed: &str) {

@@ -72,6 +72,9 @@ impl Engine {
                 self.vigil(id, Kind::Collective).map(|_| (id, Kind::Collective)).ok_or(End::Slow)
             }
             None => self.main_wait().ok_or_else(|| {
+                if self.busy.iter().any(|&id| self.waits_for_aggregator_alone(id)) {
+                    return End::Aggregator;
+                }
                 let group = self.groups.find(last.wait.key & !1);
                 let opened_at = group.map_or(Duration::ZERO, |id| self.group(id).spec.opened_at);
                 let excuse = self.troubles.excuse(opened_at, Duration::from_millis(waited_ms));

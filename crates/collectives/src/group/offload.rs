@@ -55,7 +55,8 @@ impl Group {
         if std::mem::take(&mut self.offload.has_joined) {
             let key = self.spec.terms().key;
             if has_failed {
-                self.spec.tell_aggregator(channels, &Word::Abort(key));
+                self.spec
+                    .tell_aggregator(channels, &Word::Abort(key, self.spec.peer(self.spec.rank).0));
             }
             channels.close(key);
         }
