@@ -67,8 +67,8 @@ pub(crate) struct Dealings {
     /// It offloads to a reducer, so the member before it watches it when a call stalls.
     pub is_watched: bool,
     pub inquiry: Option<Inquiry>,
-    /// The member that has ended the session, after which the aggregator answers no more.
-    pub deserter: Option<Awaited>,
+    /// The member that has ended the session, and when. The aggregator then answers no more.
+    pub deserter: Option<(u32, Duration)>,
 }
 
 /// What has been asked and heard during one stall.

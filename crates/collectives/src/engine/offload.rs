@@ -24,7 +24,7 @@ impl Group {
     pub(super) fn awaited_by_aggregator(&self) -> Option<Awaited> {
         let inquiry =
             self.offload.inquiry.as_ref().filter(|it| Some(it.stalled_since) == self.stalled_since);
-        self.offload.deserter.or(inquiry.and_then(|it| it.awaited))
+        inquiry?.awaited
     }
 }
 
@@ -65,7 +65,7 @@ impl Engine {
                     (true, awaited.filter(|it| is_other(it.rank)));
             }
             (Word::Abort(_, rank), ..) if is_other(rank) => {
-                offload.deserter = Some(Awaited { rank, has_left: true, is_guess: false })
+                _ = offload.deserter.get_or_insert((rank, self.clock.now()))
             }
             (Word::Broken(_, cause), ..) => {
                 self.blame_aggregator(id, ErrorKind::PeerLost, &format!("gave up: {cause}"))
@@ -82,8 +82,7 @@ impl Engine {
             Some(it.stalled_since) == group.stalled_since
                 && it.next_at > it.stalled_since + watch_after(group.spec.timeout)
         };
-        group.offload.inquiry.as_ref().is_some_and(is_long)
-            && group.awaited_by_aggregator().is_none()
+        group.offload.inquiry.as_ref().is_some_and(|it| is_long(it) && it.awaited.is_none())
     }
 
     pub(super) fn blame_aggregator(&mut self, id: GroupId, kind: ErrorKind, deed: &str) {
@@ -144,7 +143,13 @@ impl Engine {
                 now + ((now - stalled_since) / 8).min(LONGEST_ASKING_PERIOD).max(period);
             group.spec.tell_aggregator(channels, &Word::Ask(group.spec.terms().key));
         }
-        let next_at = Some(inquiry.next_at).filter(|&at| at > now);
+        // A deserter's own word says more, and is given time to come.
+        let deserter = group.offload.deserter.map(|(rank, heard)| (rank, heard + period));
+        if let Some((rank, _)) = deserter.filter(|&(_, due)| now >= due) {
+            inquiry.awaited = Some(Awaited { rank, has_left: true, is_guess: false });
+        }
+        let times = deserter.map(|(_, due)| due).into_iter().chain([inquiry.next_at]);
+        let next_at = times.filter(|&at| at > now).min();
         let due = match group.awaited_by_aggregator() {
             Some(Awaited { rank, has_left, is_guess }) => {
                 let channel = group.spec.channel(channels, group.spec.rank_of(Peer(rank)));
