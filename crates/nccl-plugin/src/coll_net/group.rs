@@ -1,13 +1,14 @@
 //! A CollNet group, and its calls in flight.
 
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use allfold::{Call, Communicator, DataType, Error, Pending, RawBuffer, Result};
 use allfold_nccl_abi::Opaque;
 
 use crate::boundary::invalid;
 use crate::log;
+use crate::net::lock;
 
 /// More than NCCL's channels have steps in flight on one group. Any more are asked to wait.
 const REQUESTS: usize = 256;
@@ -56,7 +57,7 @@ pub struct Request(Mutex<State>);
 
 impl Request {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// Gives the call's bytes once it is done, and is then free.

@@ -6,11 +6,12 @@
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use crate::boundary::invalid;
+use crate::net::lock;
 use allfold::plugin::Network;
 use allfold::{
     Algorithm, Backend, Communicator, Error, ErrorKind, LogLevel, Offload, Options, Result, Store,
@@ -62,21 +63,15 @@ struct Board {
     value: Mutex<Vec<u8>>,
 }
 
-impl Board {
-    fn value(&self) -> MutexGuard<'_, Vec<u8>> {
-        self.value.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 #[async_trait]
 impl Store for Board {
     async fn set(&self, _: &str, value: &[u8]) -> io::Result<()> {
-        *self.value() = value.to_vec();
+        *lock(&self.value) = value.to_vec();
         Ok(())
     }
 
     async fn get(&self, _: &str) -> io::Result<Option<Vec<u8>>> {
-        let mut value = self.value();
+        let mut value = lock(&self.value);
         if let Some(keeper) = self.keeper.filter(|_| value.is_empty()) {
             *value =
                 keeper.addresses.into_iter().find_map(|at| keeper.fetch(at)).unwrap_or_default();
@@ -137,7 +132,7 @@ impl Listener {
             {
                 break job?;
             }
-            let value = if rank == 0 { board.value().clone() } else { Vec::new() };
+            let value = if rank == 0 { lock(&board.value).clone() } else { Vec::new() };
             match if value.is_empty() { None } else { socket.accept().ok() } {
                 // It fits the socket's buffer, and is of no use without the token.
                 Some((mut visitor, _)) => {

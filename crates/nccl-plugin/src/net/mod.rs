@@ -52,7 +52,7 @@ static TABLE: Net = Net {
 };
 
 /// After a panic, which NCCL has seen as an error, its closing calls must still get in.
-fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
