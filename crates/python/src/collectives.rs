@@ -52,9 +52,11 @@ impl Request {
         const BARRIER: u8 = 8;
         let Arguments { collective, array, out, op, root, .. } = arguments;
         let named = Stream::named(arguments.stream)?;
-        let mut input = out.map(|_| Array::of(array, Access::Read, named)).transpose()?;
-        let access = if collective == BARRIER { Access::Read } else { Access::Write };
-        let mut output = Array::of(out.unwrap_or(array), access, named)?;
+        let (mut input, mut output) = match out {
+            Some(out) => Array::pair(array, out, named).map(|(input, out)| (Some(input), out))?,
+            None if collective == BARRIER => (None, Array::of(array, Access::Read, named)?),
+            None => (None, Array::of(array, Access::Write, named)?),
+        };
         match &mut input {
             Some(input) if input.kind == output.kind => {}
             // Beside a root, it may stand for an array that this rank does not use.

@@ -120,8 +120,7 @@ impl Caller<'_, Rank> {
         stream: Option<Stream>,
     ) -> PyResult<Py<PyAny>> {
         let (to, tag) = (number("the destination", to)?, filter.tag.unwrap_or(0));
-        let array = Array::of(array, Access::Read, stream)?;
-        let out = Array::of(out, Access::Write, stream)?;
+        let (array, out) = Array::pair(array, out, stream)?;
         if array.overlaps(&out) {
             return Err(invalid("`array` and `out` overlap"));
         }

@@ -18,6 +18,15 @@ from .._pending import Pending
 from ._batch import Batch, raw
 
 
+def _record(tensor: Tensor, stream: torch.cuda.Stream) -> None:
+    # Given a lazy view, torch records a copy, and then writes that back on the current stream.
+    if tensor.is_neg():
+        tensor = torch._neg_view(tensor)
+    if tensor.is_conj():
+        tensor = tensor.conj()
+    tensor.record_stream(stream)
+
+
 class Gpu:
     """What a group keeps for its one GPU."""
 
@@ -58,7 +67,7 @@ class GpuBatch(Batch):
         if self._copies:
             if self._is_async:
                 for tensor, _ in self._copies:
-                    tensor.record_stream(self._stream)
+                    _record(tensor, self._stream)
             with torch.cuda.stream(self._stream):
                 self._copy_back()
         if self._is_async:
@@ -81,7 +90,7 @@ class GpuBatch(Batch):
         # torch's allocator reuses memory only behind the streams that it knows to use it. To keep
         # the tensors as well would hold every layer of a model while the host runs ahead.
         if self._is_async:
-            tensor.record_stream(self._stream)
+            _record(tensor, self._stream)
         return raw(tensor, is_reduced, is_kept=False)
 
     def _make(self, name: str, array: Raw, arguments: dict[str, Any]) -> None:

@@ -69,6 +69,30 @@ impl Array {
         Ok(array)
     }
 
+    /// A call's input and output. If one names a stream, the other is made ready for it.
+    #[inline]
+    pub fn pair(
+        input: &Bound<'_, PyAny>,
+        output: &Bound<'_, PyAny>,
+        stream: Option<Stream>,
+    ) -> PyResult<(Self, Self)> {
+        let read = |stream| {
+            Ok((Self::of(input, Access::Read, stream)?, Self::of(output, Access::Write, stream)?))
+        };
+        let pair = read(stream)?;
+        match pair.0.side_stream().or(pair.1.side_stream()) {
+            Some(named) if stream.is_none() => read(Some(named)),
+            _ => Ok(pair),
+        }
+    }
+
+    fn side_stream(&self) -> Option<Stream> {
+        match self.place {
+            Place::Gpu { stream, .. } => stream.filter(|&stream| stream != Stream::DEFAULT),
+            Place::Host => None,
+        }
+    }
+
     fn without_buffer(object: &Bound<'_, PyAny>, stream: Option<Stream>) -> PyResult<Self> {
         let py = object.py();
         if object.hasattr(intern!(py, "__dlpack__"))? {
