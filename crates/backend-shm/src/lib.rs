@@ -1,5 +1,7 @@
 //! The shared-memory back end of allfold, for ranks on one host.
 //!
+//! Only what the `allfold` crate re-exports is promised: the rest may change in any release.
+//!
 //! Each rank owns an anonymous memory file, which its peers map. A frame is a cell in a ring, with
 //! a short payload in the cell itself and a long one in a slot of the sender's pool. One Unix
 //! socket per pair hands over the file, serves as the doorbell, and closes when a rank ends.

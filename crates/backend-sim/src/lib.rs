@@ -1,5 +1,7 @@
 //! A seeded discrete-event fabric for allfold.
 //!
+//! Only what the `allfold` crate re-exports is promised: the rest may change in any release.
+//!
 //! A [`World`] carries real payloads between [`SimTransport`]s in virtual time, and a [`Runner`]
 //! runs the ranks' tasks on one thread. [`Noise`] makes the links do the awkward things that
 //! `Transport` allows, and a [`Fault`] stops ranks and links. The same seed

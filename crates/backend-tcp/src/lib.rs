@@ -1,5 +1,7 @@
 //! The TCP back end of allfold: non-blocking sockets and epoll, without threads.
 //!
+//! Only what the `allfold` crate re-exports is promised: the rest may change in any release.
+//!
 //! Each rank binds a [`TcpEndpoint`], tells the others its port, and turns the endpoint into a
 //! [`TcpTransport`]. Two ranks share one socket, so that data carries the acknowledgements. It is
 //! dialled when either first needs it, and must pass the [`handshake`]. Traffic is not encrypted.

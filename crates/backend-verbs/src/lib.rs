@@ -1,5 +1,7 @@
 //! The InfiniBand and RoCE back end of allfold: reliable connections through libibverbs.
 //!
+//! Only what the `allfold` crate re-exports is promised: the rest may change in any release.
+//!
 //! Each rank opens a [`VerbsEndpoint`], tells the others its offer, and turns the endpoint into a
 //! [`VerbsTransport`]. Two ranks connect when either first needs it, with a queue pair on each
 //! *rail*: a port of one, paired with a port of the other.

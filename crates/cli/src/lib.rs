@@ -1,4 +1,6 @@
 //! The `allfold` command, as a function that the Python package can call too.
+//!
+//! The command's flags are promised. This Rust interface may change in any release.
 
 mod aggregator;
 mod bench;

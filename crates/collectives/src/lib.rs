@@ -1,5 +1,7 @@
 //! Schedules, algorithms and the executor of allfold. This crate knows no back end.
 //!
+//! Only what the `allfold` crate re-exports is promised: the rest may change in any release.
+//!
 //! An [`Algorithm`] gives each rank a [`Schedule`](schedule::Schedule). Bound to the sizes of a
 //! call, that becomes a stream of actions, which one executor runs on any transport. The executor
 //! does no I/O of its own and never waits: a [`Driver`] lends it a thread or a task.

@@ -1,5 +1,7 @@
 //! CUDA memory, streams and reduction kernels of allfold.
 //!
+//! Only what the `allfold` crate re-exports is promised: the rest may change in any release.
+//!
 //! [`CudaGpu`] implements [`allfold_gpu_core::Gpu`]. The driver is loaded at run time and the
 //! kernels ship as PTX, so nothing of CUDA is needed to build, and no toolkit to run.
 

@@ -1,5 +1,7 @@
 //! What allfold needs of a GPU, real or simulated.
 //!
+//! Only what the `allfold` crate re-exports is promised: the rest may change in any release.
+//!
 //! A call returns before it knows what its peers will bring, so it cannot yet say what its kernel
 //! must do. Nor can another thread launch that kernel later: while the caller frees memory or loads
 //! a module, the driver holds every launch until all streams are idle, and one of them waits for

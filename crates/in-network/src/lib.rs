@@ -1,5 +1,7 @@
 //! In-network reduction: what ranks and aggregators say to each other, and how one answers.
 //!
+//! Only what the `allfold` crate re-exports is promised: the rest may change in any release.
+//!
 //! To a rank, its aggregator is one more peer. Some ranks of a group form a *session* with it. For
 //! each call, every member sends a [`Declaration`] and then its data, and gets its share of the
 //! result back. An aggregator may have a parent, to which it looks like several members at once.

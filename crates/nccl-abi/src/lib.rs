@@ -1,5 +1,7 @@
 //! The C interface between NCCL and its network plugins, in version 10.
 //!
+//! Only what the `allfold` crate re-exports is promised: the rest may change in any release.
+//!
 //! allfold is on both sides of it: it is a plugin for NCCL, and it loads a vendor's CollNet plugin.
 //! Any function of a table may be missing.
 

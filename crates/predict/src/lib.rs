@@ -1,4 +1,6 @@
 //! Predicts the time of collectives on a described cluster, and fits descriptions to results.
+//!
+//! Only what the `allfold` crate re-exports is promised: the rest may change in any release.
 
 #![forbid(unsafe_code)]
 

@@ -1,5 +1,7 @@
 //! Element types, operators and vector kernels of allfold.
 //!
+//! Only what the `allfold` crate re-exports is promised: the rest may change in any release.
+//!
 //! ```
 //! use allfold_reduce::{Compute, DataType, Finish, HostCompute, Kernel, Operands, Operator};
 //!

@@ -1,5 +1,7 @@
 //! What every allfold back end has in common.
 //!
+//! Only what the `allfold` crate re-exports is promised: the rest may change in any release.
+//!
 //! A back end implements [`Transport`]: one ordered link of frames to each peer.
 //! [`Channels`] adds ordered channels with credits on top, once for all back ends.
 
