@@ -6,6 +6,7 @@ mod cases;
 mod coll_net;
 mod coll_net_interface;
 mod collectives;
+mod compatibility;
 mod disagreement;
 mod faults;
 mod futures;
