@@ -13,8 +13,8 @@ use allfold_reduce::{Element, HostCompute};
 use allfold_transport_core::{Peer, Result, SystemClock};
 
 use crate::aggregator;
-use crate::gpu::Attachment;
-use crate::groups::Offspring;
+use crate::attachment::Attachment;
+use crate::offspring::Offspring;
 use crate::options::{Options, Settings};
 use crate::shared_buffer::SharedBuffer;
 use crate::startup::{self, Joined};

@@ -1,31 +1,21 @@
 //! Making groups from a group. They share the job's links and its progress thread.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use allfold_collectives::{Algorithm, Driver, Family, GroupSpec};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
+use crate::attachment::Attachment;
 use crate::communicator::Communicator;
-use crate::gpu::Attachment;
 use crate::options::Options;
 use crate::pending::{Failed, Pending};
 use crate::startup::require_same;
 
 /// A longer name is inherited as it is, so that names do not grow with each generation.
 const LONGEST_PATH_BYTES: usize = 64;
-
-/// Counts the groups that a group has made.
-#[derive(Default)]
-pub(crate) struct Offspring {
-    all: AtomicU64,
-    splits: AtomicU64,
-    by_family: Mutex<HashMap<Family, u64>>,
-}
 
 impl Communicator {
     /// Splits the group into one for each `colour`. Every rank must call it, like a collective.
@@ -75,11 +65,7 @@ impl Communicator {
         let mut spec = self.customize(spec, options)?;
         // A call that is refused takes no number.
         spec.check()?;
-        let mut counts = self.offspring.by_family.lock().unwrap_or_else(PoisonError::into_inner);
-        let count = counts.entry(family).or_default();
-        spec.set_key(family, *count);
-        *count += 1;
-        drop(counts);
+        spec.set_key(family, self.offspring.next_of(family));
         self.legacy().open(spec)
     }
 
@@ -88,7 +74,7 @@ impl Communicator {
     }
 
     fn customize(&self, mut spec: GroupSpec, options: &Options) -> Result<GroupSpec> {
-        let number = self.offspring.all.fetch_add(1, Ordering::Relaxed) + 1;
+        let number = self.offspring.next_name();
         if spec.name.len() < LONGEST_PATH_BYTES {
             spec.name = format!("{}/{number}", spec.name);
         }
@@ -108,7 +94,7 @@ impl Communicator {
         let ballot = Ballot {
             colour,
             key,
-            number: self.offspring.splits.fetch_add(1, Ordering::Relaxed),
+            number: self.offspring.next_split(),
             algorithm: whole.algorithm,
             wide: whole.wide || whole.reproducible,
             reproducible: whole.reproducible,
@@ -215,6 +201,11 @@ impl Split {
 pub struct Splitting(Result<(Split, Pending<Vec<u64>>)>);
 
 impl Splitting {
+    /// Whether the split has ended, so that awaiting it would not wait.
+    pub fn is_finished(&self) -> bool {
+        self.0.as_ref().map_or(true, |(_, ballots)| ballots.is_finished())
+    }
+
     /// Blocks until the split ends. It panics where [`Pending::wait`] does.
     pub fn wait(self) -> Result<Option<Communicator>> {
         let (split, ballots) = self.0?;
@@ -234,6 +225,6 @@ impl Future for Splitting {
 
 impl fmt::Debug for Splitting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Splitting").finish_non_exhaustive()
+        f.debug_struct("Splitting").field("finished", &self.is_finished()).finish()
     }
 }

@@ -15,6 +15,7 @@
 //! ```
 
 mod aggregator;
+mod attachment;
 mod buffers;
 mod calls;
 mod communicator;
@@ -25,6 +26,7 @@ mod heap;
 mod manner;
 mod message_buffers;
 mod messages;
+mod offspring;
 mod options;
 mod pending;
 mod receiving;
@@ -34,10 +36,13 @@ pub mod schedule;
 mod shared_buffer;
 pub mod sim;
 mod startup;
+mod store;
 mod survey;
 mod waiting;
 
 pub use aggregator::{Aggregator, AggregatorOptions};
+#[doc(hidden)]
+pub use allfold_collectives::MOST_CANDIDATES;
 pub use allfold_collectives::{Algorithm, Call, Collective, CustomOp, Op};
 pub use allfold_collectives::{CallRecord, CallState, Counters};
 pub use allfold_collectives::{Envelope, Signal, Source, Tag, Until};
@@ -57,7 +62,8 @@ pub use receiving::{Probing, Receiving, ReceivingVec};
 pub use shared_buffer::SharedBuffer;
 #[doc(hidden)]
 pub use startup::plugin;
-pub use startup::{FileStore, Launch, Store};
+pub use startup::{FileStore, Launch};
+pub use store::Store;
 pub use survey::{Offer, Survey, describe, survey};
 
 #[cfg(fuzzing)]

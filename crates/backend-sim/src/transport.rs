@@ -23,11 +23,25 @@ pub struct SimTransport {
     views: Vec<Arc<Mapping>>,
 }
 
-impl SimTransport {
-    pub(crate) fn new(world: World, rank: Peer) -> Self {
-        Self { world, rank, views: Vec::new() }
+impl World {
+    /// The transport of `rank`. Frames that were sent to it earlier are waiting. If the fabric has
+    /// a switch, the number after the last rank names that.
+    ///
+    /// # Panics
+    ///
+    /// If there is no such rank, or its transport was taken before.
+    pub fn transport(&self, rank: usize) -> SimTransport {
+        assert!(rank < self.peers(), "there is no rank {rank} in a world of {}", self.ranks());
+        self.with(|network| {
+            let life = &mut network.ranks[rank].life;
+            assert!(*life == Life::Unstarted, "the transport of rank {rank} was taken before");
+            *life = Life::Running;
+        });
+        SimTransport { world: self.clone(), rank: Peer(rank as u32), views: Vec::new() }
     }
+}
 
+impl SimTransport {
     #[inline]
     fn on_link<T>(&self, peer: Peer, action: impl FnOnce(&mut Network, EndId) -> T) -> T {
         self.world.with(|network| {

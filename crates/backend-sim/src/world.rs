@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use allfold_transport_core::{Clock, Peer};
 
-use crate::network::{Life, Network, TimerId};
+use crate::network::{Network, TimerId};
 use crate::time::{VirtualClock, nanos};
-use crate::{Fabric, Fault, Noise, SimTransport, TraceEvent, Traffic};
+use crate::{Fabric, Fault, Noise, TraceEvent, Traffic};
 
 /// A simulated cluster. Clones are handles to the same one.
 ///
@@ -69,22 +69,6 @@ impl World {
     /// The cluster's description.
     pub fn fabric(&self) -> &Fabric {
         &self.0.fabric
-    }
-
-    /// The transport of `rank`. Frames that were sent to it earlier are waiting. If the fabric has
-    /// a switch, the number after the last rank names that.
-    ///
-    /// # Panics
-    ///
-    /// If there is no such rank, or its transport was taken before.
-    pub fn transport(&self, rank: usize) -> SimTransport {
-        assert!(rank < self.peers(), "there is no rank {rank} in a world of {}", self.ranks());
-        self.with(|network| {
-            let life = &mut network.ranks[rank].life;
-            assert!(*life == Life::Unstarted, "the transport of rank {rank} was taken before");
-            *life = Life::Running;
-        });
-        SimTransport::new(self.clone(), Peer(rank as u32))
     }
 
     /// Plans a fault. Only a [`Runner`](crate::Runner) stops the tasks of a rank.

@@ -44,6 +44,7 @@ pub use call::{Call, Collective, Completion};
 pub use check::{Check, Fault, FaultKind};
 pub use custom::CustomOp;
 pub use driver::{Allocation, Driver, Parts, Progress};
+pub use election::MOST_CANDIDATES;
 pub use engine::GroupId;
 pub use forecast::Forecast;
 pub use gpu::{GpuGroup, Member, Station};

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use allfold_reduce::{MAX_OPERANDS, Operator};
 use arrayvec::ArrayVec;
 
-use crate::gpu::Address;
+use crate::handles::Address;
 
 /// One value for each source, or for each destination.
 pub type Operands<T> = ArrayVec<T, MAX_OPERANDS>;

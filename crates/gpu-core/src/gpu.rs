@@ -4,14 +4,8 @@ use allfold_transport_core::{Aperture, Result};
 use bytemuck::{Pod, Zeroable};
 
 use crate::errand::{Courier, Errand};
+use crate::handles::{Address, Stream};
 use crate::launch::{Launch, Shape};
-
-/// A byte of memory, as kernels name it. The CPU may use only those from [`Gpu::pin`].
-pub type Address = u64;
-
-/// The handle of a caller's stream.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Stream(pub u64);
 
 /// Tells a rank's peers how near their GPUs are to its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]

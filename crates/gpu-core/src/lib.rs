@@ -11,9 +11,11 @@
 mod command;
 mod errand;
 mod gpu;
+mod handles;
 mod launch;
 
 pub use command::{Arithmetic, Command, Operands};
 pub use errand::{Action, Cargo, Courier, Errand, Receipt};
-pub use gpu::{Address, Export, Gpu, Identity, Memory, Scope, Stream};
+pub use gpu::{Export, Gpu, Identity, Memory, Scope};
+pub use handles::{Address, Stream};
 pub use launch::{Launch, Shape};

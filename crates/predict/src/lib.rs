@@ -7,11 +7,11 @@
 mod calibrate;
 mod library;
 mod prediction;
+mod question;
 mod recurrence;
 pub mod results;
 
 pub use allfold_backend_sim::{Fabric, Library, LibraryKind};
 pub use calibrate::{Fit, Parameter, RunError, calibrate, errors};
-pub use prediction::{
-    MAX_BYTES, MAX_RANKS, MAX_RANKS_PER_NODE, Prediction, Question, Span, predict, timeline,
-};
+pub use prediction::{Prediction, predict, timeline};
+pub use question::{MAX_BYTES, MAX_RANKS, MAX_RANKS_PER_NODE, Question, Span};

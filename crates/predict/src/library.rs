@@ -6,7 +6,7 @@
 use allfold_backend_sim::{Fabric, Library, LibraryKind, Protocol};
 use allfold_collectives::Collective::{self, *};
 
-use crate::prediction::{Question, Span, can_offload, duration};
+use crate::question::{Question, Span, can_offload, duration};
 
 /// One algorithm, in one protocol. Times are in seconds.
 #[derive(Debug, Clone, Copy)]

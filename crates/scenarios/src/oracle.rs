@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold::{Collective, Error, ErrorKind};
+use allfold::{Collective, Error, ErrorKind, MOST_CANDIDATES};
 
 use crate::rank::Entry;
 use crate::run::Run;
@@ -201,8 +201,8 @@ impl Run {
             successor(rank).is_some_and(Result::is_err)
                 || self.diaries[rank].errors().any(|(entry, _)| entry.step.is_none())
         };
-        // Only 16 ranks can count the votes, and all of those may have finished.
-        let fewest_with_a_counter = self.scenario.ranks.saturating_sub(15);
+        // Only the candidates can count the votes, and all of those may have finished.
+        let fewest_with_a_counter = self.scenario.ranks.saturating_sub(MOST_CANDIDATES - 1);
         let is_undecided = |rank: usize| {
             successor(rank).is_some_and(|it| {
                 it.as_ref().is_err_and(|it| it.to_string().contains("could decide"))

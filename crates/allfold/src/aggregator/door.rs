@@ -18,8 +18,7 @@ use super::job::{Job, Threads};
 use super::knock::{
     Answer, Greeting, Knock, MOST_RANKS, NO_ROOM, Name, PATIENCE, Secret, WELCOME, WRONG_TOKEN,
 };
-use super::link::Contact;
-use crate::options::{LogLevel, Token};
+use crate::options::{Contact, LogLevel, Token};
 use crate::pending::lock;
 
 const MOST_JOBS: usize = 256;

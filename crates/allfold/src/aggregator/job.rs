@@ -15,8 +15,8 @@ use allfold_transport_core::{Arm, JobKey, Peer, Result, Transport};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::knock::Name;
-use super::link::{Contact, attach_as};
-use crate::options::LogLevel;
+use super::link::attach_as;
+use crate::options::{Contact, LogLevel};
 use crate::pending::lock;
 
 /// How long it stays awake with nothing to do: about what a wake-up costs.

@@ -2,7 +2,6 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
-use std::path::PathBuf;
 
 use allfold_backend_tcp::{TcpEndpoint, TcpTransport};
 use allfold_in_network::{CollNetPlugin, Log, local_link};
@@ -11,22 +10,8 @@ use allfold_transport_core::{Error, ErrorKind, JobKey, Peer, Result, Transport, 
 use bytemuck::{Pod, Zeroable};
 
 use super::knock::{Answer, Greeting, MAGIC, Name, PATIENCE, Secret, WELCOME, WRONG_TOKEN};
-use crate::options::Token;
+use crate::options::{Contact, Offloader};
 use crate::router::Router;
-
-/// How to reach an aggregator.
-#[derive(Debug, Clone)]
-pub(crate) struct Contact {
-    pub address: String,
-    pub token: Token,
-}
-
-/// What a rank offloads to.
-#[derive(Debug, Clone)]
-pub(crate) enum Offloader {
-    Aggregator(Contact),
-    Plugin(PathBuf),
-}
 
 /// Gives `transport` back, with a link to the aggregator unless there is an error too.
 pub(crate) fn attach(

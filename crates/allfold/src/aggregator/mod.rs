@@ -15,8 +15,8 @@ use allfold_transport_core::{Error, ErrorKind, Result};
 use tokio::sync::oneshot;
 
 use self::door::Door;
-pub(crate) use self::link::{Contact, Offloader, attach};
-use crate::options::{LogLevel, Token};
+pub(crate) use self::link::attach;
+use crate::options::{Contact, LogLevel, Token};
 
 /// How an [`Aggregator`] serves.
 #[derive(Debug, Clone, Default)]

@@ -23,7 +23,7 @@
 //!
 //! The same calls take the streams and buffers of a [simulated GPU](crate::sim::Gpu).
 
-mod attachment;
+mod attaching;
 pub(crate) mod buffers;
 mod calls;
 pub(crate) mod cuda;
@@ -32,8 +32,7 @@ mod messages;
 
 pub use allfold_cuda::{context, cudarc, devices};
 
-pub(crate) use self::attachment::Attachment;
-pub use self::attachment::GpuOptions;
+pub use self::attaching::GpuOptions;
 pub use self::buffers::{Buffers, Destination, Device, RawStream, Source, Stream};
 pub use self::enqueued::Enqueued;
 #[cfg(doc)]

@@ -13,6 +13,7 @@ use allfold_reduce::Element;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 use crate::communicator::Communicator;
+use crate::options::invalid;
 
 /// Arrays start on cache lines of their own.
 const ALIGN: usize = 64;
@@ -142,7 +143,7 @@ impl SymmetricHeap {
     #[inline]
     fn place<T: Element>(&self, array: Symmetric<T>, len: usize) -> Result<usize> {
         if array.heap != self.identity {
-            return Err(invalid("the array belongs to another heap".to_owned()));
+            return Err(invalid("the array belongs to another heap"));
         }
         if len > array.len {
             return Err(invalid(format!("{len} elements reach outside an array of {}", array.len)));
@@ -159,11 +160,6 @@ impl Drop for SymmetricHeap {
         }
         self.group.close_now();
     }
-}
-
-#[cold]
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
 }
 
 impl fmt::Debug for SymmetricHeap {

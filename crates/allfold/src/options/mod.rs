@@ -4,10 +4,10 @@ mod backend;
 mod devices;
 mod environment;
 mod log;
+mod settings;
 #[cfg(test)]
 mod tests;
 
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,8 +20,8 @@ use allfold_transport_core::{Error, ErrorKind, Result};
 pub use self::backend::Backend;
 pub(crate) use self::environment::Environment;
 pub use self::log::LogLevel;
-use crate::aggregator::{Contact, Offloader};
-use crate::startup::{Given, SharedStore, Store};
+pub(crate) use self::settings::{Contact, Given, Offloader, Settings, Token};
+use crate::store::{SharedStore, Store};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// Stands for any longer timeout, so that adding one to a clock cannot overflow.
@@ -264,40 +264,7 @@ impl Options {
     }
 }
 
-/// [`Options`] with every choice made.
-#[derive(Debug, Clone)]
-pub(crate) struct Settings {
-    pub(crate) backend: Backend,
-    pub(crate) algorithm: Option<Algorithm>,
-    pub(crate) wide: bool,
-    pub(crate) reproducible: bool,
-    pub(crate) strict: bool,
-    pub(crate) offload: Offload,
-    pub(crate) aggregator: Option<Offloader>,
-    pub(crate) timeout: Duration,
-    pub(crate) interface: Option<String>,
-    pub(crate) verbs: VerbsConfig,
-    pub(crate) ucx: UcxConfig,
-    pub(crate) token: Token,
-    pub(crate) log: LogLevel,
-    pub(crate) name: String,
-    pub(crate) attempt: u32,
-    pub(crate) while_waiting: Option<fn()>,
-    /// These two name the job, once it is joined: ranks that are threads need no launcher.
-    pub(crate) given: Given,
-    pub(crate) environment: Arc<Environment>,
-}
-
-/// The user's secret, or no bytes.
-#[derive(Clone, Default)]
-pub(crate) struct Token(pub(crate) Vec<u8>);
-
-impl fmt::Debug for Token {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Token(..)")
-    }
-}
-
+#[cold]
 pub(crate) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }

@@ -8,19 +8,11 @@ use std::path::{Path, PathBuf};
 use allfold_transport_core::Result;
 
 use super::launcher::{Launch, Launcher, pmi, slurm};
-use super::store::SharedStore;
-use crate::options::{Environment, invalid};
+use crate::options::{Environment, Given, invalid};
+use crate::store::SharedStore;
 
 /// The most ranks that a job may have.
 pub(super) const MAX_RANKS: usize = 1 << 20;
-
-/// What the options say about the job.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Given {
-    pub(crate) rank_and_size: Option<(usize, usize)>,
-    pub(crate) address: Option<String>,
-    pub(crate) store: Option<SharedStore>,
-}
 
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum Job {

@@ -34,15 +34,13 @@ use tracing::subscriber::NoSubscriber;
 use tracing::{Dispatch, Span};
 
 pub(crate) use self::card::Member;
-pub(crate) use self::job::Given;
 use self::job::Job;
 pub use self::launcher::Launch;
 use self::meeting::MemoryMeeting;
 #[cfg(fuzzing)]
 pub use self::meeting::fuzzing;
 pub(crate) use self::rdma::describe;
-pub(crate) use self::store::SharedStore;
-pub use self::store::{FileStore, Store};
+pub use self::store::FileStore;
 use self::wiring::{Machine, wire};
 pub(crate) use self::wording::require_same;
 use crate::options::{Settings, invalid};

@@ -11,8 +11,8 @@ use super::codec::{Reader, Writer};
 use super::failure;
 use super::meeting::{self, Listener, Venue};
 use super::network::Contact;
-use super::store::Store;
 use crate::options::Settings;
+use crate::store::Store;
 
 /// How often a rank that is busy with one notice looks whether another has replaced it.
 const WATCH_PAUSE: Duration = Duration::from_millis(200);

@@ -9,10 +9,11 @@ use super::job::{Place, Served};
 use super::launcher::{pmi, pmix};
 use super::meeting::{Guide, TcpMeeting, Visitor};
 use super::notice::{Board, Notice};
-use super::store::{FileStore, Store, TorchStore};
+use super::store::{FileStore, TorchStore};
 use super::wiring::{Machine, wire};
 use super::{Joined, failure};
 use crate::options::Settings;
+use crate::store::Store;
 
 const TIDYING_PATIENCE: Duration = Duration::from_secs(5);
 

@@ -3,9 +3,22 @@
 use allfold_transport_core::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 
-use crate::control::{Failure, WaitId};
+use super::Failure;
 use crate::host::Host;
 use crate::spec::GroupSpec;
+
+/// A wait, by the key of its channel and by a number that its rank gave it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct WaitId {
+    pub key: u64,
+    pub number: u64,
+}
+
+impl WaitId {
+    pub fn is_collective(self) -> bool {
+        self.key.is_multiple_of(2)
+    }
+}
 
 /// A rank that waits for the next one on the path.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use allfold_transport_core::{Clock, Error, ErrorKind, Peer};
 use rustc_hash::FxHashMap;
 
-use crate::control::Failure;
+use super::Failure;
 use crate::host::Host;
 use crate::spec::GroupSpec;
 

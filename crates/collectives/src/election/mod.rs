@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use crate::control::Motion;
 
-const MOST_CANDIDATES: usize = 16;
+/// How many of a failed group's ranks can count the votes for its successor.
+pub const MOST_CANDIDATES: usize = 16;
 /// How long a rank that the failure blames for not answering has to show up.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 

@@ -8,7 +8,8 @@ use allfold_collectives::Collective;
 use allfold_reduce::DataType;
 use allfold_transport_core::Result;
 
-use crate::prediction::{Question, chosen_seconds, invalid};
+use crate::prediction::chosen_seconds;
+use crate::question::{Question, invalid};
 use crate::results::Measurement;
 
 /// A fit asks each question hundreds of times, so it makes do with small samples.

@@ -17,7 +17,7 @@ use allfold_collectives::{Algorithm, Placement, Topology};
 use self::replay::Replay;
 use self::sample::Sample;
 use self::script::Script;
-use crate::prediction::{Question, Span, can_offload, duration};
+use crate::question::{Question, Span, can_offload, duration};
 
 /// A call on a fabric. Its algorithms are named by their places.
 pub struct Recurrence {

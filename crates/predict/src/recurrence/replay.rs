@@ -10,7 +10,7 @@ use allfold_backend_sim::Wires;
 use allfold_transport_core::{Peer, credit_window, frame_credit};
 
 use super::script::{End, Script, Step};
-use crate::prediction::Span;
+use crate::question::Span;
 
 const NONE: u32 = u32::MAX;
 const TRACED_RANKS: usize = 64;

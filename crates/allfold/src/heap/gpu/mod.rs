@@ -12,9 +12,10 @@ use allfold_reduce::Element;
 use allfold_transport_core::Result;
 
 pub use self::blocking::{BlockingDestination, BlockingSource};
-use super::{Symmetric, SymmetricHeap, invalid};
+use super::{Symmetric, SymmetricHeap};
 use crate::buffers::RawBuffer;
 use crate::gpu::{Destination, Source, Stream};
+use crate::options::invalid;
 
 /// A [`SymmetricHeap`] for GPUs. [`Communicator::gpu_heap`](crate::Communicator::gpu_heap) makes one.
 ///

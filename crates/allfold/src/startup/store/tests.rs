@@ -1,6 +1,9 @@
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::io;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
+
+use async_trait::async_trait;
 
 use super::*;
 use crate::options::Options;

@@ -1,14 +1,14 @@
 //! Giving each rank of a group its GPU.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
-use allfold_collectives::{Driver, GpuGroup, Member, Station};
+use allfold_collectives::{GpuGroup, Member, Station};
 use allfold_gpu_core::{Export, Gpu, Identity, Memory};
 use allfold_transport_core::{Error, ErrorKind, Result, wording};
 use bytemuck::{Pod, Zeroable};
 
 use super::buffers::{Device, Stream};
+use crate::attachment::Lane;
 use crate::communicator::Communicator;
 use crate::groups::refusal;
 use crate::manner::Manner;
@@ -62,32 +62,6 @@ struct Card {
     has_gpu: u16,
     peer_memory: u16,
     shared_launch: u32,
-}
-
-/// A communicator's GPU, if it has one.
-#[derive(Default)]
-pub(crate) struct Attachment {
-    pub station: OnceLock<Arc<Station>>,
-    groups: Mutex<BTreeMap<Lane, Arc<Mutex<GpuGroup>>>>,
-}
-
-/// A sender and a receiver, or `None` for the collectives.
-pub(super) type Lane = Option<(usize, usize)>;
-
-impl Attachment {
-    /// For a group that is made from the one that has this.
-    pub fn inherited(&self) -> Self {
-        Self { station: self.station.clone(), groups: Mutex::default() }
-    }
-
-    pub fn close(&mut self, driver: &Driver) {
-        if driver.check_process().is_err() {
-            // A forked child can neither call CUDA nor take its parent's locks.
-            return std::mem::forget(std::mem::take(self));
-        }
-        let pairs = lock(&self.groups).split_off(&Some((0, 0)));
-        pairs.values().for_each(|pair| driver.close(lock(pair).id()));
-    }
 }
 
 impl Communicator {

@@ -1,0 +1,34 @@
+//! What a communicator keeps of its GPU.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use allfold_collectives::{Driver, GpuGroup, Station};
+
+use crate::pending::lock;
+
+/// A communicator's GPU, if it has one.
+#[derive(Default)]
+pub(crate) struct Attachment {
+    pub station: OnceLock<Arc<Station>>,
+    pub groups: Mutex<BTreeMap<Lane, Arc<Mutex<GpuGroup>>>>,
+}
+
+/// A sender and a receiver, or `None` for the collectives.
+pub(crate) type Lane = Option<(usize, usize)>;
+
+impl Attachment {
+    /// For a group that is made from the one that has this.
+    pub fn inherited(&self) -> Self {
+        Self { station: self.station.clone(), groups: Mutex::default() }
+    }
+
+    pub fn close(&mut self, driver: &Driver) {
+        if driver.check_process().is_err() {
+            // A forked child can neither call CUDA nor take its parent's locks.
+            return std::mem::forget(std::mem::take(self));
+        }
+        let pairs = lock(&self.groups).split_off(&Some((0, 0)));
+        pairs.values().for_each(|pair| driver.close(lock(pair).id()));
+    }
+}

@@ -1,0 +1,33 @@
+//! Numbers the groups that a group makes, so that their ranks derive the same keys.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use allfold_collectives::Family;
+
+use crate::pending::lock;
+
+#[derive(Default)]
+pub(crate) struct Offspring {
+    all: AtomicU64,
+    splits: AtomicU64,
+    by_family: Mutex<HashMap<Family, u64>>,
+}
+
+impl Offspring {
+    /// The number in the next group's name, from 1.
+    pub fn next_name(&self) -> u64 {
+        self.all.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    pub fn next_split(&self) -> u64 {
+        self.splits.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub fn next_of(&self, family: Family) -> u64 {
+        let mut counts = lock(&self.by_family);
+        let count = counts.entry(family).or_default();
+        std::mem::replace(count, *count + 1)
+    }
+}

@@ -1,0 +1,75 @@
+//! What a key-value store must do for a job to start through it.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use async_trait::async_trait;
+
+/// A key-value store that all the ranks of a job can reach, such as a framework's own.
+///
+/// Start-up keeps one key in it, `allfold/` and the group's name. Rank 0 sets it to its addresses
+/// and a fresh secret, the others poll it, and rank 0 removes it before its start-up returns.
+/// Whoever can read that value can join, unless the job has a token.
+///
+/// The methods run in a tokio 1 runtime on a thread of start-up's own. They may block it briefly,
+/// their futures may be dropped, and an error fails this rank's start-up. Any method that a later
+/// version adds will have a default.
+///
+/// ```
+/// use std::collections::HashMap;
+/// use std::io;
+/// use std::sync::{Arc, Mutex};
+/// use allfold::{Communicator, Options, Store, async_trait};
+///
+/// #[derive(Default)]
+/// struct Table(Mutex<HashMap<String, Vec<u8>>>);
+///
+/// #[async_trait]
+/// impl Store for Table {
+///     async fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+///         self.0.lock().unwrap().insert(key.into(), value.into());
+///         Ok(())
+///     }
+///
+///     async fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+///         Ok(self.0.lock().unwrap().get(key).cloned())
+///     }
+/// }
+///
+/// let options = Options::default().store(Arc::new(Table::default()));
+/// # let options = options.interface("lo");
+/// let second = options.clone().rank(1, 2);
+/// let second = std::thread::spawn(move || Communicator::join(&second));
+/// assert_eq!(Communicator::join(&options.rank(0, 2))?.size(), 2);
+/// # second.join().unwrap()?;
+/// # Ok::<(), allfold::Error>(())
+/// ```
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// Gives `key` a value of under 1 KiB, in place of any that it had.
+    async fn set(&self, key: &str, value: &[u8]) -> io::Result<()>;
+
+    /// The value of `key` now. It does not wait for one.
+    async fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>>;
+
+    /// Forgets `key`. By default this sets an empty value, which counts as none.
+    async fn remove(&self, key: &str) -> io::Result<()> {
+        self.set(key, &[]).await
+    }
+}
+
+/// The user's store, in a form that options can print and compare.
+#[derive(Clone)]
+pub(crate) struct SharedStore(pub(crate) Arc<dyn Store>);
+
+impl fmt::Debug for SharedStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Store(..)")
+    }
+}
+
+impl PartialEq for SharedStore {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
