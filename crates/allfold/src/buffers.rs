@@ -4,6 +4,35 @@ use allfold_collectives::RawBuffers;
 use allfold_reduce::{DataType, Element};
 
 /// Contiguous elements. Implement it for your own tensor type to pass that directly.
+///
+/// Any method that a later version adds will have a default.
+///
+/// ```
+/// use allfold::{Buffer, Communicator, Op};
+///
+/// struct Matrix {
+///     columns: usize,
+///     cells: Vec<f32>,
+/// }
+///
+/// impl Buffer for Matrix {
+///     type Element = f32;
+///
+///     fn elements(&self) -> &[f32] {
+///         &self.cells
+///     }
+///
+///     fn elements_mut(&mut self) -> &mut [f32] {
+///         &mut self.cells
+///     }
+/// }
+///
+/// let comm = Communicator::from_env()?;
+/// let mut matrix = Matrix { columns: 2, cells: vec![1.0; 6] };
+/// comm.all_reduce(&mut matrix, Op::Sum)?;
+/// assert_eq!(matrix.cells[matrix.columns], comm.size() as f32);
+/// # Ok::<(), allfold::Error>(())
+/// ```
 pub trait Buffer {
     /// The type of the elements.
     type Element: Element;

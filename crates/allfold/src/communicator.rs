@@ -182,6 +182,7 @@ impl Communicator {
     }
 
     /// The bytes that this rank has set aside for data in transit. Message size does not affect it.
+    #[doc(hidden)]
     pub fn transport_bytes(&self) -> usize {
         self.driver.transport_bytes()
     }

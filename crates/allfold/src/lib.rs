@@ -13,6 +13,20 @@
 //! assert_eq!(gradients[0], comm.size() as f32);
 //! # Ok::<(), allfold::Error>(())
 //! ```
+//!
+//! # What later versions keep
+//!
+//! Everything in these pages keeps working. What they do not show serves allfold's own command and
+//! bindings, and may change in any release, as may the crates that this one is built from. So may:
+//!
+//! - the wording of errors and logs, `Debug` output, and the numeric values of enums;
+//! - which algorithm is chosen, and with it the rounding of a group that is not
+//!   [reproducible](Options::reproducible);
+//! - what a seed does in a simulation, and the times that it gives.
+//!
+//! Four other crates are part of the promise, in these versions: `half` 2 for [`struct@f16`] and
+//! [`bf16`], `bytemuck` 1 as a bound of [`Element`], `async-trait` 0.1 for [`Store`], and `cudarc`
+//! 0.19 in [`gpu`]. You need not depend on any of them. The futures run under any executor.
 
 mod aggregator;
 mod attachment;
@@ -38,6 +52,8 @@ pub mod sim;
 mod startup;
 mod store;
 mod survey;
+#[cfg(test)]
+mod thread_safety;
 mod waiting;
 
 pub use aggregator::{Aggregator, AggregatorOptions};
@@ -64,6 +80,7 @@ pub use shared_buffer::SharedBuffer;
 pub use startup::plugin;
 pub use startup::{FileStore, Launch};
 pub use store::Store;
+#[doc(hidden)]
 pub use survey::{Offer, Survey, describe, survey};
 
 #[cfg(fuzzing)]

@@ -13,6 +13,18 @@ use allfold_transport_core::{Error, Result};
 /// The call took its place in the group's order when it was made, and advances whether or not this
 /// is polled. Dropping this detaches the call: it still runs to its end, because the peers need
 /// it, and its buffers are dropped then.
+///
+/// ```
+/// use allfold::{Communicator, Op};
+///
+/// let comm = Communicator::from_env()?;
+/// let gradients = comm.all_reduce_async(vec![1.0f32; 1024], Op::Average);
+/// let steps = comm.all_reduce_async(([7u64], [0]), Op::Max);
+/// // Both advance while this thread does something else.
+/// assert_eq!(steps.wait()?, ([7], [7]));
+/// assert_eq!(gradients.wait()?[0], 1.0);
+/// # Ok::<(), allfold::Error>(())
+/// ```
 #[must_use = "the call goes on, but its result and its buffers are lost"]
 pub struct Pending<B> {
     flight: Arc<Flight<B>>,

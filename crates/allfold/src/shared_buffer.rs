@@ -16,6 +16,17 @@ use allfold_transport_core::{Error, ErrorKind, Result};
 /// receives long messages into it without a copy.
 ///
 /// A forked child may share the elements with its parent, so it must not write to them.
+///
+/// ```
+/// use allfold::{Communicator, Op};
+///
+/// let comm = Communicator::from_env()?;
+/// let mut gradients = comm.allocate::<f32>(1 << 16)?;
+/// gradients.fill(1.0);
+/// comm.all_reduce(&mut gradients, Op::Sum)?;
+/// assert_eq!(gradients[0], comm.size() as f32);
+/// # Ok::<(), allfold::Error>(())
+/// ```
 pub struct SharedBuffer<T> {
     elements: NonNull<[T]>,
     _memory: Allocation,

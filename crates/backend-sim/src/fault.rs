@@ -134,6 +134,7 @@ impl Fault {
     }
 
     /// Checks that this can happen among `ranks` ranks.
+    #[doc(hidden)]
     pub fn validate(&self, ranks: usize) -> Result<()> {
         let others = match &self.harm {
             Harm::Partition(side) => side,

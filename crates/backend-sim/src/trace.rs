@@ -53,6 +53,7 @@ pub struct TraceEvent {
     /// The payload's length, or 0.
     pub len: usize,
     /// The frame's header, or zeros.
+    #[doc(hidden)]
     pub header: Header,
 }
 

@@ -73,6 +73,7 @@ impl Collective {
 
     /// Whether its input, and whether its output, has a block for each rank.
     #[inline]
+    #[doc(hidden)]
     pub fn has_block_per_rank(self) -> (bool, bool) {
         match self {
             Self::ReduceScatter | Self::Scatter => (true, false),
@@ -100,7 +101,7 @@ impl Collective {
 
 impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
+        f.pad(self.name())
     }
 }
 

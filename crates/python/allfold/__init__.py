@@ -7,6 +7,9 @@
 
 `allfold.sim` runs such code on the simulator, `allfold.torch` is a back end for
 `torch.distributed`, and `allfold.arrays` spreads, saves and loads arrays.
+
+Later versions keep each module's `__all__`, and the members of its classes that have no leading
+underscore. Make only `ScaledSum` and `Signal` yourself: the other classes come from calls.
 """
 
 from ._communicator import Communicator, init, threads
@@ -25,7 +28,7 @@ from ._errors import (
 from ._heap import GpuHeap, Signal, Symmetric, SymmetricHeap
 from ._native import __version__
 from ._pending import Pending
-from ._types import Envelope, ScaledSum, Store
+from ._types import Envelope, OffloadStatus, ScaledSum, Store
 
 __all__ = [
     "AbortedError",
@@ -36,6 +39,7 @@ __all__ = [
     "GpuHeap",
     "InvalidArgumentError",
     "MismatchError",
+    "OffloadStatus",
     "OutOfMemoryError",
     "PeerLostError",
     "Pending",

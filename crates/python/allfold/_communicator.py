@@ -8,7 +8,7 @@ from . import _lifetime, _native
 from ._collectives import Collectives
 from ._heap import GpuHeap, SymmetricHeap
 from ._messages import Messages
-from ._types import GroupOptions, JobOptions, LinkOptions
+from ._types import GroupOptions, JobOptions, LinkOptions, OffloadStatus
 
 
 class Communicator(Collectives, Messages):
@@ -56,9 +56,10 @@ class Communicator(Collectives, Messages):
         return self._group.last_algorithm()
 
     @property
-    def offload(self) -> tuple[str, str | None]:
-        """One of "off", "undecided", "taken", "short calls" and "refused", and any reason."""
-        return self._group.offload()
+    def offload(self) -> OffloadStatus:
+        """Whether the group has been granted the offload that it asked for, and if not, why."""
+        state, reason = self._group.offload()
+        return OffloadStatus(state=state, reason=reason)
 
     def recent_calls(self) -> list[str]:
         """The last 64 collectives that have started, and then those that wait."""

@@ -1,6 +1,6 @@
 """One-sided calls, in the style of NVSHMEM and OpenSHMEM."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar
 
 from . import _lifetime, _native
@@ -42,6 +42,7 @@ class Signal:
 
     word: Symmetric
     value: int = 1
+    _: KW_ONLY
     add: bool = False
 
 
@@ -87,7 +88,9 @@ class SymmetricHeap(_Heap[_native.Heap]):
         dtype = "uint16" if array.dtype == "bfloat16" else array.dtype
         return numpy.frombuffer(memoryview(self._heap.local(array._span)), dtype)
 
-    def put(self, array: Array, target: Symmetric, rank: int, signal: Signal | None = None) -> None:
+    def put(
+        self, array: Array, target: Symmetric, rank: int, *, signal: Signal | None = None
+    ) -> None:
         """Copies `array` to the start of `target` on `rank`, and returns once it can be reused.
 
         It may not have arrived by then, and may be overtaken by later calls.
@@ -95,7 +98,7 @@ class SymmetricHeap(_Heap[_native.Heap]):
         self._heap.put(array, target._span, rank, _notice(signal), True)
 
     def put_async(
-        self, array: Array, target: Symmetric, rank: int, signal: Signal | None = None
+        self, array: Array, target: Symmetric, rank: int, *, signal: Signal | None = None
     ) -> Pending[None]:
         """Starts `put`."""
         return Pending(self._heap.put(array, target._span, rank, _notice(signal), False))
@@ -170,8 +173,8 @@ class GpuHeap(_Heap[_native.GpuHeap]):
         array: Array,
         target: Symmetric,
         rank: int,
-        signal: Signal | None = None,
         *,
+        signal: Signal | None = None,
         stream: Stream = None,
     ) -> Pending[None]:
         """Copies `array` to the start of `target` on `rank`. The result may be ignored."""

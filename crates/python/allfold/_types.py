@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 Array: TypeAlias = Any
 """Anything with the buffer protocol, `__dlpack__` or `__cuda_array_interface__`."""
@@ -24,7 +24,8 @@ class ScaledSum:
 Op: TypeAlias = Literal["sum", "product", "min", "max", "average", "and", "or", "xor"] | ScaledSum
 
 
-class Envelope(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Envelope:
     """Describes a message."""
 
     rank: int
@@ -34,6 +35,16 @@ class Envelope(NamedTuple):
     """Its length in elements of `dtype`."""
     dtype: str
     """Such as "float32". A complex number travels as two floats, and any other type as "uint8"."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffloadStatus:
+    """What a group has agreed about offload. All its ranks get the same."""
+
+    state: str
+    """Such as "off", "undecided", "taken", "short calls" or "refused"."""
+    reason: str | None
+    """Why some or all calls are not offloaded, if the group asked."""
 
 
 class Store(Protocol):

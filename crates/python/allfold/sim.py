@@ -32,7 +32,7 @@ __all__ = ["Fault", "Report", "inject", "now", "run", "sleep"]
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report(Generic[T]):
     """What a simulation did."""
 
@@ -115,7 +115,7 @@ def run(
             error.add_note(f"on simulated rank {rank} of {ranks}, with seed {seed}")
             raise error
     returned = {rank: results[rank] for rank in range(ranks) if rank not in stopped}
-    return Report(returned, stopped, elapsed, trace_digest)
+    return Report(results=returned, stopped=stopped, elapsed=elapsed, trace_digest=trace_digest)
 
 
 def _finish(result: object) -> object:

@@ -62,7 +62,7 @@ fn with(options: Options, key: &str, value: &Bound<'_, PyAny>) -> PyResult<Optio
     Ok(match key {
         "name" => options.name(text()?),
         "timeout" => options.timeout(duration("it", value.extract()?)?),
-        "algorithm" if text()? == "auto" => options,
+        "algorithm" if text()? == "auto" => options.automatic_algorithm(),
         "algorithm" => options.algorithm(text()?.parse().or_raise()?),
         "wide" => options.wide(value.extract()?),
         "reproducible" => options.reproducible(value.extract()?),

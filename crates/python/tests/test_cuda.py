@@ -48,7 +48,7 @@ def on_streams(comm):
 
     heap = comm.gpu_heap(8 << 20)
     inbox, arrived = heap.allocate(1 << 20, "float32"), heap.allocate(1, "uint64")
-    heap.put(own(), inbox, other, allfold.Signal(arrived))
+    heap.put(own(), inbox, other, signal=allfold.Signal(arrived))
     heap.wait_until(arrived, "==", 1)
     assert values(torch.as_tensor(heap.local(inbox), device="cuda")) == [other + 1]
     heap.barrier()

@@ -14,13 +14,17 @@ from allfold import sim
 def around_the_ring(comm):
     to, source = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
     long = np.zeros(300_000)
-    assert comm.send_receive(long + comm.rank, to, long, source) == (source, 0, 300_000, "float64")
+    envelope = comm.send_receive(long + comm.rank, to, long, source)
+    assert envelope == allfold.Envelope(source, 0, 300_000, "float64")
     assert set(long) == {source}
 
     assert comm.try_probe(tag=99) is None
     comm.send(np.array([1, 2], "int16"), to, tag=7)
     comm.send_async(b"x" * comm.rank, to, tag=8).wait()
-    assert comm.receive_bytes(tag=8) == (b"x" * source, (source, 8, source, "uint8"))
+    assert comm.receive_bytes(tag=8) == (
+        b"x" * source,
+        allfold.Envelope(source, 8, source, "uint8"),
+    )
     assert comm.probe(tag=None).tag == 7
     with pytest.raises(allfold.Error, match="i16"):
         comm.receive(np.zeros(2), tag=7)
@@ -36,7 +40,7 @@ def one_sided(comm):
     inbox, words = heap.allocate(8, "float32"), heap.allocate(3, np.uint64)
     arrived, counter, lock = words
     to = (comm.rank + 1) % comm.size
-    heap.put(np.full(4, comm.rank, "f4"), inbox[4:], to, allfold.Signal(arrived, 5))
+    heap.put(np.full(4, comm.rank, "f4"), inbox[4:], to, signal=allfold.Signal(arrived, 5))
     assert heap.wait_until(arrived, ">=", 1) == 5
     view = heap.local(inbox)
     assert view.tolist() == [0] * 4 + [(comm.rank - 1) % comm.size] * 4

@@ -135,3 +135,12 @@ def test_ctrl_c_ends_a_run():
         job[0].send_signal(signal.SIGINT)
         [(_, _, error)] = harness.outputs(job)
     assert error.endswith("KeyboardInterrupt\n")
+
+
+def test_auto_overrides_the_algorithm_of_the_parent():
+    def last_algorithm(world):
+        comm = world.duplicate(algorithm="auto")
+        comm.all_reduce(np.ones(1))
+        return comm.last_algorithm
+
+    assert sim.run(last_algorithm, 4, algorithm="ring").results[0] != "ring"

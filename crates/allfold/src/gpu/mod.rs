@@ -21,6 +21,10 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! [`cudarc`] is the version whose types these calls take. A program that has another, or none,
+//! attaches a [`context`], which is the device's primary one, and passes a [`RawStream`] and
+//! [`RawBuffer`](crate::RawBuffer)s.
+//!
 //! The same calls take the streams and buffers of a [simulated GPU](crate::sim::Gpu).
 
 mod attaching;

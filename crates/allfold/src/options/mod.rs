@@ -40,7 +40,8 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 #[must_use]
 pub struct Options {
     backend: Option<Backend>,
-    algorithm: Option<Algorithm>,
+    /// `Some(None)` asks for the automatic choice.
+    algorithm: Option<Option<Algorithm>>,
     wide: Option<bool>,
     reproducible: Option<bool>,
     strict: Option<bool>,
@@ -68,7 +69,12 @@ impl Options {
 
     /// Forces one algorithm. Overrides `ALLFOLD_ALGORITHM`. All ranks must choose the same.
     pub fn algorithm(self, algorithm: Algorithm) -> Self {
-        Self { algorithm: Some(algorithm), ..self }
+        Self { algorithm: Some(Some(algorithm)), ..self }
+    }
+
+    /// Forces no algorithm, even if `ALLFOLD_ALGORITHM` or the parent group does.
+    pub fn automatic_algorithm(self) -> Self {
+        Self { algorithm: Some(None), ..self }
     }
 
     /// Keeps the partial sums and products of f16 and bf16 in f32 between ranks, so that they are
@@ -171,6 +177,7 @@ impl Options {
     /// Has a thread that sleeps in a blocking call of this job run `hook` about every 50 ms, while
     /// the call goes on without it. An interpreter can look at its signals there, and
     /// [`abort`](crate::Communicator::abort) the group.
+    #[doc(hidden)]
     pub fn while_waiting(self, hook: fn()) -> Self {
         Self { while_waiting: Some(hook), ..self }
     }
@@ -187,8 +194,8 @@ impl Options {
                 "a subgroup shares its job's links, which are {backend}, so it cannot use {other}"
             )));
         }
-        group.algorithm = self.algorithm.or(group.algorithm);
-        group.offload = self.offload.unwrap_or(implied_offload(self.algorithm));
+        group.algorithm = self.algorithm.unwrap_or(group.algorithm);
+        group.offload = self.offload.unwrap_or(implied_offload(self.algorithm.flatten()));
         group.wide = self.wide.unwrap_or(group.wide);
         group.reproducible = self.reproducible.unwrap_or(group.reproducible);
         group.strict = self.strict.unwrap_or(group.strict);
@@ -214,8 +221,7 @@ impl Options {
         environment.warn_of_unknown_names(log);
 
         let backend = environment.unless(self.backend, "ALLFOLD_BACKEND", str::parse)?;
-        let algorithm =
-            environment.unless(self.algorithm.map(Some), "ALLFOLD_ALGORITHM", parse_algorithm)?;
+        let algorithm = environment.unless(self.algorithm, "ALLFOLD_ALGORITHM", parse_algorithm)?;
         let timeout = environment.unless(self.timeout, "ALLFOLD_TIMEOUT", parse_timeout)?;
         let interface =
             environment

@@ -61,6 +61,35 @@ fn a_bad_value_is_shown_with_its_variable() {
 }
 
 #[test]
+fn the_automatic_choice_wins_over_the_variable() {
+    let options = Options::default().automatic_algorithm();
+    assert_eq!(resolve(options, &[("ALLFOLD_ALGORITHM", "ring")]).unwrap().algorithm, None);
+}
+
+#[test]
+fn a_subgroup_can_go_back_to_the_automatic_choice() {
+    let forced = Options::default().algorithm(Algorithm::Ring);
+    let report = crate::sim::Simulation::new(4).options(forced).run(|world| async move {
+        let mut ran = Vec::new();
+        for options in [Options::default(), Options::default().automatic_algorithm()] {
+            let comm = world.duplicate(&options).unwrap();
+            comm.all_reduce_async([1u8], crate::Op::Sum).await.unwrap();
+            ran.push(comm.last_algorithm() == Some(Algorithm::Ring));
+        }
+        ran
+    });
+    assert_eq!(report.unwrap().results, [[true, false]; 4]);
+}
+
+#[test]
+fn every_released_variable_is_still_known() {
+    let released = "BACKEND ALGORITHM TIMEOUT INTERFACE TOKEN LOG STORE ATTEMPT AGGREGATOR \
+        AGGREGATOR_TOKEN COLLNET_PLUGIN VERBS_PORTS VERBS_GID VERBS_MTU UCX_LIBRARY";
+    let variables = released.split(' ').map(|name| (format!("ALLFOLD_{name}"), "x".to_owned()));
+    assert_eq!(Environment::new(variables).unknown_names(), []);
+}
+
+#[test]
 fn unknown_names_are_matched_to_the_nearest() {
     let names = ["ALLFOLD_ALGO", "ALLFOLD_BAKEND", "ALLFOLD_LOG", "ALLFOLD_LOG_LEVEL", "PATH"];
     assert_eq!(

@@ -20,7 +20,7 @@ pub use self::wires::Wires;
 /// The costs and limits of one kind of link.
 ///
 /// On idle links, a frame of `n` bytes arrives `latency + n / bytes_per_second` after its post.
-/// [`Wires`] says what frames wait for.
+/// On busy ones it first waits for those ahead of it.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct LinkModel {
@@ -81,6 +81,7 @@ pub struct Fabric {
     /// Reduction in the switches. In a world of `n` ranks, they are the peer `n`.
     pub switch: Option<SwitchModel>,
     /// Another library, whose times are predicted instead of allfold's. A simulation ignores it.
+    #[doc(hidden)]
     pub library: Option<Library>,
     /// Whether transfers without frames can reach the memory of GPUs.
     pub has_gpu_direct: bool,
@@ -119,17 +120,20 @@ impl Fabric {
     }
 
     /// How many levels of switches a frame climbs between two different nodes.
+    #[doc(hidden)]
     pub fn levels_between(&self, node: usize, other: usize) -> usize {
         self.tree.map_or(1, |tree| tree.levels_between(node, other))
     }
 
     /// The one-way time of an empty frame that climbs so many levels of switches.
+    #[doc(hidden)]
     pub fn latency_over(&self, levels: usize) -> Duration {
         let hop = self.tree.map_or(Duration::ZERO, |tree| tree.hop_latency);
         self.between_nodes.latency + hop * 2 * (levels as u32 - 1)
     }
 
     /// The rate of all the rails of a node.
+    #[doc(hidden)]
     pub fn node_bytes_per_second(&self) -> f64 {
         self.between_nodes.bytes_per_second * self.rails as f64
     }
@@ -144,6 +148,7 @@ impl Fabric {
     }
 
     /// What a transport reports of a link within a node, or of one between nodes.
+    #[doc(hidden)]
     pub fn link_facts(&self, within_node: bool) -> LinkFacts {
         let model = if within_node { &self.within_node } else { &self.between_nodes };
         let mut facts = LinkFacts::new("sim", model.max_payload);

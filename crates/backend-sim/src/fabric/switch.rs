@@ -18,7 +18,8 @@ pub struct SwitchModel {
     pub slots: usize,
     /// The types that it reduces.
     pub data_types: Vec<DataType>,
-    /// The operators that it applies.
+    /// The operators that it applies. A fabric file can set them.
+    #[doc(hidden)]
     pub operators: Vec<Operator>,
     /// What each level of switches adds to the way up and down again.
     pub latency: Duration,

@@ -37,6 +37,7 @@ impl Default for FatTree {
 
 impl FatTree {
     /// For the leaves and then for any pods: the nodes under one, and its uplinks' rate in nodes.
+    #[doc(hidden)]
     pub fn tiers(&self) -> impl Iterator<Item = (usize, f64)> + use<> {
         let (leaf, pod) = (self.nodes_per_leaf, self.nodes_per_leaf * self.leaves_per_pod);
         let tiers = [

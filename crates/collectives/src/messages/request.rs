@@ -11,6 +11,7 @@ use crate::spec::GroupSpec;
 
 /// Whose message a receive takes. A `usize` converts into it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Source {
     /// Any rank's: the one that arrived first.
     Any,
@@ -20,6 +21,7 @@ pub enum Source {
 
 /// Which tag a receive takes. A `u32` converts into it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Tag {
     /// Any tag.
     Any,

@@ -1,0 +1,39 @@
+//! What may cross threads is part of the interface, yet a private field could change it unseen.
+
+use std::panic::{RefUnwindSafe, UnwindSafe};
+
+use crate::gpu::{Enqueued, GpuHeap, GpuOptions, RawStream};
+use crate::*;
+
+const fn is_shared<T: Send + Sync + Unpin + 'static>() {}
+const fn is_movable_future<T: Future + Send + Unpin + 'static>() {}
+const fn is_error<T: std::error::Error + Clone + UnwindSafe + RefUnwindSafe>() {}
+
+const _: () = {
+    is_shared::<(Communicator, Options, Call, Op, Error, Failed<Vec<u8>>)>();
+    is_shared::<(SharedBuffer<u8>, RawBuffer, SymmetricHeap, Symmetric<u8>)>();
+    is_shared::<(GpuHeap, GpuOptions, RawStream, Aggregator, AggregatorOptions, FileStore)>();
+    is_shared::<(sim::Simulation, sim::Report<()>)>();
+    is_movable_future::<Pending<Vec<u8>>>();
+    is_movable_future::<Receiving<Vec<u8>>>();
+    is_movable_future::<ReceivingVec<u8>>();
+    is_movable_future::<Probing>();
+    is_movable_future::<Splitting>();
+    is_movable_future::<Enqueued>();
+    is_error::<Error>();
+};
+
+/// The futures of `async fn`s have no names, so this is compiled and never called.
+fn _async_calls_can_be_spawned(comm: Communicator, heap: SymmetricHeap, gpu_heap: GpuHeap) {
+    fn spawn(_: impl Future + Send) {}
+    let context = gpu::context(0).unwrap();
+    spawn(comm.attach_gpu_async(&context, &GpuOptions::default()));
+    spawn(comm.shrink_async(&Options::default()));
+    spawn(comm.symmetric_heap_async(0));
+    spawn(comm.gpu_heap_async(0));
+    spawn(comm.close_async());
+    spawn(heap.barrier_async());
+    spawn(heap.close_async());
+    spawn(gpu_heap.barrier_async());
+    spawn(gpu_heap.close_async());
+}
