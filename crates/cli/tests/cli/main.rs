@@ -6,6 +6,7 @@ mod calibrate;
 mod info;
 mod operations;
 mod predict;
+mod released;
 mod run;
 mod sim;
 mod verify;
