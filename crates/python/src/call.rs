@@ -19,7 +19,7 @@ use crate::error::OrRaise;
 use crate::interrupt::{self, Abort};
 use crate::options::duration;
 use crate::rank::Rank;
-use crate::{lock, sim};
+use crate::{lock, turns};
 
 /// What a call gives.
 #[derive(Clone)]
@@ -181,7 +181,7 @@ impl Call {
             }
             let mut rung = pin!(poll_fn(|context| self.bell.listen(heard, context.waker())));
             if rank.is_simulated {
-                sim::wait_for(py, rung, left)?;
+                turns::wait_for(py, rung, left)?;
             } else {
                 let nap = left.map_or(interrupt::PERIOD, |left| left.min(interrupt::PERIOD));
                 py.detach(|| rank.wait_for(&mut rung, nap));
@@ -252,7 +252,7 @@ impl Drop for Call {
         let ended = State::Ended(Ok(Value::Nothing));
         let state = std::mem::replace(&mut *lock(&self.state), ended);
         match state {
-            State::Running(running) if running.rank.is_simulated => running.abort(sim::ENDED),
+            State::Running(running) if running.rank.is_simulated => running.abort(turns::ENDED),
             // The engine still uses the arrays. Only an interpreter that is ending gets here.
             running => std::mem::forget(running),
         }

@@ -9,7 +9,7 @@ use crate::array::Array;
 use crate::call::{Call, Value};
 use crate::interrupt::{self, Abort};
 use crate::rank::Rank;
-use crate::sim;
+use crate::turns;
 
 /// For calls on `target`, which is in the job of `rank`.
 pub struct Caller<'py, T> {
@@ -18,6 +18,13 @@ pub struct Caller<'py, T> {
     pub rank: Arc<Rank>,
     /// Otherwise the result is a `Call`.
     pub waits: bool,
+}
+
+impl Rank {
+    #[inline]
+    pub fn caller(self: Arc<Self>, py: Python<'_>, waits: bool) -> Caller<'_, Self> {
+        Caller { py, target: self.clone(), rank: self, waits }
+    }
 }
 
 impl<T: Abort + 'static> Caller<'_, T> {
@@ -29,7 +36,7 @@ impl<T: Abort + 'static> Caller<'_, T> {
         simulated: impl FnOnce() -> F,
     ) -> PyResult<R> {
         if self.rank.is_simulated {
-            return sim::finish(self.py, &*self.target, simulated);
+            return turns::finish(self.py, &*self.target, simulated);
         }
         interrupt::block(self.py, self.target.clone(), blocking)
     }

@@ -15,6 +15,7 @@ mod options;
 mod rank;
 mod sim;
 mod stream;
+mod turns;
 
 use std::ffi::OsString;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -33,7 +34,8 @@ mod _native {
         command,
         group::{Group, join, threads},
         heap::{GpuHeap, Heap, Span},
-        sim::{Fault, Seat, Simulation, Stopped, inject, now, sleep},
+        sim::{Fault, Seat, Simulation, inject, now, sleep},
+        turns::Stopped,
     };
 
     #[pymodule_export]

@@ -5,15 +5,14 @@ use std::ops::Deref;
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 
-use crate::sim;
 use allfold::Communicator;
 use allfold::gpu::cudarc::driver::CudaContext;
 use allfold::gpu::{self, GpuOptions};
 use pyo3::prelude::*;
 
-use crate::caller::Caller;
 use crate::error::{OrRaise, invalid};
 use crate::interrupt::{self, Abort};
+use crate::turns;
 
 pub struct Rank {
     comm: ManuallyDrop<Communicator>,
@@ -34,11 +33,6 @@ impl Rank {
         heir
     }
 
-    #[inline]
-    pub fn caller(self: Arc<Self>, py: Python<'_>, waits: bool) -> Caller<'_, Self> {
-        Caller { py, target: self.clone(), rank: self, waits }
-    }
-
     /// Waits for a call that borrows no array, and that an abort would not end. Ctrl-C drops it.
     pub fn drive<T: Send>(
         &self,
@@ -46,7 +40,7 @@ impl Rank {
         call: impl Future<Output = allfold::Result<T>> + Send,
     ) -> PyResult<T> {
         if self.is_simulated {
-            return sim::finish(py, self, || call);
+            return turns::finish(py, self, || call);
         }
         let mut call = pin!(call);
         loop {

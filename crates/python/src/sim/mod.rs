@@ -15,7 +15,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 pub use self::fault::Fault;
-pub use self::seat::{ENDED, Seat, Stopped, finish, inject, now, sleep, wait_for};
+pub use self::seat::{Seat, inject, now, sleep};
 use crate::error::{OrRaise, invalid, number};
 use crate::options::{Scope, duration, parse};
 

@@ -1,202 +1,33 @@
-//! Passes the turn between the simulator and a rank's thread, so that only one of them runs.
+//! What a simulated rank's thread calls.
 
-use std::cell::{Cell, RefCell};
-use std::future::{pending, poll_fn};
-use std::panic::resume_unwind;
-use std::pin::{Pin, pin};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::future::pending;
+use std::pin::pin;
+use std::sync::Arc;
 
-use allfold::{Communicator, sim};
-use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 
 use super::Fault;
-use crate::error::{OrRaise, invalid};
 use crate::group::Group;
-use crate::interrupt::{Abort, PERIOD};
-use crate::lock;
 use crate::options::duration;
 use crate::rank::Rank;
-
-pub const ENDED: &str = "the simulation has ended";
-
-pyo3::create_exception!(allfold._native, Stopped, PyBaseException, "Unwinds a stopped rank.");
-
-thread_local! {
-    /// On a rank's thread.
-    static SEAT: RefCell<Option<Arc<Turns>>> = const { RefCell::new(None) };
-    /// On the simulator's.
-    static SIGNALS_CHECKED: Cell<Option<Instant>> = const { Cell::new(None) };
-}
-
-/// Why a rank has given its turn back.
-enum Pause {
-    /// Until its waker is woken, or at most until this time.
-    Wait(Option<Duration>),
-    Inject(sim::Fault),
-    Returned,
-}
-
-#[derive(Clone)]
-struct Moment {
-    waker: Waker,
-    now: Duration,
-    peers: usize,
-}
-
-#[derive(Default)]
-enum Turn {
-    #[default]
-    Simulator,
-    Rank(Moment),
-    Paused(Pause),
-    Ended,
-}
-
-#[derive(Default)]
-pub struct Turns {
-    turn: Mutex<Turn>,
-    passed: Condvar,
-    comm: Mutex<Option<Communicator>>,
-}
-
-impl Turns {
-    /// What the simulator runs as the rank's code.
-    pub async fn stand_in(self: Arc<Self>, comm: Communicator) {
-        let peers = comm.size();
-        *lock(&self.comm) = Some(comm);
-        loop {
-            let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
-            match self.lend(Moment { waker, now: sim::now(), peers }) {
-                Pause::Returned => return,
-                Pause::Inject(fault) => sim::inject(fault).await,
-                Pause::Wait(until) => {
-                    let mut alarm = until.map(|until| sim::sleep(until.saturating_sub(sim::now())));
-                    let mut has_waited = false;
-                    poll_fn(|context| {
-                        let rang =
-                            alarm.as_mut().is_some_and(|it| Pin::new(it).poll(context).is_ready());
-                        if std::mem::replace(&mut has_waited, true) || rang {
-                            Poll::Ready(())
-                        } else {
-                            Poll::Pending
-                        }
-                    })
-                    .await;
-                }
-            }
-        }
-    }
-
-    /// Lets the rank run until it pauses. Unwinds with a `PyErr` if a signal handler raises.
-    fn lend(&self, moment: Moment) -> Pause {
-        self.pass(Turn::Rank(moment));
-        loop {
-            let waited = self
-                .passed
-                .wait_timeout_while(lock(&self.turn), PERIOD, |turn| matches!(turn, Turn::Rank(_)));
-            let mut turn = waited.unwrap_or_else(PoisonError::into_inner).0;
-            let pause = match std::mem::take(&mut *turn) {
-                Turn::Paused(pause) => Some(pause),
-                running => {
-                    *turn = running;
-                    None
-                }
-            };
-            drop(turn);
-            if SIGNALS_CHECKED.get().is_none_or(|checked| checked.elapsed() >= PERIOD) {
-                SIGNALS_CHECKED.set(Some(Instant::now()));
-                if let Err(error) = Python::attach(|py| py.check_signals()) {
-                    resume_unwind(Box::new(error));
-                }
-            }
-            if let Some(pause) = pause {
-                return pause;
-            }
-        }
-    }
-
-    fn pass(&self, next: Turn) {
-        let mut turn = lock(&self.turn);
-        if !matches!(*turn, Turn::Ended) {
-            *turn = next;
-        }
-        drop(turn);
-        self.passed.notify_all();
-    }
-
-    /// Gives the turn back for `pause`, if there is one, and waits for the rank's next.
-    fn resume(&self, py: Python<'_>, pause: Option<Pause>) -> PyResult<Moment> {
-        let moment = py.detach(|| {
-            pause.into_iter().for_each(|pause| self.pass(Turn::Paused(pause)));
-            let is_away = |turn: &mut Turn| !matches!(turn, Turn::Rank(_) | Turn::Ended);
-            let waited = self.passed.wait_while(lock(&self.turn), is_away);
-            match &*waited.unwrap_or_else(PoisonError::into_inner) {
-                Turn::Rank(moment) => Some(moment.clone()),
-                _ => None,
-            }
-        });
-        moment.ok_or_else(|| Stopped::new_err(ENDED))
-    }
-}
-
-fn seat() -> PyResult<Arc<Turns>> {
-    let seat = SEAT.with_borrow(Clone::clone);
-    seat.ok_or_else(|| invalid("only a simulated rank's own thread can make this call"))
-}
-
-/// Gives `None` after `limit` of virtual time.
-pub fn wait_for<F: Future>(
-    py: Python<'_>,
-    mut future: Pin<&mut F>,
-    limit: Option<Duration>,
-) -> PyResult<Option<F::Output>> {
-    let seat = seat()?;
-    let mut moment = seat.resume(py, None)?;
-    let until = limit.map(|limit| moment.now.saturating_add(limit));
-    loop {
-        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&moment.waker)) {
-            return Ok(Some(output));
-        }
-        if until.is_some_and(|until| moment.now >= until) {
-            return Ok(None);
-        }
-        moment = seat.resume(py, Some(Pause::Wait(until)))?;
-    }
-}
-
-/// Runs a call on `target` as if it were a blocking one.
-#[cold]
-pub fn finish<T, F: Future<Output = allfold::Result<T>>>(
-    py: Python<'_>,
-    target: &dyn Abort,
-    start: impl FnOnce() -> F,
-) -> PyResult<T> {
-    seat()?.resume(py, None)?;
-    let ended = wait_for(py, pin!(start()), None).inspect_err(|_| target.abort(ENDED))?;
-    ended.expect("there is no limit").or_raise()
-}
+use crate::turns::{self, Turns};
 
 /// Lets this many seconds of virtual time pass.
 #[pyfunction]
 pub fn sleep(py: Python<'_>, seconds: f64) -> PyResult<()> {
-    wait_for(py, pin!(pending::<()>()), Some(duration("a sleep", seconds)?)).map(drop)
+    turns::wait_for(py, pin!(pending::<()>()), Some(duration("a sleep", seconds)?)).map(drop)
 }
 
 /// The virtual seconds since the simulation began.
 #[pyfunction]
 pub fn now(py: Python<'_>) -> PyResult<f64> {
-    Ok(seat()?.resume(py, None)?.now.as_secs_f64())
+    Ok(turns::now(py)?.as_secs_f64())
 }
 
 /// Adds a fault from within a rank, such as just before the call that it should hit.
 #[pyfunction]
 pub fn inject(py: Python<'_>, fault: Fault) -> PyResult<()> {
-    let seat = seat()?;
-    fault.0.validate(seat.resume(py, None)?.peers).or_raise()?;
-    seat.resume(py, Some(Pause::Inject(fault.0))).map(drop)
+    turns::inject(py, fault.0)
 }
 
 #[pyclass(frozen, module = "allfold._native")]
@@ -206,19 +37,16 @@ pub struct Seat(pub Arc<Turns>);
 impl Seat {
     /// Makes this thread the rank's, and waits for its first turn.
     fn take(&self, py: Python<'_>) -> PyResult<Group> {
-        SEAT.set(Some(self.0.clone()));
-        self.0.resume(py, None)?;
-        let comm = lock(&self.0.comm).take();
-        Ok(Rank::new(comm.ok_or_else(|| invalid("the seat is taken"))?).into())
+        Ok(Rank::new(self.0.take(py)?).into())
     }
 
     /// Says that the rank's function has returned.
     fn leave(&self) {
-        self.0.pass(Turn::Paused(Pause::Returned));
+        self.0.leave();
     }
 
     /// Has the rank's thread raise `Stopped` wherever it waits.
     fn end(&self) {
-        self.0.pass(Turn::Ended);
+        self.0.end();
     }
 }
