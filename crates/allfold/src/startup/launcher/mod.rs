@@ -59,7 +59,7 @@ impl Launch {
     }
 
     pub(super) fn find(environment: &Environment) -> Result<Option<Self>> {
-        for (launcher, [rank, size], [local_rank, local_size]) in VARIABLES {
+        for (mut launcher, [rank, size], [local_rank, local_size]) in VARIABLES {
             let found = match launcher {
                 // A batch script has a rank too, but is no step.
                 Launcher::Slurm if !environment.has(size) => None,
@@ -76,6 +76,10 @@ impl Launch {
             // srun can be what speaks PMI.
             if launcher == Launcher::Slurm || (launcher == Launcher::Pmi && local.0.is_none()) {
                 local = slurm::local_rank_and_size(environment, size);
+                // Its plugin for Cray systems sets PMI's variables, and offers no such service.
+                if local.0.is_some() && pmi::Channel::find(environment)?.is_none() {
+                    launcher = Launcher::Slurm;
+                }
             }
             let (local_rank, local_size) = local;
             return Ok(Some(Self { rank, size, local_rank, local_size, launcher }));
@@ -115,6 +119,17 @@ fn at_exit(say_goodbye: extern "C" fn()) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_step_with_pmi_variables_but_no_service_meets_as_any_other_step() {
+        let launcher = |more: &str| {
+            let line = format!("PMI_RANK=1 PMI_SIZE=2 SLURM_PROCID=1 SLURM_LOCALID=0 {more}");
+            Launch::find(&Environment::of_line(&line)).unwrap().unwrap().launcher
+        };
+        assert_eq!(launcher("SLURM_STEP_NUM_TASKS=2"), Launcher::Slurm);
+        assert_eq!(launcher("SLURM_STEP_NUM_TASKS=2 PMI_FD=9"), Launcher::Pmi);
+        assert_eq!(launcher("SLURM_STEP_NUM_TASKS=1"), Launcher::Pmi);
+    }
 
     #[test]
     fn the_innermost_launcher_wins() {

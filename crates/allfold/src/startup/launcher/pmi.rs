@@ -123,7 +123,10 @@ impl Client {
             let (size, rank, _) = (setting("size")?, setting("rank")?, setting("debug")?);
             client.rank_and_size = Some((rank, size));
         }
-        client.ask("cmd=init pmi_version=1 pmi_subversion=1")?;
+        client.ask("cmd=init pmi_version=1 pmi_subversion=1").map_err(|error| {
+            let hint = "srun answers only a task's first client, which may be an MPI library";
+            io::Error::other(format!("its greeting failed ({error}); {hint}"))
+        })?;
         Ok(client)
     }
 

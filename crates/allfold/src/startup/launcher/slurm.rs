@@ -21,6 +21,8 @@ pub(crate) fn address(environment: &Environment, is_local: bool) -> Result<Addre
     })?;
     let first_port = |ports: &str| parse_port(ports.split(['-', ',']).next().unwrap_or(ports));
     let reserved = environment.parse("SLURM_STEP_RESV_PORTS", first_port)?;
+    // On Cray systems, srun gives that one to the MPI library.
+    let reserved = reserved.filter(|_| !environment.has("PMI_CONTROL_PORT"));
     let step = ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|n| environment.bytes(n).unwrap_or_default());
     let JobKey(hash) = JobKey::derive(&step);
     let derived = PORTS.start + u16::from_le_bytes([hash[0], hash[1]]) % PORTS.len() as u16;
@@ -87,5 +89,6 @@ mod tests {
         let [first, second] = ["SLURM_STEP_ID=0", "SLURM_STEP_ID=1"].map(at);
         assert!(first.port != second.port && PORTS.contains(&first.port));
         assert_eq!(at("SLURM_STEP_RESV_PORTS=12000-12003").to_string(), "n3:12000");
+        assert_ne!(at("SLURM_STEP_RESV_PORTS=12000-12003 PMI_CONTROL_PORT=12000").port, 12000);
     }
 }
