@@ -191,7 +191,10 @@ impl UcxTransport {
     /// Stops all sending to `peer`.
     pub(crate) fn cut(&mut self, peer: Peer) {
         match std::mem::replace(&mut self.links.get(peer).state, State::Failed) {
-            State::Open(endpoint) => self.worker.close(endpoint),
+            State::Open(endpoint) => {
+                self.destroy_idle_keys(peer);
+                self.worker.close(endpoint);
+            }
             State::Ended => self.links.get(peer).state = State::Ended,
             State::Connecting | State::Failed => {}
         }

@@ -31,10 +31,14 @@ pub struct Link {
     credited: u16,
     receipted: u16,
     pub awaits_receipt: bool,
+    /// The seals that were sent, of those the ones known to have arrived, and the peer's.
+    pub seals_sent: u64,
+    seals_receipted: u64,
+    pub seals_heard: u64,
     sent_channel: u64,
     /// Frames by their numbers. Those from `released` to `arrived` have no gap.
     inbox: [Option<Parcel>; WINDOW as usize],
-    pub arrived: u16,
+    arrived: u16,
     released: u16,
     /// What the peer has been told of `released`.
     announced: u16,
@@ -54,6 +58,9 @@ impl Link {
             credited: 0,
             receipted: 0,
             awaits_receipt: false,
+            seals_sent: 0,
+            seals_receipted: 0,
+            seals_heard: 0,
             sent_channel: 0,
             inbox: [const { None }; WINDOW as usize],
             arrived: 0,
@@ -100,20 +107,30 @@ impl Link {
     pub fn take_credit(&mut self, released: u16) {
         if self.is_news(released, self.credited) {
             self.credited = released;
-            self.take_receipt(released);
+            self.count_arrived(released);
         }
     }
 
     #[inline]
-    pub fn take_receipt(&mut self, arrived: u16) {
+    fn count_arrived(&mut self, arrived: u16) {
         if self.is_news(arrived, self.receipted) {
             self.receipted = arrived;
         }
     }
 
-    /// Whether the peer is known to have every frame that was sent.
+    /// How many seals and frames have arrived, as the peer's `take_receipt` reads it.
+    pub fn receipt(&self) -> u64 {
+        self.seals_heard << u16::BITS | u64::from(self.arrived)
+    }
+
+    pub fn take_receipt(&mut self, receipt: u64) {
+        self.count_arrived(receipt as u16);
+        self.seals_receipted = self.seals_receipted.max(receipt >> u16::BITS);
+    }
+
+    /// Whether the peer is known to have every frame and seal that was sent.
     pub fn is_receipted(&self) -> bool {
-        self.receipted == self.sent
+        self.receipted == self.sent && self.seals_receipted == self.seals_sent
     }
 
     /// Puts a frame in its place, or gives it back if the peer had no right to send it.
@@ -233,6 +250,19 @@ mod tests {
             sender.take_credit(stale);
             assert!(sender.is_receipted() && sender.credited == sender.sent);
         }
+    }
+
+    #[test]
+    fn a_receipt_that_overtakes_a_seal_does_not_cover_it() {
+        let (mut sender, mut receiver) = (Link::new(), Link::new());
+        sender.seals_sent += 1;
+        let early = receiver.receipt();
+        sender.take_receipt(early);
+        assert!(!sender.is_receipted());
+        receiver.seals_heard += 1;
+        sender.take_receipt(receiver.receipt());
+        sender.take_receipt(early);
+        assert!(sender.is_receipted());
     }
 
     #[test]

@@ -22,7 +22,7 @@ pub mod kind {
     pub const CREDIT: u8 = 1;
     /// Asks for a receipt.
     pub const PROBE: u8 = 2;
-    /// `stamp` frames have arrived.
+    /// `stamp` counts the seals and the frames that have arrived.
     pub const RECEIPT: u8 = 3;
     /// The source of the whole buffer with tag `stamp` was still lent when it had been read.
     pub const SEAL: u8 = 4;

@@ -106,6 +106,7 @@ impl UcxTransport {
                 let Transfer { ticket, role, .. } = self.transfers.under_way.swap_remove(index);
                 self.events.push(Event::SourceFree(ticket));
                 if let Role::Send { tag } = role {
+                    self.links.get(peer).seals_sent += 1;
                     self.send_note(peer, kind::SEAL, tag);
                 }
                 continue;
@@ -138,6 +139,15 @@ impl UcxTransport {
             tracing::warn!(peer = peer.0, "UCX has not ended the transfers of a lost link");
             requests.into_iter().for_each(|request| self.worker.abandon(request));
             std::mem::forget(roles);
+        }
+        self.destroy_idle_keys(peer);
+    }
+
+    /// UCX wants keys to go after their transfers and before their endpoint. A transfer that only
+    /// the endpoint's closing ends makes that impossible, and its key does not refer to the endpoint.
+    pub(crate) fn destroy_idle_keys(&mut self, peer: Peer) {
+        if self.transfers.under_way.iter().any(|transfer| transfer.peer == peer) {
+            return;
         }
         for import in self.transfers.imports.values_mut().filter(|import| import.peer == peer) {
             destroy_key(self.worker.call, import);

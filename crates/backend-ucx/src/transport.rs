@@ -118,15 +118,18 @@ impl UcxTransport {
     fn hear(&mut self, peer: Peer, mut parcel: Parcel) {
         let (Head { kind, stamp, .. }, link) = (parcel.label().head, self.links.get(peer));
         self.worker.mail().pool.give(parcel);
-        let arrived = link.arrived.into();
+        let receipt = link.receipt();
         match kind {
             kind::CREDIT => {}
-            kind::PROBE => self.send_note(peer, kind::RECEIPT, arrived),
+            kind::PROBE => self.send_note(peer, kind::RECEIPT, receipt),
             kind::RECEIPT => {
-                link.take_receipt(stamp as u16);
+                link.take_receipt(stamp);
                 (link.awaits_receipt, self.has_receipt) = (false, true);
             }
-            kind::SEAL => self.transfers.seal(peer, stamp),
+            kind::SEAL => {
+                link.seals_heard += 1;
+                self.transfers.seal(peer, stamp);
+            }
             _ => self.end(peer, "it sent a message that breaks the protocol".into(), false),
         }
     }
