@@ -97,13 +97,17 @@ fn fabric(is_infiniband: bool) -> &'static str {
 }
 
 fn describe_port(port: &Port) -> Vec<String> {
+    let address = match port.partition {
+        _ if !port.is_infiniband || !port.is_active => String::new(),
+        Some((_, key)) => format!(", LID {}, partition {key:#06x}", port.lid),
+        None => format!(", LID {}, a full member of no partition", port.lid),
+    };
     let state = format!(
-        "{port}: {}, {}, {} Gb/s, MTU {}{}",
+        "{port}: {}, {}, {} Gb/s, MTU {}{address}",
         fabric(port.is_infiniband),
         if port.is_active { "active" } else { "down" },
         f64::from(port.megabits_per_second) / 1000.0,
         port.mtu,
-        if port.is_infiniband { format!(", LID {}", port.lid) } else { String::new() },
     );
     let limits = format!(
         "{port}: limits: messages of {}, regions of {}, {} queue pairs, {} reads in flight, {}",

@@ -49,7 +49,7 @@ impl Rail {
             self.vacancies = lanes;
         }
         self.vacancies -= 1;
-        QueuePair::new(&self.device, port.number, &self.queues[self.queues.len() - 1], capacity)
+        QueuePair::new(&self.device, port, &self.queues[self.queues.len() - 1], capacity)
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use allfold_transport_core::{Aperture, Error, ErrorKind, Result};
 
-use super::{Completion, Fault, Path, Request, Rights, Survey};
+use super::{Completion, Fault, Path, Port, Request, Rights, Survey};
 
 pub(crate) fn survey() -> Result<Survey> {
     let message = "this build lacks verbs: build it with `--features verbs`, which needs cmake \
@@ -71,7 +71,7 @@ impl CompletionQueue {
 }
 
 impl QueuePair {
-    pub fn new(device: &Device, _: u8, _: &CompletionQueue, _: [usize; 3]) -> io::Result<Self> {
+    pub fn new(device: &Device, _: &Port, _: &CompletionQueue, _: [usize; 3]) -> io::Result<Self> {
         match device.0 {}
     }
 

@@ -45,11 +45,14 @@ pub(crate) struct Port {
     pub is_active: bool,
     pub is_infiniband: bool,
     pub lid: u16,
+    /// The first InfiniBand partition of which it is a full member: its index and its key.
+    pub partition: Option<(u16, u16)>,
     /// Its packets need a global route header even within their subnet.
     pub needs_route: bool,
     pub mtu: u32,
     pub megabits_per_second: u32,
     pub max_message_bytes: usize,
+    /// None are read while it is down.
     pub gids: Vec<Gid>,
     pub has_atomics: bool,
     /// Reads and atomics in flight on a queue pair, as their target and as their origin.

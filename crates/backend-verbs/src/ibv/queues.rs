@@ -13,11 +13,11 @@ use sideway::ibverbs::address::AddressHandleAttribute;
 use sideway::ibverbs::completion::{BasicCompletionQueue, CompletionQueue as _};
 use sideway::ibverbs::device_context::Mtu;
 use sideway::ibverbs::queue_pair::{
-    BasicQueuePair, QueuePair as _, QueuePairAttribute, QueuePairState,
+    BasicQueuePair, QueuePair as _, QueuePairAttribute, QueuePairAttributeMask, QueuePairState,
 };
 
 use super::device::{Device, Owned, cause, check, static_text};
-use super::{Completion, FLUSHED, MAX_BATCH, Operation, Path, Request};
+use super::{Completion, FLUSHED, MAX_BATCH, Operation, Path, Port, Request};
 
 /// Soft-RoCE takes 7 to mean for ever.
 const RETRIES: u8 = 6;
@@ -83,7 +83,7 @@ impl QueuePair {
     /// A pair that takes receives, and has no partner yet.
     pub fn new(
         device: &Device,
-        port: u8,
+        port: &Port,
         completions: &CompletionQueue,
         [sends, receives, inline_bytes]: [usize; 3],
     ) -> io::Result<Self> {
@@ -99,10 +99,22 @@ impl QueuePair {
                 Err(_) => max_inline /= 2,
             }
         };
-        let rights = AccessFlags::RemoteWrite | AccessFlags::RemoteRead | AccessFlags::RemoteAtomic;
+        let mut rights = AccessFlags::RemoteWrite | AccessFlags::RemoteRead;
+        // Without atomics, mlx5 refuses to connect a pair that has the right.
+        if port.has_atomics {
+            rights |= AccessFlags::RemoteAtomic;
+        }
         let mut attributes = QueuePairAttribute::new();
-        attributes.setup_state(QueuePairState::Init).setup_pkey_index(0).setup_port(port);
-        pair.modify(attributes.setup_access_flags(rights)).map_err(cause)?;
+        attributes
+            .setup_state(QueuePairState::Init)
+            .setup_pkey_index(port.partition.map_or(0, |(index, _)| index))
+            .setup_port(port.number)
+            .setup_access_flags(rights);
+        pair.modify(&attributes).map_err(cause)?;
+        // Where others refuse, hns grants less than it was asked for.
+        if let Ok((_, granted)) = pair.query(QueuePairAttributeMask::Capabilities) {
+            max_inline = max_inline.min(granted.max_inline_data() as usize);
+        }
         Ok(Self { pair: device.life.own(pair), max_inline })
     }
 

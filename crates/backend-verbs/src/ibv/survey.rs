@@ -2,17 +2,20 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::io;
+use std::ops::Range;
 
 use allfold_transport_core::{Error, ErrorKind, Result};
 use rdma_mummy_sys as sys;
-use sideway::ibverbs::address::GidType;
 use sideway::ibverbs::device::{Device, DeviceInfo, DeviceList, TransportType};
+use sideway::ibverbs::device_context::DeviceContext;
 
 use super::device::{cause, check};
 use super::{Gid, GidKind, Port, Survey};
 
 /// `IBV_QPF_GRH_REQUIRED`, among a port's flags.
 const ROUTE_REQUIRED: u8 = 1;
+/// In a partition's key. Two ports that both lack it cannot talk.
+const FULL_MEMBER: u16 = 0x8000;
 /// `IBV_FORK_DISABLED`.
 const FORK_DISABLED: c_int = 0;
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
@@ -56,7 +59,7 @@ fn load_library() -> Result<*mut c_void> {
     }
 }
 
-/// Before Linux 5.12, a fork could leave the device with pages that the parent no longer maps.
+/// Unless the kernel copies pinned pages, a fork may leave the device with the child's.
 fn prepare_for_forks(library: *mut c_void) {
     // SAFETY: the library stays loaded, and where it has this symbol, that is its type.
     let is_safe = unsafe {
@@ -80,37 +83,30 @@ fn ports_of(device: &Device<'_>) -> io::Result<Vec<Port>> {
     }
     let context = device.open().map_err(cause)?;
     let limits = context.query_device().map_err(cause)?.attr.orig_attr;
-    let table = context.query_gid_table().map_err(cause)?;
     let reads = |limit: c_int| u8::try_from(limit).unwrap_or(u8::MAX);
     let port = |number| {
         // SAFETY: zeroes are valid attributes, which an older library fills only in part.
         let mut attributes: sys::ibv_port_attr = unsafe { std::mem::zeroed() };
         // SAFETY: the context is open.
         check(unsafe { sys::ibv_query_port(context.context().as_ptr(), number, &mut attributes) })?;
-        let entries = table.iter().filter(|it| it.port_num() == u32::from(number));
-        let gids = entries.filter(|entry| !entry.gid().is_zero()).filter_map(|entry| {
-            let kind = match entry.gid_type() {
-                GidType::InfiniBand => GidKind::InfiniBand,
-                GidType::RoceV1 => GidKind::RoceV1,
-                GidType::RoceV2 => GidKind::RoceV2,
-            };
-            Some(Gid {
-                index: entry.gid_index().try_into().ok()?,
-                kind,
-                address: entry.gid().into(),
-            })
-        });
+        let is_active = attributes.state == sys::ibv_port_state::IBV_PORT_ACTIVE;
+        let is_infiniband = attributes.link_layer != sys::IBV_LINK_LAYER_ETHERNET;
+        // The binding's query of the whole table overflows on a card that shows its switch's ports,
+        // of which there can be 255.
+        let gids = (0..=u8::MAX).take(if is_active { attributes.gid_tbl_len as usize } else { 0 });
+        let partitions = 0..if is_active && is_infiniband { attributes.pkey_tbl_len } else { 0 };
         Ok(Port {
             device: device.name(),
             number,
-            is_active: attributes.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
-            is_infiniband: attributes.link_layer != sys::IBV_LINK_LAYER_ETHERNET,
+            is_active,
+            is_infiniband,
             lid: attributes.lid,
+            partition: first_full_partition(&context, number, partitions),
             needs_route: attributes.flags & ROUTE_REQUIRED != 0,
             mtu: 128 << attributes.active_mtu.clamp(1, 5),
             megabits_per_second: megabits_per_second(&attributes),
             max_message_bytes: attributes.max_msg_sz as usize,
-            gids: gids.collect(),
+            gids: gids.filter_map(|index| gid(&context, number, index, is_infiniband)).collect(),
             has_atomics: limits.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
             max_reads_in: reads(limits.max_qp_rd_atom),
             max_reads_out: reads(limits.max_qp_init_rd_atom),
@@ -121,6 +117,35 @@ fn ports_of(device: &Device<'_>) -> io::Result<Vec<Port>> {
         })
     };
     (1..=limits.phys_port_cnt).map(port).collect()
+}
+
+fn gid(context: &DeviceContext, port: u8, index: u8, is_infiniband: bool) -> Option<Gid> {
+    let address = context.query_gid(port, index.into()).ok().filter(|it| !it.is_zero())?;
+    let kind = match is_infiniband {
+        true => GidKind::InfiniBand,
+        false => match context.query_gid_type(port, index.into()).ok()? {
+            sys::IBV_GID_TYPE_SYSFS_ROCE_V2 => GidKind::RoceV2,
+            _ => GidKind::RoceV1,
+        },
+    };
+    Some(Gid { index, kind, address: address.into() })
+}
+
+/// On a partitioned fabric, a host is usually a limited member of the first, which is the default.
+fn first_full_partition(
+    context: &DeviceContext,
+    port: u8,
+    mut indices: Range<u16>,
+) -> Option<(u16, u16)> {
+    indices.find_map(|index| {
+        let mut key = 0;
+        // SAFETY: the context is open, and the call writes one key.
+        let status = unsafe {
+            sys::ibv_query_pkey(context.context().as_ptr(), port, index.into(), &mut key)
+        };
+        // The bit alone is an empty entry.
+        (status == 0 && u16::from_be(key) > FULL_MEMBER).then_some((index, u16::from_be(key)))
+    })
 }
 
 fn megabits_per_second(port: &sys::ibv_port_attr) -> u32 {

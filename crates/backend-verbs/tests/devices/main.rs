@@ -1,5 +1,7 @@
 //! The transport on the Soft-RoCE machine's devices. One thread drives all ranks.
 
+#[path = "../common/mod.rs"]
+mod common;
 mod failures;
 mod memory;
 mod rails;

@@ -1,13 +1,11 @@
 //! Jobs within one process, and the machine's switch.
 
-use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use allfold_backend_tcp::TcpEndpoint;
 use allfold_backend_verbs::{VerbsConfig, VerbsEndpoint};
 use allfold_transport_core::conformance::Fixture;
-use allfold_transport_core::{Event, Header, JobKey, Peer, Post, Span, Ticket, Transport};
+use allfold_transport_core::{Event, Header, Peer, Post, Span, Ticket, Transport};
 
 /// Even and odd ranks have different devices, so that their packets cross the switch.
 #[derive(Clone, Copy)]
@@ -33,21 +31,7 @@ impl Fixture for Ports {
             config.ack_timeout = self.0.ack_timeout;
             VerbsEndpoint::open(&config).unwrap()
         };
-        let endpoints: Vec<_> = (0..ranks).map(open).collect();
-        let offers: Vec<_> = endpoints.iter().map(VerbsEndpoint::offer).collect();
-        let bind = |_| TcpEndpoint::bind(Ipv4Addr::LOCALHOST.into()).unwrap();
-        let sides: Vec<_> = (0..ranks).map(bind).collect();
-        let ports: Vec<_> = sides.iter().map(TcpEndpoint::port).collect();
-        let join = |((endpoint, side), me): ((VerbsEndpoint, TcpEndpoint), _)| {
-            let ports = ports.clone();
-            let find = move |peer: Peer| {
-                vec![SocketAddr::from((Ipv4Addr::LOCALHOST, ports[peer.index()]))]
-            };
-            let side = side.into_transport(Peer(me), ranks, JobKey([7; 32]), Box::new(find));
-            Box::new(endpoint.into_transport(Peer(me), &offers, Box::new(side.unwrap())).unwrap())
-                as _
-        };
-        endpoints.into_iter().zip(sides).zip(0..).map(join).collect()
+        crate::common::join((0..ranks).map(open).collect())
     }
 }
 

@@ -1,0 +1,23 @@
+//! A job within one process.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use allfold_backend_tcp::TcpEndpoint;
+use allfold_backend_verbs::VerbsEndpoint;
+use allfold_transport_core::{JobKey, Peer, Transport};
+
+pub fn join(endpoints: Vec<VerbsEndpoint>) -> Vec<Box<dyn Transport>> {
+    let ranks = endpoints.len();
+    let offers: Vec<_> = endpoints.iter().map(VerbsEndpoint::offer).collect();
+    let bind = |_| TcpEndpoint::bind(Ipv4Addr::LOCALHOST.into()).unwrap();
+    let sides: Vec<_> = (0..ranks).map(bind).collect();
+    let ports: Vec<_> = sides.iter().map(TcpEndpoint::port).collect();
+    let join = |((endpoint, side), me): ((VerbsEndpoint, TcpEndpoint), _)| {
+        let ports = ports.clone();
+        let find =
+            move |peer: Peer| vec![SocketAddr::from((Ipv4Addr::LOCALHOST, ports[peer.index()]))];
+        let side = side.into_transport(Peer(me), ranks, JobKey([7; 32]), Box::new(find));
+        Box::new(endpoint.into_transport(Peer(me), &offers, Box::new(side.unwrap())).unwrap()) as _
+    };
+    endpoints.into_iter().zip(sides).zip(0..).map(join).collect()
+}

@@ -1,0 +1,58 @@
+//! The transport on `card.c`, which has what Soft-RoCE lacks: InfiniBand, and a card's refusals.
+#![cfg(feature = "verbs")]
+
+#[path = "../common/mod.rs"]
+mod common;
+
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+
+use allfold_backend_verbs::{VerbsConfig, VerbsEndpoint};
+use allfold_transport_core::Transport;
+use allfold_transport_core::conformance::{self, Fixture};
+
+const IS_LOADED: &str = "VERBS_MODEL_IS_LOADED";
+
+struct Cards;
+
+impl Fixture for Cards {
+    fn connect(&mut self, ranks: usize) -> Vec<Box<dyn Transport>> {
+        let open = |rank: usize| {
+            let mut config = VerbsConfig::default();
+            config.ports = Some(["card0,card1", "card1,card0"][rank % 2].to_owned());
+            VerbsEndpoint::open(&config).unwrap()
+        };
+        common::join((0..ranks).map(open).collect())
+    }
+}
+
+/// The binding loads libibverbs before `main`, so the model needs a new process.
+fn run_again_on_the_model() {
+    if !Path::new("/usr/include/infiniband/verbs.h").exists() {
+        // Unlike `eprintln!`, this is not swallowed by the test harness.
+        _ = writeln!(std::io::stderr(), "skipped the InfiniBand model: it needs libibverbs-dev");
+        return;
+    }
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("verbs-model");
+    std::fs::create_dir_all(&folder).unwrap();
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-O1", "-Wall", "tests/model/card.c", "-o"]);
+    assert!(compiler.arg(folder.join("libibverbs.so.1")).status().unwrap().success());
+    let mut again = Command::new(std::env::current_exe().unwrap());
+    again.env(IS_LOADED, "1").env("LD_LIBRARY_PATH", folder);
+    assert!(again.status().unwrap().success());
+}
+
+#[test]
+fn a_model_of_infiniband_passes_every_check() {
+    if std::env::var_os(IS_LOADED).is_none() {
+        return run_again_on_the_model();
+    }
+    let lines = VerbsEndpoint::open(&VerbsConfig::default()).unwrap().describe();
+    assert_eq!(
+        lines[0],
+        "card0:1: InfiniBand, active, 400 Gb/s, MTU 4096, LID 11, partition 0x8005"
+    );
+    conformance::run(&mut Cards);
+}
