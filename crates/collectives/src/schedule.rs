@@ -64,7 +64,7 @@ impl Index {
 
     /// `offset + scale * self`.
     #[must_use]
-    pub fn spread(self, scale: usize, offset: usize) -> Self {
+    pub(crate) fn spread(self, scale: usize, offset: usize) -> Self {
         let offset = self.offset.saturating_mul(scale).saturating_add(offset);
         Self { scale: self.scale.saturating_mul(scale), offset, ..self }
     }
@@ -104,20 +104,23 @@ impl Blocks {
     /// The same number of blocks, taken `run` at a time at the start of every `period`.
     /// This needs a buffer with a block per rank.
     #[must_use]
-    pub fn strided(self, run: usize, period: usize) -> Self {
+    pub(crate) fn strided(self, run: usize, period: usize) -> Self {
         Self { run, period, ..self }
     }
 }
 
-/// A source or destination of a step.
+/// A source or destination of a step: a [`peer`](Self::peer), or this rank's [`Blocks`] by `into`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Operand {
     /// This rank's memory.
+    #[doc(hidden)]
     Local(Blocks),
     /// A message from or to this rank of the group.
+    #[doc(hidden)]
     Peer(Index),
-    /// The input or output of a rank whose [`Step::publish`] has been awaited.
+    /// The input or output of a rank whose `Step::publish` has been awaited.
+    #[doc(hidden)]
     Window(Index, Blocks),
 }
 
@@ -216,12 +219,12 @@ impl Step {
     }
 
     /// Lets a rank use this rank's input and output as windows, until this rank's last step.
-    pub fn publish(to: impl Into<Index>) -> Self {
+    pub(crate) fn publish(to: impl Into<Index>) -> Self {
         Self { kind: StepKind::Publish, ..Self::signal(to) }
     }
 
     /// Waits for a rank to publish its windows.
-    pub fn await_window(from: impl Into<Index>) -> Self {
+    pub(crate) fn await_window(from: impl Into<Index>) -> Self {
         Self { kind: StepKind::AwaitWindow, ..Self::wait(from) }
     }
 
@@ -231,7 +234,8 @@ impl Step {
         Self { lag: fragments, ..self }
     }
 
-    /// Says whether this step adds the last contribution. An average is divided there.
+    /// Says whether this step adds the last contribution. Each element of a reduction must pass
+    /// through one such step, because an average is divided there.
     #[must_use]
     pub fn finishing(self, finishes: bool) -> Self {
         Self { finishes, ..self }

@@ -54,6 +54,7 @@ impl Error {
     }
 
     /// Names the ranks at fault.
+    #[doc(hidden)]
     #[must_use]
     pub fn blaming(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
         Arc::make_mut(&mut self.0).blamed = ranks.into_iter().collect();
@@ -61,6 +62,7 @@ impl Error {
     }
 
     /// Names the ranks at fault by their numbers in the job, where those are not the group's.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_culprits(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
         let details = Arc::make_mut(&mut self.0);
@@ -69,6 +71,7 @@ impl Error {
     }
 
     /// Puts `context` and a colon before the message.
+    #[doc(hidden)]
     #[must_use]
     pub fn within(mut self, context: impl fmt::Display) -> Self {
         let details = Arc::make_mut(&mut self.0);

@@ -32,6 +32,7 @@ pub struct Span {
     /// The length in bytes.
     pub len: usize,
     /// Where the bytes live.
+    #[doc(hidden)]
     pub kind: MemoryKind,
 }
 
@@ -43,6 +44,7 @@ impl Span {
     }
 
     /// `len` bytes of GPU memory at `start`.
+    #[doc(hidden)]
     pub fn device(start: *const u8, len: usize) -> Self {
         Self { start, len, kind: MemoryKind::Device }
     }

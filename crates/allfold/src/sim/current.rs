@@ -61,7 +61,7 @@ pub fn sleep(duration: Duration) -> impl Future<Output = ()> + Send + Unpin {
 ///
 /// # Panics
 ///
-/// Outside a simulation's rank code, or if the fault fails [`Fault::validate`].
+/// Outside a simulation's rank code, or if the fault cannot happen in this job.
 pub async fn inject(fault: Fault) {
     world().add_fault(fault);
     // Only the runner can stop a task, so this goes back to it once.

@@ -57,11 +57,13 @@ impl Gpu {
     }
 
     /// `len` zeroed elements that other ranks cannot map.
+    #[doc(hidden)]
     pub fn allocate_managed<T: Element>(&self, len: usize) -> Result<GpuBuffer<T>> {
         self.allocate_for(Scope::Rank, len)
     }
 
     /// Refuses allocations that would give this rank more than `bytes` on its GPUs.
+    #[doc(hidden)]
     pub fn limit_memory(&self, bytes: usize) {
         self.0.limit_memory(bytes);
     }
@@ -120,6 +122,7 @@ pub struct GpuBuffer<T> {
 
 impl<T> GpuBuffer<T> {
     /// Its device address, for a [`RawBuffer`](crate::RawBuffer). The CPU faults on it.
+    #[doc(hidden)]
     pub fn address(&self) -> *mut u8 {
         std::ptr::without_provenance_mut(self.address as usize)
     }

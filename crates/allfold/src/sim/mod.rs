@@ -48,10 +48,10 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-pub use allfold_backend_sim::{
-    Fabric, FatTree, Fault, LinkModel, SwitchModel, TraceEvent, TraceKind,
-};
+pub use allfold_backend_sim::{Fabric, Fault};
 use allfold_backend_sim::{Noise, Outcome, Runner, World};
+#[doc(hidden)]
+pub use allfold_backend_sim::{LinkModel, SwitchModel, TraceEvent, TraceKind};
 use allfold_collectives::{Driver, GroupSpec, Parts, Placement, Progress, Topology};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
@@ -59,13 +59,11 @@ use self::compute::SimCompute;
 pub use self::current::{inject, now, sleep};
 pub use self::gpu::{Gpu, GpuBuffer, Stream};
 pub use self::report::Report;
-pub use self::timing::{MAX_FRAMES, MAX_LINKS, Timing};
+pub use self::timing::Timing;
 use crate::communicator::Communicator;
 use crate::options::{Options, Settings, invalid};
 
-/// The most ranks that a simulation takes.
-pub const MAX_RANKS: usize = 1 << 16;
-
+const MAX_RANKS: usize = 1 << 16;
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A simulated job, ready to [`run`](Self::run).
@@ -83,7 +81,7 @@ pub struct Simulation {
 }
 
 impl Simulation {
-    /// `ranks` ranks, each on a node of its own, with seed 0.
+    /// `ranks` ranks, up to 65,536, each on a node of its own, with seed 0.
     pub fn new(ranks: usize) -> Self {
         let (fabric, noise, options, faults, records_trace) = Default::default();
         let time_limit = DEFAULT_TIME_LIMIT;
@@ -95,7 +93,8 @@ impl Simulation {
         Self { seed, ..self }
     }
 
-    /// Sets the cluster's links and its ranks per node.
+    /// Sets the cluster's links and its ranks per node. To change the latter, call
+    /// [`ranks_per_node`](Self::ranks_per_node) after this.
     pub fn fabric(self, fabric: Fabric) -> Self {
         Self { fabric, ..self }
     }
@@ -129,7 +128,8 @@ impl Simulation {
         Self { time_limit, ..self }
     }
 
-    /// Keeps every event on the fabric, for [`Report::trace`].
+    /// Keeps every event on the fabric, for `Report::trace`.
+    #[doc(hidden)]
     pub fn record_trace(self) -> Self {
         Self { records_trace: true, ..self }
     }

@@ -16,7 +16,8 @@ pub struct Report<T> {
     pub elapsed: Duration,
     /// A hash of every event on the fabric. Two runs with the same one went the same way.
     pub trace_digest: u64,
-    /// Those events, if [`record_trace`](super::Simulation::record_trace) asked for them.
+    /// Those events, if `Simulation::record_trace` asked for them.
+    #[doc(hidden)]
     pub trace: Vec<TraceEvent>,
     /// The payload bytes that each rank sent.
     pub bytes_sent: Vec<u64>,

@@ -18,9 +18,9 @@ use crate::options::invalid;
 use crate::pending::Pending;
 
 /// The most frames that [`Simulation::time`] sends, over all ranks. This bounds its time.
-pub const MAX_FRAMES: u64 = 10_000_000;
+const MAX_FRAMES: u64 = 10_000_000;
 /// The most pairs of a sender and a receiver in [`Simulation::time`]. This bounds its memory.
-pub const MAX_LINKS: u64 = 1_100_000;
+const MAX_LINKS: u64 = 1_100_000;
 /// A trace holds three events for each frame.
 const MAX_TRACED_FRAMES: u64 = 1_000_000;
 
@@ -34,7 +34,8 @@ pub struct Timing {
     pub algorithm: Algorithm,
     /// The payload bytes that each rank sent.
     pub bytes_sent: Vec<u64>,
-    /// Every event on the fabric, if [`Simulation::record_trace`] asked for them.
+    /// Every event on the fabric, if `Simulation::record_trace` asked for them.
+    #[doc(hidden)]
     pub trace: Vec<TraceEvent>,
 }
 
@@ -54,8 +55,8 @@ impl Simulation {
     /// # Ok::<(), allfold::Error>(())
     /// ```
     ///
-    /// A call that needs more than [`MAX_FRAMES`] or [`MAX_LINKS`] is refused before it starts, and
-    /// so is one of over a million frames with a trace.
+    /// A call that needs more than 10 million frames, or 1.1 million pairs of a sender and a
+    /// receiver, is refused before it starts.
     pub fn time(&self, call: &Call, data_type: DataType, bytes: usize) -> Result<Timing> {
         if matches!(call.op(), Op::Custom(_)) {
             return Err(invalid("a custom operator needs payloads; time a sum instead".to_owned()));

@@ -63,27 +63,39 @@ impl LinkModel {
 }
 
 /// A cluster of equal nodes, which the ranks fill in order.
+///
+/// Take the default, which has a rank on each node of a 100 Gbit/s network, or a
+/// [`preset`](Self::preset), or describe yours [in TOML](Self::from_toml).
+/// [`to_toml`](Self::to_toml) shows the keys.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Fabric {
     /// How many ranks share a node, and can map each other's regions.
+    #[doc(hidden)]
     pub ranks_per_node: usize,
     /// The links between ranks of one node.
+    #[doc(hidden)]
     pub within_node: LinkModel,
     /// All other links.
+    #[doc(hidden)]
     pub between_nodes: LinkModel,
     /// How many network ports a node has. The frames of its ranks spread over all of them.
+    #[doc(hidden)]
     pub rails: usize,
     /// Whether frames queue at rails, uplinks and receivers. If not, only at their sender.
+    #[doc(hidden)]
     pub has_contention: bool,
     /// The switches between the nodes, unless one joins them all.
+    #[doc(hidden)]
     pub tree: Option<FatTree>,
     /// Reduction in the switches. In a world of `n` ranks, they are the peer `n`.
+    #[doc(hidden)]
     pub switch: Option<SwitchModel>,
     /// Another library, whose times are predicted instead of allfold's. A simulation ignores it.
     #[doc(hidden)]
     pub library: Option<Library>,
     /// Whether transfers without frames can reach the memory of GPUs.
+    #[doc(hidden)]
     pub has_gpu_direct: bool,
 }
 
@@ -105,11 +117,13 @@ impl Default for Fabric {
 
 impl Fabric {
     /// The node that holds `rank`.
+    #[doc(hidden)]
     pub fn node_of(&self, rank: usize) -> usize {
         rank / self.ranks_per_node
     }
 
     /// Checks that this describes a cluster that can exist.
+    #[doc(hidden)]
     pub fn validate(&self) -> Result<()> {
         keys::of(&mut self.clone()).into_iter().try_for_each(|key| {
             key.field.check().map_err(|cause| {

@@ -27,8 +27,10 @@ pub enum FaultKind {
     /// Two operands of a step overlap without being the same.
     Overlap,
     /// A window is used while it may not be published.
+    #[doc(hidden)]
     Window,
     /// Two ranks use the same memory in no certain order, and one of them writes.
+    #[doc(hidden)]
     Race,
     /// The two ends of a message disagree about it, or nobody receives it.
     Message,

@@ -37,7 +37,6 @@ const BUDGET: usize = 1 << 22;
 /// - all ranks of an all-reduce add in the same order;
 /// - nothing is read before it is written, and no rank uses a buffer that it does not have;
 /// - all this holds whichever ranks call in place;
-/// - windows are used only while they are published, and without races;
 /// - both ends of each message agree on its length, and no message is left over;
 /// - no rank waits for ever, even if each channel has the fewest credits;
 /// - no rank leaves a barrier before all have entered it.
@@ -45,7 +44,7 @@ const BUDGET: usize = 1 << 22;
 /// These hold for the one rank count and root, on a few sizes chosen to exercise fragments, lags,
 /// stripes and empty blocks. The longest blocks overfill a chain of channels through all the
 /// ranks. Where that would take more than a few million operands, they are shorter, but always
-/// overfill one channel.
+/// overfill one channel. It takes up to 2,048 ranks and 4,096 parts.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Check {
@@ -60,12 +59,12 @@ pub struct Check {
 
 impl Check {
     /// The most ranks that can be checked.
-    pub const MAX_RANKS: usize = 2048;
+    pub(crate) const MAX_RANKS: usize = 2048;
     /// The most parts that a checked schedule can cut a buffer into.
-    pub const MAX_PARTS: usize = 4096;
+    pub(crate) const MAX_PARTS: usize = 4096;
     /// The most work that all ranks' schedules can hold together. Each block of each operand
     /// counts once for each turn of its loop, and so does each fragment of a round's longest lag.
-    pub const MAX_WORK: usize = 1 << 27;
+    pub(crate) const MAX_WORK: usize = 1 << 27;
 
     /// A check of `collective` among `ranks` ranks, with rank 0 as the root if it has one.
     pub fn new(collective: Collective, ranks: usize) -> Self {
