@@ -1,15 +1,19 @@
-//! The checks that every back end must pass, to run on this machine's own devices.
+//! The checks that every [`Transport`] must pass.
 //!
 //! Each check connects 2 to 17 endpoints within this process, and drives them from the calling
-//! thread. `allfold verify` runs them all.
+//! thread, so a method that blocks hangs it. Later versions may add checks, and rename them.
 //!
 //! ```
 //! use allfold::conformance::{self, Outcome};
-//! use allfold::{Backend, Options};
+//! use allfold::transport::Transport;
 //!
-//! let first = conformance::names().next().unwrap();
-//! assert_eq!(conformance::run(first, &Options::default().backend(Backend::Tcp))?, Outcome::Passed);
-//! # Ok::<(), allfold::Error>(())
+//! fn check<T: Transport + 'static>(connect: fn(usize) -> allfold::Result<Vec<T>>) {
+//!     for name in conformance::names() {
+//!         if let Outcome::Failed(reason) = conformance::run(name, connect).unwrap() {
+//!             panic!("{name}: {reason}");
+//!         }
+//!     }
+//! }
 //! ```
 
 use std::panic::resume_unwind;
@@ -18,7 +22,7 @@ pub use allfold_transport_core::conformance::names;
 use allfold_transport_core::conformance::{Fixture, try_check};
 use allfold_transport_core::{Error, Result, Transport};
 
-use crate::options::{Options, Settings, invalid};
+use crate::options::{Options, invalid};
 use crate::startup;
 
 /// How a check ended.
@@ -33,15 +37,35 @@ pub enum Outcome {
     Failed(String),
 }
 
-/// Runs the check called `name` on the back end that `options` choose.
+/// Runs the check called `name`. `connect` gives a new job of so many endpoints, in rank order.
 ///
-/// It is an error if there is no such check, or its endpoints cannot be started. A check fails by
-/// a panic, which this catches after the panic hook has seen it.
-pub fn run(name: &str, options: &Options) -> Result<Outcome> {
+/// It is an error if there is no such check, or `connect` fails. A check fails by a panic, which
+/// this catches after the panic hook has seen it. A vain wait takes about half a minute.
+pub fn run<T: Transport + 'static>(
+    name: &str,
+    mut connect: impl FnMut(usize) -> Result<Vec<T>>,
+) -> Result<Outcome> {
+    run_boxed(name, &mut |ranks| {
+        Ok(connect(ranks)?.into_iter().map(|endpoint| Box::new(endpoint) as _).collect())
+    })
+}
+
+/// Runs a check on the back end that `options` choose, for `allfold verify`.
+#[doc(hidden)]
+pub fn run_built_in(name: &str, options: &Options) -> Result<Outcome> {
+    let settings = options.resolve()?;
+    run_boxed(name, &mut |ranks| {
+        Ok(startup::threads(ranks, &settings)?.into_iter().map(|rank| rank.transport).collect())
+    })
+}
+
+type Connect<'a> = &'a mut dyn FnMut(usize) -> Result<Vec<Box<dyn Transport>>>;
+
+fn run_boxed(name: &str, connect: Connect<'_>) -> Result<Outcome> {
     if !names().any(|known| known == name) {
         return Err(invalid(format!("there is no conformance check called {name:?}")));
     }
-    let mut fixture = InProcess { settings: options.resolve()?, skipped: None, refusal: None };
+    let mut fixture = InProcess { connect, skipped: None, refusal: None };
     let ended = try_check(name, &mut fixture);
     match (fixture.refusal, ended) {
         (Some(error), _) => Err(error),
@@ -50,16 +74,16 @@ pub fn run(name: &str, options: &Options) -> Result<Outcome> {
     }
 }
 
-struct InProcess {
-    settings: Settings,
+struct InProcess<'a> {
+    connect: Connect<'a>,
     skipped: Option<String>,
     refusal: Option<Error>,
 }
 
-impl Fixture for InProcess {
+impl Fixture for InProcess<'_> {
     fn connect(&mut self, ranks: usize) -> Vec<Box<dyn Transport>> {
-        match startup::threads(ranks, &self.settings) {
-            Ok(job) => job.into_iter().map(|rank| rank.transport).collect(),
+        match (self.connect)(ranks) {
+            Ok(endpoints) => endpoints,
             Err(error) => {
                 self.refusal = Some(error);
                 // Unlike `panic!`, this leaves the check without a word on standard error.

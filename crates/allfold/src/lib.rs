@@ -54,6 +54,7 @@ mod store;
 mod survey;
 #[cfg(test)]
 mod thread_safety;
+pub mod transport;
 mod waiting;
 
 pub use aggregator::{Aggregator, AggregatorOptions};

@@ -6,9 +6,11 @@
 //!
 //! Steps too long for one frame run in *fragments*. [`Round`]s run one after another. Within a
 //! round, the first fragment passes through every step in order, then the second, and so on.
+//! A send waits once a few of its fragments are unread, so its receiver must keep up with it.
 //!
 //! A [`Check`] runs all ranks' schedules on symbols, and returns the first [`Fault`]. Every
 //! [`Algorithm`](crate::Algorithm) of this library is such a schedule, and passes the same check.
+//! A schedule of your own can be checked, but not run: a group runs only the library's algorithms.
 //!
 //! ```
 //! use allfold::Collective;

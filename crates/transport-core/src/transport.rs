@@ -88,7 +88,7 @@ pub enum Claim {
 pub enum Event {
     /// The link may have a frame that has not been peeked. Each poll reports all that have.
     Readable(Peer),
-    /// The source of a pending send can be reused, or a transfer of [`Rdma`] is complete.
+    /// The source of a pending send can be reused.
     SourceFree(Ticket),
     /// The link has ended; reported once. Frames that had arrived can still be peeked, one after
     /// another without waiting. Later sends are refused, and no pending source is read again.
@@ -130,10 +130,13 @@ pub struct LinkFacts {
     /// The rate of large transfers.
     pub bytes_per_second: f64,
     /// Whether [`Transport::view`] can map the peer's regions.
+    #[doc(hidden)]
     pub maps_regions: bool,
     /// What [`Transport::rdma`] offers on it.
+    #[doc(hidden)]
     pub reach: Reach,
     /// Whether that includes atomic accesses.
+    #[doc(hidden)]
     pub has_atomics: bool,
 }
 
@@ -152,20 +155,36 @@ impl LinkFacts {
             has_atomics: false,
         }
     }
+
+    /// Refuses facts that no link can have.
+    #[doc(hidden)]
+    pub fn validate(&self) -> Result<()> {
+        let rule = if self.max_payload < 256 || !self.max_payload.is_multiple_of(64) {
+            "max_payload must be a multiple of 64, and at least 256"
+        } else if self.frames_in_flight == 0 {
+            "frames_in_flight must be at least 1"
+        } else if self.bytes_per_second > 0.0 {
+            return Ok(());
+        } else {
+            "bytes_per_second must be above zero"
+        };
+        Err(Error::new(ErrorKind::InvalidArgument, format!("a link's {rule}, unlike in {self:?}")))
+    }
 }
 
 /// One rank's links to its peers. Each link delivers frames whole, once and in order.
 ///
-/// No method blocks. Once a link is warm, sending and receiving neither allocate, lock nor read a
-/// clock. A link connects when either end first sends, claims or peeks on it. It holds a bounded
-/// number of frames: a receiver that releases none stops the sender. A rank has no link to itself.
+/// No method blocks. A link connects, at the latest, when either end first sends, claims or peeks on
+/// it. It holds a bounded number of frames: a receiver that releases none stops the sender. A rank
+/// has no link to itself. For speed, a warm link should neither allocate, lock nor read a clock.
 ///
 /// Links fail through [`Event::Lost`] alone, and nothing that a peer sends may cause a panic.
+/// Dropping a transport ends its links, and its peers are told.
 ///
 /// # Safety
 ///
-/// Callers read and write through the pointers that `claim`, `peek` and `view` return. Each must
-/// be valid for as long as its method says.
+/// Callers read and write through the pointers that the methods return. Each must be aligned to
+/// [`PAYLOAD_ALIGN`], and valid for as long as its method says.
 pub unsafe trait Transport: Send {
     /// What the link to `peer` can do. This does not connect it.
     fn link(&self, peer: Peer) -> LinkFacts;
@@ -228,16 +247,19 @@ pub unsafe trait Transport: Send {
     }
 
     /// Allocates `len` bytes that peers can map. `None` if this transport has no such memory.
+    #[doc(hidden)]
     fn allocate(&mut self, _len: usize) -> Option<Result<Box<dyn Region>>> {
         None
     }
 
     /// Describes `span` for peers, if it lies within a live region from `allocate`.
+    #[doc(hidden)]
     fn export(&mut self, _span: Span) -> Option<RemoteSpan> {
         None
     }
 
     /// Maps what `peer` exported, for reading and writing until the next `poll`.
+    #[doc(hidden)]
     fn view(&mut self, _peer: Peer, _span: &RemoteSpan) -> Result<NonNull<u8>> {
         Err(Error::new(ErrorKind::Unavailable, "this back end cannot map a peer's memory"))
     }
@@ -246,9 +268,11 @@ pub unsafe trait Transport: Send {
     ///
     /// The region keeps its address and contents, and can no longer be exported. A view made
     /// earlier goes on reading what it held, even after the region is dropped.
+    #[doc(hidden)]
     fn revoke(&mut self, _span: &RemoteSpan) {}
 
     /// Transfers without frames, if any link has them.
+    #[doc(hidden)]
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
         None
     }
@@ -256,10 +280,11 @@ pub unsafe trait Transport: Send {
     /// `Some` if this is a simulation that times frames without moving their data: `send` then
     /// reads nothing. It is the payload that `peek` lends for every such frame, and stays valid for
     /// as long as the transport lives.
+    #[doc(hidden)]
     fn blank_payload(&self) -> Option<NonNull<u8>> {
         None
     }
 
-    /// The bytes that this rank has set aside for frames, without the regions of `allocate`.
+    /// The bytes that this rank has set aside for frames.
     fn reserved_bytes(&self) -> usize;
 }

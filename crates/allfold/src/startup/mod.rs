@@ -5,6 +5,7 @@
 //! connect the back ends. [`rendezvous`] leads each rank there: by an address, or by a [`notice`]
 //! that rank 0 leaves in a [`store`] or with the launcher.
 
+mod adoption;
 mod card;
 mod codec;
 mod host;
@@ -33,6 +34,7 @@ use tokio::task::JoinSet;
 use tracing::subscriber::NoSubscriber;
 use tracing::{Dispatch, Span};
 
+pub(crate) use self::adoption::adopt;
 pub(crate) use self::card::Member;
 use self::job::Job;
 pub use self::launcher::Launch;

@@ -18,14 +18,14 @@ fn on_every_host(job: &Job, name: &str) -> Result<Finding> {
     for &backend in &job.backends {
         let mut own = String::new();
         if job.leads_host() {
-            let (grade, note) = match conformance::run(name, &job.options.clone().backend(backend))
-            {
-                Ok(Outcome::Passed) => (Grade::Passed, String::new()),
-                Ok(Outcome::Skipped(reason)) => (Grade::Skipped, reason),
-                Ok(Outcome::Failed(reason)) => (Grade::Failed, reason),
-                Ok(other) => (Grade::Failed, format!("{other:?}")),
-                Err(error) => (Grade::Failed, error.to_string()),
-            };
+            let (grade, note) =
+                match conformance::run_built_in(name, &job.options.clone().backend(backend)) {
+                    Ok(Outcome::Passed) => (Grade::Passed, String::new()),
+                    Ok(Outcome::Skipped(reason)) => (Grade::Skipped, reason),
+                    Ok(Outcome::Failed(reason)) => (Grade::Failed, reason),
+                    Ok(other) => (Grade::Failed, format!("{other:?}")),
+                    Err(error) => (Grade::Failed, error.to_string()),
+                };
             own = format!("{}{note}", GRADES[grade as usize].1);
         }
         let all = job.exchange(&own)?;

@@ -10,8 +10,7 @@ pub fn both_ends_report_the_same_facts(fixture: &mut dyn Fixture) {
     for (a, b) in [(0, 1), (0, 2), (1, 2)] {
         let facts = job.link(a, b);
         assert_eq!(facts, job.link(b, a));
-        assert!(facts.max_payload > 0 && facts.max_payload.is_multiple_of(64), "{facts:?}");
-        assert!(facts.frames_in_flight > 0 && facts.bytes_per_second > 0.0, "{facts:?}");
+        facts.validate().unwrap_or_else(|error| panic!("{error}"));
         job.deliver(a, b, 8);
         assert_eq!([job.link(a, b), job.link(b, a)], [facts; 2], "connecting changed the facts");
     }
