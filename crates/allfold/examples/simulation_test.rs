@@ -2,7 +2,8 @@
 //!
 //! The code under test is a distributed sort. It uses the async calls, so the same function runs
 //! in a real job and in a simulation. Each seed gives a cluster, data and network timing of its
-//! own, and gives the same ones every time, so a failure can be replayed.
+//! own, and gives the same ones every time, so a failure can be replayed. The last test kills a rank
+//! in mid-sort.
 //!
 //! ```text
 //! cargo test --example simulation_test         # many seeds
@@ -72,5 +73,30 @@ fn the_keys_end_up_sorted_whatever_the_seed() -> Result<()> {
 #[test]
 fn a_seed_replays_exactly() -> Result<()> {
     assert!(check(7)? == check(7)?);
+    Ok(())
+}
+
+#[test]
+fn the_survivors_of_a_crash_sort_their_own_keys() -> Result<()> {
+    use allfold::sim::Fault;
+
+    for seed in 0..50 {
+        let victim = seed as usize % 5;
+        let crash = Fault::crash(victim).after_frames(seed % 4);
+        let report = Simulation::new(5).seed(seed).fault(crash).run(|comm| async move {
+            let own = keys(seed, comm.rank());
+            let error = sort(&comm, own.clone()).await.expect_err("a rank's keys are missing");
+            assert_eq!(error.blamed(), [victim], "seed {seed}: {error}");
+            let survivors = comm.shrink_async(&allfold::Options::default()).await?;
+            sort(&survivors, own).await
+        })?;
+
+        assert_eq!(report.stopped, [victim], "seed {seed}");
+        let survivors = report.by_rank().map(|(rank, _)| rank);
+        let mut expected: Vec<u32> = survivors.flat_map(|rank| keys(seed, rank)).collect();
+        expected.sort_unstable();
+        let shares = report.results.into_iter().collect::<Result<Vec<_>>>()?;
+        assert!(shares.concat() == expected, "seed {seed}: the keys are not sorted");
+    }
     Ok(())
 }
