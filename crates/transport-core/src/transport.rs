@@ -72,8 +72,9 @@ pub enum Post {
     TryAgain,
 }
 
-/// Which memory [`Transport::claim`] may lend.
+/// Which memory [`Transport::claim`] may lend. `Fresh` memory is always right.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Claim {
     /// Memory that overlaps no lent frame.
     Fresh,
@@ -286,5 +287,8 @@ pub unsafe trait Transport: Send {
     }
 
     /// The bytes that this rank has set aside for frames.
-    fn reserved_bytes(&self) -> usize;
+    #[doc(hidden)]
+    fn reserved_bytes(&self) -> usize {
+        0
+    }
 }

@@ -193,10 +193,6 @@ unsafe impl Transport for Queues {
         self.at(self.rank, |station| station.lose(peer, cause));
         self.at(peer, |station| station.lose(self.rank, "it closed its queue"));
     }
-
-    fn reserved_bytes(&self) -> usize {
-        0
-    }
 }
 
 impl Drop for Queues {
