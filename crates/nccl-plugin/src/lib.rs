@@ -2,6 +2,7 @@
 
 mod boundary;
 mod coll_net;
+mod contact;
 mod device;
 mod log;
 mod net;

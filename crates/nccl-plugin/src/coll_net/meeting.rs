@@ -4,22 +4,23 @@
 //! serves as the job's store, and its secret as the job's token.
 
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use crate::boundary::invalid;
-use crate::net::lock;
-use allfold::plugin::Network;
 use allfold::{
     Algorithm, Backend, Communicator, Error, ErrorKind, LogLevel, Offload, Options, Result, Store,
     async_trait,
 };
 use allfold_nccl_abi::HANDLE_BYTES;
 use allfold_transport_core::JobKey;
-use bytemuck::{Pod, Zeroable};
+
+use crate::boundary::invalid;
+use crate::contact::Contact;
+use crate::device::Device;
+use crate::net::lock;
 
 /// NCCL has just had all members swap their handles, so one that is later than this has failed.
 const PATIENCE: Duration = Duration::from_secs(25);
@@ -27,40 +28,30 @@ const DIAL_PATIENCE: Duration = Duration::from_millis(500);
 const PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_VALUE: u64 = 2048;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Handle {
-    secret: [u8; 32],
-    port: u16,
-    /// In the form of IPv6. Those that are not needed are zero.
-    addresses: [[u8; 16]; 5],
+const _: () = assert!(size_of::<Contact>() <= HANDLE_BYTES);
+
+/// A store of one value.
+struct Board {
+    secret: JobKey,
+    /// Where member 0 keeps it. Empty at member 0.
+    keeper: Vec<SocketAddr>,
+    value: Mutex<Vec<u8>>,
 }
 
-const _: () = assert!(size_of::<Handle>() <= HANDLE_BYTES);
-
-impl Handle {
+impl Board {
     /// An address may lead to another listener, whose answer must not be taken for member 0's.
     fn seal(&self, value: &[u8]) -> [u8; 32] {
-        JobKey(self.secret).prove(&[b"CollNet store", value])
+        self.secret.prove(&[b"CollNet store", value])
     }
 
-    fn fetch(&self, address: [u8; 16]) -> Option<Vec<u8>> {
-        let address = Some(Ipv6Addr::from(address)).filter(|it| !it.is_unspecified())?;
-        let address = SocketAddr::new(address.to_canonical(), self.port);
-        let stream = TcpStream::connect_timeout(&address, DIAL_PATIENCE).ok()?;
+    fn fetch(&self, address: &SocketAddr) -> Option<Vec<u8>> {
+        let stream = TcpStream::connect_timeout(address, DIAL_PATIENCE).ok()?;
         stream.set_read_timeout(Some(DIAL_PATIENCE)).ok()?;
         let mut answer = Vec::new();
         stream.take(LONGEST_VALUE).read_to_end(&mut answer).ok()?;
         let (seal, value) = answer.split_first_chunk()?;
         (*seal == self.seal(value)).then(|| value.to_vec())
     }
-}
-
-/// A store of one value.
-struct Board {
-    /// `None` at member 0.
-    keeper: Option<Handle>,
-    value: Mutex<Vec<u8>>,
 }
 
 #[async_trait]
@@ -72,9 +63,8 @@ impl Store for Board {
 
     async fn get(&self, _: &str) -> io::Result<Option<Vec<u8>>> {
         let mut value = lock(&self.value);
-        if let Some(keeper) = self.keeper.filter(|_| value.is_empty()) {
-            *value =
-                keeper.addresses.into_iter().find_map(|at| keeper.fetch(at)).unwrap_or_default();
+        if value.is_empty() {
+            *value = self.keeper.iter().find_map(|at| self.fetch(at)).unwrap_or_default();
         }
         Ok(Some(value.clone()))
     }
@@ -83,38 +73,36 @@ impl Store for Board {
 pub struct Listener {
     /// NCCL never closes a listener whose `connect` has failed, so that closes this.
     socket: Option<TcpListener>,
-    timeout: Duration,
-    pub handle: Handle,
+    device: Arc<Device>,
+    pub handle: Contact,
 }
 
 impl Listener {
-    pub fn open(network: &Network) -> Result<Self> {
+    pub fn open(device: Arc<Device>) -> Result<Self> {
         let refuse = |error: io::Error| {
             Error::new(ErrorKind::Unavailable, format!("cannot listen: {error}"))
         };
-        let socket = TcpListener::bind((network.bound, 0)).map_err(refuse)?;
+        let socket = TcpListener::bind((device.network.bound, 0)).map_err(refuse)?;
         socket.set_nonblocking(true).map_err(refuse)?;
         let port = socket.local_addr().map_err(refuse)?.port();
-        let mut handle = Handle { secret: JobKey::random().0, port, ..Handle::zeroed() };
-        for (place, address) in handle.addresses.iter_mut().zip(&network.addresses) {
-            *place = match address {
-                IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
-                IpAddr::V6(address) => address.octets(),
-            };
-        }
-        Ok(Self { socket: Some(socket), timeout: network.timeout(), handle })
+        let handle = Contact::new(&device.network.addresses, port, JobKey::random());
+        Ok(Self { socket: Some(socket), device, handle })
     }
 
     /// Blocks until all members have met, and the aggregator has taken them on.
     pub fn meet(
         &mut self,
-        first: Handle,
+        first: Contact,
         (rank, ranks): (usize, usize),
         aggregator: &str,
     ) -> Result<Communicator> {
         let socket = self.socket.take().ok_or_else(|| invalid("the listener has been used"))?;
-        let board =
-            Arc::new(Board { keeper: (rank > 0).then_some(first), value: Mutex::default() });
+        let network = &self.device.network;
+        let board = Arc::new(Board {
+            secret: JobKey(first.secret),
+            keeper: if rank == 0 { Vec::new() } else { first.route(network) },
+            value: Mutex::default(),
+        });
         let options = Options::default()
             .name("CollNet")
             .rank(rank, ranks)
@@ -123,7 +111,7 @@ impl Listener {
             .attempt(0)
             .backend(Backend::Tcp)
             .aggregator(aggregator)
-            .timeout(PATIENCE.min(self.timeout))
+            .timeout(PATIENCE.min(network.timeout()))
             .offload(Offload::Off)
             .log(LogLevel::Off);
         let mut joining = pin!(Communicator::join_async(&options));
@@ -136,14 +124,14 @@ impl Listener {
             match if value.is_empty() { None } else { socket.accept().ok() } {
                 // It fits the socket's buffer, and is of no use without the token.
                 Some((mut visitor, _)) => {
-                    _ = visitor.write_all(&[&first.seal(&value)[..], &value].concat())
+                    _ = visitor.write_all(&[&board.seal(&value)[..], &value].concat())
                 }
                 None => std::thread::sleep(PAUSE),
             }
         };
         let offloading =
             Options::default().algorithm(Algorithm::InNetwork).offload(Offload::Required);
-        let group = job.duplicate(&offloading.name("CollNet").timeout(self.timeout))?;
+        let group = job.duplicate(&offloading.name("CollNet").timeout(network.timeout()))?;
         group.barrier().map(|()| group)
     }
 }

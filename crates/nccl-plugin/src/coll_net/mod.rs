@@ -16,8 +16,9 @@ use allfold_nccl_abi::{
 use allfold_reduce::Operator;
 
 use self::group::{Group, Request, extent};
-use self::meeting::{Handle, Listener};
+use self::meeting::Listener;
 use crate::boundary::{enter, invalid};
+use crate::contact::Contact;
 use crate::{device, log};
 
 #[unsafe(no_mangle)]
@@ -67,10 +68,10 @@ unsafe extern "C" fn devices(count: *mut c_int) -> Status {
 
 unsafe extern "C" fn listen(device: c_int, handle: Opaque, listener: *mut Opaque) -> Status {
     enter("CollNet listen", || {
-        let opened = Listener::open(&device::Device::get(device)?.network)?;
+        let opened = Listener::open(device::Device::get(device)?)?;
         // SAFETY: NCCL lends a handle's room, and the place for the answer.
         unsafe {
-            handle.cast::<Handle>().write_unaligned(opened.handle);
+            handle.cast::<Contact>().write_unaligned(opened.handle);
             listener.write(Box::into_raw(Box::new(opened)).cast());
         }
         Ok(())
@@ -91,7 +92,7 @@ unsafe extern "C" fn connect(
         let aggregator = aggregator().ok_or_else(|| invalid("ALLFOLD_AGGREGATOR is not set"))?;
         // SAFETY: there is a handle for each rank, and the listener is from `listen`.
         let (first, listener) = unsafe {
-            (handles.read().cast::<Handle>().read_unaligned(), &mut *listener.cast::<Listener>())
+            (handles.read().cast::<Contact>().read_unaligned(), &mut *listener.cast::<Listener>())
         };
         let group =
             Group::new(listener.meet(first, (rank as usize, ranks as usize), &aggregator)?);

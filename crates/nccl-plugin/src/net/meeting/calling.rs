@@ -35,19 +35,21 @@ enum Step {
 
 pub(in crate::net) fn connect(device: Arc<Device>, handle: &Handle) -> Result<Option<Connection>> {
     let call = Call { device: &device, handle, backend: handle.agree(&device)? };
-    let known = lock(&CALLS).remove(&handle.secret);
+    let known = lock(&CALLS).remove(&handle.contact.secret);
     let stage = match known {
         Some((stage, _)) => stage,
         None => {
             // NCCL does not say when it gives a call up.
             lock(&CALLS).retain(|_, (_, seen)| seen.elapsed() < device.network.timeout());
-            let addresses = device.network.route(handle.ips(), handle.port);
-            Stage::Dialling(Caller::new(addresses, JobKey(handle.secret))?)
+            let addresses = handle.contact.route(&device.network);
+            Stage::Dialling(Caller::new(addresses, JobKey(handle.contact.secret))?)
         }
     };
-    let whom = || format!("cannot connect to the rank at {:?}", handle.ips());
+    let whom = || format!("cannot connect to the rank at {:?}", handle.contact.ips());
     match call.advance(stage).map_err(|error| error.within(whom()))? {
-        Step::Wait(stage) => drop(lock(&CALLS).insert(handle.secret, (stage, Instant::now()))),
+        Step::Wait(stage) => {
+            drop(lock(&CALLS).insert(handle.contact.secret, (stage, Instant::now())))
+        }
         Step::Done(connection) => return Ok(Some(*connection)),
     }
     Ok(None)
@@ -106,7 +108,7 @@ impl Call<'_> {
                 Err(error) => self.fall_back(error)?,
             }
         }
-        let invitation = invitation.masked(&JobKey(self.handle.secret));
+        let invitation = invitation.masked(&JobKey(self.handle.contact.secret));
         let number = channel.as_ref().map_or(0, |channel| channel.number);
         greeting.say(&Hello::new(self.device, invitation, number))?;
         Ok(Step::Wait(Stage::AwaitingHello(greeting, channel)))
