@@ -1,10 +1,11 @@
 //! An aggregator's limits, and what its groups hold of them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use allfold_reduce::{DataType, Operator};
 
+use crate::lock;
 use crate::protocol::{Grant, Refusal};
 
 /// What an aggregator offers to all its jobs together.
@@ -66,7 +67,7 @@ impl Ledger {
     }
 
     fn accounts(&self) -> MutexGuard<'_, Accounts> {
-        self.0.1.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.1)
     }
 
     /// Admits a session that needs `bytes`, within what the aggregators `above` have granted.

@@ -19,8 +19,14 @@ mod protocol;
 mod server;
 mod session;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use bridge::{Bridge, Log, Reducer, Setup, Tree, local_link};
 pub use coll_net::CollNetPlugin;
 pub use ledger::{Ledger, Limits};
 pub use protocol::{Awaited, Card, Declaration, Grant, Pattern, Refusal, Terms, Word};
 pub use server::{Server, Upstream};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,7 @@ use rustix::time::{
 };
 
 use super::{Bridge, Log, Reducer};
+use crate::lock;
 
 /// Longer than the frames of any back end.
 const MAX_PAYLOAD: usize = 1 << 30;
@@ -103,7 +104,7 @@ impl End {
     }
 
     fn queues(&self) -> MutexGuard<'_, Queues> {
-        self.queues.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.queues)
     }
 
     fn drive(&mut self) {

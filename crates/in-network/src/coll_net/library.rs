@@ -12,8 +12,8 @@ use allfold_nccl_abi::{
 use allfold_reduce::{DataType, Operator};
 use libloading::os::unix;
 
-use super::lock;
 use super::logger::{last_warning, logger};
+use crate::lock;
 use crate::protocol::{Card, Grant};
 
 const _: () = assert!(size_of::<Card>() == allfold_nccl_abi::HANDLE_BYTES);

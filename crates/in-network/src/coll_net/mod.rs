@@ -9,7 +9,7 @@ mod slots;
 
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use allfold_reduce::{DataType, Operator};
@@ -19,15 +19,12 @@ use rustix::process::Pid;
 use self::library::Library;
 use self::slots::Slots;
 use crate::bridge::{Reducer, Setup, Tree};
+use crate::lock;
 use crate::protocol::{Card, Grant, Terms};
 
 /// How long a tree may take to close, before the next is refused or the rank ends regardless.
 const LONGEST_CLOSE: Duration = Duration::from_secs(2);
 const LOWEST_PRIORITY: i32 = 19;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Lives as long as a tree's thread. It has that thread's id while it runs.
 type Worker = Mutex<Option<Pid>>;
