@@ -14,7 +14,7 @@ use allfold_transport_core::Result;
 use cudarc::driver::sys::{self, CUresult};
 
 use crate::driver::{OwnStream, Status, handle};
-use crate::errand::{THREADS, dispatch};
+use crate::errand::{Errands, THREADS, dispatch};
 use crate::gpu::Shared;
 use crate::memory::{Place, Pooled};
 
@@ -22,7 +22,6 @@ use crate::memory::{Place, Pooled};
 const IDLE_NS: u32 = 50_000;
 /// Or after this long in all, since other threads may be waiting for the whole device.
 const LONGEST_SHIFT_NS: u32 = 1_000_000;
-const BLOCKS: u32 = 64;
 /// A longer copy is faster in a kernel that fills the device.
 const LONGEST_ORDER_BYTES: u64 = 16 << 20;
 const SPINS_PER_GLANCE: u32 = 1 << 12;
@@ -107,8 +106,9 @@ impl CudaCourier {
                 longest_ns: LONGEST_SHIFT_NS,
             };
             let _restore = self.shared.context.enter()?;
+            let Errands { courier, courier_blocks, .. } = self.shared.errands;
             // SAFETY: the caller lends the cargo, and our blocks outlive the kernel.
-            unsafe { self.shared.errands.courier.launch(self.stream.0, BLOCKS, THREADS, &shift) }?;
+            unsafe { courier.launch(self.stream.0, courier_blocks, THREADS, &shift) }?;
             self.shift = Some(self.number);
         }
         Ok(is_done)

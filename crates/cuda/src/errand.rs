@@ -5,13 +5,14 @@ use allfold_transport_core::Result;
 use cudarc::driver::sys::{self, CUdevice_P2PAttribute::*};
 use cudarc::driver::{CudaContext, result};
 
-use crate::driver::{Status, handle};
+use crate::driver::{Context, Status, handle};
 use crate::gpu::Shared;
 use crate::module::{Function, Module};
 
 /// As in kernels/errand.cu.
 pub(crate) const THREADS: u32 = 256;
 const TILE_BYTES: u64 = 16 << 10;
+const MOST_COURIER_BLOCKS: u32 = 64;
 /// From here on, the driver's own copy is faster by more than a second launch costs.
 const DRIVER_COPY_BYTES: u64 = 64 << 20;
 
@@ -29,15 +30,19 @@ struct Parameter {
 pub(crate) struct Errands {
     errand: Function,
     pub courier: Function,
+    pub courier_blocks: u32,
     _module: Module,
 }
 
 impl Errands {
-    /// Loads the kernels into the current context.
-    pub fn load() -> Result<Self> {
+    /// Loads the kernels into `context`, which is current.
+    pub fn load(context: &Context) -> Result<Self> {
         let module = Module::load(include_str!("../kernels/errand.ptx"))?;
         let (errand, courier) = (module.function("errand")?, module.function("courier")?);
-        Ok(Self { errand, courier, _module: module })
+        // They wait for each other, so all must fit at once, with room for errands that are waiting.
+        let resident = courier.resident_blocks(context, THREADS)?;
+        let courier_blocks = (resident / 2).clamp(1, MOST_COURIER_BLOCKS);
+        Ok(Self { errand, courier, courier_blocks, _module: module })
     }
 }
 

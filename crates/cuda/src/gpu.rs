@@ -121,7 +121,7 @@ impl Shared {
                 context: id,
             },
             interpreters: Interpreters::load(&context)?,
-            errands: Errands::load()?,
+            errands: Errands::load(&context)?,
             stream: OwnStream::new()?,
             admission: Mutex::default(),
             records: Mutex::default(),

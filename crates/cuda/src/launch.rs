@@ -100,13 +100,11 @@ pub(crate) struct Interpreters {
 impl Interpreters {
     /// Loads them into `context`, which is current.
     pub fn load(context: &Context) -> Result<Self> {
-        let count = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-        let multiprocessors = context.attribute(count).or_cannot("describe the GPU")? as u32;
         let module = Module::load(include_str!("../kernels/turn.ptx"))?;
         let names = ["copy"].into_iter().chain(DataType::ALL.map(DataType::name));
         let functions = names.map(|name| {
             let function = module.function(&format!("turn_{name}"))?;
-            Ok((function, function.occupancy(THREADS)?.max(1) * multiprocessors))
+            Ok((function, function.resident_blocks(context, THREADS)?))
         });
         Ok(Self { functions: functions.collect::<Result<_>>()?, _module: module })
     }
