@@ -71,7 +71,13 @@ fn within(context: &CudaContext, call: impl FnOnce() -> CUresult) -> CUresult {
         CUresult::CUDA_SUCCESS => {}
         refused => return refused,
     }
+    // Otherwise a look at an event would spoil any graph that is being captured, on any thread.
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the driver swaps one local.
+    let mut swap_modes = || _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&raw mut mode) };
+    swap_modes();
     let status = call();
+    swap_modes();
     // SAFETY: the driver writes one temporary.
     _ = unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
     status
