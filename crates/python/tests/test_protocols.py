@@ -23,6 +23,16 @@ class OldDLPack(OnlyDLPack):
         self.__dlpack__ = lambda stream=None: inner.__dlpack__()
 
 
+class NewerDLPack(OnlyDLPack):
+    def __init__(self, inner):
+        super().__init__(inner)
+        capsule = inner.__dlpack__(max_version=(1, 0))
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        pointer_of = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+        ctypes.c_uint32.from_address(pointer_of(capsule, b"dltensor_versioned")).value = 2
+        self.__dlpack__ = lambda **_: capsule
+
+
 def read_only(values):
     values = np.array(values)
     values.flags.writeable = False
@@ -83,6 +93,7 @@ SQUARE = np.ones((4, 4))
         (SQUARE[::-1], {}, "strided"),
         (np.broadcast_to(1.0, 4), {"out": np.ones(4)}, "strided"),
         (OnlyDLPack(SQUARE[:, ::2]), {}, "strided"),
+        (NewerDLPack(SQUARE), {}, "version 2 of DLPack"),
         (OnGpu(strides=(4, 8)), {}, "strided"),
         (OnGpu(mask=SQUARE), {}, "mask"),
         (OnGpu(typestr="|O"), {}, "no type"),

@@ -12,6 +12,8 @@ use super::{Array, Kind, Owner, Place, contiguous_len};
 use crate::error::invalid;
 use crate::stream::Stream;
 
+const MAJOR_VERSION: u32 = 1;
+
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
@@ -73,7 +75,15 @@ pub fn read(object: &Bound<'_, PyAny>, stream: Option<Stream>) -> PyResult<Array
         (unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref() }, 0)
     } else {
         let pointer = capsule.pointer_checked(Some(c"dltensor_versioned"))?;
-        // SAFETY: likewise, and in the major version that was asked for.
+        // SAFETY: likewise, and every version begins with its number.
+        let major = unsafe { pointer.cast::<u32>().read() };
+        // A producer need not give the version that it was asked for.
+        if major != MAJOR_VERSION {
+            return Err(invalid(format_args!(
+                "the array comes in version {major} of DLPack, and allfold reads {MAJOR_VERSION}"
+            )));
+        }
+        // SAFETY: this is the layout of that version.
         let versioned = unsafe { pointer.cast::<Versioned>().as_ref() };
         (&versioned.tensor, versioned.flags)
     };
@@ -117,7 +127,7 @@ fn export<'py>(
     if let Some(consumer) = consumer {
         keywords.set_item("stream", consumer.for_protocols())?;
     }
-    keywords.set_item("max_version", (1, 0))?;
+    keywords.set_item("max_version", (MAJOR_VERSION, 0))?;
     object.call_method(method, (), Some(&keywords)).or_else(|error| {
         if !error.is_instance_of::<PyTypeError>(py) {
             return Err(error);
