@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch.distributed.distributed_c10d import _world
 
 from .._communicator import Communicator
 from ._calls import DEVICE_TYPES, Calls
@@ -74,6 +75,7 @@ class ProcessGroup(Calls, dist.ProcessGroup):
         Calls.all_gather_single_coalesced, c10d.AllgatherOptions
     )
     gather = _optional(Calls.gather, c10d.GatherOptions)
+    gather_single = _optional(Calls.gather_single, c10d.GatherOptions)
     scatter = _optional(Calls.scatter, c10d.ScatterOptions)
     reduce_scatter = _optional(Calls.reduce_scatter, c10d.ReduceScatterOptions)
     reduce_scatter_single = _reduce_scatter_base = _optional(
@@ -90,10 +92,14 @@ class ProcessGroup(Calls, dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(name) for name in DEVICE_TYPES]
+        # If a new group has devices, torch 2.15 attaches a recorder that needs a back end in C++.
+        is_made = self in _world.pg_map
+        return [torch.device(name) for name in DEVICE_TYPES] if is_made else []
 
     def _get_backend(self, device: torch.device) -> Any:
         return self
+
+    get_backend = _get_backend
 
     def get_group_store(self) -> c10d.Store:
         return self._store

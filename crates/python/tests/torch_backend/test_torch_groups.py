@@ -57,6 +57,8 @@ def test_options_reach_the_communicator(rank, size, folder):
     communicator = communicator_of(dist.group.WORLD)
     assert (communicator.backend, communicator.name) == ("tcp", "all")
     check_sum()
+    if hasattr(dist, "get_backend_impl"):
+        assert dist.get_backend_impl().communicator is communicator
     with raises(allfold.InvalidArgumentError, "colour"):
         dist.new_group(pg_options={"colour": 1})
 
