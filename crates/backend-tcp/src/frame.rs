@@ -6,8 +6,12 @@ use allfold_transport_core::{Header, PAYLOAD_ALIGN};
 
 use crate::MAX_PAYLOAD;
 
-/// The payload's length (4), flow (4), channel (8) and stamp (8), all little-endian.
-pub(crate) const HEAD_LEN: usize = 24;
+/// The payload's length (4), flow (4), channel (8) and stamp (8), all little-endian, and zeros.
+///
+/// It fills a cache line for the sake of the kernel's copy, which puts a frame at the start of a
+/// page. On AMD's Zen that copy is several times slower if, within their pages, its destination is
+/// 1 to 31 bytes ahead of its source, and large buffers start 0 or 16 bytes into theirs.
+pub(crate) const HEAD_LEN: usize = 64;
 pub(crate) const MAX_WIRE_LEN: usize = wire_len(MAX_PAYLOAD);
 
 const _: () = assert!(HEAD_LEN.is_multiple_of(PAYLOAD_ALIGN) && MAX_PAYLOAD.is_multiple_of(64));
@@ -29,14 +33,14 @@ pub(crate) fn encode(header: &Header, len: usize) -> [u8; HEAD_LEN] {
     head[..4].copy_from_slice(&(len as u32).to_le_bytes());
     head[4..8].copy_from_slice(&header.flow.to_le_bytes());
     head[8..16].copy_from_slice(&header.channel.to_le_bytes());
-    head[16..].copy_from_slice(&header.stamp.to_le_bytes());
+    head[16..24].copy_from_slice(&header.stamp.to_le_bytes());
     head
 }
 
 /// The header and payload length at the start of `bytes`. The caller bounds the length.
 #[inline]
 pub(crate) fn decode(bytes: &[u8]) -> Option<(Header, usize)> {
-    let (len, rest) = bytes.split_first_chunk()?;
+    let (len, rest) = bytes.get(..HEAD_LEN)?.split_first_chunk()?;
     let (flow, rest) = rest.split_first_chunk()?;
     let (channel, rest) = rest.split_first_chunk()?;
     let header = Header {

@@ -198,7 +198,7 @@ mod tests {
 
     #[test]
     fn frames_survive_any_split_and_any_hint() {
-        let lens = [0, 3, 488, 489, MAX_PAYLOAD - 600, MAX_PAYLOAD, 1, BATCH_LEN, 9, MAX_PAYLOAD];
+        let lens = [0, 3, 448, 449, MAX_PAYLOAD - 600, MAX_PAYLOAD, 1, BATCH_LEN, 9, MAX_PAYLOAD];
         for step in [1, 23, OWN_LEN, OWN_LEN + 1, 70_001, usize::MAX] {
             for hint in [0, 5000, MAX_PAYLOAD, usize::MAX] {
                 receive(&lens, step, |_| hint);

@@ -57,7 +57,7 @@ fn an_oversized_frame_is_refused_without_allocating_for_it() {
     for len in [MAX_PAYLOAD as u32 + 1, u32::MAX] {
         let (mut one, address) = rank(1, KEY, &[]);
         let mut zero = join(&mut one, address);
-        zero.write_all(&[0; 24]).unwrap();
+        zero.write_all(&[0; 64]).unwrap();
         assert_eq!(until(|| take(&mut one, 0)), b"");
 
         let before = ALLOCATED_BYTES.get();
