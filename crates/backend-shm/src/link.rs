@@ -73,6 +73,8 @@ pub struct Link {
     replied: bool,
     /// The peer wrote nonsense, so nothing more is read.
     broken: bool,
+    /// How much of its cell the last frame sent took, or 0 once the next cell has been warmed.
+    sent_cell_bytes: usize,
 }
 
 // SAFETY: the ports lie in mappings that the same transport owns, and suit any thread.
@@ -105,6 +107,7 @@ impl Link {
             kept: None,
             replied: false,
             broken: false,
+            sent_cell_bytes: 0,
         }
     }
 
@@ -226,6 +229,7 @@ impl Link {
     fn publish(&mut self, header: &Header, place: Place, len: usize) {
         let head = &self.outgoing().cells[self.ring.outgoing_cell()].head;
         self.ring.publish(head, &Entry { header: *header, place, len });
+        self.sent_cell_bytes = size_of::<Head>() + if place == Place::InCell { len } else { 0 };
     }
 
     #[inline(always)]
@@ -245,8 +249,17 @@ impl Link {
         Some(Frame { header: entry.header, payload, len: entry.len })
     }
 
+    /// Ranks that have exchanged frames are likely to do so again. The next cell can cross to this
+    /// core while the call ends and the next begins, instead of holding up the send.
+    #[inline(always)]
+    fn warm_next_cell(&mut self) {
+        let cell = &self.outgoing().cells[self.ring.outgoing_cell()];
+        prefetch::to_write(cell.start(), std::mem::take(&mut self.sent_cell_bytes));
+    }
+
     #[inline(never)]
     fn incoming_slot(&mut self, pool: &Pool, place: Place, len: usize) -> Option<NonNull<u8>> {
+        self.warm_next_cell();
         match place {
             Place::SendersSlot(slot) if len <= SLOT_BYTES => {
                 Some(self.theirs.slot(slot, self.our_index))
@@ -267,6 +280,7 @@ impl Link {
         let place = self.peeked.expect("a release follows a peek");
         let given_back = if place == Place::InCell { 0 } else { self.release_slot(pool, place) };
         self.peeked = None;
+        self.warm_next_cell();
         self.ring.release(&self.incoming().receipt, given_back);
     }
 
