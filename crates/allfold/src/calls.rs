@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allfold_collectives::{Call, Completion, Op, RawBuffers, Request};
-use allfold_transport_core::Result;
+use allfold_transport_core::{Error, Result};
 use tracing::Level;
 use tracing::level_filters::LevelFilter;
 use tracing::span::EnteredSpan;
@@ -165,8 +165,12 @@ impl Communicator {
     #[inline(never)]
     unsafe fn run_raw(&self, call: &Call, buffers: &RawBuffers) -> Result<()> {
         let _span = (Level::TRACE <= LevelFilter::current()).then(|| self.span(call));
-        // SAFETY: the caller's promise is the driver's.
-        unsafe { self.driver.run(self.group, &self.request(call, *buffers)?) }
+        // By reference: to move a request that has just been written would stall on its stores.
+        match &Request::new(call, *buffers, (self.rank(), self.size())) {
+            // SAFETY: the caller's promise is the driver's.
+            Ok(request) => unsafe { self.driver.run(self.group, request) },
+            Err(error) => Err(self.refusal(call, error)),
+        }
     }
 
     #[cold]
@@ -189,10 +193,13 @@ impl Communicator {
         unsafe { self.driver.start(self.group, self.request(call, *buffers)?, completion) }
     }
 
-    #[inline(always)]
     pub(crate) fn request(&self, call: &Call, buffers: RawBuffers) -> Result<Request> {
-        let (rank, collective) = (self.rank(), call.collective());
-        Request::new(call, buffers, (rank, self.size()))
-            .map_err(|error| error.within(format_args!("rank {rank}: {collective}")))
+        Request::new(call, buffers, (self.rank(), self.size()))
+            .map_err(|error| self.refusal(call, &error))
+    }
+
+    #[cold]
+    fn refusal(&self, call: &Call, error: &Error) -> Error {
+        error.clone().within(format_args!("rank {}: {}", self.rank(), call.collective()))
     }
 }

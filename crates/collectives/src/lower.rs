@@ -48,6 +48,22 @@ pub(crate) enum ActionKind {
         to: Spot,
         message_is_first: bool,
     },
+    /// A `Combine` of local memory into one whole message and into local memory.
+    SendAndKeep {
+        route: u32,
+        from: Spot,
+        to: Spot,
+    },
+    /// A `Combine` of one whole message into local memory.
+    Receive {
+        route: u32,
+        to: Spot,
+    },
+    /// A `Combine` of local memory into local memory.
+    Copy {
+        from: Spot,
+        to: Spot,
+    },
     Combine,
     Convert {
         from: Spot,
@@ -276,6 +292,14 @@ fn shortcut(sources: &[Place], destinations: &[Place], finishes: bool) -> Action
             ActionKind::Send { route, from: Spot { buffer: Buffer::Output, offset: 0 } }
         }
         (&[Local(from)], &[Peer { route }]) if !finishes => ActionKind::Send { route, from },
+        (&[Local(from)], &[Peer { route }, Local(to)]) if !finishes => {
+            ActionKind::SendAndKeep { route, from, to }
+        }
+        (&[Peer { route }], &[Local(to)]) if !finishes => ActionKind::Receive { route, to },
+        (&[Peer { route }], []) => {
+            ActionKind::Receive { route, to: Spot { buffer: Buffer::Output, offset: 0 } }
+        }
+        (&[Local(from)], &[Local(to)]) if !finishes => ActionKind::Copy { from, to },
         (&[Local(with), Peer { route }] | &[Peer { route }, Local(with)], &[Local(to)]) => {
             let message_is_first = sources[0] == Peer { route };
             ActionKind::ReceiveAndReduce { route, with, to, message_is_first }

@@ -92,12 +92,18 @@ impl Plans {
     }
 
     /// Makes the plan for `request` current, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn select(&mut self, request: &Request) -> bool {
-        let signature = &request.signature;
-        let found = self.plans.get(self.last_used).is_some_and(|plan| plan.signature == *signature)
-            || self.by_signature.get(signature).map(|&index| self.last_used = index).is_some();
-        found && (!signature.uneven || self.current().extents == request.extents())
+        let is_current = |plan: &Plan| plan.signature == request.signature;
+        !request.signature.uneven && self.plans.get(self.last_used).is_some_and(is_current)
+            || self.search(request)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, request: &Request) -> bool {
+        let Some(&index) = self.by_signature.get(&request.signature) else { return false };
+        self.last_used = index;
+        !request.signature.uneven || self.current().extents == request.extents()
     }
 
     /// Plans `request`, and makes that plan current.

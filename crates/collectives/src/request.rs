@@ -92,12 +92,36 @@ struct Lengths {
 impl Request {
     /// Checks that the arguments of `rank` fit each other and a group of `ranks`.
     #[inline(always)]
-    pub fn new(call: &Call, buffers: RawBuffers, (rank, ranks): (usize, usize)) -> Result<Self> {
-        let &Call { collective, ref op, root, .. } = call;
+    pub fn new(call: &Call, buffers: RawBuffers, place: (usize, usize)) -> Result<Self> {
+        use Collective::{AllGather, AllReduce, AllToAll, ReduceScatter};
+        let is_even = call.counts.is_none() && call.receive_counts.is_none();
+        // Each arm gets a copy of the checks, most of which then fold away.
+        match (call.collective, is_even) {
+            (AllReduce, true) => Self::checked(call, (AllReduce, true), buffers, place),
+            (AllGather, true) => Self::checked(call, (AllGather, true), buffers, place),
+            (ReduceScatter, true) => Self::checked(call, (ReduceScatter, true), buffers, place),
+            (AllToAll, true) => Self::checked(call, (AllToAll, true), buffers, place),
+            form => Self::checked(call, form, buffers, place),
+        }
+    }
+
+    #[inline(always)]
+    fn checked(
+        call: &Call,
+        (collective, is_even): (Collective, bool),
+        buffers: RawBuffers,
+        (rank, ranks): (usize, usize),
+    ) -> Result<Self> {
+        let &Call { ref op, root, .. } = call;
         let buffers = if collective == Collective::Barrier { RawBuffers::NONE } else { buffers };
-        buffers.vet()?;
+        if buffers.unvetted.is_some() {
+            buffers.vet()?;
+        }
         let RawBuffers { data_type, input, output: (output, output_len), unvetted } = buffers;
-        if let Some(refusal) = op.refusal(data_type) {
+        let kind = op.kind();
+        if !matches!(op, Op::Sum)
+            && let Some(refusal) = op.refusal(data_type)
+        {
             return Err(invalid(format_args!("{refusal}")));
         }
         if root >= ranks {
@@ -108,7 +132,7 @@ impl Request {
 
         let per_rank = collective.has_block_per_rank();
         let (uses_input, uses_output) = collective.uses_buffers(rank == root);
-        let lengths = if call.counts.is_some() || call.receive_counts.is_some() {
+        let lengths = if !is_even {
             uneven_lengths(call, (rank, ranks))?
         } else {
             // The lengths follow from a buffer that this rank uses.
@@ -120,7 +144,9 @@ impl Request {
             even_lengths(len, has_blocks, per_rank, (rank, ranks))?
         };
         // A rank that holds only its own block can imply a whole that no root could have.
-        if lengths.input.max(lengths.output) > isize::MAX as usize / data_type.size() {
+        if lengths.input.max(lengths.output)
+            > isize::MAX as usize >> data_type.size().trailing_zeros()
+        {
             return Err(too_large());
         }
 
@@ -161,7 +187,7 @@ impl Request {
         };
 
         let Lengths { count, uneven, .. } = lengths;
-        let (kind, root) = (op.kind(), root as u32);
+        let root = root as u32;
         Ok(Self {
             signature: Signature {
                 collective,

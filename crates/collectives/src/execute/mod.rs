@@ -136,6 +136,28 @@ impl Execution {
                     unsafe { self.reduce(&mut *machine.compute, plan, action, &operands) }?;
                     machine.channels.release(channel, action.bytes);
                 }
+                ActionKind::SendAndKeep { route, from, to } => {
+                    let channel = Channel::from_bits(route);
+                    self.send(
+                        &mut machine.channels,
+                        action,
+                        (channel, self.stamp_of(action)),
+                        from,
+                    )?;
+                    // SAFETY: the range is the plan's.
+                    unsafe { self.copy(machine, action, self.address(from), to) };
+                }
+                ActionKind::Receive { route, to } => {
+                    let channel = Channel::from_bits(route);
+                    let theirs = self.receive(machine, channel, action)?;
+                    // SAFETY: the frame has the action's length.
+                    unsafe { self.copy(machine, action, theirs, to) };
+                    machine.channels.release(channel, action.bytes);
+                }
+                ActionKind::Copy { from, to } => {
+                    // SAFETY: the range is the plan's.
+                    unsafe { self.copy(machine, action, self.address(from), to) }
+                }
                 _ => self.run_in_general(machine, plan, batch, action)?,
             }
             *next += 1;
@@ -258,6 +280,20 @@ impl Execution {
             }
         }
         Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// `source` is readable for the action's length, and is `to` or does not overlap it.
+    #[inline(always)]
+    unsafe fn copy(&self, machine: &mut Machine, action: &Action, source: *const u8, to: Spot) {
+        if action.bytes > 0 {
+            let (sources, destinations) = (&[source], &[self.address(to)]);
+            let streamed = self.streams(to.buffer);
+            let operands = Operands { sources, destinations, bytes: action.bytes, streamed };
+            // SAFETY: the caller vouches for the source, and the destination is the plan's.
+            unsafe { machine.compute.copy(&operands) };
+        }
     }
 
     fn convert(

@@ -448,7 +448,7 @@ impl Group {
             plan.windowed.is_some() && host.has_regions && self.execution.export(machine, spans());
         self.position = Position::start_of(if windowed { Leg::Windowed } else { Leg::Ordinary });
         if !is_exchange {
-            self.history.add(request.signature, plan.ordinary.algorithm, plan.digest, Sort::Host);
+            self.history.add(plan.signature, plan.ordinary.algorithm, plan.digest, Sort::Host);
             self.bytes += plan.input_bytes.max(plan.output_bytes) as u64;
         }
         // The output of a long exchange is for a GPU, so the cache is no place for it.
