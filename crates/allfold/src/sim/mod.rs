@@ -49,9 +49,9 @@ use std::task::Poll;
 use std::time::Duration;
 
 pub use allfold_backend_sim::{Fabric, Fault};
-use allfold_backend_sim::{Noise, Outcome, Runner, World};
 #[doc(hidden)]
 pub use allfold_backend_sim::{LinkModel, SwitchModel, TraceEvent, TraceKind};
+use allfold_backend_sim::{Noise, Outcome, Runner, World};
 use allfold_collectives::{Driver, GroupSpec, Parts, Placement, Progress, Topology};
 use allfold_transport_core::{Error, ErrorKind, Result};
 

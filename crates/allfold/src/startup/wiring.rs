@@ -85,7 +85,9 @@ pub(super) async fn wire(
         key,
         crowded: layout.crowded[layout.host_of[rank] as usize],
         any_crowded: layout.crowded.contains(&true),
-        cache_bytes: cards[neighbours[0]].host.cache_bytes.try_into().unwrap_or(usize::MAX),
+        // Which cores share a cache is unknown, but a neighbour is likely to.
+        cache_bytes: cards[neighbours[0]].host.cache_bytes.try_into().unwrap_or(usize::MAX)
+            / neighbours.len().min(2),
         node_of: if backend.starts_with("shm") {
             layout.host_of
         } else {
