@@ -27,7 +27,8 @@ macro_rules! data_types {
 
         impl DataType {
             /// Every type, in the order of their discriminants.
-            pub const ALL: [Self; 12] = [$(Self::$variant),*];
+            #[doc(hidden)]
+    pub const ALL: [Self; 12] = [$(Self::$variant),*];
 
             /// The size of one element in bytes.
             #[inline]
