@@ -4,13 +4,14 @@
 //! [`conformance`](crate::conformance). [`Communicator::over`] then gives collectives, messages,
 //! groups and the naming of faults on it. The example `own_backend` does all three.
 
+use allfold_collectives::Offload;
 use allfold_transport_core::Result;
 pub use allfold_transport_core::{
     Arm, Claim, Event, Frame, Header, LinkFacts, PAYLOAD_ALIGN, Peer, Post, Span, Ticket, Transport,
 };
 
 use crate::communicator::Communicator;
-use crate::options::Options;
+use crate::options::{Options, invalid};
 use crate::startup;
 
 impl Communicator {
@@ -28,7 +29,12 @@ impl Communicator {
     ) -> Result<Self> {
         let mut settings = options.resolve()?;
         // An aggregator knows a job by a key, which these ranks do not share.
-        settings.aggregator = None;
+        if settings.offload == Offload::Required {
+            return Err(invalid(
+                "offload is required, but only the built-in back ends can offload",
+            ));
+        }
+        (settings.aggregator, settings.offload) = (None, Offload::Off);
         Self::from_joined(startup::adopt(Box::new(transport), rank, size)?, &settings)
     }
 }

@@ -6,7 +6,7 @@ use allfold_transport_core::{Header, PAYLOAD_ALIGN};
 
 use crate::MAX_PAYLOAD;
 
-/// The payload's length (4), flow (4), channel (8) and stamp (8), all little-endian, and zeros.
+/// The payload's length as four little-endian bytes, the header, and zeros.
 ///
 /// It fills a cache line for the sake of the kernel's copy, which puts a frame at the start of a
 /// page. On AMD's Zen that copy is several times slower if, within their pages, its destination is
@@ -31,9 +31,7 @@ pub(crate) fn padding(len: usize) -> &'static [u8] {
 pub(crate) fn encode(header: &Header, len: usize) -> [u8; HEAD_LEN] {
     let mut head = [0; HEAD_LEN];
     head[..4].copy_from_slice(&(len as u32).to_le_bytes());
-    head[4..8].copy_from_slice(&header.flow.to_le_bytes());
-    head[8..16].copy_from_slice(&header.channel.to_le_bytes());
-    head[16..24].copy_from_slice(&header.stamp.to_le_bytes());
+    head[4..][..Header::BYTES].copy_from_slice(&header.to_bytes());
     head
 }
 
@@ -41,12 +39,6 @@ pub(crate) fn encode(header: &Header, len: usize) -> [u8; HEAD_LEN] {
 #[inline]
 pub(crate) fn decode(bytes: &[u8]) -> Option<(Header, usize)> {
     let (len, rest) = bytes.get(..HEAD_LEN)?.split_first_chunk()?;
-    let (flow, rest) = rest.split_first_chunk()?;
-    let (channel, rest) = rest.split_first_chunk()?;
-    let header = Header {
-        flow: u32::from_le_bytes(*flow),
-        channel: u64::from_le_bytes(*channel),
-        stamp: u64::from_le_bytes(*rest.first_chunk()?),
-    };
+    let header = Header::from_bytes(rest.first_chunk()?);
     Some((header, u32::from_le_bytes(*len) as usize))
 }

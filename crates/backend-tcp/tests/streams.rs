@@ -10,7 +10,7 @@ use common::*;
 
 /// A frame that says that it has `len` bytes of payload, and has eight.
 fn frame(len: u32) -> Vec<u8> {
-    [&len.to_le_bytes()[..], &[0; 20], b"12345678"].concat()
+    [&len.to_le_bytes()[..], &[0; 60], b"12345678"].concat()
 }
 
 #[test]

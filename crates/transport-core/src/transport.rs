@@ -34,15 +34,43 @@ impl fmt::Debug for JobKey {
     }
 }
 
-/// Twenty bytes that travel with each frame. A back end carries them and never reads them.
+/// What travels with each frame. A back end carries it and never reads it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Header {
     /// Which channel the frame belongs to.
+    #[doc(hidden)]
     pub channel: u64,
     /// The signature of the call that sent it.
+    #[doc(hidden)]
     pub stamp: u64,
     /// Credits returned, and flags.
+    #[doc(hidden)]
     pub flow: u32,
+}
+
+impl Header {
+    /// Its length on a wire. A later version may have another, so use this name.
+    pub const BYTES: usize = 20;
+
+    /// The same bytes on every machine.
+    #[inline]
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
+        bytes[..4].copy_from_slice(&self.flow.to_le_bytes());
+        bytes[4..12].copy_from_slice(&self.channel.to_le_bytes());
+        bytes[12..].copy_from_slice(&self.stamp.to_le_bytes());
+        bytes
+    }
+
+    /// The reverse of [`to_bytes`](Self::to_bytes).
+    #[inline]
+    pub fn from_bytes(bytes: &[u8; Self::BYTES]) -> Self {
+        Self {
+            flow: u32::from_le_bytes(std::array::from_fn(|at| bytes[at])),
+            channel: u64::from_le_bytes(std::array::from_fn(|at| bytes[4 + at])),
+            stamp: u64::from_le_bytes(std::array::from_fn(|at| bytes[12 + at])),
+        }
+    }
 }
 
 /// A received frame, lent by [`Transport::peek`].
@@ -122,7 +150,7 @@ pub struct LinkFacts {
     pub backend: &'static str,
     /// The longest payload of one frame: a multiple of 64 bytes, and at least 256.
     pub max_payload: usize,
-    /// How many full frames in flight keep the link busy.
+    /// How many full frames in flight keep the link busy. These, or two, hold at most 64 MiB.
     pub frames_in_flight: usize,
     /// The one-way time of an empty frame.
     pub latency: Duration,
@@ -164,6 +192,8 @@ impl LinkFacts {
             "max_payload must be a multiple of 64, and at least 256"
         } else if self.frames_in_flight == 0 {
             "frames_in_flight must be at least 1"
+        } else if self.max_payload.saturating_mul(self.frames_in_flight.max(2)) > 64 << 20 {
+            "frames in flight, or two frames, must hold at most 64 MiB"
         } else if self.bytes_per_second > 0.0 {
             return Ok(());
         } else {
@@ -186,6 +216,11 @@ impl LinkFacts {
 ///
 /// Callers read and write through the pointers that the methods return. Each must be aligned to
 /// [`PAYLOAD_ALIGN`], and valid for as long as its method says.
+///
+/// Callers free the source of a send as soon as they may. It must not be read after `send` has
+/// returned, unless with [`Post::Pending`]; and then not after its ticket is freed or quiesced, its
+/// link is reported lost, or the transport is dropped. So a transport that ever answers `Pending`
+/// must implement [`quiesce`](Self::quiesce).
 pub unsafe trait Transport: Send {
     /// What the link to `peer` can do. This does not connect it.
     fn link(&self, peer: Peer) -> LinkFacts;
@@ -290,5 +325,26 @@ pub unsafe trait Transport: Send {
     #[doc(hidden)]
     fn reserved_bytes(&self) -> usize {
         0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_is_little_endian_on_a_wire() {
+        let header = Header { flow: 0x0102, channel: 0x0304, stamp: 5 << 56 };
+        let bytes = [2, 1, 0, 0, 4, 3, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 5];
+        assert_eq!((header.to_bytes(), Header::from_bytes(&bytes)), (bytes, header));
+    }
+
+    #[test]
+    fn frames_too_long_for_credits_are_refused() {
+        assert!(LinkFacts::new("long", 32 << 20).validate().is_ok());
+        for (max_payload, frames_in_flight) in [(64 << 20, 1), (1 << 20, 65), (256, usize::MAX)] {
+            let facts = LinkFacts { frames_in_flight, ..LinkFacts::new("long", max_payload) };
+            assert!(facts.validate().unwrap_err().to_string().contains("64 MiB"));
+        }
     }
 }

@@ -80,3 +80,14 @@ fn a_wrong_rank_and_wrong_facts_are_refused() -> Result<()> {
     assert!(matches!(outcome, Outcome::Failed(reason) if reason.contains("at least 256")));
     Ok(())
 }
+
+#[test]
+fn offload_is_refused_if_required_and_else_left_off() {
+    use allfold::{Offload, OffloadStatus};
+    let over = |offload| {
+        let queues = Queues::connect(2).remove(0);
+        Communicator::over(queues, 0, 2, &Options::default().offload(offload))
+    };
+    assert!(over(Offload::Required).unwrap_err().to_string().contains("built-in back ends"));
+    assert_eq!(over(Offload::Preferred).unwrap().offload(), OffloadStatus::Off);
+}
