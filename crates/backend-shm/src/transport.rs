@@ -41,8 +41,8 @@ impl ShmTransport {
     /// The facts of every shared-memory link.
     pub fn facts() -> LinkFacts {
         let mut facts = LinkFacts::new("shm", SLOT_BYTES);
-        facts.latency = Duration::from_nanos(300);
-        facts.overhead = Duration::from_nanos(100);
+        facts.latency = Duration::from_nanos(120);
+        facts.overhead = Duration::from_nanos(50);
         facts.bytes_per_second = 10e9;
         facts.maps_regions = true;
         facts

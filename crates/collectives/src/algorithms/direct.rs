@@ -77,7 +77,7 @@ pub fn scatter(round: &mut Round, seat: &Seat, source: Buffer) {
     };
 }
 
-/// Sends the input to every other rank and copies it to `kept`, in one pass for up to 16 ranks.
+/// Sends the input to every other rank and copies it to `kept`, in one step for up to 16 ranks.
 fn send_to_all<'a>(round: &'a mut Round, seat: &Seat, kept: Blocks) -> &'a mut Round {
     let rest = Step::send(Input.block(0), seat.walk(MAX_OPERANDS as isize, 1));
     round

@@ -72,7 +72,7 @@ impl Family {
     }
 }
 
-/// One pass that sends `source` to `peers`, and copies it to `kept` unless it is there already.
+/// One step that sends `source` to `peers`, and copies it to `kept` unless it is there already.
 pub fn send_and_keep(
     source: impl Into<Operand>,
     peers: impl IntoIterator<Item = usize>,

@@ -37,7 +37,7 @@ impl Context<'_> {
         bytes: usize,
         total_bytes: usize,
     ) {
-        let streamed = (total_bytes > self.host.cache_bytes / 2).into();
+        let streamed = (total_bytes > self.host.cache_bytes).into();
         let operands = Operands { sources: &[from], destinations: &[to], bytes, streamed };
         // SAFETY: the caller vouches for the operands.
         unsafe { self.machine.compute.copy(&operands) };
