@@ -18,12 +18,14 @@ use super::matching::{Matcher, Place};
 const BATCH_LEN: usize = 2048;
 const HEAD_LEN: usize = size_of::<Head>();
 
-/// NCCL's kernels watch a buffer for lines of 16 bytes as they land, so heads keep that grain.
+/// NCCL's kernels watch a buffer for lines of 16 bytes as they land, so heads keep that grain. They
+/// fill a cache line for the same reason as the TCP back end's: the kernel copies faster.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Head {
     len: u64,
     tag: i64,
+    zeros: [u64; 6],
 }
 
 struct Unsent {
@@ -50,7 +52,7 @@ impl Sender {
         let Some(Unsent { id, buffer, written }) = self.unsent.front_mut() else {
             return Ok(false);
         };
-        let head = Head { len: buffer.len as u64, tag: buffer.tag.into() };
+        let head = Head { len: buffer.len as u64, tag: buffer.tag.into(), zeros: [0; 6] };
         let head = bytemuck::bytes_of(&head).get(*written..).unwrap_or_default();
         let bytes = &buffer.bytes()[written.saturating_sub(HEAD_LEN)..];
         *written += if head.len() + bytes.len() <= BATCH_LEN {
