@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use allfold_cuda::CudaGpu;
+use allfold_cuda::cudarc::driver::result::ctx;
 use allfold_cuda::cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut,
     DeviceSlice, UnifiedSlice,
@@ -20,9 +21,15 @@ use crate::pending::lock;
 pub(crate) fn keep_minding_events(context: &Arc<CudaContext>) {
     static KEPT: Mutex<Vec<Arc<CudaStream>>> = Mutex::new(Vec::new());
     if !lock(&KEPT).iter().any(|kept| Arc::ptr_eq(kept.context(), context)) {
+        let before = ctx::get_current();
         // A context that cannot make a stream fails the call too.
         let stream = context.new_stream();
         lock(&KEPT).extend(stream);
+        // cudarc leaves its context current, which would change a framework's current device.
+        if let Ok(Some(before)) = before {
+            // SAFETY: it was this thread's context a moment ago, and its owner still uses it.
+            _ = unsafe { ctx::set_current(before) };
+        }
     }
 }
 
