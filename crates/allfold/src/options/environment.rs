@@ -116,18 +116,6 @@ fn nearest_known(name: &str) -> Option<&'static str> {
     let name = name.to_ascii_uppercase();
     // An abbreviation or an added suffix is many edits away, yet plainly means one name.
     KNOWN_NAMES.into_iter().min_by_key(|known| {
-        (!known.starts_with(&name) && !name.starts_with(known), edit_distance(&name, known))
+        (!known.starts_with(&name) && !name.starts_with(known), strsim::levenshtein(&name, known))
     })
-}
-
-fn edit_distance(from: &str, to: &str) -> usize {
-    let mut row: Vec<usize> = (0..=to.len()).collect();
-    for (i, old) in from.bytes().enumerate() {
-        let mut diagonal = std::mem::replace(&mut row[0], i + 1);
-        for (j, new) in to.bytes().enumerate() {
-            let best = (diagonal + usize::from(old != new)).min(row[j].min(row[j + 1]) + 1);
-            diagonal = std::mem::replace(&mut row[j + 1], best);
-        }
-    }
-    row[to.len()]
 }
