@@ -8,7 +8,7 @@ use crate::ibv::{self, Port, Survey};
 use crate::rail::Rail;
 use crate::resources::Resources;
 use crate::wire::Offer;
-use crate::{VerbsConfig, VerbsTransport, choice, memory};
+use crate::{VerbsConfig, VerbsTransport, choice, limits};
 
 /// A rank's open RDMA ports.
 pub struct VerbsEndpoint {
@@ -32,7 +32,7 @@ impl VerbsEndpoint {
     pub fn describe(&self) -> Vec<String> {
         let mut lines: Vec<_> = self.survey.ports.iter().flat_map(describe_port).collect();
         lines.extend(self.survey.refusals.iter().cloned());
-        lines.push(format!("the memlock limit is {}", memory::describe_lock_limit()));
+        lines.push(format!("the memlock limit is {}", limits::describe_lock_limit()));
         lines.extend(self.rails.iter().map(|Rail { choice, .. }| {
             format!("chosen: {} with GID {} and MTU {}", choice.port, choice.gid, choice.mtu)
         }));
@@ -111,11 +111,11 @@ fn describe_port(port: &Port) -> Vec<String> {
     );
     let limits = format!(
         "{port}: limits: messages of {}, regions of {}, {} queue pairs, {} reads in flight, {}",
-        memory::size(port.max_message_bytes as u64),
+        limits::size(port.max_message_bytes as u64),
         if port.max_region_bytes >> 60 > 0 {
             "any size".to_owned()
         } else {
-            memory::size(port.max_region_bytes)
+            limits::size(port.max_region_bytes)
         },
         port.max_queue_pairs,
         port.max_reads_out,

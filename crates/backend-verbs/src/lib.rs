@@ -16,6 +16,7 @@ mod config;
 mod endpoint;
 mod ibv;
 mod lane;
+mod limits;
 mod link;
 mod loans;
 mod memory;

@@ -7,7 +7,7 @@ use allfold_transport_core::{Error, ErrorKind, Result};
 
 use crate::choice::Choice;
 use crate::ibv::{Completion, CompletionQueue, Device, QueuePair};
-use crate::memory;
+use crate::limits;
 
 /// A queue that overflows is dead, so each has room for all that this many lanes can complete.
 const LANES_PER_QUEUE: usize = 64;
@@ -36,7 +36,7 @@ impl Rail {
     /// `capacity` is the sends, the receives and the inline bytes. `ranks` bounds the lanes.
     pub fn queue_pair(&mut self, capacity: [usize; 3], ranks: usize) -> Result<QueuePair, String> {
         self.try_queue_pair(capacity, ranks).map_err(|error| {
-            let limit = memory::describe_lock_limit();
+            let limit = limits::describe_lock_limit();
             self.blame(format_args!("no queue pair can be made ({error}; memlock limit {limit})"))
         })
     }

@@ -4,8 +4,9 @@ use allfold_transport_core::{Error, ErrorKind, Result, Ticket};
 
 use crate::MAX_PAYLOAD;
 use crate::ibv::Rights;
+use crate::limits;
 use crate::loans::Loans;
-use crate::memory::{self, Pool, Slab};
+use crate::memory::{Pool, Slab};
 use crate::rail::Rail;
 use crate::wire::{EAGER_BYTES, HOME_BYTES, Key, LOAN_BYTES, SHORT_BYTES};
 
@@ -41,21 +42,21 @@ pub(crate) struct Resources {
 impl Resources {
     pub fn check_memory_limit(rails: usize) -> Result<()> {
         let needed = LEAST_BYTES_PER_RAIL * rails as u64;
-        let Some(limit) = memory::lock_limit().filter(|&limit| limit < needed) else {
+        let Some(limit) = limits::lock_limit().filter(|&limit| limit < needed) else {
             return Ok(());
         };
         let message = format!(
             "the memlock limit is {}, and verbs needs at least {needed} bytes, {} for each port: \
              raise it with `ulimit -l unlimited`",
-            memory::size(limit),
-            memory::size(LEAST_BYTES_PER_RAIL)
+            limits::size(limit),
+            limits::size(LEAST_BYTES_PER_RAIL)
         );
         Err(Error::new(ErrorKind::Unavailable, message))
     }
 
     pub fn new(rails: Vec<Rail>, ranks: usize) -> Result<Self> {
         // Most of a low limit is left for the blocks that links cannot go on without.
-        let share = memory::lock_limit().map_or(usize::MAX, |it| it as usize / (8 * rails.len()));
+        let share = limits::lock_limit().map_or(usize::MAX, |it| it as usize / (8 * rails.len()));
         let budget = BUDGET_BYTES.min(share);
         let loans = MAX_LOANS.min(ranks - 1).min(budget / LOAN_BYTES).max(1);
         let mut incoming = Pool::new(&rails, INCOMING, Rights::Destination, budget)?;

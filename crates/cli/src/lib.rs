@@ -12,9 +12,11 @@ mod launch;
 mod machine;
 mod memory;
 mod output;
+mod pattern;
 mod predict;
 mod run;
 mod sim;
+mod types;
 mod verify;
 
 use std::ffi::OsString;

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use allfold_transport_core::Result;
+
 use crate::op::Op;
 
 /// A kind of collective call.
@@ -211,5 +213,8 @@ impl Call {
 /// Hears how a call that nobody blocks on ended. It keeps that call's buffers alive.
 pub trait Completion: Send + Sync {
     /// Called once, when nothing touches the buffers any more, and with no lock held.
-    fn complete(self: Arc<Self>, result: allfold_transport_core::Result<()>);
+    fn complete(self: Arc<Self>, result: Result<()>);
 }
+
+/// Completions that are due, to be called once the engine is unlocked.
+pub(crate) type Finished = Vec<(Arc<dyn Completion>, Result<()>)>;

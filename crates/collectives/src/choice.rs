@@ -2,16 +2,16 @@
 
 use crate::algorithms::{Algorithm, Seat};
 use crate::op::OpKind;
-use crate::plan::staging_type;
 use crate::signature::Signature;
 use crate::spec::GroupSpec;
+use crate::staging::staging_type;
 
 /// An algorithm must cost less than this part of an earlier one's time, so rounding breaks no tie.
 const CLEARLY_CHEAPER: f64 = 1.0 - 1e-9;
 
 /// The algorithm for a call of `group`. Unless another is forced, it is offloaded if it can be.
 pub(crate) fn choose_for(group: &GroupSpec, call: &Signature) -> Algorithm {
-    let (seat, bytes) = (group.seat(call, group.rank), call.bytes(group));
+    let (seat, bytes) = (group.seat(call, group.rank), call.bytes(group.topology.ranks));
     let is_granted = group.topology.grant.is_some_and(|grant| {
         let reduces = |data_type| grant.reduces(data_type, call.op.operator());
         let staged = staging_type(call, Algorithm::InNetwork, group).unwrap_or(call.data_type);

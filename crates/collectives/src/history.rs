@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::algorithms::Algorithm;
 use crate::call::Collective;
-use crate::offload::Offload;
 use crate::signature::Signature;
+use crate::spec::Offload;
 
 /// How many of a group's calls are remembered.
 pub(crate) const CALLS_KEPT: usize = 64;

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use allfold_in_network::{Awaited, Card, Grant, Refusal, Terms, Word};
+use allfold_in_network::{Awaited, Card, Grant, Refusal, Word};
 use allfold_transport_core::{Channels, Result};
 
 use crate::algorithms::in_network::lanes;
@@ -14,21 +14,7 @@ use crate::call::Call;
 use crate::host::Host;
 use crate::op::Op;
 use crate::request::Request;
-use crate::signature::mix;
 use crate::spec::GroupSpec;
-
-/// Whether a group has an aggregator in the network do its reductions.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Offload {
-    /// It does not.
-    #[default]
-    Off,
-    /// It does as far as the aggregator agrees, unless all its ranks share one node.
-    Preferred,
-    /// It fails unless the aggregator takes its calls of every length.
-    Required,
-}
 
 /// What a group has agreed about offload. All its ranks get the same.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -80,19 +66,6 @@ pub(crate) struct Inquiry {
 }
 
 impl GroupSpec {
-    /// Those of this rank's session.
-    pub(crate) fn terms(&self) -> Terms {
-        let (lanes, grain) = (lanes(&self.topology), self.topology.grain());
-        Terms {
-            // Even like a group's key, but neither the world's nor with the top bit of the others.
-            key: mix(mix(self.key) ^ (self.rank % lanes) as u64) >> 2 << 1 | 4,
-            group: self.key,
-            members: (self.topology.ranks / lanes) as u32,
-            frame_bytes: grain.fragment_bytes as u32,
-            frames: grain.burst as u32,
-        }
-    }
-
     pub(crate) fn tell_aggregator(&self, channels: &mut Channels, word: &Word) {
         channels.send_control(self.aggregator, &word.encode());
     }

@@ -11,12 +11,11 @@ use crate::choice::choose_for;
 use crate::host::Host;
 use crate::layout::{Extents, Layout};
 use crate::lower::{Action, Batch, Cursor, Program};
-use crate::op::OpKind;
 use crate::request::Request;
 use crate::schedule::{Buffer, Operand, Schedule, Step};
 use crate::signature::{Signature, mix};
 use crate::spec::GroupSpec;
-use crate::staging::staged;
+use crate::staging::{staged, staging_type};
 
 const PLANS_KEPT: usize = 128;
 const SCHEDULES_KEPT: usize = 64;
@@ -131,7 +130,8 @@ impl Plans {
     fn build(&mut self, signature: Signature, extents: Extents, planning: &mut Planning) -> Plan {
         let Signature { collective, data_type, op, uneven, .. } = signature;
         let spec = planning.spec;
-        let (seat, bytes) = (spec.seat(&signature, spec.rank), signature.bytes(spec));
+        let (seat, bytes) =
+            (spec.seat(&signature, spec.rank), signature.bytes(spec.topology.ranks));
 
         let chosen = choose_for(spec, &signature);
         let algorithm = if chosen == Algorithm::SharedWindow { Algorithm::Direct } else { chosen };
@@ -224,22 +224,6 @@ impl Plans {
         };
         self.schedules.entry(key).or_insert_with(build).clone()
     }
-}
-
-/// The type in which a call must be staged, if it cannot work on the caller's elements as they are.
-pub(crate) fn staging_type(
-    signature: &Signature,
-    algorithm: Algorithm,
-    spec: &GroupSpec,
-) -> Option<DataType> {
-    let scales = signature.op == OpKind::ScaledSum;
-    let widens = (spec.wide || spec.reproducible)
-        && signature.collective.reduces()
-        && signature.op.rounds()
-        && matches!(signature.data_type, DataType::F16 | DataType::BF16)
-        // Within one step, partial results are f32 anyway.
-        && (scales || !algorithm.reduces_in_one_step());
-    if widens { Some(DataType::F32) } else { scales.then_some(signature.data_type) }
 }
 
 /// A hash of all that the ranks must agree on.

@@ -6,7 +6,6 @@ use allfold_reduce::DataType;
 
 use crate::call::Collective;
 use crate::op::OpKind;
-use crate::spec::GroupSpec;
 
 /// The part of a call that every rank must give alike.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -23,10 +22,10 @@ pub(crate) struct Signature {
 }
 
 impl Signature {
-    /// The length of the larger buffer, as far as all ranks know it.
-    pub fn bytes(&self, group: &GroupSpec) -> usize {
+    /// The length of the larger buffer, as far as all the group's `ranks` know it.
+    pub fn bytes(&self, ranks: usize) -> usize {
         let is_whole = self.uneven || self.collective.has_block_per_rank() == (false, false);
-        self.count * if is_whole { 1 } else { group.topology.ranks } * self.data_type.size()
+        self.count * if is_whole { 1 } else { ranks } * self.data_type.size()
     }
 
     /// A hash of the call and of `manner`, how it is carried out. It is the same on every machine.

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use allfold_in_network::Terms;
 use allfold_transport_core::{Channel, Channels, Error, ErrorKind, Peer, Result};
 use rustc_hash::FxHashMap;
 
+use crate::algorithms::in_network::lanes;
 use crate::algorithms::{Algorithm, Seat};
-use crate::offload::Offload;
 use crate::signature::{Signature, mix};
 use crate::topology::Topology;
 
@@ -43,6 +44,19 @@ pub struct GroupSpec {
     pub(crate) serves: Option<u64>,
     /// `None` if the group has all the job's ranks, in their order.
     members: Option<Arc<Members>>,
+}
+
+/// Whether a group has an aggregator in the network do its reductions.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Offload {
+    /// It does not.
+    #[default]
+    Off,
+    /// It does as far as the aggregator agrees, unless all its ranks share one node.
+    Preferred,
+    /// It fails unless the aggregator takes its calls of every length.
+    Required,
 }
 
 #[derive(Debug)]
@@ -167,6 +181,19 @@ impl GroupSpec {
         let (&Signature { collective, uneven, root, .. }, topology) = (call, &self.topology);
         let (ranks, reproducible) = (topology.ranks, self.reproducible);
         Seat { collective, rank, ranks, root: root as usize, uneven, reproducible, topology }
+    }
+
+    /// The terms of this rank's session with an aggregator.
+    pub(crate) fn terms(&self) -> Terms {
+        let (lanes, grain) = (lanes(&self.topology), self.topology.grain());
+        Terms {
+            // Even like a group's key, but neither the world's nor with the top bit of the others.
+            key: mix(mix(self.key) ^ (self.rank % lanes) as u64) >> 2 << 1 | 4,
+            group: self.key,
+            members: (self.topology.ranks / lanes) as u32,
+            frame_bytes: grain.fragment_bytes as u32,
+            frames: grain.burst as u32,
+        }
     }
 
     /// Names the channels of the group's messages.

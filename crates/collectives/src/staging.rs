@@ -1,9 +1,30 @@
 //! Rewrites a reduction to work on a widened or scaled copy of its input, a stripe at a time.
 
-use crate::algorithms::Seat;
+use allfold_reduce::DataType;
+
+use crate::algorithms::{Algorithm, Seat};
 use crate::call::Collective;
+use crate::op::OpKind;
 use crate::schedule::Buffer::{Input, Output, Staging};
 use crate::schedule::{Blocks, Index, Operand, Round, Schedule, Step, StepKind};
+use crate::signature::Signature;
+use crate::spec::GroupSpec;
+
+/// The type in which a call must be staged, if it cannot work on the caller's elements as they are.
+pub(crate) fn staging_type(
+    signature: &Signature,
+    algorithm: Algorithm,
+    spec: &GroupSpec,
+) -> Option<DataType> {
+    let scales = signature.op == OpKind::ScaledSum;
+    let widens = (spec.wide || spec.reproducible)
+        && signature.collective.reduces()
+        && signature.op.rounds()
+        && matches!(signature.data_type, DataType::F16 | DataType::BF16)
+        // Within one step, partial results are f32 anyway.
+        && (scales || !algorithm.reduces_in_one_step());
+    if widens { Some(DataType::F32) } else { scales.then_some(signature.data_type) }
+}
 
 /// `schedule`, run in place on the staging buffer between a conversion into it and one out of it.
 pub(crate) fn staged(mut schedule: Schedule, seat: &Seat) -> Schedule {

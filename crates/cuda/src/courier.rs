@@ -14,9 +14,10 @@ use allfold_transport_core::Result;
 use cudarc::driver::sys::{self, CUresult};
 
 use crate::driver::{OwnStream, Status, handle};
-use crate::errand::{Errands, THREADS, dispatch};
-use crate::gpu::Shared;
-use crate::memory::{Place, Pooled};
+use crate::errand::{Errands, THREADS};
+use crate::memory::Pooled;
+use crate::pools::Place;
+use crate::shared::Shared;
 
 /// A shift ends after this long without an order.
 const IDLE_NS: u32 = 50_000;
@@ -165,7 +166,13 @@ impl Courier for CudaCourier {
             ..Receipt::default()
         };
         // SAFETY: the caller lends the cargo, and an errand without an action uses no other word.
-        unsafe { dispatch(&self.shared, self.stream.0, &Errand { cargo, action: None, receipt }) }?;
+        unsafe {
+            self.shared.errands.dispatch(
+                &self.shared.context,
+                self.stream.0,
+                &Errand { cargo, action: None, receipt },
+            )
+        }?;
         self.spin(patience, |this| Ok(this.word(STATUS_AT).load(Acquire) == receipt.done))
     }
 

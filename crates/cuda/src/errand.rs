@@ -6,7 +6,6 @@ use cudarc::driver::sys::{self, CUdevice_P2PAttribute::*};
 use cudarc::driver::{CudaContext, result};
 
 use crate::driver::{Context, Status, handle};
-use crate::gpu::Shared;
 use crate::module::{Function, Module};
 
 /// As in kernels/errand.cu.
@@ -44,35 +43,40 @@ impl Errands {
         let courier_blocks = (resident / 2).clamp(1, MOST_COURIER_BLOCKS);
         Ok(Self { errand, courier, courier_blocks, _module: module })
     }
-}
 
-/// # Safety
-///
-/// As for [`Gpu::dispatch`](allfold_gpu_core::Gpu::dispatch).
-pub(crate) unsafe fn dispatch(shared: &Shared, stream: Stream, errand: &Errand) -> Result<()> {
-    let _restore = shared.context.enter()?;
-    let &Errand { mut cargo, action, receipt } = errand;
-    let (action, word, value, span) = match action {
-        None => (0, 0, 0, 0),
-        Some((word, Action::Set(value))) => (1, word, value, 0),
-        Some((word, Action::Add(amount))) => (2, word, amount, 0),
-        Some((word, Action::Await { low, span })) => (3, word, low, span),
-    };
-    if cargo.bytes >= DRIVER_COPY_BYTES {
-        let Cargo { to, from, bytes } = std::mem::take(&mut cargo);
-        // SAFETY: the caller lends both ranges until the kernel that follows has ended.
-        unsafe { sys::cuMemcpyAsync(to, from, bytes as usize, handle(stream)) }
-            .or_cannot(format_args!("copy {bytes} bytes"))?;
+    /// # Safety
+    ///
+    /// As for [`Gpu::dispatch`](allfold_gpu_core::Gpu::dispatch).
+    pub unsafe fn dispatch(
+        &self,
+        context: &Context,
+        stream: Stream,
+        errand: &Errand,
+    ) -> Result<()> {
+        let _restore = context.enter()?;
+        let &Errand { mut cargo, action, receipt } = errand;
+        let (action, word, value, span) = match action {
+            None => (0, 0, 0, 0),
+            Some((word, Action::Set(value))) => (1, word, value, 0),
+            Some((word, Action::Add(amount))) => (2, word, amount, 0),
+            Some((word, Action::Await { low, span })) => (3, word, low, span),
+        };
+        if cargo.bytes >= DRIVER_COPY_BYTES {
+            let Cargo { to, from, bytes } = std::mem::take(&mut cargo);
+            // SAFETY: the caller lends both ranges until the kernel that follows has ended.
+            unsafe { sys::cuMemcpyAsync(to, from, bytes as usize, handle(stream)) }
+                .or_cannot(format_args!("copy {bytes} bytes"))?;
+        }
+        let blocks = cargo.bytes.div_ceil(TILE_BYTES).max(1) as u32;
+        let parameter = Parameter { cargo, receipt, action, word, value, span };
+        // SAFETY: the caller lends all that the parameter points to.
+        unsafe { self.errand.launch(stream, blocks, THREADS, &parameter) }
     }
-    let blocks = cargo.bytes.div_ceil(TILE_BYTES).max(1) as u32;
-    let parameter = Parameter { cargo, receipt, action, word, value, span };
-    // SAFETY: the caller lends all that the parameter points to.
-    unsafe { shared.errands.errand.launch(stream, blocks, THREADS, &parameter) }
 }
 
 /// As [`Gpu::shares_atomics`](allfold_gpu_core::Gpu::shares_atomics). Nothing is known of a GPU
 /// that this process does not see.
-pub(crate) fn shares_atomics(shared: &Shared, other: &Identity) -> bool {
+pub(crate) fn shares_atomics(context: &Context, ours: &Identity, other: &Identity) -> bool {
     let is_other = |&device: &sys::CUdevice| {
         let mut uuid = sys::CUuuid { bytes: [0; 16] };
         // SAFETY: the driver writes one local.
@@ -80,7 +84,7 @@ pub(crate) fn shares_atomics(shared: &Shared, other: &Identity) -> bool {
         status.result().is_ok() && bytemuck::cast::<_, [u8; 16]>(uuid.bytes) == other.device
     };
     let is_native = |device| {
-        let (mut answer, own) = (0, shared.context.cu_device());
+        let (mut answer, own) = (0, context.cu_device());
         let question = CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
         // SAFETY: the driver writes one local.
         let status = unsafe { sys::cuDeviceGetP2PAttribute(&mut answer, question, own, device) };
@@ -88,5 +92,5 @@ pub(crate) fn shares_atomics(shared: &Shared, other: &Identity) -> bool {
     };
     let ordinals = 0..CudaContext::device_count().unwrap_or(0);
     let mut devices = ordinals.filter_map(|ordinal| result::device::get(ordinal).ok());
-    other.device == shared.identity.device || devices.find(is_other).is_some_and(is_native)
+    other.device == ours.device || devices.find(is_other).is_some_and(is_native)
 }

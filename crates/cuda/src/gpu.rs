@@ -1,10 +1,8 @@
-//! One instance for each context, and what it shares with its launches and memory.
+//! One instance for each context.
 
-use std::hash::{BuildHasher, RandomState};
 use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::SystemTime;
+use std::sync::{Arc, Mutex, Weak};
 
 use allfold_gpu_core::{
     Address, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream,
@@ -14,14 +12,13 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureStatus};
 
 use crate::courier::CudaCourier;
-use crate::device::check_driver;
-use crate::driver::{Context, OwnStream, Status, handle, invalid, lock};
-use crate::errand::{Errands, dispatch, shares_atomics};
-use crate::export::Exports;
-use crate::import::{Held, Imports, import};
-use crate::launch::{CudaLaunch, Interpreters};
-use crate::memory::{Borrowed, Place, Pooled, Pools};
-use crate::record::{Record, Records};
+use crate::driver::{Context, Status, handle, invalid, lock};
+use crate::errand::shares_atomics;
+use crate::import::{Held, import};
+use crate::launch::CudaLaunch;
+use crate::memory::{Borrowed, Pooled};
+use crate::pools::Place;
+use crate::shared::Shared;
 
 /// An entry stays while any launch or memory shares its state, so that their drops free nothing.
 /// If they outlive their instance, the next one for that context takes the state over.
@@ -33,22 +30,6 @@ static REGISTRY: Mutex<Vec<(Weak<CudaGpu>, Arc<Shared>)>> = Mutex::new(Vec::new(
 /// the last reference frees the pools, which waits for the device.
 pub struct CudaGpu {
     pub(crate) shared: ManuallyDrop<Arc<Shared>>,
-}
-
-/// Dropped with its context current.
-pub(crate) struct Shared {
-    pub identity: Identity,
-    pub interpreters: Interpreters,
-    pub errands: Errands,
-    pub stream: OwnStream,
-    /// Held while we wait for the device. A launch that began meanwhile would be waited for too,
-    /// and may itself depend on the waiting thread.
-    pub admission: Mutex<()>,
-    pub records: Mutex<Records>,
-    pub pools: Mutex<Pools>,
-    pub exports: Exports,
-    pub imports: Imports,
-    pub context: Context,
 }
 
 impl CudaGpu {
@@ -98,74 +79,9 @@ impl std::fmt::Debug for CudaGpu {
 }
 
 /// The open context of this process that has this [`Identity::context`].
-pub(crate) fn find_context(id: u64) -> Option<Context> {
+fn find_context(id: u64) -> Option<Context> {
     let registry = lock(&REGISTRY);
     registry.iter().find(|(_, it)| it.identity.context == id).map(|(_, it)| it.context.clone())
-}
-
-impl Shared {
-    fn new(context: &Arc<CudaContext>) -> Result<Self> {
-        check_driver()?;
-        let context = Context::new(context);
-        let _restore = context.enter()?;
-        let (mut uuid, mut id) = (sys::CUuuid { bytes: [0; 16] }, 0);
-        // SAFETY: the driver writes one local. Only this version tells MIG instances apart.
-        unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, context.cu_device()) }
-            .or_cannot("identify the GPU")?;
-        // SAFETY: the context is alive, and the driver writes one local.
-        unsafe { sys::cuCtxGetId(context.cu_ctx(), &mut id) }.or_cannot("identify the context")?;
-        Ok(Self {
-            identity: Identity {
-                device: bytemuck::cast(uuid.bytes),
-                process: process(),
-                context: id,
-            },
-            interpreters: Interpreters::load(&context)?,
-            errands: Errands::load(&context)?,
-            stream: OwnStream::new()?,
-            admission: Mutex::default(),
-            records: Mutex::default(),
-            pools: Mutex::default(),
-            exports: Exports::default(),
-            imports: Imports::default(),
-            context,
-        })
-    }
-
-    /// As [`Records::admit`], but first closes stale mappings if no launch can be using them.
-    pub fn admit(&self, slots: usize) -> Option<Record> {
-        let _admission = lock(&self.admission);
-        let mut records = lock(&self.records);
-        if records.reap() && self.imports.has_stale() {
-            drop(records);
-            self.imports.close(true);
-            records = lock(&self.records);
-        }
-        records.admit(slots)
-    }
-
-    /// As [`Gpu::trim`], and tells whether it did anything.
-    pub fn trim(&self) -> bool {
-        let Ok(_restore) = self.context.enter() else { return false };
-        let _admission = lock(&self.admission);
-        if lock(&self.records).has_live() {
-            return false;
-        }
-        let pools = std::mem::take(&mut *lock(&self.pools));
-        // SAFETY: it takes no argument. Every launch has been dropped, so none holds a stream.
-        unsafe { sys::cuCtxSynchronize() };
-        let records = lock(&self.records).take_unused();
-        drop((records, pools));
-        self.imports.close(false);
-        true
-    }
-}
-
-/// A random number for this process. A fork keeps the seed, but not the pid.
-fn process() -> u64 {
-    static SEED: OnceLock<(RandomState, SystemTime)> = OnceLock::new();
-    let (keys, time) = SEED.get_or_init(|| (RandomState::new(), SystemTime::now()));
-    keys.hash_one((time, std::process::id()))
 }
 
 impl Gpu for CudaGpu {
@@ -205,7 +121,7 @@ impl Gpu for CudaGpu {
     }
 
     fn hold(&self, owner: &Identity, export: &Export) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Held::new(&self.shared, owner, export)?))
+        Ok(Box::new(Held::new(&self.shared, owner, export, find_context)?))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
@@ -233,7 +149,7 @@ impl Gpu for CudaGpu {
 
     unsafe fn dispatch(&self, stream: Stream, errand: &Errand) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { dispatch(&self.shared, stream, errand) }
+        unsafe { self.shared.errands.dispatch(&self.shared.context, stream, errand) }
     }
 
     fn courier(&self) -> Result<Box<dyn Courier>> {
@@ -241,7 +157,7 @@ impl Gpu for CudaGpu {
     }
 
     fn shares_atomics(&self, other: &Identity) -> bool {
-        shares_atomics(&self.shared, other)
+        shares_atomics(&self.shared.context, &self.shared.identity, other)
     }
 
     fn open_to_network(&self, address: Address, bytes: usize) -> Result<Aperture> {

@@ -1,80 +1,19 @@
-//! Mapping the memory of other ranks of this host.
-//!
-//! The engine imports while other threads wait in the driver, so no lock here spans a driver call.
+//! Reaching the memory of other ranks of this host.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use allfold_gpu_core::{Address, Export, Identity, Memory};
 use allfold_transport_core::Result;
 use cudarc::driver::sys::{self, CUresult};
-use rustc_hash::FxHashMap;
 
-use crate::driver::{Status, lock, unavailable};
-use crate::gpu::{Shared, find_context};
-
-#[derive(Default)]
-pub(crate) struct Imports {
-    /// By process.
-    owners: Mutex<FxHashMap<u64, Owner>>,
-    /// The other contexts of this process that we have peer access to.
-    peers: Mutex<Vec<u64>>,
-    /// Whether any owner is stale.
-    has_stale: AtomicBool,
-}
-
-#[derive(Default)]
-struct Owner {
-    /// By allocation, since an address is used again after a free.
-    mappings: FxHashMap<u64, Mapping>,
-    frees: u64,
-    /// It has freed something, which a mapping here may be keeping from the device.
-    is_stale: bool,
-}
-
-#[derive(Default)]
-struct Mapping {
-    block: u64,
-    /// What is added to its owner's addresses, cyclically.
-    shift: u64,
-    /// What each open returned. There are several if threads raced, and each needs its close.
-    opens: Vec<Address>,
-    /// Cloned by those who hold it.
-    holders: Arc<()>,
-}
-
-impl Imports {
-    pub fn has_stale(&self) -> bool {
-        self.has_stale.load(Relaxed)
-    }
-
-    /// Closes what is not held, for all owners or the stale ones. This waits for the device, and
-    /// needs the context current, all launches finished and new ones kept out.
-    pub fn close(&self, only_stale: bool) {
-        let mut closing = Vec::new();
-        lock(&self.owners).retain(|_, owner| {
-            if std::mem::take(&mut owner.is_stale) || !only_stale {
-                let unheld = owner.mappings.extract_if(|_, it| Arc::strong_count(&it.holders) == 1);
-                closing.extend(unheld.flat_map(|(_, mapping)| mapping.opens));
-            }
-            self.has_stale.store(false, Relaxed);
-            !owner.mappings.is_empty()
-        });
-        if !closing.is_empty() {
-            // SAFETY: it takes no argument. It ends copies from the mappings that are still queued.
-            unsafe { sys::cuCtxSynchronize() };
-        }
-        for base in closing {
-            // SAFETY: we opened it, and nobody may use it any longer.
-            unsafe { sys::cuIpcCloseMemHandle(base) };
-        }
-    }
-}
+use crate::driver::{Context, Status, lock, unavailable};
+use crate::mappings::map;
+use crate::shared::Shared;
 
 pub(crate) fn import(shared: &Shared, owner: &Identity, export: &Export) -> Result<Address> {
     if owner.process != shared.identity.process {
-        return map(shared, owner.process, export, |_| ()).map(|(address, ())| address);
+        return map(&shared.imports, &shared.context, owner.process, export, |_| ())
+            .map(|(address, ())| address);
     }
     let is_ours = owner.context == shared.identity.context;
     if is_ours || lock(&shared.imports.peers).contains(&owner.context) {
@@ -82,57 +21,6 @@ pub(crate) fn import(shared: &Shared, owner: &Identity, export: &Export) -> Resu
     } else {
         Err(unavailable("peer access to the other rank's GPU has not been enabled"))
     }
-}
-
-/// Finds or opens a mapping, and calls `visit` on it within the lock.
-fn map<T>(
-    shared: &Shared,
-    process: u64,
-    export: &Export,
-    visit: impl Fn(&Mapping) -> T,
-) -> Result<(Address, T)> {
-    let imports = &shared.imports;
-    let found =
-        |mapping: &Mapping| Ok((export.address.wrapping_add(mapping.shift), visit(mapping)));
-    {
-        let mut owners = lock(&imports.owners);
-        let owner = owners.entry(process).or_default();
-        if export.frees > owner.frees {
-            owner.frees = export.frees;
-            if !owner.mappings.is_empty() {
-                owner.is_stale = true;
-                imports.has_stale.store(true, Relaxed);
-            }
-        }
-        if let Some(mapping) = owner.mappings.get(&export.allocation) {
-            return found(mapping);
-        }
-    }
-
-    let _restore = shared.context.enter()?;
-    let handle = sys::CUipcMemHandle { reserved: bytemuck::cast(export.handle) };
-    let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-    let mut base = 0;
-    // SAFETY: the driver checks the handle, and writes one local.
-    let status = unsafe { sys::cuIpcOpenMemHandle_v2(&mut base, handle, flags) };
-
-    let mut owners = lock(&imports.owners);
-    let mappings = &mut owners.entry(process).or_default().mappings;
-    // A small allocation cannot be opened while a freed one that it overlaps is, and to close that
-    // would wait for the very stream that needs this one. But a mapping covers its whole block.
-    if status == CUresult::CUDA_ERROR_ALREADY_MAPPED
-        && let Some(sibling) = mappings.values().find(|mapping| mapping.block == export.block)
-    {
-        return found(sibling);
-    }
-    status
-        .or_cannot("map the GPU memory of another process")
-        .map_err(|error| unavailable(error.to_string()))?;
-    let (block, shift) = (export.block, base.wrapping_sub(export.base));
-    let mapping =
-        mappings.entry(export.allocation).or_insert(Mapping { block, shift, ..Mapping::default() });
-    mapping.opens.push(base);
-    found(mapping)
 }
 
 /// A peer's memory, which stays mapped until this is dropped.
@@ -143,16 +31,26 @@ pub(crate) struct Held {
 }
 
 impl Held {
-    pub fn new(shared: &Arc<Shared>, owner: &Identity, export: &Export) -> Result<Self> {
+    /// `find_context` knows the open contexts of this process.
+    pub fn new(
+        shared: &Arc<Shared>,
+        owner: &Identity,
+        export: &Export,
+        find_context: fn(u64) -> Option<Context>,
+    ) -> Result<Self> {
         let (address, holder) = if owner.process == shared.identity.process {
             if import(shared, owner, export).is_err() {
-                enable_peer_access(shared, owner.context)?;
+                let peer = find_context(owner.context)
+                    .ok_or_else(|| unavailable("the other rank's GPU is closed"))?;
+                enable_peer_access(shared, &peer, owner.context)?;
             }
             (export.address, None)
         } else {
             // No launch need be unfinished, so the same handle might be closing just now.
             let _admission = lock(&shared.admission);
-            map(shared, owner.process, export, |mapping| Some(Arc::clone(&mapping.holders)))?
+            map(&shared.imports, &shared.context, owner.process, export, |mapping| {
+                Some(Arc::clone(&mapping.holders))
+            })?
         };
         Ok(Self { address, _holder: holder, _shared: Arc::clone(shared) })
     }
@@ -164,9 +62,7 @@ impl Memory for Held {
     }
 }
 
-fn enable_peer_access(shared: &Shared, context: u64) -> Result<()> {
-    let peer =
-        find_context(context).ok_or_else(|| unavailable("the other rank's GPU is closed"))?;
+fn enable_peer_access(shared: &Shared, peer: &Context, id: u64) -> Result<()> {
     let _restore = shared.context.enter()?;
     // SAFETY: `peer` keeps its context alive.
     let status = unsafe { sys::cuCtxEnablePeerAccess(peer.cu_ctx(), 0) };
@@ -174,6 +70,6 @@ fn enable_peer_access(shared: &Shared, context: u64) -> Result<()> {
         let (ours, theirs) = (shared.context.ordinal(), peer.ordinal());
         status.or_cannot(format_args!("give GPU {ours} access to a context of GPU {theirs}"))?;
     }
-    lock(&shared.imports.peers).push(context);
+    lock(&shared.imports.peers).push(id);
     Ok(())
 }

@@ -13,10 +13,14 @@ mod errand;
 mod export;
 mod gpu;
 mod import;
+mod interpreters;
 mod launch;
+mod mappings;
 mod memory;
 mod module;
+mod pools;
 mod record;
+mod shared;
 mod slot;
 
 pub use cudarc;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use allfold_gpu_core::{Address, Stream};
 use allfold_transport_core::Result;
 
-use crate::memory::{Block, Place};
+use crate::pools::{Block, Place};
 use crate::slot::{SLOT_WORDS, Slot};
 
 // The pinned block: two flags on lines of their own, the ring, and a done word for each slot.

@@ -5,6 +5,7 @@ mod array;
 mod call;
 mod caller;
 mod collectives;
+mod enqueue;
 mod error;
 mod group;
 mod heap;

@@ -1,8 +1,8 @@
 //! Copies from one source to several destinations.
 
 use crate::lanes::Or;
+use crate::targets::{Entries, for_isa};
 use crate::tree::TreeFn;
-use crate::vector::{Entries, for_isa};
 use crate::{Finish, Isa, MAX_OPERANDS, Operands};
 
 /// Up to here, a call of memcpy costs more than the copy.

@@ -6,8 +6,8 @@ use half::{bf16, f16};
 
 use crate::lanes::{And, Max, Min, Or, Product, Sum, Xor};
 use crate::pair::PairFn;
+use crate::targets::{Entries, for_isa};
 use crate::tree::TreeFn;
-use crate::vector::{Entries, for_isa};
 use crate::{DataType, Finish, Isa, MAX_OPERANDS, Operands, Operator, divide};
 
 /// One operator on one type, ready to be run by a [`Compute`](crate::Compute).

@@ -33,6 +33,7 @@
 //! Like all Rust code, this assumes that the thread rounds to nearest and keeps denormals.
 
 mod compute;
+mod conversion;
 mod convert;
 mod copy;
 mod data_type;
@@ -41,15 +42,18 @@ mod format;
 mod isa;
 mod kernel;
 mod lanes;
+mod operands;
 mod operator;
 mod pair;
+mod targets;
 mod tree;
 mod vector;
 
-pub use compute::{Compute, Finish, HostCompute, MAX_OPERANDS, Operands};
+pub use compute::{Compute, HostCompute};
 pub use convert::Conversion;
 pub use data_type::{DataType, Element};
 pub use half::{bf16, f16};
 pub use isa::Isa;
 pub use kernel::Kernel;
+pub use operands::{Finish, MAX_OPERANDS, Operands};
 pub use operator::Operator;

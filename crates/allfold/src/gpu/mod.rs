@@ -32,6 +32,7 @@ pub(crate) mod buffers;
 mod calls;
 pub(crate) mod cuda;
 mod enqueued;
+mod heap;
 mod messages;
 
 pub use allfold_cuda::{context, cudarc, devices};
@@ -39,6 +40,6 @@ pub use allfold_cuda::{context, cudarc, devices};
 pub use self::attaching::GpuOptions;
 pub use self::buffers::{Buffers, Destination, Device, RawStream, Source, Stream};
 pub use self::enqueued::Enqueued;
+pub use self::heap::{BlockingDestination, BlockingSource, GpuHeap};
 #[cfg(doc)]
 use crate::Communicator;
-pub use crate::heap::gpu::{BlockingDestination, BlockingSource, GpuHeap};

@@ -51,12 +51,12 @@ impl Communicator {
 }
 
 impl SymmetricHeap {
-    pub(super) fn new(group: Communicator, start: usize, bytes: usize) -> Self {
+    pub(crate) fn new(group: Communicator, start: usize, bytes: usize) -> Self {
         let identity = HEAPS_MADE.fetch_add(1, Ordering::Relaxed);
         Self { group, start, bytes, identity, allocated_bytes: AtomicUsize::new(0) }
     }
 
-    pub(super) async fn meet(&self, own: Result<Door>, manner: Manner) -> Result<()> {
+    pub(crate) async fn meet(&self, own: Result<Door>, manner: Manner) -> Result<()> {
         let group = &self.group;
         let Door { window, key } = own.clone().unwrap_or_default();
         let card = Card {
@@ -119,7 +119,7 @@ impl SymmetricHeap {
         self.release(Manner::Async).await
     }
 
-    pub(super) async fn release(&self, manner: Manner) -> Result<()> {
+    pub(crate) async fn release(&self, manner: Manner) -> Result<()> {
         manner.finish(self.quiet_async()).await?;
         // With a barrier here, one rank's `barrier` could pass for another's `close`.
         manner.finish(self.group.all_gather_async(vec![0u8; self.group.size()])).await?;

@@ -2,7 +2,6 @@
 
 mod calls;
 mod creation;
-pub(crate) mod gpu;
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -43,10 +42,10 @@ const ALIGN: usize = 64;
 /// ```
 pub struct SymmetricHeap {
     /// A group that only the heap uses.
-    group: Communicator,
+    pub(crate) group: Communicator,
     /// The address of this rank's memory.
     start: usize,
-    bytes: usize,
+    pub(crate) bytes: usize,
     /// Tells this heap's arrays from those of the process's other heaps.
     identity: usize,
     allocated_bytes: AtomicUsize,
@@ -141,7 +140,7 @@ impl SymmetricHeap {
 
     /// The offset of the first `len` elements of `array`.
     #[inline]
-    fn place<T: Element>(&self, array: Symmetric<T>, len: usize) -> Result<usize> {
+    pub(crate) fn place<T: Element>(&self, array: Symmetric<T>, len: usize) -> Result<usize> {
         if array.heap != self.identity {
             return Err(invalid("the array belongs to another heap"));
         }

@@ -5,10 +5,10 @@ use std::ops::Range;
 use allfold::Communicator;
 
 use super::part::{Part, Shape};
-use super::types::Type;
 use super::window::{Access, Transfer, Window};
 use crate::failure::Result;
 use crate::memory::{Allocator, Region, Storage};
+use crate::types::Type;
 
 /// Allocated once; each size uses their beginning.
 pub struct Buffers {

@@ -6,8 +6,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use super::args::{at_least, name};
 use super::operation::Operation;
 use super::sizes::{self, Step, parse_bytes};
-use super::types::{Reduction, Type};
 use crate::failure::{Result, usage};
+use crate::types::{Reduction, Type};
 
 const DEFAULT_MIN_BYTES: u64 = 8;
 pub const DEFAULT_MAX_BYTES: u64 = 128 << 20;

@@ -13,10 +13,10 @@ use super::part::Part;
 use super::plan::Plan;
 use super::rig::Rig;
 use super::sweep;
-use super::types::with_type;
 use super::window::Heap;
 use crate::failure::Result;
 use crate::memory::{Allocator, Region, Span};
+use crate::types::with_type;
 use crate::{launch, machine};
 
 pub fn join(plan: &Plan) -> Result {

@@ -10,7 +10,6 @@ pub mod cases;
 pub mod live;
 pub mod operation;
 pub mod part;
-pub mod pattern;
 pub mod plan;
 pub mod plot;
 mod report;
@@ -18,7 +17,6 @@ pub mod rig;
 mod simulated;
 pub mod sizes;
 pub mod sweep;
-pub mod types;
 pub mod window;
 
 use allfold::{Aggregator, AggregatorOptions, Algorithm, Options};

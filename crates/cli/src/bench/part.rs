@@ -9,9 +9,9 @@ use allfold::{Call, Communicator, Op, RawBuffer};
 
 use super::cases::Series;
 use super::operation::Operation;
-use super::pattern::Pattern;
-use super::types::Number;
 use super::window::{Access, TARGET};
+use crate::pattern::Pattern;
+use crate::types::Number;
 
 /// Data that is only moved comes from one pattern, which each rank enters this much later than
 /// the rank before it.

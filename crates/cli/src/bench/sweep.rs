@@ -9,14 +9,14 @@ use super::buffers::Buffers;
 use super::cases::Series;
 use super::operation::Operation;
 use super::part::{self, Part, Shape, Stretch};
-use super::pattern::Pattern;
 use super::plan::{Method, Plan};
 use super::report::{Measurement, Report, Row};
 use super::rig::Rig;
-use super::types::with_type;
 use super::window::Window;
 use crate::failure::{Failure, Result};
 use crate::memory::{Allocator, Storage};
+use crate::pattern::Pattern;
+use crate::types::with_type;
 
 const SECONDS_PER_REPEAT: f64 = 0.05;
 const DEFAULT_WARMUP_CALLS: u64 = 5;

@@ -15,9 +15,9 @@ use allfold::Communicator;
 use allfold::gpu::cudarc::driver::{CudaStream, DriverError, result, sys};
 use allfold::gpu::{self, Enqueued, GpuOptions};
 
-use crate::bench::pattern::Pattern;
 use crate::failure::{Failure, Result};
 use crate::machine::readable;
+use crate::pattern::Pattern;
 
 const BOUNCE_BYTES: usize = 4 << 20;
 /// Enough to keep the GPU busy, and too few to fill the stream's queue and block in the driver.

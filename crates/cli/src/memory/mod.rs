@@ -9,9 +9,9 @@ use allfold::{Communicator, DataType, RawBuffer};
 use clap::ValueEnum;
 
 pub use self::card::{Card, Span};
-use crate::bench::pattern::Pattern;
-use crate::bench::types::Type;
 use crate::failure::{Failure, Result};
+use crate::pattern::Pattern;
+use crate::types::Type;
 
 const PAGE_BYTES: usize = 4096;
 

@@ -10,8 +10,8 @@ use crate::bench::live::{Live, finish};
 use crate::bench::operation::Operation;
 use crate::bench::part::Part;
 use crate::bench::sweep::Bench;
-use crate::bench::types::{Reduction, Type};
 use crate::failure::Result;
+use crate::types::{Reduction, Type};
 
 const QUICK_TYPES: [Type; 3] = [Type::Int8, Type::Bfloat16, Type::Uint64];
 /// Floats take every size. Other types, which travel the same way, take this many.

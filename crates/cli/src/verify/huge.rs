@@ -10,8 +10,8 @@ use crate::bench::operation::Operation;
 use crate::bench::part::Part;
 use crate::bench::plan::Method;
 use crate::bench::sweep::Bench;
-use crate::bench::types::{Reduction, Type};
 use crate::failure::Result;
+use crate::types::{Reduction, Type};
 
 const BYTES: usize = (4 << 30) + 5_000_011;
 

@@ -7,10 +7,10 @@ use allfold::{DataType, Source, Tag};
 
 use super::job::{Check, Finding, Job, Tally};
 use crate::bench::part::RANK_STRIDE;
-use crate::bench::pattern::Pattern;
-use crate::bench::types::Type;
 use crate::failure::Result;
 use crate::memory::{Card, Region, Span};
+use crate::pattern::Pattern;
+use crate::types::Type;
 
 const BYTE: Type = Type::Uint8;
 /// Beyond this many peers for each rank, connecting all pairs would take long and prove little.

@@ -7,11 +7,11 @@ use allfold::{DataType, RawBuffer, Signal, Symmetric, SymmetricHeap, Until};
 
 use super::job::{Check, Finding, Grade, Job, Tally};
 use crate::bench::part::RANK_STRIDE;
-use crate::bench::pattern::Pattern;
-use crate::bench::types::Type;
 use crate::bench::window::{self, Access, Heap, Issue, Window};
 use crate::failure::Result;
 use crate::memory::{Card, Region, Storage};
+use crate::pattern::Pattern;
+use crate::types::Type;
 
 /// Bytes on either side of a transfer, which it must leave alone. Odd, to misalign the transfer.
 const MARGIN: usize = 67;

@@ -10,11 +10,11 @@ use crate::bench::cases::Series;
 use crate::bench::live::{Live, finish};
 use crate::bench::operation::Operation;
 use crate::bench::part::{Part, Shape};
-use crate::bench::pattern::Pattern;
 use crate::bench::rig::Rig;
-use crate::bench::types::{Reduction, Type, with_type};
 use crate::failure::Result;
 use crate::memory::{Allocator, Region};
+use crate::pattern::Pattern;
+use crate::types::{Reduction, Type, with_type};
 
 pub fn check(job: &Job) -> Result<Finding> {
     if let Allocator::Host = job.allocator {

@@ -9,9 +9,9 @@ use crate::bench::live::{Live, finish};
 use crate::bench::operation::Operation;
 use crate::bench::part::Part;
 use crate::bench::sweep::Bench;
-use crate::bench::types::{Reduction, Type};
 use crate::failure::Result;
 use crate::machine::readable;
+use crate::types::{Reduction, Type};
 
 const SHORT_BYTES: usize = 8;
 

@@ -8,7 +8,7 @@ use allfold_transport_core::{Error, ErrorKind, Rdma, Region, Result};
 
 use super::{Driver, Guard, Shared};
 use crate::call::Completion;
-use crate::engine::GroupId;
+use crate::group_id::GroupId;
 use crate::heap::{Door, Exposed, OnDevice, OneSided, Streams, Task};
 
 /// Zeroed memory that the ranks of this host can map, and that the network has registered, as far

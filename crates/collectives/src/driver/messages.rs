@@ -6,7 +6,7 @@ use allfold_transport_core::Result;
 
 use super::{Driver, Guard, Leader};
 use crate::call::Completion;
-use crate::engine::GroupId;
+use crate::group_id::GroupId;
 use crate::messages::{CallId, Context, Delivery, Envelope, Mailbox, Outgoing, Wanted};
 
 impl Driver {

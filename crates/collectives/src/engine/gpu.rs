@@ -7,19 +7,9 @@ use allfold_transport_core::{Error, ErrorKind, Result};
 
 use super::{Engine, GroupId};
 use crate::call::Completion;
-use crate::gpu::GpuCall;
+use crate::gpu::{GpuCall, LONGEST_PAUSE, next_look};
 use crate::group::GpuWait;
 use crate::request::Request;
-
-/// It looks again after this share of the time that a wait has lasted, within these bounds.
-const PAUSE_SHARE: u32 = 64;
-const SHORTEST_PAUSE: Duration = Duration::from_micros(1);
-const LONGEST_PAUSE: Duration = Duration::from_millis(1);
-
-/// When to look again at a GPU that has kept this rank waiting `since` then.
-pub(crate) fn next_look(since: Duration, now: Duration) -> Duration {
-    now + ((now - since) / PAUSE_SHARE).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
-}
 
 impl Engine {
     /// Queues all the calls, or none.

@@ -6,8 +6,8 @@ use std::ops::{Index, IndexMut};
 use allfold_transport_core::Peer;
 use rustc_hash::FxHashMap;
 
-use super::Engine;
 use super::succession::Succession;
+use super::{Engine, GroupId};
 use crate::control::Control;
 use crate::diagnosis::{Census, Vigil};
 use crate::group::Group;
@@ -15,10 +15,6 @@ use crate::heap::Heap;
 use crate::history::Counters;
 use crate::messages::Mailbox;
 use crate::spec::GroupSpec;
-
-/// Names a group to its [`Driver`](crate::Driver), until that group is closed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct GroupId(usize);
 
 pub(super) struct Entry {
     pub group: Group,

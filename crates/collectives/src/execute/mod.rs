@@ -1,15 +1,15 @@
 //! The executor: it runs the actions of one call for as long as none has to wait.
 
 mod offload;
+mod windows;
 
 use std::ops::Range;
 
 use allfold_reduce::{Compute, Conversion, Finish, MAX_OPERANDS, Operands};
-use allfold_transport_core::{
-    Channel, Channels, Claim, Error, ErrorKind, Message, Peer, Post, RemoteSpan, Span, Ticket,
-};
+use allfold_transport_core::{Channel, Channels, Claim, Error, Message, Peer, Post, Span, Ticket};
 use arrayvec::ArrayVec;
 
+use self::windows::Windows;
 use crate::lower::{Action, ActionKind, Batch, Place, Spot};
 use crate::op::Op;
 use crate::plan::Plan;
@@ -17,9 +17,6 @@ use crate::schedule::Buffer;
 
 /// An odd constant that spreads a step's length over the whole stamp.
 const LENGTH_FACTOR: u64 = 0xd6e8_feb8_6659_fd93;
-
-/// A rank's input and output, as it publishes them.
-pub(crate) type Windows = [RemoteSpan; 2];
 
 /// Why an action did not run.
 pub(crate) enum Halt {
@@ -191,12 +188,6 @@ impl Execution {
         }
     }
 
-    /// Gives up on windows. They stay published, since a peer that disagrees on the call may have
-    /// missed the refusal.
-    pub fn forget_refusal(&mut self) {
-        self.declined = false;
-    }
-
     /// Ends the call, once no send reads its buffers.
     #[inline]
     pub fn finish(&mut self, machine: &mut Machine) -> Result<(), Halt> {
@@ -209,24 +200,6 @@ impl Execution {
         self.op = None;
         self.unpublish(machine);
         Ok(())
-    }
-
-    /// Prepares to publish the call's buffers. Returns whether they can be.
-    pub fn export(&mut self, machine: &mut Machine, [input, output]: [Span; 2]) -> bool {
-        let mut export = |span| {
-            let window = machine.channels.transport().export(span);
-            window.filter(|window| !machine.published.contains(&window.key))
-        };
-        self.published = export(input).and_then(|input| Some([input, export(output)?]));
-        machine.published.extend(self.published.iter().flatten().map(|window| window.key));
-        self.published.is_some()
-    }
-
-    #[inline]
-    fn unpublish(&mut self, machine: &mut Machine) -> Option<Windows> {
-        let windows = self.published.take()?;
-        machine.published.retain(|key| windows.iter().all(|window| window.key != *key));
-        Some(windows)
     }
 
     /// Ends a failed call: after this, neither the transport nor a peer can touch its buffers.
@@ -243,11 +216,6 @@ impl Execution {
     #[inline]
     fn stamp_of(&self, action: &Action) -> u64 {
         self.stamp.wrapping_add((action.step_bytes as u64).wrapping_mul(LENGTH_FACTOR))
-    }
-
-    #[inline]
-    fn offer_stamp(&self) -> u64 {
-        !self.stamp
     }
 
     #[inline]
@@ -461,62 +429,6 @@ impl Execution {
             }
         }
         Ok(())
-    }
-
-    #[inline(never)]
-    fn publish(&self, channels: &mut Channels, destinations: &[Place]) -> Result<(), Halt> {
-        let channel = channel_of(destinations);
-        let windows = self.published.expect("a windowed course starts with exported buffers");
-        let len = size_of::<Windows>();
-        let slot = channels.claim(channel, len, Claim::Fresh).ok_or(Halt::Waiting(channel))?;
-        // SAFETY: the claim lent `len` bytes, until the commit.
-        unsafe { slot.cast::<Windows>().write_unaligned(windows) };
-        channels.commit(channel, self.offer_stamp(), len);
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn await_window(
-        &mut self,
-        Machine { channels, spins, .. }: &mut Machine,
-        rank: usize,
-        sources: &[Place],
-    ) -> Result<(), Halt> {
-        let channel = channel_of(sources);
-        let frame =
-            channels.peek(channel, size_of::<Windows>(), *spins).ok_or(Halt::Waiting(channel))?;
-        if frame.stamp != self.offer_stamp() || frame.len != size_of::<Windows>() {
-            self.declined = true;
-            return Ok(());
-        }
-        if self.windows.len() <= rank {
-            self.windows.resize(rank + 1, (Peer(0), Windows::default()));
-        }
-        // SAFETY: the frame has just this length, and any bits are valid spans.
-        let windows = unsafe { frame.payload.cast::<Windows>().read_unaligned() };
-        self.windows[rank] = (channels.peer(channel), windows);
-        channels.release(channel, frame.len);
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn view(
-        &self,
-        channels: &mut Channels,
-        rank: u32,
-        buffer: Buffer,
-        range: Range<usize>,
-    ) -> Result<*mut u8, Halt> {
-        let (peer, windows) = &self.windows[rank as usize];
-        let window = windows[buffer as usize];
-        let offset = window.offset.saturating_add(range.start as u64);
-        let span = RemoteSpan { offset, len: range.len() as u64, ..window };
-        let blame = |error: Error| match error.kind() {
-            ErrorKind::PeerLost => error.blaming([rank as usize]).with_culprits([peer.index()]),
-            _ => error,
-        };
-        let start = channels.transport().view(*peer, &span);
-        start.map(|start| start.as_ptr()).map_err(|error| Halt::Failed(blame(error)))
     }
 }
 

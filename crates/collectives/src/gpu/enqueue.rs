@@ -10,7 +10,7 @@ use super::pass::Pass;
 use super::pipeline::Pipeline;
 use super::{GpuCall, GpuGroup, Turns, Way};
 use crate::call::Collective;
-use crate::engine::GroupId;
+use crate::group_id::GroupId;
 use crate::op::OpKind;
 use crate::request::Request;
 use crate::schedule::Buffer::{Input, Output};

@@ -8,6 +8,7 @@
 mod enqueue;
 mod guard;
 mod pass;
+mod pauses;
 mod pipeline;
 mod request;
 mod retiring;
@@ -19,6 +20,7 @@ use allfold_transport_core::{Channels, Error, Result};
 pub(crate) use self::enqueue::{pipeline_shape, prepare};
 pub(crate) use self::guard::Guard;
 use self::pass::Pass;
+pub(crate) use self::pauses::{LONGEST_PAUSE, next_look};
 use self::pipeline::Pipeline;
 pub(crate) use self::retiring::Retiring;
 pub use self::station::{GpuGroup, Member, Station};

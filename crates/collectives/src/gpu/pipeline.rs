@@ -66,7 +66,7 @@ impl Pipeline {
         let (spec, signature) = (&group.spec, &request.signature);
         let size = signature.data_type.size();
         let wanted = match request.knows_all_counts() {
-            true => signature.bytes(spec) / PIECES_WANTED,
+            true => signature.bytes(spec.topology.ranks) / PIECES_WANTED,
             false => STAGED_BYTES / MOST_SLOTS,
         };
         let least = LEAST_BYTES_PER_RANK * spec.topology.ranks;

@@ -8,7 +8,7 @@ use allfold_transport_core::{Peer, Result};
 use rustc_hash::FxHashMap;
 
 use crate::algorithms::Algorithm;
-use crate::engine::GroupId;
+use crate::group_id::GroupId;
 use crate::spec::GroupSpec;
 
 /// What is known of a rank's GPU.

@@ -2,8 +2,9 @@
 
 use allfold_transport_core::{Error, Result};
 
-use super::{Finished, Group, Leg, Position, Turn};
+use super::{Group, Leg, Position, Turn};
 use crate::algorithms::Algorithm;
+use crate::call::Finished;
 use crate::choice::choose_for;
 use crate::execute::Machine;
 use crate::gpu::{Context, GpuCall, Next};

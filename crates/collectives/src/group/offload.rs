@@ -3,14 +3,15 @@
 use allfold_in_network::Word;
 use allfold_transport_core::{Channels, Error, ErrorKind, Result};
 
-use super::{Finished, Group, Leg, Position, Queued, Turn};
+use super::{Group, Leg, Position, Queued, Turn};
 use crate::algorithms::Algorithm;
-use crate::call::Call;
+use crate::call::{Call, Finished};
 use crate::execute::Machine;
 use crate::history::Sort;
 use crate::host::{Host, Log, Remark};
-use crate::offload::{Move, Offload, OffloadStatus, Outcome};
+use crate::offload::{Move, OffloadStatus, Outcome};
 use crate::request::Request;
+use crate::spec::Offload;
 
 /// Keeps the agreement from passing for any other call.
 const AGREEMENT: u64 = 0x6f66_666c_6f61_6400;

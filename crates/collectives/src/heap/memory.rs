@@ -1,13 +1,26 @@
 //! A rank's own heap, and access to memory that peers may change at any moment.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use allfold_gpu_core::Memory;
 use allfold_transport_core::{Error, ErrorKind, Region, Result, Span, Transport};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::gpu::OnDevice;
 use super::request::{Atomic, Door};
+
+/// Device memory that the network has registered.
+pub(crate) struct OnDevice {
+    pub memory: Arc<dyn Memory>,
+    pub bytes: usize,
+}
+
+impl OnDevice {
+    pub fn span(&self) -> Span {
+        Span::device(self.memory.address() as *const u8, self.bytes)
+    }
+}
 
 /// Memory that as many peers as possible can reach directly.
 pub struct Exposed {

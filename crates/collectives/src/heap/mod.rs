@@ -4,6 +4,7 @@
 //! transfers, or in frames that the target's engine serves. It is cut into *parts*, and has taken
 //! effect once they all have. A put's signal is sent only then.
 
+mod contacts;
 mod frame;
 mod gpu;
 mod issuing;
@@ -12,19 +13,19 @@ mod request;
 mod serving;
 mod waiting;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_transport_core::{Channel, Error, Peer, Reach, Remote, RemoteSpan, Result, Ticket};
+use allfold_transport_core::{Error, Reach, Result, Ticket};
 use rustc_hash::FxHashMap;
 
+use self::contacts::{Contact, Path};
 use self::gpu::Tally;
-pub use self::gpu::{Offer, Port, Route};
-pub(crate) use self::gpu::{OnDevice, Streams, Task};
+pub(crate) use self::gpu::{Board, PIECE_BYTES, SLOTS, Staged, Streams, Task};
 pub use self::memory::Exposed;
+pub(crate) use self::memory::OnDevice;
 pub use self::request::{Atomic, Door, OneSided, Signal, Until};
-use self::serving::Answer;
 use crate::call::Completion;
 use crate::messages::Context;
 use crate::spec::GroupSpec;
@@ -34,37 +35,6 @@ const STAGING_SLOTS: usize = 32;
 const SLOT_BYTES: usize = 32 << 10;
 /// The most transfers in flight.
 const MAX_TRANSFERS: usize = 64;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Path {
-    Own,
-    Mapped(RemoteSpan),
-    Network(Remote),
-    Served,
-}
-
-/// A rank that this one has called on, or served.
-struct Contact {
-    rank: usize,
-    peer: Peer,
-    data: Path,
-    atomics: Path,
-    /// The channel and its longest payload. `None` for this rank itself.
-    lane: Option<(Channel, usize)>,
-    /// The calls that have parts yet to be issued, in order.
-    queue: VecDeque<u64>,
-    /// The calls that have yet to take effect.
-    unfinished: usize,
-    /// The next call must wait for those.
-    is_fenced: bool,
-    /// The parts that it is to answer, in order.
-    unanswered: VecDeque<Part>,
-    /// What this rank owes it.
-    answers: VecDeque<Answer>,
-    is_active: bool,
-    /// Since when it has moved none of this rank's calls. `None` until the clock is next read.
-    stalled_since: Option<Duration>,
-}
 
 /// A piece of a call, in flight.
 struct Part {
@@ -305,69 +275,6 @@ impl Heap {
         }
     }
 
-    fn activate(&mut self, contact: usize) {
-        if self.failure.is_none() && !std::mem::replace(&mut self.contacts[contact].is_active, true)
-        {
-            self.active.push(contact);
-        }
-    }
-
-    #[inline]
-    fn contact(&mut self, context: &mut Context<'_>, rank: usize) -> usize {
-        match self.contact_of.get(&rank) {
-            Some(&contact) => contact,
-            None => self.add_contact(context, rank),
-        }
-    }
-
-    #[cold]
-    fn add_contact(&mut self, context: &mut Context<'_>, rank: usize) -> usize {
-        let (group, channels, door) =
-            (context.group, &mut context.machine.channels, &self.doors[rank]);
-        let peer = group.peer(rank);
-        let link = (rank != group.rank).then(|| channels.transport().link(peer));
-        let lane = link.map(|link| {
-            let frames = link.frames_in_flight.max(2);
-            (channels.open(group.message_key(), peer, frames, link.max_payload), link.max_payload)
-        });
-        let is_on_device = self.memory.device.is_some();
-        let near = match link {
-            _ if is_on_device => None,
-            None => Some(Path::Own),
-            Some(link) => door.window.filter(|_| link.maps_regions).map(Path::Mapped),
-        };
-        // The staging slots are registered with this rank's own heap.
-        let has_keys =
-            !door.key.is_empty() && !self.memory.door.key.is_empty() && has_network(group);
-        let is_far = is_on_device || link.is_some_and(|link| link.reach != Reach::None);
-        let rdma = channels
-            .transport()
-            .rdma()
-            .filter(|_| has_keys && (is_far || self.has_network_atomics));
-        let import = rdma.map(|rdma| rdma.import(peer, &door.key)).transpose();
-        let network =
-            import.map_err(|error| self.fault = Some(error)).ok().flatten().map(Path::Network);
-        if let Some((channel, _)) = lane.filter(|_| network.is_some()) {
-            channels.watch(channel);
-        }
-        self.contact_of.insert(rank, self.contacts.len());
-        self.contacts.push(Contact {
-            rank,
-            peer,
-            data: near.or(network.filter(|_| is_far)).unwrap_or(Path::Served),
-            atomics: if self.has_network_atomics { network } else { near }.unwrap_or(Path::Served),
-            lane,
-            queue: VecDeque::new(),
-            unfinished: 0,
-            is_fenced: false,
-            unanswered: VecDeque::new(),
-            answers: VecDeque::new(),
-            is_active: false,
-            stalled_since: None,
-        });
-        self.contacts.len() - 1
-    }
-
     fn report(&mut self, context: &mut Context<'_>, waiter: Waiter, result: Result<()>) {
         match waiter.completion {
             Some(completion) => context.finished.push((completion, result)),
@@ -420,11 +327,11 @@ impl Heap {
     }
 }
 
-fn has_network(group: &GroupSpec) -> bool {
+pub(crate) fn has_network(group: &GroupSpec) -> bool {
     group.topology.nodes > 1 && group.topology.between_nodes.reach != Reach::None
 }
 
 #[cold]
-fn explain(error: Error, call: &OneSided, group: &GroupSpec) -> Error {
+pub(crate) fn explain(error: Error, call: &OneSided, group: &GroupSpec) -> Error {
     error.within(format_args!("rank {}: {call} on heap {:?} failed", group.rank, group.name))
 }

@@ -35,7 +35,7 @@ impl Until {
     }
 
     /// The first value that will do, and how many follow it, counting cyclically.
-    pub(super) fn range(self) -> (u64, u64) {
+    pub(crate) fn range(self) -> (u64, u64) {
         match self {
             Self::Equal(value) => (value, 0),
             Self::NotEqual(value) => (value.wrapping_add(1), u64::MAX - 1),
@@ -84,7 +84,7 @@ pub enum OneSided {
 unsafe impl Send for OneSided {}
 
 impl OneSided {
-    pub(super) fn rank(&self) -> Option<usize> {
+    pub(crate) fn rank(&self) -> Option<usize> {
         match *self {
             Self::Put { rank, .. } | Self::Get { rank, .. } | Self::Atomic { rank, .. } => {
                 Some(rank)
@@ -94,7 +94,7 @@ impl OneSided {
     }
 
     /// The caller's side of a put or a get.
-    pub(super) fn buffer(&self) -> (*const u8, usize) {
+    pub(crate) fn buffer(&self) -> (*const u8, usize) {
         match *self {
             Self::Put { source, len, .. } => (source, len),
             Self::Get { destination, len, .. } => (destination, len),
@@ -104,7 +104,7 @@ impl OneSided {
 
     /// Checks the call against a heap of `bytes` on each of `ranks` ranks.
     #[inline]
-    pub(super) fn check(&self, bytes: usize, ranks: usize) -> Result<()> {
+    pub(crate) fn check(&self, bytes: usize, ranks: usize) -> Result<()> {
         let is_word = |offset| fits_word(offset, bytes);
         let is_inside = match *self {
             Self::Put { offset, len, signal, .. } => {

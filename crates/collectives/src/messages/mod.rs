@@ -29,10 +29,9 @@ use self::lane::Lane;
 use self::outbox::Outbox;
 use self::receiving::Receive;
 pub use self::request::{Delivery, Envelope, Outgoing, Sink, Source, Tag, Wanted};
-use crate::call::Completion;
+use crate::call::{Completion, Finished};
 use crate::diagnosis::{Troubles, Wait};
 use crate::execute::Machine;
-use crate::group::Finished;
 use crate::host::Host;
 use crate::spec::GroupSpec;
 

@@ -8,6 +8,7 @@
 mod closed;
 mod intake;
 mod lifetime;
+mod outbox;
 mod stash;
 mod transfers;
 
@@ -339,21 +340,6 @@ impl Channels {
         }
     }
 
-    /// Queues a message of 1 to [`MAX_CONTROL_BYTES`] bytes on the control lane.
-    pub fn send_control(&mut self, peer: Peer, message: &[u8]) {
-        self.link(peer);
-        let mut parts = message.chunks(self.transport.link(peer).max_payload);
-        while let Some(part) = parts.next() {
-            let stamp = if parts.len() > 0 { CONTINUED } else { 0 };
-            let header = Header { channel: CONTROL, stamp, flow: 0 };
-            self.control_outbox.push_back((peer, header, part.to_vec()));
-        }
-    }
-
-    fn signal(&mut self, peer: Peer, key: u64, signal: Signal) {
-        self.control_outbox.push_back((peer, signal.header(key, 0), Vec::new()));
-    }
-
     /// Whether some news has not been taken.
     pub fn has_news(&self) -> bool {
         !self.news.is_empty()
@@ -370,54 +356,6 @@ impl Channels {
         }
         Some(news)
     }
-
-    /// Sends the credit and control messages that are due, and wakes the peers that wait.
-    #[inline]
-    pub fn flush(&mut self) {
-        if !self.indebted.is_empty() || !self.control_outbox.is_empty() {
-            self.send_queued();
-        }
-        self.flushed = self.transport.flush();
-    }
-
-    /// Whether the last `flush` left something that only further polling will send.
-    #[inline]
-    pub fn has_backlog(&self) -> bool {
-        !self.flushed || !self.indebted.is_empty() || !self.control_outbox.is_empty()
-    }
-
-    #[inline(never)]
-    fn send_queued(&mut self) {
-        let Self { transport, channels, links, link_of, congested, .. } = self;
-        self.indebted.retain(|channel| {
-            let state = &mut channels[channel.0 as usize];
-            if state.owed == 0 || links[state.link as usize].lost.is_some() {
-                return false;
-            }
-            let header = Signal::Credit.header(state.key, state.owed);
-            let sent = send_copy(&mut **transport, state.peer, &header, &[]);
-            state.owed = if sent { 0 } else { state.owed };
-            !sent
-        });
-        let mut full = Vec::new();
-        self.control_outbox.retain(|(peer, header, message)| {
-            if links[link_of[peer] as usize].lost.is_some() {
-                return false;
-            }
-            let kept = full.contains(peer) || !send_copy(&mut **transport, *peer, header, message);
-            if kept && !full.contains(peer) {
-                full.push(*peer);
-            }
-            kept
-        });
-        *congested |= !self.indebted.is_empty() || !full.is_empty();
-    }
-
-    /// Whether all that was sent would still arrive if this process ended now.
-    pub fn is_drained(&mut self) -> bool {
-        self.flush();
-        self.control_outbox.is_empty() && self.transport.is_drained()
-    }
 }
 
 /// The credit that a frame of `len` bytes takes until its reader returns it.
@@ -429,12 +367,4 @@ pub fn frame_credit(len: usize) -> u32 {
 /// The credit of a channel that was opened with these. Up to half of it waits at the receiver.
 pub fn credit_window(frames: usize, max_payload: usize) -> u32 {
     (2 * GUARANTEED_FRAMES * frames * (max_payload + FRAME_COST as usize)).min(1 << 30) as u32
-}
-
-fn send_copy(transport: &mut dyn Transport, peer: Peer, header: &Header, payload: &[u8]) -> bool {
-    let Some(slot) = transport.claim(peer, payload.len(), Claim::Fresh) else { return false };
-    // SAFETY: the claim lent this many bytes, until the commit.
-    unsafe { slot.as_ptr().copy_from_nonoverlapping(payload.as_ptr(), payload.len()) };
-    transport.commit(peer, header);
-    true
 }

@@ -2,11 +2,9 @@
 //!
 //! Where kernels can reach every rank's heap, a call is an *errand* that needs nothing of the
 //! engine but a deadline for its wait. Otherwise it holds its stream, and is [staged](staged). The
-//! heap is then pinned memory, unless the network can reach the device [directly](direct).
+//! heap is then pinned memory, unless the network can reach the device [directly](crate::Offer).
 
 mod board;
-mod direct;
-mod port;
 mod staged;
 
 use std::collections::VecDeque;
@@ -16,15 +14,12 @@ use std::time::Duration;
 use allfold_gpu_core::Memory;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
-use self::board::{Board, Mark};
-pub use self::direct::Offer;
-pub(crate) use self::direct::OnDevice;
-pub use self::port::{Port, Route};
-use self::staged::Staged;
+pub(crate) use self::board::Board;
+use self::board::Mark;
+pub(crate) use self::staged::{PIECE_BYTES, SLOTS, Staged};
 use super::{Heap, OneSided, explain, memory};
 use crate::call::Completion;
-use crate::engine::next_look;
-use crate::gpu::Turns;
+use crate::gpu::{Turns, next_look};
 use crate::messages::Context;
 
 /// What the engine has to do for a call on a stream.
@@ -67,7 +62,7 @@ pub(crate) struct Streams {
 pub(super) type Tally = (u64, u64);
 
 impl Streams {
-    fn new(board: Option<Arc<Board>>, staging: Option<(Arc<dyn Memory>, usize)>) -> Self {
+    pub fn new(board: Option<Arc<Board>>, staging: Option<(Arc<dyn Memory>, usize)>) -> Self {
         Self { board, staging, ..Self::default() }
     }
 

@@ -11,8 +11,8 @@ use crate::gpu::Turns;
 use crate::heap::{Heap, OneSided};
 use crate::messages::Context;
 
-pub(super) const PIECE_BYTES: usize = 4 << 20;
-pub(super) const SLOTS: usize = 4;
+pub(crate) const PIECE_BYTES: usize = 4 << 20;
+pub(crate) const SLOTS: usize = 4;
 
 pub(crate) struct Staged {
     pub turns: Turns,

@@ -36,13 +36,13 @@ pub enum Type {
 /// Evaluates `$body` with `$T` standing for the Rust type that a [`Type`] names.
 macro_rules! with_type {
     ($type:expr, $T:ident => $body:expr) => {
-        $crate::bench::types::with_type!(@match $type, $T, $body,
+        $crate::types::with_type!(@match $type, $T, $body,
             Int8 i8, Uint8 u8, Int16 i16, Uint16 u16, Int32 i32, Uint32 u32, Int64 i64, Uint64 u64,
             Half allfold::f16, Float f32, Double f64, Bfloat16 allfold::bf16)
     };
     (@match $type:expr, $T:ident, $body:expr, $($variant:ident $rust:ty),*) => {
         match $type {
-            $($crate::bench::types::Type::$variant => {
+            $($crate::types::Type::$variant => {
                 type $T = $rust;
                 $body
             })*

@@ -4,29 +4,15 @@
 //! the heap leaves it directly. All else passes through pinned slots, so that the card never has to
 //! tell when this rank's own GPU can see what it has fetched.
 
-use std::sync::Arc;
-
-use allfold_gpu_core::{Gpu, Memory};
-use allfold_transport_core::{Error, ErrorKind, Result, Span};
+use allfold_gpu_core::Gpu;
+use allfold_transport_core::{Error, ErrorKind, Result};
 
 use crate::driver::Driver;
-use crate::heap::has_network;
+use crate::heap::{OnDevice, has_network};
 use crate::spec::GroupSpec;
 
 /// An allocation of whole such pages starts on one, as a dma-buf must.
 const PAGE_BYTES: usize = 2 << 20;
-
-/// Device memory that the network has registered.
-pub(crate) struct OnDevice {
-    pub memory: Arc<dyn Memory>,
-    bytes: usize,
-}
-
-impl OnDevice {
-    pub fn span(&self) -> Span {
-        Span::device(self.memory.address() as *const u8, self.bytes)
-    }
-}
 
 /// The memory for such a heap, while the ranks find out whether all have theirs.
 pub struct Offer<'a> {

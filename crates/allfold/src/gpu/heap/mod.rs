@@ -12,9 +12,9 @@ use allfold_reduce::Element;
 use allfold_transport_core::Result;
 
 pub use self::blocking::{BlockingDestination, BlockingSource};
-use super::{Symmetric, SymmetricHeap};
+use super::{Destination, Source, Stream};
 use crate::buffers::RawBuffer;
-use crate::gpu::{Destination, Source, Stream};
+use crate::heap::{Symmetric, SymmetricHeap};
 use crate::options::invalid;
 
 /// A [`SymmetricHeap`] for GPUs. [`Communicator::gpu_heap`](crate::Communicator::gpu_heap) makes one.
@@ -68,7 +68,7 @@ impl GpuHeap {
 
     /// Where kernels find this rank's own copy of `array`, for as long as the heap lasts.
     pub fn address<T: Element>(&self, array: Symmetric<T>) -> Result<u64> {
-        Ok(self.port.address() + self.heap.place(array, array.len)? as u64)
+        Ok(self.port.address() + self.heap.place(array, array.len())? as u64)
     }
 
     /// This rank's own copy of `array`, as a buffer for any call on GPU memory.
@@ -79,7 +79,7 @@ impl GpuHeap {
     pub unsafe fn local<T: Element>(&self, array: Symmetric<T>) -> Result<RawBuffer> {
         let start = std::ptr::without_provenance_mut(self.address(array)? as usize);
         // SAFETY: the caller's promise is the buffer's.
-        Ok(unsafe { RawBuffer::new(start, array.len, T::TYPE) })
+        Ok(unsafe { RawBuffer::new(start, array.len(), T::TYPE) })
     }
 
     /// Has `stream` copy `source` to the start of `target` on `rank`.

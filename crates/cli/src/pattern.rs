@@ -2,7 +2,7 @@
 
 use bytemuck::cast_slice;
 
-use super::types::{Number, Reduction};
+use crate::types::{Number, Reduction};
 
 /// Values repeat with this period, so that large buffers are filled and compared at memory speed.
 /// It is prime, so no slot or chunk size lines up with it.
@@ -140,7 +140,7 @@ mod tests {
     use clap::ValueEnum;
 
     use super::*;
-    use crate::bench::types::{Type, with_type};
+    use crate::types::{Type, with_type};
 
     fn assert_partial_results_are_exact<T: Number>(reduction: Reduction, ranks: usize) {
         for position in 0..PERIOD {

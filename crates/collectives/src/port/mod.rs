@@ -1,18 +1,21 @@
 //! What the caller's thread does for one-sided calls on GPU memory.
 
+mod direct;
+
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use allfold_gpu_core::{Action, Address, Cargo, Courier, Export, Gpu, Memory, Stream};
 use allfold_transport_core::{Error, ErrorKind, Region, Result};
 
-use super::staged::{PIECE_BYTES, SLOTS, Staged};
-use super::{Board, Offer, Streams, Task};
+pub use self::direct::Offer;
 use crate::call::Completion;
 use crate::driver::Driver;
-use crate::engine::GroupId;
 use crate::gpu::{Station, Turns, pipeline_shape};
-use crate::heap::{Door, Heap, OneSided, Signal, explain};
+use crate::group_id::GroupId;
+use crate::heap::{
+    Board, Door, Heap, OneSided, PIECE_BYTES, SLOTS, Signal, Staged, Streams, Task, explain,
+};
 use crate::spec::GroupSpec;
 
 /// Where a heap lies, and how calls reach it. All ranks take the same one.

@@ -1,0 +1,99 @@
+//! What a context's instance shares with its launches and memory.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::SystemTime;
+
+use allfold_gpu_core::Identity;
+use allfold_transport_core::Result;
+use cudarc::driver::{CudaContext, sys};
+
+use crate::device::check_driver;
+use crate::driver::{Context, OwnStream, Status, lock};
+use crate::errand::Errands;
+use crate::export::Exports;
+use crate::interpreters::Interpreters;
+use crate::mappings::Imports;
+use crate::pools::Pools;
+use crate::record::{Record, Records};
+
+/// Dropped with its context current.
+pub(crate) struct Shared {
+    pub identity: Identity,
+    pub interpreters: Interpreters,
+    pub errands: Errands,
+    pub stream: OwnStream,
+    /// Held while we wait for the device. A launch that began meanwhile would be waited for too,
+    /// and may itself depend on the waiting thread.
+    pub admission: Mutex<()>,
+    pub records: Mutex<Records>,
+    pub pools: Mutex<Pools>,
+    pub exports: Exports,
+    pub imports: Imports,
+    pub context: Context,
+}
+
+impl Shared {
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
+        check_driver()?;
+        let context = Context::new(context);
+        let _restore = context.enter()?;
+        let (mut uuid, mut id) = (sys::CUuuid { bytes: [0; 16] }, 0);
+        // SAFETY: the driver writes one local. Only this version tells MIG instances apart.
+        unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, context.cu_device()) }
+            .or_cannot("identify the GPU")?;
+        // SAFETY: the context is alive, and the driver writes one local.
+        unsafe { sys::cuCtxGetId(context.cu_ctx(), &mut id) }.or_cannot("identify the context")?;
+        Ok(Self {
+            identity: Identity {
+                device: bytemuck::cast(uuid.bytes),
+                process: process(),
+                context: id,
+            },
+            interpreters: Interpreters::load(&context)?,
+            errands: Errands::load(&context)?,
+            stream: OwnStream::new()?,
+            admission: Mutex::default(),
+            records: Mutex::default(),
+            pools: Mutex::default(),
+            exports: Exports::default(),
+            imports: Imports::default(),
+            context,
+        })
+    }
+
+    /// As [`Records::admit`], but first closes stale mappings if no launch can be using them.
+    pub fn admit(&self, slots: usize) -> Option<Record> {
+        let _admission = lock(&self.admission);
+        let mut records = lock(&self.records);
+        if records.reap() && self.imports.has_stale() {
+            drop(records);
+            self.imports.close(true);
+            records = lock(&self.records);
+        }
+        records.admit(slots)
+    }
+
+    /// As [`Gpu::trim`](allfold_gpu_core::Gpu::trim), and tells whether it did anything.
+    pub fn trim(&self) -> bool {
+        let Ok(_restore) = self.context.enter() else { return false };
+        let _admission = lock(&self.admission);
+        if lock(&self.records).has_live() {
+            return false;
+        }
+        let pools = std::mem::take(&mut *lock(&self.pools));
+        // SAFETY: it takes no argument. Every launch has been dropped, so none holds a stream.
+        unsafe { sys::cuCtxSynchronize() };
+        let records = lock(&self.records).take_unused();
+        drop((records, pools));
+        self.imports.close(false);
+        true
+    }
+}
+
+/// A random number for this process. A fork keeps the seed, but not the pid.
+fn process() -> u64 {
+    static SEED: OnceLock<(RandomState, SystemTime)> = OnceLock::new();
+    let (keys, time) = SEED.get_or_init(|| (RandomState::new(), SystemTime::now()));
+    keys.hash_one((time, std::process::id()))
+}

@@ -1,0 +1,35 @@
+//! What a copy or a reduction is given.
+
+use std::num::NonZeroU32;
+
+/// The most sources, and the most destinations, of one call.
+pub const MAX_OPERANDS: usize = 16;
+
+/// The buffers of one copy or reduction, at any alignment.
+///
+/// Operands are *valid* if sources and destinations each number 1 to [`MAX_OPERANDS`], and if
+/// for the whole call:
+///
+/// - every source is readable, and every destination writable, for `bytes` bytes;
+/// - nobody else writes a source, or touches a destination;
+/// - a destination either equals another operand or does not overlap it.
+#[derive(Clone, Copy, Debug)]
+pub struct Operands<'a> {
+    /// The inputs, in the order of the tree's leaves.
+    pub sources: &'a [*const u8],
+    /// The outputs, which all get the same bytes.
+    pub destinations: &'a [*mut u8],
+    /// The length of each buffer.
+    pub bytes: usize,
+    /// Bit `i` asks that stores to destination `i` bypass the cache. This is a hint, followed for
+    /// destinations aligned like the first such one. The stores are fenced before the call returns.
+    pub streamed: u32,
+}
+
+/// What is done to a result before it is rounded and stored.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Debug)]
+pub struct Finish {
+    /// Divides the result, as for an average. Floats use true division (in f32 for f16 and bf16).
+    /// Integers truncate, and the divisor need not fit their type.
+    pub divisor: Option<NonZeroU32>,
+}
