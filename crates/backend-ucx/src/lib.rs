@@ -10,11 +10,9 @@ mod context;
 mod endpoint;
 mod ffi;
 mod library;
-mod lifetime;
 mod link;
 mod parcel;
 mod signals;
-mod transfers;
 mod transport;
 mod worker;
 

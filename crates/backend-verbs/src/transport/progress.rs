@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use allfold_transport_core::{Event, Peer, Ticket};
 use rustix::event::{Timespec, epoll};
 
+use super::VerbsTransport;
 use crate::ibv::{FLUSHED, Fault};
 use crate::link::{Cause, Link, Stage};
 use crate::resources::Resources;
 use crate::side::Word;
-use crate::{MAX_RAILS, VerbsTransport, lane};
+use crate::{MAX_RAILS, lane};
 
 /// The side transport's token in the epoll set. A device's token is its rail's number.
 pub(crate) const SIDE: u64 = u64::MAX;

@@ -1,5 +1,8 @@
 //! [`Transport`] over reliable connections.
 
+mod progress;
+mod rdma;
+
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::task::Waker;
@@ -12,12 +15,12 @@ use allfold_transport_core::{
 };
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+use self::progress::{Ending, SIDE};
+use self::rdma::Registry;
 use crate::MAX_PAYLOAD;
 use crate::ibv::Completion;
 use crate::link::{Cause, Link};
-use crate::progress::{Ending, SIDE};
 use crate::rail::Rail;
-use crate::rdma::Registry;
 use crate::resources::Resources;
 use crate::side::Side;
 use crate::wire::{EAGER_BYTES, Offer};

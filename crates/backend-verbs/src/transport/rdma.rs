@@ -8,7 +8,7 @@ use allfold_transport_core::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::VerbsTransport;
+use super::VerbsTransport;
 use crate::ibv::{Operation, Rights};
 use crate::memory::Registration;
 use crate::wire::{EAGER_BYTES, Extent, Key, Parcel};

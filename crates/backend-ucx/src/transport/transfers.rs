@@ -8,7 +8,7 @@ use allfold_transport_core::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::UcxTransport;
+use super::UcxTransport;
 use crate::ffi::*;
 use crate::link::State;
 use crate::parcel::kind;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use allfold_transport_core::{Arm, Claim, Event, Header, Peer, Transport};
 
-use crate::UcxTransport;
+use super::UcxTransport;
 use crate::ffi::ucs_status_t;
 use crate::link::State;
 

@@ -1,5 +1,8 @@
 //! [`Transport`] over active messages.
 
+mod lifetime;
+mod transfers;
+
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::task::Waker;
@@ -11,11 +14,11 @@ use allfold_transport_core::{
 };
 use rustix::event::epoll;
 
+use self::lifetime::Side;
+use self::transfers::Transfers;
 use crate::ffi::UCS_OK;
-use crate::lifetime::Side;
 use crate::link::{Link, Links, State};
 use crate::parcel::{Form, Head, MAX_PAYLOAD, Parcel, kind};
-use crate::transfers::Transfers;
 use crate::worker::{Request, Worker};
 
 /// One rank's UCX links. [`UcxEndpoint::into_transport`](crate::UcxEndpoint::into_transport)
