@@ -7,10 +7,7 @@ use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{Error, ErrorKind, JobKey, Peer, Result};
 use rustix::net::{self, sockopt};
 
-use crate::{TcpTransport, socket};
-
-/// Gives the addresses at which a peer may listen, best first.
-pub type Addresses = Box<dyn Fn(Peer) -> Vec<SocketAddr> + Send>;
+use crate::{Addresses, TcpTransport, socket};
 
 /// A rank's listening socket. Peers can dial it at once, and are answered once it is a transport.
 #[derive(Debug)]

@@ -22,7 +22,8 @@ mod socket;
 pub mod stream;
 mod transport;
 
-pub use endpoint::{Addresses, TcpEndpoint};
+pub use connect::Addresses;
+pub use endpoint::TcpEndpoint;
 pub use transport::TcpTransport;
 
 /// The longest payload of one frame, in bytes.

@@ -9,7 +9,9 @@ mod channels;
 mod clock;
 pub mod conformance;
 mod error;
+mod member;
 mod memory;
+mod post;
 pub mod process;
 mod proof;
 mod rdma;
@@ -22,9 +24,10 @@ pub use channels::{
 };
 pub use clock::{Clock, SystemClock};
 pub use error::{Error, ErrorKind, Result};
+pub use member::{JobKey, Peer};
 pub use memory::{Aperture, MemoryKind, Region, RemoteSpan, Span};
+pub use post::{Post, Ticket};
 pub use rdma::{Access, MAX_KEY_BYTES, Rdma, Reach, Remote};
 pub use transport::{
-    Arm, Claim, Event, Frame, Header, JobKey, LinkFacts, PAYLOAD_ALIGN, Peer, Post, Ticket,
-    Transport, WIRE_VERSION,
+    Arm, Claim, Event, Frame, Header, LinkFacts, PAYLOAD_ALIGN, Transport, WIRE_VERSION,
 };

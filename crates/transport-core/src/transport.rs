@@ -1,38 +1,15 @@
-use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::{Error, ErrorKind, Rdma, Reach, Region, RemoteSpan, Result, Span};
+use crate::{Error, ErrorKind, Peer, Post, Rdma, Reach, Region, RemoteSpan, Result, Span, Ticket};
 
 /// The version of everything that ranks send each other. Different versions refuse each other.
 pub const WIRE_VERSION: u32 = 1;
 
 /// Lent payloads and slots are aligned to this many bytes, which suits every element type.
 pub const PAYLOAD_ALIGN: usize = 8;
-
-/// A rank's number in the whole job.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Peer(pub u32);
-
-impl Peer {
-    /// The number as an index.
-    #[inline]
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
-
-/// The secret that a job's ranks share. A connection must prove that it knows it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct JobKey(pub [u8; 32]);
-
-impl fmt::Debug for JobKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("JobKey(..)")
-    }
-}
 
 /// What travels with each frame. A back end carries it and never reads it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -82,22 +59,6 @@ pub struct Frame {
     pub payload: NonNull<u8>,
     /// The payload's length in bytes.
     pub len: usize,
-}
-
-/// Names a send whose source is still in use. A transport never repeats one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Ticket(pub u64);
-
-/// The answer to [`Transport::send`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[must_use]
-pub enum Post {
-    /// The frame is on its way, and the source can be reused.
-    Done,
-    /// The frame is on its way, and the source is in use until [`Event::SourceFree`].
-    Pending(Ticket),
-    /// Nothing was sent, because there is no room now.
-    TryAgain,
 }
 
 /// Which memory [`Transport::claim`] may lend. `Fresh` memory is always right.

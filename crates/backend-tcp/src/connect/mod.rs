@@ -9,6 +9,7 @@ mod door;
 mod greeting;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -20,9 +21,11 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 pub(crate) use self::dial::Dial;
 use self::door::Door;
 use self::greeting::Greeting;
-use crate::Addresses;
 use crate::handshake::Member;
 use crate::socket::{Loss, Poller, Socket};
+
+/// Gives the addresses at which a peer may listen, best first.
+pub type Addresses = Box<dyn Fn(Peer) -> Vec<SocketAddr> + Send>;
 
 // Tokens in the epoll set. All sockets of a dial have its peer's number, which is below these.
 const TIMER: u64 = 1 << 32;
