@@ -6,6 +6,7 @@ import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import geometric_mean
 
 from session import COMPANIONS, Failed, Session, Skipped
 from speeds import Times, read_times
@@ -14,6 +15,8 @@ LIBRARY = "libnccl_net_allfold.so"
 CALLS = ["all-reduce", "all-gather", "reduce-scatter", "all-to-all"]
 # Ranks that share a GPU take turns on it, so times differ by this much from run to run.
 NOISE = 0.05
+# The order of those turns lasts for a job, and can double its times. Each side keeps its best job.
+ROUNDS = 4
 
 
 def run_job(session: Session, ranks: int, calls: list[str], **variables: str) -> tuple[Times, str]:
@@ -46,25 +49,41 @@ def counted(pattern: str, log: str) -> int:
     return sum(map(int, re.findall(pattern, log)))
 
 
-def compare(session: Session, ranks: int) -> None:
-    ours, log = run_job(session, ranks, CALLS)
+def on_plugin(session: Session, ranks: int) -> tuple[Times, int]:
+    """Gives the times, and the bytes that the plugin carried."""
+    times, log = run_job(session, ranks, CALLS)
     sent, received = (
         counted(rf"NET/allfold: closed .*: {verb} (\d+) bytes", log)
         for verb in ("sent", "received")
     )
     # Each call moves at least this, over all ranks.
-    least = sum(size for _, size in ours) * (ranks - 1)
+    least = sum(size for _, size in times) * (ranks - 1)
     if sent != received or sent < least:
         raise Failed(f"the plugin sent {sent} bytes and received {received}; expected over {least}")
-    session.passed(f"{len(CALLS)} calls right; the plugin carried {sent} bytes")
+    return times, sent
 
-    theirs, log = run_job(session, ranks, CALLS, NCCL_NET="Socket", NCCL_NET_PLUGIN="none")
+
+def on_sockets(session: Session, ranks: int) -> Times:
+    times, log = run_job(session, ranks, CALLS, NCCL_NET="Socket", NCCL_NET_PLUGIN="none")
     if "NET/allfold" in log:
         raise Failed("the plugin took part in the run without it")
-    for (call, size), time in ours.items():
-        ratio = theirs[call, size] / time
-        figures = f"{time:.0f} us, {ratio:.2f}x the speed of Socket ({theirs[call, size]:.0f} us)"
+    return times
+
+
+def compare(session: Session, ranks: int) -> None:
+    ours, theirs = [], []
+    for _ in range(ROUNDS):
+        times, sent = on_plugin(session, ranks)
+        ours.append(times)
+        theirs.append(on_sockets(session, ranks))
+    session.passed(f"{len(CALLS)} calls right; the plugin carried {sent} bytes")
+    ratios = []
+    for call, size in times:
+        time, other = (min(job[call, size] for job in jobs) for jobs in (ours, theirs))
+        ratios.append(ratio := other / time)
+        figures = f"{time:.0f} us, {ratio:.2f}x the speed of Socket ({other:.0f} us)"
         session.measured(figures, ratio >= 1 - NOISE, f"NCCL, {ranks} ranks, {call}, {size} B")
+    session.measured(f"{geometric_mean(ratios):.2f}x the speed of Socket in the geometric mean")
 
 
 def coll_net(session: Session) -> None:
