@@ -114,6 +114,7 @@ impl Request {
     ) -> Result<Self> {
         let &Call { ref op, root, .. } = call;
         let buffers = if collective == Collective::Barrier { RawBuffers::NONE } else { buffers };
+        // Slices and sums pass `vet` and `refusal` anyway. Asking here keeps those off their path.
         if buffers.unvetted.is_some() {
             buffers.vet()?;
         }
