@@ -66,6 +66,23 @@ fn a_frozen_rank_is_blamed_by_all_unless_it_thaws_in_time() {
 }
 
 #[test]
+fn a_rank_that_pauses_across_its_deadline_still_finds_the_cause() {
+    for is_collective in [true, false] {
+        let rank_code = move |comm: Communicator| async move {
+            match (comm.rank(), is_collective) {
+                (0, true) => return Some(comm.barrier_async().await.unwrap_err().error),
+                (0, false) => return Some(comm.receive_vec_async::<u32>(1, 0).await.unwrap_err()),
+                _ => sleep(3 * SECOND).await,
+            }
+            None
+        };
+        let pause = Fault::freeze(0).at(SECOND * 17 / 10).lasting(SECOND * 4 / 10);
+        let error = job(2).fault(pause).run(rank_code).unwrap().results.remove(0).unwrap();
+        assert!(error.to_string().contains("rank 1, which is alive"), "{error}");
+    }
+}
+
+#[test]
 fn survivors_of_an_abort_form_a_new_group_within_a_second() {
     let rank_code = |comm: Communicator| async move {
         // Rank 3 never calls, so the others' call is pending.

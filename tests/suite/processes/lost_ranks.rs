@@ -1,5 +1,7 @@
 //! Ranks that die, freeze or leave are named by all, and the others can go on without them.
 
+use std::time::Duration;
+
 use allfold::{Communicator, ErrorKind, Options};
 use rustix::process::Signal;
 
@@ -193,19 +195,22 @@ fn a_job_that_is_suspended_past_its_deadline_goes_on() {
 }
 
 #[test]
-fn traffic_in_another_group_hides_no_deadline() {
+fn traffic_in_another_group_hides_no_deadline_and_no_cause() {
+    // Rank 1 has an eighth of this to answer, which must be enough on a busy machine.
+    const TIMEOUT: Duration = Duration::from_secs(4);
     let rank_code = || {
         let world = join();
-        let quiet = world.duplicate(&options().timeout(SECOND)).unwrap();
-        let stalled = (world.rank() == 0).then(|| quiet.barrier_async());
-        within(SECOND, || {
-            let mut has_ended = [0u8];
-            while has_ended == [0] {
-                has_ended = [stalled.as_ref().is_some_and(|call| call.is_finished()).into()];
-                world.all_reduce(&mut has_ended, allfold::Op::Max).unwrap();
+        let quiet = [(); 32].map(|()| world.duplicate(&options().timeout(TIMEOUT)).unwrap());
+        let stalled = quiet.iter().filter(|_| world.rank() == 0).map(Communicator::barrier_async);
+        let stalled: Vec<_> = stalled.collect();
+        within(TIMEOUT, || {
+            let mut have_ended = [0u8];
+            while have_ended == [0] {
+                have_ended = [stalled.iter().all(|call| call.is_finished()).into()];
+                world.all_reduce(&mut have_ended, allfold::Op::Min).unwrap();
             }
         });
-        if let Some(call) = stalled {
+        for call in stalled {
             let error = call.wait().unwrap_err().error;
             assert_blames(&error, ErrorKind::Deadline, 1);
             assert!(error.to_string().contains("is alive"), "{error}");

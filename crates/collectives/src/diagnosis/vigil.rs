@@ -59,6 +59,8 @@ pub(crate) struct Vigil {
     period: Duration,
     /// When to trace. Each is a little before its finding is needed.
     traces: Vec<Duration>,
+    /// When the trace that is out should have come back.
+    finding_due: Duration,
     warn_at: Option<Duration>,
     pub finding: Option<Finding>,
     /// When this call found that the peer had gone.
@@ -81,6 +83,7 @@ impl Vigil {
             asked_at: None,
             period,
             traces: traces.chain(is_stuck.then_some(since + DEADLOCK_CHECK)).collect(),
+            finding_due: Duration::ZERO,
             warn_at,
             finding: None,
             lost_at: None,
@@ -99,6 +102,12 @@ impl Vigil {
             || self.pulse != Pulse::Answered && self.asked_at.is_some_and(is_overdue)
     }
 
+    /// The call may not time out before this, so that a trace which leaves late can come back.
+    pub fn reprieve(&self, now: Duration) -> Duration {
+        let is_trace_due = self.traces.iter().any(|&time| time <= now);
+        if is_trace_due { now + self.period } else { self.finding_due }
+    }
+
     /// Keeps a finding. Returns whether it is the same deadlock as the one before: a trace sees
     /// each rank at another moment, so one alone proves nothing.
     pub fn hear(&mut self, finding: Finding, now: Duration) -> bool {
@@ -107,7 +116,7 @@ impl Vigil {
         if is_deadlock && !is_sure {
             self.traces.push(now + DEADLOCK_CHECK);
         }
-        self.finding = Some(finding);
+        (self.finding, self.finding_due) = (Some(finding), Duration::ZERO);
         is_sure
     }
 
@@ -128,7 +137,10 @@ impl Vigil {
         match chore {
             Chore::Ping => (self.pulse, self.asked_at) = (Pulse::Asked, Some(now)),
             Chore::Echo => self.pulse = Pulse::AskedAround,
-            Chore::Trace => self.traces.retain(|&time| time > now),
+            Chore::Trace => {
+                self.traces.retain(|&time| time > now);
+                self.finding_due = now + self.period;
+            }
             Chore::Warn => self.warn_at = None,
         }
         Some(chore)

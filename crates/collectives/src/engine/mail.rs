@@ -5,6 +5,7 @@ use std::time::Duration;
 use allfold_transport_core::{Peer, Result};
 
 use super::groups::Entry;
+use super::heartbeats::Kind;
 use super::{Engine, GroupId};
 use crate::messages::{Context, Envelope, Mailbox, Wanted};
 
@@ -76,6 +77,12 @@ impl Engine {
     }
 
     pub(super) fn check_mail(&mut self, now: Duration) -> Option<Duration> {
+        for &id in &self.mailing {
+            let reprieve = self.vigil(id, Kind::Message).map(|vigil| vigil.reprieve(now));
+            if let Some(mailbox) = &mut self.groups[id].mailbox {
+                mailbox.reprieve = reprieve.unwrap_or_default();
+            }
+        }
         let mut come_back = None;
         self.for_busy_mailboxes(|mailbox, context| {
             come_back = come_back.into_iter().chain(mailbox.check_stalls(context, now)).min();

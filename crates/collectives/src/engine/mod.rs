@@ -227,11 +227,17 @@ impl Engine {
 
     /// As `settle`, for an engine whose other calls may never stop moving.
     pub fn look_in(&mut self, now: Duration) {
-        self.machine.channels.poll();
-        self.machine.channels.unpark();
-        self.read_news();
-        self.stirred |= self.advance();
-        self.check_calls(now);
+        // A check does one thing that is due. The bound keeps endless news from holding the lock.
+        const MOST_CHECKS: usize = 64;
+        for _ in 0..MOST_CHECKS {
+            self.machine.channels.poll();
+            self.machine.channels.unpark();
+            self.read_news();
+            self.stirred |= self.advance();
+            if self.check_calls(now).is_none_or(|come_back| come_back > now) {
+                break;
+            }
+        }
     }
 
     /// Whether a peer may never take what this rank has yet to send.

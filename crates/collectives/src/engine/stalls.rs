@@ -135,8 +135,8 @@ impl Engine {
         }
         let vigil = self.keep_vigil(id, Kind::Collective, wait);
         let is_far = vigil.finding.as_ref().is_some_and(|finding| finding.end == End::TooFar);
-        let deadline =
-            wait.since + timeout + if is_far { vigil.patience() } else { Duration::ZERO };
+        let allowance = if is_far { vigil.patience() } else { Duration::ZERO };
+        let deadline = (wait.since + timeout + allowance).max(vigil.reprieve(now));
         if now >= deadline {
             self.fail(id, self.overdue(id, wait.peer, now));
             return Some(now);

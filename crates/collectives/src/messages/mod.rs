@@ -126,6 +126,8 @@ pub(crate) struct Mailbox {
     longest_wait: Option<(CallId, Wait)>,
     /// The error for a call that this rank makes wait too long, if the cause has been traced.
     pub diagnosis: Option<(usize, Error)>,
+    /// No call times out before this, while the cause is being traced.
+    pub reprieve: Duration,
     /// No more calls will be made.
     closing: bool,
     /// Why the group failed.

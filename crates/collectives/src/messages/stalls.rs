@@ -15,6 +15,7 @@ const CHECK_PERIOD: Duration = Duration::from_millis(1);
 struct Check {
     now: Duration,
     timeout: Duration,
+    reprieve: Duration,
     come_back: Option<Duration>,
     longest_wait: Option<(CallId, Wait)>,
 }
@@ -46,9 +47,9 @@ impl Check {
     fn is_overdue(&mut self, waiter: &mut Waiter) -> bool {
         let overdue = self.has_waited(waiter, self.timeout);
         if overdue {
-            self.come_back_by(self.now);
+            self.come_back_by(self.now.max(self.reprieve));
         }
-        overdue
+        overdue && self.now >= self.reprieve
     }
 }
 
@@ -60,8 +61,8 @@ impl Mailbox {
             return Some(self.next_deadline_check);
         }
         self.next_deadline_check = now + CHECK_PERIOD;
-        let mut check =
-            Check { now, timeout: context.group.timeout, come_back: None, longest_wait: None };
+        let (timeout, reprieve) = (context.group.timeout, self.reprieve);
+        let mut check = Check { now, timeout, reprieve, come_back: None, longest_wait: None };
         self.check_sends(context, &mut check);
         self.check_receives(context, &mut check);
         // If a call has just ended, the next look finds the longest wait.
