@@ -63,7 +63,7 @@ impl Exchange<'_> {
     /// `theirs` and each destination hold as many elements as `ours`, and are this thread's.
     unsafe fn add(&self, ours: &[f32], theirs: *mut f32, destinations: &[*mut u8]) {
         let sources = &[ours.as_ptr().cast(), theirs.cast_const().cast()];
-        let operands = Operands { sources, destinations, bytes: size_of_val(ours), streamed: 0 };
+        let operands = Operands::new(sources, destinations, size_of_val(ours));
         // SAFETY: the caller's promise.
         unsafe { HostCompute.reduce(self.sum, &operands, Finish::default()) };
     }

@@ -9,6 +9,8 @@ use crate::schedule::{Buffer, Offloaded, Operand, Schedule, Step, StepKind};
 
 /// A batch ends with the first whole fragment past this many actions.
 const BATCH_ACTIONS: usize = 48;
+/// Input is fetched at most this many actions early, so that it stays in the cache until its turn.
+const LOOK_AHEAD: usize = 6;
 
 /// An operand of an action.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -92,6 +94,8 @@ pub(crate) struct Action {
     first_place: u32,
     sources: u8,
     destinations: u8,
+    /// How far past its first place lies the input to fetch meanwhile, or 0.
+    upcoming: u8,
 }
 
 #[derive(Debug, Default)]
@@ -106,6 +110,40 @@ impl Batch {
     pub fn places(&self, action: &Action) -> (&[Place], &[Place]) {
         let count = usize::from(action.sources) + usize::from(action.destinations);
         self.places[action.first_place as usize..][..count].split_at(action.sources.into())
+    }
+
+    /// The input of a later action, which `action` should fetch.
+    #[inline(always)]
+    pub fn upcoming(&self, action: &Action) -> Option<Spot> {
+        if action.upcoming == 0 {
+            return None;
+        }
+        match self.places[action.first_place as usize + usize::from(action.upcoming)] {
+            Place::Local(spot) => Some(spot),
+            _ => None,
+        }
+    }
+
+    /// For a call past the cache's size: has each action that writes output fetch the next input
+    /// that nobody fetches yet. Memory then reads and writes at once, instead of by turns.
+    pub fn look_ahead(&mut self) {
+        let is = |buffer| move |it: &Place| matches!(it, Place::Local(at) if at.buffer == buffer);
+        let mut unfetched = 0;
+        for index in 0..self.actions.len() {
+            let action = self.actions[index];
+            if !self.places(&action).1.iter().any(is(Buffer::Output)) {
+                continue;
+            }
+            let near = self.actions.iter().enumerate().take(index + 1 + LOOK_AHEAD);
+            let reader = near.skip(unfetched.max(index + 1)).find_map(|(at, reader)| {
+                let source = self.places(reader).0.iter().position(is(Buffer::Input))?;
+                Some((at, (reader.first_place - action.first_place) as usize + source))
+            });
+            if let Some((at, distance)) = reader {
+                self.actions[index].upcoming = distance.try_into().unwrap_or(0);
+                unfetched = at + 1;
+            }
+        }
     }
 }
 
@@ -276,6 +314,7 @@ impl Program {
                 first_place,
                 sources: step.sources.len() as u8,
                 destinations: step.destinations.len() as u8,
+                upcoming: 0,
             });
             position += segment;
             if position == fragment.end {

@@ -209,6 +209,9 @@ impl Plans {
             &mut course.first_batch,
             planning.route,
         );
+        if course.streams_output {
+            course.first_batch.look_ahead();
+        }
         course
     }
 

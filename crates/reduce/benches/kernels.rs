@@ -25,8 +25,7 @@ fn row(name: &str, source_count: usize, destination_count: usize, call: impl Fn(
     print!("{name:26}");
     let mut best_ns = 0.0;
     for bytes in SIZES {
-        let operands =
-            Operands { sources: &sources, destinations: &destinations, bytes, streamed: 0 };
+        let operands = Operands::new(&sources, &destinations, bytes);
         let calls = (1 << 19) / (bytes + 256);
         let run = |_| {
             let start = Instant::now();

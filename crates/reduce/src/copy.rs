@@ -24,7 +24,7 @@ fn stalls_string_move(source: *const u8, destination: *mut u8) -> bool {
 /// See [`Compute::copy`](crate::Compute::copy).
 #[inline]
 pub unsafe fn copy(operands: &Operands<'_>) {
-    let Operands { sources, destinations, bytes, streamed } = *operands;
+    let Operands { sources, destinations, bytes, streamed, .. } = *operands;
     debug_assert_eq!(sources.len(), 1);
     let source = sources[0];
 

@@ -34,7 +34,8 @@ pub unsafe fn reduce(
         for (part, whole) in destinations.iter_mut().zip(operands.destinations) {
             *part = whole.wrapping_add(at);
         }
-        let into_tile = Operands { sources, destinations: &[tile], bytes, streamed: 0 };
+        let tiles = [tile];
+        let into_tile = Operands::new(sources, &tiles, bytes);
         let from_tile = Operands { sources: &[tile], destinations, bytes, ..*operands };
         // SAFETY: the parts lie in the caller's buffers. The tile is ours, and is filled first.
         unsafe {

@@ -8,12 +8,8 @@
 //! let sum = Kernel::new(DataType::F32, Operator::Sum).unwrap();
 //! let (mut ours, theirs) = ([1.0f32, 2.0], [10.0f32, 20.0]);
 //! let in_place = ours.as_mut_ptr().cast::<u8>();
-//! let operands = Operands {
-//!     sources: &[in_place, theirs.as_ptr().cast()],
-//!     destinations: &[in_place],
-//!     bytes: size_of_val(&theirs),
-//!     streamed: 0,
-//! };
+//! let (sources, destinations) = ([in_place, theirs.as_ptr().cast()], [in_place]);
+//! let operands = Operands::new(&sources, &destinations, size_of_val(&theirs));
 //! // SAFETY: both arrays are ours, and each is `bytes` long.
 //! unsafe { HostCompute.reduce(sum, &operands, Finish::default()) };
 //! assert_eq!(ours, [11.0, 22.0]);

@@ -1,6 +1,7 @@
 //! What a copy or a reduction is given.
 
 use std::num::NonZeroU32;
+use std::ptr::NonNull;
 
 /// The most sources, and the most destinations, of one call.
 pub const MAX_OPERANDS: usize = 16;
@@ -24,6 +25,17 @@ pub struct Operands<'a> {
     /// Bit `i` asks that stores to destination `i` bypass the cache. This is a hint, followed for
     /// destinations aligned like the first such one. The stores are fenced before the call returns.
     pub streamed: u32,
+    /// Where as many bytes start that will be read soon. They are fetched while streamed stores
+    /// leave the way from memory idle. This is a hint, harmless at any address.
+    pub upcoming: Option<NonNull<u8>>,
+}
+
+impl<'a> Operands<'a> {
+    /// Operands without hints.
+    #[inline(always)]
+    pub fn new(sources: &'a [*const u8], destinations: &'a [*mut u8], bytes: usize) -> Self {
+        Self { sources, destinations, bytes, streamed: 0, upcoming: None }
+    }
 }
 
 /// What is done to a result before it is rounded and stored.

@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 
 use crate::format::Format;
 use crate::lanes::{self, Combine, Lane};
-use crate::vector::{UNROLL, Vector, fence_streams, load, piece, store};
+use crate::vector::{UNROLL, Vector, fence_streams, load, piece, prefetch, store};
 use crate::{Finish, MAX_OPERANDS, Operands};
 
 /// Takes valid operands, what to finish floats with, and the size of an element, of which the
@@ -50,7 +50,7 @@ pub unsafe fn run<V: Vector, F: Format, C: Combine<F::Lane>>(
     finish: Finish,
     element_bytes: usize,
 ) {
-    let Operands { sources, destinations, bytes, streamed } = *operands;
+    let Operands { sources, destinations, bytes, streamed, upcoming } = *operands;
     let width = size_of::<V::Register>();
     let streams = if streamed == 0 {
         Streams::default()
@@ -75,6 +75,11 @@ pub unsafe fn run<V: Vector, F: Format, C: Combine<F::Lane>>(
             continue;
         }
         while bytes - at >= UNROLL * width {
+            if let Some(upcoming) = upcoming {
+                for line in 0..UNROLL * width / CACHE_LINE_BYTES {
+                    prefetch(upcoming.as_ptr().wrapping_add(at + line * CACHE_LINE_BYTES));
+                }
+            }
             // SAFETY: the caller lends the buffers, and the block ends within them. Past the head,
             // streamed destinations are aligned, and a block is not read again once it is stored.
             unsafe {

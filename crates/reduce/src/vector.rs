@@ -39,6 +39,17 @@ pub fn fence_streams() {
     }
 }
 
+/// Starts to bring the line at `address` near this core.
+#[inline(always)]
+pub fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch is harmless at any address.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(_address.cast());
+    }
+}
+
 /// The largest power of two within both `remaining`, which is not zero, and `limit`.
 ///
 /// The ends of a buffer are done in such *pieces*. A last vector that overlapped the one before

@@ -27,7 +27,7 @@ fn reduce(arithmetic: &Arithmetic, stored: DataType, mut sources: Vec<Vec<u8>>) 
     let mut result = vec![0; sources[0].len()];
     let starts: Vec<_> = sources.iter().map(|source| source.as_ptr()).collect();
     let (bytes, destinations) = (result.len(), &[result.as_mut_ptr()]);
-    let operands = Operands { sources: &starts, destinations, bytes, streamed: 0 };
+    let operands = Operands::new(&starts, destinations, bytes);
     let kernel = Kernel::new(staged, *operator).expect("the operator suits the type");
     // SAFETY: all operands are separate vectors of this length.
     unsafe { HostCompute.reduce(kernel, &operands, Finish { divisor: *divisor }) };

@@ -5,7 +5,7 @@ use allfold_transport_core::{Channel, Claim};
 use arrayvec::ArrayVec;
 
 use super::{Execution, Halt, Machine};
-use crate::lower::{Action, Place};
+use crate::lower::{Action, Batch, Place};
 use crate::plan::Plan;
 
 impl Execution {
@@ -14,10 +14,10 @@ impl Execution {
         &mut self,
         machine: &mut Machine,
         plan: &Plan,
+        batch: &Batch,
         action: &Action,
-        sources: &[Place],
-        destinations: &[Place],
     ) -> Result<(), Halt> {
+        let (sources, destinations) = batch.places(action);
         let mut reads = ArrayVec::<_, MAX_OPERANDS>::new();
         for place in sources {
             reads.push(match *place {
@@ -54,7 +54,8 @@ impl Execution {
 
         if action.bytes > 0 {
             let (sources, destinations) = (reads.as_slice(), writes.as_slice());
-            let operands = Operands { sources, destinations, bytes: action.bytes, streamed };
+            let (bytes, upcoming) = (action.bytes, self.upcoming(batch, action));
+            let operands = Operands { sources, destinations, bytes, streamed, upcoming };
             // SAFETY: local ranges are the plan's, frames and slots are lent at the message's
             // length, and views were checked. A schedule's operands are equal or do not overlap.
             unsafe {

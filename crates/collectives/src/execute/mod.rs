@@ -5,6 +5,7 @@ mod offload;
 mod windows;
 
 use std::ops::Range;
+use std::ptr::NonNull;
 
 use allfold_reduce::{Compute, Conversion, Finish, Operands};
 use allfold_transport_core::{Channel, Channels, Error, Message, Peer, Post, Span, Ticket};
@@ -128,6 +129,7 @@ impl Execution {
                         destinations,
                         bytes: action.bytes,
                         streamed: self.streams(to.buffer),
+                        upcoming: self.upcoming(batch, action),
                     };
                     // SAFETY: the local ranges are the plan's, and the frame has their length.
                     unsafe { self.reduce(&mut *machine.compute, plan, action, &operands) }?;
@@ -142,18 +144,18 @@ impl Execution {
                         from,
                     )?;
                     // SAFETY: the range is the plan's.
-                    unsafe { self.copy(machine, action, self.address(from), to) };
+                    unsafe { self.copy(machine, batch, action, self.address(from), to) };
                 }
                 ActionKind::Receive { route, to } => {
                     let channel = Channel::from_bits(route);
                     let theirs = self.receive(machine, channel, action)?;
                     // SAFETY: the frame has the action's length.
-                    unsafe { self.copy(machine, action, theirs, to) };
+                    unsafe { self.copy(machine, batch, action, theirs, to) };
                     machine.channels.release(channel, action.bytes);
                 }
                 ActionKind::Copy { from, to } => {
                     // SAFETY: the range is the plan's.
-                    unsafe { self.copy(machine, action, self.address(from), to) }
+                    unsafe { self.copy(machine, batch, action, self.address(from), to) }
                 }
                 _ => self.run_in_general(machine, plan, batch, action)?,
             }
@@ -184,7 +186,7 @@ impl Execution {
                 self.convert(&mut *machine.compute, plan, action, from, to);
                 Ok(())
             }
-            _ => self.combine(machine, plan, action, sources, destinations),
+            _ => self.combine(machine, plan, batch, action),
         }
     }
 
@@ -229,6 +231,11 @@ impl Execution {
         (self.streams_output && buffer == Buffer::Output).into()
     }
 
+    #[inline(always)]
+    fn upcoming(&self, batch: &Batch, action: &Action) -> Option<NonNull<u8>> {
+        NonNull::new(self.address(batch.upcoming(action)?))
+    }
+
     /// # Safety
     ///
     /// The operands are valid, and hold whole elements at their alignment.
@@ -254,11 +261,19 @@ impl Execution {
     ///
     /// `source` is readable for the action's length, and is `to` or does not overlap it.
     #[inline(always)]
-    unsafe fn copy(&self, machine: &mut Machine, action: &Action, source: *const u8, to: Spot) {
+    unsafe fn copy(
+        &self,
+        machine: &mut Machine,
+        batch: &Batch,
+        action: &Action,
+        source: *const u8,
+        to: Spot,
+    ) {
         if action.bytes > 0 {
             let (sources, destinations) = (&[source], &[self.address(to)]);
-            let streamed = self.streams(to.buffer);
-            let operands = Operands { sources, destinations, bytes: action.bytes, streamed };
+            let (streamed, upcoming) = (self.streams(to.buffer), self.upcoming(batch, action));
+            let operands =
+                Operands { sources, destinations, bytes: action.bytes, streamed, upcoming };
             // SAFETY: the caller vouches for the source, and the destination is the plan's.
             unsafe { machine.compute.copy(&operands) };
         }

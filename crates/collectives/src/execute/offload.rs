@@ -58,9 +58,7 @@ impl Execution {
             let to = slot.ok_or(Halt::Waiting(channel))?.as_ptr().wrapping_add(action.at);
             let (sources, destinations) = (&[self.address(from).cast_const()], &[to]);
             // SAFETY: the range is the plan's, and the slot is lent at the message's length.
-            unsafe {
-                compute.copy(&Operands { sources, destinations, bytes: action.bytes, streamed: 0 })
-            };
+            unsafe { compute.copy(&Operands::new(sources, destinations, action.bytes)) };
             if action.at + action.bytes < action.message_bytes {
                 return Ok(());
             }

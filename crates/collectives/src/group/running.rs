@@ -135,6 +135,9 @@ impl Group {
                 let mut cursor = *cursor;
                 let route = &mut |rank| self.spec.route(&mut machine.channels, rank);
                 course.program.lower(&mut cursor, &mut self.later_batch, route);
+                if self.execution.streams_output {
+                    self.later_batch.look_ahead();
+                }
                 (self.position.cursor, self.position.next_action) = (Some(cursor), 0);
                 self.awaited = None;
             }

@@ -38,7 +38,8 @@ impl Context<'_> {
         total_bytes: usize,
     ) {
         let streamed = (total_bytes > self.host.cache_bytes).into();
-        let operands = Operands { sources: &[from], destinations: &[to], bytes, streamed };
+        let (sources, destinations) = (&[from], &[to]);
+        let operands = Operands { streamed, ..Operands::new(sources, destinations, bytes) };
         // SAFETY: the caller vouches for the operands.
         unsafe { self.machine.compute.copy(&operands) };
     }

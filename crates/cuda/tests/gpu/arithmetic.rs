@@ -119,7 +119,7 @@ fn reduce(mut sources: Vec<Vec<u8>>, data_type: DataType, arithmetic: &Arithmeti
     let mut result = vec![0; sources[0].len()];
     let pointers: Vec<_> = sources.iter().map(|source| source.as_ptr()).collect();
     let (destinations, bytes) = (&[result.as_mut_ptr()], result.len());
-    let operands = Operands { sources: &pointers, destinations, bytes, streamed: 0 };
+    let operands = Operands::new(&pointers, destinations, bytes);
     let kernel = Kernel::new(inner, arithmetic.operator).unwrap();
     // SAFETY: all buffers are ours, and equally long.
     unsafe { HostCompute.reduce(kernel, &operands, Finish { divisor: arithmetic.divisor }) };

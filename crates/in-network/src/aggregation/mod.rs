@@ -269,8 +269,8 @@ fn reduce(fragments: &mut Vec<Vec<u8>>, call: &Call, finish: Finish) {
             let (bytes, first) = (some[0].len(), some[0].as_mut_ptr());
             let others = some[1..].iter().map(|fragment| fragment.as_ptr());
             let sources: Vec<_> = [first.cast_const()].into_iter().chain(others).collect();
-            let operands =
-                Operands { sources: &sources, destinations: &[first], bytes, streamed: 0 };
+            let destinations = [first];
+            let operands = Operands::new(&sources, &destinations, bytes);
             let finish = if is_last { finish } else { Finish::default() };
             // SAFETY: the fragments are separate vectors, and were checked to have one length of
             // whole elements.

@@ -195,12 +195,8 @@ impl Relay {
 /// Sends a frame of the result, divided if it is an average. Returns false if there is no room.
 fn deliver(call: &Call, sums: &[u8], channels: &mut Channels, channel: Channel) -> bool {
     let Some(slot) = channels.claim(channel, sums.len(), Claim::Fresh) else { return false };
-    let operands = Operands {
-        sources: &[sums.as_ptr()],
-        destinations: &[slot.as_ptr()],
-        bytes: sums.len(),
-        streamed: 0,
-    };
+    let (sources, destinations) = ([sums.as_ptr()], [slot.as_ptr()]);
+    let operands = Operands::new(&sources, &destinations, sums.len());
     // SAFETY: the claim lent as many bytes, and frames hold whole elements.
     unsafe { HostCompute.reduce(call.kernel, &operands, call.finish()) };
     channels.commit(channel, call.declaration.stamp, sums.len());

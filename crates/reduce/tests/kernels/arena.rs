@@ -90,6 +90,7 @@ impl Arena {
             destinations: &destinations,
             bytes: expected.len(),
             streamed: self.streamed,
+            upcoming: (self.streamed != 0).then(std::ptr::NonNull::dangling),
         });
         if self.memory != after {
             let at = self.memory.iter().zip(&after).position(|(a, b)| a != b).unwrap();
