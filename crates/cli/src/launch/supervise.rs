@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use signal_hook::consts::{SIGCHLD, SIGINT, SIGSTOP, SIGTERM, SIGTSTP};
+use signal_hook::consts::{SIGCHLD, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGTSTP};
 use signal_hook::low_level::{raise, signal_name};
 
 use super::group::Group;
@@ -54,7 +54,7 @@ pub fn catch_signals() -> io::Result<Signals> {
 }
 
 pub fn until_all_end(mut ranks: Vec<(usize, Child)>, group: &Group, signals: &Signals) -> Result {
-    let mut first_failure = None;
+    let mut first_failure: Option<Death> = None;
     let mut interrupt = None;
     // What the ranks get if they are still running by then.
     let mut escalation: Option<(Instant, Signal)> = None;
@@ -62,11 +62,17 @@ pub fn until_all_end(mut ranks: Vec<(usize, Child)>, group: &Group, signals: &Si
         let send = |signal| group.signal(signal, ranks.iter().map(|(_, child)| child));
         match signals.next(escalation.map(|(at, _)| at)) {
             Some(SIGCHLD) => {
-                let failure = reap(&mut ranks);
-                if failure.is_some() && first_failure.is_none() && interrupt.is_none() {
-                    first_failure = failure;
-                    escalation = Some((Instant::now() + GRACE_TO_REPORT, Signal::TERM));
+                let Some(death) = reap(&mut ranks).filter(|_| interrupt.is_none()) else {
+                    continue;
+                };
+                let is_in_grace = matches!(escalation, Some((_, Signal::TERM)));
+                match &first_failure {
+                    None => escalation = Some((Instant::now() + GRACE_TO_REPORT, Signal::TERM)),
+                    // A killed rank's links close before it ends, so a peer may end sooner.
+                    Some(first) if is_in_grace && death.was_killed() && !first.was_killed() => {}
+                    Some(_) => continue,
                 }
+                first_failure = Some(death);
             }
             Some(SIGTSTP) => {
                 send(Signal::TSTP);
@@ -88,25 +94,39 @@ pub fn until_all_end(mut ranks: Vec<(usize, Child)>, group: &Group, signals: &Si
         }
     }
     match (first_failure, interrupt) {
-        (Some(failure), _) => Err(Failure::Run(failure)),
+        (Some(Death { rank, pid, status }), _) => Err(Failure::Run(format!(
+            "rank {rank} (pid {pid}) failed first: it {}",
+            describe(status)
+        ))),
         (None, Some(signal)) => Err(Failure::Signal(signal)),
         (None, None) => Ok(()),
     }
 }
 
-/// Removes the ranks that have ended, and describes a failure among them.
-fn reap(ranks: &mut Vec<(usize, Child)>) -> Option<String> {
+struct Death {
+    rank: usize,
+    pid: u32,
+    status: ExitStatus,
+}
+
+impl Death {
+    fn was_killed(&self) -> bool {
+        self.status.signal() == Some(SIGKILL)
+    }
+}
+
+/// Removes the ranks that have ended, and gives a failure among them.
+fn reap(ranks: &mut Vec<(usize, Child)>) -> Option<Death> {
     let mut failed = Vec::new();
     ranks.retain_mut(|(rank, child)| {
         let Ok(Some(status)) = child.try_wait() else { return true };
         if !status.success() {
-            failed.push((*rank, child.id(), status));
+            failed.push(Death { rank: *rank, pid: child.id(), status });
         }
         false
     });
     // Of ranks found dead together, one that crashed is the likelier cause.
-    let (rank, pid, status) = failed.into_iter().min_by_key(|(.., end)| end.signal().is_none())?;
-    Some(format!("rank {rank} (pid {pid}) failed first: it {}", describe(status)))
+    failed.into_iter().min_by_key(|death| death.status.signal().is_none())
 }
 
 fn describe(status: ExitStatus) -> String {

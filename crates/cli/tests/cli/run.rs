@@ -87,6 +87,14 @@ fn a_failure_ends_even_ranks_that_ignore_sigterm() {
 }
 
 #[test]
+fn a_killed_rank_is_named_though_a_peer_ends_sooner() {
+    let script = "[ $RANK = 0 ] && exit 1; sleep 0.1; kill -KILL $$";
+    let names_it = |_| expect_error(&mut shell(2, script), 1, "failed first").contains("SIGKILL");
+    // On a busy machine, the launcher may end rank 1 itself first.
+    assert!((0..5).any(names_it));
+}
+
+#[test]
 fn a_crash_is_named() {
     expect_error(&mut shell(1, "kill -KILL $$"), 1, "was killed by SIGKILL");
 }
