@@ -110,8 +110,15 @@ impl<'a> Board<'a> {
 
     /// Keeps `notice` up against those of earlier attempts. Returns when any other replaces it.
     pub(super) async fn defend(&self, notice: &Notice, deadline: Instant) {
-        while self.successor(notice, deadline).await.attempt < notice.attempt {
-            let _tried_again = self.post(notice, deadline).await;
+        loop {
+            sleep(WATCH_PAUSE).await;
+            match self.read(deadline).await {
+                Ok(Some(other)) if other == *notice => {}
+                Ok(Some(other)) if other.attempt >= notice.attempt => return,
+                // An earlier rank 0 that takes its notice down may remove this one instead.
+                Ok(_) => drop(self.post(notice, deadline).await),
+                Err(_) => {}
+            }
         }
     }
 }

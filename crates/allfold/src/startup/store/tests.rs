@@ -51,6 +51,18 @@ fn a_later_rank_0_takes_over_a_store_with_rubbish_and_leaves_it_empty() {
 }
 
 #[test]
+fn rank_0_posts_its_notice_again_if_it_is_removed() {
+    let store = Arc::new(Table::default());
+    let first = start(rank(&store, 0));
+    while store.0.lock().unwrap().remove("allfold/world").is_none() {
+        std::thread::yield_now();
+    }
+    for thread in [first, start(rank(&store, 1))] {
+        assert_eq!(thread.join().unwrap().unwrap().size(), 2);
+    }
+}
+
+#[test]
 fn groups_of_different_names_start_through_one_store_at_once() {
     let store = Arc::new(Table::default());
     let ranks = [("a", 0), ("a", 1), ("b", 0), ("b", 1)].map(|(n, r)| rank(&store, r).name(n));
