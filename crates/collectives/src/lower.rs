@@ -346,3 +346,40 @@ fn shortcut(sources: &[Place], destinations: &[Place], finishes: bool) -> Action
         _ => ActionKind::Combine,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_input_is_fetched_once_by_an_earlier_action_that_writes_output() {
+        let at = |buffer, offset| Place::Local(Spot { buffer, offset });
+        let peer = Place::Peer { route: 0 };
+        let mut batch = Batch::default();
+        // Two trips of an all-reduce: send, reduce, receive.
+        for offset in [0, 10] {
+            for places in [
+                [at(Buffer::Input, offset), peer],
+                [at(Buffer::Input, offset + 1), at(Buffer::Output, offset + 1)],
+                [peer, at(Buffer::Output, offset)],
+            ] {
+                batch.actions.push(Action {
+                    kind: ActionKind::Combine,
+                    bytes: 1,
+                    at: 0,
+                    message_bytes: 1,
+                    step_bytes: 1,
+                    finishes: false,
+                    first_place: batch.places.len() as u32,
+                    sources: 1,
+                    destinations: 1,
+                    upcoming: 0,
+                });
+                batch.places.extend(places);
+            }
+        }
+        batch.look_ahead();
+        let fetched = batch.actions.iter().map(|action| Some(batch.upcoming(action)?.offset));
+        assert_eq!(fetched.collect::<Vec<_>>(), [None, Some(10), Some(11), None, None, None]);
+    }
+}
