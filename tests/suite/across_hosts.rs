@@ -97,7 +97,8 @@ fn a_pair_is_cut(timeout: Duration, limit: Duration) {
     supervise(|| reduce_until_cut(timeout), supervisor);
 }
 
-const SHORT: Duration = Duration::from_secs(3);
+/// A rank has an eighth of it to answer, which must be enough on a busy machine.
+const SHORT: Duration = Duration::from_secs(8);
 const LONG: Duration = Duration::from_secs(600);
 
 #[test]

@@ -4,11 +4,13 @@
 
 use std::fmt::Display;
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 
-use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid,
+};
 
 use crate::harness::{TIMEOUT, is_full};
 
@@ -46,9 +48,14 @@ pub fn as_rank(mut command: Command, rank: usize, size: usize, master: (&str, u1
     command
 }
 
-/// A port of the loopback interface on which nothing listens.
+/// A port of the loopback interface on which nothing listens. It is left in TIME_WAIT, so the
+/// kernel gives it to no other test, but a listener may ask for it.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let _closes_last = TcpStream::connect(address).unwrap();
+    drop(listener.accept().unwrap());
+    address.port()
 }
 
 /// Dropping it kills the ranks that are left.
@@ -117,8 +124,13 @@ impl Job {
         }
     }
 
+    /// After a `STOP`, waits until all the rank's threads have stopped.
     pub fn signal(&self, rank: usize, signal: Signal) {
-        kill_process(Pid::from_child(&self.0[rank].0), signal).unwrap();
+        let pid = Pid::from_child(&self.0[rank].0);
+        kill_process(pid, signal).unwrap();
+        if signal == Signal::STOP {
+            waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
+        }
     }
 
     /// Waits for `rank` to end.

@@ -13,7 +13,7 @@ use crate::hosts::Hosts;
 use crate::job::{Job, as_rank, free_port, listen, say, supervise};
 
 /// Time for a process that is about to join to take its seat.
-const SETTLING: Duration = Duration::from_millis(500);
+const SETTLING: Duration = Duration::from_secs(2);
 
 /// Says the sum of the ranks each time that it is asked, or else the error.
 fn join_and_report() {
@@ -90,7 +90,7 @@ fn missing_doubled_and_differently_sized_ranks_are_listed() {
     supervise(join_and_report, || {
         Venue::each(|venue| {
             let patient = venue.start(0, 4, &[]);
-            let hasty = venue.start(2, 4, &[("ALLFOLD_TIMEOUT", "1")]);
+            let hasty = venue.start(2, 4, &[("ALLFOLD_TIMEOUT", "3")]);
             venue.assert_fail([patient, hasty], "[1, 3]", "ranks 1 and 3 did not arrive");
             let doubled = [1, 1, 0].map(|rank| venue.start(rank, 3, &[]));
             venue.assert_fail(doubled, "[1, 2]", "several processes claim rank 1");
@@ -120,7 +120,7 @@ fn a_job_restarts_after_a_start_up_in_which_a_rank_was_killed() {
         Venue::each(|venue| {
             for victim in [1, 0] {
                 let old = [0, 1].map(|rank| venue.start(rank, 3, &[]));
-                thread::sleep(2 * SETTLING);
+                thread::sleep(SETTLING);
                 venue.kill(old[victim]);
                 venue.assert_forms(&[]);
                 venue.assert_fail([old[1 - victim]], "[", &format!("rank {victim} left"));

@@ -37,7 +37,12 @@ def on_threads(function, ranks, **options):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
+    """A port in TIME_WAIT: the kernel gives it to nobody else, but a listener may ask for it."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()),
+    ):
+        server.accept()[0].close()
         return server.getsockname()[1]
 
 

@@ -3,18 +3,35 @@
 import pickle
 import signal
 import time
+from textwrap import dedent
 
 import allfold
 import harness
 import numpy as np
 import pytest
 
+# The action's delay starts only once the main thread waits, and so lets go of the GIL.
+WHEN_WAITING = dedent("""
+    import sys, threading, time
+    def when_waiting(action, *arguments):
+        sys.setswitchinterval(1000)
+        gate = threading.Lock()
+        gate.acquire()
+        def run():
+            with gate:
+                time.sleep(0.5)
+            action(*arguments)
+        threading.Thread(target=run).start()
+        gate.release()
+""")
+
 SURVIVOR = """
     import sys, time, allfold, numpy
     comm = allfold.init()
     comm.barrier()
+    print("ready")
     if comm.rank == 2:
-        print("ready")
+        input()
         exec(sys.argv[1])
     try:
         while True:
@@ -36,7 +53,8 @@ SURVIVOR = """
 )
 def test_every_survivor_names_the_rank_that_ended(ending, error):
     with harness.started(SURVIVOR, 4, ending) as job:
-        job[2].stdout.readline()
+        assert [process.stdout.readline() for process in job] == ["ready\n"] * 4
+        print(file=job[2].stdin, flush=True)
         began = time.monotonic()
         ends = harness.outputs(job)
     for _, output, _ in [*ends[:2], ends[3]]:
@@ -71,14 +89,14 @@ def test_a_mismatch_names_the_rank_and_survives_pickling():
 )
 def test_ctrl_c_ends_a_wait(waiting, afterwards, tmp_path):
     script = """
-        import asyncio, signal, sys, threading, allfold
+        import asyncio, signal, sys, allfold
         signal.signal(signal.SIGINT, signal.default_int_handler)
         comm = allfold.init()
         heap = comm.symmetric_heap(64)
         if comm.rank == 0:
             try:
                 # This prints only if the wait has released the GIL.
-                threading.Timer(0.5, print, ["waiting"]).start()
+                when_waiting(print, "waiting")
                 exec(sys.argv[1])
             except KeyboardInterrupt:
                 print("interrupted")
@@ -90,7 +108,7 @@ def test_ctrl_c_ends_a_wait(waiting, afterwards, tmp_path):
         except allfold.Error as error:
             print(type(error).__name__)
     """
-    with harness.started(script, 2, waiting, tmp_path) as job:
+    with harness.started(WHEN_WAITING + dedent(script), 2, waiting, tmp_path) as job:
         assert job[0].stdout.readline() == "waiting\n"
         job[0].send_signal(signal.SIGINT)
         assert job[0].stdout.readline() == "interrupted\n"
@@ -153,19 +171,19 @@ def test_a_forked_child_is_refused_and_harms_nothing():
 
 def test_a_rank_answers_while_another_of_its_threads_holds_the_gil():
     script = """
-        import ctypes, os, sys, threading, time, allfold, numpy
+        import ctypes, time, allfold, numpy
         comm = allfold.init()
         values = numpy.ones(1 << 22)
         if comm.rank == 0:
             # This keeps the GIL until the pipe has a byte.
             hold = ctypes.PyDLL(None).read
-            threading.Timer(0.2, hold, [0, ctypes.create_string_buffer(1), 1]).start()
+            when_waiting(hold, 0, ctypes.create_string_buffer(1), 1)
         else:
-            time.sleep(0.6)
+            time.sleep(1)
         comm.all_reduce(values)
         print(values[-1])
     """
-    with harness.started(script, 2, ALLFOLD_TIMEOUT="20") as job:
+    with harness.started(WHEN_WAITING + dedent(script), 2, ALLFOLD_TIMEOUT="20") as job:
         assert job[1].stdout.readline() == "2.0\n"
         print(file=job[0].stdin, flush=True)
         assert job[0].stdout.readline() == "2.0\n"

@@ -37,7 +37,11 @@ fn a_storm_of_signals_that_interrupt_system_calls_does_no_harm() {
         for round in 0..3 {
             let comm = join();
             if comm.rank() == round {
+                let enough = CAUGHT.load(Relaxed) + 10;
                 std::thread::sleep(SECOND / 10);
+                while CAUGHT.load(Relaxed) <= enough {
+                    std::thread::yield_now();
+                }
             }
             for len in [1, 10_000, 1_000_000] {
                 reduce(&comm, len).unwrap();

@@ -13,7 +13,7 @@ use super::codec::Writer;
 use super::*;
 use crate::options::{Backend, LogLevel, Options};
 
-const SHORT: Duration = Duration::from_millis(1500);
+const SHORT: Duration = Duration::from_secs(4);
 
 pub(super) fn options() -> Options {
     Options::default().timeout(Duration::from_secs(60)).log(LogLevel::Off)

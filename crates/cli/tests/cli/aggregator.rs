@@ -51,7 +51,11 @@ fn job<T: Send>(
     offload: Offload,
     rank_code: impl Fn(Communicator) -> T + Sync,
 ) -> Vec<T> {
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap();
+    // Closing this end first leaves the port in TIME_WAIT, where no other test is given it.
+    let client = std::net::TcpStream::connect(port).unwrap();
+    drop((listener.accept().unwrap(), listener, client));
     let options =
         Options::default().backend(Backend::Tcp).offload(offload).address(port.to_string());
     let options = options.timeout(std::time::Duration::from_secs(60));
@@ -189,7 +193,7 @@ fn a_late_rank_is_named_through_a_tree() {
     let ended = Barrier::new(addresses.len());
     job(&addresses, Offload::Off, |world| {
         let options = Options::default().offload(Offload::Required);
-        let group = world.duplicate(&options.timeout(std::time::Duration::from_secs(3))).unwrap();
+        let group = world.duplicate(&options.timeout(std::time::Duration::from_secs(8))).unwrap();
         group.barrier().unwrap();
         let outcome = (world.rank() != 3).then(|| sum(&group, 10));
         ended.wait();
