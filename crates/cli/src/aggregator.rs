@@ -33,7 +33,7 @@ pub struct Args {
     streaming_trees: Option<usize>,
     /// The most that all groups' frames may take [default: 1G]
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
-    memory: Option<u64>,
+    max_memory: Option<u64>,
 }
 
 pub fn main(args: &Args) -> Result {
@@ -50,7 +50,7 @@ pub fn main(args: &Args) -> Result {
     options = args.groups.into_iter().fold(options, AggregatorOptions::groups);
     options = args.streaming_trees.into_iter().fold(options, AggregatorOptions::streaming_trees);
     options = args
-        .memory
+        .max_memory
         .map(|it| it as usize)
         .into_iter()
         .fold(options, AggregatorOptions::memory_bytes);

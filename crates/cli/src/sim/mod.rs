@@ -23,9 +23,9 @@ pub struct Args {
     first: u64,
     /// How many seeds to run at once [default: one for each core]
     #[arg(long, value_name = "N")]
-    threads: Option<NonZeroUsize>,
+    jobs: Option<NonZeroUsize>,
     /// Run one seed, and tell its scenario and what each rank got
-    #[arg(long, value_name = "S", conflicts_with_all = ["seeds", "first", "threads"])]
+    #[arg(long, value_name = "S", conflicts_with_all = ["seeds", "first", "jobs"])]
     seed: Option<u64>,
     /// Write that run as JSON that Perfetto opens
     #[arg(long, value_name = "FILE", requires = "seed")]
@@ -46,11 +46,11 @@ pub fn main(args: &Args) -> Result {
     }
 }
 
-fn sweep(&Args { seeds, first, threads, .. }: &Args) -> Result {
+fn sweep(&Args { seeds, first, jobs, .. }: &Args) -> Result {
     if first.checked_add(seeds - 1).is_none() {
         return Err(Failure::Usage("the last seed would not fit in 64 bits; lower --first".into()));
     }
-    let threads = threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
+    let threads = jobs.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
     let style =
         ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} seeds, {eta} left");
     let bar = ProgressBar::new(seeds).with_style(style.expect("the template is well-formed"));

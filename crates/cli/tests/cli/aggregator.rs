@@ -85,7 +85,7 @@ fn sum(comm: &Communicator, len: usize) -> allfold::Result<Algorithm> {
 
 #[test]
 fn it_serves_several_jobs_at_once_in_bounded_memory() {
-    let served = Served::start("--memory 128M");
+    let served = Served::start("--max-memory 128M");
     let bench = |operation| {
         let line = format!(
             "bench {operation} --ranks 3 --algorithm in-network -b 12 -e 96M -f 64 -n 1 -w 0 --json"
@@ -211,7 +211,7 @@ fn a_job_that_is_not_served_is_told_why() {
         command
     };
     let (mut served, full, small) =
-        (Served::start(""), Served::start("--groups 0"), Served::start("--memory 1M"));
+        (Served::start(""), Served::start("--groups 0"), Served::start("--max-memory 1M"));
     expect_error(
         bench(&served.address).env("ALLFOLD_AGGREGATOR_TOKEN", "other"),
         1,

@@ -26,11 +26,11 @@ const RELEASED: &[(&str, &[&str])] = &[
     ("", &["bench run sim predict calibrate verify aggregator info --version"]),
     ("bench", &[OPERATIONS, CASES, CLUSTER, JOB, ALGORITHMS, BENCH]),
     ("run", &["--ranks"]),
-    ("sim", &["--seeds --first --threads --seed --trace"]),
+    ("sim", &["--seeds --first --jobs --seed --trace"]),
     ("predict", &[OPERATIONS, CASES, CLUSTER, LIBRARIES, PREDICT]),
     ("calibrate", &[CLUSTER, LIBRARIES, CALIBRATE]),
     ("verify", &[JOB, VERIFY]),
-    ("aggregator", &["--listen --parent --groups --streaming-trees --memory"]),
+    ("aggregator", &["--listen --parent --groups --streaming-trees --max-memory"]),
 ];
 
 #[test]

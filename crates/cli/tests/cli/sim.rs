@@ -2,7 +2,7 @@ use crate::{allfold, expect_error, stdout_of};
 
 #[test]
 fn a_sweep_counts_its_seeds() {
-    assert!(stdout_of(&mut allfold("sim --seeds 20 --threads 2")).ends_with("20 seeds passed\n"));
+    assert!(stdout_of(&mut allfold("sim --seeds 20 --jobs 2")).ends_with("20 seeds passed\n"));
     expect_error(&mut allfold("sim --seeds 2 --first 18446744073709551615"), 2, "lower --first");
 }
 
