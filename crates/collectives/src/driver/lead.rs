@@ -19,6 +19,8 @@ const TURNS_PER_POLL: u32 = 16;
 const CALLER_PATIENCE: Duration = Duration::from_micros(500);
 /// The progress thread competes with the user's work for a core.
 const BACKGROUND_PATIENCE: Duration = Duration::from_micros(50);
+/// In this time a peer on the same core can answer, spin in its turn, and give the core back.
+const SHORT_SLEEP: Duration = CALLER_PATIENCE.saturating_mul(3);
 
 /// A sleeping caller looks up this often, for the sake of its signals and its own time limit.
 const LONGEST_NAP: Duration = Duration::from_millis(50);
@@ -34,6 +36,13 @@ pub(super) struct Idleness {
     /// When the caller first slept, whatever has moved since.
     first_nap: Option<Duration>,
     hook_is_due: bool,
+}
+
+impl State {
+    #[inline]
+    fn should_spin(&self) -> bool {
+        self.engine.expects_gpu || self.engine.is_busy() && !self.spinning.is_skipped()
+    }
 }
 
 impl Shared {
@@ -139,7 +148,10 @@ impl Shared {
             (idleness.turns, idleness.since) = (0, None);
         } else {
             idleness.turns += 1;
-            if idleness.turns.is_multiple_of(TURNS_PER_POLL) || !state.engine.expects_work() {
+            if idleness.turns == 1 && state.engine.expects_work() {
+                state.spinning.begin_wait();
+            }
+            if idleness.turns.is_multiple_of(TURNS_PER_POLL) || !state.should_spin() {
                 return self.poll_or_sleep(state, leader, idleness);
             }
             if state.engine.machine.channels.has_pending_sends() {
@@ -184,8 +196,8 @@ impl Shared {
             Leader::Caller => CALLER_PATIENCE,
             _ => BACKGROUND_PATIENCE,
         };
-        let tired =
-            now >= *idleness.since.get_or_insert(now) + patience || !state.engine.expects_work();
+        let has_spun = now >= *idleness.since.get_or_insert(now) + patience;
+        let tired = has_spun || !state.should_spin();
         let come_back = match state.engine.settle(now, tired) {
             Some(come_back) if come_back <= now => {
                 idleness.since = None;
@@ -215,6 +227,9 @@ impl Shared {
                 self.doorbell(leader).sleep(descriptor, nap);
             }
             state = self.lock();
+            if has_spun {
+                state.spinning.note_sleep(self.clock.now() < now + SHORT_SLEEP);
+            }
             if state.leader != leader {
                 return state;
             }

@@ -11,6 +11,7 @@ mod heaps;
 mod lead;
 mod locking;
 mod messages;
+mod spinning;
 mod task;
 
 use std::sync::atomic::AtomicU32;
@@ -26,6 +27,7 @@ use allfold_transport_core::{Channels, Clock, Error, ErrorKind, Result, Transpor
 use self::doorbell::Doorbell;
 pub use self::heaps::Allocation;
 use self::lead::{Abandon, SPINS_PER_TURN};
+use self::spinning::Spinning;
 pub use self::task::Progress;
 use crate::algorithms::Algorithm;
 use crate::call::Completion;
@@ -58,6 +60,7 @@ struct State {
     /// The leader is asleep, and nobody has rung for it yet.
     leader_asleep: bool,
     followers: usize,
+    spinning: Spinning,
     /// The driver has been dropped.
     closing: bool,
     /// Wakes the task that stands in for the progress thread.
@@ -385,6 +388,7 @@ impl Shared {
             caller: None,
             leader_asleep: false,
             followers: 0,
+            spinning: Spinning::default(),
             closing: false,
             task: None,
         });
