@@ -18,6 +18,8 @@ mod loom_tests;
 
 #[cfg(not(loom))]
 mod endpoint;
+#[cfg(not(loom))]
+mod filling;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 #[cfg(not(loom))]

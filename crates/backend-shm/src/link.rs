@@ -6,6 +6,7 @@ use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{Claim, Frame, Header, Peer, Span};
 use rustix::net::{self, SendFlags, Shutdown};
 
+use crate::filling::Filling;
 use crate::prefetch;
 use crate::ring::{Entry, Head, Place, Receipt, Ring};
 use crate::segment::{CELL_PAYLOAD, POOL_SLOTS, Port, RESERVE_SLOT, SLOT_BYTES, Segment};
@@ -55,6 +56,7 @@ pub struct Link {
     pub refused: bool,
     /// What was published since the last flush, as reasons to wake the peer.
     pub news: u32,
+    pub filling: Filling,
     /// The positions of this rank and of the peer among the local ranks.
     our_index: usize,
     their_index: usize,
@@ -95,6 +97,7 @@ impl Link {
             hung_up: false,
             refused: false,
             news: 0,
+            filling: Filling::default(),
             our_index,
             their_index,
             incoming: ours.port(their_index),

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -93,7 +93,7 @@ impl ShmTransport {
             return Post::TryAgain;
         };
         // SAFETY: the caller vouches for the payload, and the fresh slot is ours until the commit.
-        unsafe { ptr::copy_nonoverlapping(payload.start, slot.as_ptr(), payload.len) };
+        unsafe { link.filling.fill(payload.start, slot.as_ptr(), payload.len) };
         link.commit(header);
         self.note(position, sleep::FRAME);
         Post::Done

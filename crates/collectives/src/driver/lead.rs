@@ -148,7 +148,7 @@ impl Shared {
             (idleness.turns, idleness.since) = (0, None);
         } else {
             idleness.turns += 1;
-            if idleness.turns == 1 && state.engine.expects_work() {
+            if idleness.turns == 1 && state.engine.is_busy() {
                 state.spinning.begin_wait();
             }
             if idleness.turns.is_multiple_of(TURNS_PER_POLL) || !state.should_spin() {

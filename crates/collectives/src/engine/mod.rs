@@ -126,12 +126,6 @@ impl Engine {
             || !self.retiring.is_empty()
     }
 
-    /// Whether it is worth staying awake for.
-    #[inline]
-    pub fn expects_work(&self) -> bool {
-        self.is_busy() || self.expects_gpu
-    }
-
     /// As [`Group::try_now`], if no other call needs turns meanwhile.
     ///
     /// # Safety

@@ -1,0 +1,118 @@
+//! How a payload is copied into a slot: through the cache, or streamed past it.
+//!
+//! Between cores that share no cache, each ordinary store must first take its line from the peer,
+//! and streaming is over twice as fast. Between cores that do, it is slower. A virtual machine
+//! hides which is the case, and may move its cores, so each link times both ways now and then.
+
+use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
+
+use allfold_reduce::{Compute, HostCompute, Operands};
+
+/// Shorter copies are too quick to time, and gain little.
+const LEAST_BYTES: usize = 2048;
+/// The first two copies of this many are a *trial*: one goes each way.
+const COPIES_PER_TRIAL: u16 = 1024;
+
+#[derive(Default)]
+pub struct Filling {
+    streams: bool,
+    copies: u16,
+    /// The length and the time of the trial's ordinary copy.
+    ordinary: (usize, Duration),
+    /// The last trial was against the present way. It may have met an interrupt, so another follows.
+    is_in_doubt: bool,
+}
+
+impl Filling {
+    /// # Safety
+    ///
+    /// `from` is readable and `slot` writable for `len` bytes, and they do not overlap.
+    #[inline]
+    pub unsafe fn fill(&mut self, from: *const u8, slot: *mut u8, len: usize) {
+        // SAFETY: the caller lends both.
+        let copy = |streams| unsafe { copy(from, slot, len, streams) };
+        if len < LEAST_BYTES {
+            return copy(false);
+        }
+        let turn = self.copies;
+        self.copies = (turn + 1) % COPIES_PER_TRIAL;
+        match turn {
+            0 => self.ordinary = (len, timed(|| copy(false))),
+            1 => self.judge(len, timed(|| copy(true))),
+            _ => copy(self.streams),
+        }
+    }
+
+    #[cold]
+    fn judge(&mut self, len: usize, streamed: Duration) {
+        let (ordinary_len, ordinary) = self.ordinary;
+        // It must win by half, since the peer then reads from memory.
+        let wins = 2 * ordinary * len as u32 > 3 * streamed * ordinary_len as u32;
+        let is_against = wins != self.streams;
+        if is_against && self.is_in_doubt {
+            self.streams = wins;
+        }
+        self.is_in_doubt = is_against && !self.is_in_doubt;
+        if self.is_in_doubt {
+            self.copies = 0;
+        }
+    }
+}
+
+#[cold]
+fn timed(copy: impl FnOnce()) -> Duration {
+    // Only once they have left this core are stores done.
+    fence(Ordering::SeqCst);
+    let start = Instant::now();
+    copy();
+    fence(Ordering::SeqCst);
+    start.elapsed()
+}
+
+/// # Safety
+///
+/// As for [`Filling::fill`].
+#[inline(always)]
+unsafe fn copy(from: *const u8, slot: *mut u8, len: usize, streams: bool) {
+    let (sources, destinations) = (&[from], &[slot]);
+    // SAFETY: the caller lends both.
+    unsafe {
+        match streams {
+            true => HostCompute
+                .copy(&Operands { streamed: 1, ..Operands::new(sources, destinations, len) }),
+            false => from.copy_to_nonoverlapping(slot, len),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_way_changes_after_two_clear_trials_in_a_row() {
+        let mut filling = Filling::default();
+        let mut trial = |ordinary_us, streamed_us| {
+            filling.ordinary = (8192, Duration::from_micros(2 * ordinary_us));
+            filling.judge(4096, Duration::from_micros(streamed_us));
+            filling.streams
+        };
+        let times = [(14, 10), (14, 10), (90, 10), (5, 10), (30, 10), (30, 10), (30, 90), (30, 90)];
+        let ways = times.map(|(ordinary, streamed)| trial(ordinary, streamed));
+        assert_eq!(ways, [false, false, false, false, false, true, true, false]);
+    }
+
+    #[test]
+    fn both_ways_copy_exactly_the_payload() {
+        let payload: Vec<u8> = (0..5000).map(|index| (index % 251) as u8).collect();
+        for (streams, start) in [(false, 1), (true, 0), (true, 3)] {
+            let (mut slot, len) = (vec![0xff; 5100], payload.len() - start);
+            let mut filling = Filling { streams, copies: 2, ..Filling::default() };
+            // SAFETY: both are ours, and have `len` bytes from there.
+            unsafe { filling.fill(payload[start..].as_ptr(), slot.as_mut_ptr(), len) };
+            assert_eq!(slot[..len], payload[start..]);
+            assert!(slot[len..].iter().all(|&byte| byte == 0xff));
+        }
+    }
+}
