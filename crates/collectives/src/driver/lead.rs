@@ -41,7 +41,8 @@ pub(super) struct Idleness {
 impl State {
     #[inline]
     fn should_spin(&self) -> bool {
-        self.engine.expects_gpu || self.engine.is_busy() && !self.spinning.is_skipped()
+        let is_skipped = self.leader == Leader::Caller && self.spinning.is_skipped();
+        self.engine.expects_gpu || self.engine.is_busy() && !is_skipped
     }
 }
 
@@ -148,7 +149,7 @@ impl Shared {
             (idleness.turns, idleness.since) = (0, None);
         } else {
             idleness.turns += 1;
-            if idleness.turns == 1 && state.engine.is_busy() {
+            if idleness.turns == 1 && leader == Leader::Caller {
                 state.spinning.begin_wait();
             }
             if idleness.turns.is_multiple_of(TURNS_PER_POLL) || !state.should_spin() {
@@ -227,8 +228,10 @@ impl Shared {
                 self.doorbell(leader).sleep(descriptor, nap);
             }
             state = self.lock();
-            if has_spun {
-                state.spinning.note_sleep(self.clock.now() < now + SHORT_SLEEP);
+            if has_spun && leader == Leader::Caller {
+                // A nap that ran out brought no answer.
+                let limit = nap.map_or(SHORT_SLEEP, |nap| nap.min(SHORT_SLEEP));
+                state.spinning.note_sleep(self.clock.now() < now + limit);
             }
             if state.leader != leader {
                 return state;
