@@ -11,15 +11,15 @@ use allfold_reduce::{Compute, HostCompute, Operands};
 
 /// Shorter copies are too quick to time, and gain little.
 const LEAST_BYTES: usize = 2048;
-/// The first two copies of this many are a *trial*: one goes each way.
+/// Two copies in this many make a *trial*: the first, and the next of a like length, which streams.
 const COPIES_PER_TRIAL: u16 = 1024;
 
 #[derive(Default)]
 pub struct Filling {
     streams: bool,
     copies: u16,
-    /// The length and the time of the trial's ordinary copy.
-    ordinary: (usize, Duration),
+    /// The length and the time of the first copy of a trial that is under way.
+    ordinary: Option<(usize, Duration)>,
     /// The last trial was against the present way. It may have met an interrupt, so another follows.
     is_in_doubt: bool,
 }
@@ -37,18 +37,20 @@ impl Filling {
         }
         let turn = self.copies;
         self.copies = (turn + 1) % COPIES_PER_TRIAL;
-        match turn {
-            0 => self.ordinary = (len, timed(|| copy(false))),
-            1 => self.judge(len, timed(|| copy(true))),
+        match self.ordinary {
+            _ if turn == 0 => self.ordinary = Some((len, timed(|| copy(false)))),
+            Some((first_len, ordinary)) if len.abs_diff(first_len) <= first_len / 8 => {
+                self.judge(ordinary, timed(|| copy(true)))
+            }
             _ => copy(self.streams),
         }
     }
 
     #[cold]
-    fn judge(&mut self, len: usize, streamed: Duration) {
-        let (ordinary_len, ordinary) = self.ordinary;
+    fn judge(&mut self, ordinary: Duration, streamed: Duration) {
+        self.ordinary = None;
         // It must win by half, since the peer then reads from memory.
-        let wins = 2 * ordinary * len as u32 > 3 * streamed * ordinary_len as u32;
+        let wins = 2 * ordinary > 3 * streamed;
         let is_against = wins != self.streams;
         if is_against && self.is_in_doubt {
             self.streams = wins;
@@ -94,8 +96,7 @@ mod tests {
     fn the_way_changes_after_two_clear_trials_in_a_row() {
         let mut filling = Filling::default();
         let mut trial = |ordinary_us, streamed_us| {
-            filling.ordinary = (8192, Duration::from_micros(2 * ordinary_us));
-            filling.judge(4096, Duration::from_micros(streamed_us));
+            filling.judge(Duration::from_micros(ordinary_us), Duration::from_micros(streamed_us));
             filling.streams
         };
         let times = [(14, 10), (14, 10), (90, 10), (5, 10), (30, 10), (30, 10), (30, 90), (30, 90)];
