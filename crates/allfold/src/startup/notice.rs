@@ -16,6 +16,9 @@ use crate::store::Store;
 
 /// How often a rank that is busy with one notice looks whether another has replaced it.
 const WATCH_PAUSE: Duration = Duration::from_millis(200);
+/// For this long after a post, an earlier rank 0 may remove it while it takes its own down. A notice
+/// that goes later has had a successor, and must not come back.
+const REMOVAL_WINDOW: Duration = Duration::from_secs(3);
 
 /// Its form is the same in every wire version, so that ranks meet and can name their versions.
 #[derive(Clone, PartialEq, Eq)]
@@ -110,14 +113,18 @@ impl<'a> Board<'a> {
 
     /// Keeps `notice` up against those of earlier attempts. Returns when any other replaces it.
     pub(super) async fn defend(&self, notice: &Notice, deadline: Instant) {
+        let window_ends = Instant::now() + REMOVAL_WINDOW;
         loop {
             sleep(WATCH_PAUSE).await;
-            match self.read(deadline).await {
-                Ok(Some(other)) if other == *notice => {}
+            let is_missing = match self.read(deadline).await {
+                Ok(Some(other)) if other == *notice => false,
                 Ok(Some(other)) if other.attempt >= notice.attempt => return,
-                // An earlier rank 0 that takes its notice down may remove this one instead.
-                Ok(_) => drop(self.post(notice, deadline).await),
-                Err(_) => {}
+                Ok(Some(_earlier)) => true,
+                Ok(None) => Instant::now() < window_ends,
+                Err(_) => false,
+            };
+            if is_missing {
+                let _tried_again = self.post(notice, deadline).await;
             }
         }
     }
