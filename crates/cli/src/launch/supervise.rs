@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use signal_hook::consts::{SIGCHLD, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGTSTP};
+use signal_hook::consts::{SIGABRT, SIGCHLD, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGTSTP};
 use signal_hook::low_level::{raise, signal_name};
 
 use super::group::Group;
@@ -69,7 +69,7 @@ pub fn until_all_end(mut ranks: Vec<(usize, Child)>, group: &Group, signals: &Si
                 match &first_failure {
                     None => escalation = Some((Instant::now() + GRACE_TO_REPORT, Signal::TERM)),
                     // A killed rank's links close before it ends, so a peer may end sooner.
-                    Some(first) if is_in_grace && death.was_killed() && !first.was_killed() => {}
+                    Some(first) if is_in_grace && death.was_killed() && !first.is_own_fault() => {}
                     Some(_) => continue,
                 }
                 first_failure = Some(death);
@@ -113,6 +113,11 @@ impl Death {
     fn was_killed(&self) -> bool {
         self.status.signal() == Some(SIGKILL)
     }
+
+    /// An exit or an abort may only be the answer to another rank's end.
+    fn is_own_fault(&self) -> bool {
+        self.status.signal().is_some_and(|signal| signal != SIGABRT)
+    }
 }
 
 /// Removes the ranks that have ended, and gives a failure among them.
@@ -126,7 +131,7 @@ fn reap(ranks: &mut Vec<(usize, Child)>) -> Option<Death> {
         false
     });
     // Of ranks found dead together, one that crashed is the likelier cause.
-    failed.into_iter().min_by_key(|death| death.status.signal().is_none())
+    failed.into_iter().min_by_key(|death| (!death.is_own_fault(), death.status.signal().is_none()))
 }
 
 fn describe(status: ExitStatus) -> String {
