@@ -5,7 +5,8 @@
 >>> allfold.arrays.save_shards(comm, "doubled", 2 * rows)
 
 Every rank makes each call, except `share`, `send_object` and `receive_object`. What fails on one
-rank raises the same error on all of them, and the group still works.
+rank raises the same error on all of them, and the group still works. A lost rank, a timeout or
+Ctrl-C fails the group as usual.
 """
 
 from ._hdf5 import load_hdf5
