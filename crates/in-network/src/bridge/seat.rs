@@ -9,7 +9,7 @@ use super::{Log, Setup, Tree};
 use crate::protocol::{Awaited, Card, Refusal, Terms, Word};
 
 /// A tree may fail because a rank has. The ranks get this long to find out which.
-const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(2);
+const GRACE_AFTER_FAILURE: Duration = Duration::from_millis(700);
 /// They will find who has made another call, so this is only a last resort.
 const GRACE_AFTER_MISMATCH: Duration = Duration::from_secs(5);
 /// How much later than another member this one may see a barrier end.
