@@ -82,6 +82,47 @@ fn a_rank_that_pauses_across_its_deadline_still_finds_the_cause() {
     }
 }
 
+/// Rank 0's error in a call that rank 1 never makes. Rank 1 goes through steps in another group
+/// instead, in each of which the rank `slow` keeps it waiting for `step`.
+fn error_beside_steps(slow: usize, step: Duration, is_collective: bool) -> Error {
+    let rank_code = move |world: Communicator| async move {
+        let patient = Options::default().timeout(10 * SECOND);
+        let (rank, pair) = (world.rank(), [1, slow]);
+        let steps = pair.contains(&rank).then(|| world.subset(&pair, &patient).unwrap());
+        let go_through_steps = async {
+            while let Some(steps) = steps.as_ref().filter(|_| now() < 3 * SECOND) {
+                sleep(if rank == slow { step } else { Duration::ZERO }).await;
+                steps.barrier_async().await.unwrap();
+            }
+            sleep(3 * SECOND).await;
+        };
+        let barrier = (rank != 1 && is_collective).then(|| world.barrier_async());
+        let receive = (rank == 0 && !is_collective).then(|| world.receive_async(vec![0u8], 1, 0));
+        go_through_steps.await;
+        match (barrier, receive) {
+            (Some(barrier), _) => barrier.await.err().map(Error::from),
+            (_, Some(receive)) => receive.await.err().map(Error::from),
+            _ => None,
+        }
+    };
+    job(3).run(rank_code).unwrap().results.remove(0).unwrap()
+}
+
+#[test]
+fn only_a_lasting_wait_in_another_group_excuses_a_rank() {
+    for is_collective in [true, false] {
+        for (slow, step) in [0, 2].into_iter().flat_map(|it| (11..40).map(move |step| (it, step))) {
+            let error = error_beside_steps(slow, step * SECOND / 100, is_collective);
+            assert_eq!((error.kind(), error.culprits()), (Deadline, &[1][..]), "{error}");
+            assert!(error.to_string().contains("rank 1, which is alive"), "{error}");
+        }
+    }
+    for step in [SECOND * 11 / 10, 3 * SECOND] {
+        let error = error_beside_steps(2, step, false);
+        assert_eq!((error.kind(), error.culprits()), (Deadline, &[2][..]), "{error}");
+    }
+}
+
 #[test]
 fn survivors_of_an_abort_form_a_new_group_within_a_second() {
     let rank_code = |comm: Communicator| async move {

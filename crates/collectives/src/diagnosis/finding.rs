@@ -31,6 +31,8 @@ pub(crate) struct Hop {
     pub is_stuck: bool,
     /// It is an async send or receive, which its rank may not be waiting for at all.
     pub is_aside: bool,
+    /// It began too recently to be why the hop before it has waited so long.
+    pub is_recent: bool,
     /// It waits for a reducer, and only watches the next rank.
     pub is_guess: bool,
 }
@@ -72,6 +74,12 @@ impl Finding {
         self.cycle().is_some_and(|cycle| cycle.iter().all(|hop| hop.is_stuck))
     }
 
+    /// Whether both went through the same waits to the same end.
+    pub fn retraces(&self, other: &Self) -> bool {
+        let wait = |hop: &Hop| (hop.rank, hop.wait);
+        self.end == other.end && self.path.iter().map(wait).eq(other.path.iter().map(wait))
+    }
+
     /// Whether it has found no rank, but only more that wait for a reducer.
     fn is_endless_watch(&self) -> bool {
         self.end == End::TooFar && self.path.last().is_some_and(|hop| hop.is_guess)
@@ -82,14 +90,15 @@ impl Finding {
         self.path.get(first..).filter(|cycle| !cycle.is_empty())
     }
 
-    /// A rank is not excused by a receive that it has left in the background, unless a real fault
-    /// lies behind that.
+    /// A rank is not excused by a receive that it has left in the background, or by a recent wait,
+    /// unless a real fault lies behind that.
     pub fn without_excuses(mut self) -> Self {
         let is_fault = matches!(self.end, End::Failed(_) | End::Silent | End::Cut);
-        if let Some(aside) = (1..self.path.len()).find(|&hop| !is_fault && self.path[hop].is_aside)
-        {
-            (self.rank, self.end) = (self.path[aside].rank, End::Absent);
-            self.path.truncate(aside);
+        let is_deadlock = self.is_deadlock();
+        let is_no_excuse = |hop: &Hop| !is_fault && (hop.is_aside || hop.is_recent && !is_deadlock);
+        if let Some(late) = (1..self.path.len()).find(|&hop| is_no_excuse(&self.path[hop])) {
+            (self.rank, self.end) = (self.path[late].rank, End::Absent);
+            self.path.truncate(late);
         }
         self
     }
@@ -176,4 +185,38 @@ fn explain_cycle(cycle: &[Hop], name: impl Fn(u32) -> String) -> (String, Vec<us
     let mut culprits: Vec<_> = hops.iter().map(|hop| hop.rank as usize).collect();
     culprits.dedup();
     (story, culprits)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Ranks 0 and 1 wait for each other in different groups.
+    fn cycle(is_stuck: bool, is_recent: bool) -> Finding {
+        let hop = |rank: u32| Hop {
+            rank,
+            wait: WaitId { key: 2 * u64::from(rank), number: 1 },
+            call: String::new(),
+            is_stuck,
+            is_aside: false,
+            is_recent: is_recent && rank == 1,
+            is_guess: false,
+        };
+        Finding { path: vec![hop(0), hop(1)], rank: 0, end: End::Cycle(0) }
+    }
+
+    #[test]
+    fn a_recent_wait_closes_a_cycle_only_if_no_rank_can_go_on() {
+        let passing = cycle(false, true).without_excuses();
+        assert_eq!((passing.rank, passing.end, passing.path.len()), (1, End::Absent, 1));
+        assert!(cycle(true, true).without_excuses().is_deadlock());
+    }
+
+    #[test]
+    fn a_deadlock_stays_the_same_as_its_waits_grow_older() {
+        let mut later = cycle(true, false);
+        assert!(later.retraces(&cycle(true, true)));
+        later.path[1].wait.number += 1;
+        assert!(!later.retraces(&cycle(true, true)));
+    }
 }

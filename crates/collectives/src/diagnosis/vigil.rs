@@ -112,7 +112,8 @@ impl Vigil {
     /// each rank at another moment, so one alone proves nothing.
     pub fn hear(&mut self, finding: Finding, now: Duration) -> bool {
         let is_deadlock = finding.is_deadlock();
-        let is_sure = is_deadlock && self.finding.as_ref() == Some(&finding);
+        let is_sure =
+            is_deadlock && self.finding.as_ref().is_some_and(|last| finding.retraces(last));
         if is_deadlock && !is_sure {
             self.traces.push(now + DEADLOCK_CHECK);
         }

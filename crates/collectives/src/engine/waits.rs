@@ -15,6 +15,9 @@ use crate::group::GpuWait;
 
 /// Ranks that are further from the cause hear of it when a nearer one fails.
 const MOST_HOPS: usize = 64;
+/// A wait in another call excuses a rank once it has lasted this part of the wait for that rank.
+/// Shorter ones come and go in any busy program, and a trace only chances on them.
+const SHORTEST_EXCUSE: f64 = 0.25;
 
 /// Which threads have made calls.
 #[derive(Default)]
@@ -49,6 +52,7 @@ impl Engine {
             call: format!("{call} on group {:?}", clip_name(&entry.group.spec.name)),
             is_stuck: vigil.wait.blocks && self.callers.are_one(),
             is_aside: kind == Kind::Message && !vigil.wait.blocks,
+            is_recent: false,
             is_guess: kind == Kind::Collective
                 && entry.group.awaited_by_aggregator().is_some_and(|it| it.is_guess),
         }
@@ -56,12 +60,13 @@ impl Engine {
 
     pub(super) fn start_trace(&mut self, id: GroupId, kind: Kind, now: Duration) {
         if let Some(vigil) = self.vigil(id, kind) {
-            self.extend_trace(Vec::new(), (id, kind), vigil.patience(), now);
+            self.extend_trace(Vec::new(), (id, kind), Duration::ZERO, vigil.patience(), now);
         }
     }
 
     pub(super) fn hear_trace(&mut self, path: Vec<Hop>, waited_ms: u64, patience_us: u64) {
         let Some(last) = path.last() else { return };
+        let waited = Duration::from_millis(waited_ms);
         let is_called = |&id: &GroupId| self.group(id).is_busy();
         let end = match self.groups.find(last.wait.key).filter(is_called) {
             Some(id) if matches!(self.group(id).gpu_wait, Some(GpuWait::Stream)) => {
@@ -77,13 +82,14 @@ impl Engine {
                 }
                 let group = self.groups.find(last.wait.key & !1);
                 let opened_at = group.map_or(Duration::ZERO, |id| self.group(id).spec.opened_at);
-                let excuse = self.troubles.excuse(opened_at, Duration::from_millis(waited_ms));
+                let excuse = self.troubles.excuse(opened_at, waited);
                 excuse.cloned().map_or(End::Absent, End::Failed)
             }),
         };
         match end {
             Ok(wait) => {
-                self.extend_trace(path, wait, Duration::from_micros(patience_us), self.clock.now())
+                let patience = Duration::from_micros(patience_us);
+                self.extend_trace(path, wait, waited, patience, self.clock.now())
             }
             Err(end) => self.conclude(Finding { path, rank: self.own.0, end }),
         }
@@ -98,10 +104,12 @@ impl Engine {
         main.map(|(id, kind, _)| (id, kind))
     }
 
+    /// Adds this rank's wait to `path`, whose last hop has `waited` for it.
     fn extend_trace(
         &mut self,
         mut path: Vec<Hop>,
         (id, kind): (GroupId, Kind),
+        waited: Duration,
         patience: Duration,
         now: Duration,
     ) {
@@ -117,11 +125,15 @@ impl Engine {
         if path.len() >= MOST_HOPS {
             return self.conclude(Finding { path, rank, end: End::TooFar });
         }
-        path.push(hop);
+        let age = now - vigil.wait.since;
+        let is_other_call =
+            kind == Kind::Message || path.last().is_some_and(|last| last.wait.key != hop.wait.key);
+        let is_recent = is_other_call && age < waited.mul_f64(SHORTEST_EXCUSE);
+        path.push(Hop { is_recent, ..hop });
         match silence(vigil, now, patience) {
             Some(end) => self.conclude(Finding { path, rank: vigil.wait.peer.0, end }),
             None => {
-                let waited_ms = (now - vigil.wait.since).as_millis() as u64;
+                let waited_ms = age.as_millis() as u64;
                 let patience_us = patience.as_micros() as u64;
                 self.tell(vigil.wait.peer, &Control::Trace { path, waited_ms, patience_us });
             }
