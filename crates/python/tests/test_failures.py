@@ -103,6 +103,7 @@ def test_ctrl_c_ends_a_wait(waiting, afterwards, tmp_path):
         else:
             input()
         try:
+            comm.barrier()  # Rank 1 may pass the one that rank 0 entered before its abort.
             comm.barrier()
             print("fine")
         except allfold.Error as error:
