@@ -3,6 +3,7 @@
 import inspect
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +16,9 @@ import pytest
 
 # Only a hang takes this long.
 PATIENCE = 120
+
+# A shell's background job ignores Ctrl-C, and the processes that a test starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 full = pytest.mark.skipif(not os.environ.get("FULL_TESTS"), reason="runs with FULL_TESTS=1")
 

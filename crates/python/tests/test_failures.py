@@ -89,8 +89,7 @@ def test_a_mismatch_names_the_rank_and_survives_pickling():
 )
 def test_ctrl_c_ends_a_wait(waiting, afterwards, tmp_path):
     script = """
-        import asyncio, signal, sys, allfold
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import asyncio, sys, allfold
         comm = allfold.init()
         heap = comm.symmetric_heap(64)
         if comm.rank == 0:
