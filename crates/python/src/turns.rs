@@ -102,7 +102,7 @@ impl Turns {
         self.pass(Turn::Ended);
     }
 
-    /// Lets the rank run until it pauses. Unwinds with a `PyErr` if a signal handler raises.
+    /// Lets the rank run until it pauses, and answers signals meanwhile.
     fn lend(&self, moment: Moment) -> Pause {
         self.pass(Turn::Rank(moment));
         loop {
@@ -118,12 +118,7 @@ impl Turns {
                 }
             };
             drop(turn);
-            if SIGNALS_CHECKED.get().is_none_or(|checked| checked.elapsed() >= PERIOD) {
-                SIGNALS_CHECKED.set(Some(Instant::now()));
-                if let Err(error) = Python::attach(|py| py.check_signals()) {
-                    resume_unwind(Box::new(error));
-                }
-            }
+            answer_signals();
             if let Some(pause) = pause {
                 return pause;
             }
@@ -151,6 +146,16 @@ impl Turns {
             }
         });
         moment.ok_or_else(|| Stopped::new_err(ENDED))
+    }
+}
+
+/// Now and then runs the signal handlers, and unwinds with the `PyErr` that one raises.
+pub fn answer_signals() {
+    if SIGNALS_CHECKED.get().is_none_or(|checked| checked.elapsed() >= PERIOD) {
+        SIGNALS_CHECKED.set(Some(Instant::now()));
+        if let Err(error) = Python::attach(|py| py.check_signals()) {
+            resume_unwind(Box::new(error));
+        }
     }
 }
 

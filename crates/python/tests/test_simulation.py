@@ -3,6 +3,7 @@
 import gc
 import signal
 import threading
+import time
 
 import allfold
 import harness
@@ -120,18 +121,19 @@ def test_a_run_that_cannot_end_well_says_why(keywords, error, words):
         sim.run(lambda comm: sim.sleep(10), **{"ranks": 2, **keywords})
 
 
-def test_ctrl_c_ends_a_run():
-    script = """
+@pytest.mark.parametrize("call", ["comm.barrier()", "comm.receive_bytes()", "pass"])
+def test_ctrl_c_ends_a_run(call):
+    script = f"""
         from allfold import sim
         def play(comm):
-            if comm.rank == 0:
-                print("running")
+            print("running")
             while True:
-                comm.barrier()
-        sim.run(play, 3)
+                {call}
+        sim.run(play, 3, timeout=1e9, time_limit=1e9)
     """
     with harness.started(script, 1) as job:
         job[0].stdout.readline()
+        time.sleep(0.5)  # By now, ranks that wait for ever no longer get a turn.
         job[0].send_signal(signal.SIGINT)
         [(_, _, error)] = harness.outputs(job)
     assert error.endswith("KeyboardInterrupt\n")

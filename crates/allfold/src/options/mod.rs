@@ -176,7 +176,7 @@ impl Options {
 
     /// Has a thread that sleeps in a blocking call of this job run `hook` about every 50 ms, while
     /// the call goes on without it. An interpreter can look at its signals there, and
-    /// [`abort`](crate::Communicator::abort) the group.
+    /// [`abort`](crate::Communicator::abort) the group. A simulation runs it after every step.
     #[doc(hidden)]
     pub fn while_waiting(self, hook: fn()) -> Self {
         Self { while_waiting: Some(hook), ..self }

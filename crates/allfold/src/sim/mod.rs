@@ -179,6 +179,7 @@ impl Simulation {
             |&rank: &usize| returned.borrow()[rank].is_none() && !world.has_stopped(rank);
         let mut first_running = 0;
         let outcome = runner.run_until(|| {
+            settings.while_waiting.inspect(|hook| hook());
             first_running = (first_running..ranks).find(is_running).unwrap_or(ranks);
             first_running == ranks
         });

@@ -18,6 +18,7 @@ pub use self::fault::Fault;
 pub use self::seat::{Seat, inject, now, sleep};
 use crate::error::{OrRaise, invalid, number};
 use crate::options::{Scope, duration, parse};
+use crate::turns::answer_signals;
 
 /// Each rank takes a thread.
 const MOST_RANKS: usize = 4096;
@@ -48,8 +49,9 @@ impl Simulation {
         };
         let seed =
             seed.try_into().map_err(|_| invalid(format_args!("the seed cannot be {seed}")))?;
-        let mut plan =
-            allfold::sim::Simulation::new(ranks).seed(seed).options(parse(options, Scope::Group)?);
+        // While every rank waits, only the simulator runs, and that can take long.
+        let options = parse(options, Scope::Group)?.while_waiting(answer_signals);
+        let mut plan = allfold::sim::Simulation::new(ranks).seed(seed).options(options);
         if let Some(name) = fabric {
             plan = plan.fabric(load(&name)?);
         }
@@ -72,7 +74,7 @@ impl Simulation {
         let run = || self.plan.run(|comm| self.seats[comm.rank()].0.clone().stand_in(comm));
         let report = match py.detach(|| catch_unwind(AssertUnwindSafe(run))) {
             Ok(report) => report.or_raise()?,
-            // A stand-in unwinds with what a signal handler has raised.
+            // The run unwinds with what a signal handler has raised.
             Err(payload) => return Err(*payload.downcast().unwrap_or_else(|it| resume_unwind(it))),
         };
         Ok((report.stopped, report.elapsed.as_secs_f64(), report.trace_digest))
