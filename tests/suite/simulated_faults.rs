@@ -124,6 +124,46 @@ fn only_a_lasting_wait_in_another_group_excuses_a_rank() {
 }
 
 #[test]
+fn a_wait_that_outlasts_a_stop_of_its_rank_still_excuses_it() {
+    let rank_code = |world: Communicator| async move {
+        let rank = world.rank();
+        let pair = |ranks: [usize; 2], seconds: u32| {
+            let options = Options::default().timeout(seconds * SECOND);
+            ranks.contains(&rank).then(|| world.subset(&ranks, &options).unwrap())
+        };
+        let pairs = [pair([0, 1], 60), pair([1, 2], 70)];
+        let Some(Some(pair)) = pairs.get(rank) else {
+            sleep(80 * SECOND).await;
+            return None;
+        };
+        Some(pair.barrier_async().await.unwrap_err().error)
+    };
+    let stop = Fault::freeze(1).at(50 * SECOND).lasting(2 * SECOND);
+    let error = job(3).fault(stop).run(rank_code).unwrap().results.remove(0).unwrap();
+    assert_eq!((error.kind(), error.culprits()), (Deadline, &[2][..]), "{error}");
+}
+
+#[test]
+fn a_rank_that_joins_a_call_late_makes_no_passing_wait_an_excuse() {
+    let rank_code = |world: Communicator| async move {
+        let (rank, patient) = (world.rank(), Options::default().timeout(60 * SECOND));
+        // The broadcast goes from rank 2 through rank 0 to rank 1.
+        let ring = patient.clone().algorithm(Algorithm::Ring);
+        let call = (rank < 3).then(|| world.subset(&[0, 1, 2], &ring).unwrap());
+        let steps = (rank > 1).then(|| world.subset(&[2, 3], &patient).unwrap());
+        if let Some(steps) = &steps {
+            sleep(if rank == 2 { SECOND * 586 / 10 } else { 61 * SECOND }).await;
+            steps.barrier_async().await.unwrap();
+            return None;
+        }
+        sleep(if rank == 0 { 58 * SECOND } else { Duration::ZERO }).await;
+        Some(call?.broadcast_async(vec![1u32; 300], 2).await.unwrap_err().error)
+    };
+    let error = job(4).run(rank_code).unwrap().results.remove(1).unwrap();
+    assert_eq!((error.kind(), error.culprits()), (Deadline, &[2][..]), "{error}");
+}
+
+#[test]
 fn survivors_of_an_abort_form_a_new_group_within_a_second() {
     let rank_code = |comm: Communicator| async move {
         // Rank 3 never calls, so the others' call is pending.

@@ -73,6 +73,8 @@ pub(crate) struct Engine {
     parked_since: Option<Duration>,
     /// When it last asked to be called back.
     expected_back: Option<Duration>,
+    /// When its waits last began anew, because this rank had been stopped.
+    resumed_at: Option<Duration>,
 }
 
 impl Engine {
@@ -108,6 +110,7 @@ impl Engine {
             activity: 0,
             parked_since: None,
             expected_back: None,
+            resumed_at: None,
         };
         let world = engine.open(world);
         (engine, world)

@@ -60,6 +60,7 @@ impl Engine {
     /// This rank has been stopped, and perhaps the whole job with it. That was nobody's lateness.
     #[cold]
     fn restart_clocks(&mut self, now: Duration) {
+        self.resumed_at = Some(now);
         for &id in &self.busy {
             self.groups[id].group.stalled_since = None;
         }

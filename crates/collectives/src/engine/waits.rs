@@ -125,11 +125,12 @@ impl Engine {
         if path.len() >= MOST_HOPS {
             return self.conclude(Finding { path, rank, end: End::TooFar });
         }
-        let age = now - vigil.wait.since;
-        let is_other_call =
-            kind == Kind::Message || path.last().is_some_and(|last| last.wait.key != hop.wait.key);
-        let is_recent = is_other_call && age < waited.mul_f64(SHORTEST_EXCUSE);
-        path.push(Hop { is_recent, ..hop });
+        let is_same_call =
+            kind == Kind::Collective && path.last().is_some_and(|it| it.wait.key == hop.wait.key);
+        // One call is as old as its longest wait, and a stop of this rank hides a wait's age.
+        let is_older = is_same_call || Some(vigil.wait.since) == self.resumed_at;
+        let age = (now - vigil.wait.since).max(if is_older { waited } else { Duration::ZERO });
+        path.push(Hop { is_recent: age < waited.mul_f64(SHORTEST_EXCUSE), ..hop });
         match silence(vigil, now, patience) {
             Some(end) => self.conclude(Finding { path, rank: vigil.wait.peer.0, end }),
             None => {
