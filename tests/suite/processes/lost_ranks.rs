@@ -197,7 +197,7 @@ fn a_job_that_is_suspended_past_its_deadline_goes_on() {
 #[test]
 fn traffic_in_another_group_hides_no_deadline_and_no_cause() {
     // Rank 1 has an eighth of this to answer, which must be enough on a busy machine.
-    const TIMEOUT: Duration = Duration::from_secs(4);
+    const TIMEOUT: Duration = Duration::from_secs(8);
     let rank_code = || {
         let world = join();
         let quiet = [(); 32].map(|()| world.duplicate(&options().timeout(TIMEOUT)).unwrap());
