@@ -8,6 +8,7 @@ use allfold::sim::{Fabric, SwitchModel};
 use allfold::{Aggregator, AggregatorOptions, Communicator, DataType, Options};
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::job::{Job, supervise};
 
@@ -72,6 +73,11 @@ pub fn peak_resident_bytes() -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
     peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+}
+
+/// How long all threads of this process have run.
+pub fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
 /// Runs `rank_code` on a thread for each rank.

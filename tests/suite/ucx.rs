@@ -1,17 +1,19 @@
 //! Jobs of real processes on UCX: on the transports of `UCX_TLS` if that is set, and otherwise on
 //! shared memory and then on TCP.
 
+use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use allfold::{Collective, Communicator, ErrorKind, Op, Options};
 use futures_lite::future::block_on;
-use rustix::process::Signal;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 
 use crate::cases::{Mode, Reference, cases, check};
-use crate::harness::{TIMEOUT, is_full, options, peak_resident_bytes, samples};
+use crate::harness::{TIMEOUT, cpu_time, is_full, options, peak_resident_bytes, samples};
 use crate::heap::make_every_call;
 use crate::hosts::skip;
-use crate::job::{Job, say, supervise};
+use crate::job::{Job, free_port, listen, say, supervise};
 use crate::messages::{pass_every_length_around, pattern};
 
 const ON_UCX: (&str, &str) = ("ALLFOLD_BACKEND", "ucx");
@@ -65,6 +67,28 @@ fn collectives_messages_and_one_sided_calls_are_exact() {
 }
 
 #[test]
+fn shared_memory_and_the_network_serve_one_job() {
+    let rank_code = || {
+        let comm = join();
+        pass_every_length_around(&comm);
+        block_on(make_every_call(comm));
+    };
+    supervise(rank_code, || {
+        if std::env::var_os("UCX_TLS").is_some() || !is_installed() {
+            return skip("UCX is not installed, or its transports are chosen");
+        }
+        // The last rank can be reached only as one on another host is.
+        let (transports, port) = (["sm,tcp", "sm,tcp", "tcp"], free_port());
+        let job = Job::start(transports.into_iter().enumerate().map(|(rank, transports)| {
+            let mut command = Job::local_rank(rank, 3, port);
+            command.envs([ON_UCX, ("UCX_TLS", transports), ("UCX_NET_DEVICES", "lo")]);
+            command
+        }));
+        job.finish(0..3);
+    });
+}
+
+#[test]
 fn a_killed_rank_is_named_and_the_survivors_go_on() {
     const SURVIVORS: [usize; 2] = [0, 2];
     let rank_code = || {
@@ -94,6 +118,56 @@ fn a_killed_rank_is_named_and_the_survivors_go_on() {
         // It is meant to take under a second, and may take ten on a busy machine.
         assert!(start.elapsed() < Duration::from_secs(10));
         job.finish(SURVIVORS);
+    });
+}
+
+/// Memory whose first reader ends the process, without a core dump.
+fn unreadable(len: usize) -> &'static [u8] {
+    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+    // SAFETY: the mapping is new and stays, and the fault is what the caller wants.
+    unsafe {
+        let start = mmap_anonymous(null_mut(), len, ProtFlags::empty(), MapFlags::PRIVATE);
+        std::slice::from_raw_parts(start.unwrap().cast(), len)
+    }
+}
+
+/// On shared memory, it has then claimed a slot in the target's queue, and never fills it.
+#[test]
+fn a_rank_that_dies_while_ucx_copies_holds_up_no_other() {
+    // Long enough that allfold does not copy it first.
+    const LEN: usize = 64 << 10;
+    let rank_code = || {
+        let comm = join();
+        let fate = Some(u64::from(comm.rank() == 1));
+        let survivors = comm.split(fate, 0, &options()).unwrap().unwrap();
+        let heap = comm.symmetric_heap(LEN).unwrap();
+        let target = heap.allocate::<u8>(LEN).unwrap();
+        heap.put(&[0; LEN], target, 0).unwrap();
+        heap.barrier().unwrap();
+        say("ready");
+        if comm.rank() == 1 {
+            listen();
+            heap.put(unreadable(LEN), target, 0).and_then(|()| heap.quiet()).ok();
+            // Some transports leave the reading to the kernel, which only reports an error.
+            std::process::abort();
+        }
+        assert_eq!(comm.probe(1, 0).unwrap_err().kind(), ErrorKind::PeerLost);
+        let mut count = [1u32];
+        survivors.all_reduce(&mut count, Op::Sum).unwrap();
+        assert_eq!(count, [2]);
+
+        let (start, used) = (Instant::now(), cpu_time());
+        if survivors.rank() == 1 {
+            std::thread::sleep(Duration::from_millis(500));
+        }
+        survivors.barrier().unwrap();
+        let waited = start.elapsed().max(Duration::from_millis(500));
+        assert!(cpu_time() - used < waited / 2, "a survivor spins while it waits");
+    };
+    on_each_transport(3, rank_code, |job| {
+        job.expect(0..3, "ready");
+        job.tell([1], "die");
+        job.finish([0, 2]);
     });
 }
 

@@ -26,15 +26,6 @@ const GREETING_LEN: usize = 4 + 32;
 /// Unproven connections beyond the local ranks' own. Past this the oldest is dropped.
 const MAX_STRANGERS: usize = 64;
 
-/// Equal in two processes that can reach each other by shared memory: those under one kernel and
-/// in one network namespace, which is the reach of an abstract Unix socket.
-pub fn host_identity() -> [u8; 32] {
-    let boot = std::fs::read("/proc/sys/kernel/random/boot_id")
-        .unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());
-    let namespace = rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |stat| stat.st_ino);
-    JobKey::derive(&[b"allfold host", &boot, &namespace.to_le_bytes()]).0
-}
-
 /// Where a rank waits for the other ranks of its host.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ShmAddress(pub [u8; 16]);

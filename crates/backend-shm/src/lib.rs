@@ -36,7 +36,7 @@ mod segment;
 mod transport;
 
 #[cfg(not(loom))]
-pub use endpoint::{ShmAddress, ShmEndpoint, host_identity};
+pub use endpoint::{ShmAddress, ShmEndpoint};
 #[cfg(not(loom))]
 pub use transport::ShmTransport;
 

@@ -1,6 +1,6 @@
 //! A UCP context: its settings, its transports, and the memory that is registered with it.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::ptr::{null, null_mut};
 
 use allfold_transport_core::process::{Origin, without_signals};
@@ -15,6 +15,18 @@ const FEATURES: u64 = UCP_FEATURE_AM | UCP_FEATURE_TAG | UCP_FEATURE_RMA | UCP_F
 /// The transports that drive an RDMA device start so.
 const RDMA_PREFIXES: [&str; 5] = ["rc_", "dc_", "ud_", "srd", "gga_"];
 
+/// The transports that pass messages through shared memory. Neighbours use the first that there is.
+const QUEUE_TRANSPORTS: [&str; 3] = ["posix", "sysv", "xpmem"];
+/// Those that copy straight between two processes.
+const COPY_TRANSPORTS: [&str; 3] = ["cma", "knem", "xpmem"];
+
+type Setting<'a> = (&'a CStr, &'a CStr);
+
+/// A setting that gives way to the user's own variable.
+fn unless_set<'a>(name: &'a CStr, value: &'a CStr) -> Option<Setting<'a>> {
+    std::env::var_os(format!("UCX_{}", name.to_string_lossy())).is_none().then_some((name, value))
+}
+
 pub struct Context {
     pub library: &'static Library,
     pub handle: Handle,
@@ -26,22 +38,33 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn open(library: &'static Library) -> Result<Self> {
+    /// Opens the context for other hosts and, if UCX may use shared memory, the one for this host.
+    pub fn open(library: &'static Library) -> Result<(Self, Option<Self>)> {
         // UCX warns of a setting that none of its transports takes, so those are found first.
         let survey = Self::init(library, FEATURES, &[])?;
-        // The side link tells when a peer has gone. Keepalive could open one more transport.
-        let mut settings = vec![(c"KEEPALIVE_INTERVAL", c"inf")];
-        if survey.has_any(&["posix", "sysv", "xpmem"]) {
-            // Without this, endpoints that report errors cannot use shared memory.
-            settings.push((c"MM_ERROR_HANDLING", c"y"));
-        }
-        let atomics = if survey.has_atomics() { UCP_FEATURE_AMO64 } else { 0 };
+        let features = FEATURES | if survey.has_atomics() { UCP_FEATURE_AMO64 } else { 0 };
+        let found = |name: &&str| survey.has_any(&[name]);
+        let queue = QUEUE_TRANSPORTS.into_iter().find(found);
+        let local: Vec<_> =
+            queue.into_iter().chain(COPY_TRANSPORTS.into_iter().filter(found)).collect();
         drop(survey);
-        Self::init(library, FEATURES | atomics, &settings)
+
+        // The side link tells when a peer has gone. Keepalive could open one more transport.
+        let mut far = Vec::from_iter(unless_set(c"KEEPALIVE_INTERVAL", c"inf"));
+        if queue.is_none() {
+            return Ok((Self::init(library, features, &far)?, None));
+        }
+        let local = CString::new(local.join(",")).expect("the names have no zero byte");
+        let mut near = far.clone();
+        // Endpoints that report errors use shared memory only with this.
+        far.push((c"MM_ERROR_HANDLING", c"n"));
+        near.extend([(c"MM_ERROR_HANDLING", c"y"), (c"TLS", &*local), (c"NET_DEVICES", c"all")]);
+        // UCX's own step is meant for a queue that a whole host writes to.
+        near.extend(unless_set(c"MM_RX_BUFS_GROW", c"96"));
+        Ok((Self::init(library, features, &far)?, Some(Self::init(library, features, &near)?)))
     }
 
-    /// A setting gives way to the user's own variable.
-    fn init(library: &'static Library, features: u64, settings: &[(&CStr, &CStr)]) -> Result<Self> {
+    fn init(library: &'static Library, features: u64, settings: &[Setting<'_>]) -> Result<Self> {
         let (call, [major, minor]) = (&library.call, OLDEST);
         let (mut config, mut handle) = (null_mut(), null_mut());
         // SAFETY: null asks for the default prefix and no file.
@@ -52,9 +75,7 @@ impl Context {
         // SAFETY: the configuration is ours until its release, and UCX copies the strings.
         let status = without_signals(|| unsafe {
             for (name, value) in settings {
-                if std::env::var_os(format!("UCX_{}", name.to_string_lossy())).is_none() {
-                    (call.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
-                }
+                (call.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
             }
             let status = (call.ucp_init_version)(major, minor, &params, config, &mut handle);
             (call.ucp_config_release)(config);
@@ -153,7 +174,7 @@ impl Drop for Context {
             self.unregister(start as *const u8);
         }
         if !self.origin.is_inherited() {
-            // SAFETY: a worker owns its context, and so has gone first.
+            // SAFETY: its workers have gone first.
             unsafe { (self.library.call.ucp_cleanup)(self.handle) };
         }
     }

@@ -1,20 +1,23 @@
-//! A rank's worker, which exists before the ranks have agreed on anything.
+//! A rank's hold on UCX, which exists before the ranks have agreed on anything.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use allfold_transport_core::{Error, ErrorKind, LinkFacts, Peer, Reach, Result, Transport};
+use allfold_transport_core::{
+    Error, ErrorKind, JobKey, LinkFacts, Peer, Reach, Result, Transport, host,
+};
 
 use crate::UcxTransport;
-use crate::context::Context;
 use crate::library::Library;
 use crate::link::WINDOW;
 use crate::parcel::MAX_PAYLOAD;
-use crate::worker::Worker;
+use crate::workers::Workers;
 
 // The bits of an offer. The job has what every rank offers.
 const HAS_ATOMICS: u64 = 1;
 const HAS_RDMA: u64 = 2;
+/// The other bits are equal among neighbours, and zero in a rank that can have none.
+const HOST_MASK: u64 = !0xff;
 
 /// How to find UCX. Its own `UCX_*` variables say how to use it.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -25,25 +28,27 @@ pub struct UcxConfig {
 }
 
 /// A rank's UCP worker, with its transports open.
-pub struct UcxEndpoint(Worker);
+pub struct UcxEndpoint(Workers);
 
 impl UcxEndpoint {
     /// Loads UCX, which then stays loaded, and opens the transports that it finds.
     pub fn open(config: &UcxConfig) -> Result<Self> {
         let library = Library::load(config.library.as_deref())?;
-        Worker::new(Context::open(library)?).map(Self)
+        Workers::open(library).map(Self)
     }
 
     /// Lines that give UCX's version and path, and its transports.
     pub fn describe(&self) -> Vec<String> {
-        let context = &self.0.context;
+        let context = &self.0.network;
         vec![context.library.describe(), format!("transports: {}", context.transports.join(", "))]
     }
 
     /// What every rank must be told of this one.
     pub fn offer(&self) -> u64 {
         let bit = |bit, is_set| if is_set { bit } else { 0 };
-        bit(HAS_ATOMICS, self.0.context.has_atomics()) | bit(HAS_RDMA, self.0.context.has_rdma())
+        bit(HAS_ATOMICS, self.0.network.has_atomics())
+            | bit(HAS_RDMA, self.0.network.has_rdma())
+            | bit(host_identity() & HOST_MASK, self.0.has_shared_memory())
     }
 
     /// Becomes the transport of rank `me`, given every rank's offer.
@@ -70,6 +75,34 @@ impl UcxEndpoint {
             facts.overhead = Duration::from_nanos(200);
             facts.bytes_per_second = 10e9;
         }
-        UcxTransport::new(self.0, me, offers.len(), facts, side)
+        let neighbours = neighbours(offers, me).filter(|_| self.0.has_shared_memory()).collect();
+        UcxTransport::new(self.0, me, offers.len(), neighbours, facts, side)
+    }
+}
+
+/// Equal in processes between which UCX's shared memory works. It opens a peer's segments by the
+/// peer's process id, and wakes it through an abstract socket.
+fn host_identity() -> u64 {
+    let namespaces = ["ipc", "pid", "user"].map(|kind| host::namespace(kind).to_le_bytes());
+    let identity = JobKey::derive(&[&host::identity(), namespaces.as_flattened()]).0;
+    u64::from_le_bytes(*identity.first_chunk().expect("a key is longer than a word"))
+}
+
+/// The ranks that share memory with `me`, itself too, in order.
+fn neighbours(offers: &[u64], me: Peer) -> impl Iterator<Item = Peer> {
+    let host = offers[me.index()] & HOST_MASK;
+    let ranks = (0..).map(Peer).zip(offers);
+    ranks.filter(move |(_, offer)| host != 0 && *offer & HOST_MASK == host).map(|(rank, _)| rank)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neighbours_are_on_one_host_and_both_have_shared_memory() {
+        let offers = [0x100, 0x200, 0x100 | HAS_RDMA, 0, HAS_ATOMICS];
+        let of = |me| neighbours(&offers, Peer(me)).map(|it| it.0).collect::<Vec<_>>();
+        assert_eq!([0, 1, 2, 3].map(of), [vec![0, 2], vec![1], vec![0, 2], vec![]]);
     }
 }

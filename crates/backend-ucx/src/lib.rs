@@ -15,6 +15,7 @@ mod parcel;
 mod signals;
 mod transport;
 mod worker;
+mod workers;
 
 pub use endpoint::{UcxConfig, UcxEndpoint};
 pub use transport::UcxTransport;

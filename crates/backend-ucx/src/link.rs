@@ -7,6 +7,7 @@ use allfold_transport_core::{Frame, Header, Peer};
 
 use crate::parcel::{Form, Head, Parcel, kind};
 use crate::worker::Endpoint;
+use crate::workers::WorkerId;
 
 /// The most frames that a sender may have unreleased at the far end.
 pub const WINDOW: u16 = 64;
@@ -23,6 +24,8 @@ pub enum State {
 
 pub struct Link {
     pub state: State,
+    /// A neighbour's link gets its own when it starts to connect.
+    pub worker: WorkerId,
     /// This rank's address is on its way to the peer.
     pub has_greeted: bool,
     pub claimed: Option<Parcel>,
@@ -52,6 +55,7 @@ impl Link {
     pub fn new() -> Self {
         Self {
             state: State::Connecting,
+            worker: WorkerId::COMMON,
             has_greeted: false,
             claimed: None,
             sent: 0,

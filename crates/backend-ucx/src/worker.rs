@@ -1,19 +1,20 @@
-//! A UCP worker, its endpoints and its requests.
+//! One UCP worker, and what it calls back.
 //!
 //! UCX calls back only to leave [`Mail`], so nothing else is touched in the middle of a call.
 
-use std::cell::{RefCell, RefMut};
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::os::fd::BorrowedFd;
-use std::ptr::{NonNull, null, null_mut};
+use std::ptr::{NonNull, null_mut};
 use std::rc::Rc;
 
 use allfold_transport_core::Result;
-use allfold_transport_core::process::without_signals;
+use allfold_transport_core::process::{Origin, without_signals};
 
 use crate::context::Context;
 use crate::ffi::*;
+use crate::library::Library;
 use crate::parcel::{Form, MAX_PAYLOAD, Parcel, Pool};
 
 /// What UCX's callbacks have left.
@@ -24,7 +25,7 @@ pub struct Mail {
     pub failures: Vec<(Endpoint, ucs_status_t)>,
 }
 
-/// The way to one peer. It must not be used after [`Worker::close`].
+/// The way to one peer. It must not be used after [`close`](crate::workers::Workers::close).
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Endpoint(pub Handle);
 
@@ -46,21 +47,21 @@ impl From<Handle> for Request {
 }
 
 pub struct Worker {
-    pub call: &'static Functions,
+    library: &'static Library,
+    call: &'static Functions,
     pub handle: Handle,
     pub address: Vec<u8>,
-    pub context: Context,
-    /// Shared with the callbacks.
+    /// Its only link has ended, so nobody sleeps on it. With a slot left unfilled, nobody could.
+    pub is_retired: bool,
+    origin: Origin,
     mail: Rc<RefCell<Mail>>,
-    parcel_params: ucp_request_param_t,
 }
 
-// SAFETY: a serialized worker may be used by any one thread at a time. It calls back on that
-// thread, and the `Rc` is never cloned.
-unsafe impl Send for Worker {}
-
 impl Worker {
-    pub fn new(context: Context) -> Result<Self> {
+    /// # Safety
+    ///
+    /// `context` outlives it.
+    pub unsafe fn new(context: &Context, mail: Rc<RefCell<Mail>>) -> Result<Self> {
         let (library, call, mut handle) = (context.library, &context.library.call, null_mut());
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_FLAGS,
@@ -68,17 +69,11 @@ impl Worker {
             flags: UCP_WORKER_FLAG_IGNORE_REQUEST_LEAK,
             ..Default::default()
         };
-        // SAFETY: the context is live, and the worker will own it.
+        // SAFETY: the context is live.
         let create = || unsafe { (call.ucp_worker_create)(context.handle, &params, &mut handle) };
         library.check("open its transports", without_signals(create))?;
-        let parcel_params = ucp_request_param_t {
-            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-            flags: UCP_AM_SEND_FLAG_EAGER,
-            memory_type: UCS_MEMORY_TYPE_HOST,
-            ..Default::default()
-        };
-        let (address, mail) = (Vec::new(), Rc::default());
-        let mut worker = Self { call, handle, address, context, mail, parcel_params };
+        let (address, origin) = (Vec::new(), context.origin);
+        let mut worker = Self { library, call, handle, address, is_retired: false, origin, mail };
         worker.listen(Form::Short, on_parcel::<false>)?;
         worker.listen(Form::Long, on_parcel::<true>)?;
         let (mut address, mut len) = (null_mut(), 0);
@@ -105,13 +100,7 @@ impl Worker {
         };
         // SAFETY: the mail outlives the worker's handle.
         let status = unsafe { (self.call.ucp_worker_set_am_recv_handler)(self.handle, &params) };
-        self.context.library.check("receive active messages", status)
-    }
-
-    /// It must be let go before the next call into UCX.
-    #[inline]
-    pub fn mail(&self) -> RefMut<'_, Mail> {
-        self.mail.borrow_mut()
+        self.library.check("receive active messages", status)
     }
 
     /// Returns whether anything moved.
@@ -132,7 +121,7 @@ impl Worker {
         // SAFETY: the handle is live, and keeps its descriptor open.
         unsafe {
             let status = (self.call.ucp_worker_get_efd)(self.handle, &mut descriptor);
-            self.context.library.check("wake a sleeper", status)?;
+            self.library.check("wake a sleeper", status)?;
             Ok(BorrowedFd::borrow_raw(descriptor))
         }
     }
@@ -156,49 +145,8 @@ impl Worker {
         // SAFETY: the address is the caller's promise, and the mail outlives the endpoint.
         let create = || unsafe { (self.call.ucp_ep_create)(self.handle, &params, &mut endpoint) };
         let what = "connect to it with what UCX_TLS and UCX_NET_DEVICES allow";
-        self.context.library.check(what, without_signals(create))?;
+        self.library.check(what, without_signals(create))?;
         Ok(Endpoint(endpoint))
-    }
-
-    /// Cuts `endpoint`, which makes its requests fail.
-    pub fn close(&mut self, endpoint: Endpoint) {
-        let params = ucp_request_param_t {
-            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
-            flags: UCP_EP_CLOSE_FLAG_FORCE,
-            ..Default::default()
-        };
-        // SAFETY: the endpoint is open, and its one holder has given it up.
-        self.abandon(unsafe { (self.call.ucp_ep_close_nbx)(endpoint.0, &params) }.into());
-        // A later endpoint may get the same address.
-        self.mail().failures.retain(|(failed, _)| *failed != endpoint);
-    }
-
-    /// # Safety
-    ///
-    /// `parcel` is left alone until the request ends.
-    #[inline]
-    pub unsafe fn send(&mut self, endpoint: Endpoint, parcel: &mut Parcel) -> Request {
-        let (form, len) = (parcel.label().form, parcel.label().len);
-        let (wire, len, params) = (parcel.wire(form), form.head_bytes() + len, &self.parcel_params);
-        // SAFETY: the endpoint is open, and the bytes are the caller's promise.
-        unsafe {
-            (self.call.ucp_am_send_nbx)(endpoint.0, form as u32, null(), 0, wire, len, params)
-        }
-        .into()
-    }
-
-    /// How `request` ended, if it has.
-    pub fn outcome(&self, request: &mut Request) -> Option<ucs_status_t> {
-        let handle = match *request {
-            Request::Ended(status) => return Some(status),
-            Request::Running(handle) => handle.as_ptr(),
-        };
-        // SAFETY: a running request has not been freed.
-        let status = unsafe { (self.call.ucp_request_check_status)(handle) };
-        (status != UCS_INPROGRESS).then(|| {
-            self.abandon(std::mem::replace(request, Request::Ended(status)));
-            status
-        })
     }
 
     /// Acts only on a tagged receive that has not been matched.
@@ -208,19 +156,11 @@ impl Worker {
             unsafe { (self.call.ucp_request_cancel)(self.handle, handle.as_ptr()) };
         }
     }
-
-    /// Lets UCX free `request` when it ends.
-    pub fn abandon(&self, request: Request) {
-        if let Request::Running(handle) = request {
-            // SAFETY: this consumes the only copy.
-            unsafe { (self.call.ucp_request_free)(handle.as_ptr()) };
-        }
-    }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if !self.context.origin.is_inherited() {
+        if !self.origin.is_inherited() {
             // SAFETY: nothing uses the handle after this.
             unsafe { (self.call.ucp_worker_destroy)(self.handle) };
         }

@@ -9,6 +9,7 @@ mod channels;
 mod clock;
 pub mod conformance;
 mod error;
+pub mod host;
 mod member;
 mod memory;
 mod post;

@@ -1,12 +1,11 @@
 //! Ranks that wait leave the cores to others.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::{SECOND, join, on_each_backend};
-use crate::harness::is_full;
+use crate::harness::{cpu_time, is_full};
 use crate::job::say;
 
 /// Binds this thread, and those that it starts, to the first `count` of its cores.
@@ -15,10 +14,6 @@ pub fn keep_to_cores(count: usize) {
     let cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
     cores.take(count).for_each(|core| kept.set(core));
     sched_setaffinity(None, &kept).unwrap();
-}
-
-fn cpu_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
 #[test]

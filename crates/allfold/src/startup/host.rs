@@ -38,7 +38,7 @@ impl Host {
         let cgroups = read("/proc/self/cgroup").unwrap_or_default();
         let quotas = cpu_cgroups(&cgroups).filter_map(|folder| quota(&folder));
         Self {
-            identity: allfold_backend_shm::host_identity(),
+            identity: allfold_transport_core::host::identity(),
             affinity: affinity().unwrap_or_default(),
             quota: quotas.min().unwrap_or(Quota::NONE),
             cache_bytes: cache_bytes().unwrap_or(USUAL_CACHE_BYTES),

@@ -41,7 +41,7 @@ impl Notice {
         let notice = Self {
             attempt: settings.attempt,
             secret: JobKey::random().0,
-            host: allfold_backend_shm::host_identity(),
+            host: allfold_transport_core::host::identity(),
             contact: match is_local {
                 true => Contact::loopback(port),
                 false => Contact::of_host(settings.interface.as_deref(), port)?,
@@ -63,7 +63,8 @@ impl Notice {
     }
 
     pub(super) fn venue(&self) -> Venue {
-        let addresses: Vec<SocketAddr> = match self.host == allfold_backend_shm::host_identity() {
+        let addresses: Vec<SocketAddr> = match self.host == allfold_transport_core::host::identity()
+        {
             true => Contact::loopback(self.contact.port).addresses().collect(),
             false => self.contact.addresses().collect(),
         };

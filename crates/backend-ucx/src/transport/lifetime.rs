@@ -1,16 +1,18 @@
 //! How links begin and end. Both happen over the side transport.
 //!
-//! An end that needs a link, or hears that the other does, sends its worker's address. The side
-//! link then stays open and silent, because UCX may take long to notice that a peer has gone.
+//! An end that needs a link, or hears that the other does, sends the address of the link's worker.
+//! The side link then stays open and silent, because UCX may be slow to notice that a peer has gone.
 
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use allfold_transport_core::{Arm, Claim, Event, Header, Peer, Transport};
+use allfold_transport_core::{Arm, Claim, Event, Header, Peer, Result, Transport};
+use rustix::event::epoll;
 
-use super::UcxTransport;
+use super::{UcxTransport, watch};
 use crate::ffi::ucs_status_t;
 use crate::link::State;
+use crate::workers::WorkerId;
 
 // The stamps of frames on the side link.
 const ADDRESS: u64 = 1;
@@ -86,17 +88,46 @@ impl UcxTransport {
 
     #[cold]
     fn dial(&mut self, peer: Peer) {
-        if peer == self.me {
-            return self.connect(peer, &self.worker.address.clone());
+        if peer != self.me {
+            self.greet(peer);
+            self.read_side(peer);
+        } else if self.has_worker(peer) {
+            let address = self.worker(peer).address.clone();
+            self.connect(peer, &address);
         }
-        self.greet(peer);
-        self.read_side(peer);
+    }
+
+    /// Opens a worker for `peer` if it needs one, and fails the link if that cannot be done.
+    fn has_worker(&mut self, peer: Peer) -> bool {
+        if self.links.get(peer).worker != WorkerId::COMMON || !self.is_neighbour(peer) {
+            return true;
+        }
+        let hint = "Each rank on a host takes descriptors and shared memory for each other";
+        let opened = self.open_worker(peer);
+        opened.map_err(|error| self.await_verdict(peer, format!("{error}. {hint}"))).is_ok()
+    }
+
+    fn open_worker(&mut self, peer: Peer) -> Result<()> {
+        let worker = self.workers.add()?;
+        self.links.get(peer).worker = worker;
+        watch(&self.epoll, self.workers[worker].descriptor()?)
+    }
+
+    fn retire_worker(&mut self, peer: Peer) {
+        if self.links.get(peer).worker != WorkerId::COMMON {
+            let worker = &mut self.workers[self.links.get(peer).worker];
+            worker.is_retired = true;
+            // This fails only if it was never watched.
+            _ = worker.descriptor().map(|descriptor| epoll::delete(&self.epoll, descriptor));
+        }
     }
 
     fn greet(&mut self, peer: Peer) {
         let link = self.links.get(peer);
-        if !link.has_greeted && link.state != State::Ended {
-            link.has_greeted = self.side.say(peer, ADDRESS, &self.worker.address);
+        let is_live = !matches!(link.state, State::Failed | State::Ended);
+        if !link.has_greeted && is_live && self.has_worker(peer) {
+            let link = self.links.get(peer);
+            link.has_greeted = self.side.say(peer, ADDRESS, &self.workers[link.worker].address);
             if !link.has_greeted && !self.side.ungreeted.contains(&peer) {
                 self.side.ungreeted.push(peer);
             }
@@ -108,8 +139,12 @@ impl UcxTransport {
             match stamp {
                 ADDRESS if self.links.get(peer).state == State::Connecting && !bytes.is_empty() => {
                     self.greet(peer);
-                    self.connect(peer, &bytes);
+                    if self.links.get(peer).state == State::Connecting {
+                        self.connect(peer, &bytes);
+                    }
                 }
+                // This end has failed first, and is about to say why.
+                ADDRESS if self.links.get(peer).state == State::Failed => {}
                 FAILURE => {
                     let cause = format!("at its end, {}", String::from_utf8_lossy(&bytes));
                     self.end_after_arrivals(peer, cause, false);
@@ -121,7 +156,7 @@ impl UcxTransport {
 
     fn connect(&mut self, peer: Peer, address: &[u8]) {
         // SAFETY: the address is a worker's, since only ranks of the job reach the side link.
-        match unsafe { self.worker.connect(address) } {
+        match unsafe { self.worker(peer).connect(address) } {
             Ok(endpoint) => self.links.get(peer).state = State::Open(endpoint),
             Err(error) => return self.await_verdict(peer, error.to_string()),
         }
@@ -167,7 +202,7 @@ impl UcxTransport {
 
     /// Acts on the endpoints that UCX has given up.
     pub(crate) fn reap_endpoints(&mut self) {
-        while let Some((endpoint, status)) = { self.worker.mail().failures.pop() } {
+        while let Some((endpoint, status)) = { self.workers.mail().failures.pop() } {
             let is_its = |&peer: &Peer| self.links.get(peer).state == State::Open(endpoint);
             if let Some(peer) = self.connected.iter().copied().find(is_its) {
                 self.fail(peer, status);
@@ -177,7 +212,7 @@ impl UcxTransport {
 
     #[cold]
     pub(crate) fn fail(&mut self, peer: Peer, status: ucs_status_t) {
-        let cause = format!("UCX reports: {}", self.worker.context.library.explain(status));
+        let cause = format!("UCX reports: {}", self.workers.network.library.explain(status));
         self.await_verdict(peer, cause);
     }
 
@@ -193,7 +228,7 @@ impl UcxTransport {
         match std::mem::replace(&mut self.links.get(peer).state, State::Failed) {
             State::Open(endpoint) => {
                 self.destroy_idle_keys(peer);
-                self.worker.close(endpoint);
+                self.workers.close(endpoint);
             }
             State::Ended => self.links.get(peer).state = State::Ended,
             State::Connecting | State::Failed => {}
@@ -219,6 +254,7 @@ impl UcxTransport {
             self.side.transport.abort(peer, &cause);
         }
         self.await_transfers(peer);
+        self.retire_worker(peer);
         self.events.push(Event::Lost { peer, cause, hung_up });
     }
 }

@@ -13,6 +13,7 @@ use allfold_transport_core::{
     Ticket, Transport,
 };
 use rustix::event::epoll;
+use rustix::io::Errno;
 
 use self::lifetime::Side;
 use self::transfers::Transfers;
@@ -20,13 +21,16 @@ use crate::ffi::UCS_OK;
 use crate::link::{Link, Links, State};
 use crate::parcel::{Form, Head, MAX_PAYLOAD, Parcel, kind};
 use crate::worker::{Request, Worker};
+use crate::workers::{WorkerId, Workers};
 
 /// One rank's UCX links. [`UcxEndpoint::into_transport`](crate::UcxEndpoint::into_transport)
 /// makes it.
 pub struct UcxTransport {
     /// Declared first, so that it is dropped before the parcels that it may still read.
-    pub(crate) worker: Worker,
+    pub(crate) workers: Workers,
     pub(crate) me: Peer,
+    /// The peers that get a worker each, in order.
+    neighbours: Vec<Peer>,
     facts: LinkFacts,
     pub(crate) links: Links,
     pub(crate) side: Side,
@@ -45,27 +49,30 @@ pub struct UcxTransport {
     has_receipt: bool,
     /// What the next poll reports.
     pub(crate) events: Vec<Event>,
-    /// Readable while the worker's descriptor or the side's is.
+    /// Readable while a worker's descriptor or the side's is.
     epoll: CloseOnFork,
 }
 
-// SAFETY: its pointers are to parcels that it owns, and to objects of its worker.
+// SAFETY: its pointers are to parcels that it owns, and to objects of its workers.
 unsafe impl Send for UcxTransport {}
 
 impl UcxTransport {
     pub(crate) fn new(
-        worker: Worker,
+        workers: Workers,
         me: Peer,
         size: usize,
+        neighbours: Vec<Peer>,
         facts: LinkFacts,
         side: Box<dyn Transport>,
     ) -> Result<Self> {
-        let epoll = watch([Some(worker.descriptor()?), side.descriptor()]).map_err(|cause| {
-            Error::new(ErrorKind::Unavailable, format!("cannot wait on UCX: {cause}"))
-        })?;
+        let epoll = CloseOnFork::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
+        let epoll = epoll.map_err(cannot_wait)?;
+        watch(&epoll, workers[WorkerId::COMMON].descriptor()?)?;
+        watch(&epoll, side.descriptor().ok_or_else(|| cannot_wait(Errno::NOTSUP))?)?;
         Ok(Self {
-            worker,
+            workers,
             me,
+            neighbours,
             facts,
             links: Links::new(size),
             side: Side::new(side),
@@ -81,17 +88,26 @@ impl UcxTransport {
         })
     }
 
+    fn is_neighbour(&self, peer: Peer) -> bool {
+        self.neighbours.binary_search(&peer).is_ok()
+    }
+
+    #[inline]
+    fn worker(&mut self, peer: Peer) -> &mut Worker {
+        &mut self.workers[self.links.get(peer).worker]
+    }
+
     /// Gives UCX one turn, and sorts what it brings. Returns whether anything moved.
     #[inline]
     pub(crate) fn advance(&mut self) -> bool {
-        let moved = self.worker.progress();
+        let moved = self.workers.progress();
         self.sort_arrivals();
         moved
     }
 
     #[inline(always)]
     fn sort_arrivals(&mut self) {
-        while let Some(parcel) = { self.worker.mail().arrivals.pop_front() } {
+        while let Some(parcel) = { self.workers.mail().arrivals.pop_front() } {
             self.sort(parcel);
         }
     }
@@ -101,7 +117,7 @@ impl UcxTransport {
         let Head { source, kind, released, .. } = parcel.label().head;
         let peer = Peer(source);
         if !self.links.has_rank(peer) || self.links.get(peer).state == State::Ended {
-            return self.worker.mail().pool.give(parcel);
+            return self.workers.mail().pool.give(parcel);
         }
         let link = self.links.get(peer);
         link.take_credit(released);
@@ -120,7 +136,7 @@ impl UcxTransport {
     #[inline(never)]
     fn hear(&mut self, peer: Peer, mut parcel: Parcel) {
         let (Head { kind, stamp, .. }, link) = (parcel.label().head, self.links.get(peer));
-        self.worker.mail().pool.give(parcel);
+        self.workers.mail().pool.give(parcel);
         let receipt = link.receipt();
         match kind {
             kind::CREDIT => {}
@@ -142,7 +158,7 @@ impl UcxTransport {
         if link.state == State::Connecting {
             return self.early_notes.push((peer, kind, stamp));
         }
-        let mut parcel = self.worker.mail().pool.take();
+        let mut parcel = self.workers.mail().pool.take();
         let label = parcel.label();
         (label.len, label.form, label.head) = (0, Form::Short, link.head(self.me, kind, stamp));
         self.dispatch(peer, parcel);
@@ -152,24 +168,24 @@ impl UcxTransport {
     fn dispatch(&mut self, peer: Peer, mut parcel: Parcel) {
         if let State::Open(endpoint) = self.links.get(peer).state {
             // SAFETY: `leaving` keeps the parcel until the request ends, or the worker does.
-            match unsafe { self.worker.send(endpoint, &mut parcel) } {
+            match unsafe { self.workers.send(endpoint, &mut parcel) } {
                 Request::Ended(UCS_OK) => {}
                 request => return self.leaving.push((peer, request, parcel)),
             }
         }
-        self.worker.mail().pool.give(parcel);
+        self.workers.mail().pool.give(parcel);
     }
 
     /// Takes back the parcels that have left.
     fn reap_parcels(&mut self) {
         let mut index = 0;
         while let Some((_, request, _)) = self.leaving.get_mut(index) {
-            let Some(status) = self.worker.outcome(request) else {
+            let Some(status) = self.workers.outcome(request) else {
                 index += 1;
                 continue;
             };
             let (peer, _, parcel) = self.leaving.swap_remove(index);
-            self.worker.mail().pool.give(parcel);
+            self.workers.mail().pool.give(parcel);
             if status != UCS_OK {
                 self.fail(peer, status);
             }
@@ -214,17 +230,19 @@ impl UcxTransport {
             || self.has_receipt
             || self.side.awaits_verdict()
             || self.readable.iter().any(|&peer| links.get(peer).has_unpeeked_frame())
+            // No event tells when these end, if their worker has retired.
+            || self.leaving.iter().any(|&(peer, ..)| self.workers[links.get(peer).worker].is_retired)
             || self.refused.iter().any(|&peer| links.get(peer).has_room())
     }
 }
 
-fn watch(descriptors: [Option<BorrowedFd<'_>>; 2]) -> std::io::Result<CloseOnFork> {
-    let epoll = CloseOnFork::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
-    for descriptor in descriptors {
-        let descriptor = descriptor.ok_or(std::io::ErrorKind::Unsupported)?;
-        epoll::add(&epoll, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-    }
-    Ok(epoll)
+fn watch(epoll: &CloseOnFork, descriptor: BorrowedFd<'_>) -> Result<()> {
+    let (data, flags) = (epoll::EventData::new_u64(0), epoll::EventFlags::IN);
+    epoll::add(epoll, descriptor, data, flags).map_err(cannot_wait)
+}
+
+fn cannot_wait(cause: Errno) -> Error {
+    Error::new(ErrorKind::Unavailable, format!("cannot wait on UCX: {cause}"))
 }
 
 // SAFETY: lent pointers lead into parcels, which never move. A link keeps a peeked one until
@@ -241,7 +259,7 @@ unsafe impl Transport for UcxTransport {
         }
         // UCX cannot be asked to take a message at once or not at all, unless it is tiny. A copy
         // within the cache costs less than lending it the source would.
-        let mut parcel = self.worker.mail().pool.take();
+        let mut parcel = self.workers.mail().pool.take();
         // SAFETY: the caller keeps the payload readable during this call.
         unsafe { parcel.fill(payload.start, payload.len) };
         self.links.get(peer).address_frame(self.me, &mut parcel, header);
@@ -255,7 +273,7 @@ unsafe impl Transport for UcxTransport {
             return None;
         }
         let claimed = &mut self.links.get(peer).claimed;
-        let parcel = claimed.get_or_insert_with(|| self.worker.mail().pool.take());
+        let parcel = claimed.get_or_insert_with(|| self.workers.mail().pool.take());
         parcel.label().len = len;
         Some(parcel.payload())
     }
@@ -270,7 +288,7 @@ unsafe impl Transport for UcxTransport {
     fn peek(&mut self, peer: Peer, _expected_len: usize) -> Option<Frame> {
         if !self.links.get(peer).has_frame() {
             self.reach(peer);
-            if !self.worker.progress() {
+            if !self.worker(peer).progress() {
                 return None;
             }
             self.sort_arrivals();
@@ -281,7 +299,7 @@ unsafe impl Transport for UcxTransport {
     fn release(&mut self, peer: Peer) {
         let link = self.links.get(peer);
         let Some(parcel) = link.release() else { return };
-        self.worker.mail().pool.give(parcel);
+        self.workers.mail().pool.give(parcel);
         if link.owes_credit() && link.state != State::Connecting {
             self.send_note(peer, kind::CREDIT, 0);
         }
@@ -314,7 +332,7 @@ unsafe impl Transport for UcxTransport {
         // UCX may be armed only after a turn in which nothing moved.
         let moved = self.advance();
         self.reap();
-        let is_armed = self.side.arm(waker) && !moved && !self.has_work() && self.worker.arm();
+        let is_armed = self.side.arm(waker) && !moved && !self.has_work() && self.workers.arm();
         if is_armed { Arm::Armed } else { Arm::WorkPending }
     }
 
@@ -354,13 +372,13 @@ unsafe impl Transport for UcxTransport {
 
     fn reserved_bytes(&self) -> usize {
         let links = self.connected.len() * size_of::<Link>();
-        self.worker.mail().pool.reserved_bytes() + links + self.side.reserved_bytes()
+        self.workers.mail().pool.reserved_bytes() + links + self.side.reserved_bytes()
     }
 }
 
 impl Drop for UcxTransport {
     fn drop(&mut self) {
-        if self.worker.context.origin.is_inherited() {
+        if self.workers.network.origin.is_inherited() {
             return;
         }
         for peer in self.connected.clone() {
@@ -370,7 +388,7 @@ impl Drop for UcxTransport {
         // UCX warns of each send that has not ended when its worker does.
         self.drive(Self::flush);
         for (_, request, _) in &mut self.leaving {
-            self.worker.abandon(std::mem::replace(request, Request::Ended(UCS_OK)));
+            self.workers.abandon(std::mem::replace(request, Request::Ended(UCS_OK)));
         }
     }
 }

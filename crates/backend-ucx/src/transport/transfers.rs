@@ -18,8 +18,8 @@ use crate::worker::{Endpoint, Request};
 const MAX_UNDER_WAY: usize = 256;
 /// How long a transfer is driven for a caller who wants its memory back.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// A key is the span's address, the length of UCX's key, and that key.
-const KEY_HEAD_BYTES: usize = 16;
+/// A key is the span's address, two lengths, and UCX's keys for other hosts and for neighbours.
+const KEY_HEAD_BYTES: usize = 24;
 
 #[derive(Default)]
 pub struct Transfers {
@@ -96,8 +96,8 @@ impl UcxTransport {
     pub(crate) fn reap_transfers(&mut self) {
         let mut index = 0;
         while let Some(transfer) = self.transfers.under_way.get_mut(index) {
-            let outcome = match (self.worker.outcome(&mut transfer.request), &mut transfer.role) {
-                (Some(UCS_OK), Role::Put(flush)) => self.worker.outcome(flush),
+            let outcome = match (self.workers.outcome(&mut transfer.request), &mut transfer.role) {
+                (Some(UCS_OK), Role::Put(flush)) => self.workers.outcome(flush),
                 (Some(UCS_OK), Role::Receive { is_sealed: false }) => None,
                 (outcome, _) => outcome,
             };
@@ -130,14 +130,14 @@ impl UcxTransport {
                 role => roles.push(role),
             }
         }
-        requests.iter().for_each(|request| self.worker.cancel(request));
+        requests.iter().for_each(|request| self.worker(peer).cancel(request));
         let has_let_go = self.drive(|this| {
-            requests.retain_mut(|request| this.worker.outcome(request).is_none());
+            requests.retain_mut(|request| this.workers.outcome(request).is_none());
             requests.is_empty()
         });
         if !has_let_go {
             tracing::warn!(peer = peer.0, "UCX has not ended the transfers of a lost link");
-            requests.into_iter().for_each(|request| self.worker.abandon(request));
+            requests.into_iter().for_each(|request| self.workers.abandon(request));
             std::mem::forget(roles);
         }
         self.destroy_idle_keys(peer);
@@ -150,7 +150,7 @@ impl UcxTransport {
             return;
         }
         for import in self.transfers.imports.values_mut().filter(|import| import.peer == peer) {
-            destroy_key(self.worker.call, import);
+            destroy_key(self.workers.call, import);
         }
     }
 
@@ -192,12 +192,12 @@ impl UcxTransport {
     /// # Safety
     ///
     /// `destination` is lent until the request ends.
-    unsafe fn receive(&mut self, tag: u64, destination: Span) -> Request {
+    unsafe fn receive(&mut self, peer: Peer, tag: u64, destination: Span) -> Request {
         // Some versions lose the status of a truncated receive that ends at once.
         let params = on_host(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-        let (receive, start) = (self.worker.call.ucp_tag_recv_nbx, destination.start.cast_mut());
+        let (receive, start) = (self.workers.call.ucp_tag_recv_nbx, destination.start.cast_mut());
         // SAFETY: the caller's promise.
-        unsafe { receive(self.worker.handle, start, destination.len, tag, u64::MAX, &params) }
+        unsafe { receive(self.worker(peer).handle, start, destination.len, tag, u64::MAX, &params) }
             .into()
     }
 
@@ -211,7 +211,7 @@ impl UcxTransport {
         };
         let import = self.transfers.imports.get_mut(&remote)?;
         if import.key.is_null() {
-            let unpack = self.worker.call.ucp_ep_rkey_unpack;
+            let unpack = self.workers.call.ucp_ep_rkey_unpack;
             // SAFETY: the bytes are all of a key that a rank of the job has packed.
             let status = unsafe { unpack(endpoint.0, import.packed.as_ptr(), &mut import.key) };
             if status != UCS_OK {
@@ -221,6 +221,15 @@ impl UcxTransport {
         }
         Some((peer, endpoint, import.address, import.key))
     }
+}
+
+/// The span's address, and the one of UCX's keys that this rank needs.
+fn read_key(key: &[u8], is_neighbour: bool) -> Option<(u64, Vec<u8>)> {
+    let word = |at: usize| Some(u64::from_le_bytes(*key.get(at..)?.first_chunk()?));
+    let (far, near) = key.get(KEY_HEAD_BYTES..)?.split_at_checked(word(8)?.try_into().ok()?)?;
+    let packed = if is_neighbour { near } else { far };
+    let is_whole = !packed.is_empty() && word(16)? == near.len() as u64;
+    is_whole.then_some((word(0)?, packed.to_vec()))
 }
 
 fn destroy_key(call: &Functions, import: &mut Import) {
@@ -233,19 +242,19 @@ fn destroy_key(call: &Functions, import: &mut Import) {
 
 impl Rdma for UcxTransport {
     unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
-        // SAFETY: the caller's promise is the context's.
-        let packed = unsafe { self.worker.context.register(span) }?;
-        if KEY_HEAD_BYTES + packed.len() > MAX_KEY_BYTES {
+        // SAFETY: the caller's promise is the workers'.
+        let [far, near] = unsafe { self.workers.register(span) }?;
+        if KEY_HEAD_BYTES + far.len() + near.len() > MAX_KEY_BYTES {
             self.unregister(span);
             let message = "UCX's keys are too long: name fewer devices in UCX_NET_DEVICES";
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
-        let head = [span.start.expose_provenance() as u64, packed.len() as u64];
-        Ok([head.map(u64::to_le_bytes).as_flattened(), &packed].concat())
+        let head = [span.start.expose_provenance(), far.len(), near.len()];
+        Ok([head.map(|word| (word as u64).to_le_bytes()).as_flattened(), &far, &near].concat())
     }
 
     fn unregister(&mut self, span: Span) {
-        self.worker.context.unregister(span.start);
+        self.workers.unregister(span);
     }
 
     // UCX registers or copies other memory as it needs.
@@ -254,10 +263,7 @@ impl Rdma for UcxTransport {
     }
 
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
-        let word = |at: usize| Some(u64::from_le_bytes(*key.get(at..)?.first_chunk()?));
-        let packed = key.get(KEY_HEAD_BYTES..).unwrap_or_default().to_vec();
-        let is_whole = !packed.is_empty() && word(8) == Some(packed.len() as u64);
-        let Some(address) = word(0).filter(|_| is_whole) else {
+        let Some((address, packed)) = read_key(key, self.is_neighbour(peer)) else {
             let message = format!("rank {} sent a malformed key for UCX", peer.0);
             return Err(Error::new(ErrorKind::Protocol, message));
         };
@@ -268,7 +274,7 @@ impl Rdma for UcxTransport {
 
     fn forget(&mut self, remote: Remote) {
         if let Some(mut import) = self.transfers.imports.remove(&remote) {
-            destroy_key(self.worker.call, &mut import);
+            destroy_key(self.workers.call, &mut import);
         }
     }
 
@@ -279,7 +285,7 @@ impl Rdma for UcxTransport {
         else {
             return Post::TryAgain;
         };
-        let (call, address, start) = (self.worker.call, base.wrapping_add(offset), local.start);
+        let (call, address, start) = (self.workers.call, base.wrapping_add(offset), local.start);
         let atomic = |operation, operand: u64| {
             let mut params = on_host(UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER);
             params.datatype = 8 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
@@ -322,7 +328,7 @@ impl Rdma for UcxTransport {
         }
         let ticket = Ticket(self.transfers.next_number());
         // SAFETY: the ticket outlasts the request.
-        let request = unsafe { self.receive(ticket.0, destination) };
+        let request = unsafe { self.receive(peer, ticket.0, destination) };
         let role = Role::Receive { is_sealed: false };
         self.transfers.under_way.push(Transfer { ticket, peer, request, role });
         Some((ticket, ticket.0))
@@ -330,7 +336,7 @@ impl Rdma for UcxTransport {
 
     unsafe fn send_whole(&mut self, peer: Peer, tag: u64, source: Span) -> Option<Ticket> {
         self.reach(peer);
-        let (endpoint, send) = (self.endpoint(peer)?, self.worker.call.ucp_tag_send_nbx);
+        let (endpoint, send) = (self.endpoint(peer)?, self.workers.call.ucp_tag_send_nbx);
         // SAFETY: the ticket outlasts the request.
         let request = unsafe { send(endpoint.0, source.start, source.len, tag, &on_host(0)) };
         Some(self.transfers.start(peer, request.into(), Role::Send { tag }))
@@ -338,12 +344,12 @@ impl Rdma for UcxTransport {
 
     fn cancel_receive(&mut self, ticket: Ticket) -> bool {
         if let Some(transfer) = self.transfers.find(ticket) {
-            self.worker.cancel(&transfer.request);
+            self.workers[self.links.get(transfer.peer).worker].cancel(&transfer.request);
         }
         let mut outcome = None;
         self.drive(|this| {
             let Some(transfer) = this.transfers.find(ticket) else { return true };
-            outcome = this.worker.outcome(&mut transfer.request);
+            outcome = this.workers.outcome(&mut transfer.request);
             outcome.is_some()
         });
         let position = self.transfers.under_way.iter().position(|it| it.ticket == ticket);
@@ -355,9 +361,9 @@ impl Rdma for UcxTransport {
         match status {
             UCS_OK => return matches!(role, Role::Receive { is_sealed: true }),
             UCS_ERR_CANCELED => {
-                self.transfers.sinks.retain_mut(|(_, sink)| self.worker.outcome(sink).is_none());
+                self.transfers.sinks.retain_mut(|(_, sink)| self.workers.outcome(sink).is_none());
                 // SAFETY: an empty span lends nothing.
-                let sink = unsafe { self.receive(ticket.0, Span::from(&[][..])) };
+                let sink = unsafe { self.receive(peer, ticket.0, Span::from(&[][..])) };
                 self.transfers.sinks.push((peer, sink));
             }
             _ => self.fail(peer, status),

@@ -1,0 +1,171 @@
+//! A rank's workers: a common one, and one for each *neighbour*, a peer that shares its memory.
+//!
+//! All senders to a worker write to one shared-memory queue. One that dies or stops between claiming
+//! a slot and filling it holds up what comes after, for good. So no queue gets a second sender.
+
+use std::cell::{RefCell, RefMut};
+use std::ops::{Index, IndexMut};
+use std::ptr::null;
+use std::rc::Rc;
+
+use allfold_transport_core::{Result, Span};
+
+use crate::context::Context;
+use crate::ffi::*;
+use crate::library::Library;
+use crate::parcel::Parcel;
+use crate::worker::{Endpoint, Mail, Request, Worker};
+
+/// Which worker a link uses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct WorkerId(usize);
+
+impl WorkerId {
+    pub const COMMON: Self = Self(0);
+}
+
+pub struct Workers {
+    pub call: &'static Functions,
+    /// Declared before the contexts, so that it is dropped first.
+    all: Vec<Worker>,
+    /// The common worker's.
+    pub network: Context,
+    /// It has shared memory alone, so that a worker for each neighbour costs little.
+    host: Option<Context>,
+    /// Shared with the callbacks.
+    mail: Rc<RefCell<Mail>>,
+    parcel_params: ucp_request_param_t,
+}
+
+// SAFETY: a serialized worker may be used by any one thread at a time, and calls back on that
+// thread. All clones of the `Rc` are in `all`, and move with it.
+unsafe impl Send for Workers {}
+
+impl Workers {
+    pub fn open(library: &'static Library) -> Result<Self> {
+        let ((network, host), mail) = (Context::open(library)?, Rc::default());
+        // SAFETY: it is dropped before the context.
+        let all = vec![unsafe { Worker::new(&network, Rc::clone(&mail)) }?];
+        let parcel_params = ucp_request_param_t {
+            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+            flags: UCP_AM_SEND_FLAG_EAGER,
+            memory_type: UCS_MEMORY_TYPE_HOST,
+            ..Default::default()
+        };
+        Ok(Self { call: &library.call, all, network, host, mail, parcel_params })
+    }
+
+    pub fn has_shared_memory(&self) -> bool {
+        self.host.is_some()
+    }
+
+    /// Opens the worker for one more neighbour.
+    pub fn add(&mut self) -> Result<WorkerId> {
+        let host = self.host.as_ref().expect("a rank with neighbours has shared memory");
+        // SAFETY: it is dropped before the context.
+        self.all.push(unsafe { Worker::new(host, Rc::clone(&self.mail)) }?);
+        Ok(WorkerId(self.all.len() - 1))
+    }
+
+    /// It must be let go before the next call into UCX.
+    #[inline]
+    pub fn mail(&self) -> RefMut<'_, Mail> {
+        self.mail.borrow_mut()
+    }
+
+    /// Gives each a turn. Returns whether anything moved.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        self.all.iter_mut().fold(false, |moved, worker| worker.progress() | moved)
+    }
+
+    /// Returns whether the descriptors will tell of the next event.
+    pub fn arm(&mut self) -> bool {
+        self.all.iter_mut().filter(|worker| !worker.is_retired).all(Worker::arm)
+    }
+
+    /// Returns the packed keys for other hosts and for neighbours. Without any, the second is empty.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays mapped until it is unregistered, or this is dropped.
+    pub unsafe fn register(&mut self, span: Span) -> Result<[Vec<u8>; 2]> {
+        // SAFETY: the caller's promise is the contexts'.
+        let register = |context: &mut Context| unsafe { context.register(span) };
+        let far = register(&mut self.network)?;
+        let near = self.host.as_mut().map(register).transpose();
+        Ok([far, near.inspect_err(|_| self.unregister(span))?.unwrap_or_default()])
+    }
+
+    pub fn unregister(&mut self, span: Span) {
+        self.network.unregister(span.start);
+        if let Some(host) = &mut self.host {
+            host.unregister(span.start);
+        }
+    }
+
+    /// Cuts `endpoint`, which makes its requests fail.
+    pub fn close(&mut self, endpoint: Endpoint) {
+        let params = ucp_request_param_t {
+            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
+            flags: UCP_EP_CLOSE_FLAG_FORCE,
+            ..Default::default()
+        };
+        // SAFETY: the endpoint is open, and its one holder has given it up.
+        self.abandon(unsafe { (self.call.ucp_ep_close_nbx)(endpoint.0, &params) }.into());
+        // A later endpoint may get the same address.
+        self.mail().failures.retain(|(failed, _)| *failed != endpoint);
+    }
+
+    /// # Safety
+    ///
+    /// `parcel` is left alone until the request ends.
+    #[inline]
+    pub unsafe fn send(&mut self, endpoint: Endpoint, parcel: &mut Parcel) -> Request {
+        let (form, len) = (parcel.label().form, parcel.label().len);
+        let (wire, len, params) = (parcel.wire(form), form.head_bytes() + len, &self.parcel_params);
+        // SAFETY: the endpoint is open, and the bytes are the caller's promise.
+        unsafe {
+            (self.call.ucp_am_send_nbx)(endpoint.0, form as u32, null(), 0, wire, len, params)
+        }
+        .into()
+    }
+
+    /// How `request` ended, if it has.
+    pub fn outcome(&self, request: &mut Request) -> Option<ucs_status_t> {
+        let handle = match *request {
+            Request::Ended(status) => return Some(status),
+            Request::Running(handle) => handle.as_ptr(),
+        };
+        // SAFETY: a running request has not been freed.
+        let status = unsafe { (self.call.ucp_request_check_status)(handle) };
+        (status != UCS_INPROGRESS).then(|| {
+            self.abandon(std::mem::replace(request, Request::Ended(status)));
+            status
+        })
+    }
+
+    /// Lets UCX free `request` when it ends.
+    pub fn abandon(&self, request: Request) {
+        if let Request::Running(handle) = request {
+            // SAFETY: this consumes the only copy.
+            unsafe { (self.call.ucp_request_free)(handle.as_ptr()) };
+        }
+    }
+}
+
+impl Index<WorkerId> for Workers {
+    type Output = Worker;
+
+    #[inline]
+    fn index(&self, id: WorkerId) -> &Worker {
+        &self.all[id.0]
+    }
+}
+
+impl IndexMut<WorkerId> for Workers {
+    #[inline]
+    fn index_mut(&mut self, id: WorkerId) -> &mut Worker {
+        &mut self.all[id.0]
+    }
+}
