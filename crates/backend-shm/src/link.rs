@@ -363,9 +363,7 @@ impl Link {
     #[inline]
     pub fn wake_peer(&mut self) {
         let news = std::mem::take(&mut self.news);
-        if self.theirs.asleep().take_wake_up(&self.outgoing().interest, news) {
-            self.ring_doorbell();
-        }
+        self.theirs.asleep().wake(&self.outgoing().interest, news, || self.ring_doorbell());
     }
 
     #[cold]

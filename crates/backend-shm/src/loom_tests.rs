@@ -151,7 +151,9 @@ fn no_wake_up_is_lost(reason: u32, publish_work: fn(&Shared), sees_work: fn(&Sha
         let peer = thread::spawn(move || {
             publish_work(&theirs);
             sleep::after_publishing();
-            theirs.asleep.take_wake_up(&theirs.interest, reason)
+            let mut has_rung = false;
+            theirs.asleep.wake(&theirs.interest, reason, || has_rung = true);
+            has_rung
         });
         shared.asleep.withdraw();
         shared.interest.set(reason);
