@@ -77,14 +77,14 @@ fn shared_memory_and_the_network_serve_one_job() {
         if std::env::var_os("UCX_TLS").is_some() || !is_installed() {
             return skip("UCX is not installed, or its transports are chosen");
         }
-        // The last rank can be reached only as one on another host is.
-        let (transports, port) = (["sm,tcp", "sm,tcp", "tcp"], free_port());
+        // Only the first two have the same kind of shared memory.
+        let (transports, port) = (["sm,tcp", "sm,tcp", "sysv,tcp", "tcp"], free_port());
         let job = Job::start(transports.into_iter().enumerate().map(|(rank, transports)| {
-            let mut command = Job::local_rank(rank, 3, port);
+            let mut command = Job::local_rank(rank, 4, port);
             command.envs([ON_UCX, ("UCX_TLS", transports), ("UCX_NET_DEVICES", "lo")]);
             command
         }));
-        job.finish(0..3);
+        job.finish(0..4);
     });
 }
 

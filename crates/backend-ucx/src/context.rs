@@ -6,6 +6,7 @@ use std::ptr::{null, null_mut};
 use allfold_transport_core::process::{Origin, without_signals};
 use allfold_transport_core::{Result, Span};
 use rustc_hash::FxHashMap;
+use rustix::process::{DumpableBehavior, dumpable_behavior};
 
 use crate::ffi::*;
 use crate::library::{Library, OLDEST};
@@ -15,8 +16,8 @@ const FEATURES: u64 = UCP_FEATURE_AM | UCP_FEATURE_TAG | UCP_FEATURE_RMA | UCP_F
 /// The transports that drive an RDMA device start so.
 const RDMA_PREFIXES: [&str; 5] = ["rc_", "dc_", "ud_", "srd", "gga_"];
 
-/// The transports that pass messages through shared memory. Neighbours use the first that there is.
-const QUEUE_TRANSPORTS: [&str; 3] = ["posix", "sysv", "xpmem"];
+/// The transports that pass messages through shared memory, and can report errors.
+const QUEUE_TRANSPORTS: [&str; 2] = ["posix", "sysv"];
 /// Those that copy straight between two processes.
 const COPY_TRANSPORTS: [&str; 3] = ["cma", "knem", "xpmem"];
 
@@ -43,25 +44,34 @@ impl Context {
         // UCX warns of a setting that none of its transports takes, so those are found first.
         let survey = Self::init(library, FEATURES, &[])?;
         let features = FEATURES | if survey.has_atomics() { UCP_FEATURE_AMO64 } else { 0 };
-        let found = |name: &&str| survey.has_any(&[name]);
-        let queue = QUEUE_TRANSPORTS.into_iter().find(found);
-        let local: Vec<_> =
-            queue.into_iter().chain(COPY_TRANSPORTS.into_iter().filter(found)).collect();
+        let (has_queues, queue) = (survey.has_any(&QUEUE_TRANSPORTS), survey.queue());
+        let copiers = COPY_TRANSPORTS.into_iter().filter(|name| survey.has_any(&[name]));
+        let local = Vec::from_iter(queue.into_iter().chain(copiers)).join(",");
+        let local = CString::new(local).expect("the names have no zero byte");
         drop(survey);
 
         // The side link tells when a peer has gone. Keepalive could open one more transport.
         let mut far = Vec::from_iter(unless_set(c"KEEPALIVE_INTERVAL", c"inf"));
-        if queue.is_none() {
-            return Ok((Self::init(library, features, &far)?, None));
-        }
-        let local = CString::new(local.join(",")).expect("the names have no zero byte");
         let mut near = far.clone();
-        // Endpoints that report errors use shared memory only with this.
-        far.push((c"MM_ERROR_HANDLING", c"n"));
+        // Endpoints that report errors use shared memory only with `MM_ERROR_HANDLING`.
+        if has_queues {
+            far.extend([(c"MM_ERROR_HANDLING", c"n"), (c"MM_FIFO_SIZE", c"2")]);
+            far.push((c"MM_RX_BUFS_GROW", c"4"));
+        }
         near.extend([(c"MM_ERROR_HANDLING", c"y"), (c"TLS", &*local), (c"NET_DEVICES", c"all")]);
-        // UCX's own step is meant for a queue that a whole host writes to.
-        near.extend(unless_set(c"MM_RX_BUFS_GROW", c"96"));
-        Ok((Self::init(library, features, &far)?, Some(Self::init(library, features, &near)?)))
+        // UCX's own sizes are meant for a queue that a whole host writes to.
+        near.extend(unless_set(c"MM_FIFO_SIZE", c"64"));
+        near.extend(unless_set(c"MM_RX_BUFS_GROW", c"72"));
+        let network = Self::init(library, features, &far)?;
+        Ok((network, queue.map(|_| Self::init(library, features, &near)).transpose()?))
+    }
+
+    /// The transport by which neighbours would pass messages.
+    pub fn queue(&self) -> Option<&'static str> {
+        // Peers open `posix` memory through `/proc`, which hides a process that is not dumpable.
+        let is_hidden = dumpable_behavior().is_ok_and(|it| it != DumpableBehavior::Dumpable);
+        let is_usable = |&name: &&str| self.has_any(&[name]) && !(is_hidden && name == "posix");
+        QUEUE_TRANSPORTS.into_iter().find(is_usable)
     }
 
     fn init(library: &'static Library, features: u64, settings: &[Setting<'_>]) -> Result<Self> {

@@ -48,7 +48,7 @@ impl UcxEndpoint {
         let bit = |bit, is_set| if is_set { bit } else { 0 };
         bit(HAS_ATOMICS, self.0.network.has_atomics())
             | bit(HAS_RDMA, self.0.network.has_rdma())
-            | bit(host_identity() & HOST_MASK, self.0.has_shared_memory())
+            | self.0.queue().map_or(0, host_identity) & HOST_MASK
     }
 
     /// Becomes the transport of rank `me`, given every rank's offer.
@@ -75,16 +75,18 @@ impl UcxEndpoint {
             facts.overhead = Duration::from_nanos(200);
             facts.bytes_per_second = 10e9;
         }
-        let neighbours = neighbours(offers, me).filter(|_| self.0.has_shared_memory()).collect();
+        let neighbours = neighbours(offers, me).filter(|_| self.0.queue().is_some()).collect();
         UcxTransport::new(self.0, me, offers.len(), neighbours, facts, side)
     }
 }
 
-/// Equal in processes between which UCX's shared memory works. It opens a peer's segments by the
-/// peer's process id, and wakes it through an abstract socket.
-fn host_identity() -> u64 {
+/// Equal in processes between which the transport `queue` works. UCX opens a peer's memory by its
+/// process id and with the user's rights, and wakes it through an abstract socket.
+fn host_identity(queue: &str) -> u64 {
     let namespaces = ["ipc", "pid", "user"].map(|kind| host::namespace(kind).to_le_bytes());
-    let identity = JobKey::derive(&[&host::identity(), namespaces.as_flattened()]).0;
+    let user = rustix::process::geteuid().as_raw().to_le_bytes();
+    let parts = [&host::identity(), namespaces.as_flattened(), &user, queue.as_bytes()];
+    let identity = JobKey::derive(&parts).0;
     u64::from_le_bytes(*identity.first_chunk().expect("a key is longer than a word"))
 }
 

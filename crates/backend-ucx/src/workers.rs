@@ -16,6 +16,9 @@ use crate::library::Library;
 use crate::parcel::Parcel;
 use crate::worker::{Endpoint, Mail, Request, Worker};
 
+/// While only one link is looked at, this many of its turns come with one for another worker.
+const TURNS_PER_OTHER: usize = 8;
+
 /// Which worker a link uses.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct WorkerId(usize);
@@ -35,6 +38,7 @@ pub struct Workers {
     /// Shared with the callbacks.
     mail: Rc<RefCell<Mail>>,
     parcel_params: ucp_request_param_t,
+    turns: usize,
 }
 
 // SAFETY: a serialized worker may be used by any one thread at a time, and calls back on that
@@ -52,11 +56,12 @@ impl Workers {
             memory_type: UCS_MEMORY_TYPE_HOST,
             ..Default::default()
         };
-        Ok(Self { call: &library.call, all, network, host, mail, parcel_params })
+        Ok(Self { call: &library.call, all, network, host, mail, parcel_params, turns: 0 })
     }
 
-    pub fn has_shared_memory(&self) -> bool {
-        self.host.is_some()
+    /// The transport by which neighbours pass messages, if there can be any.
+    pub fn queue(&self) -> Option<&'static str> {
+        self.host.as_ref()?.queue()
     }
 
     /// Opens the worker for one more neighbour.
@@ -77,6 +82,18 @@ impl Workers {
     #[inline]
     pub fn progress(&mut self) -> bool {
         self.all.iter_mut().fold(false, |moved, worker| worker.progress() | moved)
+    }
+
+    /// Gives `id` a turn, and now and then another, since a worker serves accesses only in its turn.
+    #[inline]
+    pub fn progress_mainly(&mut self, id: WorkerId) -> bool {
+        let moved = self[id].progress();
+        self.turns = self.turns.wrapping_add(1);
+        if !self.turns.is_multiple_of(TURNS_PER_OTHER) {
+            return moved;
+        }
+        let other = self.turns / TURNS_PER_OTHER % self.all.len();
+        self.all[other].progress() | moved
     }
 
     /// Returns whether the descriptors will tell of the next event.

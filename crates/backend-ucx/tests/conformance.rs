@@ -5,9 +5,10 @@ mod common;
 
 use std::io::Write;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
-use allfold_transport_core::Transport;
 use allfold_transport_core::conformance::{self, Fixture};
+use allfold_transport_core::{Access, Event, Peer, Post, Span, Transport};
 
 struct OneProcess;
 
@@ -17,10 +18,41 @@ impl Fixture for OneProcess {
     }
 }
 
+/// A rank that is busy with one peer peeks, and does not poll.
+fn a_rank_that_looks_at_one_link_serves_the_others() {
+    let (mut word, source) = ([0u8; 8], [7u8; 8]);
+    let [mut target, _bystander, mut origin] = common::job(3).try_into().ok().unwrap();
+    // SAFETY: the word outlives the transports.
+    let key = unsafe { target.rdma().unwrap().register(Span::host(word.as_mut_ptr(), 8)) };
+    let remote = origin.rdma().unwrap().import(Peer(0), &key.unwrap()).unwrap();
+    let deadline = Instant::now() + Duration::from_secs(60);
+    // The first put makes the link, which takes polls.
+    for target_polls in [true, false] {
+        let (mut post, mut events) = (Post::TryAgain, Vec::new());
+        while !matches!(post, Post::Pending(ticket) if events.contains(&Event::SourceFree(ticket)))
+        {
+            assert!(Instant::now() < deadline, "a put is not served");
+            if post == Post::TryAgain {
+                let rdma = origin.rdma().unwrap();
+                // SAFETY: the source outlives the transports.
+                post = unsafe { rdma.access(remote, 0, Access::Put, Span::from(&source[..])) };
+            }
+            origin.poll(&mut events);
+            assert!(target.peek(Peer(1), 0).is_none());
+            if target_polls {
+                target.poll(&mut Vec::new());
+            }
+        }
+    }
+    drop(target);
+    assert_eq!(word, source);
+}
+
 #[test]
 fn every_check_passes() {
     if std::env::var_os("UCX_TLS").is_some() {
         println!("{}", common::open().unwrap().describe().join("\n"));
+        a_rank_that_looks_at_one_link_serves_the_others();
         return conformance::run(&mut OneProcess);
     }
     if let Err(error) = common::open() {

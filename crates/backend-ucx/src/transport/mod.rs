@@ -288,7 +288,7 @@ unsafe impl Transport for UcxTransport {
     fn peek(&mut self, peer: Peer, _expected_len: usize) -> Option<Frame> {
         if !self.links.get(peer).has_frame() {
             self.reach(peer);
-            if !self.worker(peer).progress() {
+            if !self.workers.progress_mainly(self.links.get(peer).worker) {
                 return None;
             }
             self.sort_arrivals();
