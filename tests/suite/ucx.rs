@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use allfold::{Collective, Communicator, ErrorKind, Op, Options};
 use futures_lite::future::block_on;
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 
 use crate::cases::{Mode, Reference, cases, check};
@@ -66,6 +66,45 @@ fn collectives_messages_and_one_sided_calls_are_exact() {
     });
 }
 
+/// A copy of `bytes` in pages that allow only `access`.
+fn protected(bytes: &[u8], access: MprotectFlags) -> &'static [u8] {
+    let (len, open) = (bytes.len(), ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: the mapping is new and stays. If it cannot be read, the caller wants the fault.
+    unsafe {
+        let start = mmap_anonymous(null_mut(), len, open, MapFlags::PRIVATE).unwrap();
+        start.copy_from_nonoverlapping(bytes.as_ptr().cast(), len);
+        mprotect(start, len, access).unwrap();
+        std::slice::from_raw_parts(start.cast(), len)
+    }
+}
+
+/// UCX registers even a source for writing, which an RDMA device then refuses.
+#[test]
+fn read_only_memory_is_sent_gathered_and_put() {
+    on_ranks(2, || {
+        let comm = join();
+        let (rank, other) = (comm.rank(), 1 - comm.rank());
+        let heap = comm.symmetric_heap(2 << 20).unwrap();
+        for len in [5000, 70_000, 1 << 20] {
+            let own = protected(&pattern(rank, len), MprotectFlags::READ);
+            let (theirs, mut got) = (pattern(other, len), vec![0; len]);
+            comm.send_receive(own, other, &mut got, other, 0).unwrap();
+            assert!(got == theirs, "a message of {len} bytes");
+
+            let mut all = vec![0; 2 * len];
+            comm.all_gather((own, &mut all[..])).unwrap();
+            assert!(all[other * len..][..len] == theirs, "a block of {len} bytes");
+
+            let (target, mut back) = (heap.allocate::<u8>(len).unwrap(), vec![0; len]);
+            heap.put(own, target, other).unwrap();
+            heap.barrier().unwrap();
+            heap.get(&mut back, target, other).unwrap();
+            assert!(back == own, "a put of {len} bytes");
+            heap.barrier().unwrap();
+        }
+    });
+}
+
 #[test]
 fn shared_memory_and_the_network_serve_one_job() {
     let rank_code = || {
@@ -121,16 +160,6 @@ fn a_killed_rank_is_named_and_the_survivors_go_on() {
     });
 }
 
-/// Memory whose first reader ends the process, without a core dump.
-fn unreadable(len: usize) -> &'static [u8] {
-    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
-    // SAFETY: the mapping is new and stays, and the fault is what the caller wants.
-    unsafe {
-        let start = mmap_anonymous(null_mut(), len, ProtFlags::empty(), MapFlags::PRIVATE);
-        std::slice::from_raw_parts(start.unwrap().cast(), len)
-    }
-}
-
 /// On shared memory, it has then claimed a slot in the target's queue, and never fills it.
 #[test]
 fn a_rank_that_dies_while_ucx_copies_holds_up_no_other() {
@@ -147,7 +176,9 @@ fn a_rank_that_dies_while_ucx_copies_holds_up_no_other() {
         say("ready");
         if comm.rank() == 1 {
             listen();
-            heap.put(unreadable(LEN), target, 0).and_then(|()| heap.quiet()).ok();
+            setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+            let unreadable = protected(&[0; LEN], MprotectFlags::empty());
+            heap.put(unreadable, target, 0).and_then(|()| heap.quiet()).ok();
             // Some transports leave the reading to the kernel, which only reports an error.
             std::process::abort();
         }

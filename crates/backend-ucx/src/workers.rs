@@ -101,6 +101,14 @@ impl Workers {
         self.all.iter_mut().filter(|worker| !worker.is_retired).all(Worker::arm)
     }
 
+    /// Whether `span` can be the local side of a transfer with a neighbour, or with another peer.
+    pub fn can_use(&mut self, span: Span, is_neighbour: bool) -> bool {
+        match is_neighbour {
+            true => self.host.as_mut().is_none_or(|host| host.can_use(span)),
+            false => self.network.can_use(span),
+        }
+    }
+
     /// Returns the packed keys for other hosts and for neighbours. Without any, the second is empty.
     ///
     /// # Safety

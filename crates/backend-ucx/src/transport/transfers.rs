@@ -257,9 +257,8 @@ impl Rdma for UcxTransport {
         self.workers.unregister(span);
     }
 
-    // UCX registers or copies other memory as it needs.
-    fn can_use(&mut self, _span: Span) -> bool {
-        true
+    fn can_use(&mut self, span: Span) -> bool {
+        self.workers.can_use(span, false) && self.workers.can_use(span, true)
     }
 
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
@@ -323,7 +322,9 @@ impl Rdma for UcxTransport {
 
     unsafe fn receive_whole(&mut self, peer: Peer, destination: Span) -> Option<(Ticket, u64)> {
         self.reach(peer);
-        if self.links.get(peer).state == State::Ended {
+        if self.links.get(peer).state == State::Ended
+            || !self.workers.can_use(destination, self.is_neighbour(peer))
+        {
             return None;
         }
         let ticket = Ticket(self.transfers.next_number());
@@ -337,6 +338,9 @@ impl Rdma for UcxTransport {
     unsafe fn send_whole(&mut self, peer: Peer, tag: u64, source: Span) -> Option<Ticket> {
         self.reach(peer);
         let (endpoint, send) = (self.endpoint(peer)?, self.workers.call.ucp_tag_send_nbx);
+        if !self.workers.can_use(source, self.is_neighbour(peer)) {
+            return None;
+        }
         // SAFETY: the ticket outlasts the request.
         let request = unsafe { send(endpoint.0, source.start, source.len, tag, &on_host(0)) };
         Some(self.transfers.start(peer, request.into(), Role::Send { tag }))

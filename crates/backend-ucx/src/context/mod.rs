@@ -1,13 +1,15 @@
-//! A UCP context: its settings, its transports, and the memory that is registered with it.
+//! A UCP context: its settings and its transports.
+
+mod memory;
 
 use std::ffi::{CStr, CString};
 use std::ptr::{null, null_mut};
 
+use allfold_transport_core::Result;
 use allfold_transport_core::process::{Origin, without_signals};
-use allfold_transport_core::{Result, Span};
-use rustc_hash::FxHashMap;
 use rustix::process::{DumpableBehavior, dumpable_behavior};
 
+use self::memory::Memory;
 use crate::ffi::*;
 use crate::library::{Library, OLDEST};
 
@@ -34,8 +36,7 @@ pub struct Context {
     pub origin: Origin,
     /// Each is `transport/device`.
     pub transports: Vec<String>,
-    /// The length and handle of each registration, by its address.
-    registered: FxHashMap<usize, (usize, Handle)>,
+    memory: Memory,
 }
 
 impl Context {
@@ -92,12 +93,13 @@ impl Context {
             status
         });
         library.check("start with what UCX_TLS and UCX_NET_DEVICES allow", status)?;
-        let (origin, registered) = (Origin::here(), FxHashMap::default());
-        let mut context = Self { library, handle, origin, transports: Vec::new(), registered };
+        let (origin, memory) = (Origin::here(), Memory::default());
+        let mut context = Self { library, handle, origin, transports: Vec::new(), memory };
         let report = context.report();
         let resources = report.lines().filter(|line| line.contains(" resource "));
         context.transports =
             resources.filter_map(|it| it.rsplit(' ').next()).map(Into::into).collect();
+        context.memory.is_pinned_for_use = context.has_rdma() || context.has_any(&["knem"]);
         Ok(context)
     }
 
@@ -133,56 +135,11 @@ impl Context {
             self.library.version < [1, 16, 0] && std::env::var_os("UCX_PROTO_ENABLE").is_none();
         has_first_protocols && !self.has_rdma()
     }
-
-    /// Returns the packed key.
-    ///
-    /// # Safety
-    ///
-    /// The memory stays mapped until it is unregistered, or this context is dropped.
-    pub unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
-        let library = self.library;
-        let params = ucp_mem_map_params_t {
-            field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
-            address: span.start,
-            length: span.len,
-            ..Default::default()
-        };
-        let (mut memory, mut packed, mut len) = (null_mut(), null_mut(), 0);
-        // SAFETY: the caller keeps the memory.
-        let status = unsafe { (library.call.ucp_mem_map)(self.handle, &params, &mut memory) };
-        library.check(&format!("register {} bytes (see `ulimit -l`)", span.len), status)?;
-        self.registered.insert(span.start.addr(), (span.len, memory));
-        // SAFETY: the registration is this context's.
-        let status =
-            unsafe { (library.call.ucp_rkey_pack)(self.handle, memory, &mut packed, &mut len) };
-        library.check("make a key", status).inspect_err(|_| self.unregister(span.start))?;
-        // SAFETY: UCX has given us `len` bytes, until their release.
-        unsafe {
-            let key = std::slice::from_raw_parts(packed, len).to_vec();
-            (library.call.ucp_rkey_buffer_release)(packed);
-            Ok(key)
-        }
-    }
-
-    pub fn unregister(&mut self, start: *const u8) {
-        let registration = self.registered.remove(&start.addr());
-        if let Some((len, memory)) = registration.filter(|_| !self.origin.is_inherited()) {
-            // SAFETY: the registration is this context's, and nothing uses it any more.
-            unsafe {
-                (self.library.call.ucp_mem_unmap)(self.handle, memory);
-                // UCX caches registrations by address until its hooks see them unmapped. They
-                // miss the direct system calls by which allfold's own memory goes.
-                (self.library.call.ucm_vm_munmap)(start, len);
-            }
-        }
-    }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        for start in self.registered.keys().copied().collect::<Vec<_>>() {
-            self.unregister(start as *const u8);
-        }
+        self.unregister_all();
         if !self.origin.is_inherited() {
             // SAFETY: its workers have gone first.
             unsafe { (self.library.call.ucp_cleanup)(self.handle) };
