@@ -1,6 +1,7 @@
 //! What a communicator keeps of its GPU.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use allfold_collectives::{Driver, GpuGroup, Station};
@@ -12,6 +13,8 @@ use crate::pending::lock;
 pub(crate) struct Attachment {
     pub station: OnceLock<Arc<Station>>,
     pub groups: Mutex<BTreeMap<Lane, Arc<Mutex<GpuGroup>>>>,
+    /// How many buffers it has registered.
+    pub registrations: AtomicU64,
 }
 
 /// A sender and a receiver, or `None` for the collectives.
@@ -20,7 +23,7 @@ pub(crate) type Lane = Option<(usize, usize)>;
 impl Attachment {
     /// For a group that is made from the one that has this.
     pub fn inherited(&self) -> Self {
-        Self { station: self.station.clone(), groups: Mutex::default() }
+        Self { station: self.station.clone(), ..Self::default() }
     }
 
     pub fn close(&mut self, driver: &Driver) {

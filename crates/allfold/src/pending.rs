@@ -111,7 +111,10 @@ impl<B> Pending<B> {
         let buffers = lock(&self.flight.buffers).take().expect("a call gives its result once");
         Some(match result {
             Ok(()) => Ok(buffers),
-            Err(error) => Err(Failed { error, buffers }),
+            Err(error) => {
+                self.driver.acknowledge(&error);
+                Err(Failed { error, buffers })
+            }
         })
     }
 }

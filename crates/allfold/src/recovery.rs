@@ -1,7 +1,9 @@
 //! Ending a group, going on without some of its ranks, and looking at what it has done.
 
+use std::sync::Arc;
+
 use allfold_collectives::{CallRecord, Counters, GroupSpec};
-use allfold_transport_core::Result;
+use allfold_transport_core::{Error, Result};
 
 use crate::communicator::Communicator;
 use crate::groups::refusal;
@@ -12,7 +14,8 @@ impl Communicator {
     /// Fails the group on all its ranks, with [`Aborted`](crate::ErrorKind::Aborted) and `reason`.
     ///
     /// Any thread may call it, and it waits for no peer. Calls in flight fail, and so do all later
-    /// ones. A group that has failed already keeps its first error.
+    /// ones. A group that has failed already keeps its first error. The streams that this rank's
+    /// failed calls hold go on.
     pub fn abort(&self, reason: &str) {
         self.driver.abort(self.group, reason);
     }
@@ -86,6 +89,13 @@ impl Communicator {
     /// The async form of [`close`](Self::close). It starts when it is first polled.
     pub async fn close_async(self) -> Result<()> {
         Ok(self.barrier_async().await?)
+    }
+
+    /// What counts an error, which was taken [unseen](crate::gpu::unseen), as given to the caller.
+    #[doc(hidden)]
+    pub fn acknowledger(&self) -> impl Fn(&Error) + Send + Sync + use<> {
+        let driver = Arc::downgrade(&self.driver);
+        move |error| driver.upgrade().iter().for_each(|driver| driver.acknowledge(error))
     }
 
     /// Each rank's number in the whole job, in the order of the ranks.

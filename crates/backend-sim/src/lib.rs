@@ -36,7 +36,7 @@ mod world;
 
 pub use fabric::{Fabric, FatTree, Library, LibraryKind, LinkModel, Protocol, SwitchModel, Wires};
 pub use fault::Fault;
-pub use gpu::{Gpus, SimGpu};
+pub use gpu::{Gpus, SimGpu, StandIn};
 pub use noise::Noise;
 pub use rng::Rng;
 pub use runner::{Outcome, Runner};

@@ -24,7 +24,7 @@ impl Forecast {
     pub fn new(spec: &GroupSpec, request: &Request) -> Self {
         let mut plans = Plans::default();
         let route = &mut |rank| rank as u32;
-        plans.add(request, &mut Planning { spec, host: &Host::default(), route });
+        plans.add(request, &mut Planning::on_host(spec, &Host::default(), route));
         let course = &plans.current().ordinary;
         let (program, layout) = (&course.program, &course.program.layout);
         let fragment_len = program.grain.fragment_bytes / program.element_bytes;

@@ -50,6 +50,8 @@ pub struct Host {
     pub no_aggregator: Option<Refusal>,
     /// This rank has allocated a region, so its buffers may be shared.
     pub(crate) has_regions: bool,
+    /// It is one of many ranks in a simulation, so it must not end the process.
+    pub(crate) is_simulated: bool,
 }
 
 impl Default for Host {
@@ -63,6 +65,7 @@ impl Default for Host {
             while_waiting: None,
             no_aggregator: Some(Refusal::NoAggregator),
             has_regions: false,
+            is_simulated: false,
         }
     }
 }

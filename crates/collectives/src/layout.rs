@@ -18,16 +18,6 @@ pub(crate) enum Extents {
     Uneven { input: Arc<[usize]>, output: Arc<[usize]> },
 }
 
-impl Extents {
-    /// The length of the longest block.
-    pub fn longest(&self) -> usize {
-        match self {
-            Self::Even(len) => *len,
-            Self::Uneven { input, output } => longest_block(input).max(longest_block(output)),
-        }
-    }
-}
-
 fn longest_block(starts: &[usize]) -> usize {
     starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
 }

@@ -10,7 +10,8 @@ use crate::call::Collective;
 use crate::choice::choose_for;
 use crate::host::Host;
 use crate::layout::{Extents, Layout};
-use crate::lower::{Action, Batch, Cursor, Program};
+use crate::lower::{Action, Batch, Cursor, Grain, Program};
+use crate::op::OpKind;
 use crate::request::Request;
 use crate::schedule::{Buffer, Operand, Schedule, Step};
 use crate::signature::{Signature, mix};
@@ -30,12 +31,11 @@ pub(crate) struct Course {
     pub staging_bytes: usize,
     /// The output is too large to stay in the cache, and the schedule never reads it.
     pub streams_output: bool,
-    pub reads_output: bool,
 }
 
 pub(crate) struct Plan {
     pub signature: Signature,
-    extents: Extents,
+    pub extents: Extents,
     /// A hash of all that the ranks must agree on.
     pub digest: u64,
     /// Works on the type that travels, which may be wider than the caller's.
@@ -79,8 +79,26 @@ pub(crate) struct Plans {
 /// What planning needs from the group.
 pub(crate) struct Planning<'a> {
     pub spec: &'a GroupSpec,
-    pub host: &'a Host,
+    /// A call with more data writes past the cache.
+    pub cache_bytes: usize,
     pub route: &'a mut dyn FnMut(usize) -> u32,
+    /// How a course is cut up, if not into frames.
+    pub grain: Option<&'a GrainFor<'a>>,
+    /// The type to stage in, even if the algorithm could do without.
+    pub staging: Option<DataType>,
+}
+
+/// Takes the algorithm, and whether its schedule is striped.
+type GrainFor<'a> = dyn Fn(Algorithm, bool) -> Grain + 'a;
+
+impl<'a> Planning<'a> {
+    pub fn on_host(
+        spec: &'a GroupSpec,
+        host: &Host,
+        route: &'a mut dyn FnMut(usize) -> u32,
+    ) -> Self {
+        Self { spec, cache_bytes: host.cache_bytes, route, grain: None, staging: None }
+    }
 }
 
 impl Plans {
@@ -127,22 +145,41 @@ impl Plans {
         }
     }
 
-    fn build(&mut self, signature: Signature, extents: Extents, planning: &mut Planning) -> Plan {
+    /// A plan that is not kept.
+    pub fn build(
+        &mut self,
+        signature: Signature,
+        extents: Extents,
+        planning: &mut Planning,
+    ) -> Plan {
         let Signature { collective, data_type, op, uneven, .. } = signature;
         let spec = planning.spec;
         let (seat, bytes) =
             (spec.seat(&signature, spec.rank), signature.bytes(spec.topology.ranks));
 
         let chosen = choose_for(spec, &signature);
-        let algorithm = if chosen == Algorithm::SharedWindow { Algorithm::Direct } else { chosen };
-        let staging = staging_type(&signature, algorithm, spec);
-        // Only an algorithm that starts with a message to every peer can answer an offer.
-        let worthwhile = spec.algorithm.is_none()
-            && bytes >= shared_window::MIN_BYTES
-            && matches!(algorithm, Algorithm::OneShot | Algorithm::Direct);
-        let offers_windows = (worthwhile || chosen == Algorithm::SharedWindow)
-            && staging.is_none()
+        let is_wanted = chosen == Algorithm::SharedWindow
+            || spec.algorithm.is_none()
+                && match spec.topology.launchers {
+                    Some(_) => chosen != Algorithm::InNetwork,
+                    // On the host, only a first message to every peer can decline an offer.
+                    None => {
+                        bytes >= shared_window::MIN_BYTES
+                            && matches!(chosen, Algorithm::OneShot | Algorithm::Direct)
+                    }
+                };
+        // A user's own operator cannot run in a kernel.
+        let offers_windows = is_wanted
+            && (op != OpKind::Custom || spec.topology.launchers.is_none())
+            && staging_type(&signature, Algorithm::SharedWindow, spec)
+                .or(planning.staging)
+                .is_none()
             && (shared_window::RECIPE.work)(&seat).is_some();
+        // Both courses of a plan work in one type.
+        let is_staged = || staging_type(&signature, chosen, spec).is_some();
+        let is_direct = chosen == Algorithm::SharedWindow || offers_windows && is_staged();
+        let algorithm = if is_direct { Algorithm::Direct } else { chosen };
+        let staging = staging_type(&signature, algorithm, spec).or(planning.staging);
 
         let mut course =
             |algorithm| self.course(algorithm, &seat, &extents, (data_type, staging), planning);
@@ -178,7 +215,9 @@ impl Plans {
         planning: &mut Planning,
     ) -> Course {
         let schedule = self.schedule(algorithm, seat, staging.is_some());
-        let (grain, element_bytes) = (seat.topology.grain(), staging.unwrap_or(stored).size());
+        let grain = planning.grain.map(|grain| grain(algorithm, schedule.striped));
+        let grain = grain.unwrap_or_else(|| seat.topology.grain());
+        let element_bytes = staging.unwrap_or(stored).size();
         let stripe_limit = grain.stripe_bytes / element_bytes;
         let place = (seat.rank, seat.ranks);
         let layout = Layout::new(&schedule, seat.collective, extents, place, stripe_limit);
@@ -198,8 +237,7 @@ impl Plans {
             algorithm,
             scratch_bytes: bytes(Buffer::Scratch),
             staging_bytes: bytes(Buffer::Staging),
-            streams_output: !reads_output && touched > planning.host.cache_bytes,
-            reads_output,
+            streams_output: !reads_output && touched > planning.cache_bytes,
             program,
             first_batch: Batch::default(),
             after_first_batch: Cursor::default(),
@@ -230,12 +268,7 @@ impl Plans {
 }
 
 /// A hash of all that the ranks must agree on.
-pub(crate) fn digest(
-    signature: &Signature,
-    extents: &Extents,
-    algorithm: Algorithm,
-    spec: &GroupSpec,
-) -> u64 {
+fn digest(signature: &Signature, extents: &Extents, algorithm: Algorithm, spec: &GroupSpec) -> u64 {
     let manner = [algorithm as u8, spec.wide.into(), spec.reproducible.into(), spec.strict.into()];
     let starts = agreed_counts(signature.collective, extents).iter();
     let add = |digest, &start: &usize| mix(digest) ^ start as u64;

@@ -1,5 +1,7 @@
 //! The facts about a group that all its ranks agreed on, and choose algorithms by.
 
+use std::sync::Arc;
+
 use allfold_in_network::Grant;
 use allfold_transport_core::LinkFacts;
 
@@ -27,13 +29,16 @@ pub struct Topology {
     pub crowded: bool,
     /// What the group may offload.
     pub grant: Option<Grant>,
+    /// For calls on GPUs that all map each other: the rank whose kernel works for each rank.
+    pub(crate) launchers: Option<Arc<[usize]>>,
 }
 
 impl Topology {
     /// Ranks that each have a core of their own.
     pub fn new(placement: Placement, within_node: LinkFacts, between_nodes: LinkFacts) -> Self {
         let (ranks, nodes) = (placement.ranks(), placement.nodes());
-        Self { ranks, nodes, placement, within_node, between_nodes, crowded: false, grant: None }
+        let (crowded, grant, launchers) = Default::default();
+        Self { ranks, nodes, placement, within_node, between_nodes, crowded, grant, launchers }
     }
 
     /// The topology of some of these ranks, in the order given.

@@ -61,7 +61,7 @@ template <class Word, u32 ELEMENT_BYTES, bool IS_SIGNED> struct Integer {
 
     static INLINE Unit pack(Lanes lanes) { return merge(lanes); }
 
-    static INLINE Lanes scale(Lanes lanes, u64 factor, bool) {
+    static INLINE Lanes scale(Lanes lanes, u64 factor) {
         return each(lanes, lanes, [&](Word element, Word) { return element * Word(factor); });
     }
 
@@ -114,7 +114,7 @@ template <class P, int COUNT> struct FloatLanes {
 
     static INLINE bool is_nan(Word word) { return P::value(word) != P::value(word); }
 
-    static INLINE Lanes scale(Lanes lanes, u64 factor, bool) {
+    static INLINE Lanes scale(Lanes lanes, u64 factor) {
         return lanes.map([&](Word a) { return P::bits(P::value(a) * P::value(Word(factor))); });
     }
 
@@ -200,10 +200,5 @@ template <class P> struct ShortFloat : FloatLanes<Single, 8> {
             words.at[i] = narrow(lanes.at[2 * i]) | narrow(lanes.at[2 * i + 1]) << 16;
         }
         return merge(words);
-    }
-
-    static INLINE Lanes scale(Lanes lanes, u64 factor, bool is_wide) {
-        lanes = FloatLanes::scale(lanes, factor, is_wide);
-        return is_wide ? lanes : lanes.map([](u32 wide) { return P::widen(narrow(wide)); });
     }
 };

@@ -5,7 +5,7 @@
 
 constexpr u32 THREADS = 512;
 
-enum Flag : u8 { ENDS_TURN = 1, STOPS = 2, REDUCES = 4, SCALES = 8, IS_WIDE = 16 };
+enum Flag : u8 { ENDS_TURN = 1, STOPS = 2, REDUCES = 4, SCALES = 8, WIDENS = 16, NARROWS = 32, IS_BRAIN = 64 };
 
 // As in src/slot.rs.
 struct alignas(16) Slot {
@@ -21,10 +21,12 @@ struct alignas(16) Slot {
     u32 body_unit_bytes;
     // No thread of this rank or above has work.
     u32 busy_threads;
-    u64 unused[8];
+    // The commands with lower tags must be complete first.
+    u64 after;
+    u64 factor;
+    u64 unused[22];
     u64 sources[16];
     u64 destinations[16];
-    u64 factors[16];
 };
 static_assert(sizeof(Slot) == 512, "a warp reads a slot in one load");
 
@@ -37,6 +39,18 @@ struct Share {
 // Loads that a thread issues before it waits for any.
 constexpr u32 BATCH = 4;
 
+// Stores a batch to each destination. `left` bytes of the share remain.
+template <u32 BYTES> INLINE void scatter(const Slot& slot, Share share, u32 left, const Unit* units) {
+#pragma unroll 1
+    for (u32 d = 0; d < slot.destination_count; d++) {
+        u64 to = slot.destinations[d] + share.at;
+#pragma unroll
+        for (u32 i = 0; i < BATCH; i++) {
+            if (i * share.stride < left) store<BYTES>(to + i * share.stride, units[i]);
+        }
+    }
+}
+
 INLINE void copy(const Slot& slot, Share share) {
     for (; share.at < share.end; share.at += BATCH * share.stride) {
         u32 left = min(share.end - share.at, u64(BATCH * share.stride));
@@ -47,15 +61,7 @@ INLINE void copy(const Slot& slot, Share share) {
             for (u32 i = 0; i < BATCH; i++) {
                 if (i * share.stride < left) units[i] = load<width.bytes>(from + i * share.stride);
             }
-#pragma unroll 1
-            for (u32 d = 0; d < slot.destination_count; d++) {
-                u64 to = slot.destinations[d] + share.at;
-#pragma unroll
-                for (u32 i = 0; i < BATCH; i++) {
-                    u32 offset = i * share.stride;
-                    if (offset < left) store<width.bytes>(to + offset, units[i]);
-                }
-            }
+            scatter<width.bytes>(slot, share, left, units);
         });
     }
 }
@@ -72,11 +78,7 @@ template <class F> INLINE typename F::Lanes subtree(const Slot& slot, u32 first,
             }
         }
     });
-    auto leaf = [&](u32 i) {
-        auto lanes = F::unpack(units[i]);
-        if (!(slot.flags & SCALES)) return lanes;
-        return F::scale(lanes, slot.factors[first + i], slot.flags & IS_WIDE);
-    };
+    auto leaf = [&](u32 i) { return F::unpack(units[i]); };
     auto left = leaf(0);
     if (count > 1) left = F::combine(slot.op, left, leaf(1));
     if (count > 2) {
@@ -103,6 +105,7 @@ template <class F> INLINE void reduce(const Slot& slot, Share share) {
         if (slot.source_count > 2 * BATCH) {
             result = F::combine(slot.op, halves[threadIdx.x], result);
         }
+        if (slot.flags & SCALES) result = F::scale(result, slot.factor);
         if (slot.divisor != 0) result = F::divide(result, slot.divisor);
         Unit unit = F::pack(result);
         with_width<F::BYTES>(share.unit_bytes, [&](auto width) {
@@ -113,6 +116,52 @@ template <class F> INLINE void reduce(const Slot& slot, Share share) {
         });
     }
 }
+
+// The commonest reduction, on whole units. `reduce` would have only two loads under way.
+template <class F> INLINE void add_pair(const Slot& slot, Share share) {
+    for (; share.at < share.end; share.at += BATCH * share.stride) {
+        u32 left = min(share.end - share.at, u64(BATCH * share.stride));
+        Unit units[BATCH] = {}, others[BATCH] = {};
+        u64 first = slot.sources[0] + share.at, second = slot.sources[1] + share.at;
+#pragma unroll
+        for (u32 i = 0; i < BATCH; i++) {
+            if (i * share.stride < left) {
+                units[i] = load<16>(first + i * share.stride);
+                others[i] = load<16>(second + i * share.stride);
+            }
+        }
+#pragma unroll
+        for (u32 i = 0; i < BATCH; i++) {
+            units[i] = F::pack(F::combine(SUM, F::unpack(units[i]), F::unpack(others[i])));
+        }
+        scatter<16>(slot, share, left, units);
+    }
+}
+
+// Between f32 and a short float `P`. The share counts the bytes of f32, and its units hold four
+// elements or one.
+template <class P> INLINE void convert(const Slot& slot, Share share) {
+    using Wide = Float<Single>;
+    bool is_whole = share.unit_bytes == 16;
+    for (; share.at < share.end; share.at += share.stride) {
+        if (slot.flags & WIDENS) {
+            u64 from = slot.sources[0] + share.at / 2, to = slot.destinations[0] + share.at;
+            Unit in = is_whole ? load<8>(from) : load<2>(from);
+            Wide::Lanes lanes = {P::widen(in.x), P::widen(in.x >> 16), P::widen(in.y), P::widen(in.y >> 16)};
+            Unit out = Wide::pack(Wide::scale(lanes, slot.factor));
+            is_whole ? store<16>(to, out) : store<4>(to, out);
+        } else {
+            u64 from = slot.sources[0] + share.at, to = slot.destinations[0] + share.at / 2;
+            Unit in = is_whole ? load<16>(from) : load<4>(from);
+            auto lanes = Wide::scale(Wide::unpack(in), slot.factor).map(ShortFloat<P>::narrow);
+            Unit out = {lanes.at[0] | lanes.at[1] << 16, lanes.at[2] | lanes.at[3] << 16};
+            is_whole ? store<8>(to, out) : store<2>(to, out);
+        }
+    }
+}
+
+template <class F> constexpr bool CONVERTS = false;
+template <> constexpr bool CONVERTS<Float<Single>> = true;
 
 // The format of a kernel that only copies.
 struct Bytes {
@@ -131,7 +180,14 @@ template <class F> INLINE void run(const Slot& slot, u32 rank, u32 threads) {
         if (!reduces) {
             copy(slot, share);
         } else if constexpr (F::BYTES != 0) {
-            reduce<F>(slot, share);
+            bool is_pair = slot.source_count == 2 && slot.op == SUM && slot.divisor == 0;
+            if (CONVERTS<F> && slot.flags & (WIDENS | NARROWS)) {
+                slot.flags & IS_BRAIN ? convert<Brain>(slot, share) : convert<Half>(slot, share);
+            } else if (is_pair && unit_bytes == 16) {
+                add_pair<F>(slot, share);
+            } else {
+                reduce<F>(slot, share);
+            }
         }
     }
 }

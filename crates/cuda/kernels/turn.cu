@@ -8,26 +8,42 @@
 
 constexpr u32 WARPS = THREADS / 32, ALL_LANES = ~0u;
 
-// As in src/launch.rs. A command's tag counts all that its ring has held, and picks its slot.
+// After so many empty looks at the ring, it waits for one tag alone, which leaves the bus to others.
+constexpr u32 EAGER_LOOKS = 64;
+
+// As in src/launch.rs. A slot's tag counts all that its ring has held, and picks its position.
+// A turn's commands are followed by a *marker*, which is complete once all blocks have left.
 struct Turn {
     const Slot* ring;
     Slot* mirror;
-    // For each slot, the tag of its last complete command.
+    // For each position, the last tag that is complete: for the host, and for the other blocks.
     volatile u64* done;
-    // For each slot, how many blocks have finished it.
+    volatile u64* finished;
+    // For each position, how many blocks have finished it.
     u32* counters;
-    // The tag at which a turn starts. There are two, as blocks end while others have yet to start.
-    u64* cursors;
+    // Where turns have ended. There are two, as a turn ends while some of its blocks have yet to start.
+    volatile u64* ends;
     u64 first_tag;
     u32 slot_mask;
     u32 number;
+    // No recent turn on this ring has had the same.
+    u32 name;
     u32 is_last;
-    // The blocks that work form teams, a power of two of them, which take commands in rotation.
+    // The blocks that work form teams, which take commands in rotation.
     u32 teams;
     u32 team_blocks;
-    // How many slots are read at once from the ring, and from the mirror.
-    u32 ring_window;
-    u32 mirror_window;
+    // How many slots are read at once from the ring.
+    u32 window;
+};
+
+// The end of a turn, in one word: its name, whether it was a stop, and the low half of its marker's tag.
+struct End {
+    u64 word;
+
+    static INLINE End of(const Turn& turn, u64 tag, bool stops) { return {join(tag, 2 * turn.name + stops)}; }
+    INLINE bool is_of(const Turn& turn) const { return u32(word >> 33) == (turn.name & ~0u >> 1); }
+    INLINE bool stops() const { return word >> 32 & 1; }
+    INLINE u64 tag(const Turn& turn) const { return turn.first_tag + u32(u32(word) - u32(turn.first_tag)); }
 };
 
 INLINE u64 mix(u64 word, u32 index) {
@@ -48,62 +64,112 @@ INLINE bool fetch(const Slot* from, u64 tag, Unit& unit) {
     return __all_sync(ALL_LANES, sum == 0 && (lane != 0 || even == tag));
 }
 
-// Every block reports every command, so the host rewrites no slot that one has yet to read.
-INLINE void report(const Turn& turn, u64 tag) {
+// Each of `blocks` calls this once it has done its part.
+INLINE void report(const Turn& turn, u64 tag, u32 blocks) {
     u32 position = tag & turn.slot_mask;
-    if (gridDim.x > 1) {
+    if (blocks > 1) {
         __threadfence();
-        if (atomicInc(&turn.counters[position], gridDim.x - 1) != gridDim.x - 1) return;
+        if (atomicInc(&turn.counters[position], blocks - 1) != blocks - 1) return;
     }
     __threadfence_system();
+    turn.finished[position] = tag;
     turn.done[position] = tag;
 }
 
-template <class F> INLINE void interpret(const Turn& turn) {
-    __shared__ Slot slots[WARPS];
+// For the first block: reads from the ring until it has something, and returns how many slots from
+// `next` on can be acted on together. Only the last can be a marker.
+INLINE u32 read_ring(const Turn& turn, u64 next, Slot* slots) {
     __shared__ bool is_posted[WARPS];
     u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    bool is_relay = blockIdx.x == 0 && gridDim.x > 1;
-    u32 window = blockIdx.x == 0 ? turn.ring_window : turn.mirror_window;
-    u32 worker = gridDim.x - 1 - blockIdx.x, first_rank = worker / turn.teams * THREADS;
-    u64 next = turn.number == 0 ? turn.first_tag : turn.cursors[turn.number % 2];
-
-    while (true) {
-        if (warp < window) {
-            u32 position = (next + warp) & turn.slot_mask;
-            const Slot* slot = (blockIdx.x == 0 ? turn.ring : turn.mirror) + position;
+    for (u32 looks = 0;; looks++) {
+        if (warp < turn.window) {
+            const Slot* slot = turn.ring + ((next + warp) & turn.slot_mask);
+            while (warp == 0 && looks >= EAGER_LOOKS && load<4>(u64(slot)).x != u32(next)) {}
             Unit unit;
-            bool is_whole;
-            while (!(is_whole = fetch(slot, next + warp, unit)) && warp == 0) {
-                // Only the tag, to leave the bus to the blocks that have work.
-                while (load<4>(u64(slot)).x != u32(next)) {}
-            }
-            if (is_relay && is_whole) store<16>(u64(turn.mirror + position) + 16 * lane, unit);
+            bool is_whole = fetch(slot, next + warp, unit);
             reinterpret_cast<Unit*>(&slots[warp])[lane] = unit;
             if (lane == 0) is_posted[warp] = is_whole;
         }
         __syncthreads();
+        u32 count = 0;
+        while (count < turn.window && is_posted[count]) {
+            // A block that works alone orders commands by its own barriers.
+            if (gridDim.x == 1 && slots[count].after > next) break;
+            if (slots[count++].flags & ENDS_TURN) break;
+        }
+        if (count > 0) return count;
+        __syncthreads();
+    }
+}
 
-        u32 count = 0, flags = 0;
-        for (; count < window && is_posted[count] && !(flags & ENDS_TURN); count++) {
-            if (!is_relay && ((u32(next + count) ^ worker) & (turn.teams - 1)) == 0) {
-                // Rotated, so that short commands fall to different warps and run at once.
-                u32 thread = (threadIdx.x + 32 * count) % THREADS;
-                run<F>(slots[count], first_rank + thread, turn.team_blocks * THREADS);
+// For any other block: waits until the command `tag` can start and returns 1, or else returns 0 once
+// the turn has ended before it.
+INLINE u32 read_mirror(const Turn& turn, u64 first, u64 tag, Slot* slots) {
+    __shared__ bool is_posted;
+    if (threadIdx.x < 32) {
+        u32 lane = threadIdx.x;
+        const Slot* slot = turn.mirror + (tag & turn.slot_mask);
+        Unit unit;
+        bool is_over = false;
+        while (!is_over && !fetch(slot, tag, unit)) {
+            bool has_come = false;
+            while (!has_come && !is_over) {
+                u32 seen = load<4>(u64(slot)).x;
+                End end = {turn.ends[turn.number % 2]};
+                has_come = __any_sync(ALL_LANES, seen == u32(tag));
+                is_over = __any_sync(ALL_LANES, end.is_of(turn) && end.tag(turn) <= tag);
             }
-            flags = slots[count].flags;
+        }
+        reinterpret_cast<Unit*>(slots)[lane] = unit;
+        if (lane == 0) is_posted = !is_over;
+        __syncwarp();
+        // A team works in order, so the last command of each stands for its earlier ones.
+        if (!is_over && lane < turn.teams && slots->after > first + lane) {
+            u64 awaited = slots->after - 1 - lane;
+            while (turn.finished[awaited & turn.slot_mask] < awaited) {}
+            __threadfence();
+        }
+    }
+    __syncthreads();
+    return is_posted;
+}
+
+template <class F> INLINE void interpret(const Turn& turn) {
+    __shared__ Slot slots[WARPS];
+    u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    bool is_first = blockIdx.x == 0, is_relay = is_first && gridDim.x > 1;
+    u32 worker = is_first ? 0 : blockIdx.x - 1, first_rank = worker / turn.teams * THREADS;
+    // A stop stays in the ring for all later turns.
+    End before = {turn.ends[(turn.number + 1) % 2]};
+    u64 first = turn.number == 0 ? turn.first_tag : before.tag(turn) + !before.stops();
+    u64 next = first + worker % turn.teams;
+
+    for (bool is_over = false; !is_over;) {
+        u32 count = is_first ? read_ring(turn, next, slots) : read_mirror(turn, first, next, slots);
+        is_over = count == 0 || slots[count - 1].flags & ENDS_TURN;
+        if (is_over && is_first) {
+            count--;
+            if (threadIdx.x == 0) {
+                turn.ends[turn.number % 2] = End::of(turn, next + count, slots[count].flags & STOPS).word;
+            }
+        }
+        if (is_relay && warp < count) {
+            Slot* copy = turn.mirror + ((next + warp) & turn.slot_mask);
+            store<16>(u64(copy) + 16 * lane, reinterpret_cast<Unit*>(&slots[warp])[lane]);
+        }
+        for (u32 i = 0; i < count && !is_relay; i++) {
+            // Rotated, so that short commands fall to different warps and run at once.
+            u32 thread = (threadIdx.x + 32 * i) % THREADS;
+            run<F>(slots[i], first_rank + thread, turn.team_blocks * THREADS);
         }
         __syncthreads();
-
-        // A stop stays in the ring for all later turns.
-        if (flags & STOPS && !turn.is_last) count--;
-        // By the last warp, so that the first can fetch meanwhile.
-        if (warp == WARPS - 1 && lane < count) report(turn, next + lane);
-        next += count;
-        if (flags & ENDS_TURN) break;
+        // By the last warp, so that the first can read on meanwhile.
+        if (!is_relay && warp == WARPS - 1 && lane < count) report(turn, next + lane, turn.team_blocks);
+        next += is_first ? count : turn.teams;
     }
-    if (!turn.is_last && blockIdx.x == 0 && threadIdx.x == 0) {
-        turn.cursors[(turn.number + 1) % 2] = next;
+    if (threadIdx.x == THREADS - 32) {
+        End end = {turn.ends[turn.number % 2]};
+        if (turn.is_last || !end.stops()) report(turn, end.tag(turn), gridDim.x);
     }
 }
 

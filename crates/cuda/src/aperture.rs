@@ -16,11 +16,8 @@ pub(crate) fn open(context: &Context, address: Address, bytes: usize) -> Result<
     if ask(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED)? == 0 {
         return Err(unavailable("the GPU does not support GPUDirect RDMA"));
     }
-    // Otherwise a kernel could see a signal before its data, unless the driver were told to flush.
     let needed = CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as i32;
-    if ask(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)? < needed {
-        return Err(unavailable("the GPU does not keep a network card's writes in order"));
-    }
+    let is_ordered = ask(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)? >= needed;
     // Otherwise a caller's blocking copy could return before the card can see its bytes.
     let (attribute, on) = (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, 1u32);
     // SAFETY: the driver reads one local.
@@ -34,5 +31,5 @@ pub(crate) fn open(context: &Context, address: Address, bytes: usize) -> Result<
     };
     // SAFETY: the driver has just opened the file for us.
     let dma_buf = status.result().ok().map(|()| unsafe { OwnedFd::from_raw_fd(file) });
-    Ok(Aperture { dma_buf, offset: 0 })
+    Ok(Aperture { dma_buf, offset: 0, is_ordered, stands_in: false })
 }

@@ -66,8 +66,7 @@ impl CudaCourier {
         let pinned = Pooled::new(shared, Place::Pinned, BLOCK_BYTES)?;
         // SAFETY: the block is host memory of that length, and ours alone.
         unsafe { (pinned.address() as *mut u8).write_bytes(0, BLOCK_BYTES) };
-        let (device, stream) =
-            (Pooled::new(shared, Place::Device, BLOCK_BYTES)?, OwnStream::new()?);
+        let (device, stream) = (Pooled::zeroed(shared, BLOCK_BYTES)?, OwnStream::new()?);
         let shared = Arc::clone(shared);
         Ok(Self { stream, pinned, device, number: 0, shift: None, long_copies: 0, shared })
     }

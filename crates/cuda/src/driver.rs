@@ -50,7 +50,7 @@ pub(crate) fn unavailable(message: impl Into<String>) -> Error {
 }
 
 pub(crate) fn handle(stream: Stream) -> sys::CUstream {
-    stream.0 as sys::CUstream
+    stream.handle as sys::CUstream
 }
 
 /// Locks state that a panic cannot leave half changed.
@@ -101,6 +101,11 @@ impl Context {
         }
         Ok(restore)
     }
+
+    pub fn multiprocessors(&self) -> Result<u32> {
+        let count = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        Ok(self.attribute(count).or_cannot("describe the GPU")? as u32)
+    }
 }
 
 impl std::ops::Deref for Context {
@@ -130,7 +135,7 @@ impl OwnStream {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the driver writes one local.
         unsafe { sys::cuStreamCreate(&mut stream, flags) }.or_cannot("create a stream")?;
-        Ok(Self(Stream(stream as u64)))
+        Ok(Self(Stream::real(stream as u64)))
     }
 
     pub fn synchronize(&self) -> Result<()> {

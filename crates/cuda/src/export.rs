@@ -1,23 +1,12 @@
 //! Finding out what memory an address names, and describing it to peers.
 
-use std::collections::VecDeque;
 use std::ffi::c_void;
-use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
-use allfold_gpu_core::{Address, Export, Scope};
+use allfold_gpu_core::{Address, Allocation, Export, Scope};
 use allfold_transport_core::Result;
 use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute::*};
-use rustc_hash::FxHashSet;
 
-use crate::driver::{Context, Status, invalid, lock};
-
-/// How many earlier allocations a new one makes us look at, in rotation.
-const CHECKS_PER_ALLOCATION: usize = 64;
-
-/// How many exported allocations of this process are known to be freed.
-static FREES: AtomicU64 = AtomicU64::new(0);
+use crate::driver::{Context, Status, invalid};
 
 /// What the driver knows of an address. Its memory type is 0 if it knows nothing.
 #[derive(Default)]
@@ -101,74 +90,38 @@ impl Attributes {
             Err("belongs to another CUDA context".into())
         } else if self.device_address != address {
             Err(format!("is not mapped at that address for GPU {}", context.ordinal()))
-        } else if !self.is_on_device() {
-            Ok(Scope::Rank)
         } else {
-            Ok(if self.has_ipc == 0 { Scope::Context } else { Scope::Host })
+            Ok(if self.is_on_device() && self.has_ipc != 0 { Scope::Host } else { Scope::Context })
         }
     }
 }
 
-/// The allocations that other processes may have mapped.
-#[derive(Default)]
-pub(crate) struct Exports(Mutex<Exported>);
-
-#[derive(Default)]
-struct Exported {
-    allocations: FxHashSet<u64>,
-    /// The same, with their bases, starting with the one that was looked at longest ago.
-    queue: VecDeque<(u64, Address)>,
+/// `context` is current.
+fn examine(context: &Context, address: Address, bytes: usize) -> Result<(Attributes, Scope)> {
+    let attributes = Attributes::of(address)?;
+    let refuse = |cause| invalid(format!("the buffer of {bytes} bytes at {address:#x} {cause}"));
+    let scope = attributes.scope(context, address).map_err(refuse)?;
+    let wanted_end = address.saturating_add(bytes as u64);
+    let end = attributes.end(wanted_end)?;
+    if end < wanted_end {
+        return Err(refuse(format!("runs {} bytes past its allocation", wanted_end - end)));
+    }
+    Ok((attributes, scope))
 }
 
-impl Exports {
-    pub fn export(
-        &self,
-        context: &Context,
-        address: Address,
-        bytes: usize,
-    ) -> Result<(Export, Scope)> {
-        let _restore = context.enter()?;
-        let attributes = Attributes::of(address)?;
-        let refuse =
-            |cause| invalid(format!("the buffer of {bytes} bytes at {address:#x} {cause}"));
-        let mut scope = attributes.scope(context, address).map_err(refuse)?;
-        let wanted_end = address.saturating_add(bytes as u64);
-        let end = attributes.end(wanted_end)?;
-        if end < wanted_end {
-            return Err(refuse(format!("runs {} bytes past its allocation", wanted_end - end)));
-        }
-
-        let Attributes { base, allocation, block, .. } = attributes;
-        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
-        if scope == Scope::Host {
-            // SAFETY: the driver writes one local.
-            match unsafe { sys::cuIpcGetMemHandle(&mut handle, base) }.result() {
-                Ok(()) => lock(&self.0).note(allocation, base),
-                // Some platforms have no IPC at all.
-                Err(_) => scope = Scope::Context,
-            }
-        }
-        let (frees, handle) = (FREES.load(Relaxed), bytemuck::cast(handle.reserved));
-        Ok((Export { address, base, allocation, block, frees, handle }, scope))
-    }
+/// As [`Gpu::describe`](allfold_gpu_core::Gpu::describe).
+pub(crate) fn describe(context: &Context, address: Address, bytes: usize) -> Result<Allocation> {
+    let _restore = context.enter()?;
+    examine(context, address, bytes).map(|(it, scope)| Allocation { number: it.allocation, scope })
 }
 
-impl Exported {
-    /// Nothing reports a free, but a new allocation often follows one.
-    fn note(&mut self, allocation: u64, base: Address) {
-        if !self.allocations.insert(allocation) {
-            return;
-        }
-        for _ in 0..self.queue.len().min(CHECKS_PER_ALLOCATION) {
-            let Some((earlier, base)) = self.queue.pop_front() else { break };
-            if Attributes::of(base).is_ok_and(|now| now.is_on_device() && now.allocation == earlier)
-            {
-                self.queue.push_back((earlier, base));
-            } else {
-                self.allocations.remove(&earlier);
-                FREES.fetch_add(1, Relaxed);
-            }
-        }
-        self.queue.push_back((allocation, base));
-    }
+/// As [`Gpu::export`](allfold_gpu_core::Gpu::export).
+pub(crate) fn export(context: &Context, address: Address, bytes: usize) -> Result<Export> {
+    let _restore = context.enter()?;
+    let (Attributes { base, allocation, block, .. }, _) = examine(context, address, bytes)?;
+    let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+    // Some memory and platforms have no IPC. Only another process needs it, and finds that out.
+    // SAFETY: the driver writes one local.
+    _ = unsafe { sys::cuIpcGetMemHandle(&mut handle, base) };
+    Ok(Export { address, base, allocation, block, handle: bytemuck::cast(handle.reserved) })
 }

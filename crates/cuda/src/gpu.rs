@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, Weak};
 
 use allfold_gpu_core::{
-    Address, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream,
+    Address, Allocation, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Shape, Stream,
 };
 use allfold_transport_core::{Aperture, Result};
 use cudarc::driver::CudaContext;
@@ -14,9 +14,10 @@ use cudarc::driver::sys::{self, CUresult, CUstreamCaptureStatus};
 use crate::courier::CudaCourier;
 use crate::driver::{Context, Status, handle, invalid, lock};
 use crate::errand::shares_atomics;
-use crate::import::{Held, import};
+use crate::export::{describe, export};
+use crate::import::Held;
 use crate::launch::CudaLaunch;
-use crate::memory::{Borrowed, Pooled};
+use crate::memory::Pooled;
 use crate::pools::Place;
 use crate::shared::Shared;
 
@@ -90,6 +91,9 @@ impl Gpu for CudaGpu {
     }
 
     fn check_stream(&self, stream: Stream) -> Result<()> {
+        if stream.simulation.is_some() {
+            return Err(invalid("the stream is a simulated one, and this rank's GPU is real"));
+        }
         let _restore = self.shared.context.enter()?;
         let not_capturing = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let (mut capture, mut context) = (not_capturing, null_mut());
@@ -112,15 +116,15 @@ impl Gpu for CudaGpu {
         Ok(())
     }
 
-    fn export(&self, address: Address, bytes: usize) -> Result<(Export, Scope)> {
-        self.shared.exports.export(&self.shared.context, address, bytes)
+    fn describe(&self, address: Address, bytes: usize) -> Result<Allocation> {
+        describe(&self.shared.context, address, bytes)
     }
 
-    fn import(&self, owner: &Identity, export: &Export) -> Result<Address> {
-        import(&self.shared, owner, export)
+    fn export(&self, address: Address, bytes: usize) -> Result<Export> {
+        export(&self.shared.context, address, bytes)
     }
 
-    fn hold(&self, owner: &Identity, export: &Export) -> Result<Box<dyn Memory>> {
+    fn map(&self, owner: &Identity, export: &Export) -> Result<Box<dyn Memory>> {
         Ok(Box::new(Held::new(&self.shared, owner, export, find_context)?))
     }
 
@@ -128,19 +132,12 @@ impl Gpu for CudaGpu {
         Ok(Box::new(Pooled::new(&self.shared, Place::Device, bytes)?))
     }
 
+    fn allocate_zeroed(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Pooled::zeroed(&self.shared, bytes)?))
+    }
+
     fn pin(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         Ok(Box::new(Pooled::new(&self.shared, Place::Pinned, bytes)?))
-    }
-
-    fn borrow(&self, stream: Stream, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Borrowed::new(&self.shared, stream, bytes)?))
-    }
-
-    unsafe fn copy(&self, stream: Stream, to: Address, from: Address, bytes: usize) -> Result<()> {
-        let _restore = self.shared.context.enter()?;
-        // SAFETY: the caller lends both ranges until the stream has made the copy.
-        unsafe { sys::cuMemcpyAsync(to, from, bytes, handle(stream)) }
-            .or_cannot(format_args!("copy {bytes} bytes"))
     }
 
     fn launch(&self, stream: Stream, shape: &Shape) -> Result<Box<dyn Launch>> {
@@ -162,6 +159,10 @@ impl Gpu for CudaGpu {
 
     fn open_to_network(&self, address: Address, bytes: usize) -> Result<Aperture> {
         crate::aperture::open(&self.shared.context, address, bytes)
+    }
+
+    fn unmap(&self) {
+        self.shared.unmap();
     }
 
     fn trim(&self) {

@@ -10,19 +10,6 @@ use crate::driver::{Context, Status, lock, unavailable};
 use crate::mappings::map;
 use crate::shared::Shared;
 
-pub(crate) fn import(shared: &Shared, owner: &Identity, export: &Export) -> Result<Address> {
-    if owner.process != shared.identity.process {
-        return map(&shared.imports, &shared.context, owner.process, export, |_| ())
-            .map(|(address, ())| address);
-    }
-    let is_ours = owner.context == shared.identity.context;
-    if is_ours || lock(&shared.imports.peers).contains(&owner.context) {
-        Ok(export.address)
-    } else {
-        Err(unavailable("peer access to the other rank's GPU has not been enabled"))
-    }
-}
-
 /// A peer's memory, which stays mapped until this is dropped.
 pub(crate) struct Held {
     address: Address,
@@ -39,7 +26,8 @@ impl Held {
         find_context: fn(u64) -> Option<Context>,
     ) -> Result<Self> {
         let (address, holder) = if owner.process == shared.identity.process {
-            if import(shared, owner, export).is_err() {
+            let is_ours = owner.context == shared.identity.context;
+            if !is_ours && !lock(&shared.imports.peers).contains(&owner.context) {
                 let peer = find_context(owner.context)
                     .ok_or_else(|| unavailable("the other rank's GPU is closed"))?;
                 enable_peer_access(shared, &peer, owner.context)?;
@@ -48,9 +36,8 @@ impl Held {
         } else {
             // No launch need be unfinished, so the same handle might be closing just now.
             let _admission = lock(&shared.admission);
-            map(&shared.imports, &shared.context, owner.process, export, |mapping| {
-                Some(Arc::clone(&mapping.holders))
-            })?
+            let (address, holder) = map(&shared.imports, &shared.context, owner.process, export)?;
+            (address, Some(holder))
         };
         Ok(Self { address, _holder: holder, _shared: Arc::clone(shared) })
     }

@@ -12,47 +12,38 @@ pub(crate) const THREADS: u32 = 512;
 const WARPS: u32 = THREADS / 32;
 /// One unit for each thread.
 const BYTES_PER_BLOCK: usize = 16 * THREADS as usize;
-/// A fed kernel runs this many commands at once, so that both directions of the bus are busy.
-const FED_TEAMS: u32 = 4;
-const FED_BLOCKS_PER_TEAM: u32 = 6;
 /// One block does this much sooner than several can share a command and count themselves out.
 const ONE_BLOCK_BYTES: usize = 3 * BYTES_PER_BLOCK;
 /// A block runs commands up to this length side by side, a warp for each.
 const ONE_WARP_BYTES: usize = BYTES_PER_BLOCK / WARPS as usize;
-/// From this much room on, longer commands run side by side too.
-const ROOM_FOR_TEAMS: u32 = 8;
-/// So many fed kernels fit on the device. Each may spin until another has made progress.
-const FED_AT_ONCE: u32 = 16;
+/// A fed kernel looks at the ring all the time, so it reads little at once.
+const FED_WINDOW: u32 = 4;
+/// Fed kernels leave room for this many more of one block: a context has no more hardware queues.
+const SPARE_BLOCKS: u32 = 32;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Grid {
     teams: u32,
     team_blocks: u32,
-    ring_window: u32,
-    mirror_window: u32,
+    window: u32,
 }
 
 impl Grid {
-    /// Its blocks wait for each other, so there are no more than are `resident` at once.
-    fn new(shape: &Shape, resident: u32) -> Self {
-        let resident = if shape.is_fed { resident / FED_AT_ONCE } else { resident };
-        let (room, workers) = (shape.room.max(1), resident.saturating_sub(1).max(1));
-        let wanted = match shape.bytes {
+    /// It has at most `blocks`, or one.
+    fn new(shape: &Shape, blocks: u32) -> Self {
+        let workers = blocks.saturating_sub(1).max(1);
+        let teams = match shape.bytes {
+            ..=ONE_WARP_BYTES => 1,
+            ..=ONE_BLOCK_BYTES if shape.share.is_some() => 1,
+            _ => shape.width.clamp(1, WARPS.min(workers)),
+        };
+        let team_blocks = match shape.bytes {
             ..=ONE_BLOCK_BYTES => 1,
-            bytes => bytes.div_ceil(BYTES_PER_BLOCK).min(workers as usize) as u32,
+            bytes => bytes.div_ceil(BYTES_PER_BLOCK).min((workers / teams) as usize) as u32,
         };
-        let window = room.min(WARPS);
-        let (team_blocks, teams, ring_window, mirror_window) = if shape.is_fed {
-            // A block reports once for each window, and the host waits for every command.
-            (wanted.min(FED_BLOCKS_PER_TEAM), room.min(FED_TEAMS), room.min(FED_TEAMS), 1)
-        } else if room >= ROOM_FOR_TEAMS && shape.bytes > ONE_WARP_BYTES {
-            (wanted, window, window, window)
-        } else {
-            (wanted, 1, window, window)
-        };
-        let teams = 1 << teams.min(workers / team_blocks).ilog2();
-        Self { teams, team_blocks, ring_window, mirror_window }
+        let window = if shape.share.is_some() { FED_WINDOW } else { WARPS.min(shape.room + 1) };
+        Self { teams, team_blocks, window }
     }
 
     /// Several workers need one more block, which relays commands to them.
@@ -66,6 +57,7 @@ impl Grid {
 pub(crate) struct Interpreters {
     /// The one that only copies, then one for each type, with how many blocks fill the device.
     functions: Vec<(Function, u32)>,
+    multiprocessors: u32,
     _module: Module,
 }
 
@@ -78,11 +70,22 @@ impl Interpreters {
             let function = module.function(&format!("turn_{name}"))?;
             Ok((function, function.resident_blocks(context, THREADS)?))
         });
-        Ok(Self { functions: functions.collect::<Result<_>>()?, _module: module })
+        let functions = functions.collect::<Result<_>>()?;
+        Ok(Self { functions, multiprocessors: context.multiprocessors()?, _module: module })
     }
 
-    pub fn choose(&self, shape: &Shape) -> (Function, Grid) {
+    /// The fed kernels of other streams may take `taken` blocks.
+    ///
+    /// A fed kernel spins until others have made progress, here or on another rank. So all that can
+    /// run at once must fit on the device together.
+    pub fn choose(&self, shape: &Shape, taken: u32) -> (Function, Grid) {
         let (function, resident) = self.functions[shape.data_type.map_or(0, |it| it as usize + 1)];
-        (function, Grid::new(shape, resident))
+        let blocks = shape.share.map_or(resident, |share| {
+            let fewest = self.functions.iter().map(|it| it.1).fold(resident, u32::min);
+            let tune = std::env::var("TUNE_FILL").map_or(100, |it| it.parse().unwrap());
+            (self.multiprocessors * tune / 100 / share)
+                .min(fewest.saturating_sub(SPARE_BLOCKS + taken))
+        });
+        (function, Grid::new(shape, blocks))
     }
 }

@@ -13,7 +13,9 @@ use cudarc::driver::sys::{self, CUstreamBatchMemOpParams, CUstreamBatchMemOpType
 
 use crate::driver::{Status, handle, invalid, lock};
 use crate::interpreters::{Grid, THREADS};
+use crate::module::Function;
 use crate::record::Record;
+use crate::reservations::Reservation;
 use crate::shared::Shared;
 use crate::slot::Slot;
 
@@ -26,11 +28,13 @@ struct Turn {
     ring: Address,
     mirror: Address,
     done: Address,
+    finished: Address,
     counters: Address,
-    cursors: Address,
+    ends: Address,
     first_tag: u64,
     slot_mask: u32,
     number: u32,
+    name: u32,
     is_last: u32,
     grid: Grid,
 }
@@ -40,8 +44,9 @@ pub(crate) struct CudaLaunch {
     record: ManuallyDrop<Record>,
     shape: Shape,
     first_tag: u64,
-    /// How many turns have had their last command.
     ended_turns: u32,
+    /// What its kernels take of the device, if they are fed.
+    reservation: Option<Reservation>,
     is_enqueued: bool,
 }
 
@@ -66,51 +71,64 @@ impl CudaLaunch {
             }
         };
         record.begin(shape.turns);
+
+        let mut reservations = lock(&shared.reservations);
+        let (function, grid) = shared.interpreters.choose(shape, reservations.beside(stream));
+        let reservation = shape.share.map(|_| reservations.add(stream, grid.blocks()));
+        drop(reservations);
         let mut launch = Self {
             shared: Arc::clone(shared),
             first_tag: record.posted,
             record: ManuallyDrop::new(record),
             shape: *shape,
             ended_turns: 0,
+            reservation,
             is_enqueued: false,
         };
         // After a failure, the drop opens the gates that did reach the stream.
-        launch.enqueue(stream)?;
+        launch.enqueue(stream, function, grid)?;
         launch.is_enqueued = true;
         Ok(launch)
     }
 
-    fn enqueue(&self, stream: Stream) -> Result<()> {
+    fn enqueue(&self, stream: Stream, function: Function, grid: Grid) -> Result<()> {
         let (record, shape) = (&*self.record, &self.shape);
         let wait = |turn| wait_for(record.gate(), record.first_gate.wrapping_add(turn));
-        let gates = shape.turns + u32::from(shape.holds_stream);
-        let (function, grid) = self.shared.interpreters.choose(shape);
-        let is_gated = gates > 0 && !(shape.starts_early && shape.turns > 0 && grid.blocks() == 1);
+        let may_spin = shape.turns > 0 && (shape.share.is_some() || grid.blocks() == 1);
         let mut start = [write(record.arrived(), record.first_gate), wait(0)];
         // SAFETY: a record is freed only after the device has been idle.
-        unsafe { submit(stream, &mut start[..if is_gated { 2 } else { 1 }]) }?;
+        unsafe {
+            submit(stream, &mut start[..if shape.starts_early && may_spin { 1 } else { 2 }])
+        }?;
 
         for number in 0..shape.turns {
             let turn = Turn {
                 ring: record.ring(),
                 mirror: record.mirror(),
                 done: record.done(),
+                finished: record.finished(),
                 counters: record.counters(),
-                cursors: record.cursors(),
+                ends: record.ends(),
                 first_tag: self.first_tag,
                 slot_mask: record.slots() as u32 - 1,
                 number,
+                name: record.first_gate.wrapping_add(number),
                 is_last: (number + 1 == shape.turns).into(),
                 grid,
             };
-            // SAFETY: the record is not reused until the last turn has reported its last command.
+            // SAFETY: the record is not reused until the last turn has reported its marker.
             unsafe { function.launch(stream, grid.blocks(), THREADS, &turn) }?;
-            if number + 1 < gates {
-                // SAFETY: as for the first gate.
-                unsafe { submit(stream, &mut [wait(number + 1)]) }?;
-            }
+            // SAFETY: as for the first gate.
+            unsafe { submit(stream, &mut [wait(number + 1)]) }?;
         }
         Ok(())
+    }
+
+    /// Ends all turns below `turns`.
+    fn end_turns(&mut self, turns: u32) {
+        self.record.post(Slot::marker(turns == self.shape.turns));
+        self.record.open(self.record.first_gate.wrapping_add(turns - 1));
+        self.ended_turns = turns;
     }
 }
 
@@ -119,18 +137,29 @@ impl Launch for CudaLaunch {
         self.record.has_arrived()
     }
 
-    unsafe fn post(&mut self, command: &Command, ends_turn: bool) -> bool {
+    unsafe fn post(&mut self, command: &Command, after: u64) -> Option<u64> {
         assert!(self.ended_turns < self.shape.turns, "the launch has no turn left");
         let record = &mut *self.record;
-        if record.posted - record.completed() >= self.shape.room.into() {
-            return false;
+        record.has_room().then(|| {
+            record.post(Slot::new(command, self.shape.data_type, self.first_tag + after));
+            record.posted - 1 - self.first_tag
+        })
+    }
+
+    fn start_turn(&mut self) {
+        assert!(self.ended_turns < self.shape.turns, "the launch has no turn left");
+        self.record.open(self.record.first_gate.wrapping_add(self.ended_turns));
+    }
+
+    fn end_turn(&mut self) {
+        assert!(self.ended_turns < self.shape.turns, "the launch has no turn left");
+        self.end_turns(self.ended_turns + 1);
+    }
+
+    fn stop(&mut self) {
+        if self.ended_turns < self.shape.turns {
+            self.end_turns(self.shape.turns);
         }
-        record.post(Slot::new(command, self.shape.data_type, ends_turn));
-        if ends_turn || self.shape.is_fed {
-            record.open(record.first_gate.wrapping_add(self.ended_turns));
-        }
-        self.ended_turns += u32::from(ends_turn);
-        true
     }
 
     fn completed(&mut self) -> u64 {
@@ -140,12 +169,13 @@ impl Launch for CudaLaunch {
 
 impl Drop for CudaLaunch {
     fn drop(&mut self) {
+        self.stop();
         // SAFETY: the field is not used again.
-        let mut record = unsafe { ManuallyDrop::take(&mut self.record) };
-        if self.ended_turns < self.shape.turns {
-            record.post(Slot::stop());
-        }
+        let record = unsafe { ManuallyDrop::take(&mut self.record) };
         record.open(record.last_gate);
+        if let Some(reservation) = self.reservation {
+            lock(&self.shared.reservations).remove(reservation);
+        }
         let mut records = lock(&self.shared.records);
         if self.is_enqueued { records.retire(record) } else { records.fail(record.into_blocks()) }
     }

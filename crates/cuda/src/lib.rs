@@ -20,6 +20,7 @@ mod memory;
 mod module;
 mod pools;
 mod record;
+mod reservations;
 mod shared;
 mod slot;
 

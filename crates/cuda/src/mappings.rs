@@ -1,6 +1,6 @@
 //! The mappings of other processes' memory that a context has open.
 //!
-//! The engine imports while other threads wait in the driver, so no lock here spans a driver call.
+//! The engine maps while other threads wait in the driver, so no lock here spans a driver call.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,51 +15,41 @@ use crate::driver::{Context, Status, lock, unavailable};
 
 #[derive(Default)]
 pub(crate) struct Imports {
-    /// By process.
-    owners: Mutex<FxHashMap<u64, Owner>>,
+    /// By process and allocation, since an address is used again after a free.
+    mappings: Mutex<FxHashMap<(u64, u64), Mapping>>,
     /// The other contexts of this process that we have peer access to.
     pub peers: Mutex<Vec<u64>>,
-    /// Whether any owner is stale.
-    has_stale: AtomicBool,
+    /// A close has been put off.
+    is_due: AtomicBool,
 }
 
 #[derive(Default)]
-struct Owner {
-    /// By allocation, since an address is used again after a free.
-    mappings: FxHashMap<u64, Mapping>,
-    frees: u64,
-    /// It has freed something, which a mapping here may be keeping from the device.
-    is_stale: bool,
-}
-
-#[derive(Default)]
-pub(crate) struct Mapping {
+struct Mapping {
     block: u64,
     /// What is added to its owner's addresses, cyclically.
     shift: u64,
     /// What each open returned. There are several if threads raced, and each needs its close.
     opens: Vec<Address>,
     /// Cloned by those who hold it.
-    pub holders: Arc<()>,
+    holders: Arc<()>,
 }
 
 impl Imports {
-    pub fn has_stale(&self) -> bool {
-        self.has_stale.load(Relaxed)
+    pub fn is_due(&self) -> bool {
+        self.is_due.load(Relaxed)
     }
 
-    /// Closes what is not held, for all owners or the stale ones. This waits for the device, and
-    /// needs the context current, all launches finished and new ones kept out.
-    pub fn close(&self, only_stale: bool) {
-        let mut closing = Vec::new();
-        lock(&self.owners).retain(|_, owner| {
-            if std::mem::take(&mut owner.is_stale) || !only_stale {
-                let unheld = owner.mappings.extract_if(|_, it| Arc::strong_count(&it.holders) == 1);
-                closing.extend(unheld.flat_map(|(_, mapping)| mapping.opens));
-            }
-            self.has_stale.store(false, Relaxed);
-            !owner.mappings.is_empty()
-        });
+    pub fn put_off(&self) {
+        self.is_due.store(true, Relaxed);
+    }
+
+    /// Closes what is not held. This waits for the device, and needs the context current, all
+    /// launches dropped and new ones kept out.
+    pub fn close(&self) {
+        self.is_due.store(false, Relaxed);
+        let is_unheld = |_: &_, it: &mut Mapping| Arc::strong_count(&it.holders) == 1;
+        let closing: Vec<_> =
+            lock(&self.mappings).extract_if(is_unheld).flat_map(|(_, it)| it.opens).collect();
         if !closing.is_empty() {
             // SAFETY: it takes no argument. It ends copies from the mappings that are still queued.
             unsafe { sys::cuCtxSynchronize() };
@@ -71,29 +61,17 @@ impl Imports {
     }
 }
 
-/// Finds or opens a mapping, and calls `visit` on it within the lock.
-pub(crate) fn map<T>(
+/// Finds or opens a mapping. It stays open while the second result is kept.
+pub(crate) fn map(
     imports: &Imports,
     context: &Context,
     process: u64,
     export: &Export,
-    visit: impl Fn(&Mapping) -> T,
-) -> Result<(Address, T)> {
-    let found =
-        |mapping: &Mapping| Ok((export.address.wrapping_add(mapping.shift), visit(mapping)));
-    {
-        let mut owners = lock(&imports.owners);
-        let owner = owners.entry(process).or_default();
-        if export.frees > owner.frees {
-            owner.frees = export.frees;
-            if !owner.mappings.is_empty() {
-                owner.is_stale = true;
-                imports.has_stale.store(true, Relaxed);
-            }
-        }
-        if let Some(mapping) = owner.mappings.get(&export.allocation) {
-            return found(mapping);
-        }
+) -> Result<(Address, Arc<()>)> {
+    let found = |it: &Mapping| Ok((export.address.wrapping_add(it.shift), Arc::clone(&it.holders)));
+    let key = (process, export.allocation);
+    if let Some(mapping) = lock(&imports.mappings).get(&key) {
+        return found(mapping);
     }
 
     let _restore = context.enter()?;
@@ -103,12 +81,12 @@ pub(crate) fn map<T>(
     // SAFETY: the driver checks the handle, and writes one local.
     let status = unsafe { sys::cuIpcOpenMemHandle_v2(&mut base, handle, flags) };
 
-    let mut owners = lock(&imports.owners);
-    let mappings = &mut owners.entry(process).or_default().mappings;
+    let mut mappings = lock(&imports.mappings);
     // A small allocation cannot be opened while a freed one that it overlaps is, and to close that
     // would wait for the very stream that needs this one. But a mapping covers its whole block.
     if status == CUresult::CUDA_ERROR_ALREADY_MAPPED
-        && let Some(sibling) = mappings.values().find(|mapping| mapping.block == export.block)
+        && let Some((_, sibling)) =
+            mappings.iter().find(|(its, it)| (its.0, it.block) == (process, export.block))
     {
         return found(sibling);
     }
@@ -116,8 +94,7 @@ pub(crate) fn map<T>(
         .or_cannot("map the GPU memory of another process")
         .map_err(|error| unavailable(error.to_string()))?;
     let (block, shift) = (export.block, base.wrapping_sub(export.base));
-    let mapping =
-        mappings.entry(export.allocation).or_insert(Mapping { block, shift, ..Mapping::default() });
+    let mapping = mappings.entry(key).or_insert(Mapping { block, shift, ..Mapping::default() });
     mapping.opens.push(base);
     found(mapping)
 }

@@ -56,15 +56,13 @@ impl Drop for Module {
 impl Function {
     /// How many blocks of `threads` fill the device of `context`, which is current.
     pub fn resident_blocks(self, context: &Context, threads: u32) -> Result<u32> {
-        let count = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-        let multiprocessors = context.attribute(count).or_cannot("describe the GPU")?;
         let mut blocks = 0;
         // SAFETY: the function is loaded, and the driver writes one local.
         unsafe {
             sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, self.0, threads as i32, 0)
         }
         .or_cannot("size a kernel's grid")?;
-        Ok((blocks.max(1) * multiprocessors) as u32)
+        Ok(blocks.max(1) as u32 * context.multiprocessors()?)
     }
 
     /// # Safety

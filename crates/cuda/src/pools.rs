@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use allfold_gpu_core::{Address, Stream};
 use allfold_transport_core::Result;
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 
 use crate::driver::{Status, handle};
 
@@ -56,56 +56,4 @@ impl Drop for Block {
             }
         };
     }
-}
-
-pub(crate) struct Event(sys::CUevent);
-
-// SAFETY: the driver lets any thread use an event.
-unsafe impl Send for Event {}
-// SAFETY: as above.
-unsafe impl Sync for Event {}
-
-impl Event {
-    pub fn new() -> Result<Self> {
-        let mut event = null_mut();
-        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        // SAFETY: the driver writes one local.
-        unsafe { sys::cuEventCreate(&mut event, flags) }.or_cannot("create an event")?;
-        Ok(Self(event))
-    }
-
-    pub fn record(&self, stream: Stream) -> Result<()> {
-        // SAFETY: the event is ours, and the borrower's stream outlives what it borrows.
-        unsafe { sys::cuEventRecord(self.0, handle(stream)) }.or_cannot("record an event")
-    }
-
-    pub fn has_fired(&self) -> bool {
-        // SAFETY: the event is ours.
-        unsafe { sys::cuEventQuery(self.0) == CUresult::CUDA_SUCCESS }
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours, and is not used again.
-        unsafe { sys::cuEventDestroy_v2(self.0) };
-    }
-}
-
-/// A block for streams to borrow.
-pub(crate) struct Scratch {
-    pub block: Block,
-    /// Follows its last use.
-    pub event: Event,
-    /// Names the stream of that use. Unlike a handle, the driver never gives it to another.
-    pub stream_id: u64,
-}
-
-/// The blocks that are not in use.
-#[derive(Default)]
-pub(crate) struct Pools {
-    pub blocks: Vec<Block>,
-    pub scratch: Vec<Scratch>,
-    /// Scratch whose event could not be recorded.
-    pub spoiled: Vec<Scratch>,
 }

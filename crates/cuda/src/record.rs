@@ -16,10 +16,11 @@ use crate::slot::{SLOT_WORDS, Slot};
 const ARRIVED_AT: usize = 0;
 const GATE_AT: usize = 256;
 const RING_AT: usize = 512;
-// The device block: two cursors, the ring's mirror, and a counter for each slot.
+// The device block: two ends of turns, the ring's mirror, and a tag and a counter for each slot.
 const MIRROR_AT: usize = 512;
 
-const FEWEST_SLOTS: usize = 8;
+/// What a command must leave free: the end of its turn and a stop always fit.
+const MARKER_SLOTS: usize = 2;
 
 pub(crate) struct Record {
     pinned: Block,
@@ -36,9 +37,9 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    /// One more than `room` at least, so that a stop always fits.
+    /// The markers of earlier turns may take room too.
     pub fn slots_for(room: u32) -> usize {
-        (room as usize + 1).next_power_of_two().max(FEWEST_SLOTS)
+        (room as usize + 2 * MARKER_SLOTS).next_power_of_two()
     }
 
     /// Makes a record whose first launch must be on `stream`, which clears its device block.
@@ -49,7 +50,7 @@ impl Record {
         spoiled.push(Block::new(Place::Pinned, pinned_bytes)?);
         spoiled.push(Block::new(
             Place::Device,
-            MIRROR_AT + slots * (size_of::<Slot>() + size_of::<u32>()),
+            MIRROR_AT + slots * (size_of::<Slot>() + size_of::<u64>() + size_of::<u32>()),
         )?);
         spoiled[1].clear(stream)?;
         let (device, pinned) = (spoiled.remove(1), spoiled.remove(0));
@@ -88,7 +89,7 @@ impl Record {
         self.ring() + (self.slots * size_of::<Slot>()) as u64
     }
 
-    pub fn cursors(&self) -> Address {
+    pub fn ends(&self) -> Address {
         self.device.address
     }
 
@@ -96,8 +97,18 @@ impl Record {
         self.device.address + MIRROR_AT as u64
     }
 
-    pub fn counters(&self) -> Address {
+    pub fn finished(&self) -> Address {
         self.mirror() + (self.slots * size_of::<Slot>()) as u64
+    }
+
+    pub fn counters(&self) -> Address {
+        self.finished() + (self.slots * size_of::<u64>()) as u64
+    }
+
+    /// Whether a command may be posted.
+    pub fn has_room(&mut self) -> bool {
+        let most = (self.slots - MARKER_SLOTS) as u64;
+        self.posted - self.completed < most || self.posted - self.completed() < most
     }
 
     pub fn has_arrived(&self) -> bool {
@@ -144,7 +155,7 @@ impl Record {
         tag as usize & (self.slots - 1)
     }
 
-    /// Whether the device has done with a dropped launch, whose last command ends its last turn.
+    /// Whether the device has done with a dropped launch, whose last slot ends its last turn.
     fn is_retired(&mut self) -> bool {
         self.has_arrived() && self.completed() == self.posted
     }

@@ -11,11 +11,11 @@ use cudarc::driver::{CudaContext, sys};
 use crate::device::check_driver;
 use crate::driver::{Context, OwnStream, Status, lock};
 use crate::errand::Errands;
-use crate::export::Exports;
 use crate::interpreters::Interpreters;
 use crate::mappings::Imports;
-use crate::pools::Pools;
+use crate::pools::Block;
 use crate::record::{Record, Records};
+use crate::reservations::Reservations;
 
 /// Dropped with its context current.
 pub(crate) struct Shared {
@@ -27,8 +27,8 @@ pub(crate) struct Shared {
     /// and may itself depend on the waiting thread.
     pub admission: Mutex<()>,
     pub records: Mutex<Records>,
-    pub pools: Mutex<Pools>,
-    pub exports: Exports,
+    pub reservations: Mutex<Reservations>,
+    pub pools: Mutex<Vec<Block>>,
     pub imports: Imports,
     pub context: Context,
 }
@@ -55,23 +55,31 @@ impl Shared {
             stream: OwnStream::new()?,
             admission: Mutex::default(),
             records: Mutex::default(),
+            reservations: Mutex::default(),
             pools: Mutex::default(),
-            exports: Exports::default(),
             imports: Imports::default(),
             context,
         })
     }
 
-    /// As [`Records::admit`], but first closes stale mappings if no launch can be using them.
+    /// As [`Records::admit`], but first does an [`unmap`](Self::unmap) that was put off.
     pub fn admit(&self, slots: usize) -> Option<Record> {
         let _admission = lock(&self.admission);
         let mut records = lock(&self.records);
-        if records.reap() && self.imports.has_stale() {
+        if records.reap() && self.imports.is_due() {
             drop(records);
-            self.imports.close(true);
+            self.imports.close();
             records = lock(&self.records);
         }
         records.admit(slots)
+    }
+
+    /// As [`Gpu::unmap`](allfold_gpu_core::Gpu::unmap).
+    pub fn unmap(&self) {
+        let Ok(_restore) = self.context.enter() else { return };
+        let _admission = lock(&self.admission);
+        let has_live = lock(&self.records).has_live();
+        if has_live { self.imports.put_off() } else { self.imports.close() }
     }
 
     /// As [`Gpu::trim`](allfold_gpu_core::Gpu::trim), and tells whether it did anything.
@@ -86,7 +94,7 @@ impl Shared {
         unsafe { sys::cuCtxSynchronize() };
         let records = lock(&self.records).take_unused();
         drop((records, pools));
-        self.imports.close(false);
+        self.imports.close();
         true
     }
 }

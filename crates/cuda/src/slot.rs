@@ -1,6 +1,6 @@
 //! A command, in the form that a kernel reads.
 
-use allfold_gpu_core::Command;
+use allfold_gpu_core::{Arithmetic, Command};
 use allfold_reduce::{DataType, MAX_OPERANDS};
 use bytemuck::{Pod, Zeroable};
 
@@ -10,7 +10,9 @@ const ENDS_TURN: u8 = 1;
 const STOPS: u8 = 2;
 const REDUCES: u8 = 4;
 const SCALES: u8 = 8;
-const IS_WIDE: u8 = 16;
+const WIDENS: u8 = 16;
+const NARROWS: u8 = 32;
+const IS_BRAIN: u8 = 64;
 
 const WIDEST_UNIT_BYTES: u64 = 16;
 
@@ -32,56 +34,74 @@ pub(crate) struct Slot {
     body_unit_bytes: u32,
     /// No thread of this rank or above has work.
     busy_threads: u32,
-    unused: [u64; 8],
+    /// The commands with lower tags must be complete first.
+    after: u64,
+    /// Its bits, in the type that it is multiplied in.
+    factor: u64,
+    unused: [u64; 22],
     sources: [u64; MAX_OPERANDS],
     destinations: [u64; MAX_OPERANDS],
-    /// The bits of each factor, in the type that it is multiplied in.
-    factors: [u64; MAX_OPERANDS],
 }
 
 impl Slot {
-    /// Ends this turn and all later ones.
-    pub fn stop() -> Self {
-        Self { flags: ENDS_TURN | STOPS, ..Self::zeroed() }
+    /// Ends this turn, and all later ones if it `stops`.
+    pub fn marker(stops: bool) -> Self {
+        Self { flags: ENDS_TURN | if stops { STOPS } else { 0 }, ..Self::zeroed() }
     }
 
-    pub fn new(command: &Command, data_type: Option<DataType>, ends_turn: bool) -> Self {
+    pub fn new(command: &Command, data_type: Option<DataType>, after: u64) -> Self {
         let Command { sources, destinations, bytes, arithmetic } = command;
-        let mut slot = Self { flags: if ends_turn { ENDS_TURN } else { 0 }, ..Self::zeroed() };
-        let (Some(&first), false) = (sources.first(), destinations.is_empty()) else {
+        let mut slot = Self { after, ..Self::zeroed() };
+        if sources.is_empty() || destinations.is_empty() {
             return slot;
-        };
+        }
         slot.source_count = sources.len() as u8;
         slot.sources[..sources.len()].copy_from_slice(sources);
         slot.destination_count = destinations.len() as u8;
         slot.destinations[..destinations.len()].copy_from_slice(destinations);
+        if let Some(arithmetic) = arithmetic {
+            slot.set_arithmetic(arithmetic, data_type.expect("a launch that reduces has a type"));
+        }
 
-        let differences = sources.iter().chain(destinations).map(|address| address ^ first);
-        let unit = 1 << differences.fold(WIDEST_UNIT_BYTES, |all, it| all | it).trailing_zeros();
+        // A short float that is converted counts as lying where its f32 would.
+        let shift = |flag| u32::from(slot.flags & flag != 0);
+        let starts = (sources.iter().map(|it| it << shift(WIDENS)))
+            .chain(destinations.iter().map(|it| it << shift(NARROWS)));
+        let first = sources[0] << shift(WIDENS);
+        let differences = starts.fold(WIDEST_UNIT_BYTES, |all, it| all | (it ^ first));
+        let unit = match 1 << differences.trailing_zeros() {
+            8 if slot.flags & (WIDENS | NARROWS) != 0 => 4,
+            unit => unit,
+        };
         let bytes = *bytes as u64;
         let head = (first.wrapping_neg() & (unit - 1)).min(bytes);
         slot.bounds = [0, head, bytes - ((bytes - head) & (unit - 1)), bytes];
         slot.body_unit_bytes = unit as u32;
         slot.busy_threads =
             (bytes >> unit.ilog2()).clamp(WIDEST_UNIT_BYTES, u32::MAX.into()) as u32;
+        slot
+    }
 
-        if let Some(arithmetic) = arithmetic {
-            let data_type = data_type.expect("a launch that reduces has a type");
-            debug_assert!((first | unit | bytes).is_multiple_of(data_type.size() as u64));
-            slot.operator = arithmetic.operator as u8;
-            slot.divisor = arithmetic.divisor.map_or(0, u32::from);
-            slot.flags |= REDUCES;
-            slot.flags |= if arithmetic.factors.is_empty() { 0 } else { SCALES };
-            slot.flags |= if arithmetic.wide { IS_WIDE } else { 0 };
-            for (bits, &factor) in slot.factors.iter_mut().zip(&arithmetic.factors) {
-                *bits = match data_type {
-                    DataType::F64 => factor.to_bits(),
-                    _ if data_type.is_float() => (factor as f32).to_bits().into(),
-                    _ => factor as i64 as u64,
+    fn set_arithmetic(&mut self, arithmetic: &Arithmetic, data_type: DataType) {
+        self.flags |= REDUCES;
+        match *arithmetic {
+            Arithmetic::Reduce { operator, divisor } => {
+                (self.operator, self.divisor) = (operator as u8, divisor.map_or(0, u32::from));
+            }
+            Arithmetic::Convert { from, to, scale } => {
+                self.flags |= match (from == data_type, to == data_type) {
+                    (true, true) => SCALES,
+                    (true, false) => NARROWS,
+                    (false, _) => WIDENS,
+                };
+                self.flags |= if [from, to].contains(&DataType::BF16) { IS_BRAIN } else { 0 };
+                self.factor = match data_type {
+                    DataType::F64 => scale.to_bits(),
+                    _ if data_type.is_float() => (scale as f32).to_bits().into(),
+                    _ => scale as i64 as u64,
                 };
             }
         }
-        slot
     }
 
     /// The words to store, with the checksum by which a kernel tells that it has read them all.
@@ -101,15 +121,12 @@ fn mix(word: u64, index: u64) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use allfold_gpu_core::Arithmetic;
-    use allfold_reduce::Operator;
-
     use super::*;
 
     #[test]
     fn the_body_has_the_widest_unit_that_all_operands_allow() {
         let layout = |to, from, bytes| {
-            let slot = Slot::new(&Command::copy(to, from, bytes), None, false);
+            let slot = Slot::new(&Command::copy(to, from, bytes), None, 0);
             (slot.body_unit_bytes, slot.bounds)
         };
         assert_eq!(layout(0x1000, 0x2000, 64), (16, [0, 0, 64, 64]));
@@ -120,20 +137,35 @@ mod tests {
     }
 
     #[test]
-    fn factors_take_the_type_that_they_multiply_in() {
-        let factors = [-3.0].into_iter().collect();
-        let arithmetic = Arithmetic { operator: Operator::Sum, divisor: None, factors, wide: true };
-        let command = Command { arithmetic: Some(arithmetic), ..Command::copy(16, 32, 8) };
-        let slot = |data_type| Slot::new(&command, Some(data_type), true);
-        assert_eq!(slot(DataType::BF16).factors[0], 0xc040_0000);
-        assert_eq!(slot(DataType::F64).factors[0], 0xc008 << 48);
-        assert_eq!(slot(DataType::U8).factors[0], -3_i64 as u64);
-        assert_eq!(slot(DataType::U8).flags, ENDS_TURN | REDUCES | SCALES | IS_WIDE);
+    fn a_factor_takes_the_type_that_it_multiplies_in() {
+        let slot = |data_type| {
+            let arithmetic = Arithmetic::Convert { from: data_type, to: data_type, scale: -3.0 };
+            let command = Command { arithmetic: Some(arithmetic), ..Command::copy(16, 32, 8) };
+            Slot::new(&command, Some(data_type), 0)
+        };
+        assert_eq!(slot(DataType::BF16).factor, 0xc040_0000);
+        assert_eq!(slot(DataType::F64).factor, 0xc008 << 48);
+        assert_eq!(slot(DataType::U8).factor, -3_i64 as u64);
+        assert_eq!(slot(DataType::U8).flags, REDUCES | SCALES);
+    }
+
+    #[test]
+    fn a_conversion_has_whole_units_only_where_both_types_allow_them() {
+        let layout = |to, from| {
+            let arithmetic =
+                Some(Arithmetic::Convert { from: DataType::F16, to: DataType::F32, scale: 1.0 });
+            let command = Command { arithmetic, ..Command::copy(to, from, 64) };
+            let slot = Slot::new(&command, Some(DataType::F32), 0);
+            (slot.body_unit_bytes, slot.bounds)
+        };
+        assert_eq!(layout(0x1000, 0x2008), (16, [0, 0, 64, 64]));
+        assert_eq!(layout(0x1004, 0x2002), (16, [0, 12, 60, 64]));
+        assert_eq!(layout(0x1000, 0x2004), (4, [0, 0, 64, 64]));
     }
 
     #[test]
     fn the_checksum_covers_every_other_word() {
-        let slot = Slot::new(&Command::copy(16, 32, 8), None, true);
+        let slot = Slot::new(&Command::copy(16, 32, 8), None, 0);
         assert_ne!(slot.seal(1)[1], slot.seal(2)[1]);
         for index in 2..SLOT_WORDS {
             let mut words: [u64; SLOT_WORDS] = bytemuck::cast(slot);

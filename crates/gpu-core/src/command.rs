@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use allfold_reduce::{MAX_OPERANDS, Operator};
+use allfold_reduce::{DataType, MAX_OPERANDS, Operator};
 use arrayvec::ArrayVec;
 
 use crate::handles::Address;
@@ -19,23 +19,26 @@ pub struct Command {
     pub sources: Operands<Address>,
     /// All get the same bytes.
     pub destinations: Operands<Address>,
-    /// The length of each operand.
+    /// The length of each operand that has the launch's type.
     pub bytes: usize,
-    /// `None` for a copy. Otherwise operands are aligned for the launch's type.
+    /// `None` for a copy. Otherwise operands are aligned for their type.
     pub arithmetic: Option<Arithmetic>,
 }
 
-/// How a [`Command`] combines its sources.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Arithmetic {
-    /// Suits the type.
-    pub operator: Operator,
-    /// As in [`allfold_reduce::Finish`].
-    pub divisor: Option<NonZeroU32>,
-    /// None, or for each source the scale of an [`allfold_reduce::Conversion`] that comes first.
-    pub factors: Operands<f64>,
-    /// A scaled f16 or bf16 is kept as f32, and not rounded to its own type before it is added.
-    pub wide: bool,
+/// What a [`Command`] does to its sources' elements.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Arithmetic {
+    /// Combines them.
+    Reduce {
+        /// Suits the launch's type.
+        operator: Operator,
+        /// As in [`allfold_reduce::Finish`].
+        divisor: Option<NonZeroU32>,
+    },
+    /// An [`allfold_reduce::Conversion`] from one source to one destination. The wider of its
+    /// types is the launch's.
+    #[expect(missing_docs, reason = "as in a conversion")]
+    Convert { from: DataType, to: DataType, scale: f64 },
 }
 
 impl Command {
@@ -43,5 +46,15 @@ impl Command {
     pub fn copy(to: Address, from: Address, bytes: usize) -> Self {
         let one = |address| [address].into_iter().collect();
         Self { sources: one(from), destinations: one(to), bytes, arithmetic: None }
+    }
+
+    /// The length of each source, and of each destination.
+    pub fn lengths(&self) -> [usize; 2] {
+        match self.arithmetic {
+            Some(Arithmetic::Convert { from, to, .. }) => {
+                [from, to].map(|it| self.bytes / from.size().max(to.size()) * it.size())
+            }
+            _ => [self.bytes; 2],
+        }
     }
 }

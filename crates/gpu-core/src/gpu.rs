@@ -20,14 +20,21 @@ pub struct Identity {
 }
 
 /// Whose kernels may use some memory.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
-    /// Only its own rank's, as for managed memory.
-    Rank,
     /// Those of ranks with the same process and context, as for memory from a pool.
     Context,
-    /// Those of any rank of the host that can [import](Gpu::import) at all.
+    /// Those of any rank of the host that can [map](Gpu::map) at all.
     Host,
+}
+
+/// What a buffer lies in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Allocation {
+    /// Its process never uses the number again.
+    pub number: u64,
+    /// Whose kernels may use it.
+    pub scope: Scope,
 }
 
 /// Some memory, in the form that travels to a peer.
@@ -38,12 +45,10 @@ pub struct Export {
     pub address: Address,
     /// The first byte of the allocation that holds it.
     pub base: Address,
-    /// Names that allocation. Its process never uses the number again.
+    /// The [number](Allocation::number) of that allocation.
     pub allocation: u64,
     /// Names the block of memory that it lies in, which small allocations share.
     pub block: u64,
-    /// How many of the allocations that its process has exported are known to be freed.
-    pub frees: u64,
     /// What another process maps it by.
     pub handle: [u8; 64],
 }
@@ -57,43 +62,32 @@ pub trait Memory: Send + Sync {
 /// One GPU, as one rank sees it.
 ///
 /// No method waits for a stream or uses the default one, unless it says so. Only
-/// [`import`](Self::import) is sure to return while another thread waits within the driver, so the
+/// [`map`](Self::map) is sure to return while another thread waits within the driver, so the
 /// engine calls no other.
 pub trait Gpu: Send + Sync {
     /// Which GPU this is.
     fn identity(&self) -> Identity;
 
-    /// Refuses a stream that is another context's, or is being captured into a graph.
+    /// Refuses a stream that is not this GPU's, or is being captured into a graph.
     fn check_stream(&self, stream: Stream) -> Result<()>;
 
-    /// Describes `bytes` at `address`, which is not 0. Refuses a range that kernels cannot use.
-    fn export(&self, address: Address, bytes: usize) -> Result<(Export, Scope)>;
+    /// What holds `bytes` at `address`, which is not 0. Refuses a range that kernels cannot use.
+    fn describe(&self, address: Address, bytes: usize) -> Result<Allocation>;
 
-    /// The address here of what a rank of this host has exported.
-    ///
-    /// It is valid for as long as its owner keeps the memory, and some [`Launch`] of this GPU has
-    /// been unfinished ever since.
-    fn import(&self, owner: &Identity, export: &Export) -> Result<Address>;
+    /// Describes such a range for peers.
+    fn export(&self, address: Address, bytes: usize) -> Result<Export>;
 
-    /// As [`import`](Self::import), but valid until the result is dropped.
-    fn hold(&self, owner: &Identity, export: &Export) -> Result<Box<dyn Memory>>;
+    /// What a rank of this host has exported. It can be used for as long as its owner keeps it.
+    fn map(&self, owner: &Identity, export: &Export) -> Result<Box<dyn Memory>>;
 
-    /// Device memory of [`Scope::Host`], which holds zeros by the time that this returns.
+    /// Device memory of [`Scope::Host`], which may hold anything.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
+
+    /// The same, but it holds zeros. This waits for a stream of its own.
+    fn allocate_zeroed(&self, bytes: usize) -> Result<Box<dyn Memory>>;
 
     /// Host memory that kernels can use too, at the same address.
     fn pin(&self, bytes: usize) -> Result<Box<dyn Memory>>;
-
-    /// Device memory of [`Scope::Host`] for what is put on `stream` until the result is dropped.
-    /// It stays valid until the stream has done all that.
-    fn borrow(&self, stream: Stream, bytes: usize) -> Result<Box<dyn Memory>>;
-
-    /// Puts a copy on `stream`.
-    ///
-    /// # Safety
-    ///
-    /// Both ranges are valid for kernels until the stream has made it, and do not overlap.
-    unsafe fn copy(&self, stream: Stream, to: Address, from: Address, bytes: usize) -> Result<()>;
 
     /// Puts a launch on `stream`. This blocks only while the stream's own queue is full.
     fn launch(&self, stream: Stream, shape: &Shape) -> Result<Box<dyn Launch>>;
@@ -111,11 +105,14 @@ pub trait Gpu: Send + Sync {
     /// Whether this GPU's additions to the memory of `other` are atomic with those of every GPU.
     fn shares_atomics(&self, other: &Identity) -> bool;
 
-    /// Prepares a whole [allocation](Self::allocate) for a network card. It refuses unless kernels
-    /// would see the card's writes in order.
+    /// Prepares a whole [allocation](Self::allocate) for a network card.
     fn open_to_network(&self, address: Address, bytes: usize) -> Result<Aperture>;
 
-    /// Frees the memory that is kept for later calls, and unmaps what peers have exported. This
-    /// waits for the device, and so does nothing while a launch has not been dropped.
+    /// Closes the mappings that have been dropped, which lets their owners' memory be freed. That
+    /// waits for the device, so while a launch is unfinished it is left to a later one.
+    fn unmap(&self);
+
+    /// Frees the memory that is kept for later calls, and [unmaps](Self::unmap). This waits for the
+    /// device, and so does nothing while a launch has not been dropped.
     fn trim(&self);
 }

@@ -5,7 +5,7 @@ use allfold_reduce::DataType;
 use crate::command::Command;
 
 /// What a [`Launch`] must be ready for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Shape {
     /// How many kernels it has. There may be none.
     pub turns: u32,
@@ -13,16 +13,19 @@ pub struct Shape {
     pub data_type: Option<DataType>,
     /// The length of its longest command.
     pub bytes: usize,
-    /// How many commands may be posted and not complete, up to [`MAX_ROOM`](Self::MAX_ROOM).
+    /// At least so many commands may be posted and not complete, up to
+    /// [`MAX_ROOM`](Self::MAX_ROOM).
     pub room: u32,
-    /// A turn starts at its first command, and spins for the later ones. Otherwise it starts when
-    /// its last has been posted, and may use the whole device.
-    pub is_fed: bool,
-    /// The first turn may start with the stream's arrival and spin, if its kernel is small. That
-    /// hides the time that a kernel takes to start, and keeps other processes from the GPU.
+    /// How many commands are worth running side by side.
+    pub width: u32,
+    /// If its turns are *fed*: they may start before their last command is posted, and commands may
+    /// wait for each other. Its kernels then take one part in so many of the device, and otherwise
+    /// all of it.
+    pub share: Option<u32>,
+    /// The first turn may start with the stream's arrival and spin, unless it takes the whole
+    /// device. That hides the time that a kernel takes to start, and keeps other processes from
+    /// the GPU.
     pub starts_early: bool,
-    /// The stream waits after the last turn too.
-    pub holds_stream: bool,
 }
 
 impl Shape {
@@ -33,25 +36,35 @@ impl Shape {
 /// A stretch of a stream that the engine steers. No method, nor the drop, calls the driver.
 ///
 /// The stream first reports that it has *arrived*. Then it waits for each *turn*, a kernel that runs
-/// the commands posted for it, and at last for this value to be dropped. Unless its [`Shape`] says
-/// so, no kernel runs while it waits, and other processes on the GPU lose no time to it.
+/// the commands posted for it, and at last for this value to be dropped. No kernel runs while the
+/// stream waits, so other processes on the GPU lose no time to it.
 ///
-/// A drop, at any moment, lets the commands that were posted run and the remaining turns do nothing.
+/// A drop, at any moment, [stops](Self::stop) it first.
 pub trait Launch: Send {
     /// Whether all that was put on the stream before this has finished.
     fn has_arrived(&self) -> bool;
 
-    /// Adds a command to the current turn, and ends that turn if `ends_turn`. Returns `false`, and
-    /// does nothing, if there is no room. A turn must be left.
+    /// Adds a command to the current turn, which must exist, and returns its number. Numbers grow,
+    /// but not always by one. `None` if there is no room.
     ///
-    /// The commands of one turn may run in any order, or at once.
+    /// It starts once all commands numbered below `after` are complete. Otherwise the commands of
+    /// one turn run in any order, or at once.
     ///
     /// # Safety
     ///
-    /// The command's operands are valid for kernels from when the stream arrives until the command
-    /// is complete, and nothing else writes its sources or touches its destinations meanwhile.
-    unsafe fn post(&mut self, command: &Command, ends_turn: bool) -> bool;
+    /// From then until it is complete, its operands are valid for kernels, and nothing else writes
+    /// its sources or touches its destinations.
+    unsafe fn post(&mut self, command: &Command, after: u64) -> Option<u64>;
 
-    /// How many commands, from the first on, are complete. The CPU and all GPUs see what they wrote.
+    /// Lets the current turn of a fed launch start. Its kernel spins for further commands.
+    fn start_turn(&mut self);
+
+    /// Lets the current turn, which has a command, run to its end.
+    fn end_turn(&mut self);
+
+    /// Lets the commands that were posted run, and all remaining turns do nothing more.
+    fn stop(&mut self);
+
+    /// All commands numbered below this are complete. The CPU and all GPUs see what they wrote.
     fn completed(&mut self) -> u64;
 }

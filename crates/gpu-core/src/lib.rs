@@ -16,6 +16,6 @@ mod launch;
 
 pub use command::{Arithmetic, Command, Operands};
 pub use errand::{Action, Cargo, Courier, Errand, Receipt};
-pub use gpu::{Export, Gpu, Identity, Memory, Scope};
+pub use gpu::{Allocation, Export, Gpu, Identity, Memory, Scope};
 pub use handles::{Address, Stream};
 pub use launch::{Launch, Shape};

@@ -25,6 +25,7 @@ from ._errors import (
     StartupError,
     UnavailableError,
 )
+from ._gpus import Registration
 from ._heap import GpuHeap, Signal, Symmetric, SymmetricHeap
 from ._native import __version__
 from ._pending import Pending
@@ -44,6 +45,7 @@ __all__ = [
     "PeerLostError",
     "Pending",
     "ProtocolError",
+    "Registration",
     "ScaledSum",
     "Signal",
     "StartupError",

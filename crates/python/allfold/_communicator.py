@@ -6,12 +6,13 @@ from typing import Self, Unpack
 
 from . import _lifetime, _native
 from ._collectives import Collectives
+from ._gpus import Gpus
 from ._heap import GpuHeap, SymmetricHeap
 from ._messages import Messages
 from ._types import GroupOptions, JobOptions, LinkOptions, OffloadStatus
 
 
-class Communicator(Collectives, Messages):
+class Communicator(Collectives, Messages, Gpus):
     """One rank's handle on a group of ranks. `init` gives the first.
 
     Every rank of a group must make the same collective calls in the same order. As a context
@@ -101,13 +102,6 @@ class Communicator(Collectives, Messages):
     def gpu_heap(self, size: int) -> GpuHeap:
         """A `symmetric_heap` for CUDA memory, after `attach_gpu`."""
         return GpuHeap(_native.GpuHeap(self._group, size))
-
-    def attach_gpu(self, device: int) -> None:
-        """Gives this rank its GPU. Every rank must call it, and later subgroups inherit it.
-
-        A group's first collective on CUDA memory does this by itself; a message does not.
-        """
-        self._group.attach_gpu(device)
 
     def abort(self, reason: str = "no reason was given") -> None:
         """Fails the group on all its ranks. Any thread may call it, and it waits for no peer."""

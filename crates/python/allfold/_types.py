@@ -69,6 +69,16 @@ class GroupOptions(TypedDict, total=False):
     offload: Literal["off", "preferred", "required"] | None
 
 
+class GpuOptions(TypedDict, total=False):
+    """How ranks use their GPUs. Those that are left out come from the environment."""
+
+    peer_memory: bool | None
+    shared_launch: bool | None
+    gpu_direct: bool | None
+    slot_bytes: int | None
+    error_grace: float | None
+
+
 class LinkOptions(GroupOptions, total=False):
     """The choices for a job. Those that are left out come from the environment."""
 

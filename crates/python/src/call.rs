@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -115,7 +115,11 @@ pub struct Call {
     heard: AtomicU64,
     /// Dropping its future undoes it.
     can_withdraw: AtomicBool,
+    /// Frees the streams that its error holds. Only raising the error may do that.
+    acknowledge: OnceLock<Box<Acknowledge>>,
 }
+
+type Acknowledge = dyn Fn(&Error) + Send + Sync;
 
 impl Call {
     /// `work` may use the memory of `arrays` until it ends. It was made on `target`, in the job of
@@ -132,8 +136,8 @@ impl Call {
             target: Arc::downgrade(&target),
             rank: rank.clone(),
         };
-        let (bell, heard, can_withdraw) = Default::default();
-        Self { state: Mutex::new(State::Running(running)), bell, heard, can_withdraw }
+        let (bell, heard, can_withdraw, acknowledge) = Default::default();
+        Self { state: Mutex::new(State::Running(running)), bell, heard, can_withdraw, acknowledge }
     }
 
     /// For work that lets go of its memory when it is dropped.
@@ -150,11 +154,14 @@ impl Call {
         };
         let heard = self.bell.rings.load(Ordering::Acquire);
         let waker = Waker::from(self.bell.clone());
-        let Poll::Ready(result) = running.work.as_mut().poll(&mut Context::from_waker(&waker))
-        else {
+        let poll = || running.work.as_mut().poll(&mut Context::from_waker(&waker));
+        let Poll::Ready(result) = allfold::gpu::unseen(poll) else {
             self.heard.store(heard, Ordering::Relaxed);
             return Err((running.rank.clone(), heard));
         };
+        if result.is_err() {
+            _ = self.acknowledge.set(Box::new(running.rank.acknowledger()));
+        }
         let _runs_python_when_dropped =
             std::mem::replace(&mut *state, State::Ended(result.clone()));
         drop(state);
@@ -202,7 +209,15 @@ impl Call {
     }
 
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
-        self.result(py, timeout)?.or_raise()?.into_python(py)
+        let result = self.result(py, timeout)?;
+        if let (Err(error), Some(acknowledge)) = (&result, self.acknowledge.get()) {
+            py.detach(|| acknowledge(error));
+        }
+        result.or_raise()?.into_python(py)
+    }
+
+    fn failed(&self) -> bool {
+        matches!(self.look(), Ok(Err(_)))
     }
 
     fn cancel(&self) -> bool {

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 use crate::Object;
-use crate::array::{Access, Array, Kind, Place};
+use crate::array::{Access, Array, Kind};
 use crate::call::{Call, Value};
 use crate::error::{invalid, number};
 use crate::rank::Rank;
@@ -87,13 +87,8 @@ impl Request {
             call = call.receive_counts(&wire_counts(&counts, kind)?);
         }
 
-        if stream.is_some() && rank.gpu().is_none() {
-            let ordinal = input.iter().chain([&output]).find_map(|array| match array.place {
-                Place::Gpu { ordinal, .. } => ordinal,
-                Place::Host => None,
-            });
-            let unknown = || invalid("the array's GPU is not known, so call attach_gpu first");
-            rank.attach(array.py(), ordinal.ok_or_else(unknown)?)?;
+        if stream.is_some() {
+            rank.attach_for(array.py(), input.iter().chain([&output]))?;
         }
         Ok(Self { call, input, output, stream })
     }

@@ -9,7 +9,6 @@ use crate::array::{Array, Place};
 use crate::call::{Call, Value};
 use crate::error::{OrRaise, invalid};
 use crate::interrupt;
-use crate::marker::Marker;
 use crate::rank::Rank;
 use crate::stream::Stream;
 
@@ -35,7 +34,7 @@ impl Stream {
         }
     }
 
-    /// Has `enqueue` put a call on this stream. It may use `arrays` until the stream has passed it.
+    /// Has `enqueue` put a call on this stream. It may use `arrays` until it ends.
     pub fn start(
         self,
         py: Python<'_>,
@@ -45,11 +44,7 @@ impl Stream {
     ) -> PyResult<Call> {
         // A stream that is full blocks.
         let call = py.detach(|| enqueue(&self.raw())).or_raise()?;
-        let marker = Marker::record(rank, self.handle());
-        Ok(Call::new(rank, rank.clone(), arrays, async {
-            let ended = call.await;
-            ended.and(marker?.passed().await).map(|()| value)
-        }))
+        Ok(Call::new(rank, rank.clone(), arrays, async { call.await.map(|()| value) }))
     }
 
     /// The same, and waits until its results are in memory.
@@ -59,10 +54,6 @@ impl Stream {
         rank: &Arc<Rank>,
         enqueue: impl FnOnce(&RawStream) -> allfold::Result<Enqueued> + Send,
     ) -> PyResult<()> {
-        interrupt::block(py, rank.clone(), || {
-            let call = enqueue(&self.raw())?;
-            let marker = Marker::record(rank, self.handle());
-            call.wait().and(marker?.wait())
-        })
+        interrupt::block(py, rank.clone(), || enqueue(&self.raw())?.wait())
     }
 }

@@ -15,7 +15,7 @@ use crate::caller::Caller;
 use crate::collectives::{Arguments, Request};
 use crate::error::{OrRaise, invalid, number};
 use crate::messages::Filter;
-use crate::options::{Scope, parse};
+use crate::options::{Scope, parse, parse_gpu};
 use crate::rank::Rank;
 use crate::stream::Stream;
 use crate::{interrupt, lock};
@@ -224,8 +224,24 @@ impl Group {
         self.open()?.allocate(number("the size", size)?).map(Allocation::new).or_raise()
     }
 
-    fn attach_gpu(&self, py: Python<'_>, device: i64) -> PyResult<()> {
-        self.open()?.attach(py, number("the device", device)?)
+    fn attach_gpu(&self, device: i64, options: Keywords) -> PyResult<()> {
+        self.open()?.attach(options.py(), number("the device", device)?, &parse_gpu(options)?)
+    }
+
+    fn gpu(&self) -> PyResult<Option<usize>> {
+        Ok(self.open()?.gpu())
+    }
+
+    fn gpu_route(&self, rank: i64) -> PyResult<String> {
+        Ok(self.open()?.gpu_route(number("the rank", rank)?).or_raise()?.to_string())
+    }
+
+    fn gpu_direct(&self) -> PyResult<()> {
+        self.open()?.gpu_direct().or_raise()
+    }
+
+    fn trim_gpu(&self, py: Python<'_>) -> PyResult<()> {
+        self.open().map(|rank| py.detach(|| rank.trim_gpu()))
     }
 
     fn job_ranks(&self) -> PyResult<Vec<usize>> {

@@ -10,10 +10,10 @@ mod error;
 mod group;
 mod heap;
 mod interrupt;
-mod marker;
 mod messages;
 mod options;
 mod rank;
+mod registration;
 mod sim;
 mod stream;
 mod turns;
@@ -35,6 +35,7 @@ mod _native {
         command,
         group::{Group, join, threads},
         heap::{GpuHeap, Heap, Span},
+        registration::Registration,
         sim::{Fault, Seat, Simulation, inject, now, sleep},
         turns::Stopped,
     };

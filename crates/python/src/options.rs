@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allfold::gpu::GpuOptions;
 use allfold::{FileStore, Offload, Options, Store, async_trait};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString};
@@ -36,8 +37,7 @@ pub fn parse(keywords: &Bound<'_, PyDict>, scope: Scope) -> PyResult<Options> {
     for (key, value) in keywords {
         let key = key.cast::<PyString>()?.to_str()?;
         if !known().flat_map(|names| names.split(", ")).any(|name| name == key) {
-            let known = known().collect::<Vec<_>>().join(", ");
-            return Err(invalid(format_args!("there is no option {key:?} here; use {known}")));
+            return Err(unknown(key, &known().collect::<Vec<_>>().join(", ")));
         }
         let mut set = |options| match key {
             _ if value.is_none() => Ok(options),
@@ -45,9 +45,7 @@ pub fn parse(keywords: &Bound<'_, PyDict>, scope: Scope) -> PyResult<Options> {
             "size" => value.extract().map(|it| size = Some(it)).map(|()| options),
             _ => with(options, key, &value),
         };
-        options = set(options).map_err(|cause| {
-            invalid(format_args!("the option {key} is wrong: {}", cause.value(keywords.py())))
-        })?;
+        options = set(options).map_err(|cause| wrong(key, &cause, keywords.py()))?;
     }
     match (rank, size) {
         (Some(rank), Some(size)) => Ok(options.rank(rank, size)),
@@ -92,6 +90,32 @@ fn with(options: Options, key: &str, value: &Bound<'_, PyAny>) -> PyResult<Optio
         "attempt" => options.attempt(value.extract()?),
         _ => unreachable!("every keyword has its arm"),
     })
+}
+
+pub fn parse_gpu(keywords: &Bound<'_, PyDict>) -> PyResult<GpuOptions> {
+    keywords.iter().try_fold(GpuOptions::default(), |options, (key, value)| {
+        let key = key.cast::<PyString>()?.to_str()?;
+        let set: fn(GpuOptions, &Bound<'_, PyAny>) -> PyResult<GpuOptions> = match key {
+            "peer_memory" => |options, value| Ok(options.peer_memory(value.extract()?)),
+            "shared_launch" => |options, value| Ok(options.shared_launch(value.extract()?)),
+            "gpu_direct" => |options, value| Ok(options.gpu_direct(value.extract()?)),
+            "slot_bytes" => |options, value| Ok(options.slot_bytes(value.extract()?)),
+            "error_grace" => |options, value| Ok(options.error_grace(duration("it", value.extract()?)?)),
+            _ => return Err(unknown(key, "peer_memory, shared_launch, gpu_direct, slot_bytes, error_grace")),
+        };
+        if value.is_none() {
+            return Ok(options);
+        }
+        set(options, &value).map_err(|cause| wrong(key, &cause, keywords.py()))
+    })
+}
+
+fn unknown(key: &str, known: &str) -> PyErr {
+    invalid(format_args!("there is no option {key:?} here; use {known}"))
+}
+
+fn wrong(key: &str, cause: &PyErr, py: Python<'_>) -> PyErr {
+    invalid(format_args!("the option {key} is wrong: {}", cause.value(py)))
 }
 
 /// Infinity is the longest.

@@ -6,10 +6,10 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 
 use allfold::Communicator;
-use allfold::gpu::cudarc::driver::CudaContext;
 use allfold::gpu::{self, GpuOptions};
 use pyo3::prelude::*;
 
+use crate::array::{Array, Place};
 use crate::error::{OrRaise, invalid};
 use crate::interrupt::{self, Abort};
 use crate::turns;
@@ -17,7 +17,8 @@ use crate::turns;
 pub struct Rank {
     comm: ManuallyDrop<Communicator>,
     pub is_simulated: bool,
-    gpu: OnceLock<Arc<CudaContext>>,
+    /// The ordinal of its GPU.
+    gpu: OnceLock<usize>,
 }
 
 impl Rank {
@@ -51,18 +52,31 @@ impl Rank {
         }
     }
 
-    pub fn gpu(&self) -> Option<&Arc<CudaContext>> {
-        self.gpu.get()
+    pub fn gpu(&self) -> Option<usize> {
+        self.gpu.get().copied()
     }
 
-    pub fn attach(self: &Arc<Self>, py: Python<'_>, device: usize) -> PyResult<()> {
+    pub fn attach(self: &Arc<Self>, py: Python<'_>, device: usize, options: &GpuOptions) -> PyResult<()> {
         if self.is_simulated {
             return Err(invalid("a simulated rank has no GPU"));
         }
         let context = py.detach(|| gpu::context(device)).or_raise()?;
-        interrupt::block(py, self.clone(), || self.attach_gpu(&context, &GpuOptions::default()))?;
-        _ = self.gpu.set(context);
+        interrupt::block(py, self.clone(), || self.attach_gpu(&context, options))?;
+        _ = self.gpu.set(device);
         Ok(())
+    }
+
+    /// Attaches the GPU of `arrays`, unless there is one already.
+    pub fn attach_for<'a>(self: &Arc<Self>, py: Python<'_>, arrays: impl IntoIterator<Item = &'a Array>) -> PyResult<()> {
+        if self.gpu().is_some() {
+            return Ok(());
+        }
+        let ordinal = arrays.into_iter().find_map(|array| match array.place {
+            Place::Gpu { ordinal, .. } => ordinal,
+            Place::Host => None,
+        });
+        let unknown = || invalid("the array's GPU is not known, so call attach_gpu first");
+        self.attach(py, ordinal.ok_or_else(unknown)?, &GpuOptions::default())
     }
 }
 

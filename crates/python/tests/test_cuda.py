@@ -25,6 +25,17 @@ def on_streams(comm):
     def values(tensor):
         return tensor.float().unique().tolist()
 
+    with pytest.raises(allfold.InvalidArgumentError, match="slot_bytes must be"):
+        comm.attach_gpu(0, slot_bytes=1)
+    comm.attach_gpu(0, slot_bytes=1 << 20, error_grace=30, gpu_direct=False, shared_launch=None)
+    assert comm.gpu_route(1 - comm.rank) == "peer memory"
+    with pytest.raises(allfold.UnavailableError, match="one node"):
+        comm.gpu_direct()
+    with comm.register_gpu(tensor := own()):
+        comm.all_reduce(tensor[8:])
+        assert comm.last_algorithm == "shared-window" and values(tensor[8:]) == [3]
+    comm.trim_gpu()
+
     for wrap, dtype in [(OnlyInterface, torch.int32), (lambda it: it, torch.bfloat16)]:
         tensor = own(dtype)
         comm.all_reduce(wrap(tensor))

@@ -21,6 +21,11 @@ pub struct Aperture {
     pub dma_buf: Option<OwnedFd>,
     /// Where the memory starts in that. For a simulated GPU, where it lies in this process.
     pub offset: u64,
+    /// Kernels see what a card has written as soon as the CPU can know of it. Otherwise the card
+    /// must first read some of it back.
+    pub is_ordered: bool,
+    /// It is host memory that stands in for a GPU's, in a test.
+    pub stands_in: bool,
 }
 
 /// A run of the caller's bytes. It carries no ownership: each call says how long it must live.

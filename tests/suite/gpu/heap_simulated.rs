@@ -6,6 +6,7 @@ use std::time::Duration;
 use allfold::gpu::{GpuHeap, GpuOptions};
 use allfold::sim::{self, Fabric, Fault, Gpu, Simulation, Stream};
 use allfold::{Communicator, DataType, ErrorKind, RawBuffer, Result, Signal, Until};
+use futures_lite::future::poll_once;
 
 use crate::cases::hash;
 use crate::harness::{is_full, options};
@@ -255,12 +256,16 @@ fn a_bad_call_is_refused_and_the_heap_goes_on() {
     }
 }
 
+fn leave_room(gpu: &Gpu, bytes: usize) {
+    gpu.limit_memory([usize::MAX, gpu.memory_used()[1] + bytes]);
+}
+
 #[test]
 fn all_ranks_refuse_a_heap_that_one_cannot_have() {
     Route::OwnGpus.run(0, |comm, gpu, _| async move {
         assert_error(comm.gpu_heap_async(64 + comm.rank()).await, ErrorKind::Mismatch, "size");
         if comm.rank() == 1 {
-            gpu.limit_memory(1 << 20);
+            leave_room(&gpu, 1 << 20);
         }
         let error = comm.gpu_heap_async(2 << 20).await.unwrap_err();
         assert_eq!((error.kind(), error.blamed()), (ErrorKind::OutOfMemory, &[1][..]));
@@ -278,7 +283,7 @@ fn all_ranks_do_without_gpu_direct_if_one_cannot_have_it() {
     pass_round_the_ring(Route::RefusingCards, 0, &[8, 70_001]);
     Route::GpuDirect.run(0, |comm, gpu, _| async move {
         // It has room for one heap on the device, which an offer that was turned down must not keep.
-        gpu.limit_memory(if comm.rank() == 1 { 3 << 20 } else { 5 << 20 });
+        leave_room(&gpu, if comm.rank() == 1 { 3 << 20 } else { 5 << 20 });
         for (bytes, is_on_device) in [(4 << 20, false), (1 << 20, true), (1 << 20, true)] {
             let heap = comm.gpu_heap_async(bytes).await.unwrap();
             assert_eq!(heap.is_on_device(), is_on_device);
@@ -310,7 +315,7 @@ fn a_put_may_come_from_the_heap_itself() {
 }
 
 #[test]
-fn a_failed_heap_releases_its_streams() {
+fn a_failed_heap_holds_its_streams_until_its_error_is_taken() {
     for (route, seed) in seeded(60) {
         let victim = hash(seed, 0, 0) as usize % RANKS;
         let errors = route.run(seed, move |comm, gpu, stream| async move {
@@ -339,10 +344,13 @@ fn a_failed_heap_releases_its_streams() {
                     }
                 }
             }
-            stream.synchronize().await;
-            assert!(sim::now() < TIMEOUT, "{route:?}, seed {seed}");
+            let mut passed = std::pin::pin!(stream.synchronize());
+            sim::sleep(Duration::from_millis(500)).await;
+            let has_aborted = comm.rank() == victim;
+            assert_eq!(poll_once(&mut passed).await.is_some(), has_aborted, "{route:?}, seed {seed}");
             assert!(heap.wait_until_on(&stream, count, Until::AtLeast(99)).is_err());
             stream.synchronize().await;
+            assert!(sim::now() < TIMEOUT, "{route:?}, seed {seed}");
             Some(heap.barrier_async().await.unwrap_err())
         });
         for error in errors.into_iter().flatten() {

@@ -1,8 +1,10 @@
 //! Calls on GPU memory. Those on `real` need a GPU, and `tests/gpu` runs them.
 
+mod cluster;
 mod heap_real;
 mod heap_simulated;
 mod real;
 mod rig;
 mod simulated;
 mod simulated_failures;
+mod simulated_memory;

@@ -1,18 +1,19 @@
 //! Calls on a real GPU, which all ranks share.
 
 use std::ffi::c_void;
+use std::os::unix::process::ExitStatusExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
 
 use allfold::gpu::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, result, sys};
 use allfold::gpu::{self, GpuOptions};
-use allfold::{Backend, Collective, Communicator, DataType, ErrorKind, Op, RawBuffer};
+use allfold::{Algorithm, Backend, Collective, Communicator, DataType, ErrorKind, Op, RawBuffer};
 use futures_lite::future::block_on;
 use rustix::process::Signal;
 
 use super::rig::{Rig, check};
-use crate::cases::{Mode, Reference, Setting, cases};
+use crate::cases::{Mode, Reference, Setting, algorithms, cases};
 use crate::harness::{on_processes, on_threads, options, samples};
 use crate::job::{Job, say, supervise};
 
@@ -34,11 +35,13 @@ pub(super) fn with_gpu(test: impl FnOnce()) {
 /// A group for each way that a call can take, and a stream.
 fn each_way(world: &Communicator, setting: Setting) -> ([Communicator; 3], Arc<CudaStream>) {
     let (context, on) = (gpu::context(0).unwrap(), GpuOptions::default());
-    let ways = [on.clone(), on.clone().shared_launch(false), on.peer_memory(false)].map(|way| {
-        let comm = world.duplicate(&setting.options()).unwrap();
-        comm.attach_gpu(&context, &way).unwrap();
-        comm
-    });
+    let ways =
+        [on.clone(), on.clone().shared_launch(false), on.peer_memory(false).slot_bytes(1 << 20)]
+            .map(|way| {
+                let comm = world.duplicate(&setting.options()).unwrap();
+                comm.attach_gpu(&context, &way).unwrap();
+                comm
+            });
     let stream = context.new_stream().unwrap();
     world.barrier().unwrap();
     (ways, stream)
@@ -112,16 +115,29 @@ impl Drop for Card {
 
 /// `meet` returns once every rank has called it.
 fn check_cases(world: &Communicator, meet: impl Fn()) {
-    for setting in Setting::forcing(None) {
+    let in_network = |setting: &Setting| setting.algorithm == Some(Algorithm::InNetwork);
+    let is_plain =
+        |it: &Setting| it.algorithm.is_none() || it.mode == Mode::Wide && !in_network(it);
+    for (nth, setting) in Setting::all().into_iter().filter(is_plain).enumerate() {
         let (ways, stream) = each_way(world, setting);
+        let suits = |&it: &Collective| {
+            setting.algorithm.is_none_or(|forced| algorithms(it).contains(&forced))
+        };
+        let collectives = Vec::from_iter(Collective::ALL.iter().copied().filter(suits));
+        let count = if setting.algorithm.is_some() { 6 } else { 30 };
         for (way, comm) in ways.iter().enumerate() {
-            let short = samples(cases(Collective::ALL, 5000), 40, (way, setting.mode as u8));
-            let long = samples(cases(Collective::ALL, 600_000), 3, (way, setting.mode as u8));
+            let short = samples(cases(&collectives, 5000), count, (way, nth));
+            let long = samples(cases(&collectives, 600_000), count / 6, (way, nth));
             let reference = |case| Reference::new(case, setting.mode, comm.size());
             let references: Vec<_> = short.into_iter().chain(long).map(reference).collect();
             let (pooled, others) = Default::default();
             let card = Card { stream: stream.clone(), pooled, others };
-            block_on(check(comm, &card, &references));
+            block_on(check(
+                comm,
+                &card,
+                &references,
+                setting.algorithm.is_none() && way + nth != 0,
+            ));
             meet();
             drop(card);
             meet();
@@ -233,6 +249,7 @@ fn a_rank_that_is_killed_in_a_call_is_named_and_the_streams_go_on() {
         let comm: &Communicator = &ways[way];
         let mut data = exportable::<u32>(&stream, 32 << 20);
         stream.memset_zeros(&mut data).unwrap();
+        let _registration = (way == 1).then(|| comm.register_gpu(&data).unwrap());
         let mut reduce = || {
             let calls = (0..8).map(|_| comm.all_reduce_on(&stream, &mut data, Op::Sum));
             calls.collect::<Vec<_>>().into_iter().try_for_each(|call| call?.wait())
@@ -257,6 +274,81 @@ fn a_rank_that_is_killed_in_a_call_is_named_and_the_streams_go_on() {
         }
     };
     with_gpu(|| supervise(rank_code, supervisor));
+}
+
+#[test]
+fn a_rank_that_reads_behind_a_failed_call_ends_with_its_error() {
+    let rank_code = || {
+        let (world, context) = (Communicator::join(&options()).unwrap(), gpu::context(0).unwrap());
+        world
+            .attach_gpu(&context, &GpuOptions::default().error_grace(Duration::from_millis(300)))
+            .unwrap();
+        let stream = context.new_stream().unwrap();
+        let mut data = stream.clone_htod(&[1u32; 100]).unwrap();
+        if world.rank() == 0 {
+            world.all_reduce_on(&stream, &mut data, Op::Sum).unwrap();
+        }
+        say("waiting");
+        let read = stream.clone_dtoh(&data);
+        assert_eq!(world.rank(), 1, "it has read {read:?}");
+        std::thread::park();
+    };
+    let supervisor = || {
+        let mut job = Job::local(2, &[]);
+        job.expect(0..2, "waiting");
+        job.signal(1, Signal::KILL);
+        assert_eq!(job.wait(0).signal(), Some(Signal::ABORT.as_raw()));
+    };
+    with_gpu(|| supervise(rank_code, supervisor));
+}
+
+#[test]
+fn memory_that_is_freed_after_a_call_is_free() {
+    const LEN: usize = 256 << 20;
+    let rank_code = |_| {
+        let (world, context) = (Communicator::join(&options()).unwrap(), gpu::context(0).unwrap());
+        world.attach_gpu(&context, &GpuOptions::default()).unwrap();
+        let (stream, mut before) = (context.new_stream().unwrap(), None);
+        for registers in [false, false, true, true, false] {
+            let mut data = exportable::<u8>(&stream, LEN);
+            let registration = registers.then(|| world.register_gpu(&data).unwrap());
+            world.all_reduce_on(&stream, &mut data, Op::Max).unwrap().wait().unwrap();
+            assert_eq!(world.last_algorithm() == Some(Algorithm::SharedWindow), registers);
+            stream.synchronize().unwrap();
+            drop(registration);
+            // SAFETY: the memory is ours, and the stream has passed its call.
+            unsafe { result::free_sync(data.leak()) }.unwrap();
+            world.barrier().unwrap();
+            let free = context.mem_get_info().unwrap().0;
+            assert!(free + LEN / 4 > *before.get_or_insert(free), "{free} of {before:?} are free");
+            world.barrier().unwrap();
+        }
+    };
+    with_gpu(|| on_processes([2], rank_code));
+}
+
+#[test]
+fn a_slice_outlives_every_stream_that_reads_it() {
+    const LEN: usize = 1 << 20;
+    static GATE: AtomicBool = AtomicBool::new(false);
+    let rank_code = |_| {
+        let world = Communicator::join(&options()).unwrap();
+        let ([first, second, _], own) = each_way(&world, PLAIN);
+        let [slow, quick] = [(); 2].map(|()| own.context().new_stream().unwrap());
+        let data = own.clone_htod(&vec![7u32; LEN]).unwrap();
+        let [mut one, mut two] = [&slow, &quick].map(|on| on.alloc_zeros::<u32>(LEN).unwrap());
+        own.context().synchronize().unwrap();
+        hold(&slow, &GATE);
+        first.all_reduce_on(&slow, (&data, &mut one), Op::Sum).unwrap();
+        second.all_reduce_on(&quick, (&data, &mut two), Op::Sum).unwrap().wait().unwrap();
+        // The next allocation takes its place, once its stream has freed it.
+        drop(data);
+        let _zeros = own.alloc_zeros::<u32>(LEN).unwrap();
+        std::thread::sleep(Duration::from_millis(50));
+        GATE.store(true, Ordering::Release);
+        assert!(slow.clone_dtoh(&one).unwrap() == vec![7; LEN]);
+    };
+    with_gpu(|| on_processes([1], rank_code));
 }
 
 #[test]

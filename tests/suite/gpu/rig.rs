@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use allfold::gpu::{Enqueued, Stream};
-use allfold::{Collective, Communicator, RawBuffer};
+use allfold::{Collective, Communicator, DataType, RawBuffer};
 
 use crate::cases::{Reference, hash};
 
+/// The choice of memory that other processes can map.
+const MAPPABLE: usize = 2;
 const UNTOUCHED: u8 = 0xa5;
 const TRAILING_GUARD_BYTES: usize = 64;
 
@@ -25,6 +27,7 @@ pub trait Rig {
 /// A buffer between guard bytes, and what it should hold in the end.
 struct Watched<M> {
     memory: M,
+    start: *mut u8,
     expected: Vec<u8>,
     /// The bytes that must be as expected.
     checked: Vec<Range<usize>>,
@@ -36,7 +39,12 @@ struct Staged<M> {
     buffers: Vec<Watched<M>>,
 }
 
-fn stage<R: Rig>(rig: &R, reference: &Reference, rank: usize) -> Staged<R::Memory> {
+fn stage<R: Rig>(
+    rig: &R,
+    reference: &Reference,
+    rank: usize,
+    is_mappable: bool,
+) -> Staged<R::Memory> {
     let case = &reference.case;
     let (size, mut buffers) = (case.data_type.size(), Vec::new());
     let [input, output] =
@@ -48,11 +56,12 @@ fn stage<R: Rig>(rig: &R, reference: &Reference, rank: usize) -> Staged<R::Memor
         let place = |(at, bytes): (usize, &[u8])| lead + at * size..lead + at * size + bytes.len();
         let mut expected = vec![UNTOUCHED; lead + len * size + TRAILING_GUARD_BYTES];
         expected[place(before)].copy_from_slice(before.1);
-        let (memory, start) = rig.upload(&expected, choice / 4);
+        let (memory, start) =
+            rig.upload(&expected, if is_mappable { MAPPABLE } else { choice / 4 });
         expected[place(after)].copy_from_slice(after.1);
         let inner = if is_all_checked { lead..lead + len * size } else { place(after) };
         let checked = vec![0..lead, inner, lead + len * size..expected.len()];
-        buffers.push(Watched { memory, expected, checked });
+        buffers.push(Watched { memory, start, expected, checked });
         // SAFETY: the memory is kept, and left alone, until the stream has passed the call.
         move |part: Range<usize>| unsafe {
             RawBuffer::new(start.wrapping_add(lead + part.start * size), part.len(), case.data_type)
@@ -78,9 +87,22 @@ fn stage<R: Rig>(rig: &R, reference: &Reference, rank: usize) -> Staged<R::Memor
 
 /// Puts all the calls on the stream before it waits for any. Panics unless every output equals
 /// its reference's, and all else is untouched.
-pub async fn check<R: Rig>(comm: &Communicator, rig: &R, references: &[Reference]) {
+pub async fn check<R: Rig>(
+    comm: &Communicator,
+    rig: &R,
+    references: &[Reference],
+    registers: bool,
+) {
     let (rank, ranks) = (comm.rank(), comm.size());
-    let staged: Vec<_> = references.iter().map(|reference| stage(rig, reference, rank)).collect();
+    let stage = |it: &Reference| stage(rig, it, rank, registers && !it.case.seed.is_multiple_of(5));
+    let (staged, mut registrations) = (Vec::from_iter(references.iter().map(stage)), Vec::new());
+    for (staged, nth) in staged.iter().filter(|_| registers).flat_map(|it| [(it, 0), (it, 1)]) {
+        let Watched { start, expected, .. } = staged.buffers.get(nth).unwrap_or(&staged.buffers[0]);
+        // SAFETY: it is the whole buffer, which outlives its registration.
+        let whole = unsafe { RawBuffer::new(*start, expected.len(), DataType::U8) };
+        // All ranks fail if some memory cannot be mapped, and the call must be right all the same.
+        registrations.push(comm.register_gpu_async(whole).await);
+    }
     let enqueue = |(reference, staged): (&Reference, &Staged<_>)| -> Enqueued {
         let call = reference.case.call(reference.mode, rank, ranks);
         match staged.input {
@@ -92,7 +114,7 @@ pub async fn check<R: Rig>(comm: &Communicator, rig: &R, references: &[Reference
         call.await.unwrap();
     }
     for (Reference { case, mode, .. }, staged) in references.iter().zip(&staged) {
-        for (nth, Watched { memory, expected, checked }) in staged.buffers.iter().enumerate() {
+        for (nth, Watched { memory, expected, checked, .. }) in staged.buffers.iter().enumerate() {
             let got = rig.download(memory).await;
             let differing =
                 checked.iter().find(|&part| got[part.clone()] != expected[part.clone()]);

@@ -1,171 +1,148 @@
 //! Results and stream order on simulated GPUs.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::rc::Rc;
 use std::time::Duration;
 
-use allfold::gpu::GpuOptions;
-use allfold::sim::{self, Gpu, GpuBuffer, Simulation, Stream};
+use allfold::gpu::Route;
+use allfold::sim::{self, Gpu, Stream};
 use allfold::{Algorithm, Collective, Communicator, DataType, Op, Options};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::rig::{Rig, check};
-use crate::cases::{Case, Mode, Operator, Reference, Setting, cases};
-use crate::harness::{for_cases, options, samples};
+use super::cluster::{Cluster, Network, clusters};
+use super::rig::check;
+use crate::cases::{Case, Mode, Operator, Reference, Setting, cases, has_blocks, pairs};
+use crate::harness::{for_cases, samples};
 
-/// More pieces than a pipeline has slots or turns.
-const MANY_PIECES_BYTES: usize = 22_000_000;
+/// More fragments than a link has slots, or a launch turns.
+const LONG_BYTES: usize = 3_300_000;
 
-#[derive(Debug, Clone, Copy)]
-pub struct Cluster {
-    pub ranks: usize,
-    pub per_node: usize,
-    pub gpus_per_node: usize,
-    pub shared_launch: bool,
-    pub peer_memory: bool,
-}
-
-impl Cluster {
-    /// One of each way that a call can take.
-    pub fn each_way(ranks: usize) -> [Self; 4] {
-        let (per_node, shared_launch, peer_memory) = (ranks, true, true);
-        let shared = Self { ranks, per_node, gpus_per_node: 1, shared_launch, peer_memory };
-        [
-            shared,
-            Self { shared_launch: false, ..shared },
-            Self { gpus_per_node: ranks, ..shared },
-            Self { per_node: 1, ..shared },
-        ]
-    }
-
-    pub fn simulation(self, seed: u64) -> Simulation {
-        Simulation::new(self.ranks).ranks_per_node(self.per_node).seed(seed).options(options())
-    }
-
-    pub async fn attach(self, comm: &Communicator) -> (Gpu, Stream) {
-        let gpu = Gpu::open(comm, comm.rank() % self.gpus_per_node);
-        let options = GpuOptions::default().shared_launch(self.shared_launch);
-        comm.attach_gpu_async(&gpu, &options.peer_memory(self.peer_memory)).await.unwrap();
-        let stream = gpu.stream();
-        (gpu, stream)
-    }
-
-    /// Runs `rank_code` on attached GPUs.
-    pub fn run<F: Future + 'static>(
-        self,
-        simulation: Simulation,
-        rank_code: impl Fn(Communicator, Gpu, Stream) -> F + 'static,
-    ) -> Vec<F::Output> {
-        let rank_code = Rc::new(rank_code);
-        let report = simulation.run(|comm| {
-            let rank_code = rank_code.clone();
-            async move {
-                let (gpu, stream) = self.attach(&comm).await;
-                rank_code(comm, gpu, stream).await
-            }
-        });
-        report.unwrap_or_else(|error| panic!("{self:?}: {error}")).results
-    }
-}
-
-fn clusters() -> impl Strategy<Value = Cluster> {
-    let ranks = prop_oneof![8 => 1..7usize, 1 => 15..19usize];
-    let per_node = prop_oneof![Just(1), Just(2), Just(64), Just(64), Just(64)];
-    (ranks, per_node, select(vec![1, 2, 64]), any::<bool>(), 0..8).prop_map(
-        |(ranks, per_node, gpus_per_node, shared_launch, peer_memory)| Cluster {
-            ranks,
-            per_node,
-            gpus_per_node,
-            shared_launch,
-            peer_memory: peer_memory > 0,
-        },
-    )
-}
-
-impl Rig for (Gpu, Stream) {
-    type Stream = Stream;
-    type Memory = GpuBuffer<u8>;
-
-    fn stream(&self) -> &Stream {
-        &self.1
-    }
-
-    fn upload(&self, bytes: &[u8], choice: usize) -> (GpuBuffer<u8>, *mut u8) {
-        let mut memory = match choice % 4 {
-            0 => self.0.allocate_managed(bytes.len()).unwrap(),
-            _ => self.0.allocate(bytes.len()).unwrap(),
-        };
-        self.1.write(&mut memory, bytes);
-        let start = memory.address();
-        (memory, start)
-    }
-
-    async fn download(&self, memory: &GpuBuffer<u8>) -> Vec<u8> {
-        self.1.read(memory).await
-    }
-}
-
-/// Returns the algorithm of the last case.
-fn simulate(cluster: Cluster, setting: Setting, cases: &[Case]) -> Option<Algorithm> {
+/// Returns the algorithm of the last case, with the route of each link of rank 0.
+fn simulate(
+    cluster: Cluster,
+    setting: Setting,
+    cases: &[Case],
+    registers: bool,
+) -> Vec<(Algorithm, Route)> {
     let references: Rc<[_]> =
         cases.iter().map(|&case| Reference::new(case, setting.mode, cluster.ranks)).collect();
     let simulation = cluster.simulation(cases[0].seed).options(setting.options());
-    cluster.run(simulation, move |comm, gpu, stream| {
+    let ran = cluster.try_run(simulation, move |comm, gpu, stream| {
         let references = references.clone();
         async move {
-            check(&comm, &(gpu, stream), &references).await;
-            comm.last_algorithm()
+            check(&comm, &(gpu, stream), &references, registers).await;
+            let link = |rank| (comm.last_algorithm().unwrap(), comm.gpu_route(rank).unwrap());
+            (1..comm.size()).map(link).collect()
         }
-    })[0]
+    });
+    setting.unless_refused(cluster.ranks, ran).map_or(Vec::new(), |mut ran| ran.swap_remove(0))
 }
 
 #[test]
 fn every_collective_equals_its_reference() {
-    let strategy =
-        (clusters(), select(Setting::forcing(None)), vec(cases(Collective::ALL, 3000), 1..5));
-    for_cases(400, "gpu", strategy, |(cluster, setting, cases)| {
-        simulate(cluster, setting, &cases);
+    let calls = vec(cases(Collective::ALL, 3000), 1..5);
+    let strategy = (clusters(), select(Setting::forcing(None)), calls, any::<bool>());
+    for_cases(500, "gpu", strategy, |(cluster, setting, cases, registers)| {
+        simulate(cluster, setting, &cases, registers);
     });
 }
 
 #[test]
-fn long_calls_are_staged_in_pieces() {
-    let setting = Setting { algorithm: None, mode: Mode::Plain };
-    let cluster = Cluster::each_way(3)[3];
-    for &collective in Collective::ALL {
-        for (nth, case) in samples(cases(&[collective], 100), 2, collective).into_iter().enumerate()
-        {
-            let uneven = nth == 1 && crate::cases::has_blocks(collective);
-            let (data_type, operator) = (DataType::U64, Operator::Sum);
-            let case = Case { data_type, operator, uneven, len: MANY_PIECES_BYTES / 8, ..case };
-            simulate(cluster, setting, &[case]);
+fn every_algorithm_equals_its_reference_on_every_route() {
+    let ran = RefCell::new(HashSet::new());
+    let windowed = Collective::ALL.iter().map(|&collective| (collective, Algorithm::SharedWindow));
+    for (collective, algorithm) in pairs().chain(windowed) {
+        let settings = select(Setting::forcing(Some(algorithm)));
+        let strategy = (clusters(), settings, vec(cases(&[collective], 6000), 1..3), any::<bool>());
+        for_cases(20, (collective, algorithm), strategy, |(cluster, setting, cases, registers)| {
+            let links = simulate(cluster, setting, &cases, registers).into_iter();
+            ran.borrow_mut().extend(links.filter(|link| link.0 == algorithm));
+        });
+    }
+    for &algorithm in Algorithm::ALL {
+        let routes = [Route::PeerMemory, Route::GpuDirect, Route::Pinned];
+        for &route in &routes[..if algorithm == Algorithm::SharedWindow { 1 } else { 3 }] {
+            assert!(ran.borrow().contains(&(algorithm, route)), "{algorithm} never ran by {route}");
         }
     }
 }
 
 #[test]
-fn peer_memory_is_used_unless_something_forbids_it() {
-    let ran = |cluster, algorithm, operator| {
-        let case = Case::plain(Collective::AllReduce, DataType::I32, operator, 100);
-        simulate(cluster, Setting { algorithm, mode: Mode::Plain }, &[case]).unwrap()
+fn long_calls_pass_through_their_slots_many_times() {
+    let setting = Setting { algorithm: None, mode: Mode::Plain };
+    let mut clusters = Cluster::each_way(3).into_iter().cycle();
+    for &collective in Collective::ALL {
+        for (nth, case) in samples(cases(&[collective], 100), 3, collective).into_iter().enumerate()
+        {
+            let uneven = nth == 1 && has_blocks(collective);
+            let (data_type, operator) = (DataType::U64, Operator::Sum);
+            let case = Case { data_type, operator, uneven, len: LONG_BYTES / 8, ..case };
+            let cluster = Cluster { slot_bytes: 64 << 10, ..clusters.next().unwrap() };
+            simulate(cluster, setting, &[case], false);
+        }
+    }
+}
+
+#[test]
+fn threads_and_registered_buffers_take_one_pass_unless_something_forbids_it() {
+    let is_one_pass = |cluster, algorithm, operator, registers| {
+        let case =
+            Case { seed: 1, ..Case::plain(Collective::AllReduce, DataType::I32, operator, 100) };
+        let ran = simulate(cluster, Setting { algorithm, mode: Mode::Plain }, &[case], registers);
+        ran[0].0 == Algorithm::SharedWindow
     };
-    let [shared, forced, separate, remote] = Cluster::each_way(4);
-    for cluster in [shared, forced, separate] {
-        assert_eq!(ran(cluster, None, Operator::Sum), Algorithm::SharedWindow);
+    let [processes, threads, own_kernels, own_gpus, pinned, hosts, ..] = Cluster::each_way(4);
+    for (cluster, unregistered) in
+        [(processes, false), (threads, true), (own_kernels, true), (own_gpus, false)]
+    {
+        assert!(is_one_pass(cluster, None, Operator::Sum, true));
+        assert_eq!(is_one_pass(cluster, None, Operator::Sum, false), unregistered);
     }
-    assert_eq!(ran(shared, Some(Algorithm::Ring), Operator::Sum), Algorithm::Ring);
-    assert_ne!(ran(shared, None, Operator::Custom), Algorithm::SharedWindow);
-    for cluster in [remote, Cluster { peer_memory: false, ..shared }] {
-        assert_ne!(ran(cluster, None, Operator::Sum), Algorithm::SharedWindow);
+    assert!(!is_one_pass(threads, Some(Algorithm::Ring), Operator::Sum, true));
+    assert!(!is_one_pass(threads, None, Operator::Custom, true));
+    assert!(!is_one_pass(pinned, None, Operator::Sum, true));
+    assert!(!is_one_pass(hosts, None, Operator::Sum, true));
+}
+
+#[test]
+fn each_link_has_its_own_route_and_the_group_says_why_it_lacks_gpu_direct() {
+    for (network, far, reason) in [
+        (Network::GpuDirect, Route::GpuDirect, ""),
+        (Network::WithoutRdma, Route::Pinned, "the network has no RDMA"),
+        (Network::Refusing, Route::Pinned, "on rank 0, "),
+    ] {
+        let cluster = Cluster::hosts(4, 2, network);
+        cluster.run(cluster.simulation(0), move |comm, _, _| async move {
+            let routes = [1, 2, 3].map(|flip| comm.gpu_route(comm.rank() ^ flip).unwrap());
+            assert_eq!(routes, [Route::PeerMemory, far, far]);
+            let said = comm.gpu_direct().err().map_or(String::new(), |error| error.to_string());
+            assert!(said.contains(reason) && said.is_empty() == reason.is_empty(), "{said}");
+        });
     }
+}
+
+#[test]
+fn each_rank_sends_only_its_share_between_hosts() {
+    const BYTES: usize = 1 << 20;
+    let cluster = Cluster::hosts(8, 4, Network::WithoutRdma);
+    let report = cluster.simulation(0).run(|comm| async move {
+        let (gpu, stream) = cluster.attach(&comm).await;
+        let mut data = gpu.allocate::<u32>(BYTES / 4).unwrap();
+        comm.all_reduce_on(&stream, &mut data, Op::Sum).unwrap().await.unwrap();
+    });
+    // Within a host, only word of the data is sent.
+    let shares = report.unwrap().bytes_sent.into_iter().map(|bytes| bytes as f64 / BYTES as f64);
+    shares.for_each(|share| assert!((0.25..0.27).contains(&share), "{share}"));
 }
 
 fn on_each_way<F: Future<Output = ()> + 'static>(
     ranks: usize,
     rank_code: impl Fn(Communicator, Gpu, Stream) -> F + Copy + 'static,
 ) {
-    for (seed, cluster) in (0..24).zip(Cluster::each_way(ranks).into_iter().cycle()) {
+    for (seed, cluster) in (0..40).zip(Cluster::each_way(ranks).into_iter().cycle()) {
         cluster.run(cluster.simulation(seed), rank_code);
     }
 }
@@ -236,9 +213,8 @@ fn a_barrier_holds_every_stream_for_the_slowest() {
 
 #[test]
 fn a_ring_of_long_messages_does_not_wait_for_itself() {
-    const LEN: usize = MANY_PIECES_BYTES / 8;
-    let mixed = Cluster { per_node: 2, ..Cluster::each_way(3)[0] };
-    let alone = Cluster::each_way(1)[0];
+    const LEN: usize = LONG_BYTES / 8;
+    let (mixed, alone) = (Cluster { per_node: 2, ..Cluster::local(3) }, Cluster::local(1));
     for cluster in Cluster::each_way(2).into_iter().chain([mixed, alone]) {
         cluster.run(cluster.simulation(1), |comm, gpu, stream| async move {
             let (rank, size) = (comm.rank(), comm.size());
@@ -254,7 +230,7 @@ fn a_ring_of_long_messages_does_not_wait_for_itself() {
 
 #[test]
 fn subgroups_have_their_parents_gpus() {
-    let cluster = Cluster { per_node: 2, ..Cluster::each_way(4)[0] };
+    let cluster = Cluster { per_node: 2, threads: true, ..Cluster::local(4) };
     cluster.run(cluster.simulation(0), |comm, gpu, stream| async move {
         let node = Some(comm.rank() as u64 / 2);
         let pair = comm.split_async(node, 0, &Options::default()).await.unwrap().unwrap();

@@ -1,13 +1,17 @@
 //! Failures and bad calls on simulated GPUs. A kernel that touches freed memory panics there.
 
+use std::panic::catch_unwind;
+use std::pin::pin;
+use std::rc::Rc;
 use std::time::Duration;
 
 use allfold::gpu::GpuOptions;
 use allfold::sim::{self, Fault, Gpu, Simulation};
-use allfold::{Call, DataType, Error, ErrorKind, Op, RawBuffer};
+use allfold::{Call, Collective, DataType, Error, ErrorKind, Op, RawBuffer};
+use futures_lite::future::or;
 
-use super::simulated::Cluster;
-use crate::cases::hash;
+use super::cluster::Cluster;
+use crate::cases::{Mode, Setting, algorithms, hash};
 use crate::harness::{is_full, options};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -30,22 +34,39 @@ enum Mishap {
 }
 
 #[test]
-fn a_failed_group_releases_its_streams_and_no_kernel_outlives_its_buffers() {
-    for seed in 0..if is_full() { 6000 } else { 600 } {
-        let cluster = Cluster::each_way(3)[seed as usize % 4];
-        let mishap = [Mishap::Crash, Mishap::Abort, Mishap::Pause][seed as usize / 4 % 3];
-        let victim = hash(seed, 0, 0) as usize % 3;
-        let moment = Duration::from_nanos(hash(seed, 0, 1) % 400_000);
-        let errors = cluster.run(impatient(cluster, seed), move |comm, gpu, stream| async move {
+fn nothing_behind_a_failed_call_runs_before_its_error_is_taken_and_no_kernel_outlives_its_buffers()
+{
+    let forced =
+        [None, None].into_iter().chain(algorithms(Collective::AllReduce).iter().copied().map(Some));
+    let forced: Vec<_> = forced.collect();
+    for seed in 0..if is_full() { 20_000 } else { 1000 } {
+        let pick = |what, count| hash(seed, 0, what) as usize % count;
+        let (ranks, registers) = (3 + pick(0, 2), pick(1, 2) == 0);
+        let cluster = Cluster {
+            slot_bytes: [4 << 10, 1 << 20][pick(2, 2)],
+            ..Cluster::each_way(ranks)[pick(3, 10)]
+        };
+        let mishap = [Mishap::Crash, Mishap::Abort, Mishap::Pause][pick(4, 3)];
+        // A thread cannot end or stop alone.
+        let mishap = if cluster.threads { Mishap::Abort } else { mishap };
+        let (victim, moment) = (pick(5, ranks), Duration::from_nanos(pick(6, 400_000) as u64));
+        let setting = Setting { algorithm: forced[pick(7, forced.len())], mode: Mode::Plain };
+        let simulation = cluster.simulation(seed).options(setting.options().timeout(TIMEOUT));
+        let errors = cluster.run(simulation, move |comm, gpu, stream| async move {
+            let mut buffers = Vec::from_iter((0..60).map(|_| gpu.allocate::<u32>(500).unwrap()));
+            let mut registrations = Vec::new();
+            for data in buffers.iter().filter(|_| registers).take(10) {
+                registrations.push(comm.register_gpu_async(data).await.unwrap());
+            }
             comm.barrier_async().await.unwrap();
             // Every rank has left the barrier by then.
-            sim::sleep(Duration::from_millis(10) - sim::now()).await;
-            let calls = (0..60).map(|_| {
-                let mut data = gpu.allocate::<u32>(500).unwrap();
+            sim::sleep(Duration::from_millis(50) - sim::now()).await;
+            let calls = buffers.drain(..).map(|mut data| {
                 stream.write(&mut data, &[1; 500]);
                 (comm.all_reduce_on(&stream, &mut data, Op::Sum).unwrap(), stream.read(&data))
             });
             let calls: Vec<_> = calls.collect();
+            let has_aborted = comm.rank() == victim && matches!(mishap, Mishap::Abort);
             if comm.rank() == victim {
                 sim::sleep(moment).await;
                 match mishap {
@@ -56,10 +77,24 @@ fn a_failed_group_releases_its_streams_and_no_kernel_outlives_its_buffers() {
             }
             let mut failure = None;
             for (call, sums) in calls {
-                match (call.await, sums.await) {
-                    (Ok(()), sums) => assert!(failure.is_none() && sums == [3; 500], "seed {seed}"),
-                    (Err(error), _) => failure = Some(error),
+                let mut sums = pin!(sums);
+                if failure.is_none() && !has_aborted {
+                    // A program that looks at its result first gets the right one, or none.
+                    let gives_up = async {
+                        sim::sleep(2 * TIMEOUT).await;
+                        None
+                    };
+                    if let Some(sums) = or(async { Some(sums.as_mut().await) }, gives_up).await {
+                        assert_eq!(
+                            (sums, call.await),
+                            (vec![ranks as u32; 500], Ok(())),
+                            "seed {seed}"
+                        );
+                        continue;
+                    }
                 }
+                failure = call.await.err().or(failure);
+                sums.await;
             }
             assert!(comm.barrier_on(&stream).is_err());
             failure.expect("some call has failed")
@@ -70,6 +105,58 @@ fn a_failed_group_releases_its_streams_and_no_kernel_outlives_its_buffers() {
             assert_eq!(error.blamed(), [victim], "seed {seed}, {mishap:?}: {error}");
         }
     }
+}
+
+#[test]
+fn a_rank_that_never_takes_its_error_ends_loudly() {
+    for cluster in Cluster::each_way(2) {
+        let ended = catch_unwind(|| {
+            cluster.run(cluster.simulation(0), |comm, gpu, stream| async move {
+                let mut data = gpu.allocate::<u32>(8).unwrap();
+                if comm.rank() == 1 {
+                    sim::sleep(TIMEOUT).await;
+                    return comm.abort("enough");
+                }
+                comm.all_reduce_on(&stream, &mut data, Op::Sum).unwrap();
+                panic!("it has read {:?}", stream.read(&data).await);
+            })
+        });
+        let message = ended.unwrap_err().downcast::<String>().unwrap();
+        assert!(
+            message.contains("enough") && message.contains("not taken this error"),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn a_rank_that_takes_its_error_shrinks_and_goes_on_with_its_gpu() {
+    for cluster in Cluster::each_way(3).into_iter().filter(|it| !it.threads) {
+        let simulation = impatient(cluster, 0).fault(Fault::crash(1).at(TIMEOUT));
+        cluster.run(simulation, |comm, gpu, stream| async move {
+            let mut data = gpu.allocate::<u32>(8).unwrap();
+            stream.delay(2 * TIMEOUT * u32::from(comm.rank() == 1));
+            sim::sleep(TIMEOUT / 2).await;
+            let error = comm.all_reduce_on(&stream, &mut data, Op::Sum).unwrap().await.unwrap_err();
+            assert_eq!(error.blamed(), [1]);
+            let survivors = comm.shrink_async(&options()).await.unwrap();
+            stream.write(&mut data, &[1; 8]);
+            survivors.all_reduce_on(&stream, &mut data, Op::Sum).unwrap();
+            assert_eq!(stream.read(&data).await, [2; 8]);
+        });
+    }
+}
+
+#[test]
+#[should_panic(expected = "the stream is not one of this GPU")]
+fn a_stream_of_another_simulation_is_refused() {
+    let cluster = Cluster::local(1);
+    let old =
+        Rc::new(cluster.run(cluster.simulation(0), |_, _, stream| async { stream }).remove(0));
+    cluster.run(cluster.simulation(0), move |comm, _, _| {
+        let error = comm.barrier_on(&*old).unwrap_err();
+        async move { panic!("{error}") }
+    });
 }
 
 #[test]
@@ -169,11 +256,8 @@ fn bad_calls_are_refused_and_the_group_goes_on() {
         }
         invalid(comm.send_on(&stream, &data, 2).unwrap_err(), "there is no rank 2");
         invalid(comm.send_on(&stream, &data, comm.rank()).unwrap_err(), "to itself");
-        gpu.limit_memory(5000);
-        let full = comm.all_reduce_on(&stream, &mut data, Op::Sum).unwrap_err();
-        assert_error(&full, ErrorKind::OutOfMemory, "no room for 4000 bytes");
+        invalid(comm.register_gpu_async(&data).await.unwrap_err(), "cannot map this buffer");
 
-        gpu.limit_memory(usize::MAX);
         stream.write(&mut data, &[1; 1000]);
         comm.all_reduce_on(&stream, &mut data, Op::Sum).unwrap();
         assert_eq!(stream.read(&data).await, [2; 1000]);
@@ -185,7 +269,7 @@ fn bad_calls_are_refused_and_the_group_goes_on() {
 fn a_rank_without_a_usable_gpu_is_named_by_all() {
     let report = Simulation::new(3).run(|comm| async move {
         let gpu = Gpu::open(&comm, 0);
-        gpu.limit_memory(if comm.rank() == 1 { 0 } else { usize::MAX });
+        gpu.limit_memory([if comm.rank() == 1 { 0 } else { usize::MAX }; 2]);
         let error = comm.attach_gpu_async(&gpu, &GpuOptions::default()).await.unwrap_err();
         comm.barrier_async().await.unwrap();
         error

@@ -15,7 +15,8 @@ impl<S: sealed::Stream> Stream for S {}
 /// The buffers of a collective: `&mut buffer` to work in place, or `(&input, &mut output)`.
 ///
 /// On a cudarc stream these are cudarc's slices and views, whose events then keep them alive and
-/// order other streams' use of them. Any stream takes a [`RawBuffer`] of device memory, or a pair.
+/// order other streams' use of them. A call that only reads a slice of another stream also holds
+/// that stream until it ends, because cudarc could otherwise free the slice under it. Any stream takes a [`RawBuffer`] of device memory, or a pair.
 pub trait Buffers<S>: sealed::Lend<S> {}
 
 impl<S, B: sealed::Lend<S>> Buffers<S> for B {}
@@ -30,6 +31,11 @@ pub trait Destination<S>: sealed::Lend<S> {}
 
 impl<S, B: sealed::Writable<S>> Destination<S> for &mut B {}
 impl<S> Destination<S> for RawBuffer {}
+
+/// What can be [registered](crate::Communicator::register_gpu): `&buffer`, or a [`RawBuffer`].
+pub trait Registrable: sealed::Placed {}
+
+impl<B: sealed::Placed> Registrable for B {}
 
 /// A stream that something else owns, such as a framework.
 #[derive(Debug, Clone, Copy)]
@@ -67,7 +73,7 @@ pub(crate) mod sealed {
 
     impl Stream for RawStream {
         fn handle(&self) -> allfold_gpu_core::Stream {
-            allfold_gpu_core::Stream(self.0)
+            allfold_gpu_core::Stream::real(self.0)
         }
     }
 
@@ -91,6 +97,19 @@ pub(crate) mod sealed {
     /// As `Lend`, for one buffer in `output` that may only be read.
     pub trait Show<S> {
         fn show<R>(self, stream: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R;
+    }
+
+    pub trait Placed {
+        /// Its first byte, and its length in bytes. Nothing is lent.
+        fn place(&self) -> Result<(Address, usize)>;
+    }
+
+    impl Placed for RawBuffer {
+        fn place(&self) -> Result<(Address, usize)> {
+            let raw = self.into_raw();
+            raw.vet()
+                .map(|()| (raw.output.0.addr() as Address, raw.output.1 * raw.data_type.size()))
+        }
     }
 
     fn one(data_type: DataType, start: Address, len: usize) -> RawBuffers {

@@ -6,13 +6,13 @@ use allfold_cuda::CudaGpu;
 use allfold_cuda::cudarc::driver::result::ctx;
 use allfold_cuda::cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut,
-    DeviceSlice, UnifiedSlice,
+    DeviceSlice, SyncOnDrop, UnifiedSlice,
 };
 use allfold_gpu_core::{Address, Gpu};
 use allfold_reduce::Element;
 use allfold_transport_core::Result;
 
-use super::buffers::sealed::{Device, Readable, Stream, Writable};
+use super::buffers::sealed::{Device, Placed, Readable, Stream, Writable};
 use crate::pending::lock;
 
 /// cudarc minds a slice's events only while its context has made a stream that still exists. So
@@ -43,7 +43,19 @@ impl Device for Arc<CudaContext> {
 
 impl Stream for Arc<CudaStream> {
     fn handle(&self) -> allfold_gpu_core::Stream {
-        allfold_gpu_core::Stream(self.cu_stream().expose_provenance() as u64)
+        allfold_gpu_core::Stream::real(self.cu_stream().expose_provenance() as u64)
+    }
+}
+
+/// cudarc remembers only a slice's last reader, so a later one would let a drop or a write overtake
+/// our call. A slice is freed on the stream that owns it. So that stream waits for each call that
+/// reads the slice elsewhere, and the slice's event for reads follows that stream.
+fn follow_on_owner(read: SyncOnDrop<'_>, stream: &CudaStream, owner: &CudaStream) {
+    if let SyncOnDrop::Record(Some((event, _))) = read
+        && stream.cu_stream() != owner.cu_stream()
+    {
+        drop(read);
+        owner.context().record_err(owner.wait(event).and_then(|()| event.record(owner)));
     }
 }
 
@@ -54,8 +66,19 @@ macro_rules! readable {
 
             fn read_on<R>(&self, stream: &Arc<CudaStream>, enqueue: impl FnOnce(Address, usize) -> R) -> R {
                 [stream, self.stream()].map(|it| it.context()).into_iter().for_each(keep_minding_events);
-                let (start, _records_an_event) = self.device_ptr(stream);
-                enqueue(start, DeviceSlice::len(self))
+                let (start, records_an_event) = self.device_ptr(stream);
+                let enqueued = enqueue(start, DeviceSlice::len(self));
+                follow_on_owner(records_an_event, stream, self.stream());
+                enqueued
+            }
+        }
+
+        impl<T: Element> Placed for &$buffer {
+            fn place(&self) -> Result<(Address, usize)> {
+                let (start, unused) = self.device_ptr(self.stream());
+                // Or cudarc would forget the slice's last reader.
+                std::mem::forget(unused);
+                Ok((start, self.num_bytes()))
             }
         }
     )*};

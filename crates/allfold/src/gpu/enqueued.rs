@@ -12,10 +12,12 @@ use crate::communicator::Communicator;
 use crate::pending::{Pending, lock};
 
 /// A call that has been put on a stream. Await it, or [`wait`](Self::wait), to learn whether it
-/// succeeded. Its results are ready in the order of that stream, which may be a little later.
+/// succeeded. Its results are then in memory.
 ///
-/// A call that fails lets its stream go on, and its output may then hold anything. Dropping this
-/// changes nothing, and the group's next call reports the failure too.
+/// A call that fails holds its stream, so that nothing reads its output unawares. The stream goes on
+/// once this rank has been given the error, by this or by any later call that fails for the same
+/// cause. A rank that takes no error within its [grace](super::GpuOptions::error_grace) is aborted.
+/// Dropping this changes nothing.
 pub struct Enqueued(Pending<()>);
 
 impl Enqueued {
@@ -34,7 +36,7 @@ impl Enqueued {
             started = start(&(join.clone() as _)).map_err(&join.explain);
             started.clone()
         });
-        started.map(|()| Self(pending))
+        started.map(|()| Self(pending)).inspect_err(|error| comm.driver.acknowledge(error))
     }
 
     /// Whether the call has ended, so that awaiting it would not wait.

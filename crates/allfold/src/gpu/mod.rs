@@ -27,6 +27,7 @@
 //!
 //! The same calls take the streams and buffers of a [simulated GPU](crate::sim::Gpu).
 
+mod agreement;
 mod attaching;
 pub(crate) mod buffers;
 mod calls;
@@ -34,12 +35,18 @@ pub(crate) mod cuda;
 mod enqueued;
 mod heap;
 mod messages;
+mod options;
+mod registration;
 
+pub use allfold_collectives::GpuRoute as Route;
+#[doc(hidden)]
+pub use allfold_collectives::unseen;
 pub use allfold_cuda::{context, cudarc, devices};
 
-pub use self::attaching::GpuOptions;
-pub use self::buffers::{Buffers, Destination, Device, RawStream, Source, Stream};
+pub use self::buffers::{Buffers, Destination, Device, RawStream, Registrable, Source, Stream};
 pub use self::enqueued::Enqueued;
 pub use self::heap::{BlockingDestination, BlockingSource, GpuHeap};
+pub use self::options::GpuOptions;
+pub use self::registration::Registration;
 #[cfg(doc)]
 use crate::Communicator;

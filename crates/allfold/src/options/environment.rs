@@ -8,7 +8,7 @@ use allfold_transport_core::Result;
 
 use super::{LogLevel, invalid};
 
-const KNOWN_NAMES: [&str; 15] = [
+const KNOWN_NAMES: [&str; 20] = [
     "ALLFOLD_BACKEND",
     "ALLFOLD_ALGORITHM",
     "ALLFOLD_TIMEOUT",
@@ -24,6 +24,11 @@ const KNOWN_NAMES: [&str; 15] = [
     "ALLFOLD_VERBS_GID",
     "ALLFOLD_VERBS_MTU",
     "ALLFOLD_UCX_LIBRARY",
+    "ALLFOLD_GPU_PEER_MEMORY",
+    "ALLFOLD_GPU_SHARED_LAUNCH",
+    "ALLFOLD_GPU_DIRECT",
+    "ALLFOLD_GPU_SLOT_BYTES",
+    "ALLFOLD_GPU_ERROR_GRACE",
 ];
 
 /// A copy of some environment variables. An empty variable counts as unset.
@@ -80,7 +85,7 @@ impl Environment {
     }
 
     /// Parses a variable unless `option` overrides it, in which case even a bad value is ignored.
-    pub(super) fn unless<T>(
+    pub(crate) fn unless<T>(
         &self,
         option: Option<T>,
         name: &str,

@@ -290,7 +290,7 @@ fn parse_algorithm(text: &str) -> Result<Option<Algorithm>> {
     if text.eq_ignore_ascii_case("auto") { Ok(None) } else { text.parse().map(Some) }
 }
 
-fn parse_timeout(text: &str) -> Result<Duration> {
+pub(crate) fn parse_timeout(text: &str) -> Result<Duration> {
     let refuse = || invalid("expected seconds above zero, or a unit as in 500ms, 30s, 5m or 2h");
     let number = text.trim_end_matches(char::is_alphabetic);
     let unit_seconds = match &text[number.len()..] {

@@ -1,12 +1,12 @@
 //! Simulated GPUs, for rank code that uses the calls of [`gpu`](crate::gpu).
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_backend_sim::SimGpu;
+use allfold_backend_sim::{SimGpu, StandIn};
 use allfold_gpu_core::{Address, Scope};
 use allfold_reduce::Element;
 use allfold_transport_core::Result;
@@ -43,7 +43,26 @@ impl Gpu {
     ///
     /// Outside a simulation's rank code.
     pub fn open(comm: &Communicator, ordinal: usize) -> Self {
-        Self(current::gpus().open(comm.job_ranks()[comm.rank()], ordinal))
+        Self(current::gpus().open(comm.job_ranks()[comm.rank()], ordinal, false))
+    }
+
+    /// The same, for a node whose ranks all count as threads of one process.
+    #[doc(hidden)]
+    pub fn open_as_thread(comm: &Communicator, ordinal: usize) -> Self {
+        Self(current::gpus().open(comm.job_ranks()[comm.rank()], ordinal, true))
+    }
+
+    /// As one of the GPUs whose kernels may see a network card's writes late.
+    #[doc(hidden)]
+    pub fn unordered(mut self) -> Self {
+        self.0.is_ordered = false;
+        self
+    }
+
+    /// How much pinned memory this rank has, and how much device memory is kept for it.
+    #[doc(hidden)]
+    pub fn memory_used(&self) -> [usize; 2] {
+        self.0.memory_used()
     }
 
     /// A new stream.
@@ -59,19 +78,19 @@ impl Gpu {
     /// `len` zeroed elements that other ranks cannot map.
     #[doc(hidden)]
     pub fn allocate_managed<T: Element>(&self, len: usize) -> Result<GpuBuffer<T>> {
-        self.allocate_for(Scope::Rank, len)
+        self.allocate_for(Scope::Context, len)
     }
 
-    /// Refuses allocations that would give this rank more than `bytes` on its GPUs.
+    /// Refuses allocations that would give this rank more pinned or device memory than `bytes`.
     #[doc(hidden)]
-    pub fn limit_memory(&self, bytes: usize) {
+    pub fn limit_memory(&self, bytes: [usize; 2]) {
         self.0.limit_memory(bytes);
     }
 
     fn allocate_for<T: Element>(&self, scope: Scope, len: usize) -> Result<GpuBuffer<T>> {
         let address = self.0.allocate_for(scope, len.saturating_mul(size_of::<T>()))?;
-        let (gpu, last_stream) = (self.0.clone(), Cell::new(None));
-        Ok(GpuBuffer { gpu, address, len, last_stream, element: PhantomData })
+        let (gpu, streams) = (self.0.clone(), RefCell::default());
+        Ok(GpuBuffer { gpu, address, len, streams, element: PhantomData })
     }
 }
 
@@ -111,12 +130,12 @@ impl Stream {
 }
 
 /// Elements on a simulated [`Gpu`]. Nothing orders two streams' use of it. Once it is dropped, it
-/// is freed in the order of the last stream that it was used on.
+/// is freed when every stream that it was used on has got that far.
 pub struct GpuBuffer<T> {
     gpu: SimGpu,
     address: Address,
     len: usize,
-    last_stream: Cell<Option<allfold_gpu_core::Stream>>,
+    streams: RefCell<Vec<allfold_gpu_core::Stream>>,
     element: PhantomData<T>,
 }
 
@@ -128,20 +147,35 @@ impl<T> GpuBuffer<T> {
     }
 
     fn used_on(&self, stream: &Stream) -> Address {
-        self.last_stream.set(Some(stream.handle));
+        let mut streams = self.streams.borrow_mut();
+        if !streams.contains(&stream.handle) {
+            streams.push(stream.handle);
+        }
         self.address
     }
 }
 
 impl<T> Drop for GpuBuffer<T> {
     fn drop(&mut self) {
-        self.gpu.free(self.last_stream.get(), self.address);
+        self.gpu.free(self.streams.get_mut(), self.address);
     }
 }
 
 impl sealed::Device for Gpu {
     fn open(&self) -> Result<Arc<dyn allfold_gpu_core::Gpu>> {
         Ok(Arc::new(self.0.clone()))
+    }
+}
+
+impl sealed::Device for Arc<StandIn> {
+    fn open(&self) -> Result<Arc<dyn allfold_gpu_core::Gpu>> {
+        Ok(self.clone())
+    }
+}
+
+impl<T: Element> sealed::Placed for &GpuBuffer<T> {
+    fn place(&self) -> Result<(Address, usize)> {
+        Ok((self.address, self.len * size_of::<T>()))
     }
 }
 
@@ -173,7 +207,7 @@ impl fmt::Debug for Gpu {
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Stream").field(&self.handle.0).finish()
+        f.debug_tuple("Stream").field(&self.handle.handle).finish()
     }
 }
 

@@ -20,15 +20,15 @@ impl Running {
     }
 
     /// Returns the pause before its next step, unless it has ended.
-    pub fn step(&mut self, rank: usize, heap: &mut Heap, now: Duration) -> Option<Duration> {
+    pub fn step(&mut self, process: usize, heap: &mut Heap, now: Duration) -> Option<Duration> {
         let Errand { cargo: Cargo { to, from, bytes }, action, receipt } = self.errand;
         let Some(since) = self.since else {
-            let contents = heap.bytes(rank, from, bytes as usize).to_vec();
-            heap.bytes(rank, to, bytes as usize).copy_from_slice(&contents);
+            let contents = heap.bytes(process, from, bytes as usize).to_vec();
+            heap.bytes(process, to, bytes as usize).copy_from_slice(&contents);
             self.since = Some(now);
             return Some(Duration::ZERO);
         };
-        let mut words = Words { rank, heap };
+        let mut words = Words { process, heap };
         match action {
             Some((word, Action::Await { low, span }))
                 if words.load(word).wrapping_sub(low) <= span => {}
@@ -51,16 +51,16 @@ impl Running {
 }
 
 struct Words<'a> {
-    rank: usize,
+    process: usize,
     heap: &'a mut Heap,
 }
 
 impl Words<'_> {
     fn load(&mut self, word: Address) -> u64 {
-        u64::from_ne_bytes(self.heap.bytes(self.rank, word, 8).try_into().expect("8 bytes"))
+        u64::from_ne_bytes(self.heap.bytes(self.process, word, 8).try_into().expect("8 bytes"))
     }
 
     fn store(&mut self, word: Address, value: u64) {
-        self.heap.bytes(self.rank, word, 8).copy_from_slice(&value.to_ne_bytes());
+        self.heap.bytes(self.process, word, 8).copy_from_slice(&value.to_ne_bytes());
     }
 }

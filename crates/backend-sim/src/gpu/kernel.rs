@@ -1,44 +1,39 @@
 //! Runs a command with the CPU's kernels.
 
-use allfold_gpu_core::{Arithmetic, Command};
+use allfold_gpu_core::{Address, Arithmetic, Command};
 use allfold_reduce::{Compute, Conversion, DataType, Finish, HostCompute, Kernel, Operands};
 
-use super::memory::Heap;
-
-pub(super) fn run(command: &Command, data_type: Option<DataType>, rank: usize, heap: &mut Heap) {
-    let read = |&source: &u64| heap.bytes(rank, source, command.bytes).to_vec();
-    let mut sources: Vec<_> = command.sources.iter().map(read).collect();
-    let result = match &command.arithmetic {
-        Some(arithmetic) => reduce(arithmetic, data_type.expect("the launch has a type"), sources),
-        None => sources.pop().unwrap_or_default(),
-    };
-    for &destination in &command.destinations {
-        heap.bytes(rank, destination, command.bytes).copy_from_slice(&result);
+/// # Safety
+///
+/// `locate` gives where the CPU can read and write so many bytes at an address.
+pub(super) unsafe fn run(
+    command: &Command,
+    data_type: Option<DataType>,
+    mut locate: impl FnMut(Address, usize) -> *mut u8,
+) {
+    let [read, written] = command.lengths();
+    let sources = Vec::from_iter(command.sources.iter().map(|&it| locate(it, read).cast_const()));
+    let destinations = Vec::from_iter(command.destinations.iter().map(|&it| locate(it, written)));
+    if command.bytes == 0 {
+        return;
     }
-}
-
-fn reduce(arithmetic: &Arithmetic, stored: DataType, mut sources: Vec<Vec<u8>>) -> Vec<u8> {
-    let Arithmetic { operator, divisor, factors, wide } = arithmetic;
-    let widens = *wide && !factors.is_empty() && matches!(stored, DataType::F16 | DataType::BF16);
-    let staged = if widens { DataType::F32 } else { stored };
-    for (source, &factor) in sources.iter_mut().zip(factors) {
-        *source = convert(source, (stored, staged), Some(factor));
+    let operands = Operands::new(&sources, &destinations, command.bytes);
+    let data_type = || data_type.expect("the launch has a type");
+    // SAFETY: the caller vouches for each operand, and a command's are equal or do not overlap.
+    unsafe {
+        match command.arithmetic {
+            None => HostCompute.copy(&operands),
+            Some(Arithmetic::Reduce { operator, divisor }) => {
+                let kernel = Kernel::new(data_type(), operator).expect("the operator suits it");
+                HostCompute.reduce(kernel, &operands, Finish { divisor });
+            }
+            Some(Arithmetic::Convert { from, to, scale }) => {
+                let wider = if from.size() > to.size() { from } else { to };
+                assert_eq!(wider, data_type(), "a launch converts only to and from its own type");
+                let (scale, finish) = (Some(scale), Finish::default());
+                let conversion = Conversion { from, to, scale, finish };
+                HostCompute.convert(&conversion, sources[0], destinations[0], read / from.size());
+            }
+        }
     }
-    let mut result = vec![0; sources[0].len()];
-    let starts: Vec<_> = sources.iter().map(|source| source.as_ptr()).collect();
-    let (bytes, destinations) = (result.len(), &[result.as_mut_ptr()]);
-    let operands = Operands::new(&starts, destinations, bytes);
-    let kernel = Kernel::new(staged, *operator).expect("the operator suits the type");
-    // SAFETY: all operands are separate vectors of this length.
-    unsafe { HostCompute.reduce(kernel, &operands, Finish { divisor: *divisor }) };
-    if widens { convert(&result, (staged, stored), None) } else { result }
-}
-
-fn convert(source: &[u8], (from, to): (DataType, DataType), scale: Option<f64>) -> Vec<u8> {
-    let count = source.len() / from.size();
-    let mut result = vec![0; count * to.size()];
-    let conversion = Conversion { from, to, scale, finish: Finish::default() };
-    // SAFETY: both hold `count` elements.
-    unsafe { HostCompute.convert(&conversion, source.as_ptr(), result.as_mut_ptr(), count) };
-    result
 }

@@ -1,29 +1,41 @@
-//! Simulated launches. The commands of a turn run one by one, in a seeded order.
+//! Simulated launches. The commands of a turn run one by one, in any order that they allow.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
-use allfold_gpu_core::{Command, Launch, Shape, Stream};
+use allfold_gpu_core::{Address, Command, Launch, Shape};
 
-use super::memory::Heap;
-use super::stream::Work;
-use super::{Gpus, kernel};
+use super::kernel;
 use crate::Rng;
 
+struct Waiting {
+    number: u64,
+    turn: u32,
+    after: u64,
+    command: Command,
+}
+
+#[derive(Default)]
 struct Progress {
     shape: Shape,
     has_arrived: bool,
     is_dropped: bool,
     posted: u64,
-    turns_posted: u32,
+    turns_started: u32,
+    turns_ended: u32,
     turns_run: u32,
-    /// The commands that have yet to run, oldest first, each with its number and its turn.
-    waiting: Vec<(u64, u32, Command)>,
+    /// The commands that have yet to run, oldest first.
+    waiting: Vec<Waiting>,
 }
 
 impl Progress {
     fn completed(&self) -> u64 {
-        self.waiting.first().map_or(self.posted, |&(number, ..)| number)
+        self.waiting.first().map_or(self.posted, |it| it.number)
+    }
+
+    /// The turn that takes commands.
+    fn current_turn(&self) -> u32 {
+        assert!(self.turns_ended < self.shape.turns, "the launch has no turn left");
+        self.turns_ended
     }
 }
 
@@ -39,77 +51,96 @@ pub(super) enum Step {
 }
 
 impl Record {
+    pub fn new(shape: Shape) -> Self {
+        assert!(shape.room <= Shape::MAX_ROOM, "a launch asked for too much room");
+        Self(Arc::new(Mutex::new(Progress { shape, ..Progress::default() })))
+    }
+
     fn lock(&self) -> MutexGuard<'_, Progress> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn step(&self, rank: usize, heap: &mut Heap, rng: &mut Rng) -> Step {
+    /// # Safety
+    ///
+    /// As for [`kernel::run`].
+    pub unsafe fn step(
+        &self,
+        rng: &mut Rng,
+        locate: impl FnMut(Address, usize) -> *mut u8,
+    ) -> Step {
         let progress = &mut *self.lock();
-        let (shape, turn) = (progress.shape, progress.turns_run);
+        let (shape, turn, completed) = (progress.shape, progress.turns_run, progress.completed());
         if !std::mem::replace(&mut progress.has_arrived, true) {
             return Step::Moved;
         }
         if turn == shape.turns {
-            return if shape.holds_stream && !progress.is_dropped {
-                Step::Held
-            } else {
-                Step::Passed
-            };
+            return if progress.is_dropped { Step::Passed } else { Step::Held };
         }
-        let has_ended = turn < progress.turns_posted || progress.is_dropped;
-        match progress.waiting.iter().take_while(|(_, its, _)| *its == turn).count() {
-            0 if has_ended => progress.turns_run += 1,
-            ready @ 1.. if has_ended || shape.is_fed || shape.starts_early => {
-                let (.., command) = progress.waiting.remove(rng.below(ready as u64) as usize);
-                kernel::run(&command, shape.data_type, rank, heap);
-            }
-            _ => return Step::Held,
+        let is_ready = |&at: &usize| {
+            let waiting = &progress.waiting[at];
+            waiting.turn == turn && waiting.after <= completed
+        };
+        let ready = Vec::from_iter((0..progress.waiting.len()).filter(is_ready));
+        if ready.is_empty() && turn < progress.turns_ended {
+            progress.turns_run += 1;
+        } else if !ready.is_empty() && turn < progress.turns_started.max(progress.turns_ended) {
+            let chosen = progress.waiting.remove(ready[rng.below(ready.len() as u64) as usize]);
+            // SAFETY: the caller's promise is passed on.
+            unsafe { kernel::run(&chosen.command, shape.data_type, locate) };
+        } else {
+            return Step::Held;
         }
         Step::Moved
     }
 }
 
-pub(super) struct SimLaunch {
-    gpus: Gpus,
-    stream: Stream,
-    record: Record,
+/// The host's side of a launch.
+pub(super) struct SimLaunch<F: Fn()> {
+    pub record: Record,
+    /// Has the stream look at the record.
+    pub rouse: F,
 }
 
-impl SimLaunch {
-    pub fn new(gpus: &Gpus, stream: Stream, shape: Shape) -> Self {
-        assert!(shape.room <= Shape::MAX_ROOM, "a launch asked for too much room");
-        let record = Record(Arc::new(Mutex::new(Progress {
-            shape,
-            has_arrived: false,
-            is_dropped: false,
-            posted: 0,
-            turns_posted: 0,
-            turns_run: 0,
-            waiting: Vec::new(),
-        })));
-        gpus.push(stream, Work::Launch(record.clone()));
-        Self { gpus: gpus.clone(), stream, record }
+impl<F: Fn()> SimLaunch<F> {
+    fn change(&self, change: impl FnOnce(&mut Progress)) {
+        change(&mut self.record.lock());
+        (self.rouse)();
     }
 }
 
-impl Launch for SimLaunch {
+impl<F: Fn() + Send> Launch for SimLaunch<F> {
     fn has_arrived(&self) -> bool {
         self.record.lock().has_arrived
     }
 
-    unsafe fn post(&mut self, command: &Command, ends_turn: bool) -> bool {
+    unsafe fn post(&mut self, command: &Command, after: u64) -> Option<u64> {
         let mut progress = self.record.lock();
-        let (number, turn) = (progress.posted, progress.turns_posted);
-        assert!(turn < progress.shape.turns, "a command was posted after the last turn");
-        if number - progress.completed() >= progress.shape.room.into() {
-            assert!(progress.shape.is_fed, "a turn that waits for all its commands has no room");
-            return false;
+        let (number, turn, shape) = (progress.posted, progress.current_turn(), progress.shape);
+        assert!(after == 0 || shape.share.is_some(), "only a fed launch's commands may wait");
+        if number - progress.completed() >= shape.room.into() {
+            assert!(shape.share.is_some(), "a turn that waits for all its commands has no room");
+            return None;
         }
-        progress.waiting.push((number, turn, command.clone()));
-        (progress.posted, progress.turns_posted) = (number + 1, turn + u32::from(ends_turn));
+        progress.waiting.push(Waiting { number, turn, after, command: command.clone() });
+        progress.posted += 1;
         drop(progress);
-        self.gpus.rouse(self.stream, Duration::ZERO);
-        true
+        (self.rouse)();
+        Some(number)
+    }
+
+    fn start_turn(&mut self) {
+        self.change(|progress| {
+            assert!(progress.shape.share.is_some(), "only a fed launch may spin");
+            progress.turns_started = progress.current_turn() + 1;
+        });
+    }
+
+    fn end_turn(&mut self) {
+        self.change(|progress| progress.turns_ended = progress.current_turn() + 1);
+    }
+
+    fn stop(&mut self) {
+        self.change(|progress| progress.turns_ended = progress.shape.turns);
     }
 
     fn completed(&mut self) -> u64 {
@@ -117,9 +148,8 @@ impl Launch for SimLaunch {
     }
 }
 
-impl Drop for SimLaunch {
+impl<F: Fn()> Drop for SimLaunch<F> {
     fn drop(&mut self) {
-        self.record.lock().is_dropped = true;
-        self.gpus.rouse(self.stream, Duration::ZERO);
+        self.change(|it| (it.turns_ended, it.is_dropped) = (it.shape.turns, true));
     }
 }

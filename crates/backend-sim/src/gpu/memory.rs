@@ -1,12 +1,13 @@
 //! The memory of simulated GPUs.
 //!
-//! A device address has its top bit set, so the CPU faults on it. The bits below that name the rank
-//! whose kernels may use it, and the rest a place in one space that all ranks share.
+//! A device address has its top bit set, so the CPU faults on it. The bits below that name the
+//! process whose kernels may use it, and the rest a place in one space that all processes share.
+//! A process is named by its first rank.
 
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
 
-use allfold_gpu_core::{Address, Export, Memory, Scope, Stream};
+use allfold_gpu_core::{Address, Allocation, Export, Memory, Scope};
 use allfold_transport_core::{Error, ErrorKind, Result};
 use rustc_hash::FxHashMap;
 
@@ -16,40 +17,57 @@ const ON_DEVICE: u64 = 1 << 63;
 const PLACE_BITS: u32 = 46;
 const ALIGN: usize = 256;
 
-#[derive(Clone, Copy)]
-#[repr(align(256))]
-struct Line(#[expect(dead_code, reason = "read through pointers")] [u8; ALIGN]);
+/// Aligned host memory. The pages that nobody touches cost nothing.
+pub(super) struct Bytes(NonNull<[u8]>);
 
-struct Allocation {
-    lines: NonNull<[Line]>,
-    bytes: usize,
-    owner: usize,
-    scope: Scope,
-}
+// SAFETY: it owns its bytes as a box would, and hands out only their address.
+unsafe impl Send for Bytes {}
+// SAFETY: as above.
+unsafe impl Sync for Bytes {}
 
-// SAFETY: it owns its lines as a box would.
-unsafe impl Send for Allocation {}
-
-impl Allocation {
-    fn new(owner: usize, scope: Scope, bytes: usize) -> Self {
-        let lines = vec![Line([0; ALIGN]); bytes.div_ceil(ALIGN).max(1)].into_boxed_slice();
-        Self { lines: NonNull::from(Box::leak(lines)), bytes, owner, scope }
+impl Bytes {
+    pub fn zeroed(len: usize) -> Self {
+        Self(NonNull::from(Box::leak(vec![0; len + ALIGN].into_boxed_slice())))
     }
 }
 
-impl Drop for Allocation {
+impl Memory for Bytes {
+    fn address(&self) -> Address {
+        self.0.as_ptr().expose_provenance().next_multiple_of(ALIGN) as Address
+    }
+}
+
+impl Drop for Bytes {
     fn drop(&mut self) {
-        // SAFETY: the lines were leaked from a box, and no pointer to them is used after this.
-        drop(unsafe { Box::from_raw(self.lines.as_ptr()) });
+        // SAFETY: the bytes were leaked from a box, and no pointer to them is used after this.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+struct Extent {
+    contents: Bytes,
+    bytes: usize,
+    owner: usize,
+    scope: Scope,
+    /// The other processes that have it mapped, once for each mapping.
+    mappers: Vec<usize>,
+    /// Its owner has freed it, and only mappings keep it.
+    is_freed: bool,
+}
+
+impl Extent {
+    fn new(owner: usize, scope: Scope, bytes: usize) -> Self {
+        let contents = Bytes::zeroed(bytes);
+        Self { contents, bytes, owner, scope, mappers: Vec::new(), is_freed: false }
     }
 }
 
 #[derive(Default)]
 pub(super) struct Heap {
     /// By their places with the top bit set, or by their addresses if they are pinned.
-    allocations: BTreeMap<u64, Allocation>,
+    extents: BTreeMap<u64, Extent>,
     next_place: u64,
-    limits: FxHashMap<usize, usize>,
+    limits: FxHashMap<usize, [usize; 2]>,
 }
 
 fn key(address: Address) -> u64 {
@@ -59,107 +77,128 @@ fn key(address: Address) -> u64 {
     }
 }
 
-fn address_for(rank: usize, address: Address) -> Address {
-    key(address) | (rank as u64) << PLACE_BITS
+fn address_for(process: usize, address: Address) -> Address {
+    key(address) | (process as u64) << PLACE_BITS
 }
 
 impl Heap {
-    pub fn limit(&mut self, rank: usize, bytes: usize) {
-        self.limits.insert(rank, bytes);
+    /// It holds for device memory and for pinned memory alike.
+    pub fn limit(&mut self, process: usize, bytes: [usize; 2]) {
+        self.limits.insert(process, bytes);
     }
 
-    pub fn allocate(&mut self, rank: usize, scope: Scope, bytes: usize) -> Result<Address> {
-        let own = self.allocations.range(ON_DEVICE..).filter(|(_, it)| it.owner == rank);
-        let room = self.limits.get(&rank).map_or(1 << 36, |limit| {
-            limit.saturating_sub(own.map(|(_, allocation)| allocation.bytes).sum())
-        });
-        if bytes > room {
-            let message = format!("the GPU has no room for {bytes} bytes");
-            return Err(Error::new(ErrorKind::OutOfMemory, message));
+    /// How much pinned memory `process` has, and how much device memory is kept for it.
+    pub fn used(&self, process: usize) -> [usize; 2] {
+        [0..=ON_DEVICE - 1, ON_DEVICE..=u64::MAX].map(|keys| {
+            let own = self.extents.range(keys).filter(|(_, it)| it.owner == process);
+            own.map(|(_, extent)| extent.bytes).sum()
+        })
+    }
+
+    fn find_room(&self, process: usize, is_on_device: bool, bytes: usize) -> Result<()> {
+        let kind = usize::from(is_on_device);
+        let left = |limits: &[usize; 2]| limits[kind].saturating_sub(self.used(process)[kind]);
+        if bytes <= self.limits.get(&process).map_or(1 << 36, left) {
+            return Ok(());
         }
+        let holder = if is_on_device { "the GPU" } else { "pinned memory" };
+        Err(Error::new(ErrorKind::OutOfMemory, format!("{holder} has no room for {bytes} bytes")))
+    }
+
+    pub fn allocate(&mut self, process: usize, scope: Scope, bytes: usize) -> Result<Address> {
+        self.find_room(process, true, bytes)?;
         let start = ON_DEVICE | self.next_place;
         self.next_place += (bytes + 1).next_multiple_of(ALIGN) as u64;
-        self.allocations.insert(start, Allocation::new(rank, scope, bytes));
-        Ok(address_for(rank, start))
+        self.extents.insert(start, Extent::new(process, scope, bytes));
+        Ok(address_for(process, start))
     }
 
-    pub fn pin(&mut self, rank: usize, bytes: usize) -> Address {
-        let allocation = Allocation::new(rank, Scope::Rank, bytes);
-        let address = allocation.lines.as_ptr().expose_provenance() as u64;
-        self.allocations.insert(address, allocation);
-        address
+    pub fn pin(&mut self, process: usize, bytes: usize) -> Result<Address> {
+        self.find_room(process, false, bytes)?;
+        let extent = Extent::new(process, Scope::Context, bytes);
+        let address = extent.contents.address();
+        self.extents.insert(address, extent);
+        Ok(address)
     }
 
     pub fn free(&mut self, address: Address) {
-        self.allocations.remove(&key(address));
+        self.change(key(address), |extent| extent.is_freed = true);
     }
 
-    /// The allocation that holds the range, if `rank` may use it, and where the range starts in it.
-    fn find(&self, rank: usize, address: Address, bytes: usize) -> Option<(&Allocation, usize)> {
-        let (start, allocation) = self.allocations.range(..=key(address)).next_back()?;
-        let offset = (key(address) - start) as usize;
-        let is_mapped = match address & ON_DEVICE {
-            0 => allocation.owner == rank,
-            _ => address == address_for(rank, address),
-        };
-        (is_mapped && offset.checked_add(bytes)? <= allocation.bytes)
-            .then_some((allocation, offset))
+    fn change(&mut self, key: u64, change: impl FnOnce(&mut Extent)) {
+        let extent = self.extents.get_mut(&key).expect("it is allocated");
+        change(extent);
+        if extent.is_freed && extent.mappers.is_empty() {
+            self.extents.remove(&key);
+        }
     }
 
-    pub fn export(&self, rank: usize, address: Address, bytes: usize) -> Result<(Export, Scope)> {
-        let (allocation, offset) = self.find(rank, address, bytes).ok_or_else(|| {
+    /// What holds the range, if `process` may use it, and where the range starts in that.
+    fn find(&self, process: usize, address: Address, bytes: usize) -> Result<(&Extent, usize)> {
+        let found = self.extents.range(..=key(address)).next_back().and_then(|(start, extent)| {
+            let offset = (key(address) - start) as usize;
+            let has_it = extent.owner == process && !extent.is_freed;
+            let is_mapped = (address & ON_DEVICE == 0 || address == address_for(process, address))
+                && (has_it || extent.mappers.contains(&process));
+            (is_mapped && offset.checked_add(bytes)? <= extent.bytes).then_some((extent, offset))
+        });
+        found.ok_or_else(|| {
             let message = format!("{bytes} bytes at {address:#x} are not memory of this GPU");
             Error::new(ErrorKind::InvalidArgument, message)
-        })?;
-        let base = address - offset as u64;
-        let allocation_id = key(base);
-        let export = Export {
-            address,
-            base,
-            allocation: allocation_id,
-            block: allocation_id,
-            frees: 0,
-            handle: [0; 64],
-        };
-        Ok((export, allocation.scope))
+        })
     }
 
-    pub fn import(&self, rank: usize, export: &Export) -> Address {
-        let allocation = self.allocations.get(&export.allocation);
-        assert!(allocation.is_some(), "rank {rank} imported memory that has been freed");
-        assert!(allocation.is_some_and(|it| it.scope == Scope::Host), "imported private memory");
-        address_for(rank, export.address)
+    pub fn describe(&self, process: usize, address: Address, bytes: usize) -> Result<Allocation> {
+        let (extent, offset) = self.find(process, address, bytes)?;
+        Ok(Allocation { number: key(address) - offset as u64, scope: extent.scope })
     }
 
-    /// Where a network card finds a range.
-    pub fn on_bus(&self, rank: usize, address: Address, bytes: usize) -> u64 {
-        let (allocation, offset) = self.find(rank, address, bytes).expect("it is allocated");
-        (allocation.lines.as_ptr().expose_provenance() + offset) as u64
+    pub fn export(&self, process: usize, address: Address, bytes: usize) -> Result<Export> {
+        let allocation = self.describe(process, address, bytes)?.number;
+        let base = address - (key(address) - allocation);
+        Ok(Export { address, base, allocation, block: allocation, handle: [0; 64] })
     }
 
-    /// A range that a kernel of `rank` touches.
-    pub fn bytes(&mut self, rank: usize, address: Address, bytes: usize) -> &mut [u8] {
-        if bytes == 0 {
-            return &mut [];
+    /// A mapping keeps freed memory, as CUDA's does.
+    pub fn map(&mut self, process: usize, export: &Export) -> Result<Address> {
+        match self.extents.get_mut(&export.allocation) {
+            Some(extent) if extent.scope == Scope::Host => extent.mappers.push(process),
+            _ => return Err(Error::new(ErrorKind::Unavailable, "that memory cannot be mapped")),
         }
-        let Some((allocation, offset)) = self.find(rank, address, bytes) else {
-            panic!("a kernel of rank {rank} touched {bytes} bytes at {address:#x}: not mapped");
-        };
-        // SAFETY: the range lies in the allocation, and a simulation has one thread.
-        unsafe {
-            std::slice::from_raw_parts_mut(
-                allocation.lines.cast::<u8>().add(offset).as_ptr(),
-                bytes,
-            )
+        Ok(address_for(process, export.address))
+    }
+
+    pub fn unmap(&mut self, process: usize, export: &Export) {
+        self.change(export.allocation, |Extent { mappers, .. }| {
+            mappers.swap_remove(mappers.iter().position(|&it| it == process).expect("it has it"));
+        });
+    }
+
+    /// Where the CPU, and so a network card, finds a range that a kernel of `process` touches.
+    pub fn locate(&self, process: usize, address: Address, bytes: usize) -> *mut u8 {
+        match self.find(process, address, bytes) {
+            Ok((extent, offset)) => (extent.contents.address() as *mut u8).wrapping_add(offset),
+            Err(_) if bytes == 0 => std::ptr::dangling_mut(),
+            Err(_) => {
+                panic!(
+                    "a kernel of rank {process} touched {bytes} bytes at {address:#x}: not mapped"
+                )
+            }
         }
+    }
+
+    /// The same range, as a slice.
+    pub fn bytes(&mut self, process: usize, address: Address, bytes: usize) -> &mut [u8] {
+        // SAFETY: the range lies in an extent, and a simulation has one thread.
+        unsafe { std::slice::from_raw_parts_mut(self.locate(process, address, bytes), bytes) }
     }
 }
 
-/// Memory that is freed in the order of `stream`, or else when it is dropped.
+/// Memory that is freed when it is dropped, or unmapped if it was exported by a peer.
 pub(super) struct Block {
     pub gpu: SimGpu,
     pub address: Address,
-    pub stream: Option<Stream>,
+    pub export: Option<Export>,
 }
 
 impl Memory for Block {
@@ -170,9 +209,10 @@ impl Memory for Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        // The memory of a process that has ended lives on while a peer has it mapped.
-        if !self.gpu.gpus.0.world.has_stopped(self.gpu.rank) {
-            self.gpu.free(self.stream, self.address);
+        let (gpu, heap) = (&self.gpu, &mut self.gpu.gpus.lock().heap);
+        match &self.export {
+            Some(export) => heap.unmap(gpu.process, export),
+            None => heap.free(self.address),
         }
     }
 }

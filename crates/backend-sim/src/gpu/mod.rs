@@ -1,25 +1,28 @@
 //! Simulated GPUs. Streams run in virtual time, by seeded delays, and apart from the ranks' code.
 //!
 //! The CPU cannot reach their memory, and a kernel panics if it touches memory that has been freed
-//! or that its rank has not imported.
+//! or that its process has not mapped.
 
 mod errand;
 mod kernel;
 mod launch;
 mod memory;
+mod stand_in;
 mod stream;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use allfold_gpu_core::{
-    Address, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape, Stream,
+    Address, Allocation, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape,
+    Stream,
 };
 use allfold_transport_core::{Aperture, Error, ErrorKind, Result};
 
 use self::errand::Running;
-use self::launch::SimLaunch;
+use self::launch::{Record, SimLaunch};
 use self::memory::{Block, Heap};
+pub use self::stand_in::StandIn;
 use self::stream::{Queue, Reading, Work};
 use crate::{Rng, World};
 
@@ -45,12 +48,14 @@ impl Gpus {
         Self(Arc::new(Shared { world: world.clone(), state: Mutex::new(state) }))
     }
 
-    /// GPU `ordinal` of the node of `rank`. Each rank counts as a process.
-    pub fn open(&self, rank: usize, ordinal: usize) -> SimGpu {
-        let node = rank / self.0.world.fabric().ranks_per_node;
+    /// GPU `ordinal` of the node of `rank`. The rank counts as a process, or else as a thread of
+    /// one for the whole node.
+    pub fn open(&self, rank: usize, ordinal: usize, is_thread: bool) -> SimGpu {
+        let per_node = self.0.world.fabric().ranks_per_node;
+        let (node, process) = (rank / per_node, rank - usize::from(is_thread) * (rank % per_node));
         let device = ((node as u128) << 64 | ordinal as u128).to_le_bytes();
-        let identity = Identity { device, process: rank as u64, context: 0 };
-        SimGpu { gpus: self.clone(), rank, identity }
+        let identity = Identity { device, process: process as u64, context: ordinal as u64 };
+        SimGpu { gpus: self.clone(), rank, process, identity, is_ordered: true }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -63,33 +68,47 @@ impl Gpus {
 pub struct SimGpu {
     gpus: Gpus,
     rank: usize,
+    process: usize,
     identity: Identity,
+    /// As in an [`Aperture`].
+    pub is_ordered: bool,
 }
 
 impl SimGpu {
     /// A new stream.
     pub fn stream(&self) -> Stream {
         let streams = &mut self.gpus.lock().streams;
-        streams.push(Queue::new(self.rank));
-        Stream(streams.len() as u64 - 1)
+        streams.push(Queue::new(self.rank, self.process));
+        Stream { handle: streams.len() as u64 - 1, simulation: self.simulation() }
     }
 
-    /// Refuses allocations that would give this rank more than `bytes` of device memory.
-    pub fn limit_memory(&self, bytes: usize) {
-        self.gpus.lock().heap.limit(self.rank, bytes);
+    fn simulation(&self) -> Option<usize> {
+        Some(Arc::as_ptr(&self.gpus.0).addr())
+    }
+
+    /// How much pinned memory this process has, and how much device memory is kept for it.
+    pub fn memory_used(&self) -> [usize; 2] {
+        self.gpus.lock().heap.used(self.process)
+    }
+
+    /// Refuses allocations that would give this process more pinned or device memory than `bytes`.
+    pub fn limit_memory(&self, bytes: [usize; 2]) {
+        self.gpus.lock().heap.limit(self.process, bytes);
     }
 
     /// Zeroed memory that lives until it is [freed](Self::free).
     pub fn allocate_for(&self, scope: Scope, bytes: usize) -> Result<Address> {
-        self.gpus.lock().heap.allocate(self.rank, scope, bytes)
+        self.gpus.lock().heap.allocate(self.process, scope, bytes)
     }
 
-    /// Frees memory once `stream` has done all that it has been given, or else at once.
-    pub fn free(&self, stream: Option<Stream>, address: Address) {
-        match stream {
-            Some(stream) => self.gpus.push(stream, Work::Free(address)),
-            None => self.gpus.lock().heap.free(address),
-        }
+    /// Frees memory once all these streams have done all that they have been given.
+    pub fn free(&self, streams: &[Stream], address: Address) {
+        let garbage = Arc::new(address);
+        let own = streams.iter().filter(|stream| stream.simulation == self.simulation());
+        own.for_each(|&stream| self.gpus.push(stream, Work::Free(garbage.clone())));
+        Arc::into_inner(garbage)
+            .into_iter()
+            .for_each(|address| self.gpus.lock().heap.free(address));
     }
 
     /// Keeps `stream` busy, as a kernel would.
@@ -114,8 +133,8 @@ impl SimGpu {
         reading
     }
 
-    fn block(&self, address: Address, stream: Option<Stream>) -> Box<dyn Memory> {
-        Box::new(Block { gpu: self.clone(), address, stream })
+    fn block(&self, address: Address, export: Option<Export>) -> Box<dyn Memory> {
+        Box::new(Block { gpu: self.clone(), address, export })
     }
 }
 
@@ -125,56 +144,50 @@ impl Gpu for SimGpu {
     }
 
     fn check_stream(&self, stream: Stream) -> Result<()> {
-        match self.gpus.lock().streams.get(stream.0 as usize) {
-            Some(queue) if queue.rank == self.rank => Ok(()),
+        match self.gpus.lock().streams.get(stream.handle as usize) {
+            Some(queue) if stream.simulation == self.simulation() && queue.rank == self.rank => {
+                Ok(())
+            }
             _ => Err(Error::new(ErrorKind::InvalidArgument, "the stream is not one of this GPU")),
         }
     }
 
-    fn export(&self, address: Address, bytes: usize) -> Result<(Export, Scope)> {
-        self.gpus.lock().heap.export(self.rank, address, bytes)
+    fn describe(&self, address: Address, bytes: usize) -> Result<Allocation> {
+        self.gpus.lock().heap.describe(self.process, address, bytes)
     }
 
-    fn import(&self, owner: &Identity, export: &Export) -> Result<Address> {
+    fn export(&self, address: Address, bytes: usize) -> Result<Export> {
+        self.gpus.lock().heap.export(self.process, address, bytes)
+    }
+
+    fn map(&self, owner: &Identity, export: &Export) -> Result<Box<dyn Memory>> {
         let ranks_per_node = self.gpus.0.world.fabric().ranks_per_node;
         let owner = owner.process as usize;
-        assert_eq!(owner / ranks_per_node, self.rank / ranks_per_node, "imported between nodes");
-        if self.gpus.0.world.has_stopped(owner) {
+        assert_eq!(owner / ranks_per_node, self.rank / ranks_per_node, "mapped between nodes");
+        if owner != self.process && self.gpus.0.world.has_stopped(owner) {
             return Err(Error::new(ErrorKind::Unavailable, "its process has ended"));
         }
-        Ok(self.gpus.lock().heap.import(self.rank, export))
-    }
-
-    fn hold(&self, owner: &Identity, export: &Export) -> Result<Box<dyn Memory>> {
-        struct Held(Address);
-        impl Memory for Held {
-            fn address(&self) -> Address {
-                self.0
-            }
-        }
-        Ok(Box::new(Held(self.import(owner, export)?)))
+        let address = self.gpus.lock().heap.map(self.process, export)?;
+        Ok(self.block(address, Some(*export)))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         Ok(self.block(self.allocate_for(Scope::Host, bytes)?, None))
     }
 
+    fn allocate_zeroed(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        self.allocate(bytes)
+    }
+
     fn pin(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        let address = self.gpus.lock().heap.pin(self.rank, bytes);
+        let address = self.gpus.lock().heap.pin(self.process, bytes)?;
         Ok(self.block(address, None))
     }
 
-    fn borrow(&self, stream: Stream, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(self.block(self.allocate_for(Scope::Host, bytes)?, Some(stream)))
-    }
-
-    unsafe fn copy(&self, stream: Stream, to: Address, from: Address, bytes: usize) -> Result<()> {
-        self.gpus.push(stream, Work::Copy { to, from, bytes });
-        Ok(())
-    }
-
     fn launch(&self, stream: Stream, shape: &Shape) -> Result<Box<dyn Launch>> {
-        Ok(Box::new(SimLaunch::new(&self.gpus, stream, *shape)))
+        let (record, gpus) = (Record::new(*shape), self.gpus.clone());
+        gpus.push(stream, Work::Launch(record.clone()));
+        Ok(Box::new(SimLaunch { record, rouse: move || gpus.rouse(stream, Duration::ZERO) }))
     }
 
     unsafe fn dispatch(&self, stream: Stream, errand: &Errand) -> Result<()> {
@@ -191,9 +204,11 @@ impl Gpu for SimGpu {
     }
 
     fn open_to_network(&self, address: Address, bytes: usize) -> Result<Aperture> {
-        let offset = self.gpus.lock().heap.on_bus(self.rank, address, bytes);
-        Ok(Aperture { dma_buf: None, offset })
+        let offset = self.gpus.lock().heap.locate(self.process, address, bytes) as u64;
+        Ok(Aperture { dma_buf: None, offset, is_ordered: self.is_ordered, stands_in: false })
     }
+
+    fn unmap(&self) {}
 
     fn trim(&self) {}
 }

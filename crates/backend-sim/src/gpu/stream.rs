@@ -19,21 +19,22 @@ pub(super) enum Work {
     Delay(Duration),
     Write(Address, Vec<u8>),
     Read(Address, usize, Reading),
-    Copy { to: Address, from: Address, bytes: usize },
-    Free(Address),
+    /// The last stream to get here frees it.
+    Free(Arc<Address>),
     Launch(Record),
     Errand(Running),
 }
 
 pub(super) struct Queue {
     pub rank: usize,
+    process: usize,
     work: VecDeque<Work>,
     has_timer: bool,
 }
 
 impl Queue {
-    pub fn new(rank: usize) -> Self {
-        Self { rank, work: VecDeque::new(), has_timer: false }
+    pub fn new(rank: usize, process: usize) -> Self {
+        Self { rank, process, work: VecDeque::new(), has_timer: false }
     }
 }
 
@@ -49,14 +50,14 @@ impl Wake for Timer {
 
 impl Gpus {
     pub(super) fn push(&self, stream: Stream, work: Work) {
-        self.lock().streams[stream.0 as usize].work.push_back(work);
+        self.lock().streams[stream.handle as usize].work.push_back(work);
         self.rouse(stream, Duration::ZERO);
     }
 
     /// Has `stream` look at its work soon after `pause`, unless it is about to anyway.
     pub(super) fn rouse(&self, stream: Stream, pause: Duration) {
         let State { rng, streams, .. } = &mut *self.lock();
-        if !std::mem::replace(&mut streams[stream.0 as usize].has_timer, true) {
+        if !std::mem::replace(&mut streams[stream.handle as usize].has_timer, true) {
             // Now and then a whole exchange can overtake one step.
             let spread = if rng.below(16) == 0 { 200 } else { 4 };
             let pause =
@@ -69,7 +70,7 @@ impl Gpus {
     fn step(&self, stream: Stream) {
         let mut state = self.lock();
         let State { rng, heap, streams } = &mut *state;
-        let Queue { rank, work, has_timer } = &mut streams[stream.0 as usize];
+        let Queue { rank, process, work, has_timer } = &mut streams[stream.handle as usize];
         *has_timer = false;
         if self.0.world.has_stopped(*rank) {
             return;
@@ -79,27 +80,28 @@ impl Gpus {
             None => return,
             Some(Work::Delay(duration)) => pause = duration,
             Some(Work::Write(to, bytes)) => {
-                heap.bytes(*rank, to, bytes.len()).copy_from_slice(&bytes)
+                heap.bytes(*process, to, bytes.len()).copy_from_slice(&bytes)
             }
             Some(Work::Read(from, bytes, reading)) => {
-                reading.finish(heap.bytes(*rank, from, bytes).to_vec())
+                reading.finish(heap.bytes(*process, from, bytes).to_vec())
             }
-            Some(Work::Copy { to, from, bytes }) => {
-                let contents = heap.bytes(*rank, from, bytes).to_vec();
-                heap.bytes(*rank, to, bytes).copy_from_slice(&contents);
+            Some(Work::Free(address)) => {
+                Arc::into_inner(address).into_iter().for_each(|it| heap.free(it))
             }
-            Some(Work::Free(address)) => heap.free(address),
             Some(Work::Errand(mut errand)) => {
-                if let Some(next) = errand.step(*rank, heap, self.0.world.now()) {
+                if let Some(next) = errand.step(*process, heap, self.0.world.now()) {
                     pause = next;
                     work.push_front(Work::Errand(errand));
                 }
             }
-            Some(Work::Launch(record)) => match record.step(*rank, heap, rng) {
-                Step::Passed => {}
-                Step::Moved => work.push_front(Work::Launch(record)),
-                Step::Held => return work.push_front(Work::Launch(record)),
-            },
+            // SAFETY: the heap finds only what is allocated, and a simulation has one thread.
+            Some(Work::Launch(record)) => {
+                match unsafe { record.step(rng, |at, len| heap.locate(*process, at, len)) } {
+                    Step::Passed => {}
+                    Step::Moved => work.push_front(Work::Launch(record)),
+                    Step::Held => return work.push_front(Work::Launch(record)),
+                }
+            }
         }
         drop(state);
         self.rouse(stream, pause);

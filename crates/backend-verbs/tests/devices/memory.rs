@@ -99,7 +99,12 @@ fn gpu_memory_that_the_device_cannot_reach_is_refused_and_the_link_goes_on() {
     for dma_buf in [None, Some(std::fs::File::open("/dev/null").unwrap().into())] {
         let rdma = job[0].transport.rdma().unwrap();
         // SAFETY: the range is never unmapped.
-        let error = unsafe { rdma.register_device(span, &Aperture { dma_buf, offset: 0 }) };
+        let error = unsafe {
+            rdma.register_device(
+                span,
+                &Aperture { dma_buf, offset: 0, is_ordered: true, stands_in: false },
+            )
+        };
         let error = error.unwrap_err();
         assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains("dma-buf"));
         assert!(!rdma.can_use(span));

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use allfold::Communicator;
+use allfold::gpu::Registration;
 
 use super::part::{Part, Shape};
 use super::window::{Access, Transfer, Window};
@@ -13,6 +14,7 @@ use crate::types::Type;
 /// Allocated once; each size uses their beginning.
 pub struct Buffers {
     pub element: Type,
+    _registrations: [Option<Registration>; 2],
     input: Storage,
     output: Storage,
     /// For a one-sided operation. On the rank that is acted on, it stands for both buffers.
@@ -27,12 +29,9 @@ impl Buffers {
         room: Shape,
     ) -> Result<Self> {
         let allocate = |count| allocator.allocate(comm, count * element.bytes());
-        Ok(Self {
-            element,
-            input: allocate(room.input)?,
-            output: allocate(room.output)?,
-            window: None,
-        })
+        let (mut input, mut output) = (allocate(room.input)?, allocate(room.output)?);
+        let _registrations = [input.register(comm)?, output.register(comm)?];
+        Ok(Self { element, _registrations, input, output, window: None })
     }
 
     /// The input and the output of `part`.

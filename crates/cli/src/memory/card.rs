@@ -15,6 +15,7 @@ use allfold::Communicator;
 use allfold::gpu::cudarc::driver::{CudaStream, DriverError, result, sys};
 use allfold::gpu::{self, Enqueued, GpuOptions};
 
+use super::MemoryArgs;
 use crate::failure::{Failure, Result};
 use crate::machine::readable;
 use crate::pattern::Pattern;
@@ -27,6 +28,8 @@ pub struct Card {
     pub stream: Arc<CudaStream>,
     /// Its ordinal, name and memory.
     pub description: String,
+    /// Whether the buffers of collectives and messages are registered.
+    pub registers: bool,
     bounce: RefCell<Pinned>,
     /// The length and address of each block that is not in use.
     spare: RefCell<Vec<(usize, u64)>>,
@@ -40,16 +43,20 @@ fn cannot(what: impl std::fmt::Display) -> impl FnOnce(DriverError) -> Failure {
 }
 
 impl Card {
-    pub fn attach(comm: &Communicator, local_rank: usize, own_kernels: bool) -> Result<Rc<Self>> {
+    pub fn attach(comm: &Communicator, local_rank: usize, args: MemoryArgs) -> Result<Rc<Self>> {
         let devices = gpu::devices()?;
         let ordinal = local_rank % devices.len();
         let context = gpu::context(ordinal)?;
         // This also makes the context current on this thread, which a card never leaves.
         let stream = context.new_stream().map_err(cannot("create a stream"))?;
         let description = format!("GPU {ordinal}: {}", devices[ordinal]);
-        let card =
-            Self { stream, description, bounce: Pinned::new()?.into(), spare: Vec::new().into() };
-        comm.attach_gpu(&context, &GpuOptions::default().shared_launch(!own_kernels))?;
+        let (registers, bounce) = (args.registered, Pinned::new()?.into());
+        let card = Self { stream, description, registers, bounce, spare: Vec::new().into() };
+        let options = GpuOptions::default();
+        comm.attach_gpu(
+            &context,
+            &if args.own_kernels { options.shared_launch(false) } else { options },
+        )?;
         Ok(Rc::new(card))
     }
 

@@ -5,6 +5,7 @@ mod card;
 use std::ops::{DerefMut, Range};
 use std::rc::Rc;
 
+use allfold::gpu::Registration;
 use allfold::{Communicator, DataType, RawBuffer};
 use clap::ValueEnum;
 
@@ -23,6 +24,9 @@ pub struct MemoryArgs {
     /// Have ranks that share a GPU each launch their own kernels, as on separate GPUs
     #[arg(long)]
     pub own_kernels: bool,
+    /// Register the GPU buffers, so that the processes of a host work straight in them
+    #[arg(long)]
+    pub registered: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -41,8 +45,12 @@ impl MemoryArgs {
     }
 
     pub fn check_usage(self) -> Result {
-        if self.own_kernels && !self.is_cuda() {
-            return Err(Failure::Usage("--own-kernels is for GPUs; add --memory cuda".into()));
+        for (is_set, flag) in
+            [(self.own_kernels, "--own-kernels"), (self.registered, "--registered")]
+        {
+            if is_set && !self.is_cuda() {
+                return Err(Failure::Usage(format!("{flag} is for GPUs; add --memory cuda")));
+            }
         }
         Ok(())
     }
@@ -60,7 +68,7 @@ impl MemoryArgs {
         Ok(match self.kind {
             Memory::Host => Allocator::Host,
             Memory::Shared => Allocator::Shared,
-            Memory::Cuda => Allocator::Gpu(Card::attach(comm, local_rank, self.own_kernels)?),
+            Memory::Cuda => Allocator::Gpu(Card::attach(comm, local_rank, self)?),
         })
     }
 }
@@ -102,6 +110,15 @@ pub enum Storage {
 }
 
 impl Storage {
+    /// Registers it with `comm` if the flags ask for that. Every rank must call it.
+    pub fn register(&mut self, comm: &Communicator) -> Result<Option<Registration>> {
+        let Self::Gpu(block) = self else { return Ok(None) };
+        let span = block.span();
+        // SAFETY: registering touches no byte.
+        let register = || comm.register_gpu(unsafe { Region::Gpu(span).raw(DataType::U8) });
+        Ok(span.card.registers.then(register).transpose()?)
+    }
+
     pub fn region(&mut self, element: Type, elements: Range<usize>) -> Region<'_> {
         let whole = match self {
             Self::Host(bytes) => {

@@ -116,6 +116,15 @@ impl<'a> Job<'a> {
             }
         }
         lines.extend(job.allocator.card().map(|card| card.description.clone()));
+        if job.allocator.card().is_some() {
+            for peer in (0..comm.size()).filter(|&peer| peer != comm.rank()) {
+                let route = format!("GPU data travels by {}", comm.gpu_route(peer)?);
+                lines.extend((!lines.contains(&route)).then_some(route));
+            }
+            lines.extend(
+                comm.gpu_direct().err().filter(|_| comm.nodes() > 1).map(|it| it.to_string()),
+            );
+        }
         let descriptions = job.exchange(&lines.join("\n"))?;
         for host in &mut job.hosts {
             for line in host.ranks.iter().flat_map(|&rank| descriptions[rank].lines()) {

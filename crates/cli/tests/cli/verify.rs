@@ -87,6 +87,7 @@ fn bad_usage_starts_nothing() {
         ("--backend sim", "real ranks"),
         ("--only messages --filter ring", "no check"),
         ("--own-kernels", "add --memory cuda"),
+        ("--registered", "add --memory cuda"),
         ("--filter GiB", "no check"),
         ("--only nothing", "one-sided"),
         ("--report /dev/null/report", "cannot write /dev/null/report"),

@@ -4,7 +4,8 @@
 //! signals that it has left them. A rank whose buffers are not shared runs [`direct`] instead. That
 //! starts with a message to every peer, which tells them to do the same.
 //!
-//! On GPU memory all ranks know beforehand that there are windows, so every collective can use them.
+//! On GPU memory a rank declines in so many words, so every even collective can use windows. Ranks
+//! that share a GPU may leave their work to one of them, their *launcher*.
 
 use allfold_reduce::MAX_OPERANDS;
 
@@ -21,11 +22,14 @@ pub const MIN_BYTES: usize = 4 << 10;
 
 fn work(seat: &Seat) -> Option<Work> {
     let possible = seat.topology.has_windows() && seat.ranks <= MAX_OPERANDS;
-    // In an all-to-all in place, a block could be overwritten before its reader has come.
-    let suits = matches!(
-        seat.collective,
-        Collective::AllReduce | Collective::ReduceScatter | Collective::AllGather
-    );
+    let suits = match seat.topology.launchers {
+        // A rank finds a peer's blocks by its own counts.
+        Some(_) => !seat.uneven && seat.collective != Collective::Barrier,
+        None => matches!(
+            seat.collective,
+            Collective::AllReduce | Collective::ReduceScatter | Collective::AllGather
+        ),
+    };
     direct::work(seat).filter(|_| possible && suits)
 }
 
@@ -34,15 +38,13 @@ fn at(seat: &Seat, rank: usize, blocks: Blocks) -> Operand {
     if rank == seat.rank { blocks.into() } else { Operand::Window(rank.into(), blocks) }
 }
 
-/// A rank's share of the work, once all buffers are published. No step depends on another, or on
-/// another rank's, except in an all-to-all in place.
-pub fn pass(seat: &Seat) -> Vec<Step> {
-    let (own, root) = (seat.rank, seat.root);
+/// The work on `block` for `rank`. No step depends on another, or on another rank's, except in an
+/// all-to-all in place: there a block could be overwritten before its reader has come.
+fn pass(seat: &Seat, rank: usize, block: usize) -> Vec<Step> {
     let everywhere = |blocks| (0..seat.ranks).map(move |rank| at(seat, rank, blocks));
-    let (inputs, outputs) = (everywhere(Input.block(own)), everywhere(Output.block(own)));
-    let (input, output) = ([Input.block(0).into()], [Output.block(0).into()]);
-    let (from_root, to_root) =
-        ([at(seat, root, Input.block(own))], [at(seat, root, Output.block(own))]);
+    let (inputs, outputs) = (everywhere(Input.block(block)), everywhere(Output.block(block)));
+    let [input, output] = [Input, Output].map(|buffer| [at(seat, rank, buffer.block(0))]);
+    let [from_root, to_root] = [Input, Output].map(|it| [at(seat, seat.root, it.block(block))]);
     let step = match seat.collective {
         Collective::AllReduce => Step::combine(inputs, outputs),
         Collective::Reduce => Step::combine(inputs, to_root),
@@ -52,7 +54,7 @@ pub fn pass(seat: &Seat) -> Vec<Step> {
         Collective::Scatter => Step::combine(from_root, output),
         Collective::Broadcast => Step::combine(from_root, outputs),
         Collective::AllToAll => {
-            let pull = |(rank, input)| Step::combine([input], [Output.block(rank).into()]);
+            let pull = |(from, input)| Step::combine([input], [at(seat, rank, Output.block(from))]);
             return inputs.enumerate().map(pull).collect();
         }
         Collective::Barrier => return Vec::new(),
@@ -61,11 +63,19 @@ pub fn pass(seat: &Seat) -> Vec<Step> {
 }
 
 fn schedule(seat: &Seat) -> Schedule {
-    let mut schedule = Schedule::new(seat.ranks);
+    let launcher = |rank| seat.topology.launchers.as_ref().map_or(rank, |of| of[rank]);
+    let launchers = Vec::from_iter((0..seat.ranks).filter(|&rank| launcher(rank) == rank));
+    // Buffers without a block for each rank are cut into one for each launcher.
+    let shares = match seat.collective.has_block_per_rank() {
+        (false, false) => Vec::from_iter(launchers.iter().copied().zip(0..)),
+        _ => Vec::from_iter((0..seat.ranks).zip(0..)),
+    };
+    let own = shares.iter().filter(|&&(rank, _)| launcher(rank) == seat.rank);
+    let mut schedule = Schedule::new(shares.len());
     let others = seat.ranks - 1;
     let (to, from) = (seat.walk(1, 1), seat.walk(-1, -1));
     schedule.round().repeat(others, [Step::publish(to)]).repeat(others, [Step::await_window(from)]);
-    schedule.round().steps(pass(seat));
+    schedule.round().steps(own.flat_map(|&(rank, block)| pass(seat, rank, block)));
     schedule.round().repeat(others, [Step::signal(to)]).repeat(others, [Step::wait(from)]);
     schedule
 }

@@ -89,8 +89,9 @@ impl Driver {
         let mut state = self.enter()?;
         state.engine.activity += 1;
         state.engine.expects_gpu = true;
-        let added =
-            state.engine.with_heap(group, |heap, context| heap.add_job(context, job, completion));
+        let errors_given = state.engine.holds.errors_given();
+        let added = (state.engine)
+            .with_heap(group, |heap, context| heap.add_job(context, job, completion, errors_given));
         self.shared.hand_over(state);
         added
     }

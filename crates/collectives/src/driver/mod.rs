@@ -203,7 +203,7 @@ impl Driver {
         let on_panic = Abandon(&self.shared);
         let result = call(state);
         std::mem::forget(on_panic);
-        result
+        result.inspect_err(|error| self.acknowledge(error))
     }
 
     /// # Safety
@@ -259,6 +259,7 @@ impl Driver {
     pub fn abort(&self, group: GroupId, reason: &str) {
         let Ok(mut state) = self.lock() else { return };
         state.engine.abort(group, reason);
+        state.engine.acknowledge_failure(group);
         self.shared.hand_over(state);
     }
 
@@ -272,6 +273,7 @@ impl Driver {
     ) -> Result<()> {
         let mut state = self.enter()?;
         let started = state.engine.shrink(group, patience, completion.clone());
+        state.engine.acknowledge_failure(group);
         self.shared.hand_over(state);
         started
     }
@@ -372,7 +374,8 @@ fn cannot_block() -> Error {
 
 impl Shared {
     fn new(parts: Parts, doorbells: Option<Doorbells>) -> (Arc<Self>, GroupId) {
-        let Parts { transport, compute, clock, host, world } = parts;
+        let Parts { transport, compute, clock, mut host, world } = parts;
+        host.is_simulated = doorbells.is_none();
         let Host { crowded, while_waiting, .. } = host;
         let spins = if crowded || doorbells.is_none() { 0 } else { SPINS_PER_TURN };
         let machine = Machine {

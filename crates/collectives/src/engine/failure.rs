@@ -42,15 +42,15 @@ impl Engine {
 
         let entry = &mut self.groups[id];
         (entry.census, entry.vigils) = Default::default();
-        let retiring = entry.group.fail(error.clone(), &mut self.machine, &mut self.finished);
-        self.retiring.extend(retiring);
+        let hold = entry.group.fail(error.clone(), &mut self.machine, &mut self.finished);
+        self.holds.add(hold);
         self.busy.retain(|&busy| busy != id);
         match ranks == self.job_size {
             true => _ = self.troubles.note(&failure),
             false => self.spread_trouble(&failure, is_first),
         }
         match self.groups[id].heap {
-            Some(_) => self.with_heap(id, |heap, context| heap.fail(context, &error)),
+            Some(_) => self.fail_heap(id, &error),
             None => self.mail(id, |mailbox, context| mailbox.fail(context, &error)),
         }
         self.troubles.note_own(failure);
@@ -110,12 +110,20 @@ impl Engine {
         self.fail(id, error);
     }
 
+    /// For a group that the caller itself has ended, and so knows to have failed.
+    pub fn acknowledge_failure(&mut self, id: GroupId) {
+        if let Some(failure) = self.groups.failure(id).cloned() {
+            self.acknowledge(&failure);
+        }
+    }
+
     /// Fails every group, because this rank is going away with calls in flight.
     pub fn abandon(&mut self, why: &str) {
         for id in self.groups.ids() {
             let spec = &self.group(id).spec;
             let error = self.troubles.lost(&self.host, spec, spec.rank, why);
             self.fail(id, error);
+            self.acknowledge_failure(id);
         }
     }
 

@@ -7,7 +7,7 @@ use allfold_transport_core::{Error, ErrorKind, Result};
 
 use super::{Engine, GroupId};
 use crate::call::Completion;
-use crate::gpu::{GpuCall, LONGEST_PAUSE, next_look};
+use crate::gpu::{GpuCall, next_look};
 use crate::group::GpuWait;
 use crate::request::Request;
 
@@ -24,20 +24,16 @@ impl Engine {
     ) -> Result<()> {
         for (id, request, _) in &calls {
             self.inherit_failure(*id);
-            self.admit_on_gpu(*id, request)?;
+            self.group(*id).admit(&request.signature)?;
         }
         self.expects_gpu = true;
-        for (id, request, call) in calls {
-            // SAFETY: the engine itself touches only the buffers of the call's exchanges.
+        for (id, request, mut call) in calls {
+            call.errors_given = self.holds.errors_given();
+            // SAFETY: only kernels touch its buffers, and those only while its stream is held.
             unsafe { self.submit(id, request, Some(completion.clone())) }?;
             self.groups[id].group.put_last_on_gpu(call);
         }
         Ok(())
-    }
-
-    /// Refuses a call on a group that has failed.
-    pub fn admit_on_gpu(&self, id: GroupId, request: &Request) -> Result<()> {
-        self.group(id).admit(&request.signature).map(drop)
     }
 
     /// Fails the group of a pair of ranks if the group that it serves has failed.
@@ -71,15 +67,15 @@ impl Engine {
     }
 
     /// Returns when to come back.
-    pub(super) fn check_retiring(&mut self, now: Duration) -> Option<Duration> {
-        let (channels, before) = (&mut self.machine.channels, self.finished.len());
-        for mut retired in self.retiring.extract_if(.., |it| it.is_over(channels, now)) {
-            let report = retired.report.take();
-            self.finished.extend(report.map(|(completion, error)| (completion, Err(error))));
-        }
-        match self.finished.len() > before {
-            true => Some(now),
-            false => (!self.retiring.is_empty()).then_some(now + LONGEST_PAUSE),
+    pub(super) fn check_holds(&mut self, now: Duration) -> Option<Duration> {
+        self.holds.check((&mut self.machine.channels, &self.host), now, &mut self.finished)
+    }
+
+    /// Notes that the caller has been given `error`.
+    pub fn acknowledge(&mut self, error: &Error) {
+        self.holds.acknowledge(error);
+        if self.holds.are_holding() {
+            self.check_holds(self.clock.now());
         }
     }
 }

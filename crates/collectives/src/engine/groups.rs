@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
-use allfold_transport_core::Peer;
+use allfold_transport_core::{Error, Peer};
 use rustc_hash::FxHashMap;
 
 use super::succession::Succession;
@@ -51,6 +51,11 @@ impl Groups {
     /// Whether `id` is open, and a pair of the group with this key.
     pub fn serves(&self, id: GroupId, key: u64) -> bool {
         self.entries[id.0].as_ref().is_some_and(|entry| entry.group.spec.serves == Some(key))
+    }
+
+    /// That of `id`, if it is open and has failed.
+    pub fn failure(&self, id: GroupId) -> Option<&Error> {
+        self.entries[id.0].as_ref()?.group.failure()
     }
 
     pub fn ids(&self) -> Vec<GroupId> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold_transport_core::{Peer, Region, Result};
+use allfold_transport_core::{Error, Peer, Region, Result};
 
 use super::{Engine, GroupId};
 use crate::heap::{Door, Exposed, Heap, Streams};
@@ -41,10 +41,15 @@ impl Engine {
 
     pub fn connect_heap(&mut self, id: GroupId, doors: Vec<Door>) {
         if let Some(failure) = self.group(id).failure().cloned() {
-            self.with_heap(id, |heap, context| heap.fail(context, &failure));
+            self.fail_heap(id, &failure);
         }
         self.with_heap(id, |heap, context| heap.connect(context, doors));
         self.note_servers();
+    }
+
+    pub(super) fn fail_heap(&mut self, id: GroupId, failure: &Error) {
+        let hold = self.with_heap(id, |heap, context| heap.fail(context, failure));
+        self.holds.add(hold);
     }
 
     #[inline]

@@ -27,7 +27,7 @@ use self::witnesses::Inquiry;
 use crate::call::{Completion, Finished};
 use crate::diagnosis::Troubles;
 use crate::execute::Machine;
-use crate::gpu::Retiring;
+use crate::gpu::Holds;
 use crate::group::{Group, Turn};
 use crate::group_id::GroupId;
 use crate::host::Host;
@@ -54,8 +54,7 @@ pub(crate) struct Engine {
     pub is_server: bool,
     quarantine: Quarantine,
     has_warned_of_staging: bool,
-    /// Failed calls on GPU memory that still hold their streams.
-    retiring: Vec<Retiring>,
+    pub holds: Holds,
     /// A call on GPU memory has been made since the engine last slept with nothing to do.
     pub expects_gpu: bool,
     /// The groups that hold a census or an election.
@@ -96,7 +95,7 @@ impl Engine {
             is_server: false,
             quarantine: Quarantine::default(),
             has_warned_of_staging: false,
-            retiring: Vec::new(),
+            holds: Holds::default(),
             expects_gpu: false,
             deliberating: Vec::new(),
             callers: Callers::default(),
@@ -126,7 +125,7 @@ impl Engine {
         !self.busy.is_empty()
             || !self.mailing.is_empty()
             || !self.accessing.is_empty()
-            || !self.retiring.is_empty()
+            || self.holds.are_holding()
     }
 
     /// As [`Group::try_now`], if no other call needs turns meanwhile.

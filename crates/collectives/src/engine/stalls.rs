@@ -42,7 +42,7 @@ impl Engine {
         }
         let come_back = [
             self.check_collectives(now),
-            self.check_retiring(now),
+            self.check_holds(now),
             self.check_mail(now),
             self.check_message_waits(now),
             self.check_heaps(now, was_suspended),
@@ -64,6 +64,7 @@ impl Engine {
         for &id in &self.busy {
             self.groups[id].group.stalled_since = None;
         }
+        self.holds.restart_clocks();
         self.for_busy_mailboxes(Mailbox::restart_clocks);
         for &id in &self.deliberating {
             self.groups[id].succession.restart_clock(now);

@@ -1,100 +1,96 @@
-//! Windows: a rank publishes its buffers, and its peers work on them in place.
+//! Windows in host memory: a rank publishes its buffers, and its peers work on them in place.
 
 use std::ops::Range;
 
-use allfold_transport_core::{Channels, Claim, Error, ErrorKind, Peer, RemoteSpan, Span};
+use allfold_transport_core::{Channel, Channels, Claim, Error, ErrorKind, Peer, RemoteSpan, Span};
 
-use super::{Execution, Halt, Machine, channel_of};
-use crate::lower::Place;
+use super::{Halt, Machine};
 use crate::schedule::Buffer;
 
 /// A rank's input and output, as it publishes them.
-pub(super) type Windows = [RemoteSpan; 2];
+type Offer = [RemoteSpan; 2];
 
-impl Execution {
+#[derive(Default)]
+pub(crate) struct Windows {
+    /// This rank's, from when it may have published them.
+    own: Option<Offer>,
+    /// The peers', by rank.
+    theirs: Vec<(Peer, Offer)>,
+}
+
+impl Windows {
     /// Prepares to publish the call's buffers. Returns whether they can be.
     pub fn export(&mut self, machine: &mut Machine, [input, output]: [Span; 2]) -> bool {
         let mut export = |span| {
             let window = machine.channels.transport().export(span);
             window.filter(|window| !machine.published.contains(&window.key))
         };
-        self.published = export(input).and_then(|input| Some([input, export(output)?]));
-        machine.published.extend(self.published.iter().flatten().map(|window| window.key));
-        self.published.is_some()
+        self.own = export(input).and_then(|input| Some([input, export(output)?]));
+        machine.published.extend(self.own.iter().flatten().map(|window| window.key));
+        self.own.is_some()
     }
 
     #[inline]
-    pub(super) fn unpublish(&mut self, machine: &mut Machine) -> Option<Windows> {
-        let windows = self.published.take()?;
+    pub(super) fn unpublish(&mut self, machine: &mut Machine) -> Option<Offer> {
+        let windows = self.own.take()?;
         machine.published.retain(|key| windows.iter().all(|window| window.key != *key));
         Some(windows)
-    }
-
-    /// Gives up on windows. They stay published, since a peer that disagrees on the call may have
-    /// missed the refusal.
-    pub fn forget_refusal(&mut self) {
-        self.declined = false;
-    }
-
-    #[inline]
-    pub(super) fn offer_stamp(&self) -> u64 {
-        !self.stamp
     }
 
     #[inline(never)]
     pub(super) fn publish(
         &self,
         channels: &mut Channels,
-        destinations: &[Place],
+        channel: Channel,
+        stamp: u64,
     ) -> Result<(), Halt> {
-        let channel = channel_of(destinations);
-        let windows = self.published.expect("a windowed course starts with exported buffers");
-        let len = size_of::<Windows>();
+        let windows = self.own.expect("a windowed course starts with exported buffers");
+        let len = size_of::<Offer>();
         let slot = channels.claim(channel, len, Claim::Fresh).ok_or(Halt::Waiting(channel))?;
         // SAFETY: the claim lent `len` bytes, until the commit.
-        unsafe { slot.cast::<Windows>().write_unaligned(windows) };
-        channels.commit(channel, self.offer_stamp(), len);
+        unsafe { slot.cast::<Offer>().write_unaligned(windows) };
+        channels.commit(channel, stamp, len);
         Ok(())
     }
 
+    /// Any other message declines, and stays for the ordinary course.
     #[inline(never)]
-    pub(super) fn await_window(
+    pub(super) fn await_offer(
         &mut self,
         Machine { channels, spins, .. }: &mut Machine,
+        channel: Channel,
         rank: usize,
-        sources: &[Place],
-    ) -> Result<(), Halt> {
-        let channel = channel_of(sources);
+        stamp: u64,
+    ) -> Result<bool, Halt> {
         let frame =
-            channels.peek(channel, size_of::<Windows>(), *spins).ok_or(Halt::Waiting(channel))?;
-        if frame.stamp != self.offer_stamp() || frame.len != size_of::<Windows>() {
-            self.declined = true;
-            return Ok(());
+            channels.peek(channel, size_of::<Offer>(), *spins).ok_or(Halt::Waiting(channel))?;
+        if frame.stamp != stamp || frame.len != size_of::<Offer>() {
+            return Ok(false);
         }
-        if self.windows.len() <= rank {
-            self.windows.resize(rank + 1, (Peer(0), Windows::default()));
+        if self.theirs.len() <= rank {
+            self.theirs.resize(rank + 1, (Peer(0), Offer::default()));
         }
         // SAFETY: the frame has just this length, and any bits are valid spans.
-        let windows = unsafe { frame.payload.cast::<Windows>().read_unaligned() };
-        self.windows[rank] = (channels.peer(channel), windows);
+        let windows = unsafe { frame.payload.cast::<Offer>().read_unaligned() };
+        self.theirs[rank] = (channels.peer(channel), windows);
         channels.release(channel, frame.len);
-        Ok(())
+        Ok(true)
     }
 
     #[inline(never)]
     pub(super) fn view(
         &self,
         channels: &mut Channels,
-        rank: u32,
+        rank: usize,
         buffer: Buffer,
         range: Range<usize>,
     ) -> Result<*mut u8, Halt> {
-        let (peer, windows) = &self.windows[rank as usize];
+        let (peer, windows) = &self.theirs[rank];
         let window = windows[buffer as usize];
         let offset = window.offset.saturating_add(range.start as u64);
         let span = RemoteSpan { offset, len: range.len() as u64, ..window };
         let blame = |error: Error| match error.kind() {
-            ErrorKind::PeerLost => error.blaming([rank as usize]).with_culprits([peer.index()]),
+            ErrorKind::PeerLost => error.blaming([rank]).with_culprits([peer.index()]),
             _ => error,
         };
         let start = channels.transport().view(*peer, &span);

@@ -1,176 +1,176 @@
-//! What the caller's thread does for a call: it puts all that may be needed on the stream.
+//! What the caller's thread does for a call: it finds all that may be needed, and makes the launch.
 
-use std::sync::MutexGuard;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, MutexGuard, Weak};
 
-use allfold_gpu_core::{Address, Export, Gpu, Memory, Scope, Shape, Stream};
+use allfold_gpu_core::{Shape, Stream};
 use allfold_transport_core::Result;
-use bytemuck::Zeroable;
+use rustc_hash::FxHashMap;
 
-use super::pass::Pass;
-use super::pipeline::Pipeline;
-use super::{GpuCall, GpuGroup, Turns, Way};
+use super::plan::{DevicePlan, Load};
+use super::pool::{Lease, Place};
+use super::windows::Windows;
+use super::{GpuCall, Route, Station, Turns};
 use crate::call::Collective;
+use crate::driver::Driver;
 use crate::group_id::GroupId;
 use crate::op::OpKind;
 use crate::request::Request;
-use crate::schedule::Buffer::{Input, Output};
+use crate::signature::Signature;
+use crate::spec::GroupSpec;
 
-/// A pipeline's kernel spins only in its last turn. Each turn takes two places in the stream's
-/// queue, so there are many only where spinning would keep another process from the GPU.
-const MOST_TURNS: usize = 4;
-const MOST_TIME_SLICED_TURNS: usize = 33;
-const PIPELINE_ROOM: usize = 16;
-/// What a kernel is sized for when only the peers know how long its commands are.
-const UNKNOWN_BYTES: usize = 64 << 20;
+const PLANS_KEPT: usize = 128;
+/// How many commands a fed launch can have under way, and how many of them run side by side.
+const FED_ROOM: u32 = 60;
+const FED_WIDTH: u32 = 2;
+/// A rank that has its GPU to itself takes one part in so many of it: for peer memory, and for
+/// links that only a PCIe bus feeds.
+const PEER_SHARE: u32 = 4;
+const BUS_SHARE: u32 = 8;
+/// Each turn takes two of the thousand places in a stream's queue.
+const MOST_TURNS: u32 = 128;
+/// A call that offers windows seldom needs more than its first.
+const MOST_TURNS_AFTER_AN_OFFER: u32 = 4;
 
-/// A buffer that peers cannot reach, and the memory that stands in for it.
-struct Detour {
-    spare: Box<dyn Memory>,
-    original: Address,
-    bytes: usize,
-    is_input: bool,
-    is_output: bool,
+/// What a group needs for calls on GPU memory.
+pub struct GpuGroup {
+    id: GroupId,
+    /// With its links as GPUs find them.
+    spec: GroupSpec,
+    station: Arc<Station>,
+    plans: FxHashMap<Signature, Arc<DevicePlan>>,
+    /// By [`Place`]: what its calls in flight share.
+    leases: [Weak<Lease>; 2],
+    /// How many threads are putting a call on a stream, and will be told if the group has failed.
+    pub(crate) callers: Arc<AtomicU32>,
 }
 
-struct Preparation<'a> {
-    gpu: &'a dyn Gpu,
-    stream: Stream,
-    shape: Shape,
-    detours: Vec<Detour>,
+/// All of a call but its launch.
+pub(super) struct Prepared {
+    pub station: Arc<Station>,
+    pub plan: Arc<DevicePlan>,
+    pub windows: Windows,
+    pub leases: [Option<Arc<Lease>>; 2],
+    pub callers: Arc<AtomicU32>,
+}
+
+impl GpuGroup {
+    /// For the group `id`, all of whose ranks the station knows.
+    pub fn new(station: &Arc<Station>, id: GroupId, spec: &GroupSpec) -> Self {
+        let (plans, leases, callers) = Default::default();
+        Self { id, spec: station.on_gpus(spec), station: station.clone(), plans, leases, callers }
+    }
+
+    /// Which group it is.
+    pub fn id(&self) -> GroupId {
+        self.id
+    }
+
+    fn plan(&mut self, request: &Request) -> Arc<DevicePlan> {
+        let is_its = |plan: &&Arc<DevicePlan>| plan.among_ranks.plan.extents == request.extents();
+        if let Some(plan) = self.plans.get(&request.signature).filter(is_its) {
+            return plan.clone();
+        }
+        if self.plans.len() == PLANS_KEPT {
+            self.plans.clear();
+        }
+        let plan = Arc::new(DevicePlan::new(&self.station, &self.spec, request));
+        self.plans.insert(request.signature, plan.clone());
+        plan
+    }
+
+    fn prepare(&mut self, driver: &Driver, request: &Request) -> Result<(Prepared, Shape)> {
+        let plan = self.plan(request);
+        let has_windows = plan.among_ranks.plan.windowed.is_some();
+        let windows = Windows::new(&self.station, &self.spec, request, has_windows)?;
+
+        // Ranks of one context can always use each other's buffers, but for an all-to-all in place.
+        let is_sure = has_windows
+            && plan.variants().count() == 1
+            && request.signature.collective != Collective::AllToAll
+            && Windows::need_no_mapping(&self.station, &self.spec);
+        let mut leases = [None, None];
+        for place in [Place::Device, Place::Pinned].into_iter().filter(|_| !is_sure) {
+            let bytes = plan.variants().map(|it| it.bytes[place as usize]).fold(0, usize::max);
+            let is_direct = plan.variants().any(|it| it.has_route(Route::GpuDirect));
+            let network = (place == Place::Device && is_direct).then_some(driver);
+            let lease = || {
+                self.station.pool.lease(&mut self.leases[place as usize], (place, bytes), network)
+            };
+            leases[place as usize] = (bytes > 0).then(lease).transpose()?;
+        }
+        let shape = self.shape(&plan, windows.is_offered(), is_sure);
+        let (station, callers) = (self.station.clone(), self.callers.clone());
+        Ok((Prepared { station, plan, windows, leases, callers }, shape))
+    }
+
+    fn shape(&self, plan: &DevicePlan, offers_windows: bool, is_sure: bool) -> Shape {
+        let (station, first) = (&self.station, &plan.among_ranks);
+        let Signature { collective, op, .. } = first.plan.signature;
+        let windowed = if offers_windows { first.windowed } else { Load::default() };
+        let ordinary = plan.variants().map(|it| it.ordinary).fold(Load::default(), Load::or);
+        let is_alone = first.links.is_empty() && ordinary.commands <= 1 && op != OpKind::Custom;
+        let load = if is_sure { windowed } else { ordinary.or(windowed) };
+        let shape = Shape {
+            turns: load.commands.min(1),
+            data_type: collective.reduces().then_some(first.plan.kernel.data_type()),
+            bytes: load.longest_bytes,
+            room: load.commands,
+            width: load.commands,
+            share: None,
+            starts_early: !station.is_time_sliced,
+        };
+        if is_sure || is_alone {
+            return shape;
+        }
+
+        let turns = match station.is_time_sliced {
+            false => shape.turns,
+            true if offers_windows => load.commands.min(MOST_TURNS_AFTER_AN_OFFER),
+            true if op == OpKind::Custom => (2 * load.commands).min(MOST_TURNS),
+            true => load.commands.min(MOST_TURNS),
+        };
+        let launchers = self.spec.topology.launchers.iter().flat_map(|it| it.iter());
+        let served = launchers.filter(|&&it| offers_windows && it == self.spec.rank).count() as u32;
+        let share = match station.is_time_sliced || station.threads > 1 {
+            true => station.threads / served.max(1),
+            false if offers_windows || first.has_route(Route::PeerMemory) => PEER_SHARE,
+            false => BUS_SHARE,
+        };
+        let tuned = std::env::var("TUNE_WIDTH").map_or(FED_WIDTH, |it| it.parse().unwrap());
+        let width = if offers_windows { windowed.commands } else { tuned.min(load.commands) };
+        Shape { turns, room: FED_ROOM, width, share: Some(share.max(1)), ..shape }
+    }
+}
+
+/// A launch that serves both.
+fn merge(one: Shape, other: Shape) -> Shape {
+    let (share, turns) = (one.share.into_iter().chain(other.share).min(), one.turns + other.turns);
+    Shape {
+        // One fed turn serves any number of calls, unless it must give way to another process.
+        turns: if share.is_some() && one.starts_early { turns.min(1) } else { turns },
+        data_type: one.data_type.or(other.data_type),
+        bytes: one.bytes.max(other.bytes),
+        room: Shape::MAX_ROOM.min(one.room + other.room),
+        width: one.width.max(other.width),
+        share,
+        starts_early: one.starts_early,
+    }
 }
 
 /// Puts calls on `stream` that then advance together. Only one of them may reduce.
-/// `admit` is asked first if a call that is refused later would leave an output changed.
-///
-/// # Safety
-///
-/// The requests' buffers are valid, and used by nothing else, from when the stream reaches the
-/// calls until it has passed them.
-pub(crate) unsafe fn prepare(
+pub(crate) fn prepare(
+    driver: &Driver,
     stream: Stream,
     calls: &mut [(MutexGuard<'_, GpuGroup>, Request)],
-    admit: impl Fn(GroupId, &Request) -> Result<()>,
 ) -> Result<Vec<GpuCall>> {
-    let Some(gpu) = calls.first().map(|(group, _)| group.gpu.clone()) else {
-        return Ok(Vec::new());
-    };
-    let shape = Shape {
-        turns: 0,
-        data_type: None,
-        bytes: 0,
-        room: 0,
-        is_fed: false,
-        starts_early: false,
-        holds_stream: false,
-    };
-    let mut preparation = Preparation { gpu: &*gpu, stream, shape, detours: Vec::new() };
-    let ways = calls.iter_mut().map(|(group, request)| {
+    let prepared = calls.iter_mut().map(|(group, request)| {
         let (rank, collective) = (group.spec.rank, request.signature.collective);
-        let way = preparation.add(group, request);
-        way.map_err(|error| error.within(format_args!("rank {rank}: {collective}")))
+        let prepared = group.prepare(driver, request);
+        prepared.map_err(|error| error.within(format_args!("rank {rank}: {collective}")))
     });
-    let ways = ways.collect::<Result<Vec<_>>>()?;
-
-    let Preparation { shape, detours, .. } = preparation;
-    if detours.iter().any(|detour| detour.is_output) {
-        calls.iter().try_for_each(|(group, request)| admit(group.id, request))?;
-    }
-    for Detour { spare, original, bytes, .. } in detours.iter().filter(|it| it.is_input) {
-        // SAFETY: the caller lends the one, and the other is borrowed for this stream.
-        unsafe { gpu.copy(stream, spare.address(), *original, *bytes) }?;
-    }
-    let share = Turns::share(gpu.launch(stream, &shape)?, &shape);
-    for Detour { spare, original, bytes, .. } in detours.iter().filter(|it| it.is_output) {
-        // SAFETY: as above.
-        unsafe { gpu.copy(stream, *original, spare.address(), *bytes) }?;
-    }
-    Ok(ways.into_iter().map(|way| GpuCall { turns: share(), way }).collect())
-}
-
-/// The launch of a call that only copies `pieces` of at most `bytes`, and holds its stream.
-pub(crate) fn pipeline_shape(pieces: usize, bytes: usize, is_time_sliced: bool) -> Shape {
-    let most = if is_time_sliced { MOST_TIME_SLICED_TURNS } else { MOST_TURNS };
-    let (turns, room) = (most.min(pieces) as u32, PIPELINE_ROOM.min(pieces) as u32);
-    Shape {
-        turns,
-        data_type: None,
-        bytes,
-        room,
-        is_fed: true,
-        starts_early: false,
-        holds_stream: true,
-    }
-}
-
-impl Preparation<'_> {
-    fn add(&mut self, group: &mut GpuGroup, request: &Request) -> Result<Way> {
-        let signature = &request.signature;
-        if signature.collective == Collective::Barrier {
-            self.shape.holds_stream = true;
-            return Ok(Way::Barrier(false));
-        }
-        let bytes = [Input, Output].map(|buffer| request.used_bytes(buffer, &group.spec));
-        let mut exports = [(Export::zeroed(), Scope::Host); 2];
-        for (at, name) in ["the input", "the output"].into_iter().enumerate() {
-            if bytes[at] > 0 {
-                let exported = self.gpu.export(request.addresses()[at], bytes[at]);
-                exports[at] = exported.map_err(|error| error.within(name))?;
-            }
-        }
-
-        let Some(sharing) = group.sharing.clone().filter(|_| signature.op != OpKind::Custom) else {
-            let pipeline = Pipeline::new(request, group)?;
-            let most = if group.is_time_sliced { MOST_TIME_SLICED_TURNS } else { MOST_TURNS };
-            self.add_turns(most.min(pipeline.pieces() + 1), PIPELINE_ROOM, pipeline.piece_bytes());
-            self.shape.is_fed = true;
-            return Ok(Way::Pipeline(pipeline));
-        };
-        let is_all_to_all = signature.collective == Collective::AllToAll;
-        if !sharing.duties.is_empty() {
-            let each = if is_all_to_all { group.spec.topology.ranks } else { 1 };
-            let others = if request.knows_all_counts() { 0 } else { UNKNOWN_BYTES };
-            self.add_turns(1, sharing.duties.len() * each, bytes[0].max(bytes[1]).max(others));
-            self.shape.starts_early = !group.is_time_sliced;
-            if signature.collective.reduces() {
-                self.shape.data_type = Some(signature.data_type);
-            }
-        }
-        self.shape.holds_stream |= sharing.scope > Scope::Rank || sharing.duties.is_empty();
-
-        let [(mut input, input_scope), (mut output, output_scope)] = exports;
-        let is_one = (input.address, bytes[0]) == (output.address, bytes[1]) && bytes[0] > 0;
-        // A block could be overwritten before its reader has come.
-        let crosses = is_one && is_all_to_all;
-        let lies_in_one = is_one && !crosses && input_scope < sharing.scope;
-        if input_scope < sharing.scope || crosses {
-            input = self.detour(input.address, bytes[0], (true, lies_in_one))?;
-        }
-        if lies_in_one {
-            output = input;
-        } else if output_scope < sharing.scope {
-            output = self.detour(output.address, bytes[1], (false, true))?;
-        }
-        Ok(Way::Pass(Pass::new(sharing, [input, output])))
-    }
-
-    fn add_turns(&mut self, turns: usize, room: usize, bytes: usize) {
-        let shape = &mut self.shape;
-        shape.turns += turns as u32;
-        shape.room = Shape::MAX_ROOM.min(shape.room + room as u32);
-        shape.bytes = shape.bytes.max(bytes);
-    }
-
-    fn detour(
-        &mut self,
-        original: Address,
-        bytes: usize,
-        (is_input, is_output): (bool, bool),
-    ) -> Result<Export> {
-        let spare = self.gpu.borrow(self.stream, bytes).map_err(|error| {
-            error.within("the peers cannot use the buffer itself, and it cannot be copied")
-        })?;
-        let (export, _) = self.gpu.export(spare.address(), bytes)?;
-        self.detours.push(Detour { spare, original, bytes, is_input, is_output });
-        Ok(export)
-    }
+    let (prepared, shapes): (Vec<_>, Vec<_>) = prepared.collect::<Result<_>>()?;
+    let Some(shape) = shapes.into_iter().reduce(merge) else { return Ok(Vec::new()) };
+    let share = Turns::share(calls[0].0.station.gpu().launch(stream, &shape)?, &shape, calls.len());
+    Ok(prepared.into_iter().map(|prepared| GpuCall::new(prepared, share())).collect())
 }

@@ -1,20 +1,24 @@
-//! The word by which a rank knows whose kernels may be in its buffers.
+//! The word by which a rank knows whose kernels may be in its memory.
 //!
 //! A mapping of GPU memory cannot be revoked. So a peer sets its bit in the owner's word before it
 //! posts a command, and clears it once that is complete. A rank whose group fails shuts its word:
-//! nobody enters after that, and its stream is held until those inside have left.
+//! nobody enters after that, and it keeps its slots and windows until those inside have left.
+//!
+//! A rank's bit is that of its position on its node.
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use allfold_transport_core::{Error, ErrorKind, Peer, Region, RemoteSpan, Result, Span, Transport};
 
+use crate::spec::GroupSpec;
+
 /// A word that has been freed reads as zero, and so as shut.
 const OPEN: u64 = 1 << 63;
 
 pub(crate) struct Guard {
     region: Box<dyn Region>,
-    pub span: RemoteSpan,
+    span: RemoteSpan,
 }
 
 /// # Safety
@@ -26,7 +30,19 @@ unsafe fn word<'a>(start: NonNull<u8>) -> &'a AtomicU64 {
 }
 
 impl Guard {
-    pub fn new(transport: &mut dyn Transport) -> Result<Self> {
+    /// What peers enter a group's guard by. It is made when it is first needed.
+    pub(super) fn words(
+        guard: &mut Option<Self>,
+        transport: &mut dyn Transport,
+    ) -> Result<[u64; 4]> {
+        let guard = match guard {
+            Some(guard) => guard,
+            None => guard.insert(Self::new(transport)?),
+        };
+        Ok(bytemuck::cast(guard.span))
+    }
+
+    fn new(transport: &mut dyn Transport) -> Result<Self> {
         let refuse = || Error::new(ErrorKind::Unavailable, "this back end shares no memory");
         let region = transport.allocate(size_of::<u64>()).ok_or_else(refuse)??;
         let own = Span::host(region.bytes().as_ptr().cast(), size_of::<u64>());
@@ -44,14 +60,17 @@ impl Guard {
         self.word().fetch_and(!OPEN, Ordering::SeqCst);
     }
 
-    /// The ranks that are inside.
-    pub fn visitors(&self) -> impl Iterator<Item = usize> {
-        let word = self.word().load(Ordering::SeqCst) & !OPEN;
-        (0..u64::BITS as usize).filter(move |rank| word >> rank & 1 == 1)
+    /// The ranks of `group` that are inside.
+    pub fn visitors<'a>(&self, group: &'a GroupSpec) -> impl Iterator<Item = usize> + use<'a> {
+        let (word, placement) = (self.word().load(Ordering::SeqCst), &group.topology.placement);
+        let node = placement.locate(group.rank).0;
+        let positions =
+            (0..placement.ranks_on(node)).filter(move |position| word >> position & 1 == 1);
+        positions.map(move |position| placement.rank_at(node, position))
     }
 }
 
-/// A rank's stay in a peer's buffers.
+/// A rank's stay in a peer's memory.
 pub(super) struct Visit {
     owner: Peer,
     span: RemoteSpan,
@@ -59,22 +78,28 @@ pub(super) struct Visit {
 }
 
 impl Visit {
-    /// `None` if the owner has shut its word.
+    /// Enters the guard of a rank of `group`, unless that has shut it.
     pub fn begin(
         transport: &mut dyn Transport,
-        (owner, span): (Peer, RemoteSpan),
+        group: &GroupSpec,
         rank: usize,
-    ) -> Result<Option<Self>> {
+        span: RemoteSpan,
+    ) -> Result<Self> {
         let span = RemoteSpan { offset: 0, len: size_of::<u64>() as u64, ..span };
-        let visit = Self { owner, span, bit: 1 << rank };
+        let (owner, bit) = (group.peer(rank), 1 << group.topology.placement.locate(group.rank).1);
         // SAFETY: the view lasts until the next poll.
         let word = unsafe { word(transport.view(owner, &span)?) };
-        let enter = |word| (word & OPEN != 0).then_some(word | visit.bit);
-        Ok(word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, enter).ok().map(|_| visit))
+        let enter = |word| (word & OPEN != 0).then_some(word | bit);
+        match word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, enter) {
+            Ok(_) => Ok(Self { owner, span, bit }),
+            Err(_) => {
+                Err(Error::new(ErrorKind::Aborted, format!("rank {rank} has given up the call")))
+            }
+        }
     }
 
     pub fn end(self, transport: &mut dyn Transport) {
-        // An owner that cannot be reached has gone, or will tire of waiting.
+        // An owner that cannot be reached has gone.
         if let Ok(start) = transport.view(self.owner, &self.span) {
             // SAFETY: the view lasts until the next poll.
             unsafe { word(start) }.fetch_and(!self.bit, Ordering::SeqCst);

@@ -1,7 +1,6 @@
 //! What a call on GPU memory asks of its request.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use allfold_gpu_core::Address;
 
@@ -18,11 +17,6 @@ impl Request {
         [self.input.addr() as u64, self.output.addr() as u64]
     }
 
-    /// Whether every rank knows the length of every block.
-    pub(super) fn knows_all_counts(&self) -> bool {
-        !self.signature.uneven || self.signature.collective.shares_counts()
-    }
-
     /// Whether this is the root of a broadcast in place, whose buffer need not be writable.
     pub(super) fn keeps_input(&self, group: &GroupSpec) -> bool {
         let Signature { collective, root, .. } = self.signature;
@@ -33,11 +27,7 @@ impl Request {
 
     /// The elements of each block of the input or the output. There are none if this rank need not
     /// touch that buffer.
-    pub(super) fn used_blocks(
-        &self,
-        buffer: Buffer,
-        group: &GroupSpec,
-    ) -> impl Iterator<Item = Range<usize>> {
+    fn used_blocks(&self, buffer: Buffer, group: &GroupSpec) -> impl Iterator<Item = Range<usize>> {
         let Signature { collective, root, count, .. } = self.signature;
         let (rank, is_input) = (group.rank, buffer == Buffer::Input);
         let pick = |(input, output)| if is_input { input } else { output };
@@ -61,27 +51,5 @@ impl Request {
     pub(crate) fn used_bytes(&self, buffer: Buffer, group: &GroupSpec) -> usize {
         let end = self.used_blocks(buffer, group).last().map_or(0, |block| block.end);
         end * self.signature.data_type.size()
-    }
-
-    /// The same call on `range` of each block, with those parts packed end to end.
-    pub(super) fn piece(&self, range: Range<usize>, input: *mut u8, output: *mut u8) -> Self {
-        let part = |len: usize| len.min(range.end).saturating_sub(range.start);
-        let packed = |starts: &[usize]| -> Arc<[usize]> {
-            let ends = starts.windows(2).scan(0, |end, pair| {
-                *end += part(pair[1] - pair[0]);
-                Some(*end)
-            });
-            [0].into_iter().chain(ends).collect()
-        };
-        let (count, uneven) = match &self.uneven {
-            Some(Extents::Uneven { input, output }) => {
-                let (input, output) = (packed(input), packed(output));
-                let count = if self.knows_all_counts() { input[input.len() - 1] } else { 0 };
-                (count, Some(Extents::Uneven { input, output }))
-            }
-            _ => (part(self.signature.count), None),
-        };
-        let signature = Signature { count, ..self.signature };
-        Self { signature, input, output, op: self.op.clone(), uneven }
     }
 }

@@ -1,70 +1,116 @@
 //! A call's share of a launch. Calls that must advance together on one stream share one.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use allfold_gpu_core::{Command, Launch, Shape};
+
+use super::lock;
 
 struct Shared {
     launch: Box<dyn Launch>,
     is_fed: bool,
     turns_left: u32,
-    posted: u64,
+    /// How many calls may yet post a command.
+    unfinished: usize,
+    /// The number of the current turn's last command, if it has one.
+    last: Option<u64>,
 }
 
+impl Shared {
+    fn end_turn(&mut self) {
+        if self.last.take().is_some() {
+            self.launch.end_turn();
+            self.turns_left -= 1;
+        }
+    }
+}
+
+/// It counts this call's commands from 0. The stream is held until every share has been dropped.
 pub(crate) struct Turns {
     shared: Arc<Mutex<Shared>>,
     has_arrived: bool,
-    /// The numbers of this call's commands that were not complete at the last look.
+    is_finished: bool,
+    /// The launch's numbers for this call's commands that were not complete at the last look.
     running: VecDeque<u64>,
     completed: u64,
 }
 
 impl Turns {
-    /// Gives a share of `launch` each time it is called.
-    pub fn share(launch: Box<dyn Launch>, shape: &Shape) -> impl Fn() -> Self + use<> {
-        let shared = Shared { launch, is_fed: shape.is_fed, turns_left: shape.turns, posted: 0 };
+    /// Gives one of the shares of `launch` each time it is called.
+    pub fn share(
+        launch: Box<dyn Launch>,
+        shape: &Shape,
+        shares: usize,
+    ) -> impl Fn() -> Self + use<> {
+        let (is_fed, turns_left) = (shape.share.is_some(), shape.turns);
+        let shared = Shared { launch, is_fed, turns_left, unfinished: shares, last: None };
         let shared = Arc::new(Mutex::new(shared));
         move || Self {
             shared: shared.clone(),
             has_arrived: false,
+            is_finished: false,
             running: VecDeque::new(),
             completed: 0,
         }
     }
 
-    fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
-        shared.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn has_arrived(&mut self) -> bool {
-        self.has_arrived = self.has_arrived || Self::lock(&self.shared).launch.has_arrived();
+        self.has_arrived = self.has_arrived || lock(&self.shared).launch.has_arrived();
         self.has_arrived
     }
 
-    /// Returns whether there was room. `pauses` says that no command follows for now.
+    /// Adds a command that starts once the first `after` are complete. Returns whether there was
+    /// room.
     ///
     /// # Safety
     ///
     /// As for [`Launch::post`].
-    pub unsafe fn post(&mut self, command: &Command, pauses: bool) -> bool {
-        let mut shared = Self::lock(&self.shared);
-        // The last turn of a fed launch must serve all that is still to come.
-        let ends_turn = pauses && (!shared.is_fed || shared.turns_left > 1);
+    pub unsafe fn post(&mut self, command: &Command, after: u64) -> bool {
+        let awaited = after.checked_sub(self.completed + 1).map(|at| self.running[at as usize]);
+        let mut shared = lock(&self.shared);
         // SAFETY: the caller's promise is the launch's.
-        let has_room = unsafe { shared.launch.post(command, ends_turn) };
-        if has_room {
-            shared.turns_left -= u32::from(ends_turn);
-            self.running.push_back(shared.posted);
-            shared.posted += 1;
+        let number = unsafe { shared.launch.post(command, awaited.map_or(0, |it| it + 1)) };
+        shared.last = number.or(shared.last);
+        self.running.extend(number);
+        number.is_some()
+    }
+
+    /// Has a fed launch run what has been posted. Call it whenever no command follows for now.
+    ///
+    /// A launch has several turns where a spinning kernel would keep another process from the GPU.
+    /// A turn then ends as soon as its kernel has caught up. Until then it collects commands, which
+    /// saves turns and switches between processes. The last turn must serve all that is left.
+    pub fn pause(&mut self) {
+        let shared = &mut *lock(&self.shared);
+        let Some(last) = shared.last.filter(|_| shared.is_fed) else { return };
+        match shared.turns_left > 1 && shared.launch.completed() > last {
+            true => shared.end_turn(),
+            false => shared.launch.start_turn(),
         }
-        has_room
+    }
+
+    /// Says that this call posts no more.
+    pub fn finish(&mut self) {
+        if std::mem::replace(&mut self.is_finished, true) {
+            return;
+        }
+        let shared = &mut *lock(&self.shared);
+        shared.unfinished -= 1;
+        if shared.unfinished == 0 {
+            shared.last = None;
+            shared.launch.stop();
+        } else if !shared.is_fed {
+            shared.end_turn();
+        } else if shared.last.is_some() {
+            shared.launch.start_turn();
+        }
     }
 
     /// How many of this call's commands are complete.
     pub fn completed(&mut self) -> u64 {
         if !self.running.is_empty() {
-            let in_all = Self::lock(&self.shared).launch.completed();
+            let in_all = lock(&self.shared).launch.completed();
             while self.running.front().is_some_and(|&number| number < in_all) {
                 self.running.pop_front();
                 self.completed += 1;

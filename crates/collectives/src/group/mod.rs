@@ -14,10 +14,9 @@ use allfold_transport_core::{Channel, Error, Result};
 pub(crate) use self::gpu::GpuWait;
 use crate::algorithms::Algorithm;
 use crate::call::{Completion, Finished};
-use crate::execute::{Execution, Machine};
-use crate::gpu::{GpuCall, Guard, Retiring};
+use crate::execute::{Execution, Loans, Machine};
+use crate::gpu::{GpuCall, Guard, Hold};
 use crate::history::{CallRecord, CallState, History, Mark};
-use crate::lower::{Batch, Cursor};
 use crate::offload::{Dealings, OffloadStatus};
 use crate::plan::Plans;
 use crate::request::Request;
@@ -28,32 +27,6 @@ struct Queued {
     request: Request,
     completion: Option<Arc<dyn Completion>>,
     gpu: Option<Box<GpuCall>>,
-}
-
-/// Which of its plan's courses a call is on.
-#[derive(Default, Clone, Copy, PartialEq, Eq)]
-enum Leg {
-    #[default]
-    Ordinary,
-    Windowed,
-    Agreement,
-}
-
-/// How far the oldest call has come.
-#[derive(Default)]
-struct Position {
-    started: bool,
-    leg: Leg,
-    /// `None` while in the course's first batch; after that, where the later batch ends.
-    cursor: Option<Cursor>,
-    next_action: usize,
-}
-
-impl Position {
-    #[inline]
-    fn start_of(leg: Leg) -> Self {
-        Self { started: true, leg, cursor: None, next_action: 0 }
-    }
 }
 
 /// What a turn of the group came to.
@@ -81,10 +54,11 @@ pub(crate) struct Group {
     pub bytes: u64,
     /// What stopped `try_now`, for the call's first turn to report.
     halted: Option<Error>,
-    position: Position,
+    /// The oldest call is in the history.
+    has_started: bool,
     execution: Execution,
     plans: Plans,
-    later_batch: Batch,
+    loans: Loans,
     /// Words, for their alignment.
     scratch: Vec<u64>,
     pub last_algorithm: Option<Algorithm>,
@@ -114,10 +88,10 @@ impl Group {
             history: History::new(),
             bytes: 0,
             halted: None,
-            position: Position::default(),
+            has_started: false,
             execution: Execution::new(),
             plans: Plans::default(),
-            later_batch: Batch::default(),
+            loans: Loans::default(),
             scratch: Vec::new(),
             last_algorithm: None,
             awaited: None,
@@ -173,7 +147,7 @@ impl Group {
             let state = if number <= self.succeeded { CallState::Succeeded } else { unfinished };
             CallRecord { number, signature: entry.signature, state }
         });
-        let queued = (self.succeeded + 1..).zip(&self.queue).skip(self.position.started.into());
+        let queued = (self.succeeded + 1..).zip(&self.queue).skip(self.has_started.into());
         let queued = queued.map(|(number, Queued { request, .. })| CallRecord {
             number,
             signature: request.signature,
@@ -228,33 +202,35 @@ impl Group {
         failure.clone().within(context)
     }
 
-    /// Fails the group and all its calls. Returns the oldest if kernels may still be at work on it.
+    /// Fails the group and all its calls. Returns what holds the streams of those on GPU memory.
     pub fn fail(
         &mut self,
         failure: Error,
         machine: &mut Machine,
         finished: &mut Finished,
-    ) -> Option<Retiring> {
-        self.execution.quiesce(machine);
+    ) -> Option<Hold> {
+        self.execution.op = None;
+        self.loans.quiesce(machine);
         self.leave_session(&mut machine.channels, true);
         if self.offload.agreement.is_some() {
             self.offload.status = Some(OffloadStatus::Refused { reason: failure.to_string() });
         }
-        let mut retiring = None;
+        let mut hold = None;
         for (sequence, queued) in (self.succeeded..).zip(std::mem::take(&mut self.queue)) {
             let error = self.explain(&failure, &queued.request.signature, sequence);
             let report = queued.completion.map(|completion| (completion, error));
-            match queued.gpu.filter(|_| sequence == self.succeeded) {
+            match queued.gpu {
                 Some(call) => {
-                    let call = Retiring::new(call, self.guard.take(), self.spec.clone());
-                    retiring.insert(call).report = report;
+                    let hold = hold.get_or_insert_with(|| Hold::new(&self.spec, failure.clone()));
+                    call.fail(hold, &mut self.guard);
+                    hold.reports.extend(report);
                 }
                 None => finished.extend(report.map(|(completion, error)| (completion, Err(error)))),
             }
         }
         self.failure = Some(failure);
         self.freeze();
-        retiring
+        hold
     }
 
     #[inline]
@@ -263,6 +239,6 @@ impl Group {
             finished.push((completion, Ok(())));
         }
         self.succeeded += 1;
-        (self.position.started, self.awaited, self.stalled_since) = (false, None, None);
+        (self.has_started, self.awaited, self.stalled_since) = (false, None, None);
     }
 }

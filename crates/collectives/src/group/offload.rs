@@ -3,7 +3,7 @@
 use allfold_in_network::Word;
 use allfold_transport_core::{Channels, Error, ErrorKind, Result};
 
-use super::{Group, Leg, Position, Queued, Turn};
+use super::{Group, Queued, Turn};
 use crate::algorithms::Algorithm;
 use crate::call::{Call, Finished};
 use crate::execute::Machine;
@@ -70,12 +70,12 @@ impl Group {
         host: &Host,
         finished: &mut Finished,
     ) -> Turn {
-        let is_new = !self.position.started;
+        let is_new = !self.has_started;
         if is_new {
             let digest = AGREEMENT | u64::from(self.spec.offload == Offload::Required);
             let sort = Sort::Agreement(self.spec.offload);
             self.history.add(self.queue[0].request.signature, Algorithm::InNetwork, digest, sort);
-            self.position = Position::start_of(Leg::Ordinary);
+            self.has_started = true;
         }
         self.exchange_then(machine, is_new, |group, machine| {
             group.follow_agreement(machine, host, finished)

@@ -1,13 +1,14 @@
 //! Running a group's oldest call: its plan, a batch of actions at a time.
 
-use allfold_transport_core::{Error, ErrorKind, Result, Span};
+use allfold_transport_core::{Channels, Error, ErrorKind, Result, Span};
 
-use super::{Group, Leg, Position, Turn};
+use super::{GpuWait, Group, Turn};
+use crate::algorithms::Algorithm;
 use crate::call::Finished;
-use crate::execute::{Halt, Machine};
+use crate::execute::{Halt, Leg, Machine, OnHost};
 use crate::history::Sort;
 use crate::host::Host;
-use crate::plan::{Course, Plan, Planning};
+use crate::plan::Planning;
 use crate::request::Request;
 
 impl Group {
@@ -27,27 +28,18 @@ impl Group {
         if self.is_busy() || self.is_frozen || self.start(request, machine, host, false).is_err() {
             return false;
         }
-        let plan = self.plans.current();
-        let course = course(plan, self.position.leg);
-        let next_action = &mut self.position.next_action;
-        let done = match self.execution.run(machine, plan, &course.first_batch, next_action) {
-            Ok(()) => {
-                course.program.is_finished(&course.after_first_batch)
-                    && plan.agreement.is_none()
-                    && self.execution.finish(machine).is_ok()
+        let medium = &mut OnHost { machine, loans: &mut self.loans, spec: &self.spec };
+        match self.execution.try_now(medium, self.plans.current()) {
+            Ok(Some(algorithm)) => {
+                self.last_algorithm = Some(algorithm);
+                (self.succeeded, self.has_started) = (self.succeeded + 1, false);
+                return true;
             }
-            Err(Halt::Failed(error)) => {
-                self.halted = Some(error);
-                false
-            }
+            Err(Halt::Failed(error)) => self.halted = Some(error),
             // The action has done nothing, so its turn in the queue meets the same halt again.
-            Err(_) => false,
-        };
-        if done {
-            self.last_algorithm = Some(course.algorithm);
-            (self.succeeded, self.position.started) = (self.succeeded + 1, false);
+            _ => {}
         }
-        done
+        false
     }
 
     /// Runs the oldest call, for at most one batch.
@@ -68,9 +60,9 @@ impl Group {
             return self.take_agreement_turn(machine, host, finished);
         }
         if self.queue[0].gpu.is_some() {
-            return self.take_gpu_turn(machine, host, finished);
+            return self.take_gpu_turn(machine, finished);
         }
-        if !self.position.started
+        if !self.has_started
             && let Err(error) = self.start(&self.queue[0].request.clone(), machine, host, false)
         {
             return Turn::Failed(error);
@@ -108,69 +100,58 @@ impl Group {
     /// `None` once the plan has run to its end.
     #[inline(always)]
     fn run_batch(&mut self, machine: &mut Machine) -> Option<Turn> {
-        let plan = self.plans.current();
-        let course = course(plan, self.position.leg);
-        let (batch, cursor) = match &self.position.cursor {
-            None => (&course.first_batch, &course.after_first_batch),
-            Some(cursor) => (&self.later_batch, cursor),
-        };
-        let first_action = self.position.next_action;
-        let mut ran = self.execution.run(machine, plan, batch, &mut self.position.next_action);
-        if ran.is_ok() && course.program.is_finished(cursor) {
-            ran = self.execution.finish(machine);
-            if ran.is_ok() {
-                if self.position.leg != Leg::Agreement {
-                    self.last_algorithm = Some(course.algorithm);
-                    if plan.agreement.is_some() {
-                        self.position = Position::start_of(Leg::Agreement);
-                        (self.awaited, self.stalled_since) = (None, None);
-                        return Some(Turn::Progressed);
-                    }
-                }
+        let (medium, mark) = (
+            &mut OnHost { machine, loans: &mut self.loans, spec: &self.spec },
+            self.execution.mark(),
+        );
+        let ran = self.execution.advance(medium, self.plans.current());
+        self.judge(ran, self.execution.mark() != mark, &machine.channels)
+    }
+
+    /// What comes of the executor's turn. `None` once the plan has run to its end.
+    #[inline(always)]
+    pub(super) fn judge(
+        &mut self,
+        ran: Result<Option<Algorithm>, Halt>,
+        has_moved: bool,
+        channels: &Channels,
+    ) -> Option<Turn> {
+        let has_moved = has_moved || ran.is_ok();
+        match ran {
+            Ok(Some(algorithm)) => {
+                self.last_algorithm = Some(algorithm);
                 return None;
             }
-        }
-        match ran {
-            Ok(()) => {
-                let mut cursor = *cursor;
-                let route = &mut |rank| self.spec.route(&mut machine.channels, rank);
-                course.program.lower(&mut cursor, &mut self.later_batch, route);
-                if self.execution.streams_output {
-                    self.later_batch.look_ahead();
-                }
-                (self.position.cursor, self.position.next_action) = (Some(cursor), 0);
-                self.awaited = None;
-            }
+            Ok(None) | Err(Halt::WindowsDeclined) => self.awaited = None,
             Err(Halt::Waiting(channel) | Halt::SourceInUse(channel)) => {
-                let is_stalled = self.position.next_action == first_action;
-                if !is_stalled || self.stalled_since.is_none() || self.awaited == Some(channel) {
+                if has_moved
+                    || self.stalled_since.is_none()
+                    || self.awaited.is_none_or(|it| it == channel)
+                {
                     (self.awaited, self.detour) = (Some(channel), None);
                 } else if self.detour.is_none_or(|(other, _)| other != channel) {
                     self.detour = Some((channel, None));
                 }
-                if is_stalled {
-                    return Some(Turn::Stalled);
-                }
             }
-            Err(Halt::WindowsDeclined) => {
-                self.execution.forget_refusal();
-                self.position = Position::start_of(Leg::Ordinary);
-                self.awaited = None;
+            Err(Halt::Kernel) => {
+                (self.awaited, self.gpu_wait) = (None, Some(GpuWait::Kernel));
             }
-            Err(Halt::Mismatch(channel))
-                if machine.channels.peer(channel) == self.spec.aggregator =>
-            {
+            Err(Halt::Doubt(channel, error)) => {
+                let error = self.spec.blame(error, [self.spec.rank_of(channels.peer(channel))]);
+                (self.awaited, self.gpu_wait) = (Some(channel), Some(GpuWait::Word(error)));
+            }
+            Err(Halt::Mismatch(channel)) if channels.peer(channel) == self.spec.aggregator => {
                 let message =
                     format!("the aggregator of rank {} has answered another call.", self.spec.rank);
                 return Some(Turn::Failed(Error::new(ErrorKind::Protocol, message)));
             }
             Err(Halt::Mismatch(channel)) => {
-                return Some(Turn::Mismatch(self.spec.rank_of(machine.channels.peer(channel))));
+                return Some(Turn::Mismatch(self.spec.rank_of(channels.peer(channel))));
             }
             Err(Halt::Failed(error)) => return Some(Turn::Failed(error)),
         }
-        self.stalled_since = None;
-        Some(Turn::Progressed)
+        self.stalled_since.take_if(|_| has_moved);
+        Some(if has_moved { Turn::Progressed } else { Turn::Stalled })
     }
 
     /// An exchange is part of the last call in the history, and bears its stamp.
@@ -184,7 +165,7 @@ impl Group {
     ) -> Result<()> {
         if !self.plans.select(request) {
             let route = &mut |rank| self.spec.route(&mut machine.channels, rank);
-            self.plans.add(request, &mut Planning { spec: &self.spec, host, route });
+            self.plans.add(request, &mut Planning::on_host(&self.spec, host, route));
         }
         let plan = self.plans.current();
         let scratch_words = plan.ordinary.scratch_bytes.div_ceil(8);
@@ -198,37 +179,27 @@ impl Group {
                 Span::host(request.output, plan.output_bytes),
             ]
         };
-        let windowed =
-            plan.windowed.is_some() && host.has_regions && self.execution.export(machine, spans());
-        self.position = Position::start_of(if windowed { Leg::Windowed } else { Leg::Ordinary });
+        let windowed = plan.windowed.is_some()
+            && host.has_regions
+            && self.loans.windows.export(machine, spans());
+        self.has_started = true;
         if !is_exchange {
             self.history.add(plan.signature, plan.ordinary.algorithm, plan.digest, Sort::Host);
             self.bytes += plan.input_bytes.max(plan.output_bytes) as u64;
         }
-        // The output of a long exchange is for a GPU, so the cache is no place for it.
-        self.execution.streams_output = plan.ordinary.streams_output
-            || is_exchange && !plan.ordinary.reads_output && plan.output_bytes >= 1 << 20;
+        self.execution.streams_output = plan.ordinary.streams_output;
         if request.op.is_some() {
             self.execution.op.clone_from(&request.op);
         }
         let scratch = self.scratch.as_mut_ptr();
         let staging = scratch.wrapping_add(scratch_words);
         let buffers = [request.input.cast_mut(), request.output, scratch.cast(), staging.cast()];
+        let leg = if windowed { Leg::Windowed } else { Leg::Ordinary };
         // SAFETY: `submit` was promised the request's buffers, the scratch has just been sized for
         // the plan, and the plan stays current until the call ends.
-        unsafe { self.execution.begin(self.history.chain(), buffers) };
+        unsafe { self.execution.begin(self.history.chain(), buffers, leg) };
         Ok(())
     }
-}
-
-#[inline]
-fn course(plan: &Plan, leg: Leg) -> &Course {
-    let special = match leg {
-        Leg::Ordinary => None,
-        Leg::Windowed => plan.windowed.as_deref(),
-        Leg::Agreement => plan.agreement.as_deref(),
-    };
-    special.unwrap_or(&plan.ordinary)
 }
 
 #[cold]

@@ -22,11 +22,12 @@ use rustc_hash::FxHashMap;
 
 use self::contacts::{Contact, Path};
 use self::gpu::Tally;
-pub(crate) use self::gpu::{Board, PIECE_BYTES, SLOTS, Staged, Streams, Task};
+pub(crate) use self::gpu::{Board, PIECE_BYTES, SLOTS, Staged, StoppedWaits, Streams, Task};
 pub use self::memory::Exposed;
 pub(crate) use self::memory::OnDevice;
 pub use self::request::{Atomic, Door, OneSided, Signal, Until};
 use crate::call::Completion;
+use crate::gpu::Hold;
 use crate::messages::Context;
 use crate::spec::GroupSpec;
 
@@ -284,7 +285,7 @@ impl Heap {
 
     /// Fails every call in flight, and all later ones. Nothing touches their memory after this.
     #[cold]
-    pub fn fail(&mut self, context: &mut Context<'_>, failure: &Error) {
+    pub fn fail(&mut self, context: &mut Context<'_>, failure: &Error) -> Option<Hold> {
         self.failure = Some(failure.clone());
         for transfer in self.transfers.drain(..).filter(|transfer| transfer.slot.is_none()) {
             context.machine.channels.quiesce(transfer.ticket);
@@ -295,9 +296,9 @@ impl Heap {
         for (request, waiter) in calls.chain(watches.map(|watch| (watch.request, watch.waiter))) {
             self.report(context, waiter, Err(explain(failure.clone(), &request, context.group)));
         }
-        self.fail_jobs(context, failure);
         self.active.clear();
         self.needy_calls = 0;
+        self.fail_jobs(context, failure)
     }
 
     /// Ends the heap. Returns its memory if a peer or a transfer may still touch that.

@@ -32,8 +32,13 @@ impl<'a> Offer<'a> {
     pub fn new(driver: &'a Driver, gpu: &dyn Gpu, bytes: usize) -> Result<Self> {
         let too_many = || Error::new(ErrorKind::OutOfMemory, format!("no GPU has {bytes} bytes"));
         let bytes = bytes.max(1).checked_next_multiple_of(PAGE_BYTES).ok_or_else(too_many)?;
-        let device = OnDevice { memory: gpu.allocate(bytes)?.into(), bytes };
+        let device = OnDevice { memory: gpu.allocate_zeroed(bytes)?.into(), bytes };
         let aperture = gpu.open_to_network(device.memory.address(), bytes)?;
+        // A kernel could see a signal before its data, and nobody is there to flush.
+        if !aperture.is_ordered {
+            let message = "the GPU does not keep a network card's writes in order";
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
         // SAFETY: the drop unregisters it, or else the heap does, as it does its other memory.
         let key =
             driver.with_rdma(|it| unsafe { it.register_device(device.span(), &aperture) })??;

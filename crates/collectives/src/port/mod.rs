@@ -11,7 +11,7 @@ use allfold_transport_core::{Error, ErrorKind, Region, Result};
 pub use self::direct::Offer;
 use crate::call::Completion;
 use crate::driver::Driver;
-use crate::gpu::{Station, Turns, pipeline_shape};
+use crate::gpu::{Station, Turns};
 use crate::group_id::GroupId;
 use crate::heap::{
     Board, Door, Heap, OneSided, PIECE_BYTES, SLOTS, Signal, Staged, Streams, Task, explain,
@@ -66,7 +66,7 @@ impl Port {
         bytes: usize,
         route: Route<'_>,
     ) -> Result<(Self, Door)> {
-        let gpu = station.gpu().clone();
+        let (gpu, grace) = (station.gpu().clone(), station.terms.error_grace);
         let courier = (!driver.is_simulated()).then(|| gpu.courier()).transpose()?.map(Mutex::new);
         let is_on_device = !matches!(route, Route::Pinned);
         let board = is_on_device.then(|| Board::new(&*gpu).map(Arc::new)).transpose()?;
@@ -78,14 +78,14 @@ impl Port {
             let pinned: Arc<dyn Memory> = gpu.pin(footprint.max(1))?.into();
             // SAFETY: it is host memory of that length, and ours alone.
             unsafe { (pinned.address() as *mut u8).write_bytes(0, served) };
-            let streams = Streams::new(board.clone(), Some((pinned.clone(), slots_at)));
+            let streams = Streams::new(board.clone(), Some((pinned.clone(), slots_at)), grace);
             let region = Box::new(Pinned(pinned.clone(), footprint));
             Ok((pinned, driver.open_gpu_heap(id, served, Some(region), streams)?))
         };
         let (own, door) = match route {
             Route::Mapped => {
                 let (own, streams) =
-                    (gpu.allocate(bytes.max(1))?, Streams::new(board.clone(), None));
+                    (gpu.allocate_zeroed(bytes.max(1))?, Streams::new(board.clone(), None, grace));
                 (own.into(), driver.open_gpu_heap(id, 0, None, streams)?)
             }
             Route::Direct(mut offer) => {
@@ -104,7 +104,7 @@ impl Port {
             id,
             spec: spec.clone(),
             bytes,
-            is_time_sliced: station.is_time_sliced(),
+            is_time_sliced: station.is_time_sliced,
             own,
             board,
             mappings: Vec::new(),
@@ -122,14 +122,14 @@ impl Port {
     /// What the peers map this rank's heap by. It is then freed only if it is released.
     pub fn export(&mut self) -> Result<Export> {
         self.is_exposed = true;
-        Ok(self.gpu.export(self.address(), self.bytes)?.0)
+        self.gpu.export(self.address(), self.bytes)
     }
 
     /// Takes every rank's export.
     pub fn map(&mut self, station: &Station, exports: &[Export]) -> Result<()> {
         let map = |(rank, export)| match rank == self.spec.rank {
             true => Ok(self.own.clone()),
-            false => Ok(self.gpu.hold(&station.member(&self.spec, rank).identity, export)?.into()),
+            false => Ok(self.gpu.map(&station.identity(&self.spec, rank), export)?.into()),
         };
         self.mappings = exports.iter().enumerate().map(map).collect::<Result<_>>()?;
         Ok(())
@@ -157,7 +157,9 @@ impl Port {
                 None => self.stage(driver, stream, call, None),
             }
         });
-        enqueued.map_err(|error| explain(error, call, &self.spec))
+        enqueued
+            .map_err(|error| explain(error, call, &self.spec))
+            .inspect_err(|it| driver.acknowledge(it))
     }
 
     /// Runs a put without a signal, or a get, until it has taken effect. `wait` is given a way to
@@ -185,14 +187,18 @@ impl Port {
                 None => wait(&|it| self.stage(driver, stream, call, Some(it)).map_err(explain)),
             }
         };
-        result.inspect_err(|_| courier.drain())
+        result.inspect_err(|error| {
+            // Or its own stream would stay held.
+            driver.acknowledge(error);
+            courier.drain();
+        })
     }
 
     fn check(&self, call: &OneSided) -> Result<()> {
         call.check(self.bytes, self.spec.topology.ranks)?;
         match call.buffer() {
             (_, 0) => Ok(()),
-            (start, len) => self.gpu.export(start.addr() as u64, len).map(drop),
+            (start, len) => self.gpu.describe(start.addr() as u64, len).map(drop),
         }
     }
 
@@ -266,9 +272,8 @@ impl Port {
         let is_lent =
             matches!(call, OneSided::Put { .. }) && room.is_some_and(|it| (1..=it).contains(&len));
         let len = if is_lent { 0 } else { len };
-        let shape =
-            pipeline_shape(len.div_ceil(PIECE_BYTES), len.min(PIECE_BYTES), self.is_time_sliced);
-        let turns = Turns::share(self.gpu.launch(stream, &shape)?, &shape)();
+        let shape = Staged::shape(len, self.is_time_sliced);
+        let turns = Turns::share(self.gpu.launch(stream, &shape)?, &shape, 1)();
         let task = match call {
             OneSided::Wait { .. } => Task::Hold(turns),
             _ if is_lent => Task::Lend(turns, None),

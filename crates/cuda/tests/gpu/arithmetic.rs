@@ -54,15 +54,19 @@ impl Case {
     }
 
     fn on_cpu(&self, data_type: DataType) -> Vec<u8> {
-        let Command { sources, destinations, bytes, arithmetic } = &self.command;
-        let sources = sources.iter().map(|&at| self.arena[at as usize..][..*bytes].to_vec());
-        let result = match arithmetic {
-            Some(arithmetic) => reduce(sources.collect(), data_type, arithmetic),
-            None => sources.flatten().collect(),
+        let (command, [read, written]) = (&self.command, self.command.lengths());
+        let sources: Vec<_> =
+            command.sources.iter().map(|&at| self.arena[at as usize..][..read].to_vec()).collect();
+        let result = match command.arithmetic {
+            Some(Arithmetic::Reduce { operator, divisor }) => {
+                reduce(&sources, Kernel::new(data_type, operator).unwrap(), Finish { divisor })
+            }
+            Some(Arithmetic::Convert { from, to, scale }) => convert(&sources[0], from, to, scale),
+            None => sources.concat(),
         };
         let mut arena = self.arena.clone();
-        for &at in destinations {
-            arena[at as usize..][..*bytes].copy_from_slice(&result);
+        for &at in &command.destinations {
+            arena[at as usize..][..written].copy_from_slice(&result);
         }
         arena
     }
@@ -100,30 +104,23 @@ fn value(random: &mut Random, data_type: DataType, rarity: usize) -> u64 {
     magnitude | random.next() & sign
 }
 
-fn convert(source: &[u8], from: DataType, to: DataType, scale: Option<f64>) -> Vec<u8> {
+fn convert(source: &[u8], from: DataType, to: DataType, scale: f64) -> Vec<u8> {
     let count = source.len() / from.size();
     let mut result = vec![0; count * to.size()];
+    let scale = (from == to || scale != 1.0).then_some(scale);
     let conversion = Conversion { from, to, scale, finish: Finish::default() };
     // SAFETY: both buffers are ours, and hold `count` elements.
     unsafe { HostCompute.convert(&conversion, source.as_ptr(), result.as_mut_ptr(), count) };
     result
 }
 
-fn reduce(mut sources: Vec<Vec<u8>>, data_type: DataType, arithmetic: &Arithmetic) -> Vec<u8> {
-    let is_short = matches!(data_type, DataType::F16 | DataType::BF16);
-    let widens = is_short && arithmetic.wide && !arithmetic.factors.is_empty();
-    let inner = if widens { DataType::F32 } else { data_type };
-    for (source, &factor) in sources.iter_mut().zip(&arithmetic.factors) {
-        *source = convert(source, data_type, inner, Some(factor));
-    }
+fn reduce(sources: &[Vec<u8>], kernel: Kernel, finish: Finish) -> Vec<u8> {
     let mut result = vec![0; sources[0].len()];
     let pointers: Vec<_> = sources.iter().map(|source| source.as_ptr()).collect();
     let (destinations, bytes) = (&[result.as_mut_ptr()], result.len());
-    let operands = Operands::new(&pointers, destinations, bytes);
-    let kernel = Kernel::new(inner, arithmetic.operator).unwrap();
     // SAFETY: all buffers are ours, and equally long.
-    unsafe { HostCompute.reduce(kernel, &operands, Finish { divisor: arithmetic.divisor }) };
-    if widens { convert(&result, inner, data_type, None) } else { result }
+    unsafe { HostCompute.reduce(kernel, &Operands::new(&pointers, destinations, bytes), finish) };
+    result
 }
 
 #[track_caller]
@@ -148,15 +145,34 @@ fn every_type_and_operator_gives_the_bits_of_the_cpu() {
                 let (random, sources) = (&mut Random(seed), 1 + index % MAX_OPERANDS);
                 let mut case = Case::new(random, data_type, sources);
                 let divisor = NonZeroU32::new(random.pick(&[0, 0, 0, 0, 3, 7, 300, u32::MAX]));
-                let factors = (0..random.pick(&[0, sources]))
-                    .map(|_| random.pick(&[1.0, -3.0, 0.1, 1.7, 257.0, 0.0, 1e-6, 5e9]))
-                    .collect();
-                let wide = random.below(2) == 0;
-                case.command.arithmetic = Some(Arithmetic { operator, divisor, factors, wide });
+                case.command.arithmetic = Some(Arithmetic::Reduce { operator, divisor });
                 let gpu = case.on_gpu(&fixture, arena.address(), Some(data_type));
                 assert_same(seed, &case, &gpu, &case.on_cpu(data_type));
             }
         }
+    }
+}
+
+#[test]
+fn every_conversion_gives_the_bits_of_the_cpu() {
+    use DataType::{BF16, F16, F32};
+    let Some(fixture) = Fixture::new() else { return };
+    let arena = fixture.gpu.allocate(1 << 20).unwrap();
+    let pairs = DataType::ALL.map(|it| (it, it)).into_iter();
+    let pairs = pairs.chain([(F16, F32), (BF16, F32), (F32, F16), (F32, BF16)]).cycle();
+    for (seed, (from, to)) in (0..if is_small() { 32 } else { 1600 }).zip(pairs) {
+        let (random, wider) = (&mut Random(seed), if from == to { from } else { F32 });
+        let mut case = Case::new(random, from, 1);
+        let scales = [1.0, -3.0, 0.1, 1.7, 257.0, 0.0, 1e-6, 5e9];
+        let scale = if to == wider { random.pick(&scales) } else { 1.0 };
+        let (start, count) = (case.arena.len(), case.command.bytes / from.size());
+        case.arena.extend(random.bytes(count * to.size() + 2 * GUARD_BYTES));
+        let destination = start + random.below(GUARD_BYTES / to.size()) * to.size();
+        let copy = Command::copy(destination as u64, case.command.sources[0], count * wider.size());
+        case.command =
+            Command { arithmetic: Some(Arithmetic::Convert { from, to, scale }), ..copy };
+        let gpu = case.on_gpu(&fixture, arena.address(), Some(wider));
+        assert_same(seed, &case, &gpu, &case.on_cpu(wider));
     }
 }
 
@@ -178,13 +194,13 @@ fn a_copy_and_a_sum_reach_past_4_gib() {
     // No power of two divides it, so an index that wraps reads other values.
     const PERIOD: usize = 1_000_003;
     let bytes = if is_small() { 9 * PERIOD } else { 4301 * PERIOD };
-    let [from, to] = [(); 2].map(|()| fixture.gpu.allocate(bytes + GUARD_BYTES).unwrap());
+    let [from, to] = [(); 2].map(|()| fixture.gpu.allocate_zeroed(bytes + GUARD_BYTES).unwrap());
     let (from_at, to_at) = (from.address() + 3, to.address() + 3);
     let pattern = Random(4).bytes(PERIOD);
     fixture.write(from_at, &pattern);
     for at in (PERIOD..bytes).step_by(PERIOD) {
         // SAFETY: both ranges lie in `from`.
-        unsafe { fixture.gpu.copy(fixture.stream, from_at + at as u64, from_at, PERIOD) }.unwrap();
+        unsafe { fixture.copy(from_at + at as u64, from_at, PERIOD) };
     }
     let check = |expected: &[u8]| {
         let periods = bytes / PERIOD;
@@ -200,8 +216,7 @@ fn a_copy_and_a_sum_reach_past_4_gib() {
     check(&pattern);
 
     command.sources.push(to_at);
-    let (operator, factors) = (Operator::Sum, Default::default());
-    command.arithmetic = Some(Arithmetic { operator, divisor: None, factors, wide: false });
+    command.arithmetic = Some(Arithmetic::Reduce { operator: Operator::Sum, divisor: None });
     fixture.run(&command, Some(DataType::U8));
     check(&pattern.iter().map(|byte| byte.wrapping_mul(2)).collect::<Vec<_>>());
     drop((from, to));

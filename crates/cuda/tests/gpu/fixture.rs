@@ -15,9 +15,9 @@ pub const ONE_COPY: Shape = Shape {
     data_type: None,
     bytes: 8,
     room: 1,
-    is_fed: false,
+    width: 1,
+    share: None,
     starts_early: false,
-    holds_stream: true,
 };
 
 pub struct Fixture {
@@ -66,37 +66,57 @@ impl Fixture {
 
     /// Runs one command to its end.
     pub fn run(&self, command: &Command, data_type: Option<DataType>) {
-        let mut launch = self.launch(Shape { data_type, bytes: command.bytes, ..ONE_COPY });
-        assert!(post(&mut launch, command, true));
-        until(|| launch.completed() == 1);
+        run_turn(&mut self.launch(Shape { data_type, bytes: command.bytes, ..ONE_COPY }), command);
+    }
+
+    /// The driver's own copy.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges stay valid until the stream has passed it.
+    pub unsafe fn copy(&self, to: Address, from: Address, bytes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { sys::cuMemcpyAsync(to, from, bytes, self.owner.cu_stream()) }.result().unwrap();
     }
 
     pub fn write(&self, to: Address, bytes: &[u8]) {
         // SAFETY: tests pass their own memory, and the slice outlives the wait.
-        unsafe { self.gpu.copy(self.stream, to, bytes.as_ptr() as _, bytes.len()) }.unwrap();
+        unsafe { self.copy(to, bytes.as_ptr() as _, bytes.len()) };
         self.synchronize();
     }
 
     pub fn read(&self, from: Address, count: usize) -> Vec<u8> {
         let mut bytes = vec![0; count];
         // SAFETY: tests pass their own memory, and the vector outlives the wait.
-        unsafe { self.gpu.copy(self.stream, bytes.as_mut_ptr() as _, from, count) }.unwrap();
+        unsafe { self.copy(bytes.as_mut_ptr() as _, from, count) };
         self.synchronize();
         bytes
     }
 }
 
 pub fn stream_of(stream: &CudaStream) -> Stream {
-    Stream(stream.cu_stream() as u64)
+    Stream::real(stream.cu_stream() as u64)
 }
 
 pub fn is_small() -> bool {
     std::env::var_os("SMALL_GPU_TESTS").is_some()
 }
 
-pub fn post(launch: &mut Box<dyn Launch>, command: &Command, ends_turn: bool) -> bool {
+/// Gives the number of a command that waits for no other, if there is room.
+pub fn post(launch: &mut Box<dyn Launch>, command: &Command, ends_turn: bool) -> Option<u64> {
     // SAFETY: tests keep their operands, and leave them alone, until the command is complete.
-    unsafe { launch.post(command, ends_turn) }
+    let number = unsafe { launch.post(command, 0) }?;
+    if ends_turn {
+        launch.end_turn();
+    }
+    Some(number)
+}
+
+/// Ends a turn with `command`, and waits for it.
+#[track_caller]
+pub fn run_turn(launch: &mut Box<dyn Launch>, command: &Command) {
+    let number = post(launch, command, true).unwrap();
+    until(|| launch.completed() > number);
 }
 
 #[track_caller]

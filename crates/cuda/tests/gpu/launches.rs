@@ -8,7 +8,7 @@ use allfold_cuda::cudarc::driver::{CudaContext, sys};
 use allfold_gpu_core::{Address, Command, Gpu, Memory, Shape, Stream};
 use allfold_transport_core::ErrorKind;
 
-use crate::fixture::{Fixture, ONE_COPY, Random, is_small, post, stream_of, until};
+use crate::fixture::{Fixture, ONE_COPY, Random, is_small, post, run_turn, stream_of, until};
 
 /// Pinned words, of which the first half count up from 1 and the others are 0.
 struct Words(Box<dyn Memory>);
@@ -45,23 +45,20 @@ fn pause() {
 }
 
 #[test]
-fn a_launch_holds_its_stream_only_if_asked() {
+fn a_launch_holds_its_stream_until_it_is_dropped() {
     let Some(fixture) = Fixture::new() else { return };
-    for (turns, holds_stream) in [(0, false), (0, true), (1, false), (1, true), (3, true)] {
-        let mut first = fixture.launch(Shape { turns, holds_stream, ..ONE_COPY });
+    for turns in [0, 1, 3] {
+        let mut first = fixture.launch(Shape { turns, ..ONE_COPY });
         let second = fixture.launch(Shape { turns: 0, ..ONE_COPY });
         until(|| first.has_arrived());
-        for turn in 0..u64::from(turns) {
+        for _ in 0..turns {
             pause();
             assert!(!second.has_arrived());
-            assert!(post(&mut first, &Command::default(), true));
-            until(|| first.completed() == turn + 1);
+            run_turn(&mut first, &Command::default());
         }
-        if holds_stream {
-            pause();
-            assert!(!second.has_arrived());
-            drop(first);
-        }
+        pause();
+        assert!(!second.has_arrived());
+        drop(first);
         until(|| second.has_arrived());
     }
 }
@@ -69,17 +66,20 @@ fn a_launch_holds_its_stream_only_if_asked() {
 #[test]
 fn long_turns_run_every_command() {
     let Some(fixture) = Fixture::new() else { return };
-    for bytes in [8, 100_000, 1 << 30] {
+    for (bytes, width) in [(8, 1), (100_000, 1), (100_000, 5), (1 << 30, 1), (1 << 30, 256)] {
         let words = Words::new(&fixture.gpu);
-        let mut launch = fixture.launch(Shape { turns: 5, room: 256, bytes, ..ONE_COPY });
-        let mut posted = 0;
+        let mut launch = fixture.launch(Shape { turns: 5, room: 256, bytes, width, ..ONE_COPY });
+        let (mut posted, mut last) = (0, None);
         for length in [256, 1, 17, 255, 256] {
             for left in (0..length).rev() {
                 assert!(!words.is_copied(posted - (length - 1 - left)), "the turn began early");
-                assert!(post(&mut launch, &words.copy(posted), left == 0));
+                until(|| {
+                    last = post(&mut launch, &words.copy(posted), left == 0);
+                    last.is_some()
+                });
                 posted += 1;
             }
-            until(|| launch.completed() == posted);
+            until(|| Some(launch.completed()) > last);
             assert!((0..posted).all(|index| words.is_copied(index)));
         }
     }
@@ -94,11 +94,12 @@ fn a_fed_launch_sees_what_the_host_rewrites() {
         let at = |command: u64, side| {
             pinned.address() + ((2 * (command as usize % room) + side) * bytes) as u64
         };
-        let shape = Shape { turns: 3, room: room as u32, bytes, is_fed: true, ..ONE_COPY };
-        let mut launch = fixture.launch(shape);
+        let shape =
+            Shape { turns: 3, room: room as u32, bytes, width: 2, share: Some(4), ..ONE_COPY };
+        let (mut launch, mut numbers) = (fixture.launch(shape), Vec::new());
         for next in 0..commands + room as u64 {
             if let Some(old) = next.checked_sub(room as u64) {
-                until(|| launch.completed() > old);
+                until(|| launch.completed() > numbers[old as usize]);
                 // SAFETY: the range is in our pinned block, and its command is complete.
                 let copied = unsafe { std::slice::from_raw_parts(at(old, 1) as *const u8, bytes) };
                 assert!(copied == Random(old).bytes(bytes), "command {old} of room {room}");
@@ -108,9 +109,35 @@ fn a_fed_launch_sees_what_the_host_rewrites() {
                 // SAFETY: as above.
                 unsafe { (at(next, 0) as *mut u8).copy_from(data.as_ptr(), bytes) };
                 let command = Command::copy(at(next, 1), at(next, 0), bytes);
-                assert!(post(&mut launch, &command, (next + 1) % (commands / 3) == 0));
+                launch.start_turn();
+                until(|| {
+                    numbers.extend(post(&mut launch, &command, (next + 1) % (commands / 3) == 0));
+                    numbers.len() as u64 > next
+                });
             }
         }
+    }
+}
+
+#[test]
+fn a_command_waits_for_those_that_it_follows() {
+    let Some(fixture) = Fixture::new() else { return };
+    let hops = if is_small() { 12 } else { 200 };
+    for (bytes, width) in [(8, 1), (400, 4), (20_000, 1), (300_000, 1), (300_000, 2), (300_000, 7)]
+    {
+        // The bytes hop from each place to the next, so one early start loses them.
+        let (places, data) =
+            (fixture.gpu.allocate_zeroed((hops + 1) * bytes).unwrap(), Random(7).bytes(bytes));
+        let at = |place: usize| places.address() + (place * bytes) as u64;
+        fixture.write(at(0), &data);
+        let mut launch =
+            fixture.launch(Shape { room: 256, bytes, width, share: Some(2), ..ONE_COPY });
+        (0..hops).fold(0, |after, hop| {
+            // SAFETY: the places are ours, and each command waits for the one that fills its source.
+            unsafe { launch.post(&Command::copy(at(hop + 1), at(hop), bytes), after) }.unwrap() + 1
+        });
+        drop(launch);
+        assert!(fixture.read(at(hops), bytes) == data, "{bytes} bytes, {width} side by side");
     }
 }
 
@@ -121,19 +148,23 @@ fn a_drop_runs_what_was_posted_and_releases_the_stream() {
         let (is_fed, arrives, posted) = (case & 1 != 0, case & 2 != 0, case / 4);
         let words = Words::new(&fixture.gpu);
         let blocker = (!arrives).then(|| fixture.launch(Shape { turns: 0, ..ONE_COPY }));
-        let mut launch =
-            fixture.launch(Shape { turns: 4, room: 7, bytes: 50_000, is_fed, ..ONE_COPY });
+        let mut launch = fixture.launch(Shape {
+            turns: 4,
+            room: 7,
+            bytes: 50_000,
+            share: is_fed.then_some(2),
+            ..ONE_COPY
+        });
         until(|| launch.has_arrived() == arrives);
         for index in 0..posted {
-            assert!(post(&mut launch, &words.copy(index), index % 3 == 2));
+            post(&mut launch, &words.copy(index), index % 3 == 2).unwrap();
         }
-        if posted == 7 && !arrives {
-            assert!(!post(&mut launch, &words.copy(posted), false), "there is no room");
-        }
+        let has_room = |_: &u32| post(&mut launch, &Command::default(), false).is_some();
+        assert!(arrives || (0..100).take_while(has_room).count() < 100, "its room has no end");
         drop(launch);
         // It must not get the record that the dropped one has yet to read.
         let mut next = fixture.launch(Shape { room: 7, ..ONE_COPY });
-        assert!(post(&mut next, &words.copy(100), true));
+        post(&mut next, &words.copy(100), true).unwrap();
         drop((next, blocker));
         fixture.synchronize();
         assert!((0..10).all(|index| words.is_copied(index) == (index < posted)), "case {case}");
@@ -153,8 +184,7 @@ fn records_are_reused() {
     for index in 0..if is_small() { 40 } else { 3000 } {
         let bytes = 8 << (index % 20);
         let mut launch = fixture.launch(Shape { turns: 2, room: 256, bytes, ..ONE_COPY });
-        assert!(post(&mut launch, &words.copy(index % Words::HALF), true));
-        until(|| launch.completed() == 1);
+        run_turn(&mut launch, &words.copy(index % Words::HALF));
         assert!(words.is_copied(index % Words::HALF));
     }
     assert!(free_bytes() + (2 << 20) >= before);
@@ -163,7 +193,7 @@ fn records_are_reused() {
 #[test]
 fn a_captured_stream_is_refused() {
     let Some(fixture) = Fixture::new() else { return };
-    let (stream, mut graph) = (fixture.stream.0 as sys::CUstream, null_mut());
+    let (stream, mut graph) = (fixture.stream.handle as sys::CUstream, null_mut());
     let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
     // SAFETY: the stream is ours.
     unsafe { sys::cuStreamBeginCapture_v2(stream, mode) }.result().unwrap();
@@ -177,7 +207,14 @@ fn a_captured_stream_is_refused() {
     assert_eq!(error.kind(), ErrorKind::InvalidArgument);
     assert!(error.to_string().contains("captured"), "{error}");
     fixture.gpu.check_stream(fixture.stream).unwrap();
-    fixture.gpu.check_stream(Stream(0)).unwrap();
+    fixture.gpu.check_stream(Stream::real(0)).unwrap();
+}
+
+#[test]
+fn a_simulated_stream_is_refused() {
+    let Some(fixture) = Fixture::new() else { return };
+    let error = fixture.gpu.check_stream(Stream { handle: 8, simulation: Some(1) }).unwrap_err();
+    assert!(error.to_string().contains("simulat"), "{error}");
 }
 
 fn current_context() -> sys::CUcontext {
@@ -196,11 +233,10 @@ fn any_thread_may_call_and_keeps_its_context() {
         let before = current_context();
         assert!(std::sync::Arc::ptr_eq(gpu, &CudaGpu::open(context).unwrap()));
         gpu.check_stream(stream).unwrap();
-        let (words, scratch) = (Words::new(gpu), gpu.borrow(stream, 8).unwrap());
+        let (words, scratch) = (Words::new(gpu), gpu.allocate_zeroed(8).unwrap());
         gpu.export(gpu.allocate(8).unwrap().address(), 8).unwrap();
         let mut launch = gpu.launch(stream, &ONE_COPY).unwrap();
-        assert!(post(&mut launch, &words.copy(0), true));
-        until(|| launch.completed() == 1);
+        run_turn(&mut launch, &words.copy(0));
         drop((launch, scratch));
         gpu.trim();
         assert_eq!(current_context(), before);
@@ -226,8 +262,7 @@ fn a_launch_and_memory_outlive_their_gpu() {
     let words = Words::new(&gpu);
     let mut launch = gpu.launch(stream_of(&stream), &ONE_COPY).unwrap();
     drop(gpu);
-    assert!(post(&mut launch, &words.copy(0), true));
-    until(|| launch.completed() == 1);
+    run_turn(&mut launch, &words.copy(0));
     assert!(words.is_copied(0));
     drop((launch, words, stream));
     drop(CudaGpu::open(&context).unwrap());

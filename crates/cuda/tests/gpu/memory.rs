@@ -1,10 +1,10 @@
 //! Exports and pools.
 
 use allfold_cuda::cudarc::driver::sys;
-use allfold_gpu_core::{Address, Gpu, Scope, Shape};
+use allfold_gpu_core::{Address, Gpu, Scope};
 use allfold_transport_core::ErrorKind;
 
-use crate::fixture::{Allocation, Fixture, ONE_COPY, stream_of};
+use crate::fixture::{Allocation, Fixture, ONE_COPY};
 
 const PAGE: usize = 2 << 20;
 
@@ -19,7 +19,7 @@ fn assert_refused(fixture: &Fixture, address: Address, bytes: usize, cause: &str
 fn each_kind_of_memory_has_its_scope_and_its_end() {
     let Some(fixture) = Fixture::new() else { return };
     let (plain, pinned) = (Allocation::new(4096), fixture.gpu.pin(4096).unwrap());
-    let (mut pooled, mut managed, stream) = (0, 0, fixture.stream.0 as sys::CUstream);
+    let (mut pooled, mut managed, stream) = (0, 0, fixture.stream.handle as sys::CUstream);
     // SAFETY: the driver writes one local each time.
     unsafe {
         sys::cuMemAllocAsync(&mut pooled, 4096, stream).result().unwrap();
@@ -29,12 +29,13 @@ fn each_kind_of_memory_has_its_scope_and_its_end() {
     for (base, scope) in [
         (plain.0, Scope::Host),
         (pooled.0, Scope::Context),
-        (managed.0, Scope::Rank),
-        (pinned.address(), Scope::Rank),
+        (managed.0, Scope::Context),
+        (pinned.address(), Scope::Context),
     ] {
-        let (export, actual) = fixture.gpu.export(base + 96, 4000).unwrap();
+        let export = fixture.gpu.export(base + 96, 4000).unwrap();
+        let actual = fixture.gpu.describe(base + 96, 4000).unwrap().scope;
         assert_eq!((actual, export.address, export.base), (scope, base + 96, base));
-        assert_eq!(fixture.gpu.import(&fixture.gpu.identity(), &export), Ok(base + 96));
+        assert_eq!(fixture.gpu.map(&fixture.gpu.identity(), &export).unwrap().address(), base + 96);
         assert_refused(&fixture, base + 96, 4001, "1 bytes past its allocation");
         assert_refused(&fixture, base, usize::MAX, "past its allocation");
     }
@@ -64,7 +65,7 @@ fn a_buffer_may_span_mappings_but_not_a_hole() {
             sys::cuMemRelease(handle).result().unwrap();
         }
     }
-    assert_eq!(fixture.gpu.export(base + 8, 3 * PAGE - 8).unwrap().1, Scope::Context);
+    assert_eq!(fixture.gpu.describe(base + 8, 3 * PAGE - 8).unwrap().scope, Scope::Context);
     assert_refused(&fixture, base + 8, 3 * PAGE, "8 bytes past its allocation");
     assert_refused(&fixture, base, 5 * PAGE, "past its allocation");
     assert_refused(&fixture, base + 3 * PAGE as u64, 8, "is not");
@@ -85,35 +86,18 @@ fn an_allocation_is_reused_and_cleared_while_a_stream_waits() {
     let launch = fixture.launch(ONE_COPY);
     drop(first);
     fixture.gpu.trim();
-    let second = fixture.gpu.allocate(1000).unwrap();
+    let second = fixture.gpu.allocate_zeroed(1000).unwrap();
     drop(launch);
     assert_eq!((second.address(), address % 256), (address, 0));
     assert_eq!(fixture.read(address, 1000), [0; 1000]);
 }
 
 #[test]
-fn scratch_passes_to_another_stream_only_after_its_last_use() {
-    let Some(fixture) = Fixture::new() else { return };
-    let streams = [(); 2].map(|()| fixture.context.new_stream().unwrap());
-    let borrow = |stream| fixture.gpu.borrow(stream, 3 << 20).unwrap();
-    let launch = fixture.launch(Shape { turns: 0, ..ONE_COPY });
-    let address = borrow(fixture.stream).address();
-    assert_eq!(borrow(fixture.stream).address(), address);
-    let early = borrow(stream_of(&streams[0]));
-    assert_ne!(early.address(), address);
-    drop(launch);
-    fixture.synchronize();
-    assert_eq!(borrow(stream_of(&streams[1])).address(), address);
-}
-
-#[test]
 fn running_out_of_memory_trims_and_then_names_the_size() {
     let Some(fixture) = Fixture::new() else { return };
-    for result in [fixture.gpu.allocate(1 << 42), fixture.gpu.borrow(fixture.stream, 1 << 42)] {
-        let error = result.err().unwrap();
-        assert_eq!(error.kind(), ErrorKind::OutOfMemory);
-        assert!(error.to_string().contains("4398046511104 bytes"), "{error}");
-    }
+    let error = fixture.gpu.allocate(1 << 42).err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+    assert!(error.to_string().contains("4398046511104 bytes"), "{error}");
     if !crate::fixture::is_small() {
         let most = fixture.context.mem_get_info().unwrap().0 / 5 * 3;
         drop(fixture.gpu.allocate(most).unwrap());

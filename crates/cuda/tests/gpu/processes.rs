@@ -8,7 +8,7 @@ use std::process::Stdio;
 use allfold_gpu_core::{Command, Export, Gpu, Identity};
 use bytemuck::Pod;
 
-use crate::fixture::{Allocation, Fixture, ONE_COPY, is_small, post, until};
+use crate::fixture::{Allocation, Fixture, ONE_COPY, run_turn};
 
 const TEST: &str = "processes::another_process_s_memory_is_mapped_by_allocation";
 const IS_OWNER: &str = "GPU_TEST_IS_OWNER";
@@ -31,7 +31,7 @@ fn own(fixture: &Fixture) {
         places[place] = None;
         let address = places[place].insert(Allocation::new(bytes)).0 + 100;
         fixture.write(address, &[step; 8]);
-        socket.write_all(bytemuck::bytes_of(&fixture.gpu.export(address, 16).unwrap().0)).unwrap();
+        socket.write_all(bytemuck::bytes_of(&fixture.gpu.export(address, 16).unwrap())).unwrap();
         receive::<u8>(&mut socket);
         assert_eq!(fixture.read(address + 8, 8), [step; 8]);
     }
@@ -59,37 +59,23 @@ fn another_process_s_memory_is_mapped_by_allocation() {
     let (mut exports, mut held, mut free_bytes) = (Vec::new(), None, Vec::new());
     for step in 1..=STEPS.len() as u8 {
         let export: Export = receive(&mut socket);
-        if step == 1 {
-            held = Some(gpu.hold(&owner, &export).unwrap());
-        }
-        if step == 7 {
-            gpu.trim();
-            assert_eq!(fixture.read(held.as_ref().unwrap().address(), 16), [1; 16]);
-            held = None;
-        }
-        // compute-sanitizer lets a kernel use only what was mapped when it was launched, and
-        // forgets a mapping when an older one at the same address is closed.
-        if is_small() || step == 7 {
-            gpu.trim();
-        }
-        // The last launch closes the only other mapping of this one's page.
-        let _early = (is_small() || step == 8).then(|| gpu.hold(&owner, &export).unwrap());
-        let mut launch = fixture.launch(ONE_COPY);
-        let address = gpu.import(&owner, &export).unwrap();
-        assert_eq!(gpu.import(&owner, &export), Ok(address));
-        assert!(post(&mut launch, &Command::copy(address + 8, address, 8), true));
-        until(|| launch.completed() == 1);
-        drop(launch);
+        let mapping = gpu.map(&owner, &export).unwrap();
+        let address = mapping.address();
+        assert_eq!(gpu.map(&owner, &export).unwrap().address(), address);
+        run_turn(&mut fixture.launch(ONE_COPY), &Command::copy(address + 8, address, 8));
         assert_eq!(fixture.read(address, 16), [step; 16]);
+        let first = held.get_or_insert(mapping).address();
+        assert_eq!(fixture.read(first, 16), [1; 16]);
+        gpu.unmap();
         exports.push(export);
         free_bytes.push(fixture.context.mem_get_info().unwrap().0);
         socket.write_all(&[0]).unwrap();
     }
     assert_eq!(exports[0].base >> 21, exports[1].base >> 21, "two share a page");
     assert_eq!((exports[1].base, exports[3].base), (exports[2].base, exports[4].base));
-    assert_eq!(exports.iter().map(|it| it.frees).collect::<Vec<_>>(), [0, 0, 1, 1, 2, 3, 4, 5]);
     assert!(free_bytes[6] + LARGE / 2 > free_bytes[3], "freed memory stays mapped: {free_bytes:?}");
 
+    drop(held);
     gpu.trim();
     socket.write_all(&[0]).unwrap();
     assert!(child.wait().unwrap().success());

@@ -21,8 +21,7 @@ fn median_seconds(rounds: usize, mut round: impl FnMut()) -> f64 {
 
 /// Sums two buffers into both.
 fn sum(first: u64, second: u64, bytes: usize) -> Command {
-    let (operator, factors) = (Operator::Sum, Default::default());
-    let arithmetic = Some(Arithmetic { operator, divisor: None, factors, wide: false });
+    let arithmetic = Some(Arithmetic::Reduce { operator: Operator::Sum, divisor: None });
     let both = || [first, second].into_iter().collect();
     Command { sources: both(), destinations: both(), bytes, arithmetic }
 }
@@ -37,7 +36,7 @@ fn a_large_pass_keeps_up_with_the_driver_s_copy() {
     let rate = |passes: usize, seconds: f64| (passes * BYTES) as f64 / seconds / 1e9;
     let copy = || {
         // SAFETY: both buffers are ours.
-        unsafe { fixture.gpu.copy(fixture.stream, first, second, BYTES) }.unwrap();
+        unsafe { fixture.copy(first, second, BYTES) };
         fixture.synchronize();
     };
     let driver = rate(2, median_seconds(9, copy));
@@ -64,17 +63,22 @@ fn a_fed_launch_fills_the_bus() {
         let driver = median_seconds(3, || {
             for (at, (to, from)) in [0, BYTES as u64 / 2].into_iter().zip(ways) {
                 // SAFETY: both buffers are ours.
-                unsafe { fixture.gpu.copy(fixture.stream, to + at, from + at, BYTES / 2) }.unwrap();
+                unsafe { fixture.copy(to + at, from + at, BYTES / 2) };
             }
             fixture.synchronize();
         });
         let mut best = 0.0_f64;
         for (bytes, room) in [(128 << 10, 8), (1 << 20, 1), (1 << 20, 8)] {
             let ours = median_seconds(3, || {
-                let mut launch = fixture.launch(Shape { bytes, room, is_fed: true, ..ONE_COPY });
+                let mut launch =
+                    fixture.launch(Shape { bytes, room, width: 2, share: Some(8), ..ONE_COPY });
+                launch.start_turn();
                 for index in 0..BYTES / bytes {
                     let ((to, from), at) = (ways[index % 2], (index * bytes) as u64);
-                    until(|| post(&mut launch, &Command::copy(to + at, from + at, bytes), false));
+                    until(|| {
+                        post(&mut launch, &Command::copy(to + at, from + at, bytes), false)
+                            .is_some()
+                    });
                 }
                 until(|| launch.completed() == (BYTES / bytes) as u64);
             });
@@ -101,7 +105,6 @@ fn a_small_launch_is_quick() {
     };
     report("export", &mut || assert!(gpu.export(first, 8).is_ok()));
     report("check_stream", &mut || gpu.check_stream(fixture.stream).unwrap());
-    report("borrow", &mut || drop(gpu.borrow(fixture.stream, 8).unwrap()));
     let sizes = [
         (8, 1),
         (8, 16),
@@ -123,10 +126,10 @@ fn a_small_launch_is_quick() {
             for index in 0..u64::from(room) {
                 let command =
                     sum(first + bytes as u64 * index, second + bytes as u64 * index, bytes);
-                assert!(post(&mut launch, &command, index + 1 == room.into()));
+                post(&mut launch, &command, index + 1 == room.into()).unwrap();
             }
             posting = posting.min(start.elapsed());
-            until(|| launch.completed() == room.into());
+            until(|| launch.completed() >= room.into());
         });
         println!("    of which posting: {posting:.2?}");
         round

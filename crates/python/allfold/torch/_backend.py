@@ -7,15 +7,16 @@ import torch
 from torch._C import _distributed_c10d as c10d
 
 from .._communicator import Communicator
+from .._types import GpuOptions
 from ._calls import DEVICE_TYPES, NAME, Calls
 
 
 class Backend(Calls, c10d.Backend):
     supports_splitting = True
 
-    def __init__(self, communicator: Communicator, timeout: timedelta) -> None:
+    def __init__(self, communicator: Communicator, timeout: timedelta, gpu_options: GpuOptions) -> None:
         c10d.Backend.__init__(self, communicator.rank, communicator.size)
-        Calls.__init__(self, communicator)
+        Calls.__init__(self, communicator, gpu_options)
         self._timeout = timeout
 
     @property
@@ -27,7 +28,7 @@ class Backend(Calls, c10d.Backend):
             return None
         seconds = opts._timeout.total_seconds()
         subset = self.communicator.subset(ranks, name=opts.group_name, timeout=seconds)
-        return Backend(subset, opts._timeout)
+        return Backend(subset, opts._timeout, self._gpu_options)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Ranks outside a new group take no part in making it."""

@@ -3,13 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._communicator import Communicator
-from .._errors import InvalidArgumentError, MismatchError
+from .._errors import Error, InvalidArgumentError, MismatchError
 from .._native import Raw
 from .._pending import Pending
 
@@ -113,6 +114,16 @@ class Batch:
     def is_done(self) -> bool:
         return all(pending.done() for pending in self._pending)
 
+    def has_failed(self) -> bool:
+        """Unlike an error that is raised, this lets no stream go on."""
+        return any(pending._call.failed() for pending in self._pending)
+
+    def settle(self) -> None:
+        """Makes the results of calls that are done usable, and raises nothing."""
+        if not self.has_failed():
+            with suppress(Error):
+                self.wait(None)
+
     def wait(self, deadline: float | None) -> None:
         """Makes the results usable, or raises. Any number of threads may call it."""
         for pending in self._pending:
@@ -168,7 +179,7 @@ class Batch:
 
 
 class Message(Batch):
-    """A send or a receive. It goes through host memory, where it can have a tag."""
+    """A send or a receive in host memory. A CUDA tensor goes through it to have a tag."""
 
     def __init__(self, comm: Communicator, device: torch.device) -> None:
         super().__init__(comm, device, True)

@@ -12,9 +12,11 @@ from torch.distributed import ReduceOp
 
 from .._communicator import Communicator
 from .._errors import InvalidArgumentError
-from .._types import Op, ScaledSum
-from ._batch import Batch, Message
+from .._gpus import Registration
+from .._types import GpuOptions, Op, ScaledSum
+from ._batch import Batch, Message, raw
 from ._gpu import Gpu, GpuBatch
+from ._pairs import HAS_QUEUES, GpuMessage, Pair
 from ._work import Work
 
 NAME = "allfold"
@@ -65,8 +67,12 @@ def _apart(batch: Batch, array: Tensor, output: Tensor) -> tuple[Tensor, Tensor]
 
 
 class Calls:
-    def __init__(self, communicator: Communicator) -> None:
+    def __init__(self, communicator: Communicator, gpu_options: GpuOptions) -> None:
         self.communicator = communicator
+        self._gpu_options = gpu_options
+        # Pairs are made at any time, so their parent must never gain a GPU.
+        self._parent_of_pairs = communicator.duplicate(name=communicator.name, offload="off", algorithm="auto")
+        self._pairs: dict[int, Pair] = {}
         self._gpu: Gpu | None = None
         self._coalesced: list[Batch] | None = None
 
@@ -196,17 +202,29 @@ class Calls:
         return work
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
-        message = Message(self.communicator, _device_of(_only(tensors)))
+        if self._stays_on_gpu(_only(tensors), to, tag):
+            return self._end(GpuMessage(self._pair(to, tensors[0]), tensors[0], True), tensors)
+        message = Message(self.communicator, _device_of(tensors[0]))
         message.send(tensors[0], to, tag & _TAG_BITS)
         return self._end(message, tensors)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
-        message = Message(self.communicator, _device_of(_only(tensors)))
+        if self._stays_on_gpu(_only(tensors), source, tag):
+            if source is None:
+                raise InvalidArgumentError("a recv into a CUDA tensor needs a source, or a tag other than 0")
+            return self._end(GpuMessage(self._pair(source, tensors[0]), tensors[0], False), tensors)
+        message = Message(self.communicator, _device_of(tensors[0]))
         message.receive(tensors[0], source, tag & _TAG_BITS)
         return self._end(message, tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
+
+    def register(self, tensor: Tensor) -> Registration:
+        if not (tensor.is_cuda and tensor.is_contiguous()):
+            raise InvalidArgumentError("only a contiguous CUDA tensor can be registered")
+        self._use_gpu(tensor.device)
+        return self.communicator.register_gpu(raw(tensor))
 
     def start_coalescing(self, device: torch.device | None = None) -> None:
         self._coalesced = []
@@ -219,7 +237,8 @@ class Calls:
         warnings.warn("an allfold group keeps the timeout that it was made with", stacklevel=2)
 
     def abort(self) -> None:
-        self.communicator.abort("torch aborted its process group")
+        for comm in [self.communicator, *(pair.comm for pair in self._pairs.values())]:
+            comm.abort("torch aborted its process group")
         self._gpu = None
         self.shutdown()
 
@@ -228,15 +247,31 @@ class Calls:
         self.communicator._group.release()
         if self._gpu:
             self._gpu.drain()
+        while self._pairs:
+            self._pairs.popitem()[1].close()
+        self._parent_of_pairs._group.release()
+
+    def _stays_on_gpu(self, tensor: Tensor, peer: int | None, tag: int) -> bool:
+        return tensor.is_cuda and tag == 0 and peer != self.communicator.rank and HAS_QUEUES
+
+    def _pair(self, peer: int, tensor: Tensor) -> Pair:
+        if peer not in self._pairs:
+            self._pairs[peer] = Pair(self._parent_of_pairs, peer, tensor.device, self._gpu_options)
+        return self._pairs[peer]
 
     def _begin(self, tensors: Tensors, opts: Any) -> Batch:
         device = _device_of(tensors[0]) if tensors else _CPU
         if device == _CPU:
             return Batch(self.communicator, device, opts.asyncOp)
+        return GpuBatch(self.communicator, self._use_gpu(device), opts.asyncOp)
+
+    def _use_gpu(self, device: torch.device) -> Gpu:
         if self._gpu is None:
+            if self.communicator._group.gpu() is None:
+                self.communicator.attach_gpu(device.index, **self._gpu_options)
             self._gpu = Gpu(device)
         self._gpu.raise_any_failure()
-        return GpuBatch(self.communicator, self._gpu, opts.asyncOp)
+        return self._gpu
 
     def _end(self, batch: Batch, results: Tensors) -> Work:
         batch.end()

@@ -3,7 +3,6 @@
 # mypy: allow-untyped-calls
 
 import threading
-import warnings
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .._communicator import Communicator
-from .._errors import Error
 from .._native import Raw
 from .._pending import Pending
 from ._batch import Batch, raw
@@ -28,7 +26,7 @@ def _record(tensor: Tensor, stream: torch.cuda.Stream) -> None:
 
 
 class Gpu:
-    """What a group keeps for its one GPU."""
+    """A side stream, and the calls whose end nobody has looked at."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -37,19 +35,15 @@ class Gpu:
         self._checking = threading.Lock()
 
     def raise_any_failure(self) -> None:
-        """A failed call lets its stream go on, so a later call must report it."""
+        """A failed call holds its stream, and the program may never wait for it."""
         with self._checking:
             while self.unchecked and self.unchecked[0].done():
                 self.unchecked.popleft().wait()
 
     def drain(self) -> None:
-        try:
-            while self.unchecked:
-                self.unchecked.popleft().wait()
-        except Error as error:
-            self.unchecked.clear()
-            # An error here would leave torch's groups half destroyed.
-            warnings.warn(f"the last results on the GPU are wrong: {error}", stacklevel=2)
+        """Raising here would leave torch's groups half destroyed, so a failed call stays held."""
+        while self.unchecked:
+            self.unchecked.popleft()._call.leave(None)
 
 
 class GpuBatch(Batch):
@@ -74,11 +68,15 @@ class GpuBatch(Batch):
             self._ended = self._stream.record_event()
 
     def is_done(self) -> bool:
-        return super().is_done() and (self._ended is None or self._ended.query())
+        is_passed = self._ended is None or self._ended.query()
+        return super().is_done() and (is_passed or self.has_failed())
 
-    def wait(self, deadline: float | None) -> None:
+    def settle(self) -> None:
         if self._ended is not None:
             torch.cuda.current_stream(self._device).wait_event(self._ended)
+
+    def wait(self, deadline: float | None) -> None:
+        self.settle()
         # The host waits only if it is given a time.
         if deadline is not None or super().is_done():
             super().wait(deadline)
@@ -96,6 +94,9 @@ class GpuBatch(Batch):
     def _make(self, name: str, array: Raw, arguments: dict[str, Any]) -> None:
         if self._is_async:
             self._stream.wait_stream(self._current)
+        self._enqueue(name, array, arguments)
+
+    def _enqueue(self, name: str, array: Raw, arguments: dict[str, Any]) -> None:
         start = getattr(self._comm, f"{name}_async")
         pending = start(array, stream=self._stream.cuda_stream, **arguments)
         self._pending.append(pending)

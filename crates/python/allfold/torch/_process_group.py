@@ -14,6 +14,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed.distributed_c10d import _world
 
 from .._communicator import Communicator
+from .._types import GpuOptions
 from ._calls import DEVICE_TYPES, Calls
 from ._work import Work
 
@@ -47,10 +48,10 @@ class ProcessGroup(Calls, dist.ProcessGroup):
     supports_splitting = False
     supports_coalescing = False
 
-    def __init__(self, communicator: Communicator, store: c10d.Store) -> None:
+    def __init__(self, communicator: Communicator, store: c10d.Store, gpu_options: GpuOptions) -> None:
         # Only the constructor without a store can be subclassed.
         dist.ProcessGroup.__init__(self, communicator.rank, communicator.size)  # type: ignore
-        Calls.__init__(self, communicator)
+        Calls.__init__(self, communicator, gpu_options)
         self._store = store
         self._name = self._description = ""
 

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from torch.futures import Future
 
 from .._errors import DeadlineError, Error, InvalidArgumentError
 from ._batch import Batch, Message
+from ._pairs import GpuMessage
 
 
 class _ThisThread(threading.local):
@@ -49,8 +49,8 @@ class Work(dist.Work):
     def is_completed(self) -> bool:
         if not all(batch.is_done() for batch in self._batches):
             return False
-        with suppress(Error):
-            self.wait()
+        for batch in self._batches:
+            batch.settle()
         return True
 
     def exception(self) -> Error | None:
@@ -69,7 +69,8 @@ class Work(dist.Work):
         return self._results
 
     def source_rank(self) -> int:
-        if not (self._batches and isinstance(message := self._batches[0], Message)):
+        message = self._batches[0] if self._batches else None
+        if not isinstance(message, Message | GpuMessage):
             raise InvalidArgumentError("only a receive has a source")
         return message.source()
 

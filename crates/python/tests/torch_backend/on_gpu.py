@@ -11,7 +11,7 @@ import traceback
 from collections import Counter
 from unittest import SkipTest
 
-MODULES = ["test_torch_values", "test_torch_work", "test_torch_groups", "test_torch_training"]
+MODULES = [f"test_torch_{it}" for it in ["cuda", "values", "work", "groups", "training"]]
 
 
 def outcome_of(test):

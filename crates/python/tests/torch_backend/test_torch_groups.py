@@ -74,9 +74,9 @@ def test_subgroups_belong_to_the_worlds_job(rank, size):
             dist.broadcast(found := values(rank, 8), ranks[-1], group)
             same(found, values(ranks[-1], 8))
     if rank == 3:
-        dist.send(values(rank, 8), 1, groups[2])
+        dist.send(values(rank, 8), 1, groups[2], tag=1)
     if rank == 1:
-        assert dist.recv(empty(8), group=groups[2]) == 3
+        assert dist.recv(empty(8), group=groups[2], tag=1) == 3
     dist.destroy_process_group(groups[2])
     if rank in (0, 2):
         check_sum(dist.new_group([0, 2], use_local_synchronization=True))

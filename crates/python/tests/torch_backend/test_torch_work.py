@@ -100,13 +100,13 @@ def test_messages_have_tags_and_sources(rank, size):
 @on_ranks(2)
 def test_a_message_of_another_length_names_its_sender(rank, size):
     if rank == 1:
-        dist.send(values(rank, 3), 0)
-        dist.send(values(rank, 5), 0)
+        dist.send(values(rank, 3), 0, tag=1)
+        dist.send(values(rank, 5), 0, tag=1)
     else:
         with raises(allfold.MismatchError, "rank 1 sent 3 elements for a tensor of 4"):
-            dist.recv(empty(4), 1)
+            dist.recv(empty(4), 1, tag=1)
         with raises(allfold.Error, "rank 1"):
-            dist.recv(empty(4), 1)
+            dist.recv(empty(4), 1, tag=1)
     dist.barrier()
 
 

@@ -45,8 +45,10 @@ impl Communicator {
             let is_mapped = self.dissenters(self.reaches_all(station), manner).await?.is_empty();
             return Ok(if is_mapped { Route::Mapped } else { Route::Pinned });
         }
-        let offer =
-            station.allows_gpu_direct.then(|| Offer::new(&self.driver, &**station.gpu(), bytes));
+        let offer = station
+            .terms
+            .allows_gpu_direct
+            .then(|| Offer::new(&self.driver, &**station.gpu(), bytes));
         if let Some(Err(refusal)) = &offer {
             self.driver.warn(format!(
                 "rank {} cannot use GPUDirect, so the heap will lie in host memory: {refusal}",
@@ -60,15 +62,9 @@ impl Communicator {
 
     /// Whether this rank's kernels can do all that a heap needs in every other's memory.
     fn reaches_all(&self, station: &Station) -> bool {
-        let mut members = (0..self.size()).map(|rank| station.member(&self.spec, rank));
-        self.spec.topology.nodes == 1
-            && members.all(|it| it.maps_peers && station.gpu().shares_atomics(&it.identity))
-    }
-
-    /// The ranks where `holds` is false.
-    async fn dissenters(&self, holds: bool, manner: Manner) -> Result<Vec<usize>> {
-        let votes = manner.gather(self, u64::from(holds)).await?;
-        Ok((0..votes.len()).filter(|&rank| votes[rank] == 0).collect())
+        let shares_atomics =
+            |rank| station.gpu().shares_atomics(&station.identity(&self.spec, rank));
+        station.maps_all(&self.spec) && (0..self.size()).all(shares_atomics)
     }
 }
 

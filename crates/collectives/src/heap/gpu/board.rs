@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allfold_gpu_core::{Action, Address, Cargo, Errand, Gpu, Memory, Receipt, Stream};
 use allfold_transport_core::{Error, ErrorKind, Result};
@@ -41,7 +41,8 @@ pub(crate) struct Board {
 
 impl Board {
     pub fn new(gpu: &dyn Gpu) -> Result<Self> {
-        let [pinned, device] = [gpu.pin(BYTES)?, gpu.allocate(BYTES)?].map(ManuallyDrop::new);
+        let [pinned, device] =
+            [gpu.pin(BYTES)?, gpu.allocate_zeroed(BYTES)?].map(ManuallyDrop::new);
         // SAFETY: it is host memory of that length, and ours alone.
         unsafe { (pinned.address() as *mut u8).write_bytes(0, BYTES) };
         Ok(Self { pinned, device, ledger: Mutex::default() })
@@ -78,10 +79,10 @@ impl Board {
         self.ledger().failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Ends all waits, and refuses later errands.
-    pub fn fail(&self, failure: &Error) {
+    /// Refuses later errands.
+    pub fn fail(self: &Arc<Self>, failure: &Error) -> StoppedWaits {
         self.ledger().failure = Some(failure.clone());
-        self.word(STOP).store(1, Ordering::SeqCst);
+        StoppedWaits(self.clone())
     }
 
     /// # Safety
@@ -133,6 +134,15 @@ impl Board {
         let mark = Mark { number: *errands, cell };
         in_flight.push_back(mark);
         Ok(mark)
+    }
+}
+
+/// The waits of a heap that has failed. They give up when this is dropped.
+pub(crate) struct StoppedWaits(Arc<Board>);
+
+impl Drop for StoppedWaits {
+    fn drop(&mut self) {
+        self.0.word(STOP).store(1, Ordering::SeqCst);
     }
 }
 

@@ -14,12 +14,12 @@ use std::time::Duration;
 use allfold_gpu_core::Memory;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
-pub(crate) use self::board::Board;
 use self::board::Mark;
+pub(crate) use self::board::{Board, StoppedWaits};
 pub(crate) use self::staged::{PIECE_BYTES, SLOTS, Staged};
 use super::{Heap, OneSided, explain, memory};
 use crate::call::Completion;
-use crate::gpu::{Turns, next_look};
+use crate::gpu::{Gate, Hold, Turns, next_look};
 use crate::messages::Context;
 
 /// What the engine has to do for a call on a stream.
@@ -56,14 +56,21 @@ pub(crate) struct Streams {
     /// How many errands had ended at the last look.
     errands_ended: u64,
     stalled_since: Option<Duration>,
+    /// How many errors this rank had been given when the last job was made.
+    errors_given: u64,
+    error_grace: Duration,
 }
 
 /// How many errands and jobs there have been.
 pub(super) type Tally = (u64, u64);
 
 impl Streams {
-    pub fn new(board: Option<Arc<Board>>, staging: Option<(Arc<dyn Memory>, usize)>) -> Self {
-        Self { board, staging, ..Self::default() }
+    pub fn new(
+        board: Option<Arc<Board>>,
+        staging: Option<(Arc<dyn Memory>, usize)>,
+        error_grace: Duration,
+    ) -> Self {
+        Self { board, staging, error_grace, ..Self::default() }
     }
 
     #[inline]
@@ -98,13 +105,14 @@ impl Heap {
         context: &mut Context<'_>,
         (request, task): (OneSided, Task),
         completion: Option<&Arc<dyn Completion>>,
+        errors_given: u64,
     ) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
         let streams = &mut self.streams;
         if streams.jobs.is_empty() {
             streams.stalled_since = None;
         }
-        streams.jobs_made += 1;
+        (streams.jobs_made, streams.errors_given) = (streams.jobs_made + 1, errors_given);
         let (number, completion) = (streams.jobs_made, completion.cloned());
         let job = Job { number, request, task, completion, has_arrived: false, since: None };
         streams.jobs.push_back(job);
@@ -218,19 +226,33 @@ impl Heap {
         }
     }
 
-    /// Lets every stream go on.
-    pub(super) fn fail_jobs(&mut self, context: &mut Context<'_>, failure: &Error) {
-        let Streams { board, staging, jobs, .. } = &mut self.streams;
-        board.iter().for_each(|board| board.fail(failure));
+    /// Returns what holds the streams of the calls that had not ended.
+    pub(super) fn fail_jobs(&mut self, context: &mut Context<'_>, failure: &Error) -> Option<Hold> {
+        let Streams { board, staging, jobs, errors_given, error_grace, .. } = &mut self.streams;
+        let (mut waits, mut hold) = (board.as_ref().map(|board| board.fail(failure)), None);
         for Job { request, task, completion, .. } in jobs.drain(..) {
-            if let Task::Stage(mut staged) = task
-                && !staged.turns.is_idle()
-            {
-                // Its kernel may yet touch the slots.
-                std::mem::forget(staging.clone());
-            }
-            let error = || Err(explain(failure.clone(), &request, context.group));
-            context.finished.extend(completion.map(|completion| (completion, error())));
+            let error = explain(failure.clone(), &request, context.group);
+            context.finished.extend(completion.map(|completion| (completion, Err(error.clone()))));
+            let gate = match task {
+                Task::Oversee(mark) => {
+                    let is_waiting = board.as_ref().is_some_and(|board| !board.has_ended(mark));
+                    let Some(waits) = waits.take_if(|_| is_waiting) else { continue };
+                    Gate::Waits(waits)
+                }
+                Task::Hold(mut turns)
+                | Task::Lend(mut turns, _)
+                | Task::Stage(Staged { mut turns, .. }) => {
+                    turns.finish();
+                    if !turns.is_idle() {
+                        // Its kernel may yet touch the slots.
+                        std::mem::forget(staging.clone());
+                    }
+                    Gate::Launch(turns)
+                }
+            };
+            let hold = hold.get_or_insert_with(|| Hold::new(context.group, error));
+            hold.add(gate, *errors_given, *error_grace);
         }
+        hold
     }
 }

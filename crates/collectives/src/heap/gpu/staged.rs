@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use allfold_gpu_core::Command;
+use allfold_gpu_core::{Command, Shape};
 
 use crate::gpu::Turns;
 use crate::heap::{Heap, OneSided};
@@ -24,7 +24,20 @@ pub(crate) struct Staged {
     has_signalled: bool,
 }
 
+/// Each takes two places in the stream's queue.
+const MOST_TURNS: usize = 32;
+/// The part of the GPU that keeps its bus busy.
+const SHARE: u32 = 8;
+
 impl Staged {
+    /// The launch of a call that moves `len` bytes through the slots.
+    pub fn shape(len: usize, is_time_sliced: bool) -> Shape {
+        let turns =
+            len.div_ceil(PIECE_BYTES).min(if is_time_sliced { MOST_TURNS } else { 1 }) as u32;
+        let (bytes, room) = (len.min(PIECE_BYTES), SLOTS as u32);
+        Shape { turns, bytes, room, width: 1, share: Some(SHARE), ..Shape::default() }
+    }
+
     pub fn new(turns: Turns) -> Self {
         Self { turns, posted: 0, called: 0, calls: VecDeque::new(), has_signalled: false }
     }
@@ -68,10 +81,15 @@ impl Staged {
             let (to, from) = if is_put { (slot_start, own) } else { (own, slot_start) };
             let command = Command::copy(to as u64, from as u64, len_of(self.posted));
             // SAFETY: the stream is held at this call, and no call uses the slot meanwhile.
-            if !unsafe { self.turns.post(&command, self.posted + 1 == may_post) } {
+            if !unsafe { self.turns.post(&command, 0) } {
                 break;
             }
             self.posted += 1;
+        }
+        if self.posted == pieces {
+            self.turns.finish()
+        } else {
+            self.turns.pause()
         }
         while self.called < may_call.min(pieces) {
             let (offset, slot) = (offset + self.called * PIECE_BYTES, slot(self.called));

@@ -1,0 +1,160 @@
+//! How the ranks of a group agree on the routes between their GPUs.
+
+use std::sync::Arc;
+
+use allfold_collectives::{GpuTerms, Member, Pool, Station};
+use allfold_gpu_core::{Export, Gpu, Identity};
+use allfold_transport_core::{Error, ErrorKind, Result, wording};
+use bytemuck::{Pod, Zeroable};
+
+use super::options::GpuSettings;
+use crate::communicator::Communicator;
+use crate::manner::Manner;
+
+const DEFAULT_SLOT_BYTES: usize = 64 << 20;
+/// Each refill of the slots then costs two switches between processes.
+const TIME_SLICED_SLOT_BYTES: usize = 128 << 20;
+
+/// What each rank has, and what it asks for.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Proposal {
+    identity: Identity,
+    /// 0 leaves it to the others.
+    slot_bytes: u64,
+    peer_memory: u16,
+    shared_launch: u16,
+    gpu_direct: u32,
+}
+
+/// What each rank has found that it can reach.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Finding {
+    /// As in a [`Member`].
+    mapped: u64,
+    /// Why the network cannot reach its memory: the start of that text, and then zeros.
+    refusal: [u8; 256],
+}
+
+impl Communicator {
+    /// Every rank's `own`, unless some rank has failed to `what`. That fails all.
+    pub(super) async fn gather_or_fail<T: Pod>(
+        &self,
+        own: Result<T>,
+        what: &str,
+        manner: Manner,
+    ) -> Result<Vec<T>> {
+        let without = self.dissenters(own.is_ok(), manner).await?;
+        let own = own.map_err(|error| error.blaming(without.clone()))?;
+        if !without.is_empty() {
+            let message = format!("{} could not {what}", wording::ranks(&without));
+            return Err(Error::new(ErrorKind::Unavailable, message).blaming(without));
+        }
+        manner.gather(self, own).await
+    }
+
+    /// The ranks where `holds` is false.
+    pub(super) async fn dissenters(&self, holds: bool, manner: Manner) -> Result<Vec<usize>> {
+        let votes = manner.gather(self, u64::from(holds)).await?;
+        Ok((0..votes.len()).filter(|&rank| votes[rank] == 0).collect())
+    }
+
+    pub(super) async fn meet_gpus(
+        &self,
+        own: Result<(Arc<dyn Gpu>, GpuSettings)>,
+        manner: Manner,
+    ) -> Result<Station> {
+        const WHAT: &str = "set up a GPU";
+        let proposal = own.as_ref().map_err(Error::clone).map(|(gpu, settings)| Proposal {
+            identity: gpu.identity(),
+            slot_bytes: settings.slot_bytes.unwrap_or(0) as u64,
+            peer_memory: settings.peer_memory.into(),
+            shared_launch: settings.shared_launch.into(),
+            gpu_direct: settings.gpu_direct.into(),
+        });
+        let proposals = self.gather_or_fail(proposal, WHAT, manner).await?;
+        let (gpu, settings) = own?;
+
+        let may_map = Station::suits_peer_memory(&self.spec)
+            && proposals.iter().all(|it| it.peer_memory != 0);
+        let mut no_gpu_direct = match proposals.iter().position(|it| it.gpu_direct == 0) {
+            _ if self.nodes() == 1 => Some("the ranks share one node".to_owned()),
+            _ if !Station::suits_gpu_direct(&self.spec) => {
+                Some("the network has no RDMA".to_owned())
+            }
+            rank => rank.map(|rank| format!("rank {rank} has turned it off")),
+        };
+        let may_register = no_gpu_direct.is_none();
+        let mut pool = Pool::new(gpu, slot_bytes(&proposals), may_map || may_register);
+        let export = pool.as_ref().map(Pool::export).map_err(Error::clone);
+        let exports = self.gather_or_fail(export, WHAT, manner).await?;
+
+        let mut finding = Finding::zeroed();
+        if let Ok(pool) = &mut pool {
+            finding.mapped =
+                if may_map { self.map_neighbours(pool, &proposals, &exports) } else { 0 };
+            if let Some(Err(error)) = may_register.then(|| pool.open_to_network(&self.driver)) {
+                finding
+                    .refusal
+                    .iter_mut()
+                    .zip(error.to_string().bytes())
+                    .for_each(|(to, it)| *to = it);
+            }
+        }
+        let findings = manner.gather(self, finding).await?;
+        if let Some(rank) = findings.iter().position(|it| it.refusal[0] != 0) {
+            let cause = String::from_utf8_lossy(&findings[rank].refusal);
+            let reason = format!("on rank {rank}, {}", cause.trim_end_matches('\0'));
+            if self.rank() == 0 {
+                self.driver.warn(format!(
+                    "group {:?} cannot use GPUDirect, so data between hosts will pass through pinned \
+                     memory, which is slower: {reason}",
+                    self.name()
+                ));
+            }
+            no_gpu_direct = Some(reason);
+        }
+
+        let member = |rank: usize| Member {
+            identity: proposals[rank].identity,
+            bit: if may_map { self.bit_of(rank) } else { 0 },
+            mapped: findings[rank].mapped,
+        };
+        let terms = GpuTerms {
+            shared_launch: proposals.iter().all(|it| it.shared_launch != 0),
+            allows_gpu_direct: settings.gpu_direct,
+            no_gpu_direct,
+            error_grace: settings.error_grace,
+        };
+        Ok(Station::new(pool?, &self.spec, &Vec::from_iter((0..self.size()).map(member)), terms))
+    }
+
+    fn bit_of(&self, rank: usize) -> u64 {
+        1 << self.spec.topology.placement.locate(rank).1
+    }
+
+    /// Returns the bits of this host's other ranks whose memory `pool` has mapped.
+    fn map_neighbours(&self, pool: &Pool, proposals: &[Proposal], exports: &[Export]) -> u64 {
+        let (own, node) = (self.rank(), |rank| self.spec.topology.placement.locate(rank).0);
+        let maps = |&rank: &usize| {
+            let warn = |error: &Error| {
+                self.driver.warn(format!(
+                    "rank {own} cannot use the GPU memory of rank {rank}, so data between them will \
+                     pass through pinned memory, which is slower: {error}"
+                ));
+            };
+            pool.meet(&proposals[rank].identity, &exports[rank]).inspect_err(warn).is_ok()
+        };
+        let neighbours = (0..self.size()).filter(|&rank| rank != own && node(rank) == node(own));
+        neighbours.filter(maps).map(|rank| self.bit_of(rank)).sum()
+    }
+}
+
+fn slot_bytes(proposals: &[Proposal]) -> usize {
+    let asked = proposals.iter().map(|it| it.slot_bytes as usize).filter(|&bytes| bytes > 0).min();
+    asked.unwrap_or_else(|| match Member::are_time_sliced(proposals.iter().map(|it| it.identity)) {
+        true => TIME_SLICED_SLOT_BYTES,
+        false => DEFAULT_SLOT_BYTES,
+    })
+}

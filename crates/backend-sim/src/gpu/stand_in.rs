@@ -1,0 +1,123 @@
+//! A GPU made of host memory and a thread, so that real links can be tested without one.
+
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::Thread;
+
+use allfold_gpu_core::{
+    Address, Allocation, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape,
+    Stream,
+};
+use allfold_transport_core::{Aperture, Error, ErrorKind, Result};
+
+use super::launch::{Record, SimLaunch, Step};
+use super::memory::Bytes;
+use crate::Rng;
+
+/// It has one stream, which any handle names, and takes any memory of this process as its own.
+pub struct StandIn {
+    identity: Identity,
+    is_ordered: bool,
+    launches: Sender<Record>,
+    stream: Thread,
+    /// How many launches the stream has yet to pass.
+    unpassed: Arc<(Mutex<usize>, Condvar)>,
+}
+
+impl StandIn {
+    /// The GPU of `rank`, which counts as a process. `is_ordered` is as in an [`Aperture`].
+    pub fn new(rank: usize, is_ordered: bool) -> Self {
+        let (launches, records) = channel::<Record>();
+        let unpassed = Arc::<(Mutex<usize>, Condvar)>::default();
+        let count = unpassed.clone();
+        let stream = std::thread::spawn(move || {
+            let rng = &mut Rng::new(rank as u64);
+            for record in records {
+                loop {
+                    // SAFETY: whoever posts a command lends its operands, which are host memory.
+                    match unsafe { record.step(rng, |address, _| address as *mut u8) } {
+                        Step::Moved => {}
+                        Step::Held => std::thread::park(),
+                        Step::Passed => break,
+                    }
+                }
+                *count.0.lock().unwrap_or_else(PoisonError::into_inner) -= 1;
+                count.1.notify_all();
+            }
+        });
+        let device = (rank as u128).to_le_bytes();
+        let identity = Identity { device, process: rank as u64, context: 0 };
+        Self { identity, is_ordered, launches, stream: stream.thread().clone(), unpassed }
+    }
+
+    /// Waits until the stream has passed all that was put on it.
+    pub fn synchronize(&self) {
+        let count = self.unpassed.0.lock().unwrap_or_else(PoisonError::into_inner);
+        drop(self.unpassed.1.wait_while(count, |count| *count > 0));
+    }
+}
+
+fn lacks<T>(what: &str) -> Result<T> {
+    Err(Error::new(ErrorKind::Unavailable, format!("a stand-in for a GPU cannot {what}")))
+}
+
+impl Gpu for StandIn {
+    fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    fn check_stream(&self, _: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    fn describe(&self, _: Address, _: usize) -> Result<Allocation> {
+        Ok(Allocation { number: 0, scope: Scope::Context })
+    }
+
+    fn export(&self, address: Address, _: usize) -> Result<Export> {
+        Ok(Export { address, base: address, allocation: 0, block: 0, handle: [0; 64] })
+    }
+
+    fn map(&self, _: &Identity, _: &Export) -> Result<Box<dyn Memory>> {
+        lacks("map a peer's memory")
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        self.pin(bytes)
+    }
+
+    fn allocate_zeroed(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        self.pin(bytes)
+    }
+
+    fn pin(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Bytes::zeroed(bytes)))
+    }
+
+    fn launch(&self, _: Stream, shape: &Shape) -> Result<Box<dyn Launch>> {
+        let (record, stream) = (Record::new(*shape), self.stream.clone());
+        *self.unpassed.0.lock().unwrap_or_else(PoisonError::into_inner) += 1;
+        self.launches.send(record.clone()).or_else(|_| lacks("go on after a panic"))?;
+        Ok(Box::new(SimLaunch { record, rouse: move || stream.unpark() }))
+    }
+
+    unsafe fn dispatch(&self, _: Stream, _: &Errand) -> Result<()> {
+        lacks("make one-sided calls")
+    }
+
+    fn courier(&self) -> Result<Box<dyn Courier>> {
+        lacks("make one-sided calls")
+    }
+
+    fn shares_atomics(&self, _: &Identity) -> bool {
+        false
+    }
+
+    fn open_to_network(&self, _: Address, _: usize) -> Result<Aperture> {
+        Ok(Aperture { dma_buf: None, offset: 0, is_ordered: self.is_ordered, stands_in: true })
+    }
+
+    fn unmap(&self) {}
+
+    fn trim(&self) {}
+}

@@ -1,0 +1,196 @@
+//! What each kind of action does.
+
+use allfold_in_network::Declaration;
+use allfold_reduce::{Conversion, Finish, MAX_OPERANDS, Operands};
+use allfold_transport_core::Claim;
+use arrayvec::ArrayVec;
+
+use super::{Execution, Halt, Medium};
+use crate::lower::{Action, ActionKind, Batch, Place, Spot};
+use crate::op::Op;
+use crate::plan::Plan;
+use crate::schedule::{Buffer, Offloaded};
+
+impl Execution {
+    #[inline(never)]
+    pub(super) fn perform(
+        &mut self,
+        medium: &mut impl Medium,
+        plan: &Plan,
+        batch: &Batch,
+        action: &Action,
+    ) -> Result<(), Halt> {
+        let (sources, destinations) = batch.places(action);
+        match action.kind {
+            ActionKind::Publish => medium.publish(route_of(destinations), !self.stamp),
+            ActionKind::AwaitWindow { rank } => {
+                let route = route_of(sources);
+                self.declined |= !medium.await_window(route, rank as usize, !self.stamp)?;
+                Ok(())
+            }
+            ActionKind::Declare(call) => {
+                self.declare(medium, plan, action, call, route_of(destinations))
+            }
+            ActionKind::Convert { from, to } => self.convert(medium, plan, action, from, to),
+            _ => self.combine(medium, plan, batch, action),
+        }
+    }
+
+    /// Any number of sources and destinations, each local, a message or a window.
+    #[inline]
+    fn combine(
+        &mut self,
+        medium: &mut impl Medium,
+        plan: &Plan,
+        batch: &Batch,
+        action: &Action,
+    ) -> Result<(), Halt> {
+        let (sources, destinations) = batch.places(action);
+        let range = |offset| offset..offset + action.bytes;
+        let mut reads = ArrayVec::<_, MAX_OPERANDS>::new();
+        for place in sources {
+            reads.push(match *place {
+                Place::Local(spot) => self.address(spot).cast_const(),
+                Place::Peer { route } => {
+                    medium.receive(route, self.expected(action))?.wrapping_add(action.at)
+                }
+                Place::Window { rank, buffer, offset } => {
+                    medium.view(rank as usize, buffer, range(offset))?
+                }
+            });
+        }
+        let mut writes = ArrayVec::<_, MAX_OPERANDS>::new();
+        let mut streamed = 0;
+        for (index, place) in destinations.iter().enumerate() {
+            let (address, buffer) = match *place {
+                Place::Local(spot) => (self.address(spot), Some(spot.buffer)),
+                Place::Peer { route } => {
+                    let claim = if sources.contains(place) { Claim::Reply } else { Claim::Fresh };
+                    let slot = medium.claim(route, action.message_bytes, claim)?;
+                    (slot.wrapping_add(action.at), None)
+                }
+                Place::Window { rank, buffer, offset } => {
+                    (medium.view(rank as usize, buffer, range(offset))?, Some(buffer))
+                }
+            };
+            streamed |= buffer.map_or(0, |buffer| self.streams(buffer)) << index;
+            writes.push(address);
+        }
+
+        if action.bytes > 0 {
+            let (sources, destinations) = (reads.as_slice(), writes.as_slice());
+            let (bytes, upcoming) = (action.bytes, self.upcoming(batch, action));
+            let operands = Operands { sources, destinations, bytes, streamed, upcoming };
+            // SAFETY: local ranges are the plan's, messages are lent at their whole length, and
+            // views were checked. A schedule's operands are equal or do not overlap.
+            unsafe {
+                match sources.len() > 1 || action.finishes {
+                    true => self.reduce(medium, plan, action, &operands)?,
+                    false => medium.copy(&operands)?,
+                }
+            }
+        }
+
+        if action.at + action.bytes == action.message_bytes {
+            for place in destinations {
+                if let &Place::Peer { route } = place {
+                    let stamp = match action.kind {
+                        ActionKind::Contribute => self.number(medium.frames_of(action)),
+                        _ => self.stamp_of(action),
+                    };
+                    medium.commit(route, stamp, action.message_bytes);
+                }
+            }
+            for place in sources {
+                if let &Place::Peer { route } = place {
+                    medium.release(route, action.message_bytes);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Medium::reduce`].
+    #[inline(always)]
+    pub(super) unsafe fn reduce(
+        &self,
+        medium: &mut impl Medium,
+        plan: &Plan,
+        action: &Action,
+        operands: &Operands<'_>,
+    ) -> Result<(), Halt> {
+        // SAFETY: the caller's promise covers both.
+        unsafe {
+            match &self.op {
+                Some(Op::Custom(custom)) => medium.reduce_by(custom, operands),
+                _ => medium.reduce(plan.kernel, operands, plan.finish_of(action)),
+            }
+        }
+    }
+
+    fn convert(
+        &self,
+        medium: &mut impl Medium,
+        plan: &Plan,
+        action: &Action,
+        from: Spot,
+        to: Spot,
+    ) -> Result<(), Halt> {
+        let (stored, staged) = (plan.signature.data_type, plan.kernel.data_type());
+        let (types, scale) = match (to.buffer, &self.op) {
+            (Buffer::Output, _) => ((staged, stored), None),
+            (_, &Some(Op::ScaledSum(factor))) => ((stored, staged), Some(factor)),
+            _ => ((stored, staged), None),
+        };
+        let conversion =
+            Conversion { from: types.0, to: types.1, scale, finish: Finish::default() };
+        let (sources, destinations) = (&[self.address(from).cast_const()], &[self.address(to)]);
+        // SAFETY: both ranges are the plan's, and only one is in the staging buffer.
+        unsafe { medium.convert(&conversion, &Operands::new(sources, destinations, action.bytes)) }
+    }
+
+    /// An aggregator's frames are stamped with their numbers. This gives the first of the next few.
+    pub(super) fn number(&mut self, frames: u64) -> u64 {
+        self.offloaded += frames;
+        self.offloaded - frames
+    }
+
+    fn declare(
+        &mut self,
+        medium: &mut impl Medium,
+        plan: &Plan,
+        action: &Action,
+        Offloaded { pattern, members, root }: Offloaded,
+        route: u32,
+    ) -> Result<(), Halt> {
+        let mut result = *action;
+        result.step_bytes = pattern.result_bytes(action.step_bytes, members as usize);
+        let declaration = Declaration {
+            stamp: self.stamp_of(&result),
+            bytes: action.step_bytes as u64,
+            root,
+            divisor: plan.finish_of(action).divisor.map_or(0, u32::from),
+            codes: Declaration::codes(
+                pattern,
+                plan.kernel.data_type(),
+                plan.signature.op.operator(),
+            ),
+        };
+        let len = size_of::<Declaration>();
+        let slot = medium.claim(route, len, Claim::Fresh)?;
+        // SAFETY: the claim lent `len` bytes of host memory, until the commit.
+        unsafe { slot.cast::<Declaration>().write_unaligned(declaration) };
+        medium.commit(route, self.number(1), len);
+        Ok(())
+    }
+}
+
+#[inline]
+fn route_of(places: &[Place]) -> u32 {
+    match places {
+        &[Place::Peer { route }] => route,
+        _ => unreachable!("this kind of action has one peer"),
+    }
+}

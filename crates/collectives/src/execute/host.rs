@@ -1,0 +1,288 @@
+//! Host memory as a medium: a message is a frame, and work is complete at once.
+
+use std::ops::Range;
+
+use allfold_reduce::{Compute, Conversion, Finish, Kernel, Operands};
+use allfold_transport_core::{Channel, Channels, Claim, Message, Post, Span, Ticket};
+
+use super::windows::Windows;
+use super::{Execution, Expected, Halt, Medium};
+use crate::custom::CustomOp;
+use crate::lower::{Action, ActionKind, Batch, Place, Spot};
+use crate::plan::Plan;
+use crate::schedule::Buffer;
+use crate::spec::GroupSpec;
+
+/// What all of a rank's calls run on.
+pub(crate) struct Machine {
+    pub channels: Channels,
+    pub compute: Box<dyn Compute>,
+    /// How many more times a receive looks for its frame before it gives up its turn.
+    pub spins: u32,
+    /// The regions that calls in flight have published. A failed call revokes whole regions, so
+    /// no two calls may publish the same.
+    pub published: Vec<[u64; 2]>,
+}
+
+struct PendingSend {
+    ticket: Ticket,
+    channel: Channel,
+    addresses: Range<usize>,
+}
+
+/// The parts of a call's buffers that the transport or a peer may be using.
+#[derive(Default)]
+pub(crate) struct Loans {
+    sends: Vec<PendingSend>,
+    pub windows: Windows,
+}
+
+impl Loans {
+    /// Ends a failed call: after this, neither the transport nor a peer can touch its buffers.
+    pub fn quiesce(&mut self, machine: &mut Machine) {
+        for send in self.sends.drain(..) {
+            machine.channels.quiesce(send.ticket);
+        }
+        for window in self.windows.unpublish(machine).iter().flatten() {
+            machine.channels.transport().revoke(window);
+        }
+    }
+
+    /// Halts action `first` if it would overwrite what is being sent.
+    #[inline(never)]
+    fn clear_the_way(
+        &mut self,
+        channels: &Channels,
+        execution: &Execution,
+        batch: &Batch,
+        first: usize,
+    ) -> Result<(), Halt> {
+        // A fragment's segments are all checked at its first: a wait between would lapse a claim.
+        self.sends.retain(|send| channels.is_pending(send.ticket));
+        let later_segments = batch.actions[first + 1..].iter().take_while(|action| action.at > 0);
+        for action in [&batch.actions[first]].into_iter().chain(later_segments) {
+            for place in batch.places(action).1 {
+                let &Place::Local(spot) = place else { continue };
+                let start = execution.address(spot) as usize;
+                let overlaps = |send: &&PendingSend| {
+                    send.addresses.start < start + action.bytes && start < send.addresses.end
+                };
+                if let Some(send) = self.sends.iter().find(overlaps) {
+                    return Err(Halt::SourceInUse(send.channel));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) struct OnHost<'a> {
+    pub machine: &'a mut Machine,
+    pub loans: &'a mut Loans,
+    pub spec: &'a GroupSpec,
+}
+
+impl OnHost<'_> {
+    /// Sends from the call's own memory, which saves the transport a copy.
+    #[inline(always)]
+    fn send(&mut self, route: u32, stamp: u64, start: *const u8, len: usize) -> Result<(), Halt> {
+        let channel = Channel::from_bits(route);
+        // SAFETY: the range is the plan's. While the send is pending, actions that would write to
+        // it wait, and the call ends only by `finish` or `quiesce`.
+        match unsafe { self.machine.channels.send(channel, stamp, Span::host(start, len)) } {
+            Post::Done => Ok(()),
+            Post::TryAgain => Err(Halt::Waiting(channel)),
+            Post::Pending(ticket) => {
+                let addresses = start as usize..start as usize + len;
+                self.loans.sends.push(PendingSend { ticket, channel, addresses });
+                Ok(())
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `source` is readable for the action's length, and is `to` or does not overlap it.
+    #[inline(always)]
+    unsafe fn keep(
+        &mut self,
+        execution: &Execution,
+        (batch, action): (&Batch, &Action),
+        source: *const u8,
+        to: Spot,
+    ) {
+        if action.bytes > 0 {
+            let (sources, destinations) = (&[source], &[execution.address(to)]);
+            let (streamed, upcoming) =
+                (execution.streams(to.buffer), execution.upcoming(batch, action));
+            let operands =
+                Operands { sources, destinations, bytes: action.bytes, streamed, upcoming };
+            // SAFETY: the caller vouches for the source, and the destination is the plan's.
+            unsafe { self.machine.compute.copy(&operands) };
+        }
+    }
+}
+
+impl Medium for OnHost<'_> {
+    fn route(&mut self, rank: usize) -> u32 {
+        self.spec.route(&mut self.machine.channels, rank)
+    }
+
+    /// The commonest shapes carry their operands.
+    #[inline(always)]
+    fn run(
+        &mut self,
+        execution: &mut Execution,
+        plan: &Plan,
+        batch: &Batch,
+        index: usize,
+    ) -> Result<(), Halt> {
+        let action = &batch.actions[index];
+        if !self.loans.sends.is_empty() {
+            self.loans.clear_the_way(&self.machine.channels, execution, batch, index)?;
+        }
+        match action.kind {
+            ActionKind::Send { route, from } => {
+                self.send(route, execution.stamp_of(action), execution.address(from), action.bytes)?
+            }
+            ActionKind::ReceiveAndReduce { route, with, to, message_is_first } => {
+                let own = execution.address(with).cast_const();
+                let destinations = &[execution.address(to)];
+                let theirs = self.receive(route, execution.expected(action))?;
+                let sources = &if message_is_first { [theirs, own] } else { [own, theirs] };
+                let operands = Operands {
+                    sources,
+                    destinations,
+                    bytes: action.bytes,
+                    streamed: execution.streams(to.buffer),
+                    upcoming: execution.upcoming(batch, action),
+                };
+                // SAFETY: the local ranges are the plan's, and the frame has their length.
+                unsafe { execution.reduce(self, plan, action, &operands) }?;
+                self.release(route, action.bytes);
+            }
+            ActionKind::SendAndKeep { route, from, to } => {
+                let from = execution.address(from);
+                self.send(route, execution.stamp_of(action), from, action.bytes)?;
+                // SAFETY: the range is the plan's.
+                unsafe { self.keep(execution, (batch, action), from, to) };
+            }
+            ActionKind::Receive { route, to } => {
+                let theirs = self.receive(route, execution.expected(action))?;
+                // SAFETY: the frame has the action's length.
+                unsafe { self.keep(execution, (batch, action), theirs, to) };
+                self.release(route, action.bytes);
+            }
+            ActionKind::Copy { from, to } => {
+                // SAFETY: the range is the plan's.
+                unsafe { self.keep(execution, (batch, action), execution.address(from), to) }
+            }
+            ActionKind::Contribute if action.bytes > 0 && action.bytes == action.message_bytes => {
+                let (&[Place::Local(from)], &[Place::Peer { route }]) = batch.places(action) else {
+                    unreachable!("a contribution goes from this rank to the aggregator")
+                };
+                self.send(route, execution.offloaded, execution.address(from), action.bytes)?;
+                execution.number(1);
+            }
+            _ => execution.perform(self, plan, batch, action)?,
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, route: u32, expected: Expected) -> Result<*const u8, Halt> {
+        let (channel, Machine { channels, spins, .. }) =
+            (Channel::from_bits(route), &mut *self.machine);
+        loop {
+            let message = channels.peek(channel, expected.len, *spins);
+            let Message { stamp, payload, len } = message.ok_or(Halt::Waiting(channel))?;
+            if stamp == expected.stamp && len == expected.len {
+                return Ok(payload.as_ptr());
+            }
+            if stamp != expected.offer_stamp {
+                return Err(Halt::Mismatch(channel));
+            }
+            // An offer of windows, which the messages of this course decline.
+            channels.release(channel, len);
+        }
+    }
+
+    #[inline(always)]
+    fn release(&mut self, route: u32, len: usize) {
+        self.machine.channels.release(Channel::from_bits(route), len);
+    }
+
+    #[inline(always)]
+    fn claim(&mut self, route: u32, len: usize, claim: Claim) -> Result<*mut u8, Halt> {
+        let channel = Channel::from_bits(route);
+        let slot = self.machine.channels.claim(channel, len, claim);
+        slot.map(|slot| slot.as_ptr()).ok_or(Halt::Waiting(channel))
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, route: u32, stamp: u64, len: usize) {
+        self.machine.channels.commit(Channel::from_bits(route), stamp, len);
+    }
+
+    fn frames_of(&self, _: &Action) -> u64 {
+        1
+    }
+
+    fn publish(&mut self, route: u32, offer_stamp: u64) -> Result<(), Halt> {
+        let channels = &mut self.machine.channels;
+        self.loans.windows.publish(channels, Channel::from_bits(route), offer_stamp)
+    }
+
+    fn await_window(&mut self, route: u32, rank: usize, offer_stamp: u64) -> Result<bool, Halt> {
+        self.loans.windows.await_offer(self.machine, Channel::from_bits(route), rank, offer_stamp)
+    }
+
+    fn view(&mut self, rank: usize, buffer: Buffer, range: Range<usize>) -> Result<*mut u8, Halt> {
+        self.loans.windows.view(&mut self.machine.channels, rank, buffer, range)
+    }
+
+    #[inline(always)]
+    unsafe fn copy(&mut self, operands: &Operands<'_>) -> Result<(), Halt> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.machine.compute.copy(operands) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn reduce(
+        &mut self,
+        kernel: Kernel,
+        operands: &Operands<'_>,
+        finish: Finish,
+    ) -> Result<(), Halt> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.machine.compute.reduce(kernel, operands, finish) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn reduce_by(&mut self, op: &CustomOp, operands: &Operands<'_>) -> Result<(), Halt> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { op.reduce(operands) }.map_err(Halt::Failed)
+    }
+
+    unsafe fn convert(&mut self, how: &Conversion, operands: &Operands<'_>) -> Result<(), Halt> {
+        let (from, to) = (operands.sources[0], operands.destinations[0]);
+        let count = operands.bytes / how.from.size().max(how.to.size());
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.machine.compute.convert(how, from, to, count) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn finish(&mut self) -> Result<(), Halt> {
+        while let Some(send) = self.loans.sends.last() {
+            if self.machine.channels.is_pending(send.ticket) {
+                return Err(Halt::SourceInUse(send.channel));
+            }
+            self.loans.sends.pop();
+        }
+        self.loans.windows.unpublish(self.machine);
+        Ok(())
+    }
+}

@@ -1,0 +1,124 @@
+"""Messages that go from device to device, on streams.
+
+Only two ranks take part in a message, and attaching GPUs takes a whole group. So each pair of ranks
+gets a group of its own when it first needs one.
+"""
+
+# mypy: allow-untyped-calls
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from .._communicator import Communicator
+from .._errors import Error, InvalidArgumentError
+from .._types import GpuOptions
+from ._gpu import Gpu, GpuBatch
+
+# A stream that waits for a peer holds up all that share its hardware queue, and CUDA has 8 by default.
+_QUEUES = os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32").strip()
+HAS_QUEUES = not _QUEUES.isdecimal() or int(_QUEUES) >= 4
+
+
+class Pair:
+    """This rank's messages with one other, with a stream for each direction."""
+
+    def __init__(self, comm: Communicator, peer: int, device: torch.device, options: GpuOptions) -> None:
+        self.peer = peer
+        self._ranks = sorted({comm.rank, peer})
+        name = f"{comm.name}, ranks {self._ranks[0]} and {self._ranks[-1]}"
+        self.comm = comm.subset(self._ranks, name=name)
+        self.other = self._ranks.index(peer)
+        self.outbound, self.inbound = Gpu(device), Gpu(device)
+        self._last: Future[None] = Future()
+        self._last.set_result(None)
+        if self.comm._group.gpu() is None:
+            # On a thread, or ranks that each send to the next would all wait in their sends.
+            self._defer(lambda: self.comm.attach_gpu(device.index, **options))
+
+    def when_attached(self, start: Callable[[], None]) -> Future[None]:
+        """Has `start` called, in order with the earlier ones."""
+        if not self._last.done():
+            return self._defer(start)
+        self._last.result()
+        start()
+        return self._last
+
+    @contextmanager
+    def renumbering(self) -> Iterator[None]:
+        """Has errors blame ranks by their numbers in torch's group."""
+        try:
+            yield
+        except Error as error:
+            renumbered = type(error)(*error.args)
+            vars(renumbered).update(vars(error), blamed=tuple(self._ranks[it] for it in error.blamed))
+            raise renumbered from None
+
+    def close(self) -> None:
+        self._last.exception()
+        self.comm._group.release()
+        self.outbound.drain()
+        self.inbound.drain()
+
+    def _defer(self, work: Callable[[], None]) -> Future[None]:
+        before, future = self._last, Future[None]()
+
+        def run() -> None:
+            try:
+                before.result()
+                future.set_result(work())
+            except Exception as error:  # noqa: BLE001 - whoever waits raises it
+                future.set_exception(error)
+
+        self._last = future
+        threading.Thread(target=run, name="allfold-pair", daemon=True).start()
+        return future
+
+
+class GpuMessage(GpuBatch):
+    def __init__(self, pair: Pair, tensor: Tensor, is_sent: bool) -> None:
+        lane = pair.outbound if is_sent else pair.inbound
+        super().__init__(pair.comm, lane, True)
+        self._pair, self._is_sent = pair, is_sent
+        usable = self.read(tensor) if is_sent else self.written(tensor)
+        self._pass(usable, False)
+        self._stream.wait_stream(self._current)
+
+        # Until it has run, this keeps the tensor, which the stream's use does not protect yet.
+        def start() -> None:
+            name, arguments = ("send", {"to": pair.other}) if is_sent else ("receive", {"source": pair.other})
+            self._enqueue(name, self._pass(usable, False), arguments)
+            GpuBatch.end(self)
+
+        with pair.renumbering():
+            lane.raise_any_failure()
+            self._started = pair.when_attached(start)
+
+    def source(self) -> int:
+        if self._is_sent:
+            raise InvalidArgumentError("only a receive has a source")
+        return self._pair.peer
+
+    def end(self) -> None:
+        """Its start does that."""
+
+    def is_done(self) -> bool:
+        return self._started.done() and super().is_done()
+
+    def settle(self) -> None:
+        # With no call on the stream, nothing else would keep the program from reading the tensor.
+        with self._pair.renumbering():
+            self._started.result()
+        super().settle()
+
+    def wait(self, deadline: float | None) -> None:
+        self._started.exception(None if deadline is None else max(deadline - time.monotonic(), 0))
+        self.settle()
+        with self._pair.renumbering():
+            super().wait(deadline)

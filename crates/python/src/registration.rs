@@ -1,0 +1,40 @@
+//! A buffer in CUDA memory that the other processes of its host may work in.
+
+use std::sync::Mutex;
+
+use allfold::gpu;
+use pyo3::prelude::*;
+
+use crate::array::{Access, Array};
+use crate::error::invalid;
+use crate::group::Group;
+use crate::stream::Stream;
+use crate::{Object, interrupt, lock};
+
+#[pyclass(frozen, module = "allfold._native")]
+pub struct Registration(Mutex<Option<(gpu::Registration, Array)>>);
+
+#[pymethods]
+impl Registration {
+    #[new]
+    fn new(group: &Group, array: Object) -> PyResult<Self> {
+        let (py, rank) = (array.py(), group.open()?);
+        let array = Array::of(array, Access::Read, None)?;
+        if Stream::choose(None, &array, None)?.is_none() {
+            return Err(invalid("only an array in CUDA memory can be registered"));
+        }
+        rank.attach_for(py, [&array])?;
+        // SAFETY: registering touches no element.
+        let raw = unsafe { array.raw() };
+        let registration = interrupt::block(py, rank.clone(), || rank.register_gpu(raw))?;
+        Ok(Self(Mutex::new(Some((registration, array)))))
+    }
+
+    fn close(&self, py: Python<'_>) {
+        let kept = lock(&self.0).take();
+        if let Some((registration, _array)) = kept {
+            // It may wait for the device.
+            py.detach(|| drop(registration));
+        }
+    }
+}
