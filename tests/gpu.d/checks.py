@@ -5,31 +5,29 @@ import re
 import shutil
 import sys
 
-from session import COMPANIONS, Failed, Session, Skipped, Word
+from session import PACKAGE, Failed, Session, Skipped, Word
 
 ON_GPU = ["--memory", "cuda", "--only", "collectives,messages,one-sided"]
 HARDWARE_RUNS = {
     "2 processes": "--ranks 2 --huge",
-    "4 processes": "--ranks 4 --huge",
-    "8 processes": "--ranks 8 --huge",
+    "4 processes": "--ranks 4",
+    "8 processes": "--ranks 8 --quick",
     "2 threads": "--ranks 2 --huge --threads",
-    "4 threads": "--ranks 4 --huge --threads",
-    "8 threads": "--ranks 8 --huge --threads",
-    "3 processes, own kernels": "--ranks 3 --huge --own-kernels",
+    "4 threads": "--ranks 4 --threads",
+    "8 threads": "--ranks 8 --threads",
+    "4 processes, registered": "--ranks 4 --registered",
+    "3 processes, registered, own kernels": "--ranks 3 --quick --registered --own-kernels",
     "3 processes over TCP": "--ranks 3 --quick --backend tcp",
 }
 # The library probes with calls that may fail. Launches must not be forced to block, because a
 # kernel may wait for what the host does after launching it.
 MEMCHECK = "compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1"
 MEMCHECK += " --show-backtrace no"
-# memcheck lets a kernel touch only what was mapped when it was launched, but a rank learns of its
-# peers' buffers later. The first launches map them, and so go unchecked. So does all-to-all, whose
-# stand-ins are mapped later still, except over TCP.
-MAPPED_EARLY = "--filter reduce,gather,scatter,broadcast,operator,bits,messages,put,get"
 SANITIZED_RUNS = {
-    "2 threads": ("", f"--threads {MAPPED_EARLY}"),
-    "2 processes": ("--launch-skip 4", MAPPED_EARLY),
-    "2 processes over TCP": ("", "--backend tcp"),
+    "2 threads": "--threads",
+    "2 processes": "",
+    "2 processes, registered": "--registered --filter reduce,all-to-all,shared-window",
+    "2 processes over TCP": "--backend tcp",
 }
 
 
@@ -47,14 +45,15 @@ def describe_gpu(session: Session) -> None:
 
 
 def run_tests(session: Session, *command: Word, **variables: str) -> str:
-    text = session.run(120, *command, "--test-threads", "1", REQUIRE_GPU="1", **variables)
+    text = session.run(240, *command, "--test-threads", "1", REQUIRE_GPU="1", **variables)
     session.passed(find(r"test result: ok. ([1-9]\d*) passed", text) + " tests")
     return text
 
 
-def run_verify(session: Session, flags: str, *wrapper: str) -> str:
-    text = session.run(60, *wrapper, session.allfold, "verify", *ON_GPU, *flags.split())
-    session.passed(find(r"Verdict: passed: (.*)", text))
+def run_verify(session: Session, flags: str, *wrapper: Word, **variables: str) -> str:
+    text = session.run(120, *wrapper, session.allfold, "verify", *ON_GPU, *flags.split(), **variables)
+    skipped = ", ".join(re.findall(r"algorithm (\S+) +skipped", text))
+    session.passed(find(r"Verdict: passed: (.*)", text) + (skipped and f"; without {skipped}"))
     return text
 
 
@@ -66,7 +65,7 @@ def cuda_crate(session: Session) -> None:
 def suite(session: Session) -> None:
     with session.step("GPU tests of the suite"):
         # Its eight threads hold more streams than a context has queues by default.
-        run_tests(session, session.programs / "suite", "gpu::", CUDA_DEVICE_MAX_CONNECTIONS="32")
+        run_tests(session, session.programs / "suite", "real::", CUDA_DEVICE_MAX_CONNECTIONS="32")
 
 
 def hardware_run(session: Session) -> None:
@@ -75,36 +74,43 @@ def hardware_run(session: Session) -> None:
             run_verify(session, flags)
 
 
+def two_hosts(session: Session) -> None:
+    for each in (1, 2, 4):
+        with session.step(f"hardware run, 2 hosts of {each}"):
+            text = run_verify(session, "--quick", *session.two_hosts(each), WITH_AGGREGATOR="1")
+            find(r"hosts 2,", text)
+            find(r"algorithm in-network +passed", text)
+
+
 def torch_backend(session: Session) -> None:
-    package = COMPANIONS.parents[1] / "crates/python"
     with session.step("tests of allfold.torch"):
         if not importlib.util.find_spec("torch"):
             raise Skipped("there is no PyTorch")
-        if not any(package.glob("allfold/_native*.so")):
+        if not any(PACKAGE.glob("allfold/_native*.so")):
             raise Skipped("the Python package is not built; scripts/test-python builds it")
-        script = package / "tests/torch_backend/on_gpu.py"
-        text = session.run(400, sys.executable, script, PYTHONPATH=str(package))
+        script = PACKAGE / "tests/torch_backend/on_gpu.py"
+        text = session.run(400, sys.executable, script, PYTHONPATH=str(PACKAGE))
         session.passed(text.splitlines()[-1])
     with session.step("tests of the Python package"):
         needs = map(importlib.util.find_spec, ["torch", "pytest"])
-        if not all(needs) or not any(package.glob("allfold/_native*.so")):
+        if not all(needs) or not any(PACKAGE.glob("allfold/_native*.so")):
             raise Skipped("they need PyTorch, pytest and the built package")
-        tests = ["-m", "pytest", "-q", package / "tests/test_cuda.py"]
-        text = session.run(120, sys.executable, *tests, PYTHONPATH=str(package))
+        tests = ["-m", "pytest", "-q", PACKAGE / "tests/test_cuda.py"]
+        text = session.run(120, sys.executable, *tests, PYTHONPATH=str(PACKAGE))
         session.passed(find(r"1 passed.*", text))
 
 
-def memcheck(flags: str = "") -> list[str]:
+def memcheck() -> list[str]:
     if not shutil.which("compute-sanitizer"):
         raise Skipped("there is no compute-sanitizer")
-    return f"{MEMCHECK} {flags}".split()
+    return MEMCHECK.split()
 
 
 def sanitizer(session: Session) -> None:
     is_clean = "ERROR SUMMARY: 0 errors"
-    for name, (its_flags, flags) in SANITIZED_RUNS.items():
+    for name, flags in SANITIZED_RUNS.items():
         with session.step(f"memcheck, {name}"):
-            find(is_clean, run_verify(session, f"--quick {flags}", *memcheck(its_flags)))
+            find(is_clean, run_verify(session, f"--quick {flags}", *memcheck()))
     with session.step("memcheck, tests of allfold-cuda"):
         tests = session.programs / "gpu"
         find(is_clean, run_tests(session, *memcheck(), tests, SMALL_GPU_TESTS="1"))

@@ -14,6 +14,8 @@ import torch.distributed as dist
 CHECKED_COUNTS = [1, 1_001, 300_007]
 # Bytes in all, and the calls that are timed.
 TIMED = {16: 9, 1 << 20: 9, 64 << 20: 5}
+if sizes := os.environ.get("TIMED_BYTES"):
+    TIMED = dict.fromkeys(map(int, sizes.split(",")), 5)
 
 # The call, what it fills, and what that must then hold.
 Case = tuple[Callable[[], object], torch.Tensor, torch.Tensor]

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import time
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 COMPANIONS = Path(__file__).parent
+PACKAGE = COMPANIONS.resolve().parents[1] / "crates/python"
 Word = str | Path
 
 
@@ -21,7 +23,8 @@ class Skipped(Exception):
 
 
 class Session:
-    def __init__(self, programs: Path, scratch: Path, log: Path | None) -> None:
+    def __init__(self, programs: Path, scratch: Path, log: Path | None, nccl: Path | None) -> None:
+        self.nccl = nccl
         self.programs = programs
         self.allfold = programs / "allfold"
         self.scratch = scratch
@@ -54,6 +57,12 @@ class Session:
         if ended.returncode == 124:
             raise Failed(f"still running after {seconds} s")
         raise Failed(f"exit status {ended.returncode}")
+
+    def two_hosts(self, each: int) -> list[Word]:
+        """The words that run the next program as a job of two hosts, with `each` ranks on both."""
+        if not shutil.which("ip", path=os.environ["PATH"] + ":/usr/sbin:/sbin"):
+            raise Skipped("hosts made of namespaces need iproute2")
+        return [COMPANIONS / "two-hosts", str(each)]
 
     @contextmanager
     def step(self, name: str) -> Iterator[None]:

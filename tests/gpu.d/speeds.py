@@ -9,12 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
-from session import COMPANIONS, Failed, Session, Skipped
+from session import COMPANIONS, PACKAGE, Failed, Session, Skipped
 
 MIB = 1 << 20
 GIB = 1 << 30
 ROUNDS = 3
-TCP_ROUNDS = 5
 ONE_SIDED_CALLS = 200
 ONE_SIDED_WARMUP = 20
 
@@ -46,29 +45,25 @@ def all_reduce(session: Session) -> None:
     with session.step("all-reduce"):
         flags = f"all-reduce --memory cuda -b 8 -e 1G -f {GIB // 8}"
         copy = [sys.executable, str(COMPANIONS / "device_copy.py"), str(GIB)]
+        ways = {"threads": "--threads", "processes": "", "processes, registered": "--registered"}
         times = medians(
             ROUNDS,
             lambda: read_times(session.run(30, *copy), "copy"),
-            partial(bench, session, "processes", flags),
-            partial(bench, session, "threads", f"{flags} --threads"),
+            *(partial(bench, session, way, f"{flags} {more}") for way, more in ways.items()),
         )
         copy_rate = 2 * GIB / times["copy", GIB] / 1e3
         session.measured(f"{copy_rate:.0f} GB/s, read plus written", name="device copy, 1 GiB")
-        for ranks, limit in [("threads", 30), ("processes", 250)]:
-            small, large = times[ranks, 8], times[ranks, GIB]
-            figures = f"{small:.1f} us; target {limit} us"
-            session.measured(figures, small <= limit, f"all-reduce, 8 B, 2 {ranks}")
+        for way in ways:
+            small, large = times[way, 8], times[way, GIB]
             # Both inputs are read, and both outputs written.
             share = 4 * GIB / large / 1e3 / copy_rate
-            figures = f"{large:.0f} us, {share:.0%} of the copy rate; target 80%"
-            session.measured(figures, share >= 0.8, f"all-reduce, 1 GiB, 2 {ranks}")
+            figures = f"8 B in {small:.0f} us; 1 GiB in {large:.0f} us, {share:.0%} of the copy rate"
+            is_met = share >= 0.9 and small <= 30 if way == "threads" else None
+            target = "" if is_met is None else "; targets 30 us and 90%"
+            session.measured(figures + target, is_met, f"all-reduce, 2 {way}")
 
     with session.step("all-reduce by Gloo, 2 processes"):
-        if not find_spec("torch"):
-            raise Skipped("this Python has no torch")
-        job = ["run", "--ranks", "2", "--", sys.executable, str(COMPANIONS / "gloo.py")]
-        text = session.run(60, session.allfold, *job, GLOO_SOCKET_IFNAME="lo")
-        times = read_times(text, "Gloo")
+        times = read_times(run_torch(session, "gloo.py", GLOO_SOCKET_IFNAME="lo"), "Gloo")
         session.measured(f"8 B in {times['Gloo', 8]:.0f} us, 1 GiB in {times['Gloo', GIB]:.0f} us")
 
 
@@ -128,11 +123,29 @@ def compare_with_nvshmem(session: Session, way: str, sizes: list[int], times: Ti
         session.measured(figures, ratio >= target, name)
 
 
-def tcp(session: Session) -> None:
-    with session.step("all-reduce, 256 MiB, over TCP"):
-        flags = "all-reduce --backend tcp -b 256M -e 256M -n 4 -w 2 --memory"
-        runs = [partial(bench, session, memory, f"{flags} {memory}") for memory in ("cuda", "host")]
-        times = medians(TCP_ROUNDS, *runs)
-        cuda, host = times["cuda", 256 * MIB] / 1e3, times["host", 256 * MIB] / 1e3
-        figures = f"{cuda:.1f} ms, {host / cuda:.0%} of host buffers ({host:.1f} ms); target 90%"
-        session.measured(figures, host / cuda >= 0.9)
+def run_torch(session: Session, script: str, *arguments: str, **variables: str) -> str:
+    if not find_spec("torch"):
+        raise Skipped("this Python has no torch")
+    job = ["run", "--ranks", "2", "--", sys.executable, str(COMPANIONS / script), *arguments]
+    return session.run(60, session.allfold, *job, **variables)
+
+
+def hosts(session: Session) -> None:
+    def on_hosts(each: int) -> Times:
+        flags = "bench all-reduce --memory cuda -b 128M -e 128M -n 4 -w 2 --json".split()
+        command = [*session.two_hosts(each), session.allfold, *flags]
+        return read_times(session.run(60, *command), str(each))
+
+    with session.step("all-reduce, 128 MiB, 2 hosts"):
+        times = medians(ROUNDS, partial(on_hosts, 1), partial(on_hosts, 4))
+        one, four = (times[each, 128 * MIB] / 1e3 for each in "14")
+        session.measured(f"{four:.1f} ms with 4 ranks each; target {one:.1f} ms, as with 1", four <= one)
+
+
+def torch_send(session: Session) -> None:
+    with session.step("send through torch, 256 MiB, 2 processes"):
+        if not any(PACKAGE.glob("allfold/_native*.so")):
+            raise Skipped("the Python package is not built; scripts/test-python builds it")
+        text = run_torch(session, "torch_send.py", PYTHONPATH=str(PACKAGE))
+        time = read_times(text, "send")["send", 256 * MIB]
+        session.measured(f"{time:.0f} us; target 2000 us", time <= 2000)

@@ -91,6 +91,12 @@ impl World {
         self.with(|network| network.has_stopped(Peer(rank as u32)))
     }
 
+    pub(crate) fn has_crashed(&self, rank: usize) -> bool {
+        self.with(|network| {
+            matches!(network.gate(Peer(rank as u32), true), crate::network::Gate::Gone)
+        })
+    }
+
     /// A clock that shows virtual time.
     pub fn clock(&self) -> Arc<dyn Clock> {
         self.0.clock.clone()

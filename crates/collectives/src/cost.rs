@@ -19,6 +19,8 @@ const TASK_SWITCH_SECONDS: f64 = 2e-6;
 pub(crate) struct Work {
     seconds: f64,
     seconds_per_byte: f64,
+    /// What a CPU adds by reducing and storing. A GPU does that while the links are busy.
+    cpu_seconds_per_byte: f64,
     /// What each byte of the first fragment takes to reach the end of a pipeline.
     filling_seconds_per_byte: f64,
     striped: bool,
@@ -26,18 +28,20 @@ pub(crate) struct Work {
 
 impl Work {
     pub fn reducing(mut self, volume: f64) -> Self {
-        self.seconds_per_byte += volume / REDUCED_BYTES_PER_SECOND;
+        self.cpu_seconds_per_byte += volume / REDUCED_BYTES_PER_SECOND;
         self
     }
 
     pub fn storing(mut self, volume: f64) -> Self {
-        self.seconds_per_byte += volume / STORED_BYTES_PER_SECOND;
+        self.cpu_seconds_per_byte += volume / STORED_BYTES_PER_SECOND;
         self
     }
 
     /// The same stages on one of `parts` equal parts of the data.
     pub fn on_one_of(self, parts: usize) -> Self {
-        Self { seconds_per_byte: self.seconds_per_byte / parts as f64, ..self }
+        let [seconds_per_byte, cpu_seconds_per_byte] =
+            [self.seconds_per_byte, self.cpu_seconds_per_byte].map(|it| it / parts as f64);
+        Self { seconds_per_byte, cpu_seconds_per_byte, ..self }
     }
 
     /// The hops are paid again for each stripe.
@@ -49,8 +53,9 @@ impl Work {
         let grain = topology.grain();
         let stripes = if self.striped { bytes.div_ceil(grain.stripe_bytes).max(1) } else { 1 };
         let first_fragment = bytes.min(grain.fragment_bytes) as f64;
+        let on_cpu = if topology.is_on_gpus { 0.0 } else { self.cpu_seconds_per_byte };
         stripes as f64 * (self.seconds + first_fragment * self.filling_seconds_per_byte)
-            + bytes as f64 * self.seconds_per_byte
+            + bytes as f64 * (self.seconds_per_byte + on_cpu)
     }
 }
 
@@ -61,6 +66,7 @@ impl Add for Work {
         Self {
             seconds: self.seconds + next.seconds,
             seconds_per_byte: self.seconds_per_byte + next.seconds_per_byte,
+            cpu_seconds_per_byte: self.cpu_seconds_per_byte + next.cpu_seconds_per_byte,
             filling_seconds_per_byte: self.filling_seconds_per_byte + next.filling_seconds_per_byte,
             striped: self.striped || next.striped,
         }

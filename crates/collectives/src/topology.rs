@@ -31,14 +31,26 @@ pub struct Topology {
     pub grant: Option<Grant>,
     /// For calls on GPUs that all map each other: the rank whose kernel works for each rank.
     pub(crate) launchers: Option<Arc<[usize]>>,
+    /// The buffers lie in GPU memory.
+    pub(crate) is_on_gpus: bool,
 }
 
 impl Topology {
     /// Ranks that each have a core of their own.
     pub fn new(placement: Placement, within_node: LinkFacts, between_nodes: LinkFacts) -> Self {
         let (ranks, nodes) = (placement.ranks(), placement.nodes());
-        let (crowded, grant, launchers) = Default::default();
-        Self { ranks, nodes, placement, within_node, between_nodes, crowded, grant, launchers }
+        let (crowded, grant, launchers, is_on_gpus) = Default::default();
+        Self {
+            ranks,
+            nodes,
+            placement,
+            within_node,
+            between_nodes,
+            crowded,
+            grant,
+            launchers,
+            is_on_gpus,
+        }
     }
 
     /// The topology of some of these ranks, in the order given.

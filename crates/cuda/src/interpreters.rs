@@ -82,9 +82,7 @@ impl Interpreters {
         let (function, resident) = self.functions[shape.data_type.map_or(0, |it| it as usize + 1)];
         let blocks = shape.share.map_or(resident, |share| {
             let fewest = self.functions.iter().map(|it| it.1).fold(resident, u32::min);
-            let tune = std::env::var("TUNE_FILL").map_or(100, |it| it.parse().unwrap());
-            (self.multiprocessors * tune / 100 / share)
-                .min(fewest.saturating_sub(SPARE_BLOCKS + taken))
+            (self.multiprocessors / share).min(fewest.saturating_sub(SPARE_BLOCKS + taken))
         });
         (function, Grid::new(shape, blocks))
     }

@@ -21,6 +21,8 @@ const MIRROR_AT: usize = 512;
 
 /// What a command must leave free: the end of its turn and a stop always fit.
 const MARKER_SLOTS: usize = 2;
+/// So that all short launches can reuse each other's records.
+const FEWEST_SLOTS: usize = 8;
 
 pub(crate) struct Record {
     pinned: Block,
@@ -39,7 +41,7 @@ pub(crate) struct Record {
 impl Record {
     /// The markers of earlier turns may take room too.
     pub fn slots_for(room: u32) -> usize {
-        (room as usize + 2 * MARKER_SLOTS).next_power_of_two()
+        (room as usize + 2 * MARKER_SLOTS).next_power_of_two().max(FEWEST_SLOTS)
     }
 
     /// Makes a record whose first launch must be on `stream`, which clears its device block.

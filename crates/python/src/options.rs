@@ -100,8 +100,15 @@ pub fn parse_gpu(keywords: &Bound<'_, PyDict>) -> PyResult<GpuOptions> {
             "shared_launch" => |options, value| Ok(options.shared_launch(value.extract()?)),
             "gpu_direct" => |options, value| Ok(options.gpu_direct(value.extract()?)),
             "slot_bytes" => |options, value| Ok(options.slot_bytes(value.extract()?)),
-            "error_grace" => |options, value| Ok(options.error_grace(duration("it", value.extract()?)?)),
-            _ => return Err(unknown(key, "peer_memory, shared_launch, gpu_direct, slot_bytes, error_grace")),
+            "error_grace" => {
+                |options, value| Ok(options.error_grace(duration("it", value.extract()?)?))
+            }
+            _ => {
+                return Err(unknown(
+                    key,
+                    "peer_memory, shared_launch, gpu_direct, slot_bytes, error_grace",
+                ));
+            }
         };
         if value.is_none() {
             return Ok(options);

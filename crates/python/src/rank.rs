@@ -56,7 +56,12 @@ impl Rank {
         self.gpu.get().copied()
     }
 
-    pub fn attach(self: &Arc<Self>, py: Python<'_>, device: usize, options: &GpuOptions) -> PyResult<()> {
+    pub fn attach(
+        self: &Arc<Self>,
+        py: Python<'_>,
+        device: usize,
+        options: &GpuOptions,
+    ) -> PyResult<()> {
         if self.is_simulated {
             return Err(invalid("a simulated rank has no GPU"));
         }
@@ -67,7 +72,11 @@ impl Rank {
     }
 
     /// Attaches the GPU of `arrays`, unless there is one already.
-    pub fn attach_for<'a>(self: &Arc<Self>, py: Python<'_>, arrays: impl IntoIterator<Item = &'a Array>) -> PyResult<()> {
+    pub fn attach_for<'a>(
+        self: &Arc<Self>,
+        py: Python<'_>,
+        arrays: impl IntoIterator<Item = &'a Array>,
+    ) -> PyResult<()> {
         if self.gpu().is_some() {
             return Ok(());
         }

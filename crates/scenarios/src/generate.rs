@@ -35,6 +35,7 @@ impl Scenario {
             groups: vec![draw_group(choices, (0..ranks).collect())],
             steps: Vec::new(),
             mishap: None,
+            gpus: None,
             reaction: choices.pick(&[Reaction::Leave, Reaction::Stay, Reaction::Shrink]),
         };
         for _ in 0..choices.within(1..=3) {

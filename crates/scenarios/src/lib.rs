@@ -13,6 +13,7 @@
 mod choices;
 mod coverage;
 mod generate;
+mod gpus;
 mod oracle;
 mod rank;
 mod reference;

@@ -5,11 +5,12 @@ use std::ops::DerefMut;
 use std::rc::Rc;
 use std::time::Duration;
 
-use allfold::sim::{inject, now, sleep};
+use allfold::sim::{Gpu, inject, now, sleep};
 use allfold::{Algorithm, Buffer, Collective, Communicator, Error, ErrorKind, Failed, Options};
 use futures_lite::FutureExt;
 use futures_lite::future::BoxedLocal;
 
+use crate::gpus::launch;
 use crate::reference::{Part, element};
 use crate::scenario::{Action, Cause, Group, Mishap, Reaction, Scenario, Shape};
 
@@ -82,6 +83,7 @@ pub struct Rank {
     pub scenario: Rc<Scenario>,
     pub rank: usize,
     pub diary: Rc<RefCell<Diary>>,
+    pub gpu: Option<Gpu>,
 }
 
 impl Group {
@@ -92,7 +94,10 @@ impl Group {
 }
 
 impl Rank {
-    pub async fn run(self, job: Communicator) {
+    pub async fn run(mut self, job: Communicator) {
+        if let Some(gpus) = self.scenario.gpus {
+            self.gpu = Some(gpus.attach(&job, self.scenario.time_limit()).await);
+        }
         let scenario = &*self.scenario;
         // No group is made from another, whose algorithm it would inherit.
         let join = |(number, group): (usize, &Group)| {
@@ -190,14 +195,25 @@ impl Rank {
     fn start(&self, comm: &Communicator, step: Option<usize>, shape: Shape) -> Flight {
         let Part { call, input, output_len, expected, in_place } =
             shape.part(comm.rank(), comm.size());
-        let sharer = shape.is_shared.then_some(comm);
+        let sharer = (shape.is_shared && self.gpu.is_none()).then_some(comm);
         let Some((input_start, output_start)) = in_place else {
             let input = self.memory(sharer, input.len(), 0, &input);
-            let pending = comm.start(&call, (input, self.memory(sharer, output_len, 0, &[])));
+            let output = self.memory(sharer, output_len, 0, &[]);
+            if let Some(gpu) = &self.gpu {
+                let ended = launch(gpu, [&output.0, &input.0], |on, [output, input]| {
+                    comm.enqueue(on, &call, (&*input, output))
+                });
+                return self.follow(step, expected, 0, keep(ended));
+            }
+            let pending = comm.start(&call, (input, output));
             let ended = async { unpack(pending.await, |(input, output)| vec![output, input]) };
             return self.follow(step, expected, 0, ended);
         };
         let buffer = self.memory(sharer, input.len().max(output_len), input_start, &input);
+        if let Some(gpu) = &self.gpu {
+            let ended = launch(gpu, [&buffer.0], |on, [buffer]| comm.enqueue(on, &call, buffer));
+            return self.follow(step, expected, output_start, keep(ended));
+        }
         let pending = comm.start(&call, buffer);
         self.follow(step, expected, output_start, async { unpack(pending.await, |it| vec![it]) })
     }
@@ -212,6 +228,15 @@ impl Rank {
         let (rank, size, tag) = (comm.rank(), comm.size(), step as u32);
         let (to, from) = ((rank + distance) % size, (rank + size - distance) % size);
         let data = |rank| Vec::from_iter((0..len).map(|index| element(tag.into(), rank, index)));
+        if let Some(gpu) = &self.gpu {
+            let sent = launch(gpu, [&data(rank)], |on, [data]| comm.send_on(on, &*data, to));
+            let received =
+                launch(gpu, [&vec![POISON; len]], |on, [room]| comm.receive_on(on, room, from));
+            return [
+                self.follow(Some(step), None, 0, keep(sent)),
+                self.follow(Some(step), Some(data(from)), 0, keep(received)),
+            ];
+        }
         let sending = comm.send_async(self.memory(None, len, 0, &data(rank)), to, tag);
         let receiving = comm.receive_async(self.memory(None, len, 0, &[]), from, tag);
         let sent = async { unpack(sending.await, |it| vec![it]) };
@@ -251,6 +276,11 @@ impl Rank {
         }
         .boxed_local()
     }
+}
+
+async fn keep(ended: BoxedLocal<(Vec<u32>, Option<Error>)>) -> (Vec<Memory>, Option<Error>) {
+    let (result, error) = ended.await;
+    (vec![Memory(Box::new(result))], error)
 }
 
 fn unpack<B>(

@@ -77,7 +77,7 @@ impl Scenario {
                 let (rank, scenario) = (comm.rank(), scenario.clone());
                 // A hang ends here, and not at the simulation's limit, so that it has a trace.
                 let hang = sleep(scenario.time_limit());
-                Rank { scenario, rank, diary: diaries[rank].clone() }.run(comm).or(hang)
+                Rank { scenario, rank, diary: diaries[rank].clone(), gpu: None }.run(comm).or(hang)
             })
         };
         // Stalls are the point here, so their warnings are noise.

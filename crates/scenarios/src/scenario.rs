@@ -6,6 +6,8 @@ use std::time::Duration;
 use allfold::sim::Fault;
 use allfold::{Algorithm, Collective};
 
+use crate::gpus::Gpus;
+
 /// A simulated job and its fault.
 #[derive(Debug, Clone)]
 pub struct Scenario {
@@ -20,6 +22,7 @@ pub struct Scenario {
     pub(crate) steps: Vec<Step>,
     pub(crate) mishap: Option<Mishap>,
     pub(crate) reaction: Reaction,
+    pub(crate) gpus: Option<Gpus>,
 }
 
 #[derive(Debug, Clone)]
@@ -207,6 +210,7 @@ impl fmt::Display for Scenario {
             f,
             "{ranks} ranks, {ranks_per_node} to a node, frames of {frame_bytes} bytes, timeout {timeout:?}"
         )?;
+        self.gpus.iter().try_for_each(|gpus| writeln!(f, "{gpus}"))?;
         for (number, Group { members, algorithm, is_strict }) in self.groups.iter().enumerate() {
             let algorithm = algorithm.map_or("any algorithm", Algorithm::name);
             let strict = if *is_strict { ", strict" } else { "" };

@@ -15,6 +15,18 @@ fn every_seed_passes_and_every_branch_runs() {
 }
 
 #[test]
+fn every_seed_passes_on_gpus() {
+    let seeds = if std::env::var_os("FULL_TESTS").is_some() { 30_000 } else { 1000 };
+    let mut coverage = Coverage::default();
+    for seed in 0..seeds {
+        let run = Scenario::from_seed(seed).on_gpus().run();
+        assert_eq!(run.violation(), None, "allfold sim --gpu --seed {seed}\n{run}");
+        coverage.add(&run);
+    }
+    assert_eq!(coverage.missed(), ["fault: refused memory"], "{coverage}");
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     for seed in 0..50 {
         let (one, other) =

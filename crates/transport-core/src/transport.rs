@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::{Error, ErrorKind, Peer, Post, Rdma, Reach, Region, RemoteSpan, Result, Span, Ticket};
 
 /// The version of everything that ranks send each other. Different versions refuse each other.
-pub const WIRE_VERSION: u32 = 1;
+pub const WIRE_VERSION: u32 = 2;
 
 /// Lent payloads and slots are aligned to this many bytes, which suits every element type.
 pub const PAYLOAD_ALIGN: usize = 8;

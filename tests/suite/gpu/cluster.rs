@@ -83,7 +83,7 @@ impl Cluster {
         fabric.between_nodes.has_rdma = self.network != Network::WithoutRdma;
         fabric.has_gpu_direct = self.network != Network::Refusing;
         let simulation = Simulation::new(self.ranks).fabric(fabric).ranks_per_node(self.per_node);
-        simulation.seed(seed).options(options())
+        simulation.seed(seed).quiet().options(options())
     }
 
     pub async fn attach(self, comm: &Communicator) -> (Gpu, Stream) {

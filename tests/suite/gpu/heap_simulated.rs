@@ -338,6 +338,7 @@ fn a_failed_heap_holds_its_streams_until_its_error_is_taken() {
                     0 => sim::inject(Fault::crash(victim)).await,
                     1 => heap.abort("enough"),
                     _ => {
+                        heap.abort("enough");
                         drop(heap);
                         stream.synchronize().await;
                         return None;
@@ -347,7 +348,11 @@ fn a_failed_heap_holds_its_streams_until_its_error_is_taken() {
             let mut passed = std::pin::pin!(stream.synchronize());
             sim::sleep(Duration::from_millis(500)).await;
             let has_aborted = comm.rank() == victim;
-            assert_eq!(poll_once(&mut passed).await.is_some(), has_aborted, "{route:?}, seed {seed}");
+            assert_eq!(
+                poll_once(&mut passed).await.is_some(),
+                has_aborted,
+                "{route:?}, seed {seed}"
+            );
             assert!(heap.wait_until_on(&stream, count, Until::AtLeast(99)).is_err());
             stream.synchronize().await;
             assert!(sim::now() < TIMEOUT, "{route:?}, seed {seed}");
@@ -357,6 +362,17 @@ fn a_failed_heap_holds_its_streams_until_its_error_is_taken() {
             assert_eq!(error.blamed(), [victim], "{route:?}, seed {seed}: {error}");
         }
     }
+}
+
+#[test]
+#[should_panic(expected = "dropped the heap while a stream waited on it")]
+fn nothing_runs_behind_a_wait_on_a_heap_that_is_dropped() {
+    Route::OwnGpus.run(0, |comm, _, stream| async move {
+        let heap = Route::OwnGpus.heap(&comm, 64).await;
+        heap.wait_until_on(&stream, heap.allocate::<u64>(1).unwrap(), Until::Equal(1)).unwrap();
+        drop(heap);
+        stream.synchronize().await;
+    });
 }
 
 #[test]

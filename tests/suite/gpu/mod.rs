@@ -8,3 +8,4 @@ mod rig;
 mod simulated;
 mod simulated_failures;
 mod simulated_memory;
+mod stand_in;

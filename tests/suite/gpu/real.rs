@@ -339,13 +339,15 @@ fn a_slice_outlives_every_stream_that_reads_it() {
         let [mut one, mut two] = [&slow, &quick].map(|on| on.alloc_zeros::<u32>(LEN).unwrap());
         own.context().synchronize().unwrap();
         hold(&slow, &GATE);
+        std::thread::spawn(|| {
+            std::thread::sleep(Duration::from_millis(200));
+            GATE.store(true, Ordering::Release);
+        });
         first.all_reduce_on(&slow, (&data, &mut one), Op::Sum).unwrap();
-        second.all_reduce_on(&quick, (&data, &mut two), Op::Sum).unwrap().wait().unwrap();
+        second.all_reduce_on(&quick, (&data, &mut two), Op::Sum).unwrap();
         // The next allocation takes its place, once its stream has freed it.
         drop(data);
         let _zeros = own.alloc_zeros::<u32>(LEN).unwrap();
-        std::thread::sleep(Duration::from_millis(50));
-        GATE.store(true, Ordering::Release);
         assert!(slow.clone_dtoh(&one).unwrap() == vec![7; LEN]);
     };
     with_gpu(|| on_processes([1], rank_code));

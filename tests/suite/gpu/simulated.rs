@@ -108,6 +108,14 @@ fn threads_and_registered_buffers_take_one_pass_unless_something_forbids_it() {
 }
 
 #[test]
+fn two_ranks_swap_whole_buffers_since_their_gpus_reduce_at_no_cost() {
+    let case = Case::plain(Collective::AllReduce, DataType::F32, Operator::Sum, 1 << 20);
+    let setting = Setting { algorithm: None, mode: Mode::Plain };
+    let ran = simulate(Cluster::hosts(2, 1, Network::WithoutRdma), setting, &[case], false);
+    assert_eq!(ran, [(Algorithm::OneShot, Route::Pinned)]);
+}
+
+#[test]
 fn each_link_has_its_own_route_and_the_group_says_why_it_lacks_gpu_direct() {
     for (network, far, reason) in [
         (Network::GpuDirect, Route::GpuDirect, ""),

@@ -235,6 +235,31 @@ fn a_message_fails_with_its_group_or_its_peer() {
 }
 
 #[test]
+fn a_message_fails_soon_if_its_peer_closes_the_group_and_not_while_that_still_sends() {
+    for cluster in Cluster::each_way(2) {
+        cluster.run(cluster.simulation(0), |world, gpu, stream| async move {
+            let mut data = gpu.allocate::<u8>(100).unwrap();
+            for sends in [true, false] {
+                let (comm, began) = (world.duplicate(&options()).unwrap(), sim::now());
+                if comm.rank() == 1 {
+                    stream.delay(TIMEOUT * u32::from(sends));
+                    let call = sends.then(|| comm.send_on(&stream, &data, 0).unwrap());
+                    drop((call, comm));
+                } else {
+                    let ended = comm.receive_on(&stream, &mut data, 1).unwrap().await;
+                    assert_eq!(
+                        ended.err().map(|it| it.kind()),
+                        (!sends).then_some(ErrorKind::PeerLost)
+                    );
+                    assert!(sim::now() - began < 2 * TIMEOUT);
+                }
+                world.barrier_async().await.unwrap();
+            }
+        });
+    }
+}
+
+#[test]
 fn bad_calls_are_refused_and_the_group_goes_on() {
     let report = Simulation::new(2).ranks_per_node(2).run(|comm| async move {
         let gpu = Gpu::open(&comm, comm.rank());

@@ -26,8 +26,11 @@ fn a_long_call_stays_within_its_slots() {
             move |comm, gpu, stream| async move {
                 let mut data = gpu.allocate::<bf16>(LEN).unwrap();
                 comm.all_reduce_on(&stream, &mut data, Op::Sum).unwrap().await.unwrap();
+                comm.barrier_async().await.unwrap();
+                let held = gpu.memory_used();
+                comm.barrier_async().await.unwrap();
                 // Ranks that are threads count as one.
-                let [pinned, device] = gpu.memory_used().map(|it| it / if cluster.threads { 4 } else { 1 });
+                let [pinned, device] = held.map(|it| it / if cluster.threads { 4 } else { 1 });
                 assert!(
                     pinned <= SLOT_BYTES + 256 && device - 2 * LEN <= SLOT_BYTES,
                     "{algorithm}: {pinned}, {device}"

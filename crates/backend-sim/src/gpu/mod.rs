@@ -164,7 +164,7 @@ impl Gpu for SimGpu {
         let ranks_per_node = self.gpus.0.world.fabric().ranks_per_node;
         let owner = owner.process as usize;
         assert_eq!(owner / ranks_per_node, self.rank / ranks_per_node, "mapped between nodes");
-        if owner != self.process && self.gpus.0.world.has_stopped(owner) {
+        if owner != self.process && self.gpus.0.world.has_crashed(owner) {
             return Err(Error::new(ErrorKind::Unavailable, "its process has ended"));
         }
         let address = self.gpus.lock().heap.map(self.process, export)?;

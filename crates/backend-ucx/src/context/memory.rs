@@ -1,10 +1,11 @@
 //! The memory that is registered with a context, and what other memory it can use.
 
 use std::collections::BTreeMap;
+use std::ffi::c_uint;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use allfold_transport_core::{Result, Span};
+use allfold_transport_core::{Aperture, Error, ErrorKind, MemoryKind, Result, Span};
 
 use super::Context;
 use crate::ffi::*;
@@ -19,6 +20,8 @@ pub struct Memory {
     /// Each registration and its handle, by its address.
     registered: BTreeMap<usize, (Span, Handle)>,
     refused: Option<(Span, Instant)>,
+    /// That of the GPU memory which is registered.
+    device_type: c_uint,
 }
 
 fn is_within(part: Span, whole: Span) -> bool {
@@ -29,14 +32,14 @@ impl Context {
     /// # Safety
     ///
     /// The memory stays mapped until the handle is unmapped.
-    unsafe fn map(&self, span: Span) -> Result<Handle> {
+    unsafe fn map(&self, span: Span, memory_type: c_uint) -> Result<Handle> {
         let params = ucp_mem_map_params_t {
             field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
                 | UCP_MEM_MAP_PARAM_FIELD_LENGTH
                 | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
             address: span.start,
             length: span.len,
-            memory_type: UCS_MEMORY_TYPE_HOST,
+            memory_type,
             ..Default::default()
         };
         let mut memory = null_mut();
@@ -54,7 +57,7 @@ impl Context {
     /// UCX registers even a source for writing, and fails the transfer if it cannot, as with
     /// read-only pages. So that is tried first, and the transfer finds the result in UCX's cache.
     pub fn can_use(&mut self, span: Span) -> bool {
-        let Memory { is_pinned_for_use, registered, refused } = &self.memory;
+        let Memory { is_pinned_for_use, registered, refused, .. } = &self.memory;
         let before = || registered.range(..=span.start.addr()).next_back();
         if !is_pinned_for_use || before().is_some_and(|(_, it)| is_within(span, it.0)) {
             return true;
@@ -64,7 +67,8 @@ impl Context {
         }
         // SAFETY: registering reads and writes none of the memory, and is undone at once.
         let tried = unsafe {
-            self.map(span).map(|memory| (self.library.call.ucp_mem_unmap)(self.handle, memory))
+            self.map(span, UCS_MEMORY_TYPE_HOST)
+                .map(|memory| (self.library.call.ucp_mem_unmap)(self.handle, memory))
         };
         tried.inspect_err(|_| self.memory.refused = Some((span, Instant::now()))).is_ok()
     }
@@ -75,9 +79,51 @@ impl Context {
     ///
     /// The memory stays mapped until it is unregistered, or this context is dropped.
     pub unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register_as(span, UCS_MEMORY_TYPE_HOST) }
+    }
+
+    /// The same for GPU memory, which it refuses unless an RDMA device can reach it. UCX would
+    /// otherwise serve accesses by the receiver's CPU and its GPU's driver.
+    ///
+    /// # Safety
+    ///
+    /// As there.
+    pub unsafe fn register_device(&mut self, span: Span, aperture: &Aperture) -> Result<Vec<u8>> {
+        let refuse = |cause: &str| Err(Error::new(ErrorKind::Unavailable, format!("UCX {cause}")));
+        if !self.has_rdma() {
+            return refuse("has no RDMA device");
+        } else if !aperture.stands_in && !self.has_any(&["cuda_copy"]) {
+            return refuse("has no CUDA support, or UCX_TLS leaves out cuda_copy");
+        } else if !aperture.is_ordered {
+            return refuse("cannot flush a card's writes, and this GPU may see them late");
+        }
+        self.memory.device_type =
+            if aperture.stands_in { UCS_MEMORY_TYPE_HOST } else { UCS_MEMORY_TYPE_CUDA };
+        // SAFETY: the caller's promise.
+        let key = unsafe { self.register_as(span, self.memory.device_type) }?;
+        // A key starts with a bit for each memory domain that has registered the memory.
+        if key.first_chunk().is_none_or(|&bits| u64::from_ne_bytes(bits) & self.rdma_domains == 0) {
+            self.unregister(span.start);
+            return refuse(
+                "cannot register GPU memory with its RDMA devices; they need dma-buf or nvidia-peermem",
+            );
+        }
+        Ok(key)
+    }
+
+    /// What UCX calls the memory of `span`.
+    pub fn type_of(&self, span: Span) -> c_uint {
+        if span.kind == MemoryKind::Device { self.memory.device_type } else { UCS_MEMORY_TYPE_HOST }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    unsafe fn register_as(&mut self, span: Span, memory_type: c_uint) -> Result<Vec<u8>> {
         let (library, mut packed, mut len) = (self.library, null_mut(), 0);
         // SAFETY: the caller keeps the memory.
-        let memory = unsafe { self.map(span) }?;
+        let memory = unsafe { self.map(span, memory_type) }?;
         self.memory.registered.insert(span.start.addr(), (span, memory));
         // SAFETY: the registration is this context's.
         let status =

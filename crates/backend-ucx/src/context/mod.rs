@@ -30,12 +30,20 @@ fn unless_set<'a>(name: &'a CStr, value: &'a CStr) -> Option<Setting<'a>> {
     std::env::var_os(format!("UCX_{}", name.to_string_lossy())).is_none().then_some((name, value))
 }
 
+/// The memory domain and the name in a line such as `# resource 2 : md 1 dev 2 flags -- tcp/lo`.
+fn read_resource(line: &str) -> Option<(u32, &str)> {
+    let mut words = line.split_whitespace().skip_while(|&word| word != "md");
+    Some((words.nth(1)?.parse().ok().filter(|&domain| domain < u64::BITS)?, words.last()?))
+}
+
 pub struct Context {
     pub library: &'static Library,
     pub handle: Handle,
     pub origin: Origin,
     /// Each is `transport/device`.
     pub transports: Vec<String>,
+    /// A bit for the memory domain of each RDMA device.
+    rdma_domains: u64,
     memory: Memory,
 }
 
@@ -94,11 +102,15 @@ impl Context {
         });
         library.check("start with what UCX_TLS and UCX_NET_DEVICES allow", status)?;
         let (origin, memory) = (Origin::here(), Memory::default());
-        let mut context = Self { library, handle, origin, transports: Vec::new(), memory };
+        let mut context =
+            Self { library, handle, origin, transports: Vec::new(), rdma_domains: 0, memory };
         let report = context.report();
         let resources = report.lines().filter(|line| line.contains(" resource "));
-        context.transports =
-            resources.filter_map(|it| it.rsplit(' ').next()).map(Into::into).collect();
+        for (domain, name) in resources.filter_map(read_resource) {
+            context.rdma_domains |=
+                u64::from(RDMA_PREFIXES.iter().any(|it| name.starts_with(it))) << domain;
+            context.transports.push(name.into());
+        }
         context.memory.is_pinned_for_use = context.has_rdma() || context.has_any(&["knem"]);
         Ok(context)
     }
@@ -125,7 +137,7 @@ impl Context {
     }
 
     pub fn has_rdma(&self) -> bool {
-        self.has_any(&RDMA_PREFIXES)
+        self.rdma_domains != 0
     }
 
     /// A device's atomics need not exclude a CPU's, so only the CPU's are used. UCX's second set of

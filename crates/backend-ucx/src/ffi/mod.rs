@@ -72,6 +72,7 @@ constants! {
     UCS_ERR_LAST: ucs_status_t = -100;
     UCS_THREAD_MODE_SERIALIZED: c_uint = 1;
     UCS_MEMORY_TYPE_HOST: c_uint = 0;
+    UCS_MEMORY_TYPE_CUDA: c_uint = 1;
     UCP_PARAM_FIELD_FEATURES: u64 = 1;
     UCP_FEATURE_TAG: u64 = 1;
     UCP_FEATURE_RMA: u64 = 1 << 1;

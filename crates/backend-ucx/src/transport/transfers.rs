@@ -4,7 +4,8 @@ use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use allfold_transport_core::{
-    Access, Error, ErrorKind, Event, MAX_KEY_BYTES, Peer, Post, Rdma, Remote, Result, Span, Ticket,
+    Access, Aperture, Error, ErrorKind, Event, MAX_KEY_BYTES, Peer, Post, Rdma, Remote, Result,
+    Span, Ticket,
 };
 use rustc_hash::FxHashMap;
 
@@ -240,10 +241,8 @@ fn destroy_key(call: &Functions, import: &mut Import) {
     }
 }
 
-impl Rdma for UcxTransport {
-    unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
-        // SAFETY: the caller's promise is the workers'.
-        let [far, near] = unsafe { self.workers.register(span) }?;
+impl UcxTransport {
+    fn make_key(&mut self, span: Span, [far, near]: [Vec<u8>; 2]) -> Result<Vec<u8>> {
         if KEY_HEAD_BYTES + far.len() + near.len() > MAX_KEY_BYTES {
             self.unregister(span);
             let message = "UCX's keys are too long: name fewer devices in UCX_NET_DEVICES";
@@ -251,6 +250,25 @@ impl Rdma for UcxTransport {
         }
         let head = [span.start.expose_provenance(), far.len(), near.len()];
         Ok([head.map(|word| (word as u64).to_le_bytes()).as_flattened(), &far, &near].concat())
+    }
+}
+
+impl Rdma for UcxTransport {
+    unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
+        // SAFETY: the caller's promise is the workers'.
+        let keys = unsafe { self.workers.register(span) }?;
+        self.make_key(span, keys)
+    }
+
+    unsafe fn register_device(&mut self, span: Span, aperture: &Aperture) -> Result<Vec<u8>> {
+        if !self.neighbours.is_empty() {
+            let message =
+                "UCX has no RDMA to the ranks of this host; leave shared memory out of UCX_TLS";
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        // SAFETY: the caller's promise is the context's.
+        let far = unsafe { self.workers.network.register_device(span, aperture) }?;
+        self.make_key(span, [far, Vec::new()])
     }
 
     fn unregister(&mut self, span: Span) {
@@ -296,7 +314,8 @@ impl Rdma for UcxTransport {
             };
             (request, Role::Atomic(operand))
         };
-        let params = on_host(0);
+        let params =
+            ucp_request_param_t { memory_type: self.workers.network.type_of(local), ..on_host(0) };
         // SAFETY: the caller lends `local` until the ticket ends, and keeps within the peer's span.
         let (request, role) = unsafe {
             match access {

@@ -139,7 +139,7 @@ impl Device {
                 [plain | AccessFlags::RemoteAtomic, plain]
             }
         };
-        let as_dma_buf = |Aperture { dma_buf, offset }: &Aperture| {
+        let as_dma_buf = |Aperture { dma_buf, offset, .. }: &Aperture| {
             let (file, flags) = (dma_buf.as_ref()?.as_raw_fd(), choices[0].bits());
             // SAFETY: the caller's promise. The kernel keeps the file for as long as it needs it.
             NonNull::new(unsafe {

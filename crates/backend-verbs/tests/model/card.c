@@ -2,13 +2,14 @@
 //
 // Work is done as it is posted, and whatever a card would refuse ends the process. Each card has
 // 255 ports, of which the first is up. It has no atomics, silently grants 32 inline bytes, and is a
-// limited member of the default partition.
+// limited member of the default partition. Any file that can be mapped passes for a dma-buf.
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #undef ibv_query_port
@@ -28,6 +29,8 @@ static struct ibv_device cards[CARDS] = {
 struct region {
     struct ibv_mr verbs;
     unsigned rights;
+    // Where the card finds the first byte.
+    char *bytes;
 };
 // `sends` is how many places in the send queue come free when the entry is polled.
 struct entry {
@@ -65,6 +68,10 @@ static int allows(struct ibv_pd *domain, uint32_t key, uint64_t start, size_t le
     return region && region->verbs.pd == domain && (region->rights & right) == right &&
            start >= (uintptr_t)region->verbs.addr &&
            start + len <= (uintptr_t)region->verbs.addr + region->verbs.length;
+}
+
+static void *find(uint32_t key, uint64_t address) {
+    return regions[key]->bytes + (address - (uintptr_t)regions[key]->verbs.addr);
 }
 
 static void complete(struct ibv_cq *verbs, struct ibv_wc completion, unsigned sends) {
@@ -117,7 +124,8 @@ static enum ibv_wc_status perform(struct pair *near, struct ibv_send_wr *work) {
     REQUIRE(far->set.qp_access_flags & right);
     if (!allows(far->verbs.pd, work->wr.rdma.rkey, work->wr.rdma.remote_addr, local->length, right))
         return IBV_WC_REM_ACCESS_ERR;
-    void *ends[] = {(void *)local->addr, (void *)work->wr.rdma.remote_addr};
+    void *ends[] = {is_inline ? (void *)local->addr : find(local->lkey, local->addr),
+                    find(work->wr.rdma.rkey, work->wr.rdma.remote_addr)};
     memmove(ends[!is_read], ends[is_read], local->length);
     if (work->opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
         REQUIRE(far->receives-- > 0);
@@ -216,15 +224,26 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) {
 }
 int ibv_dealloc_pd(struct ibv_pd *domain) { return 0; }
 
-struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, size_t len, uint64_t iova,
-                                unsigned rights) {
+static struct ibv_mr *enrol(struct ibv_pd *domain, void *bytes, size_t len, uint64_t iova,
+                            unsigned rights) {
     if (rights & IBV_ACCESS_REMOTE_ATOMIC) return errno = EOPNOTSUPP, NULL;
     REQUIRE(!(rights & IBV_ACCESS_REMOTE_WRITE) || rights & IBV_ACCESS_LOCAL_WRITE);
     unsigned key = next_number();
-    regions[key] =
-        NEW(struct region, {.pd = domain, .addr = start, .length = len, .lkey = key, .rkey = key},
-            rights);
+    struct ibv_mr verbs = {.pd = domain, .addr = (void *)iova, .length = len, .lkey = key, .rkey = key};
+    regions[key] = NEW(struct region, verbs, rights, bytes);
     return &regions[key]->verbs;
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, size_t len, uint64_t iova,
+                                unsigned rights) {
+    return enrol(domain, start, len, iova, rights);
+}
+
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *domain, uint64_t offset, size_t len, uint64_t iova,
+                                 int file, int rights) {
+    REQUIRE(offset % getpagesize() == iova % getpagesize());
+    void *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, file, offset);
+    return bytes == MAP_FAILED ? NULL : enrol(domain, bytes, len, iova, rights);
 }
 
 int ibv_dereg_mr(struct ibv_mr *region) {

@@ -3,6 +3,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod gpu_direct;
 
 use std::io::Write;
 use std::path::Path;
@@ -55,4 +56,5 @@ fn a_model_of_infiniband_passes_every_check() {
         "card0:1: InfiniBand, active, 400 Gb/s, MTU 4096, LID 11, partition 0x8005"
     );
     conformance::run(&mut Cards);
+    gpu_direct::check(&mut Cards.connect(2));
 }

@@ -30,11 +30,21 @@ pub struct Args {
     /// Write that run as JSON that Perfetto opens
     #[arg(long, value_name = "FILE", requires = "seed")]
     trace: Option<PathBuf>,
+    /// Put the buffers on simulated GPUs
+    #[arg(long)]
+    gpu: bool,
+}
+
+impl Args {
+    fn scenario(&self, seed: u64) -> Scenario {
+        let scenario = Scenario::from_seed(seed);
+        if self.gpu { scenario.on_gpus() } else { scenario }
+    }
 }
 
 pub fn main(args: &Args) -> Result {
     let Some(seed) = args.seed else { return sweep(args) };
-    let run = Scenario::from_seed(seed).run_traced();
+    let run = args.scenario(seed).run_traced();
     print(&run.to_string())?;
     if let Some(path) = &args.trace {
         std::fs::write(path, perfetto::trace(&run).to_string())
@@ -46,7 +56,7 @@ pub fn main(args: &Args) -> Result {
     }
 }
 
-fn sweep(&Args { seeds, first, jobs, .. }: &Args) -> Result {
+fn sweep(args @ &Args { seeds, first, jobs, .. }: &Args) -> Result {
     if first.checked_add(seeds - 1).is_none() {
         return Err(Failure::Usage("the last seed would not fit in 64 bits; lower --first".into()));
     }
@@ -61,7 +71,7 @@ fn sweep(&Args { seeds, first, jobs, .. }: &Args) -> Result {
             && let number = taken.fetch_add(1, Ordering::Relaxed)
             && number < seeds
         {
-            let run = Scenario::from_seed(first + number).run();
+            let run = args.scenario(first + number).run();
             coverage.lock().unwrap().add(&run);
             let failure = run.violation().map(|violation| (first + number, violation));
             failures.lock().unwrap().extend(failure);
@@ -76,8 +86,9 @@ fn sweep(&Args { seeds, first, jobs, .. }: &Args) -> Result {
     });
     bar.finish_and_clear();
     if let Some((seed, violation)) = failures.into_inner().unwrap().into_iter().min() {
+        let gpu = if args.gpu { " --gpu" } else { "" };
         return Err(Failure::Run(format!(
-            "seed {seed} failed: {violation}\nReplay it with: allfold sim --seed {seed}"
+            "seed {seed} failed: {violation}\nReplay it with: allfold sim{gpu} --seed {seed}"
         )));
     }
     let coverage = coverage.into_inner().unwrap();

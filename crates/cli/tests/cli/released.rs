@@ -9,7 +9,7 @@ const CASES: &str = "-b --minbytes -e --maxbytes -f --stepfactor -i --stepbytes 
     -o --op sum prod max min avg mulsum and or xor";
 const CLUSTER: &str = "--fabric --nodes --ranks-per-node";
 const JOB: &str = "--ranks --threads --backend auto shm tcp verbs ucx sim \
-    --memory host shared cuda --own-kernels";
+    --memory host shared cuda --own-kernels --registered";
 const ALGORITHMS: &str = "--algorithm one-shot direct shared-window pipeline ring tree binomial \
     recursive-doubling halving-doubling circulant bruck pairwise two-level dissemination in-network";
 const LIBRARIES: &str = "--library allfold nccl ucc";
@@ -26,7 +26,7 @@ const RELEASED: &[(&str, &[&str])] = &[
     ("", &["bench run sim predict calibrate verify aggregator info --version"]),
     ("bench", &[OPERATIONS, CASES, CLUSTER, JOB, ALGORITHMS, BENCH]),
     ("run", &["--ranks"]),
-    ("sim", &["--seeds --first --jobs --seed --trace"]),
+    ("sim", &["--seeds --first --jobs --seed --trace --gpu"]),
     ("predict", &[OPERATIONS, CASES, CLUSTER, LIBRARIES, PREDICT]),
     ("calibrate", &[CLUSTER, LIBRARIES, CALIBRATE]),
     ("verify", &[JOB, VERIFY]),

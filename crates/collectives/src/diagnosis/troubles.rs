@@ -162,7 +162,9 @@ impl Troubles {
         let first = self.first.as_ref().filter(|&&(_, heard)| {
             heard <= lost + SLOWEST_NEWS && lost <= heard + AFTERMATH && group.opened_at <= heard
         });
-        first.map(|(failure, _)| failure).or_else(|| self.partings.get(&group.key)?.get(&peer))
+        first
+            .map(|(failure, _)| failure)
+            .or_else(|| self.partings.get(&group.serves.unwrap_or(group.key))?.get(&peer))
     }
 
     fn is_cut(&self, peer: Peer) -> bool {

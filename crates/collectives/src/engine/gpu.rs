@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_transport_core::{Error, ErrorKind, Result};
+use allfold_transport_core::{Channel, Error, ErrorKind, Result};
 
 use super::{Engine, GroupId};
 use crate::call::Completion;
@@ -43,6 +43,18 @@ impl Engine {
         if let Some(error) = served.and_then(|served| self.group(served).failure()) {
             self.fail(id, spec.renumber(error.clone()));
         }
+    }
+
+    /// Why the rank on `awaited` will make no call in a pair's group, which it may never have opened.
+    pub(super) fn ending_of_served(&mut self, id: GroupId, awaited: Channel) -> Option<String> {
+        let served = &self.groups[self.groups.find(self.group(id).spec.serves?)?].group.spec;
+        let channels = &mut self.machine.channels;
+        let channel = served.channel(channels, served.rank_of(channels.peer(awaited)));
+        channels.watch(channel);
+        let is_over = channels.was_closed(channel)
+            && !channels.has_stashed(awaited)
+            && !channels.is_sending(awaited);
+        channels.ending(channel).filter(|_| is_over).map(str::to_owned)
     }
 
     /// For a call that waits for its own GPU. Returns when to come back.

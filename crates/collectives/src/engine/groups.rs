@@ -26,6 +26,8 @@ pub(super) struct Entry {
     pub is_mailing: bool,
     /// No more calls will be made on it.
     pub closing: bool,
+    /// How many open groups are its pairs.
+    pairs: usize,
     /// The latest over a collective, and over a message.
     pub vigils: [Option<Box<Vigil>>; 2],
     /// How many vigils there have been.
@@ -82,6 +84,11 @@ impl IndexMut<GroupId> for Groups {
 impl Engine {
     pub fn open(&mut self, mut spec: GroupSpec) -> GroupId {
         spec.opened_at = self.clock.now();
+        if let Some(served) = spec.serves.and_then(|key| self.groups.find(key)) {
+            self.groups[served].pairs += 1;
+            // What has failed since then may be why its peer leaves.
+            spec.opened_at = self.group(served).spec.opened_at;
+        }
         let Groups { entries, vacant, by_key, .. } = &mut self.groups;
         let id = vacant.pop().unwrap_or_else(|| {
             entries.reserve_exact(entries.is_empty().into());
@@ -96,6 +103,7 @@ impl Engine {
             heap: None,
             is_mailing: false,
             closing: false,
+            pairs: 0,
             vigils: Default::default(),
             stalls: 0,
             census: None,
@@ -153,8 +161,15 @@ impl Engine {
             && !entry.group.is_busy()
             && !entry.mailbox.as_ref().is_some_and(|mailbox| mailbox.has_calls())
             && !entry.heap.as_ref().is_some_and(|heap| heap.has_calls())
+            // Its farewell speaks for its pairs too.
+            && entry.pairs == 0
         {
+            let served = entry.group.spec.serves;
             self.free(id);
+            if let Some(served) = served.and_then(|key| self.groups.find(key)) {
+                self.groups[served].pairs -= 1;
+                self.free_if_closed(served);
+            }
         }
     }
 

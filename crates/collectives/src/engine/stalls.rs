@@ -111,8 +111,10 @@ impl Engine {
         if ending.is_none() && now < watch_at {
             return Some(watch_at);
         }
-        let ending = ending.map(str::to_owned);
-        if let Some(GpuWait::Word(error)) = group.gpu_wait.as_ref().filter(|_| ending.is_none()) {
+        let ending = ending.map(str::to_owned).or_else(|| self.ending_of_served(id, awaited));
+        if let Some(GpuWait::Word(error)) =
+            self.group(id).gpu_wait.as_ref().filter(|_| ending.is_none())
+        {
             let error = error.clone();
             self.fail(id, error);
             return Some(now);

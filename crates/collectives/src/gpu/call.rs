@@ -249,6 +249,10 @@ impl Medium for OnDevice<'_> {
     }
 
     fn view(&mut self, rank: usize, buffer: Buffer, range: Range<usize>) -> Result<*mut u8, Halt> {
+        // Such an action counts as a signal, so this rank may have left the windows by now.
+        if range.is_empty() {
+            return Ok(std::ptr::null_mut());
+        }
         match self.footprint.windows.view(&mut self.io, rank, buffer) {
             Ok(start) => Ok((start as usize + range.start) as *mut u8),
             Err(error) => {

@@ -133,12 +133,12 @@ impl GpuGroup {
         let launchers = self.spec.topology.launchers.iter().flat_map(|it| it.iter());
         let served = launchers.filter(|&&it| offers_windows && it == self.spec.rank).count() as u32;
         let share = match station.is_time_sliced || station.threads > 1 {
-            true => station.threads / served.max(1),
+            // Many ranks' kernels often idle, so they overlap. A multiprocessor holds two blocks.
+            true => (station.threads * 5 / served.max(1)).div_ceil(8),
             false if offers_windows || first.has_route(Route::PeerMemory) => PEER_SHARE,
             false => BUS_SHARE,
         };
-        let tuned = std::env::var("TUNE_WIDTH").map_or(FED_WIDTH, |it| it.parse().unwrap());
-        let width = if offers_windows { windowed.commands } else { tuned.min(load.commands) };
+        let width = if offers_windows { windowed.commands } else { FED_WIDTH.min(load.commands) };
         Shape { turns, room: FED_ROOM, width, share: Some(share.max(1)), ..shape }
     }
 }

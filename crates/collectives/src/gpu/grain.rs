@@ -21,10 +21,6 @@ const BURST: usize = 4;
 const WORTHWHILE_BYTES: usize = 256 << 10;
 const SLOT_ALIGN: usize = 256;
 
-fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |it| it.parse().unwrap())
-}
-
 /// How many slots a ring has: the credits that the checker grants a schedule.
 pub(super) fn slots(grain: &Grain) -> usize {
     GUARANTEED_FRAMES * grain.burst
@@ -67,7 +63,7 @@ pub(super) fn grain(
     let ((near, far), (some_mapped, some_pinned)) =
         (most_peers(algorithm, topology), station.near_routes);
     let is_local = far == 0 && !is_offloaded && !some_pinned;
-    let burst = if station.has_time_slices && is_local { 1 } else { tune("TUNE_BURST", BURST) };
+    let burst = if station.has_time_slices && is_local { 1 } else { BURST };
     let slots = GUARANTEED_FRAMES * burst;
 
     // Only peer memory does without a ring at the sender too.
@@ -82,8 +78,7 @@ pub(super) fn grain(
         0 if call.uneven => longest,
         bytes => {
             let bytes = if is_striped { bytes.min(stripe_bytes) } else { bytes };
-            (bytes / (topology.ranks * burst) * 100 / tune("TUNE_DIV", 100))
-                .max(tune("TUNE_MIN", WORTHWHILE_BYTES).min(2 * bytes))
+            (bytes / (topology.ranks * burst)).max(WORTHWHILE_BYTES.min(2 * bytes))
         }
     };
     // An aggregator cuts a call into frames from its start.

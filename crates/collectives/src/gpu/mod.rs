@@ -32,8 +32,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub(crate) use self::call::{Context, GpuCall};
 pub use self::enqueue::GpuGroup;
 pub(crate) use self::enqueue::prepare;
-#[cfg(test)]
-pub(crate) use self::grain::most_peers;
 pub(crate) use self::guard::Guard;
 pub use self::hold::unseen;
 pub(crate) use self::hold::{Gate, Hold, Holds};
@@ -43,6 +41,8 @@ pub use self::pool::Pool;
 pub use self::registry::Registered;
 pub use self::station::{GpuTerms, Member, Route, Station};
 pub(crate) use self::turns::Turns;
+#[cfg(test)]
+pub(crate) use self::{grain::most_peers, plan::peers};
 
 /// Locks state that a panic cannot leave half changed.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -15,7 +15,7 @@ use crate::lower::{Batch, Cursor};
 use crate::op::OpKind;
 use crate::plan::{Course, Plan, Planning, Plans};
 use crate::request::Request;
-use crate::schedule::Operand;
+use crate::schedule::{Operand, Schedule};
 use crate::spec::{GroupSpec, Offload};
 use crate::staging::staging_type;
 
@@ -106,7 +106,9 @@ impl Variant {
                 sends.then(|| ring(slots(&grain) * usize::from(route != Route::PeerMemory)));
             LinkPlan { rank, route, inbound, outbound }
         };
-        let links = peers(&plan, spec).into_iter().map(link).collect();
+        let others = plan.windowed.iter().chain(&plan.agreement).map(|course| &**course);
+        let schedules = others.chain([&plan.ordinary]).map(|course| &*course.program.schedule);
+        let links = peers(schedules, spec.topology.ranks).into_iter().map(link).collect();
         let Course { scratch_bytes, staging_bytes, .. } = plan.ordinary;
         let scratch = [scratch_bytes, staging_bytes].map(|len| take(Place::Device, len));
         let bounced = if signature.op == OpKind::Custom { MAX_OPERANDS } else { 0 };
@@ -123,11 +125,13 @@ impl Variant {
     }
 }
 
-/// The ranks that any course has messages for, and whether they receive and send any with data.
-fn peers(plan: &Plan, spec: &GroupSpec) -> BTreeMap<usize, [bool; 2]> {
+/// The ranks that any schedule has messages for, and whether it receives and sends any with data.
+pub(crate) fn peers<'a>(
+    schedules: impl IntoIterator<Item = &'a Schedule>,
+    aggregator: usize,
+) -> BTreeMap<usize, [bool; 2]> {
     let mut peers = BTreeMap::<_, [bool; 2]>::new();
-    let others = plan.windowed.iter().chain(&plan.agreement).map(|course| &**course);
-    let rounds = others.chain([&plan.ordinary]).flat_map(|course| &course.program.schedule.rounds);
+    let rounds = schedules.into_iter().flat_map(|schedule| &schedule.rounds);
     for looped in rounds.flat_map(|round| &round.loops) {
         for step in &looped.steps {
             let has_blocks = step.operands().any(|operand| operand.blocks().is_some());
@@ -136,8 +140,7 @@ fn peers(plan: &Plan, spec: &GroupSpec) -> BTreeMap<usize, [bool; 2]> {
                     let Operand::Peer(index) = operand else { continue };
                     for rank in (0..looped.turns).map(|turn| index.at(turn)) {
                         // Even a barrier declares itself to an aggregator.
-                        peers.entry(rank).or_default()[way] |=
-                            has_blocks || rank == spec.topology.ranks;
+                        peers.entry(rank).or_default()[way] |= has_blocks || rank == aggregator;
                     }
                 }
             }

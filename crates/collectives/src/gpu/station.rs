@@ -170,7 +170,8 @@ impl Station {
     /// `group`, with its links as calls on GPU memory find them.
     pub(super) fn on_gpus(&self, group: &GroupSpec) -> GroupSpec {
         let (mut spec, ranks) = (group.clone(), group.topology.ranks);
-        let Topology { within_node, between_nodes, launchers, .. } = &mut spec.topology;
+        let Topology { within_node, between_nodes, launchers, is_on_gpus, .. } = &mut spec.topology;
+        *is_on_gpus = true;
         let hop = if self.has_time_slices { TIME_SLICED_HOP } else { KERNEL_HOP };
         within_node.latency += hop;
         between_nodes.latency += hop;

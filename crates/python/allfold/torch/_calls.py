@@ -191,7 +191,8 @@ class Calls:
 
     def barrier(self, opts: Any) -> Work:
         if self._gpu and not opts.asyncOp:
-            # Code that was written for NCCL counts on this.
+            # Code that was written for NCCL counts on this. A failed call would hold the stream.
+            self._gpu.wait()
             torch.cuda.current_stream(self._gpu.device).synchronize()
         is_timed = opts.timeout > timedelta(0)
         batch = Batch(self.communicator, _CPU, opts.asyncOp or is_timed)

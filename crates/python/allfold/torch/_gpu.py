@@ -40,6 +40,11 @@ class Gpu:
             while self.unchecked and self.unchecked[0].done():
                 self.unchecked.popleft().wait()
 
+    def wait(self) -> None:
+        with self._checking:
+            while self.unchecked:
+                self.unchecked.popleft().wait()
+
     def drain(self) -> None:
         """Raising here would leave torch's groups half destroyed, so a failed call stays held."""
         while self.unchecked:

@@ -1,11 +1,13 @@
 //! Every algorithm, in every seat that it claims, passes the checker.
 
 use allfold_in_network::Grant;
+use allfold_reduce::MAX_OPERANDS;
 use allfold_transport_core::LinkFacts;
 
 use crate::algorithms::{Algorithm, Seat};
 use crate::call::Collective;
 use crate::check::Check;
+use crate::gpu::{most_peers, peers};
 use crate::placement::Placement;
 use crate::plan::schedule_for;
 use crate::schedule::Schedule;
@@ -20,6 +22,8 @@ struct Variant {
     uneven: bool,
     reproducible: bool,
     staged: bool,
+    /// On GPU memory: how many ranks in a row leave their work to the first of them.
+    ranks_per_launcher: Option<usize>,
 }
 
 /// One node, one rank a node, blocks whose last may be short, and scattered nodes of unlike sizes.
@@ -50,11 +54,25 @@ fn variants(collective: Collective, ranks: usize) -> Vec<Variant> {
                 for (reproducible, staged) in modes {
                     if collective.reduces() || !staged {
                         let placement = placement.clone();
-                        variants.push(Variant { placement, root, uneven, reproducible, staged });
+                        let ranks_per_launcher = None;
+                        variants.push(Variant {
+                            placement,
+                            root,
+                            uneven,
+                            reproducible,
+                            staged,
+                            ranks_per_launcher,
+                        });
                     }
                 }
             }
         }
+    }
+    let on_one_node = Vec::from_iter(
+        variants.iter().filter(|it| it.placement.nodes() == 1 && ranks <= MAX_OPERANDS).cloned(),
+    );
+    for ranks_per_launcher in distinct([1, 2, ranks]).into_iter().map(Some) {
+        variants.extend(on_one_node.iter().map(|it| Variant { ranks_per_launcher, ..it.clone() }));
     }
     variants
 }
@@ -65,7 +83,9 @@ impl Variant {
         within_node.maps_regions = true;
         let topology =
             Topology::new(self.placement.clone(), within_node, LinkFacts::new("tcp", 1 << 16));
-        Topology { grant: Some(Grant::UNLIMITED), ..topology }
+        let launchers = |each| (0..topology.ranks).map(|rank| rank / each * each).collect();
+        let launchers = self.ranks_per_launcher.map(launchers);
+        Topology { grant: Some(Grant::UNLIMITED), launchers, ..topology }
     }
 
     fn seat<'a>(&self, collective: Collective, rank: usize, topology: &'a Topology) -> Seat<'a> {
@@ -91,6 +111,8 @@ impl Variant {
         Case {
             root: self.root,
             uneven: self.uneven,
+            // A GPU declines windows for such a call in place.
+            in_place: (algorithm, collective) != (Algorithm::SharedWindow, Collective::AllToAll),
             fixed_tree: self.reproducible && collective.reduces(),
             schedules: (0..topology.ranks).map(schedule).collect(),
         }
@@ -101,6 +123,7 @@ impl Variant {
 struct Case {
     root: usize,
     uneven: bool,
+    in_place: bool,
     fixed_tree: bool,
     schedules: Vec<Schedule>,
 }
@@ -125,9 +148,15 @@ fn faults(collectives: &[Collective], ranks: usize, most: usize, budget: usize) 
                 if checked.contains(&case) {
                     continue;
                 }
-                let Case { root, uneven, fixed_tree, .. } = case;
-                let check =
-                    Check { root, uneven, fixed_tree, budget, ..Check::new(collective, ranks) };
+                let Case { root, uneven, in_place, fixed_tree, .. } = case;
+                let check = Check {
+                    root,
+                    uneven,
+                    in_place,
+                    fixed_tree,
+                    budget,
+                    ..Check::new(collective, ranks)
+                };
                 if let Err(fault) = check.run(|rank| case.schedules[rank].clone()) {
                     faults.push(format!("{algorithm} {collective}, {variant:?}:\n    {fault}"));
                     break;
@@ -177,6 +206,38 @@ fn every_algorithm_is_right_for_127_and_257_ranks() {
 fn every_algorithm_is_right_for_a_thousand_ranks() {
     assert_no_faults(&[Collective::AllReduce, Collective::Barrier], 1000, 1, 0);
     assert_no_faults(Collective::ALL, 1025, 1, 0);
+}
+
+/// A GPU's slots are sized by these bounds before any schedule is made.
+#[test]
+fn no_schedule_has_more_peers_than_a_gpu_allows_for() {
+    for (ranks, &collective) in
+        [2, 3, 5, 8, 12, 17].into_iter().flat_map(|it| std::iter::repeat(it).zip(Collective::ALL))
+    {
+        for variant in
+            variants(collective, ranks).into_iter().filter(|it| !it.staged && !it.reproducible)
+        {
+            for &algorithm in Algorithm::ALL.iter().filter(|&&it| variant.suits(it, collective)) {
+                let (near, far) = most_peers(algorithm, &variant.topology());
+                let node = |rank| variant.placement.locate(rank).0;
+                for (rank, schedule) in
+                    variant.case(algorithm, collective).schedules.iter().enumerate()
+                {
+                    for way in 0..2 {
+                        let linked = peers([schedule], ranks)
+                            .into_iter()
+                            .filter(|(peer, ways)| ways[way] && *peer < ranks);
+                        let (here, there): (Vec<_>, Vec<_>) =
+                            linked.partition(|(peer, _)| node(*peer) == node(rank));
+                        assert!(
+                            here.len() <= near && there.len() <= far,
+                            "{algorithm} {collective}, {variant:?}: rank {rank} has {here:?} and {there:?}"
+                        );
+                    }
+                }
+            }
+        }
+    }
 }
 
 #[test]

@@ -1,0 +1,96 @@
+//! Scenarios on simulated GPUs: how they are laid out, and how a rank makes its calls there.
+
+use std::fmt;
+use std::time::Duration;
+
+use allfold::gpu::{Enqueued, GpuOptions};
+use allfold::sim::{Gpu, GpuBuffer, Stream, now, sleep};
+use allfold::{Communicator, Error, Result};
+use futures_lite::future::BoxedLocal;
+
+use crate::choices::Choices;
+use crate::scenario::{Cause, Scenario};
+
+/// Every rank has attached its GPU by then, so no fault comes before.
+const START: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Gpus {
+    per_node: usize,
+    /// The ranks of a node are threads of one process.
+    are_threads: bool,
+    peer_memory: bool,
+    gpu_direct: bool,
+    is_ordered: bool,
+    slot_bytes: usize,
+}
+
+impl Scenario {
+    /// The same job, with its buffers on simulated GPUs.
+    #[must_use]
+    pub fn on_gpus(mut self) -> Self {
+        // The shared buffers that it refuses are host memory.
+        self.mishap.take_if(|mishap| matches!(mishap.cause, Cause::RefuseMemory));
+        let choices = &mut Choices::new(&[], !self.noise_seed);
+        let suits_threads = self.mishap.as_ref().is_none_or(|mishap| {
+            matches!(mishap.cause, Cause::Slow(_) | Cause::Disagreement(_) | Cause::Abort)
+        });
+        self.gpus = Some(Gpus {
+            per_node: choices.pick(&[1, 2, 32]),
+            are_threads: choices.one_in(2) && suits_threads,
+            peer_memory: !choices.one_in(6),
+            gpu_direct: choices.one_in(2),
+            is_ordered: !choices.one_in(3),
+            slot_bytes: choices.pick(&[16 << 10, 256 << 10]),
+        });
+        self
+    }
+}
+
+impl Gpus {
+    pub async fn attach(self, job: &Communicator, patience: Duration) -> Gpu {
+        let open = if self.are_threads { Gpu::open_as_thread } else { Gpu::open };
+        let gpu = open(job, job.rank() % self.per_node);
+        let gpu = if self.is_ordered { gpu } else { gpu.unordered() };
+        let options =
+            GpuOptions::default().peer_memory(self.peer_memory).gpu_direct(self.gpu_direct);
+        // A rank may wait for one call long after another has failed.
+        let options = options.slot_bytes(self.slot_bytes).error_grace(patience);
+        job.attach_gpu_async(&gpu, &options).await.expect("no fault has begun");
+        sleep(START - now()).await;
+        gpu
+    }
+}
+
+impl fmt::Display for Gpus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "up to {} GPUs to a node, {} bytes of slots", self.per_node, self.slot_bytes)?;
+        let notes = [
+            (self.are_threads, ", ranks as threads"),
+            (self.peer_memory, ", peer memory"),
+            (self.gpu_direct, ", GPUDirect"),
+            (self.gpu_direct && !self.is_ordered, " with flushes"),
+        ];
+        notes.iter().filter(|(applies, _)| *applies).try_for_each(|(_, note)| f.write_str(note))
+    }
+}
+
+/// Has `enqueue` put a call on a new stream, with buffers that hold `contents`. Gives what the first
+/// then holds. They are freed at once, so a kernel that comes late panics.
+pub fn launch<const N: usize>(
+    gpu: &Gpu,
+    contents: [&[u32]; N],
+    enqueue: impl FnOnce(&Stream, &mut [GpuBuffer<u32>; N]) -> Result<Enqueued>,
+) -> BoxedLocal<(Vec<u32>, Option<Error>)> {
+    let stream = gpu.stream();
+    let mut buffers = contents.map(|elements| {
+        let mut buffer = gpu.allocate(elements.len()).expect("its memory has no limit");
+        stream.write(&mut buffer, elements);
+        buffer
+    });
+    let (call, result) = (enqueue(&stream, &mut buffers), stream.read(&buffers[0]));
+    Box::pin(async {
+        let error = async { call?.await }.await.err();
+        (result.await, error)
+    })
+}
