@@ -34,7 +34,9 @@ def run_nccl(session: Session, program: Path, ranks: int) -> Times:
     return read_times(session.run(60, program, *map(str, [ranks, *SIZES]), **variables), "NCCL")
 
 
-def compare(session: Session, name: str, times: Times, sides: tuple[str, str], target: float) -> None:
+def compare(
+    session: Session, name: str, times: Times, sides: tuple[str, str], target: float
+) -> None:
     ours, theirs = sides
     sizes = sorted(size for label, size in times if label == ours)
     ratios = [times[theirs, size] / times[ours, size] for size in sizes]
@@ -50,11 +52,17 @@ def threads(session: Session) -> None:
     with session.step("all-reduce beside NCCL"):
         program = build(session)
         for ranks in (2, 4, 8):
-            flags = f"all-reduce --memory cuda --threads --ranks {ranks} -b 16M -e 1G -f 8 -n 20 -w 5"
+            flags = (
+                f"all-reduce --memory cuda --threads --ranks {ranks} -b 16M -e 1G -f 8 -n 20 -w 5"
+            )
             ways = {"ring": "--algorithm ring", "tree": "--algorithm tree", "automatic": ""}
             ours = (partial(bench, session, way, f"{flags} {more}") for way, more in ways.items())
             times = medians(ROUNDS, partial(run_nccl, session, program, ranks), *ours)
-            for way, other, target in [("ring", "NCCL", 1), ("tree", "ring", 0.5), ("automatic", "NCCL", 1.5)]:
+            for way, other, target in [
+                ("ring", "NCCL", 1),
+                ("tree", "ring", 0.5),
+                ("automatic", "NCCL", 1.5),
+            ]:
                 compare(session, f"{way}, {ranks} threads", times, (way, other), target)
 
 

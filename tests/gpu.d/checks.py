@@ -51,7 +51,9 @@ def run_tests(session: Session, *command: Word, **variables: str) -> str:
 
 
 def run_verify(session: Session, flags: str, *wrapper: Word, **variables: str) -> str:
-    text = session.run(120, *wrapper, session.allfold, "verify", *ON_GPU, *flags.split(), **variables)
+    text = session.run(
+        120, *wrapper, session.allfold, "verify", *ON_GPU, *flags.split(), **variables
+    )
     skipped = ", ".join(re.findall(r"algorithm (\S+) +skipped", text))
     session.passed(find(r"Verdict: passed: (.*)", text) + (skipped and f"; without {skipped}"))
     return text

@@ -57,7 +57,9 @@ def all_reduce(session: Session) -> None:
             small, large = times[way, 8], times[way, GIB]
             # Both inputs are read, and both outputs written.
             share = 4 * GIB / large / 1e3 / copy_rate
-            figures = f"8 B in {small:.0f} us; 1 GiB in {large:.0f} us, {share:.0%} of the copy rate"
+            figures = (
+                f"8 B in {small:.0f} us; 1 GiB in {large:.0f} us, {share:.0%} of the copy rate"
+            )
             is_met = share >= 0.9 and small <= 30 if way == "threads" else None
             target = "" if is_met is None else "; targets 30 us and 90%"
             session.measured(figures + target, is_met, f"all-reduce, 2 {way}")
@@ -132,14 +134,16 @@ def run_torch(session: Session, script: str, *arguments: str, **variables: str) 
 
 def hosts(session: Session) -> None:
     def on_hosts(each: int) -> Times:
-        flags = "bench all-reduce --memory cuda -b 128M -e 128M -n 4 -w 2 --json".split()
-        command = [*session.two_hosts(each), session.allfold, *flags]
+        flags = "bench all-reduce --memory cuda -b 128M -e 128M -n 4 -w 2 --json"
+        command = [*session.two_hosts(each), session.allfold, *flags.split()]
         return read_times(session.run(60, *command), str(each))
 
     with session.step("all-reduce, 128 MiB, 2 hosts"):
         times = medians(ROUNDS, partial(on_hosts, 1), partial(on_hosts, 4))
         one, four = (times[each, 128 * MIB] / 1e3 for each in "14")
-        session.measured(f"{four:.1f} ms with 4 ranks each; target {one:.1f} ms, as with 1", four <= one)
+        session.measured(
+            f"{four:.1f} ms with 4 ranks each; target {one:.1f} ms, as with 1", four <= one
+        )
 
 
 def torch_send(session: Session) -> None:

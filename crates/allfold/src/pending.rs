@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
-use allfold_collectives::{Completion, Driver};
+use allfold_collectives::{Completion, Driver, poll_is_a_wait};
 use allfold_transport_core::{Error, Result};
 
 /// A call in flight. Await it on any executor, or [`wait`](Self::wait), to get its buffers back.
@@ -43,6 +43,7 @@ struct Flight<B> {
 struct Ending {
     result: Option<Result<()>>,
     waker: Option<Waker>,
+    is_awaited: bool,
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -51,9 +52,13 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl<B: Send> Completion for Flight<B> {
     fn complete(self: Arc<Self>, result: Result<()>) {
-        let ending = Ending { result: Some(result), waker: None };
+        let ending = Ending { result: Some(result), ..Ending::default() };
         let Ending { waker, .. } = std::mem::replace(&mut *lock(&self.ending), ending);
         waker.into_iter().for_each(Waker::wake);
+    }
+
+    fn is_awaited(&self) -> bool {
+        lock(&self.ending).is_awaited
     }
 }
 
@@ -91,6 +96,9 @@ impl<B> Pending<B> {
     ///
     /// In a simulation, where nothing may block, if the call has not ended.
     pub fn wait(self) -> Result<B, Failed<B>> {
+        if self.driver.check_process().is_ok() {
+            lock(&self.flight.ending).is_awaited = true;
+        }
         if let Err(error) = self.driver.wait(|| self.is_finished())
             && !self.is_finished()
         {
@@ -128,7 +136,8 @@ impl<B> Future for Pending<B> {
             return Poll::Pending;
         }
         if !self.is_finished() {
-            lock(&self.flight.ending).waker = Some(context.waker().clone());
+            let ending = &mut *lock(&self.flight.ending);
+            (ending.waker, ending.is_awaited) = (Some(context.waker().clone()), poll_is_a_wait());
         }
         self.take().map_or(Poll::Pending, Poll::Ready)
     }

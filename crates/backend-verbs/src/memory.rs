@@ -33,6 +33,8 @@ impl Registration {
         let mut local = Key { address: start as u64, ..Key::default() };
         let (mut remote, mut regions) = (local, Vec::new());
         for (index, rail) in rails.iter().enumerate() {
+            let lacks_atomics = rights == Rights::Everything && !rail.choice.port.has_atomics;
+            let rights = if lacks_atomics { Rights::AllButAtomics } else { rights };
             // SAFETY: the caller's promise.
             let region = unsafe { rail.device.register(start, len, rights, aperture) }.map_err(|error| {
                 if aperture.is_some() {

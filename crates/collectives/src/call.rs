@@ -214,6 +214,11 @@ impl Call {
 pub trait Completion: Send + Sync {
     /// Called once, when nothing touches the buffers any more, and with no lock held.
     fn complete(self: Arc<Self>, result: Result<()>);
+
+    /// Whether the caller is waiting for the call.
+    fn is_awaited(&self) -> bool {
+        false
+    }
 }
 
 /// Completions that are due, to be called once the engine is unlocked.

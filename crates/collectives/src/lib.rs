@@ -49,7 +49,10 @@ pub use custom::CustomOp;
 pub use driver::{Allocation, Driver, Parts, Progress};
 pub use election::MOST_CANDIDATES;
 pub use forecast::Forecast;
-pub use gpu::{GpuGroup, GpuTerms, Member, Pool, Registered, Route as GpuRoute, Station, unseen};
+pub use gpu::{
+    GpuGroup, GpuTerms, Member, Pool, Registered, Route as GpuRoute, Station, poll_is_a_wait,
+    unseen,
+};
 pub use group_id::GroupId;
 pub use heap::{Atomic, Door, OneSided, Signal, Until};
 pub use history::{CallRecord, CallState, Counters};

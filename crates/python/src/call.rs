@@ -146,7 +146,7 @@ impl Call {
     }
 
     /// Gives the result, or else what the call waits on and the bell's count.
-    fn look(&self) -> Result<allfold::Result<Value>, (Arc<Rank>, u64)> {
+    fn look(&self, waits: bool) -> Result<allfold::Result<Value>, (Arc<Rank>, u64)> {
         let mut state = lock(&self.state);
         let running = match &mut *state {
             State::Running(running) => running,
@@ -155,7 +155,7 @@ impl Call {
         let heard = self.bell.rings.load(Ordering::Acquire);
         let waker = Waker::from(self.bell.clone());
         let poll = || running.work.as_mut().poll(&mut Context::from_waker(&waker));
-        let Poll::Ready(result) = allfold::gpu::unseen(poll) else {
+        let Poll::Ready(result) = allfold::gpu::unseen(waits, poll) else {
             self.heard.store(heard, Ordering::Relaxed);
             return Err((running.rank.clone(), heard));
         };
@@ -174,7 +174,7 @@ impl Call {
         let limit = timeout.map(|seconds| duration("timeout", seconds)).transpose()?;
         let mut give_up = None;
         loop {
-            let (rank, heard) = match self.look() {
+            let (rank, heard) = match self.look(true) {
                 Ok(result) => return Ok(result),
                 Err(running) => running,
             };
@@ -205,7 +205,7 @@ impl Call {
 #[pymethods]
 impl Call {
     fn done(&self) -> bool {
-        self.look().is_ok()
+        self.look(false).is_ok()
     }
 
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
@@ -217,7 +217,7 @@ impl Call {
     }
 
     fn failed(&self) -> bool {
-        matches!(self.look(), Ok(Err(_)))
+        matches!(self.look(false), Ok(Err(_)))
     }
 
     fn cancel(&self) -> bool {
@@ -235,7 +235,7 @@ impl Call {
 
     /// Says that nobody wants the result. Gives whether the caller must still keep this alive.
     fn detach(&self) -> bool {
-        !self.cancel() && self.look().is_err_and(|(rank, _)| !rank.is_simulated)
+        !self.cancel() && self.look(false).is_err_and(|(rank, _)| !rank.is_simulated)
     }
 
     /// Puts `token` on `queue` once, when the call may have ended since it was last looked at.

@@ -130,6 +130,64 @@ fn a_rank_that_never_takes_its_error_ends_loudly() {
 }
 
 #[test]
+#[should_panic(expected = "not taken this error")]
+fn an_old_error_that_blames_the_same_rank_frees_no_stream() {
+    let cluster = Cluster::local(2);
+    cluster.run(cluster.simulation(0), |world, gpu, stream| async move {
+        let side = world.duplicate(&options().timeout(TIMEOUT)).unwrap();
+        if world.rank() == 1 {
+            sim::sleep(5 * TIMEOUT).await;
+            return world.abort("enough");
+        }
+        let mut data = gpu.allocate::<u32>(8).unwrap();
+        world.all_reduce_on(&stream, &mut data, Op::Sum).unwrap();
+        assert_eq!(side.barrier_async().await.unwrap_err().error.blamed(), [1]);
+        stream.read(&data).await;
+    });
+}
+
+#[test]
+fn a_rank_that_waits_for_its_calls_in_turn_is_given_every_error() {
+    for (cluster, is_one_stream) in Cluster::each_way(2).into_iter().zip([true, false].repeat(5)) {
+        cluster.run(cluster.simulation(0), move |world, gpu, stream| async move {
+            let (side, second) = (world.duplicate(&options()).unwrap(), gpu.stream());
+            if world.rank() == 1 {
+                sim::sleep(TIMEOUT).await;
+                side.abort("enough");
+                sim::sleep(10 * TIMEOUT).await;
+                return world.barrier_on(&stream).unwrap().await.unwrap();
+            }
+            let slow = world.barrier_on(&stream).unwrap();
+            let failing = side.barrier_on(if is_one_stream { &stream } else { &second }).unwrap();
+            assert_eq!(
+                (slow.await, failing.await.unwrap_err().kind()),
+                (Ok(()), ErrorKind::Aborted)
+            );
+            stream.synchronize().await;
+            second.synchronize().await;
+        });
+    }
+}
+
+#[test]
+fn both_directions_of_one_call_fail_together() {
+    for (cluster, disagrees) in Cluster::each_way(3).into_iter().zip([true, false].repeat(5)) {
+        cluster.run(impatient(cluster, 0), move |comm, gpu, stream| async move {
+            let [data, mut room] = [8, 8 + comm.rank()].map(|len| gpu.allocate::<u8>(len).unwrap());
+            if comm.rank() == 0 {
+                let call = comm.send_receive_on(&stream, &data, 2, &mut room, 1).unwrap();
+                let kind = if disagrees { ErrorKind::Mismatch } else { ErrorKind::Deadline };
+                assert_eq!(call.await.unwrap_err().kind(), kind);
+                stream.synchronize().await;
+            } else if comm.rank() == 1 && disagrees {
+                _ = comm.send_on(&stream, &room, 0).unwrap().await;
+            }
+            sim::sleep(10 * TIMEOUT).await;
+        });
+    }
+}
+
+#[test]
 fn a_rank_that_takes_its_error_shrinks_and_goes_on_with_its_gpu() {
     for cluster in Cluster::each_way(3).into_iter().filter(|it| !it.threads) {
         let simulation = impatient(cluster, 0).fault(Fault::crash(1).at(TIMEOUT));

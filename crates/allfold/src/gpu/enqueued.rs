@@ -82,4 +82,8 @@ impl<F: Fn(Error) -> Error + Send + Sync> Completion for Join<F> {
             self.whole.clone().complete(result.map_err(&self.explain));
         }
     }
+
+    fn is_awaited(&self) -> bool {
+        self.whole.is_awaited()
+    }
 }

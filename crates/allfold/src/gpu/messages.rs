@@ -44,7 +44,8 @@ impl Communicator {
         })
     }
 
-    /// Sends and receives at once, so that streams which all do so cannot wait for each other.
+    /// Sends and receives at once, so that streams which all do so cannot wait for each other. If
+    /// one direction fails, so does the other.
     pub fn send_receive_on<S: Stream>(
         &self,
         stream: &S,

@@ -6,12 +6,13 @@
 
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
+use std::sync::Weak;
 
 use allfold_gpu_core::{Address, Allocation, Export, Memory, Scope};
 use allfold_transport_core::{Error, ErrorKind, Result};
 use rustc_hash::FxHashMap;
 
-use super::SimGpu;
+use super::{Gpus, Shared};
 
 const ON_DEVICE: u64 = 1 << 63;
 const PLACE_BITS: u32 = 46;
@@ -196,7 +197,9 @@ impl Heap {
 
 /// Memory that is freed when it is dropped, or unmapped if it was exported by a peer.
 pub(super) struct Block {
-    pub gpu: SimGpu,
+    /// Weak, because memory that a frozen peer may write to is never dropped.
+    pub gpus: Weak<Shared>,
+    pub process: usize,
     pub address: Address,
     pub export: Option<Export>,
 }
@@ -209,9 +212,10 @@ impl Memory for Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let (gpu, heap) = (&self.gpu, &mut self.gpu.gpus.lock().heap);
+        let Some(gpus) = self.gpus.upgrade().map(Gpus) else { return };
+        let heap = &mut gpus.lock().heap;
         match &self.export {
-            Some(export) => heap.unmap(gpu.process, export),
+            Some(export) => heap.unmap(self.process, export),
             None => heap.free(self.address),
         }
     }

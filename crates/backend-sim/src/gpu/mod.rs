@@ -134,7 +134,12 @@ impl SimGpu {
     }
 
     fn block(&self, address: Address, export: Option<Export>) -> Box<dyn Memory> {
-        Box::new(Block { gpu: self.clone(), address, export })
+        Box::new(Block {
+            gpus: Arc::downgrade(&self.gpus.0),
+            process: self.process,
+            address,
+            export,
+        })
     }
 }
 

@@ -94,8 +94,8 @@ impl Gpus {
                     work.push_front(Work::Errand(errand));
                 }
             }
-            // SAFETY: the heap finds only what is allocated, and a simulation has one thread.
             Some(Work::Launch(record)) => {
+                // SAFETY: the heap finds only what is allocated, and a simulation has one thread.
                 match unsafe { record.step(rng, |at, len| heap.locate(*process, at, len)) } {
                     Step::Passed => {}
                     Step::Moved => work.push_front(Work::Launch(record)),

@@ -138,6 +138,7 @@ impl Device {
                 let plain = written | AccessFlags::RemoteRead;
                 [plain | AccessFlags::RemoteAtomic, plain]
             }
+            Rights::AllButAtomics => [written | AccessFlags::RemoteRead; 2],
         };
         let as_dma_buf = |Aperture { dma_buf, offset, .. }: &Aperture| {
             let (file, flags) = (dma_buf.as_ref()?.as_raw_fd(), choices[0].bits());

@@ -108,6 +108,8 @@ pub(crate) enum Rights {
     Ring,
     /// Peers do anything, and the CPU may watch it meanwhile.
     Everything,
+    /// The same on a device without atomics, which may refuse the right to them.
+    AllButAtomics,
 }
 
 /// The way from a queue pair to its partner.

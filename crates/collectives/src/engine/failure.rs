@@ -40,6 +40,7 @@ impl Engine {
         let (key, ranks) = (entry.group.spec.key, entry.group.spec.topology.ranks);
         self.tell_group(id, &Control::Notice { key, failure: failure.clone() }, is_first);
 
+        let twins = self.twins_of(id);
         let entry = &mut self.groups[id];
         (entry.census, entry.vigils) = Default::default();
         let hold = entry.group.fail(error.clone(), &mut self.machine, &mut self.finished);
@@ -59,6 +60,9 @@ impl Engine {
             if self.groups.serves(pair, key) {
                 self.inherit_failure(pair);
             }
+        }
+        for twin in twins {
+            self.fail(twin, self.group(twin).spec.renumber(error.clone()));
         }
         self.machine.channels.flush();
     }

@@ -45,6 +45,15 @@ impl Engine {
         }
     }
 
+    /// The other groups that have half of one of the calls of `id`. Such a call has one launch and
+    /// one result, so its halves must fail together.
+    pub(super) fn twins_of(&self, id: GroupId) -> Vec<GroupId> {
+        let own = Vec::from_iter(self.group(id).gpu_completions());
+        let is_shared = |theirs| own.iter().any(|it| Arc::ptr_eq(it, theirs));
+        let others = self.busy.iter().copied().filter(|&other| other != id && !own.is_empty());
+        others.filter(|&other| self.group(other).gpu_completions().any(is_shared)).collect()
+    }
+
     /// Why the rank on `awaited` will make no call in a pair's group, which it may never have opened.
     pub(super) fn ending_of_served(&mut self, id: GroupId, awaited: Channel) -> Option<String> {
         let served = &self.groups[self.groups.find(self.group(id).spec.serves?)?].group.spec;
@@ -80,12 +89,18 @@ impl Engine {
 
     /// Returns when to come back.
     pub(super) fn check_holds(&mut self, now: Duration) -> Option<Duration> {
-        self.holds.check((&mut self.machine.channels, &self.host), now, &mut self.finished)
+        let is_waiting =
+            self.holds.are_holding() && self.busy.iter().any(|&id| self.group(id).is_awaited());
+        self.holds.check(
+            (&mut self.machine.channels, &self.host),
+            (now, is_waiting),
+            &mut self.finished,
+        )
     }
 
     /// Notes that the caller has been given `error`.
     pub fn acknowledge(&mut self, error: &Error) {
-        self.holds.acknowledge(error);
+        self.holds.acknowledge(error, self.clock.now());
         if self.holds.are_holding() {
             self.check_holds(self.clock.now());
         }

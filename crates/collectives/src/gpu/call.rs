@@ -136,11 +136,11 @@ impl GpuCall {
             };
             footprint.links = variant.links.iter().map(connect).collect();
         }
-        if execution.leg() == Leg::Ordinary && !std::mem::replace(&mut self.has_opened_links, true)
+        if execution.leg() == Leg::Ordinary
+            && !std::mem::replace(&mut self.has_opened_links, true)
+            && let Err(halt) = footprint.links.iter_mut().try_for_each(|link| link.open(&mut io))
         {
-            if let Err(halt) = footprint.links.iter_mut().try_for_each(|link| link.open(&mut io)) {
-                return (Err(halt), true);
-            }
+            return (Err(halt), true);
         }
 
         let (mark, issued) = (execution.mark(), queue.issued());

@@ -8,6 +8,7 @@ use allfold_transport_core::GUARANTEED_FRAMES;
 use super::Station;
 use crate::algorithms::in_network::lanes;
 use crate::algorithms::{Algorithm, log2_ceil};
+use crate::call::Collective;
 use crate::lower::Grain;
 use crate::op::OpKind;
 use crate::signature::Signature;
@@ -26,8 +27,13 @@ pub(super) fn slots(grain: &Grain) -> usize {
     GUARANTEED_FRAMES * grain.burst
 }
 
-/// The most ranks that one rank sends to, or receives from: on its own node, and elsewhere.
-pub(crate) fn most_peers(algorithm: Algorithm, topology: &Topology) -> (usize, usize) {
+/// The most ranks that one rank sends to, or receives from: on its own node, and elsewhere. `call`
+/// is the collective, and whether it is uneven.
+pub(crate) fn most_peers(
+    algorithm: Algorithm,
+    call: (Collective, bool),
+    topology: &Topology,
+) -> (usize, usize) {
     use Algorithm::*;
     let Topology { ranks, nodes, ref placement, .. } = *topology;
     let (near, far) = (placement.most_on_a_node() - 1, ranks - placement.fewest_on_a_node());
@@ -36,7 +42,9 @@ pub(crate) fn most_peers(algorithm: Algorithm, topology: &Topology) -> (usize, u
         InNetwork => return (lanes(topology) - 1, 0),
         Ring | Pipeline => 1,
         Tree => 4,
-        Binomial | RecursiveDoubling | HalvingDoubling | Bruck | Dissemination => log2_ceil(ranks),
+        Binomial if call == (Collective::ReduceScatter, true) => ranks,
+        Binomial => log2_ceil(ranks) + 1,
+        RecursiveDoubling | HalvingDoubling | Bruck | Dissemination => log2_ceil(ranks),
         Circulant => 2 * log2_ceil(ranks),
         OneShot | Direct | SharedWindow | Pairwise => ranks,
     };
@@ -61,7 +69,7 @@ pub(super) fn grain(
 
     // Where each hop costs a switch between processes, few long fragments are best.
     let ((near, far), (some_mapped, some_pinned)) =
-        (most_peers(algorithm, topology), station.near_routes);
+        (most_peers(algorithm, (call.collective, call.uneven), topology), station.near_routes);
     let is_local = far == 0 && !is_offloaded && !some_pinned;
     let burst = if station.has_time_slices && is_local { 1 } else { BURST };
     let slots = GUARANTEED_FRAMES * burst;

@@ -4,14 +4,14 @@
 //! been given the error, and until no peer's kernel can touch its buffers. Nothing tells whether a
 //! caller that takes no error is busy or stuck behind that stream, so after a while the process ends.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use allfold_transport_core::{Channels, Error, ErrorKind};
+use allfold_transport_core::{Channels, Error};
 
 use super::call::Footprint;
+use super::notice::Notices;
 use super::pauses::LONGEST_PAUSE;
 use super::{Chunk, Guard, Turns};
 use crate::call::{Completion, Finished};
@@ -29,24 +29,6 @@ const WAIT_FOR_VISITORS: Duration = Duration::from_secs(1);
 const WAIT_FOR_PUTS: Duration = Duration::from_secs(10);
 /// How often to look at a hold that waits only for its caller.
 const PAUSE_FOR_CALLER: Duration = Duration::from_millis(100);
-const CAUSES_KEPT: usize = 16;
-
-thread_local! {
-    static IS_UNSEEN: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Runs `look` without counting the errors that it takes as given to the caller. That is for a
-/// binding which keeps them until its own caller asks.
-pub fn unseen<T>(look: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_UNSEEN.set(self.0);
-        }
-    }
-    let _restore = Restore(IS_UNSEEN.replace(true));
-    look()
-}
 
 /// It holds streams until it is dropped.
 pub(crate) enum Gate {
@@ -70,6 +52,7 @@ pub(crate) struct Hold {
     grace: Duration,
     is_seen: bool,
     failed_at: Option<Duration>,
+    /// When its grace began.
     reported_at: Option<Duration>,
 }
 
@@ -121,7 +104,7 @@ impl Hold {
     fn check(
         &mut self,
         (channels, host): (&mut Channels, &Host),
-        now: Duration,
+        (now, is_caller_waiting): (Duration, bool),
         finished: &mut Finished,
     ) -> Option<Duration> {
         let waited = now - *self.failed_at.get_or_insert(now);
@@ -135,10 +118,12 @@ impl Hold {
             std::mem::forget(self.footprint.take());
         }
 
+        // A second panic would abort the whole test.
+        let is_unwinding = host.is_simulated && std::thread::panicking();
         let windows = self.footprint.as_ref().map(|it| &it.windows).filter(|it| it.is_exposed());
         let intruder = windows.and(self.visitor(channels, waited));
         if let Some(rank) = intruder {
-            if waited >= self.spec.timeout.max(LONGEST_KERNEL) {
+            if waited >= self.spec.timeout.max(LONGEST_KERNEL) && !is_unwinding {
                 let who = host.describe(&self.spec, rank);
                 self.end_process(
                     host,
@@ -149,6 +134,13 @@ impl Hold {
                 return Some(now + LONGEST_PAUSE);
             }
         }
+        let has_arrived =
+            |gate: &mut Gate| if let Gate::Launch(it) = gate { it.has_arrived() } else { true };
+        if (is_caller_waiting || !self.gates.iter_mut().any(has_arrived))
+            && waited < self.spec.timeout
+        {
+            self.reported_at = None;
+        }
         let deadline = self.reported_at.get_or_insert(now).saturating_add(self.grace);
         if let Some((_, error)) = self.reports.first() {
             self.failure = error.clone();
@@ -157,7 +149,7 @@ impl Hold {
 
         // A thread that is making a call is about to be refused, unless this very hold blocks it.
         self.is_seen |= self.callers.load(Ordering::SeqCst) > 0;
-        if self.is_seen && intruder.is_none() {
+        if self.is_seen && intruder.is_none() || is_unwinding {
             self.gates.clear();
             return None;
         }
@@ -194,31 +186,13 @@ impl Hold {
     }
 }
 
-/// What tells one failure from another. One rank's end fails many groups, each in its own words.
-#[derive(PartialEq)]
-enum Cause {
-    Culprits(Vec<usize>),
-    Kind(ErrorKind),
-}
-
-impl Cause {
-    fn of(error: &Error) -> Self {
-        match error.culprits() {
-            [] => Self::Kind(error.kind()),
-            culprits => Self::Culprits(culprits.to_vec()),
-        }
-    }
-}
-
 /// All of a rank's holds, and the chunks that its network has registered.
 #[derive(Default)]
 pub(crate) struct Holds {
     holding: Vec<Hold>,
     /// Their streams have gone on, but a peer may still write to their slots.
     released: Vec<Hold>,
-    errors_given: u64,
-    /// The latest causes that the caller has been given, each with the count of errors by then.
-    given: Vec<(u64, Cause)>,
+    notices: Notices,
     /// Each with the time since which nothing else has had it.
     registered: Vec<(Arc<Chunk>, Option<Duration>)>,
 }
@@ -230,7 +204,7 @@ impl Holds {
     }
 
     pub fn errors_given(&self) -> u64 {
-        self.errors_given
+        self.notices.count
     }
 
     pub fn add(&mut self, hold: Option<Hold>) {
@@ -238,15 +212,8 @@ impl Holds {
     }
 
     /// Notes that the caller has `error`. That frees the calls made so far that fail by its cause.
-    pub fn acknowledge(&mut self, error: &Error) {
-        if IS_UNSEEN.get() {
-            return;
-        }
-        let cause = Cause::of(error);
-        self.given.retain(|(_, earlier)| *earlier != cause);
-        self.given.drain(..(self.given.len() + 1).saturating_sub(CAUSES_KEPT));
-        self.errors_given += 1;
-        self.given.push((self.errors_given, cause));
+    pub fn acknowledge(&mut self, error: &Error, now: Duration) {
+        self.notices.add(error, now);
     }
 
     /// This rank has been stopped, so its caller has had no chance to look.
@@ -254,18 +221,18 @@ impl Holds {
         self.holding.iter_mut().for_each(|hold| (hold.failed_at, hold.reported_at) = (None, None));
     }
 
-    /// Returns when to come back.
+    /// Returns when to come back. A caller that waits for a call which can advance is not stuck.
     pub fn check(
         &mut self,
         (channels, host): (&mut Channels, &Host),
-        now: Duration,
+        (now, is_caller_waiting): (Duration, bool),
         finished: &mut Finished,
     ) -> Option<Duration> {
         let (mut come_back, before) = (None, (finished.len(), self.holding.len()));
         self.released.extend(self.holding.extract_if(.., |hold| {
-            let cause = Cause::of(&hold.failure);
-            hold.is_seen |= self.given.iter().any(|it| it.0 > hold.errors_given && it.1 == cause);
-            let due = hold.check((channels, host), now, finished);
+            let failure = (&hold.failure, *hold.failed_at.get_or_insert(now));
+            hold.is_seen |= self.notices.cover(failure, hold.errors_given);
+            let due = hold.check((channels, host), (now, is_caller_waiting), finished);
             come_back = come_back.into_iter().chain(due).min();
             due.is_none()
         }));

@@ -62,6 +62,12 @@ struct Kept {
     is_first: bool,
 }
 
+impl Kept {
+    fn is_spoiled(&self) -> bool {
+        self.chunk.is_spoiled.load(Ordering::Relaxed)
+    }
+}
+
 /// A peer's chunk, and whether it stays through a trim.
 type Mapping = (Arc<dyn Memory>, bool);
 
@@ -141,7 +147,7 @@ impl Pool {
 
     fn take(&self, place: Place, bytes: usize) -> Result<Arc<Lease>> {
         let mut chunks = lock(&self.chunks);
-        chunks.retain(|kept| !kept.chunk.is_spoiled.load(Ordering::Relaxed));
+        chunks.retain(|kept| !kept.is_spoiled());
         let fits = |Kept { chunk, lease, .. }: &Kept| {
             lease.strong_count() == 0 && chunk.place == place && chunk.bytes >= bytes
         };
@@ -174,7 +180,8 @@ impl Pool {
 
     /// Lets go of all that is not in use, but for the first chunks.
     pub(super) fn trim(&self) {
-        lock(&self.chunks).retain(|kept| kept.is_first || kept.lease.strong_count() > 0);
+        lock(&self.chunks)
+            .retain(|kept| !kept.is_spoiled() && (kept.is_first || kept.lease.strong_count() > 0));
         lock(&self.mappings).retain(|_, &mut (_, is_first)| is_first);
     }
 }

@@ -1,9 +1,11 @@
 //! A group's turns while its oldest call is on GPU memory.
 
+use std::sync::Arc;
+
 use allfold_transport_core::Error;
 
 use super::{Group, Queued, Turn};
-use crate::call::Finished;
+use crate::call::{Completion, Finished};
 use crate::execute::Machine;
 use crate::gpu::Context;
 use crate::history::Sort;
@@ -21,6 +23,17 @@ pub(crate) enum GpuWait {
 }
 
 impl Group {
+    /// Whether the caller waits for one of its calls, which is not behind a stream that may be held.
+    pub fn is_awaited(&self) -> bool {
+        let is_awaited = |it: &Queued| it.completion.as_ref().is_none_or(|it| it.is_awaited());
+        !matches!(self.gpu_wait, Some(GpuWait::Stream)) && self.queue.iter().any(is_awaited)
+    }
+
+    /// Those of its calls on GPU memory.
+    pub fn gpu_completions(&self) -> impl Iterator<Item = &Arc<dyn Completion>> {
+        self.queue.iter().filter(|it| it.gpu.is_some()).filter_map(|it| it.completion.as_ref())
+    }
+
     #[inline(never)]
     pub(super) fn take_gpu_turn(&mut self, machine: &mut Machine, finished: &mut Finished) -> Turn {
         let Self { queue, spec, guard, history, execution, .. } = self;

@@ -14,7 +14,9 @@ from ._calls import DEVICE_TYPES, NAME, Calls
 class Backend(Calls, c10d.Backend):
     supports_splitting = True
 
-    def __init__(self, communicator: Communicator, timeout: timedelta, gpu_options: GpuOptions) -> None:
+    def __init__(
+        self, communicator: Communicator, timeout: timedelta, gpu_options: GpuOptions
+    ) -> None:
         c10d.Backend.__init__(self, communicator.rank, communicator.size)
         Calls.__init__(self, communicator, gpu_options)
         self._timeout = timeout

@@ -71,7 +71,9 @@ class Calls:
         self.communicator = communicator
         self._gpu_options = gpu_options
         # Pairs are made at any time, so their parent must never gain a GPU.
-        self._parent_of_pairs = communicator.duplicate(name=communicator.name, offload="off", algorithm="auto")
+        self._parent_of_pairs = communicator.duplicate(
+            name=communicator.name, offload="off", algorithm="auto"
+        )
         self._pairs: dict[int, Pair] = {}
         self._gpu: Gpu | None = None
         self._coalesced: list[Batch] | None = None
@@ -190,6 +192,8 @@ class Calls:
         return self._end(batch, [output])
 
     def barrier(self, opts: Any) -> Work:
+        for pair in list(self._pairs.values()):
+            pair.raise_any_failure(waits=not opts.asyncOp)
         if self._gpu and not opts.asyncOp:
             # Code that was written for NCCL counts on this. A failed call would hold the stream.
             self._gpu.wait()
@@ -212,7 +216,9 @@ class Calls:
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
         if self._stays_on_gpu(_only(tensors), source, tag):
             if source is None:
-                raise InvalidArgumentError("a recv into a CUDA tensor needs a source, or a tag other than 0")
+                raise InvalidArgumentError(
+                    "a recv into a CUDA tensor needs a source, or a tag other than 0"
+                )
             return self._end(GpuMessage(self._pair(source, tensors[0]), tensors[0], False), tensors)
         message = Message(self.communicator, _device_of(tensors[0]))
         message.receive(tensors[0], source, tag & _TAG_BITS)
@@ -256,7 +262,8 @@ class Calls:
         return tensor.is_cuda and tag == 0 and peer != self.communicator.rank and HAS_QUEUES
 
     def _pair(self, peer: int, tensor: Tensor) -> Pair:
-        if peer not in self._pairs:
+        self._raise_any_failure()
+        if peer not in self._pairs or self._pairs[peer].is_spent():
             self._pairs[peer] = Pair(self._parent_of_pairs, peer, tensor.device, self._gpu_options)
         return self._pairs[peer]
 
@@ -271,8 +278,14 @@ class Calls:
             if self.communicator._group.gpu() is None:
                 self.communicator.attach_gpu(device.index, **self._gpu_options)
             self._gpu = Gpu(device)
-        self._gpu.raise_any_failure()
+        self._raise_any_failure()
         return self._gpu
+
+    def _raise_any_failure(self) -> None:
+        if self._gpu:
+            self._gpu.raise_any_failure()
+        for pair in list(self._pairs.values()):
+            pair.raise_any_failure(waits=False)
 
     def _end(self, batch: Batch, results: Tensors) -> Work:
         batch.end()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._communicator import Communicator
+from .._errors import Error
 from .._native import Raw
 from .._pending import Pending
 from ._batch import Batch, raw
@@ -28,9 +29,9 @@ def _record(tensor: Tensor, stream: torch.cuda.Stream) -> None:
 class Gpu:
     """A side stream, and the calls whose end nobody has looked at."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, priority: int = 0) -> None:
         self.device = device
-        self.side_stream = torch.cuda.Stream(device)
+        self.side_stream = torch.cuda.Stream(device, priority)
         self.unchecked: deque[Pending[Any]] = deque()
         self._checking = threading.Lock()
 
@@ -39,6 +40,11 @@ class Gpu:
         with self._checking:
             while self.unchecked and self.unchecked[0].done():
                 self.unchecked.popleft().wait()
+
+    def forget(self, calls: list[Pending[Any]]) -> None:
+        with self._checking:
+            for call in set(calls).intersection(self.unchecked.copy()):
+                self.unchecked.remove(call)
 
     def wait(self) -> None:
         with self._checking:
@@ -84,7 +90,12 @@ class GpuBatch(Batch):
         self.settle()
         # The host waits only if it is given a time.
         if deadline is not None or super().is_done():
-            super().wait(deadline)
+            try:
+                super().wait(deadline)
+            except Error:
+                # No later call need raise it again.
+                self._gpu.forget(self._pending)
+                raise
 
     def when_ready(self, callback: Callable[[], object]) -> None:
         callback()

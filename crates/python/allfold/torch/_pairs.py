@@ -12,12 +12,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._communicator import Communicator
 from .._errors import Error, InvalidArgumentError
+from .._pending import Pending
 from .._types import GpuOptions
 from ._gpu import Gpu, GpuBatch
 
@@ -29,24 +31,46 @@ HAS_QUEUES = not _QUEUES.isdecimal() or int(_QUEUES) >= 4
 class Pair:
     """This rank's messages with one other, with a stream for each direction."""
 
-    def __init__(self, comm: Communicator, peer: int, device: torch.device, options: GpuOptions) -> None:
+    def __init__(
+        self, comm: Communicator, peer: int, device: torch.device, options: GpuOptions
+    ) -> None:
         self.peer = peer
         self._ranks = sorted({comm.rank, peer})
         name = f"{comm.name}, ranks {self._ranks[0]} and {self._ranks[-1]}"
         self.comm = comm.subset(self._ranks, name=name)
         self.other = self._ranks.index(peer)
-        self.outbound, self.inbound = Gpu(device), Gpu(device)
+        # torch hands out 32 streams of each priority in turn, and programs seldom use these.
+        self.outbound, self.inbound = Gpu(device, -1), Gpu(device, -1)
+        self.awaited: dict[Gpu, Pending[Any]] = {}
+        """For each direction, the last call that the program's streams wait for."""
         self._last: Future[None] = Future()
         self._last.set_result(None)
         if self.comm._group.gpu() is None:
             # On a thread, or ranks that each send to the next would all wait in their sends.
             self._defer(lambda: self.comm.attach_gpu(device.index, **options))
+        self._attached = self._last
+
+    def is_spent(self) -> bool:
+        """Whether both ranks have failed to attach, and so must start anew."""
+        return self._last.done() and self._attached.exception() is not None
+
+    def raise_any_failure(self, waits: bool) -> None:
+        """If it `waits`, no message of the pair can hold the program's streams afterwards."""
+        with self.renumbering():
+            while waits and self.awaited:
+                lane, pending = self.awaited.popitem()
+                if pending in lane.unchecked:
+                    pending._call.leave(None)
+            self.outbound.raise_any_failure()
+            self.inbound.raise_any_failure()
 
     def when_attached(self, start: Callable[[], None]) -> Future[None]:
         """Has `start` called, in order with the earlier ones."""
         if not self._last.done():
             return self._defer(start)
-        self._last.result()
+        # A message must not take the place of one that could not start, unless the caller knows.
+        last, self._last = self._last, self._attached
+        last.result()
         start()
         return self._last
 
@@ -57,7 +81,9 @@ class Pair:
             yield
         except Error as error:
             renumbered = type(error)(*error.args)
-            vars(renumbered).update(vars(error), blamed=tuple(self._ranks[it] for it in error.blamed))
+            vars(renumbered).update(
+                vars(error), blamed=tuple(self._ranks[it] for it in error.blamed)
+            )
             raise renumbered from None
 
     def close(self) -> None:
@@ -72,7 +98,8 @@ class Pair:
         def run() -> None:
             try:
                 before.result()
-                future.set_result(work())
+                work()
+                future.set_result(None)
             except Exception as error:  # noqa: BLE001 - whoever waits raises it
                 future.set_exception(error)
 
@@ -92,12 +119,13 @@ class GpuMessage(GpuBatch):
 
         # Until it has run, this keeps the tensor, which the stream's use does not protect yet.
         def start() -> None:
-            name, arguments = ("send", {"to": pair.other}) if is_sent else ("receive", {"source": pair.other})
+            name, arguments = (
+                ("send", {"to": pair.other}) if is_sent else ("receive", {"source": pair.other})
+            )
             self._enqueue(name, self._pass(usable, False), arguments)
             GpuBatch.end(self)
 
         with pair.renumbering():
-            lane.raise_any_failure()
             self._started = pair.when_attached(start)
 
     def source(self) -> int:
@@ -115,6 +143,7 @@ class GpuMessage(GpuBatch):
         # With no call on the stream, nothing else would keep the program from reading the tensor.
         with self._pair.renumbering():
             self._started.result()
+        self._pair.awaited[self._gpu] = self._pending[0]
         super().settle()
 
     def wait(self, deadline: float | None) -> None:

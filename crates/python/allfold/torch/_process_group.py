@@ -48,7 +48,9 @@ class ProcessGroup(Calls, dist.ProcessGroup):
     supports_splitting = False
     supports_coalescing = False
 
-    def __init__(self, communicator: Communicator, store: c10d.Store, gpu_options: GpuOptions) -> None:
+    def __init__(
+        self, communicator: Communicator, store: c10d.Store, gpu_options: GpuOptions
+    ) -> None:
         # Only the constructor without a store can be subclassed.
         dist.ProcessGroup.__init__(self, communicator.rank, communicator.size)  # type: ignore
         Calls.__init__(self, communicator, gpu_options)

@@ -49,6 +49,11 @@ def test_a_message_of_another_length_blames_ranks_of_the_group(rank, size):
         else:
             raise AssertionError("it has succeeded")
     dist.barrier()
+    if rank < 2:
+        with raises(allfold.MismatchError, "broadcast"):
+            dist.send(empty(3), 1) if rank == 0 else dist.recv(empty(4), 0)
+            dist.barrier()
+    dist.barrier()
 
 
 @on_gpus(2)

@@ -214,11 +214,10 @@ fn no_schedule_has_more_peers_than_a_gpu_allows_for() {
     for (ranks, &collective) in
         [2, 3, 5, 8, 12, 17].into_iter().flat_map(|it| std::iter::repeat(it).zip(Collective::ALL))
     {
-        for variant in
-            variants(collective, ranks).into_iter().filter(|it| !it.staged && !it.reproducible)
-        {
+        for variant in variants(collective, ranks).into_iter().filter(|it| !it.staged) {
             for &algorithm in Algorithm::ALL.iter().filter(|&&it| variant.suits(it, collective)) {
-                let (near, far) = most_peers(algorithm, &variant.topology());
+                let (near, far) =
+                    most_peers(algorithm, (collective, variant.uneven), &variant.topology());
                 let node = |rank| variant.placement.locate(rank).0;
                 for (rank, schedule) in
                     variant.case(algorithm, collective).schedules.iter().enumerate()
