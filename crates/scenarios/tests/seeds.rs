@@ -18,7 +18,8 @@ fn every_seed_passes_and_every_branch_runs() {
 fn every_seed_passes_on_gpus() {
     let seeds = if std::env::var_os("FULL_TESTS").is_some() { 30_000 } else { 1000 };
     let mut coverage = Coverage::default();
-    for seed in 0..seeds {
+    // In the last, a peer freezes in the slots of the call before one that offers windows.
+    for seed in (0..seeds).chain([21_586]) {
         let run = Scenario::from_seed(seed).on_gpus().run();
         assert_eq!(run.violation(), None, "allfold sim --gpu --seed {seed}\n{run}");
         coverage.add(&run);

@@ -188,6 +188,32 @@ fn both_directions_of_one_call_fail_together() {
 }
 
 #[test]
+fn a_peer_that_freezes_in_registered_buffers_holds_the_stream_until_it_leaves() {
+    let cluster = Cluster { shared_launch: false, ..Cluster::local(2) };
+    let waits = (0..100).map(|seed| {
+        let run = cluster.run(impatient(cluster, seed), move |comm, gpu, stream| async move {
+            let mut data = gpu.allocate::<u32>(100_000).unwrap();
+            let _registration = comm.register_gpu_async(&data).await.unwrap();
+            sim::sleep(Duration::from_millis(50) - sim::now()).await;
+            let call = comm.all_reduce_on(&stream, &mut data, Op::Sum).unwrap();
+            if comm.rank() == 1 {
+                sim::sleep(Duration::from_nanos(hash(seed, 0, 0) % 100_000)).await;
+                sim::inject(Fault::freeze(1).lasting(4 * TIMEOUT)).await;
+            }
+            _ = call.await;
+            stream.write(&mut data, &[7; 100_000]);
+            stream.synchronize().await;
+            let passed_at = sim::now();
+            sim::sleep(5 * TIMEOUT).await;
+            assert!(stream.read(&data).await == [7; 100_000], "seed {seed}");
+            passed_at
+        });
+        run[0]
+    });
+    assert!(waits.max() >= Some(4 * TIMEOUT), "no peer froze inside");
+}
+
+#[test]
 fn a_rank_that_takes_its_error_shrinks_and_goes_on_with_its_gpu() {
     for cluster in Cluster::each_way(3).into_iter().filter(|it| !it.threads) {
         let simulation = impatient(cluster, 0).fault(Fault::crash(1).at(TIMEOUT));

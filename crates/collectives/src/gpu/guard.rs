@@ -1,10 +1,11 @@
-//! The word by which a rank knows whose kernels may be in its memory.
+//! The words by which a rank knows whose kernels may be in its memory.
 //!
 //! A mapping of GPU memory cannot be revoked. So a peer sets its bit in the owner's word before it
 //! posts a command, and clears it once that is complete. A rank whose group fails shuts its word:
 //! nobody enters after that, and it keeps its slots and windows until those inside have left.
 //!
-//! A rank's bit is that of its position on its node.
+//! A rank's bit is that of its position on its node. Slots and windows have a word each, because a
+//! peer may still count as in the last call's slots.
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -16,6 +17,18 @@ use crate::spec::GroupSpec;
 /// A word that has been freed reads as zero, and so as shut.
 const OPEN: u64 = 1 << 63;
 
+#[derive(Clone, Copy)]
+pub(super) enum Room {
+    Slots,
+    Windows,
+}
+
+impl Room {
+    pub const ALL: [Self; 2] = [Self::Slots, Self::Windows];
+}
+
+const BYTES: usize = size_of::<[u64; Room::ALL.len()]>();
+
 pub(crate) struct Guard {
     region: Box<dyn Region>,
     span: RemoteSpan,
@@ -24,9 +37,9 @@ pub(crate) struct Guard {
 /// # Safety
 ///
 /// `start` is the start of a guard's region, or of a view of one, and outlives the result.
-unsafe fn word<'a>(start: NonNull<u8>) -> &'a AtomicU64 {
-    // SAFETY: regions are aligned, and all ranks touch this word atomically.
-    unsafe { start.cast().as_ref() }
+unsafe fn word<'a>(start: NonNull<u8>, room: Room) -> &'a AtomicU64 {
+    // SAFETY: regions are aligned, and all ranks touch these words atomically.
+    unsafe { start.cast().add(room as usize).as_ref() }
 }
 
 impl Guard {
@@ -44,25 +57,32 @@ impl Guard {
 
     fn new(transport: &mut dyn Transport) -> Result<Self> {
         let refuse = || Error::new(ErrorKind::Unavailable, "this back end shares no memory");
-        let region = transport.allocate(size_of::<u64>()).ok_or_else(refuse)??;
-        let own = Span::host(region.bytes().as_ptr().cast(), size_of::<u64>());
+        let region = transport.allocate(BYTES).ok_or_else(refuse)??;
+        let own = Span::host(region.bytes().as_ptr().cast(), BYTES);
         let guard = Self { span: transport.export(own).ok_or_else(refuse)?, region };
-        guard.word().store(OPEN, Ordering::SeqCst);
+        Room::ALL.into_iter().for_each(|room| guard.word(room).store(OPEN, Ordering::SeqCst));
         Ok(guard)
     }
 
-    fn word(&self) -> &AtomicU64 {
+    fn word(&self, room: Room) -> &AtomicU64 {
         // SAFETY: the region is this guard's own.
-        unsafe { word(self.region.bytes().cast()) }
+        unsafe { word(self.region.bytes().cast(), room) }
     }
 
     pub fn shut(&self) {
-        self.word().fetch_and(!OPEN, Ordering::SeqCst);
+        Room::ALL
+            .into_iter()
+            .for_each(|room| _ = self.word(room).fetch_and(!OPEN, Ordering::SeqCst));
     }
 
     /// The ranks of `group` that are inside.
-    pub fn visitors<'a>(&self, group: &'a GroupSpec) -> impl Iterator<Item = usize> + use<'a> {
-        let (word, placement) = (self.word().load(Ordering::SeqCst), &group.topology.placement);
+    pub(super) fn visitors<'a>(
+        &self,
+        group: &'a GroupSpec,
+        rooms: &[Room],
+    ) -> impl Iterator<Item = usize> + use<'a> {
+        let word = rooms.iter().fold(0, |all, &room| all | self.word(room).load(Ordering::SeqCst));
+        let placement = &group.topology.placement;
         let node = placement.locate(group.rank).0;
         let positions =
             (0..placement.ranks_on(node)).filter(move |position| word >> position & 1 == 1);
@@ -74,6 +94,7 @@ impl Guard {
 pub(super) struct Visit {
     owner: Peer,
     span: RemoteSpan,
+    room: Room,
     bit: u64,
 }
 
@@ -83,15 +104,15 @@ impl Visit {
         transport: &mut dyn Transport,
         group: &GroupSpec,
         rank: usize,
-        span: RemoteSpan,
+        (span, room): (RemoteSpan, Room),
     ) -> Result<Self> {
-        let span = RemoteSpan { offset: 0, len: size_of::<u64>() as u64, ..span };
+        let span = RemoteSpan { offset: 0, len: BYTES as u64, ..span };
         let (owner, bit) = (group.peer(rank), 1 << group.topology.placement.locate(group.rank).1);
         // SAFETY: the view lasts until the next poll.
-        let word = unsafe { word(transport.view(owner, &span)?) };
+        let word = unsafe { word(transport.view(owner, &span)?, room) };
         let enter = |word| (word & OPEN != 0).then_some(word | bit);
         match word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, enter) {
-            Ok(_) => Ok(Self { owner, span, bit }),
+            Ok(_) => Ok(Self { owner, span, room, bit }),
             Err(_) => {
                 Err(Error::new(ErrorKind::Aborted, format!("rank {rank} has given up the call")))
             }
@@ -102,7 +123,7 @@ impl Visit {
         // An owner that cannot be reached has gone.
         if let Ok(start) = transport.view(self.owner, &self.span) {
             // SAFETY: the view lasts until the next poll.
-            unsafe { word(start) }.fetch_and(!self.bit, Ordering::SeqCst);
+            unsafe { word(start, self.room) }.fetch_and(!self.bit, Ordering::SeqCst);
         }
     }
 }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use allfold_transport_core::{Channels, Error};
 
 use super::call::Footprint;
+use super::guard::Room;
 use super::notice::Notices;
 use super::pauses::LONGEST_PAUSE;
 use super::{Chunk, Guard, Turns};
@@ -93,10 +94,10 @@ impl Hold {
     }
 
     /// A rank whose kernel may yet touch this one's memory.
-    fn visitor(&self, channels: &Channels, waited: Duration) -> Option<usize> {
+    fn visitor(&self, rooms: &[Room], channels: &Channels, waited: Duration) -> Option<usize> {
         let may_be_alive =
             |&rank: &usize| waited < HOLD_FOR_LOST || !channels.is_lost(self.spec.peer(rank));
-        self.guard.as_ref()?.visitors(&self.spec).find(may_be_alive)
+        self.guard.as_ref()?.visitors(&self.spec, rooms).find(may_be_alive)
     }
 
     /// Reports the errors and lets the streams go on, each when it is time. Returns when to come
@@ -121,7 +122,7 @@ impl Hold {
         // A second panic would abort the whole test.
         let is_unwinding = host.is_simulated && std::thread::panicking();
         let windows = self.footprint.as_ref().map(|it| &it.windows).filter(|it| it.is_exposed());
-        let intruder = windows.and(self.visitor(channels, waited));
+        let intruder = windows.and(self.visitor(&[Room::Windows], channels, waited));
         if let Some(rank) = intruder {
             if waited >= self.spec.timeout.max(LONGEST_KERNEL) && !is_unwinding {
                 let who = host.describe(&self.spec, rank);
@@ -182,7 +183,7 @@ impl Hold {
     fn is_clear(&mut self, channels: &mut Channels, now: Duration) -> bool {
         let waited = now - *self.failed_at.get_or_insert(now);
         self.footprint.as_mut().is_none_or(|footprint| footprint.leave(channels))
-            && self.visitor(channels, waited).is_none()
+            && self.visitor(&Room::ALL, channels, waited).is_none()
     }
 }
 
@@ -267,7 +268,10 @@ impl Drop for Holds {
     fn drop(&mut self) {
         // Nothing will tell when a peer has left these slots. The network has gone by now.
         for hold in &mut self.released {
-            if hold.guard.as_ref().is_some_and(|guard| guard.visitors(&hold.spec).next().is_some())
+            if hold
+                .guard
+                .as_ref()
+                .is_some_and(|guard| guard.visitors(&hold.spec, &Room::ALL).next().is_some())
             {
                 std::mem::forget(hold.footprint.take());
             }

@@ -13,7 +13,7 @@ use allfold_transport_core::{
 };
 
 use super::Route;
-use super::guard::{Guard, Visit};
+use super::guard::{Guard, Room, Visit};
 use super::link::{Io, Link, Ring};
 use super::notes::{Grant, KEY_BYTES_PER_NOTE, Note, Notes};
 use super::plan::LinkPlan;
@@ -164,7 +164,8 @@ impl SlotLink {
         if self.is_direct {
             return Ok(Target::Remote(import(io, rank, &self.key)?, grant.offset));
         }
-        let visit = Visit::begin(transport, io.spec, rank, bytemuck::cast(grant.guard))?;
+        let visit =
+            Visit::begin(transport, io.spec, rank, (bytemuck::cast(grant.guard), Room::Slots))?;
         let owner = io.station.identity(io.spec, rank);
         match io.station.pool.map(&owner, &bytemuck::cast(grant.chunk)) {
             Ok(it) => {

@@ -11,7 +11,7 @@ use allfold_transport_core::{Error, ErrorKind, Result, Transport};
 use serde::{Deserialize, Serialize};
 
 use super::Station;
-use super::guard::{Guard, Visit};
+use super::guard::{Guard, Room, Visit};
 use super::link::Io;
 use super::registry::Entry;
 use crate::call::Collective;
@@ -137,7 +137,7 @@ impl Windows {
         let (offer, visit) = &mut self.theirs[rank];
         if visit.is_none() {
             let (transport, guard) = (io.machine.channels.transport(), bytemuck::cast(offer.guard));
-            *visit = Some(Visit::begin(transport, io.spec, rank, guard)?);
+            *visit = Some(Visit::begin(transport, io.spec, rank, (guard, Room::Windows))?);
         }
         let (start, entry) = offer.buffers[buffer as usize];
         if start == 0

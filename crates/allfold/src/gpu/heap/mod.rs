@@ -20,8 +20,8 @@ use crate::options::invalid;
 /// A [`SymmetricHeap`] for GPUs. [`Communicator::gpu_heap`](crate::Communicator::gpu_heap) makes one.
 ///
 /// The calls that end in `_on` return at once, and have taken effect when their stream has passed
-/// them. If the heap fails, its streams go on, and what they then read may be anything. Later
-/// calls report that failure, and so does [`quiet`](Self::quiet).
+/// them. If the heap fails, later calls report that, and so does [`quiet`](Self::quiet). Until
+/// one has, its streams are held, as by a [failed collective](super::Enqueued).
 ///
 /// ```
 /// use allfold::gpu::GpuOptions;
