@@ -108,6 +108,16 @@ fn threads_and_registered_buffers_take_one_pass_unless_something_forbids_it() {
 }
 
 #[test]
+fn a_single_pass_runs_although_its_signals_span_batches() {
+    let setting = Setting { algorithm: None, mode: Mode::Plain };
+    let case = |&collective| Case::plain(collective, DataType::I32, Operator::Sum, 1);
+    for ranks in 9..=16 {
+        let cluster = Cluster { threads: true, shared_launch: false, ..Cluster::local(ranks) };
+        simulate(cluster, setting, &Vec::from_iter(Collective::ALL.iter().map(case)), false);
+    }
+}
+
+#[test]
 fn two_ranks_swap_whole_buffers_since_their_gpus_reduce_at_no_cost() {
     let case = Case::plain(Collective::AllReduce, DataType::F32, Operator::Sum, 1 << 20);
     let setting = Setting { algorithm: None, mode: Mode::Plain };

@@ -65,6 +65,8 @@ pub(crate) struct GpuCall {
     /// The stamp of a call that has begun, until its links have been made.
     unconnected: Option<u64>,
     has_opened_links: bool,
+    /// Only signals are left.
+    has_issued_all: bool,
     callers: Arc<AtomicU32>,
     /// How many errors its rank had been given when it was made.
     pub errors_given: u64,
@@ -82,6 +84,7 @@ impl GpuCall {
             is_offloaded: false,
             unconnected: None,
             has_opened_links: false,
+            has_issued_all: false,
             callers,
             errors_given: 0,
             station,
@@ -146,12 +149,17 @@ impl GpuCall {
         let (mark, issued) = (execution.mark(), queue.issued());
         let mut device = OnDevice { io, variant, queue, footprint, bounce };
         // A peer that hears the last signal must find this rank gone from its windows.
-        if device.queue.is_idle() && execution.has_only_signals_left(&variant.plan) {
+        if device.queue.is_idle() && self.has_issued_all {
             device.footprint.windows.leave(device.io.machine.channels.transport());
         }
         device.pump();
         let ran = execution.advance(&mut device, &variant.plan);
-        match execution.has_only_signals_left(&variant.plan) {
+        // A windowed course waits only before and after its commands. Its signals may span batches.
+        let is_past_commands = execution.leg() == Leg::Windowed
+            && device.queue.issued() > 0
+            && matches!(ran, Err(Halt::Waiting(_)));
+        self.has_issued_all |= is_past_commands || execution.has_only_signals_left(&variant.plan);
+        match self.has_issued_all {
             true => device.queue.turns.finish(),
             false => device.queue.turns.pause(),
         }
