@@ -193,7 +193,8 @@ unsafe impl Transport for Router {
     }
 }
 
-impl Rdma for Router {
+// SAFETY: every call goes to the side that holds the memory, and ends only as that side's does.
+unsafe impl Rdma for Router {
     unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
         // SAFETY: the caller's promise is the network's.
         let key = unsafe { self.network().register(span) }?;

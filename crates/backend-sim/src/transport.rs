@@ -165,7 +165,8 @@ unsafe impl Transport for SimTransport {
     }
 }
 
-impl Rdma for SimTransport {
+// SAFETY: the network moves a transfer's bytes only while it lists the ticket.
+unsafe impl Rdma for SimTransport {
     unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
         self.world.with(|network| match network.refuses_memory(self.rank) {
             true => {

@@ -140,7 +140,8 @@ impl CudaCourier {
     }
 }
 
-impl Courier for CudaCourier {
+// SAFETY: a copy counts as made only once its stream has passed it.
+unsafe impl Courier for CudaCourier {
     fn stream(&self) -> Stream {
         self.stream.0
     }

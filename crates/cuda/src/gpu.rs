@@ -85,7 +85,9 @@ fn find_context(id: u64) -> Option<Context> {
     registry.iter().find(|(_, it)| it.identity.context == id).map(|(_, it)| it.context.clone())
 }
 
-impl Gpu for CudaGpu {
+// SAFETY: memory comes from the driver in the length that was asked for, and the driver vouches for
+// each range that is described.
+unsafe impl Gpu for CudaGpu {
     fn identity(&self) -> Identity {
         self.shared.identity
     }

@@ -43,7 +43,8 @@ impl Held {
     }
 }
 
-impl Memory for Held {
+// SAFETY: its holder keeps the mapping until the drop.
+unsafe impl Memory for Held {
     fn address(&self) -> Address {
         self.address
     }

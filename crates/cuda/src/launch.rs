@@ -132,7 +132,9 @@ impl CudaLaunch {
     }
 }
 
-impl Launch for CudaLaunch {
+// SAFETY: the stream reports its own arrival, and the kernel counts a command only after its
+// writes.
+unsafe impl Launch for CudaLaunch {
     fn has_arrived(&self) -> bool {
         self.record.has_arrived()
     }

@@ -39,7 +39,8 @@ impl Pooled {
     }
 }
 
-impl Memory for Pooled {
+// SAFETY: the block goes back to its pool only on the drop.
+unsafe impl Memory for Pooled {
     fn address(&self) -> Address {
         self.block.as_ref().expect("only the drop takes it").address
     }

@@ -56,7 +56,12 @@ pub struct Errand {
 }
 
 /// Makes copies for a thread that blocks on each, on a stream of its own.
-pub trait Courier: Send {
+///
+/// # Safety
+///
+/// Callers free the memory of a copy once `carry` has returned `true`, or `drain` has returned. It
+/// must not be touched after that.
+pub unsafe trait Courier: Send {
     /// That stream, which never waits for the default one.
     fn stream(&self) -> Stream;
 

@@ -54,7 +54,12 @@ pub struct Export {
 }
 
 /// Memory from a [`Gpu`]. Dropping it never waits for the device.
-pub trait Memory: Send + Sync {
+///
+/// # Safety
+///
+/// Callers write through the address. It is always the same, and stays valid until the drop. That
+/// of a peer's memory is valid only while the peer keeps it too.
+pub unsafe trait Memory: Send + Sync {
     /// Its first byte, aligned to 256 bytes.
     fn address(&self) -> Address;
 }
@@ -64,7 +69,13 @@ pub trait Memory: Send + Sync {
 /// No method waits for a stream or uses the default one, unless it says so. Only
 /// [`map`](Self::map) is sure to return while another thread waits within the driver, so the
 /// engine calls no other.
-pub trait Gpu: Send + Sync {
+///
+/// # Safety
+///
+/// Memory that it gives is as long as was asked for, and that of `allocate`, `allocate_zeroed` and
+/// `pin` overlaps no other. The CPU can read and write that of `pin`. An export or an aperture
+/// leads to just the range that it was made for.
+pub unsafe trait Gpu: Send + Sync {
     /// Which GPU this is.
     fn identity(&self) -> Identity;
 

@@ -40,7 +40,12 @@ impl Shape {
 /// stream waits, so other processes on the GPU lose no time to it.
 ///
 /// A drop, at any moment, [stops](Self::stop) it first.
-pub trait Launch: Send {
+///
+/// # Safety
+///
+/// Callers use a call's buffers once it has arrived, and free the operands of a command once it is
+/// complete. Neither may be reported early.
+pub unsafe trait Launch: Send {
     /// Whether all that was put on the stream before this has finished.
     fn has_arrived(&self) -> bool;
 

@@ -3,7 +3,12 @@
 use crate::{Conversion, Finish, Isa, Kernel, Operands, copy};
 
 /// Copies, reduces and converts buffers.
-pub trait Compute: Send {
+///
+/// # Safety
+///
+/// Callers read the destinations as initialised. So each method has filled them when it returns,
+/// and keeps no pointer.
+pub unsafe trait Compute: Send {
     /// Copies the one source to every destination that is not the source itself.
     ///
     /// # Safety
@@ -43,7 +48,8 @@ pub trait Compute: Send {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct HostCompute;
 
-impl Compute for HostCompute {
+// SAFETY: its kernels fill just the destinations, before they return.
+unsafe impl Compute for HostCompute {
     #[inline]
     unsafe fn copy(&mut self, operands: &Operands<'_>) {
         // SAFETY: the caller lends valid operands for this call.

@@ -45,7 +45,13 @@ pub enum Access {
 /// [`Event::SourceFree`](crate::Event::SourceFree) once its transfer is complete, in the loss of its
 /// link, or in [`quiesce`](crate::Transport::quiesce). Transfers keep no order among themselves or
 /// with frames, and advance whatever frames are left unread. One that fails ends its link.
-pub trait Rdma {
+///
+/// # Safety
+///
+/// Callers free or reuse the memory that they lent as soon as its ticket ends, in any of those ways.
+/// No library, device or peer may write to it after that, and nothing in this process may read it.
+/// A transfer uses the pages that its span has at that time, and never those of an earlier mapping.
+pub unsafe trait Rdma {
     /// Prepares `span` for transfers, and returns the key that peers `import`. The span starts on
     /// a 64-byte boundary, and overlaps no other that is registered.
     ///

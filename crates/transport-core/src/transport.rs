@@ -176,7 +176,7 @@ impl LinkFacts {
 /// # Safety
 ///
 /// Callers read and write through the pointers that the methods return. Each must be aligned to
-/// [`PAYLOAD_ALIGN`], and valid for as long as its method says.
+/// [`PAYLOAD_ALIGN`], and valid for as many bytes and as long as its method says.
 ///
 /// Callers free the source of a send as soon as they may. It must not be read after `send` has
 /// returned, unless with [`Post::Pending`]; and then not after its ticket is freed or quiesced, its

@@ -6,7 +6,9 @@ use allfold_reduce::{Compute, Conversion, Finish, HostCompute, Kernel, Operands}
 /// Touches no memory once the world has dropped its payloads.
 pub(super) struct SimCompute(pub World);
 
-impl Compute for SimCompute {
+// SAFETY: with payloads it is `HostCompute`. A world drops them only to time calls, whose results
+// nobody reads.
+unsafe impl Compute for SimCompute {
     unsafe fn copy(&mut self, operands: &Operands<'_>) {
         if self.0.has_payloads() {
             // SAFETY: the caller's promise is the same.

@@ -108,7 +108,8 @@ impl<F: Fn()> SimLaunch<F> {
     }
 }
 
-impl<F: Fn() + Send> Launch for SimLaunch<F> {
+// SAFETY: the stream counts a command as complete only after it has run it.
+unsafe impl<F: Fn() + Send> Launch for SimLaunch<F> {
     fn has_arrived(&self) -> bool {
         self.record.lock().has_arrived
     }

@@ -32,7 +32,8 @@ impl Bytes {
     }
 }
 
-impl Memory for Bytes {
+// SAFETY: the bytes have room to be aligned, and stay until the drop.
+unsafe impl Memory for Bytes {
     fn address(&self) -> Address {
         self.0.as_ptr().expose_provenance().next_multiple_of(ALIGN) as Address
     }
@@ -204,7 +205,8 @@ pub(super) struct Block {
     pub export: Option<Export>,
 }
 
-impl Memory for Block {
+// SAFETY: its extent stays until the drop.
+unsafe impl Memory for Block {
     fn address(&self) -> Address {
         self.address
     }

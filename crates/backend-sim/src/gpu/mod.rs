@@ -143,7 +143,8 @@ impl SimGpu {
     }
 }
 
-impl Gpu for SimGpu {
+// SAFETY: the simulation checks each address against its extents before it touches any memory.
+unsafe impl Gpu for SimGpu {
     fn identity(&self) -> Identity {
         self.identity
     }

@@ -61,7 +61,9 @@ fn lacks<T>(what: &str) -> Result<T> {
     Err(Error::new(ErrorKind::Unavailable, format!("a stand-in for a GPU cannot {what}")))
 }
 
-impl Gpu for StandIn {
+// SAFETY: all its memory is host memory of the length that was asked for, and its stream is one
+// thread that takes launches in order.
+unsafe impl Gpu for StandIn {
     fn identity(&self) -> Identity {
         self.identity
     }

@@ -253,7 +253,8 @@ impl UcxTransport {
     }
 }
 
-impl Rdma for UcxTransport {
+// SAFETY: a ticket ends when UCX ends its request.
+unsafe impl Rdma for UcxTransport {
     unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
         // SAFETY: the caller's promise is the workers'.
         let keys = unsafe { self.workers.register(span) }?;

@@ -47,7 +47,9 @@ impl VerbsTransport {
     }
 }
 
-impl Rdma for VerbsTransport {
+// SAFETY: only registered memory is used, and nothing is cached. A ticket ends with its last
+// completion, or once the queue pairs of its link have been destroyed.
+unsafe impl Rdma for VerbsTransport {
     unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.enrol(span, None) }

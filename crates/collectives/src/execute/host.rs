@@ -123,7 +123,8 @@ impl OnHost<'_> {
     }
 }
 
-impl Medium for OnHost<'_> {
+// SAFETY: it lends what the transport lends, and a frame only if that has the expected length.
+unsafe impl Medium for OnHost<'_> {
     fn route(&mut self, rank: usize) -> u32 {
         self.spec.route(&mut self.machine.channels, rank)
     }

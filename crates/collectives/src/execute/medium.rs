@@ -43,7 +43,12 @@ pub(crate) struct Expected {
 /// Work may complete late. A medium then sends a message, and frees one that it has lent, only once
 /// all the work before that is complete. An action that halts is tried again from its start, so what
 /// is lent stays the same until it is released or committed.
-pub(crate) trait Medium: Sized {
+///
+/// # Safety
+///
+/// The executor works through the addresses that it lends. Each is valid in this medium for the
+/// length that was asked for, until the work on it is complete.
+pub(crate) unsafe trait Medium: Sized {
     /// What actions call the link to `rank`.
     fn route(&mut self, rank: usize) -> u32;
 

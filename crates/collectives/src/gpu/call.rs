@@ -215,7 +215,8 @@ impl<'a> OnDevice<'a> {
     }
 }
 
-impl Medium for OnDevice<'_> {
+// SAFETY: it lends slots and windows, which change hands only once their commands are complete.
+unsafe impl Medium for OnDevice<'_> {
     fn route(&mut self, rank: usize) -> u32 {
         rank as u32
     }
