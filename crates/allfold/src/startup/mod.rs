@@ -39,13 +39,19 @@ pub(crate) use self::card::Member;
 use self::job::Job;
 pub use self::launcher::Launch;
 use self::meeting::MemoryMeeting;
-#[cfg(fuzzing)]
-pub use self::meeting::fuzzing;
 pub(crate) use self::rdma::describe;
 pub use self::store::FileStore;
 use self::wiring::{Machine, wire};
 pub(crate) use self::wording::require_same;
 use crate::options::{Settings, invalid};
+
+/// What the fuzzer needs of start-up's insides.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use super::launcher::fuzzing::*;
+    pub use super::meeting::fuzzing::*;
+    pub use super::store::fuzzing::*;
+}
 
 /// Every pair of local ranks holds descriptors, so far fewer than this fit in most processes.
 const MAX_THREADS: usize = 1024;

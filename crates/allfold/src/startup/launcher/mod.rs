@@ -1,5 +1,7 @@
 //! What launchers tell a process, and their services.
 
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 pub(super) mod pmi;
 pub(super) mod pmix;
 pub(super) mod slurm;

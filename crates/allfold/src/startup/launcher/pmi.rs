@@ -19,12 +19,12 @@ use crate::startup::codec::{from_hex, to_hex};
 use crate::startup::failure;
 use crate::startup::job::{both, parse_count};
 
-const MAX_LINE_BYTES: usize = 4096;
+pub(super) const MAX_LINE_BYTES: usize = 4096;
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
 const GOODBYE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A launcher gives each process one connection, for all its life.
-static CLIENT: Mutex<Option<Client>> = Mutex::new(None);
+static CLIENT: Mutex<Option<Client<Socket>>> = Mutex::new(None);
 
 /// How the launcher is reached.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -51,13 +51,23 @@ impl Channel {
         self.with_client(|client| Ok(client.rank_and_size))
     }
 
-    fn with_client<T>(&self, work: impl FnOnce(&mut Client) -> Result<T>) -> Result<T> {
+    fn with_client<T>(&self, work: impl FnOnce(&mut Client<Socket>) -> Result<T>) -> Result<T> {
         let mut client = CLIENT.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         if client.is_none() {
-            *client = Some(Client::connect(self).map_err(unusable)?);
+            *client = Some(self.connect().map_err(unusable)?);
             at_exit(say_goodbye);
         }
         work(client.as_mut().expect("it has just been connected"))
+    }
+
+    fn connect(&self) -> io::Result<Client<Socket>> {
+        let (file, id) = match self {
+            Self::Inherited(descriptor) => (inherit(*descriptor)?, None),
+            Self::Port { address, id } => {
+                (OwnedFd::from(TcpStream::connect(address)?).into(), Some(*id))
+            }
+        };
+        Client::greet(Socket { file, pid: std::process::id() }, id)
     }
 }
 
@@ -67,20 +77,7 @@ pub(crate) fn broadcast(
     value: Option<&[u8]>,
     deadline: Instant,
 ) -> Result<Vec<u8>> {
-    channel.with_client(|client| {
-        let space = client.ask("cmd=get_my_kvsname").and_then(|line| field(&line, "kvsname"));
-        let place = format!("kvsname={} key={}", space.map_err(unusable)?, next_key());
-        if let Some(value) = value {
-            client.ask(&format!("cmd=put {place} value={}", to_hex(value))).map_err(unusable)?;
-        }
-        let patience = deadline.saturating_duration_since(Instant::now());
-        client.ask_within("cmd=barrier_in", patience).map_err(|error| match error.kind() {
-            io::ErrorKind::TimedOut => barrier_timed_out(patience),
-            _ => unusable(error),
-        })?;
-        let value = client.ask(&format!("cmd=get {place}")).and_then(|line| field(&line, "value"));
-        from_hex(&value.map_err(unusable)?).ok_or_else(|| unusable("it changed a value"))
-    })
+    channel.with_client(|client| client.broadcast(value, deadline))
 }
 
 fn unusable(cause: impl std::fmt::Display) -> Error {
@@ -93,57 +90,108 @@ fn unusable(cause: impl std::fmt::Display) -> Error {
 extern "C" fn say_goodbye() {
     // A forked child shares the connection, and must not end it.
     if let Ok(mut client) = CLIENT.try_lock()
-        && let Some(mut client) = client.take().filter(|it| it.pid == std::process::id())
+        && let Some(mut client) = client.take().filter(|it| it.connection.pid == std::process::id())
     {
-        let _mpi_has_said_it = client.ask_within("cmd=finalize", GOODBYE_PATIENCE);
+        let _mpi_has_said_it = client.ask_within("cmd=finalize", "finalize_ack", GOODBYE_PATIENCE);
     }
 }
 
-struct Client {
-    socket: File,
+/// The bytes to and from a launcher.
+pub(super) trait Connection {
+    fn send(&mut self, bytes: &[u8]) -> io::Result<()>;
+    fn receive(&mut self, deadline: Instant) -> io::Result<u8>;
+}
+
+/// It is read byte by byte and gets no option, since an MPI library may share it.
+struct Socket {
+    file: File,
     pid: u32,
+}
+
+impl Connection for Socket {
+    fn send(&mut self, mut unsent: &[u8]) -> io::Result<()> {
+        while !unsent.is_empty() {
+            unsent = &unsent[retry_on_intr(|| send(&self.file, unsent, SendFlags::NOSIGNAL))?..];
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, deadline: Instant) -> io::Result<u8> {
+        loop {
+            let left = deadline.saturating_duration_since(Instant::now());
+            let left = Timespec::try_from(left).map_err(io::Error::other)?;
+            match poll(&mut [PollFd::new(&self.file, PollFlags::IN)], Some(&left)) {
+                Err(Errno::INTR) => continue,
+                Ok(0) => return Err(io::ErrorKind::TimedOut.into()),
+                ready => ready?,
+            };
+            let mut byte = [0];
+            return self.file.read_exact(&mut byte).map(|()| byte[0]);
+        }
+    }
+}
+
+pub(super) struct Client<C> {
+    connection: C,
     rank_and_size: Option<(usize, usize)>,
     /// A request went unanswered, so the next line may not be the next request's.
     is_out_of_step: bool,
 }
 
-impl Client {
-    fn connect(channel: &Channel) -> io::Result<Self> {
-        let socket = match channel {
-            Channel::Inherited(descriptor) => inherit(*descriptor)?,
-            Channel::Port { address, .. } => OwnedFd::from(TcpStream::connect(address)?).into(),
-        };
-        let pid = std::process::id();
-        let mut client = Self { socket, pid, rank_and_size: None, is_out_of_step: false };
-        if let Channel::Port { id, .. } = channel {
-            client.ask(&format!("cmd=initack pmiid={id}"))?;
+impl<C: Connection> Client<C> {
+    /// `id` names this process to a launcher that it has reached at a port.
+    pub(super) fn greet(connection: C, id: Option<usize>) -> io::Result<Self> {
+        let mut client = Self { connection, rank_and_size: None, is_out_of_step: false };
+        if let Some(id) = id {
+            client.ask(&format!("cmd=initack pmiid={id}"), "initack")?;
             let deadline = Instant::now() + ANSWER_PATIENCE;
-            let mut setting =
-                |name| field(&client.read_line(deadline)?, name)?.parse().map_err(io::Error::other);
+            let mut setting = |name| {
+                field(&client.read_answer("set", deadline)?, name)?
+                    .parse()
+                    .map_err(io::Error::other)
+            };
             let (size, rank, _) = (setting("size")?, setting("rank")?, setting("debug")?);
             client.rank_and_size = Some((rank, size));
         }
-        client.ask("cmd=init pmi_version=1 pmi_subversion=1").map_err(|error| {
+        let greeted = client.ask("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init");
+        greeted.map_err(|error| {
             let hint = "srun answers only a task's first client, which may be an MPI library";
             io::Error::other(format!("its greeting failed ({error}); {hint}"))
         })?;
         Ok(client)
     }
 
-    fn ask(&mut self, request: &str) -> io::Result<String> {
-        self.ask_within(request, ANSWER_PATIENCE)
+    pub(super) fn broadcast(&mut self, value: Option<&[u8]>, deadline: Instant) -> Result<Vec<u8>> {
+        let space = self.ask("cmd=get_my_kvsname", "my_kvsname");
+        let space = space.and_then(|line| field(&line, "kvsname")).map_err(unusable)?;
+        let place = format!("kvsname={space} key={}", next_key());
+        if let Some(value) = value {
+            let request = format!("cmd=put {place} value={}", to_hex(value));
+            self.ask(&request, "put_result").map_err(unusable)?;
+        }
+        let patience = deadline.saturating_duration_since(Instant::now());
+        let passed = self.ask_within("cmd=barrier_in", "barrier_out", patience);
+        passed.map_err(|error| match error.kind() {
+            io::ErrorKind::TimedOut => barrier_timed_out(patience),
+            _ => unusable(error),
+        })?;
+        let stored = self.ask(&format!("cmd=get {place}"), "get_result");
+        let stored = stored.and_then(|line| field(&line, "value")).map_err(unusable)?;
+        let stored = from_hex(&stored).filter(|stored| value.is_none_or(|value| value == stored));
+        stored.ok_or_else(|| unusable("it changed a value"))
     }
 
-    fn ask_within(&mut self, request: &str, patience: Duration) -> io::Result<String> {
+    fn ask(&mut self, request: &str, reply: &str) -> io::Result<String> {
+        self.ask_within(request, reply, ANSWER_PATIENCE)
+    }
+
+    /// `reply` is the command that answers `request`.
+    fn ask_within(&mut self, request: &str, reply: &str, patience: Duration) -> io::Result<String> {
         if std::mem::replace(&mut self.is_out_of_step, true) {
             return Err(io::Error::other("an earlier start-up got no answer from it"));
         }
-        let line = format!("{request}\n");
-        let mut unsent = line.as_bytes();
-        while !unsent.is_empty() {
-            unsent = &unsent[retry_on_intr(|| send(&self.socket, unsent, SendFlags::NOSIGNAL))?..];
-        }
-        let answer = self.read_line(Instant::now() + patience)?;
+        self.connection.send(format!("{request}\n").as_bytes())?;
+        let answer = self.read_answer(reply, Instant::now() + patience)?;
         self.is_out_of_step = false;
         match field(&answer, "rc") {
             Ok(code) if code != "0" => Err(io::Error::other(format!("it answered {answer:?}"))),
@@ -151,23 +199,22 @@ impl Client {
         }
     }
 
-    /// Reads byte by byte and sets no option on the socket, which an MPI library may share.
+    /// A line with another command is the answer to some other client of this connection.
+    fn read_answer(&mut self, reply: &str, deadline: Instant) -> io::Result<String> {
+        let line = self.read_line(deadline)?;
+        match field(&line, "cmd")? == reply {
+            true => Ok(line),
+            false => Err(io::Error::other(format!("it answered {line:?} in place of {reply}"))),
+        }
+    }
+
     fn read_line(&mut self, deadline: Instant) -> io::Result<String> {
         let mut line = Vec::new();
         while line.len() < MAX_LINE_BYTES {
-            let left = deadline.saturating_duration_since(Instant::now());
-            let left = Timespec::try_from(left).map_err(io::Error::other)?;
-            match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&left)) {
-                Err(Errno::INTR) => continue,
-                Ok(0) => return Err(io::ErrorKind::TimedOut.into()),
-                ready => ready?,
-            };
-            let mut byte = [0];
-            self.socket.read_exact(&mut byte)?;
-            if byte == *b"\n" {
-                return String::from_utf8(line).map_err(io::Error::other);
+            match self.connection.receive(deadline)? {
+                b'\n' => return String::from_utf8(line).map_err(io::Error::other),
+                byte => line.push(byte),
             }
-            line.extend(byte);
         }
         Err(io::Error::other("its answer is too long"))
     }
@@ -189,4 +236,40 @@ fn inherit(descriptor: usize) -> io::Result<File> {
 fn field(line: &str, name: &str) -> io::Result<String> {
     let value = line.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
     value.map(str::to_owned).ok_or_else(|| io::Error::other(format!("it answered {line:?}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    /// The outcomes of two broadcasts of `[1, 2]`, if the launcher says this from its first barrier on.
+    fn broadcasts(answers: &str) -> [Result<Vec<u8>>; 2] {
+        let (near, mut far) = UnixStream::pair().unwrap();
+        let opening = "cmd=response_to_init rc=0\ncmd=my_kvsname kvsname=a\ncmd=put_result rc=0\n";
+        far.write_all(format!("{opening}{answers}").as_bytes()).unwrap();
+        far.shutdown(std::net::Shutdown::Write).unwrap();
+        let socket = Socket { file: OwnedFd::from(near).into(), pid: 0 };
+        let mut client = Client::greet(socket, None).unwrap();
+        [(); 2].map(|()| client.broadcast(Some(&[1, 2]), Instant::now() + ANSWER_PATIENCE))
+    }
+
+    #[test]
+    fn only_its_own_answer_ends_a_barrier() {
+        let value = "cmd=get_result rc=0 msg=success value=0102\n";
+        assert_eq!(broadcasts(&format!("cmd=barrier_out\n{value}"))[0], Ok(vec![1, 2]));
+        for stray in ["", "cmd=put_result rc=0"] {
+            let [first, second] = broadcasts(&format!("{stray}\n{value}")).map(Result::unwrap_err);
+            assert!(first.to_string().contains(&format!("it answered {stray:?}")), "{first}");
+            assert!(second.to_string().contains("an earlier start-up"), "{second}");
+        }
+    }
+
+    #[test]
+    fn a_value_that_was_cut_short_is_refused() {
+        let [outcome, _] = broadcasts("cmd=barrier_out\ncmd=get_result rc=0 value=01\n");
+        assert!(outcome.unwrap_err().to_string().contains("it changed a value"));
+    }
 }

@@ -40,7 +40,8 @@ pub(super) fn local_rank_and_size(
     }
     let node = number("SLURM_NODEID").unwrap_or(0);
     let tasks = environment.parse("SLURM_STEP_TASKS_PER_NODE", |list| Ok(tasks_on(node, list)));
-    (number("SLURM_LOCALID"), tasks.ok().flatten().flatten())
+    let tasks = tasks.ok().flatten().flatten().filter(|tasks| (1..=size).contains(tasks));
+    (number("SLURM_LOCALID"), tasks)
 }
 
 /// Reads a list such as `4(x2),3`.
@@ -55,16 +56,23 @@ fn tasks_on(mut node: usize, list: &str) -> Option<usize> {
     None
 }
 
-/// The first of a list such as `rack[1-2]-node[07,09],login`.
-fn first_host(list: &str) -> Result<String> {
+/// The first of a list such as `rack[1-2]-node[07,09],login`. No range is expanded.
+pub(super) fn first_host(list: &str) -> Result<String> {
     let (mut host, mut rest) = (String::new(), list);
     while let Some((name, after)) = rest.split_once('[').filter(|(name, _)| !name.contains(',')) {
         let (numbers, after) = after.split_once(']').ok_or_else(|| invalid("expected a ]"))?;
+        if !numbers.split([',', '-']).all(is_number) {
+            return Err(invalid("expected numbers and ranges in brackets, such as [1-3,7]"));
+        }
         host.extend([name].into_iter().chain(numbers.split([',', '-']).next()));
         rest = after;
     }
     host.extend(rest.split(',').next());
     parse_host(&host)
+}
+
+fn is_number(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
 #[cfg(test)]
@@ -78,6 +86,26 @@ mod tests {
         assert!(first_host("a[1").is_err());
         let tasks = [0, 1, 2, 3].map(|node| tasks_on(node, "4(x2),3"));
         assert_eq!(tasks, [Some(4), Some(4), Some(3), None]);
+    }
+
+    #[test]
+    fn a_malformed_range_names_no_host() {
+        for list in ["a[]", "a[-3]", "a[x]", "a[1,b[2]", "a[1-]"] {
+            assert!(
+                first_host(list).unwrap_err().to_string().contains("such as [1-3,7]"),
+                "{list}"
+            );
+        }
+        assert_eq!(first_host("a[0-99999999999]b[0-99999999999]").unwrap(), "a0b0");
+    }
+
+    #[test]
+    fn a_node_has_at_least_one_task_and_no_more_than_its_step() {
+        let tasks = ["0", "4", "5"].map(|list| {
+            let line = format!("SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE={list}");
+            local_rank_and_size(&Environment::of_line(&line), 4).1
+        });
+        assert_eq!(tasks, [None, Some(4), None]);
     }
 
     #[test]

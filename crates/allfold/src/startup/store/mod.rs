@@ -1,6 +1,8 @@
 //! Key-value stores through which rank 0 tells the others where to find it.
 
 mod file;
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 #[cfg(test)]
 mod tests;
 mod torch;

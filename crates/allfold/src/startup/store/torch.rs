@@ -3,10 +3,10 @@
 //! A query is a byte and its fields, each after a 64-bit length. PyTorch writes numbers in the
 //! host's byte order.
 
-use std::io;
+use std::{fmt, io};
 
 use async_trait::async_trait;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 
@@ -21,15 +21,32 @@ const MAGIC: u32 = 0x3C85_F7CE;
 /// A value that no key of ours has.
 const ABSENT: &[u8] = b"?";
 
-pub(crate) struct TorchStore {
-    address: Address,
-    /// Taken out during a query, so that a cancelled one cannot leave its answer for the next.
-    idle: Mutex<Option<TcpStream>>,
+/// Where a store is served.
+pub(crate) trait Server: fmt::Display + Send + Sync {
+    type Stream: AsyncRead + AsyncWrite + Unpin + Send;
+
+    fn connect(&self) -> impl Future<Output = io::Result<Self::Stream>> + Send;
 }
 
-impl TorchStore {
-    pub(crate) fn new(address: Address) -> Self {
-        Self { address, idle: Mutex::new(None) }
+impl Server for Address {
+    type Stream = TcpStream;
+
+    async fn connect(&self) -> io::Result<TcpStream> {
+        let stream = TcpStream::connect((&*self.host, self.port)).await?;
+        stream.set_nodelay(true)?;
+        Ok(stream)
+    }
+}
+
+pub(crate) struct TorchStore<S: Server> {
+    server: S,
+    /// Taken out during a query, so that a cancelled one cannot leave its answer for the next.
+    idle: Mutex<Option<S::Stream>>,
+}
+
+impl<S: Server> TorchStore<S> {
+    pub(crate) fn new(server: S) -> Self {
+        Self { server, idle: Mutex::new(None) }
     }
 
     /// Sends `queries`, the last of which is answered by a number, and by as many bytes if `sized`.
@@ -53,13 +70,12 @@ impl TorchStore {
             Ok(value)
         };
         asked.await.map_err(|error| {
-            io::Error::new(error.kind(), format!("torchrun's, at {}: {error}", self.address))
+            io::Error::new(error.kind(), format!("torchrun's, at {}: {error}", self.server))
         })
     }
 
-    async fn connect(&self) -> io::Result<TcpStream> {
-        let mut stream = TcpStream::connect((&*self.address.host, self.address.port)).await?;
-        stream.set_nodelay(true)?;
+    async fn connect(&self) -> io::Result<S::Stream> {
+        let mut stream = self.server.connect().await?;
         stream.write_all(&[&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat()).await?;
         Ok(stream)
     }
@@ -82,7 +98,7 @@ fn read(key: &str) -> Vec<u8> {
 }
 
 #[async_trait]
-impl Store for TorchStore {
+impl<S: Server> Store for TorchStore<S> {
     async fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         // A set has no answer of its own.
         self.ask(&[query(SET, key, &[value]), read(key)].concat(), true).await.map(drop)
