@@ -1,5 +1,6 @@
 """Loads .npy files onto any number of ranks."""
 
+from contextlib import ExitStack
 from itertools import accumulate, chain
 from pathlib import Path
 
@@ -7,61 +8,106 @@ import numpy
 
 from .. import Communicator
 from . import _manifest, _npy
+from ._files import Files
 from ._manifest import Checksums, Manifest
-from ._names import Name, PathName, staged
+from ._names import Name, PathName
 from ._npy import Header
-from ._rows import BLOCK_BYTES, Bytes, Rows, RowType, as_bytes, overlaps, share
+from ._rows import BLOCK_BYTES, Bytes, Rows, RowType, as_bytes, overlaps, share, spans
 from ._step import Step, StorageError
 
 _REMEDY = "If another program replaced it on purpose, delete the manifest"
+_ATTEMPTS = 1000
 
 
 def load(comm: Communicator, name: PathName) -> Rows:
     """Reads this rank's `share` of the array in NAME.npy, or in the shards of `name`.
 
-    If the files have a manifest they are checked against it. Nothing is ever unpickled.
+    If the files have a manifest they are checked against it. During saves, all ranks get their
+    rows from the same one. Nothing is written, and nothing is ever unpickled.
     """
+    for _ in range(_ATTEMPTS):
+        with Step(comm, "load") as step:
+            saved = Name.parse(name)
+            step.require_same("the name", saved)
+            if comm.rank == 0:
+                mark, manifest = _manifest.mark(saved), _manifest.read(saved)
+                step.tell([mark, manifest and manifest.encode()])
+        mark, text = step.heard[0]
+        try:
+            rows = _load_unlisted(comm, saved) if text is None else _load(comm, saved, mark, text)
+        except StorageError:
+            if not _is_replaced(comm, saved, mark):
+                raise
+            continue
+        if rows is not None:
+            return rows
+    raise StorageError(f"{saved} was saved anew during each of {_ATTEMPTS} attempts to load it")
+
+
+def _is_replaced(comm: Communicator, name: Name, mark: str | None) -> bool:
+    """If not, every file that a rank has opened so far belongs to the version with `mark`."""
     with Step(comm, "load") as step:
-        saved = Name.parse(name)
-        step.require_same("the name", saved)
         if comm.rank == 0:
-            manifest = _manifest.read(saved)
-            paths = _unlisted_files(saved) if manifest is None else _listed_files(saved, manifest)
-            step.tell([manifest and manifest.encode(), [path.name for path in paths]])
-    text, files = step.heard[0]
-    paths = [saved.folder / file for file in files]
+            step.tell(_manifest.mark(name) != mark)
+    return bool(step.heard[0])
+
+
+def _load(comm: Communicator, name: Name, mark: str, text: str) -> Rows | None:
+    """This rank's rows, unless a save has overtaken the load."""
+    with ExitStack() as cleanup:
+        with Step(comm, "load") as step:
+            manifest = _manifest.decode(text, name.manifest)
+            files = cleanup.enter_context(Files(manifest.files(name), manifest.save_id))
+            lengths = [part.rows for part in manifest.parts]
+            wanted = share(comm, sum(lengths))
+            needed = [index if manifest.sharded else 0 for index, _ in spans(wanted, lengths)]
+            step.tell([files.hold(needed, comm.size), _own_headers(comm, files)])
+        is_all_held = all(is_held for is_held, _ in step.heard)
+        headers = [Header(*header) for _, some in step.heard for header in some]
+        if is_all_held and _is_replaced(comm, name, mark):
+            return None
+
+        with Step(comm, "load"):
+            row_type = manifest.row_type()
+            if comm.rank == 0:
+                _check_headers(files.paths, headers, row_type, manifest)
+        with Step(comm, "load"):
+            out = row_type.allocate(wanted.stop - wanted.start)
+            _read_parts(manifest, files, headers, wanted, out)
+    return out if is_all_held or not _is_replaced(comm, name, mark) else None
+
+
+def _load_unlisted(comm: Communicator, name: Name) -> Rows | None:
+    """As `_load`, for files without a manifest."""
+    with Step(comm, "load") as step:
+        if comm.rank == 0:
+            step.tell([path.name for path in _unlisted_files(name)])
+    files = Files([name.folder / file for file in step.heard[0]], None)
 
     with Step(comm, "load") as step:
-        manifest = None if text is None else _manifest.decode(text, saved.manifest)
-        step.tell([_npy.read_header(path) for path in paths[share(comm, len(paths))]])
+        step.tell(_own_headers(comm, files))
     headers = [Header(*header) for header in chain.from_iterable(step.heard)]
 
     with Step(comm, "load"):
-        row_type = headers[0].row_type() if manifest is None else manifest.row_type()
+        row_type = headers[0].row_type()
         if comm.rank == 0:
-            _check_headers(paths, headers, row_type, manifest)
-
+            _check_headers(files.paths, headers, row_type, None)
     with Step(comm, "load"):
         lengths = [header.shape[0] for header in headers]
         wanted = share(comm, sum(lengths))
         out = row_type.allocate(wanted.stop - wanted.start)
-        if manifest is None:
-            for index, first, rows in overlaps(wanted, lengths, out):
-                with _npy.opened(paths[index]) as file:
-                    _npy.read_rows(file, headers[index], first, rows)
-        else:
-            _read_parts(manifest, paths, headers, wanted, out)
-    return out
+        for index, first, rows in overlaps(wanted, lengths, out):
+            with files.opened(index) as file:
+                _npy.read_rows(file, headers[index], first, rows)
+    return None if _is_replaced(comm, name, None) else out
 
 
-def _listed_files(name: Name, manifest: Manifest) -> list[Path]:
-    paths = []
-    for final in manifest.files(name):
-        unpublished = staged(final, manifest.save_id)
-        paths.append(unpublished if unpublished.exists() else final)
-        if not paths[-1].exists():
-            raise StorageError(f"{final} is missing")
-    return paths
+def _own_headers(comm: Communicator, files: Files) -> list[Header]:
+    headers = []
+    for index in range(len(files.paths))[share(comm, len(files.paths))]:
+        with files.opened(index) as file:
+            headers.append(_npy.read_header(file, files.paths[index]))
+    return headers
 
 
 def _unlisted_files(name: Name) -> list[Path]:
@@ -106,7 +152,7 @@ def _check_headers(
 
 
 def _read_parts(
-    manifest: Manifest, paths: list[Path], headers: list[Header], wanted: slice, out: Rows
+    manifest: Manifest, files: Files, headers: list[Header], wanted: slice, out: Rows
 ) -> None:
     row_bytes, chunk_bytes = RowType.of(out).nbytes, manifest.chunk_bytes
     lengths = [part.rows for part in manifest.parts]
@@ -121,15 +167,15 @@ def _read_parts(
         lead = start % chunk_bytes
         trail = min(-end % chunk_bytes, part.rows * row_bytes - end)
         checksums = Checksums(chunk_bytes)
-        with _npy.opened(paths[holder]) as file:
+        with files.opened(holder) as file:
             _read_summing(file, base + start - lead, lead, checksums)
             _read_summing(file, base + start, rows.nbytes, checksums, as_bytes(rows))
             _read_summing(file, base + end, trail, checksums)
         for chunk, value in enumerate(checksums.values, start // chunk_bytes):
             if value != part.checksum(chunk):
                 raise StorageError(
-                    f"{paths[holder]} is corrupt: the chunk at byte {base + chunk * chunk_bytes} "
-                    f"does not match its checksum. {_REMEDY}"
+                    f"{files.paths[holder]} is corrupt: the chunk at byte "
+                    f"{base + chunk * chunk_bytes} does not match its checksum. {_REMEDY}"
                 )
 
 

@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import _npy
+from . import _folder, _metadata, _npy
 from ._names import SAVE_ID, Name
-from ._rows import Bytes, RowType
+from ._rows import Bytes, RowType, is_shape
 from ._step import StorageError
 
 _FORMAT = "allfold.arrays"
 _VERSION = 1
 _CRC_DIGITS = 8
+_LIMIT_BYTES = 256 << 20
+_MARK_BYTES = 96
+_STALE_READS = 100
 
 
 class DamagedManifestError(StorageError):
@@ -44,9 +47,10 @@ class Manifest:
     row_shape: tuple[int, ...]
     chunk_bytes: int
     parts: list[Part]
+    metadata: str | None
 
     def row_type(self) -> RowType:
-        return RowType(_npy.parse_descr(self.descr), self.row_shape)
+        return RowType(_metadata.join(_npy.parse_descr(self.descr), self.metadata), self.row_shape)
 
     def files(self, name: Name) -> list[Path]:
         return name.files(len(self.parts) if self.sharded else None)
@@ -62,6 +66,8 @@ class Manifest:
             "chunk_bytes": self.chunk_bytes,
             "parts": [part._asdict() for part in self.parts],
         }
+        if self.metadata is not None:
+            fields["dtype_metadata"] = self.metadata
         return json.dumps(fields | {"sha256": _digest(fields)}, indent=1) + "\n"
 
 
@@ -95,12 +101,43 @@ def choose_chunk_bytes(total_bytes: int, ranks: int) -> int:
 
 def read(name: Name) -> Manifest | None:
     """The manifest of `name`, if it has one."""
+    text = _read_bytes(name, None)
+    return None if text is None else decode(text, name.manifest)
+
+
+def mark(name: Name) -> str | None:
+    """Something short that every save changes: its manifest's first bytes, which have its id."""
+    start = _read_bytes(name, _MARK_BYTES)
+    return None if start is None else start.hex()
+
+
+def _read_bytes(name: Name, most: int | None) -> bytes | None:
+    path, tries = name.manifest, _STALE_READS
+    with _npy.naming(path, "read"):
+        while True:
+            _folder.refresh(name.folder)
+            try:
+                try:
+                    os.lstat(path)
+                except FileNotFoundError:
+                    return None
+                return _read_file(path, most)
+            except OSError as error:
+                # On NFS, a file that another host has replaced can be read no further.
+                tries -= 1
+                if not (_folder.is_gone(error) and tries):
+                    raise
+
+
+def _read_file(path: Path, most: int | None) -> bytes:
+    file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        os.lstat(name.manifest)
-    except FileNotFoundError:
-        return None
-    with _npy.opened(name.manifest) as file:
-        return decode(_npy.read(file, 0, os.fstat(file).st_size), name.manifest)
+        size = os.fstat(file).st_size
+        if most is None and size > _LIMIT_BYTES:
+            raise _damaged(path, f"it has {size} bytes, and the limit is 256 MiB")
+        return _npy.read(file, 0, min(size, most or size))
+    finally:
+        os.close(file)
 
 
 def decode(text: str | bytes, path: Path) -> Manifest:
@@ -118,9 +155,13 @@ def decode(text: str | bytes, path: Path) -> Manifest:
             raise ValueError("it does not match its checksum")
         return _validate(fields)
     except (ValueError, TypeError, SyntaxError, LookupError, RecursionError) as error:
-        raise DamagedManifestError(
-            f"{path} is damaged: {error}. Without it, the .npy files load unchecked"
-        ) from error
+        raise _damaged(path, error) from error
+
+
+def _damaged(path: Path, cause: object) -> DamagedManifestError:
+    return DamagedManifestError(
+        f"{path} is damaged: {cause}. Without it, the .npy files load unchecked"
+    )
 
 
 def _validate(fields: dict[str, Any]) -> Manifest:
@@ -134,9 +175,10 @@ def _validate(fields: dict[str, Any]) -> Manifest:
         field("id", str, re.compile(SAVE_ID).fullmatch),
         field("sharded", bool),
         field("descr", str),
-        tuple(field("row_shape", list, lambda shape: all(map(_is_count, shape)))),
+        tuple(field("row_shape", list, is_shape)),
         field("chunk_bytes", int, lambda size: size > 0),
         [Part(part["rows"], part["crc32"]) for part in field("parts", list, len)],
+        field("dtype_metadata", str) if "dtype_metadata" in fields else None,
     )
     row_bytes = manifest.row_type().nbytes
     for index, (rows, crc32) in enumerate(manifest.parts):

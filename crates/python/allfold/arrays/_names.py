@@ -59,14 +59,23 @@ class Name:
     def shard(self, index: int, shards: int) -> Path:
         return self.folder / f"{self.stem}-{index:05}-of-{shards:05}.npy"
 
+    def trash(self, save_id: str) -> Path:
+        """The folder into which a save moves the files that it replaces."""
+        return self.folder / f"{self.stem}.{save_id}.trash"
+
+    def discarded(self, save_id: str) -> Path:
+        """Where a file from the trash is deleted."""
+        return self.folder / f"{self.stem}.{save_id}.old"
+
     def find_files(self) -> dict[Path, int | None]:
         """The .npy files that are there, each with the number of shards that its name gives."""
         return {path: int(found[2]) if found[2] else None for path, found in self._find(_DATA)}
 
     def find_staged(self) -> dict[Path, str]:
-        """The staged files that are there, each with the id of its save."""
-        pattern = rf"(?:{_DATA}|\.allfold-manifest\.json)\.(?P<id>{SAVE_ID})\.new"
-        return {path: found["id"] for path, found in self._find(pattern)}
+        """What unfinished saves have there, each with the id of its save."""
+        file = rf"(?:{_DATA}|\.allfold-manifest\.json)\.(?P<id>{SAVE_ID})\.new"
+        found = self._find(rf"(?:{file}|\.(?P<owner>{SAVE_ID})\.(?:trash|old))")
+        return {path: match["id"] or match["owner"] for path, match in found}
 
     def _find(self, ending: str) -> list[tuple[Path, re.Match[str]]]:
         pattern = re.compile(re.escape(self.stem) + ending)

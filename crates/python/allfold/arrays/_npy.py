@@ -3,6 +3,7 @@
 import ast
 import io
 import os
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
@@ -13,7 +14,7 @@ import numpy
 from numpy.lib import format as npy_format
 
 from .. import InvalidArgumentError
-from ._rows import BLOCK_BYTES, Bytes, Rows, RowType, as_bytes
+from ._rows import BLOCK_BYTES, Bytes, Rows, RowType, as_bytes, is_shape
 from ._step import StorageError, describe
 
 _MAGIC = b"\x93NUMPY"
@@ -35,20 +36,25 @@ class Header(NamedTuple):
 
 
 @contextmanager
-def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
-    """A descriptor of `path`. The system's errors become ones that name the file."""
+def naming(path: Path, verb: str) -> Iterator[None]:
+    """The system's errors become ones that name the file."""
     try:
+        yield
+    except EOFError:
+        raise StorageError(f"{path} is truncated") from None
+    except OSError as error:
+        raise StorageError(f"cannot {verb} {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    with naming(path, "read" if flags == os.O_RDONLY else "write"):
         # A named pipe in the file's place must not block the call.
         file = os.open(path, flags | os.O_NONBLOCK, 0o666)
         try:
             yield file
         finally:
             os.close(file)
-    except EOFError:
-        raise StorageError(f"{path} is truncated") from None
-    except OSError as error:
-        verb = "read" if flags == os.O_RDONLY else "write"
-        raise StorageError(f"cannot {verb} {path}: {error.strerror or error}") from error
 
 
 def read_into(file: int, offset: int, out: Bytes) -> None:
@@ -101,27 +107,26 @@ def encode_header(descr: str, shape: tuple[int, ...]) -> bytes:
     return start + len(text).to_bytes(width, "little") + text
 
 
-def read_header(path: Path) -> Header:
+def read_header(file: int, path: Path) -> Header:
     """The header of a file that holds rows, and is as long as it says."""
-    with opened(path) as file:
-        start = read(file, 0, len(_MAGIC) + 2)
-        if not start.startswith(_MAGIC):
-            raise StorageError(f"{path} is not a .npy file")
-        major, minor = start[-2:]
-        if (width := _LENGTH_BYTES.get((major, minor))) is None:
-            raise StorageError(f"{path} has the unknown .npy version {major}.{minor}")
-        length = int.from_bytes(read(file, len(start), width), "little")
-        if length > _HEADER_LIMIT_BYTES:
-            raise StorageError(f"{path} has a header of {length} bytes, and the limit is 1 MiB")
-        text = read(file, len(start) + width, length)
-        size = os.fstat(file).st_size
+    start = read(file, 0, len(_MAGIC) + 2)
+    if not start.startswith(_MAGIC):
+        raise StorageError(f"{path} is not a .npy file")
+    major, minor = start[-2:]
+    if (width := _LENGTH_BYTES.get((major, minor))) is None:
+        raise StorageError(f"{path} has the unknown .npy version {major}.{minor}")
+    length = int.from_bytes(read(file, len(start), width), "little")
+    if length > _HEADER_LIMIT_BYTES:
+        raise StorageError(f"{path} has a header of {length} bytes, and the limit is 1 MiB")
+    text = read(file, len(start) + width, length)
+    size = os.fstat(file).st_size
     try:
         # NumPy exposes no reader for version 3, which is version 2 in UTF-8.
         text = text.decode().encode("ascii", "backslashreplace") if major == 3 else text
         stream = io.BytesIO(len(text).to_bytes(4, "little") + text)
         shape, fortran_order, dtype = npy_format.read_array_header_2_0(stream, len(text))
-        if min(shape, default=0) < 0 or dtype.subdtype:
-            raise ValueError(f"no array has the shape {shape} and the type {dtype}")
+        if not is_shape(shape) or dtype.subdtype:
+            raise ValueError(f"no array has the shape {reprlib.repr(shape)} and the type {dtype}")
     except Exception as error:
         raise StorageError(f"{path} has a damaged header ({describe(error)})") from error
     if dtype.hasobject:

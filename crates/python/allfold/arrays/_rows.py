@@ -1,5 +1,6 @@
 """Arrays as runs of rows, and which of them a rank holds."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from math import prod
 from numbers import Integral
@@ -40,6 +41,11 @@ class RowType(NamedTuple):
         return f"rows of shape {self.shape} and type {self.dtype}"
 
 
+def is_shape(shape: Sequence[object]) -> bool:
+    """Whether NumPy's limits on dimensions and their lengths admit it."""
+    return len(shape) <= 64 and all(type(it) is int and 0 <= it <= sys.maxsize for it in shape)
+
+
 def share(comm: Communicator, rows: int) -> slice:
     """Which of so many rows `spread` and the loads give this rank. It sends nothing."""
     if not isinstance(rows, Integral) or rows < 0:
@@ -54,14 +60,23 @@ def shares(rows: int, ranks: int) -> list[slice]:
     return [slice(starts[rank], starts[rank + 1]) for rank in range(ranks)]
 
 
-def overlaps(wanted: slice, lengths: Sequence[int], out: Rows) -> Iterator[tuple[int, int, Rows]]:
-    """For each part with `wanted` rows: its index, the first of them in it, and where they go."""
+def spans(wanted: slice, lengths: Sequence[int]) -> Iterator[tuple[int, slice]]:
+    """For each part with `wanted` rows: its index, and which of its own rows those are."""
     start = 0
     for index, length in enumerate(lengths):
         low, high = max(wanted.start, start), min(wanted.stop, start + length)
-        if low < high and out.nbytes:
-            yield index, low - start, out[low - wanted.start : high - wanted.start]
+        if low < high:
+            yield index, slice(low - start, high - start)
         start += length
+
+
+def overlaps(wanted: slice, lengths: Sequence[int], out: Rows) -> Iterator[tuple[int, int, Rows]]:
+    """For each part with `wanted` rows: its index, the first of them in it, and where they go."""
+    done = 0
+    for index, span in spans(wanted, lengths) if out.nbytes else ():
+        count = span.stop - span.start
+        yield index, span.start, out[done : done + count]
+        done += count
 
 
 def as_rows(data: object) -> Rows:

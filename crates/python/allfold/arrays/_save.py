@@ -1,35 +1,34 @@
 """Saves an array so that, wherever that stops, the earlier one or the new one loads.
 
-1. Stage: the ranks write and sync the new files under names of their own.
-2. Commit: rank 0 renames the new manifest into place.
-3. Publish: rank 0 deletes the earlier files, and gives the new ones their final names.
-
-A load prefers the staged files of the manifest's save, so step 3 may stop anywhere too.
+The ranks write and sync the new files under names of their own, and rank 0's `Transaction` then
+makes them the current ones.
 """
 
-import errno
 import os
 import re
-import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from .. import Communicator, Error, InvalidArgumentError
-from . import _manifest, _npy
-from ._manifest import Checksums, DamagedManifestError, Manifest, Part
+from .. import Communicator, InvalidArgumentError
+from . import _folder, _manifest, _metadata, _npy
+from ._manifest import Checksums, Manifest, Part
 from ._names import SHARD, Name, PathName, staged
 from ._rows import Rows, RowType, as_rows, blocks
 from ._step import Step, StorageError
+from ._transaction import UNSEEN, Transaction
 
+_LONGEST_PAGE_BYTES = 64 << 10
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def save(comm: Communicator, name: PathName, rows: ArrayLike) -> None:
     """Saves all ranks' `rows`, in rank order, as NAME.npy. Each rank writes its own.
 
-    It replaces whatever was saved as `name`, in one file or in shards.
+    It replaces whatever was saved as `name`, in one file or in shards. Other jobs may save and
+    load under that name meanwhile.
     """
     _save(comm, "save", name, rows, sharded=False)
 
@@ -37,7 +36,7 @@ def save(comm: Communicator, name: PathName, rows: ArrayLike) -> None:
 def save_shards(comm: Communicator, name: PathName, rows: ArrayLike) -> None:
     """Saves each rank's `rows` as a file of its own, such as NAME-00003-of-00016.npy.
 
-    It replaces whatever was saved as `name`, in one file or in shards.
+    In all else it is like `save`.
     """
     _save(comm, "save_shards", name, rows, sharded=True)
 
@@ -47,110 +46,79 @@ def _save(comm: Communicator, call: str, path: PathName, data: ArrayLike, sharde
         name, rows = Name.parse(path), as_rows(data)
         if re.search(rf"{SHARD}\Z", name.stem):
             raise InvalidArgumentError(f"{name} is the name of a shard. Leave out its numbers")
-        row_type, descr = RowType.of(rows), _npy.descr_of(rows.dtype)
+        bare, metadata = _metadata.split(rows.dtype)
+        row_type, descr = RowType.of(rows), _npy.descr_of(bare)
         step.require_same("the name", name)
         step.require_same("the data", row_type)
+        step.require_same("the type's metadata", metadata)
         step.tell(len(rows))
     counts = step.heard
     chunk_bytes = _manifest.choose_chunk_bytes(sum(counts) * row_type.nbytes, comm.size)
     final = name.shard(comm.rank, comm.size) if sharded else name.files(None)[0]
 
-    try:
+    with ExitStack() as cleanup:
         with Step(comm, call) as step:
             shape = (len(rows) if sharded else sum(counts), *row_type.shape)
             header = _npy.encode_header(descr, shape)
             if comm.rank == 0:
-                _discard_uncommitted(name)
-                save_id = secrets.token_hex(8)
-                step.tell(save_id)
+                _folder.require_coherent(name.folder)
+                transaction = cleanup.enter_context(Transaction(name))
+                step.tell(transaction.save_id)
                 if not sharded:
-                    _create(staged(final, save_id), header)
+                    _create(staged(final, transaction.save_id), header)
         save_id = step.heard[0]
+        own = staged(final, save_id)
+        offset = len(header) + (0 if sharded else sum(counts[: comm.rank]) * row_type.nbytes)
 
         flags = _CREATE if sharded else os.O_WRONLY
-        with Step(comm, call) as step, _npy.opened(staged(final, save_id), flags) as file:
+        with Step(comm, call) as step, _staged_file(own, flags) as file:
             if sharded:
                 _npy.write(file, 0, header)
-            before = 0 if sharded else sum(counts[: comm.rank])
-            step.tell(_write(file, len(header) + before * row_type.nbytes, rows, chunk_bytes))
+            crc32, ends = _write(file, offset, rows, chunk_bytes)
+            step.tell(crc32)
         parts = [Part(*part) for part in zip(counts, step.heard, strict=True)]
+
+        # An NFS client may write back a whole page, over the part that another host has written.
+        if not sharded and comm.size > 1:
+            with Step(comm, call), _staged_file(own, os.O_RDONLY) as file:
+                if any(_npy.read(file, at, len(end)) != end for at, end in ends.items()):
+                    raise StorageError(
+                        f"the file system lets one rank's writes to {final} undo another's. Use "
+                        "save_shards"
+                    )
 
         with Step(comm, call):
             if comm.rank == 0:
-                _commit(name, Manifest(save_id, sharded, descr, row_type.shape, chunk_bytes, parts))
-    except StorageError:
-        # Give the space back, above all on a disk that is full.
-        if comm.rank == 0:
-            with suppress(OSError, Error):
-                _discard_uncommitted(name)
+                transaction.commit(
+                    Manifest(save_id, sharded, descr, row_type.shape, chunk_bytes, parts, metadata)
+                )
+
+
+@contextmanager
+def _staged_file(path: Path, flags: int) -> Iterator[int]:
+    try:
+        with _npy.opened(path, flags) as file:
+            yield file
+    except StorageError as error:
+        if isinstance(error.__cause__, OSError) and _folder.is_gone(error.__cause__):
+            raise StorageError(f"{error}. {UNSEEN}") from error
         raise
 
 
-def _write(file: int, offset: int, rows: Rows, chunk_bytes: int) -> str:
-    checksums = Checksums(chunk_bytes)
+def _write(file: int, start: int, rows: Rows, chunk_bytes: int) -> tuple[str, dict[int, bytes]]:
+    """Gives the checksums, and the first and the last page's worth of bytes by their offsets."""
+    checksums, offset, head, tail = Checksums(chunk_bytes), start, b"", b""
     for block in blocks(rows):
         checksums.add(block)
         _npy.write(file, offset, block.data)
         offset += len(block)
+        head += block[: _LONGEST_PAGE_BYTES - len(head)].tobytes()
+        tail = (tail + block[-_LONGEST_PAGE_BYTES:].tobytes())[-_LONGEST_PAGE_BYTES:]
     os.fsync(file)
-    return str(checksums)
+    return str(checksums), {start: head, offset - len(tail): tail}
 
 
 def _create(path: Path, content: bytes) -> None:
     with _npy.opened(path, _CREATE) as file:
         _npy.write(file, 0, content)
         os.fsync(file)
-
-
-def _commit(name: Name, manifest: Manifest) -> None:
-    for final in manifest.files(name):
-        if not staged(final, manifest.save_id).exists():
-            raise StorageError(f"it cannot see the new {final}. All ranks must share the folder")
-    _create(staged(name.manifest, manifest.save_id), manifest.encode().encode())
-    _sync(name.folder)
-    os.replace(staged(name.manifest, manifest.save_id), name.manifest)
-    try:
-        _sync(name.folder)
-        _publish(name, manifest)
-    except (OSError, StorageError) as error:
-        raise StorageError(f"the new {name} loads, but is not all in place: {error}") from error
-
-
-def _publish(name: Name, manifest: Manifest) -> None:
-    finals = manifest.files(name)
-    # Earlier shards all go first, so that not even a reader who ignores the manifest finds a mix.
-    for path in name.find_files():
-        if manifest.sharded or path != finals[0]:
-            os.unlink(path)
-    _sync(name.folder)
-    for final in finals:
-        os.replace(staged(final, manifest.save_id), final)
-    for path in name.find_staged():
-        os.unlink(path)
-    _sync(name.folder)
-
-
-def _discard_uncommitted(name: Name) -> None:
-    """Deletes the staged files that the manifest has no use for."""
-    try:
-        current = _manifest.read(name)
-    except DamagedManifestError:
-        current = None
-    found = name.find_staged()
-    if unused := [path for path in found if current is None or found[path] != current.save_id]:
-        # The manifest that makes them needless may not have reached the disk yet.
-        _sync(name.folder)
-        for path in unused:
-            os.unlink(path)
-
-
-def _sync(folder: Path) -> None:
-    file = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(file)
-    except OSError as error:
-        # Some file systems cannot sync a folder.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise StorageError(f"cannot sync {folder}: {error.strerror}") from error
-    finally:
-        os.close(file)

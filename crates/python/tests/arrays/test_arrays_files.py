@@ -68,6 +68,22 @@ def test_shards_without_a_manifest_load(tmp_path, version, orders):
         assert_shares(loaded(tmp_path / "x", ranks), whole)
 
 
+@both_forms
+def test_a_type_keeps_its_metadata(tmp_path, save):
+    colour = numpy.dtype("u1", metadata={"enum": {"red": 0, "green": 1}})
+    length = numpy.dtype(">f4", metadata={"unit": "m"})
+    record = numpy.dtype([("colour", colour), ("sides", length, (2,))], True, metadata={"v": 2})
+    for dtype in (colour, record):
+        store(save, tmp_path / "x", sample(5, dtype), 2)
+        assert_shares(found := loaded(tmp_path / "x", 2), sample(5, dtype))
+        assert found[1].dtype.metadata == dtype.metadata
+    assert found[0].dtype["colour"].metadata == colour.metadata
+    assert found[0].dtype["sides"].base.metadata == length.metadata
+
+    opaque = sample(2, numpy.dtype("u1", metadata={"kind": object()}))
+    assert_fails(2, lambda c: save(c, tmp_path / "x", opaque), InvalidArgumentError, "metadata")
+
+
 def test_a_type_with_a_long_description_is_kept(tmp_path):
     whole = sample(3, [("long name " * 7000, "u1")])
     store(arrays.save, tmp_path / "x", whole, 1)

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import shutil
 import stat
 
 import numpy
@@ -14,7 +15,7 @@ from arrays_support import file_names, fingerprint, listing, loaded, outcome, sa
 # Of one shape, so that only their values could tell a mix.
 OLD, NEW, NEWER = (sample((6, 3), seed=seed) for seed in range(3))
 
-OPERATIONS = ("open", "pwrite", "fsync", "replace", "unlink")
+OPERATIONS = ("open", "pwrite", "fsync", "replace", "unlink", "mkdir", "rmdir")
 
 
 def numpy_shards(comm, name, rows):
@@ -54,14 +55,25 @@ def intercept(patch, wrapper):
 
 
 def restore(folder, files):
-    for path in folder.iterdir():
-        path.unlink()
-    for name, content in files:
-        (folder / name).write_bytes(content)
+    shutil.rmtree(folder)
+    folder.mkdir()
+    for name, content in sorted(files):
+        if content is None:
+            (folder / name).mkdir()
+        elif (folder / name).parent.exists():
+            (folder / name).write_bytes(content)
+
+
+def paths(folder):
+    return {str(path.relative_to(folder)): path for path in folder.rglob("*")}
+
+
+def content_of(path):
+    return None if path.is_dir() else path.read_bytes()
 
 
 def contents(folder):
-    return frozenset((path.name, path.read_bytes()) for path in folder.iterdir())
+    return frozenset((name, content_of(path)) for name, path in paths(folder).items())
 
 
 def which(folder):
@@ -100,7 +112,7 @@ def states_after_a_power_cut(folder, action):
     """
 
     def entries():
-        return {path.name: path.stat().st_ino for path in folder.iterdir()}
+        return {name: path.stat().st_ino for name, path in paths(folder).items()}
 
     synced = entries()
     data = {inode: (folder / name).read_bytes() for name, inode in synced.items()}
@@ -111,7 +123,11 @@ def states_after_a_power_cut(folder, action):
             names = dict(synced)
             for change in itertools.compress(changes, kept):
                 names |= change
-            yield frozenset((name, data.get(inode, b"")) for name, inode in names.items() if inode)
+            yield frozenset(
+                (name, None if name.endswith(".trash") else data.get(inode, b""))
+                for name, inode in names.items()
+                if inode
+            )
 
     def record(operation, real, *arguments):
         nonlocal synced

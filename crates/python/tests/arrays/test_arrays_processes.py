@@ -1,5 +1,6 @@
 """Real processes, and real kills."""
 
+import os
 import resource
 import signal
 import sys
@@ -31,6 +32,36 @@ DIE_WHILE_SAVING = """
     if comm.rank == int(victim):
         setattr(os, operation, fatal)
     getattr(arrays, save)(comm, name, rows)
+"""
+
+SAVE_AGAIN_AND_AGAIN = """
+    import sys
+    import allfold, numpy
+    from allfold import arrays
+
+    name, first = sys.argv[1], int(sys.argv[2])
+    comm = allfold.init()
+    for value in range(first, first + 25):
+        rows = numpy.full(3000, value)[arrays.share(comm, 3000)]
+        [arrays.save, arrays.save_shards][value % 3 > 0](comm, name, rows)
+        whole = arrays.collect(comm, arrays.load(comm, name), None)
+        assert len(whole) == 3000 and len(set(whole.tolist())) == 1
+"""
+
+STOP_WHILE_SAVING = """
+    import itertools, os, signal, sys
+    import allfold, numpy
+    from allfold import arrays
+
+    real, calls = os.replace, itertools.count(1)
+
+    def stopping(*arguments):
+        if next(calls) == int(sys.argv[2]):
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return real(*arguments)
+
+    os.replace = stopping
+    arrays.save_shards(allfold.init(), sys.argv[1], numpy.arange(5))
 """
 
 
@@ -112,6 +143,36 @@ def test_a_killed_rank_leaves_a_whole_array(tmp_path, save, victim, operation, c
     source.unlink()
     store(save, name, NEW, 3)
     assert listing(tmp_path) == file_names("x", save, 3)
+
+
+def test_jobs_save_and_load_one_name_at_once(tmp_path):
+    with (
+        harness.started(SAVE_AGAIN_AND_AGAIN, 1, tmp_path / "x", 100) as first,
+        harness.started(SAVE_AGAIN_AND_AGAIN, 2, tmp_path / "x", 200) as second,
+        harness.started(SAVE_AGAIN_AND_AGAIN, 2, tmp_path / "x", 300) as third,
+    ):
+        ends = harness.outputs(first + second + third)
+    assert [(status, error) for status, _, error in ends] == [(0, "")] * 5
+    (whole,) = loaded(tmp_path / "x", 1)
+    assert whole[0] in (124, 224, 324)
+    plain = [numpy.load(path) for path in sorted(tmp_path.glob("*.npy"))]
+    assert_same(numpy.concatenate(plain), whole)
+    assert len(listing(tmp_path)) == len(plain) + 1
+
+
+# The renames commit, clear the earlier shard away in two steps, and publish.
+@pytest.mark.parametrize(("call", "expected"), [(1, numpy.arange(5)), (2, NEW), (4, NEW)])
+def test_a_stopped_save_holds_up_no_other_and_harms_none(tmp_path, call, expected):
+    name = tmp_path / "x"
+    store(arrays.save_shards, name, OLD, 1)
+    with harness.started(STOP_WHILE_SAVING, 1, name, call) as job:
+        assert os.WIFSTOPPED(os.waitpid(job[0].pid, os.WUNTRACED)[1])
+        store(arrays.save_shards, name, NEW, 1)
+        assert_same(loaded(name, 1)[0], NEW)
+        job[0].send_signal(signal.SIGCONT)
+        assert harness.outputs(job) == [(0, "", "")]
+    assert_same(loaded(name, 1)[0], expected)
+    assert listing(tmp_path) == file_names("x", arrays.save_shards, 1)
 
 
 @harness.full
