@@ -47,8 +47,8 @@ fn sum(comm: &Communicator, len: usize) -> allfold::Result<bool> {
 #[test]
 fn every_call_is_right_through_our_own_plugin() {
     let rank_code = || {
-        for (backend, mode) in [(Backend::Shm, Mode::Plain), (Backend::Tcp, Mode::Wide)] {
-            let options = options().backend(backend).wide(mode == Mode::Wide);
+        for (backend, mode) in [(Backend::Shm, Mode::Narrow), (Backend::Tcp, Mode::Plain)] {
+            let options = options().backend(backend).wide(mode == Mode::Plain);
             let comm = join(options.offload(Offload::Required));
             assert_eq!(comm.offload(), OffloadStatus::Taken);
             assert_eq!([0, 1, 3 << 20].map(|len| sum(&comm, len)), [Ok(true), Ok(true), Ok(true)]);

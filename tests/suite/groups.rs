@@ -209,7 +209,7 @@ fn options_are_inherited_unless_set() {
 #[test]
 fn members_of_a_split_must_choose_alike() {
     for odd in
-        [inherit().algorithm(Algorithm::Ring), inherit().wide(true), inherit().reproducible(true)]
+        [inherit().algorithm(Algorithm::Ring), inherit().wide(false), inherit().reproducible(true)]
     {
         let run = Simulation::new(5).run(|comm| {
             let options = if comm.rank() >= 2 { odd.clone() } else { inherit() };

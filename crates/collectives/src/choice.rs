@@ -2,32 +2,47 @@
 
 use crate::algorithms::{Algorithm, Seat};
 use crate::op::OpKind;
+use crate::partial::Partial;
 use crate::signature::Signature;
 use crate::spec::GroupSpec;
-use crate::staging::staging_type;
 
 /// An algorithm must cost less than this part of an earlier one's time, so rounding breaks no tie.
 const CLEARLY_CHEAPER: f64 = 1.0 - 1e-9;
 
 /// The algorithm for a call of `group`. Unless another is forced, it is offloaded if it can be.
 pub(crate) fn choose_for(group: &GroupSpec, call: &Signature) -> Algorithm {
-    let (seat, bytes) = (group.seat(call, group.rank), call.bytes(group.topology.ranks));
     let is_granted = group.topology.grant.is_some_and(|grant| {
-        let reduces = |data_type| grant.reduces(data_type, call.op.operator());
-        let staged = staging_type(call, Algorithm::InNetwork, group).unwrap_or(call.data_type);
-        grant.carries(bytes)
+        let partial = group.partial(call, Algorithm::InNetwork);
+        let lane = partial.map_or(call.data_type, Partial::lane);
+        grant.carries(call.bytes(group.topology.ranks).saturating_mul(widening(call, partial)))
             && (grant.has_roots || !call.collective.is_rooted())
-            && (!call.collective.reduces() || call.op != OpKind::Custom && reduces(staged))
+            && (!call.collective.reduces()
+                || call.op != OpKind::Custom && grant.reduces(lane, call.op.operator()))
     });
     let wanted = group.algorithm.unwrap_or(Algorithm::InNetwork);
-    choose(&seat, bytes, Some(wanted).filter(|&it| is_granted || it != Algorithm::InNetwork))
+    let forced = Some(wanted).filter(|&it| is_granted || it != Algorithm::InNetwork);
+    choose(&group.seat(call, group.rank), call, group.is_wide(), forced)
 }
 
-/// The algorithm for a call whose larger buffer has `bytes`: the forced one if it can do the
-/// collective in this group, and otherwise the cheapest that needs no aggregator.
-pub(crate) fn choose(seat: &Seat, bytes: usize, forced: Option<Algorithm>) -> Algorithm {
-    let seconds =
-        |algorithm: Algorithm| Some((algorithm.recipe().work)(seat)?.seconds(seat.topology, bytes));
+/// How many times as long as the caller's elements the partial results are.
+fn widening(call: &Signature, partial: Option<Partial>) -> usize {
+    partial.map_or(1, |it| it.size() / call.data_type.size())
+}
+
+/// The forced algorithm if it can do the collective in this group, and otherwise the cheapest that
+/// needs no aggregator. One that must widen its partial results pays for that.
+pub(crate) fn choose(
+    seat: &Seat,
+    call: &Signature,
+    is_wide: bool,
+    forced: Option<Algorithm>,
+) -> Algorithm {
+    let seconds = |algorithm: Algorithm| {
+        let partial = Partial::of(call, algorithm, seat.ranks, is_wide);
+        let (work, widening) = ((algorithm.recipe().work)(seat)?, widening(call, partial));
+        let work = if partial.is_some() { work.staged(widening) } else { work };
+        Some(work.seconds(seat.topology, call.bytes(seat.ranks).saturating_mul(widening)))
+    };
     forced.filter(|&forced| seconds(forced).is_some()).unwrap_or_else(|| {
         let among_ranks = Algorithm::ALL.iter().filter(|&&each| each != Algorithm::InNetwork);
         let costs = among_ranks.filter_map(|&each| Some((each, seconds(each)?)));
@@ -41,6 +56,7 @@ pub(crate) fn choose(seat: &Seat, bytes: usize, forced: Option<Algorithm>) -> Al
 mod tests {
     use std::time::Duration;
 
+    use allfold_reduce::{DataType, Operator};
     use allfold_transport_core::LinkFacts;
 
     use super::*;
@@ -62,6 +78,17 @@ mod tests {
     fn seat(collective: Collective, topology: &Topology) -> Seat<'_> {
         let ranks = topology.ranks;
         Seat { collective, rank: 0, ranks, root: 0, uneven: false, reproducible: false, topology }
+    }
+
+    /// A sum whose larger buffer has about `bytes`.
+    fn sum(seat: &Seat, data_type: DataType, bytes: usize) -> Signature {
+        let (collective, op) = (seat.collective, OpKind::Plain(Operator::Sum));
+        let one = Signature { collective, data_type, op, uneven: false, root: 0, count: 1 };
+        Signature { count: bytes / one.bytes(seat.ranks), ..one }
+    }
+
+    fn choose(seat: &Seat, bytes: usize, forced: Option<Algorithm>) -> Algorithm {
+        super::choose(seat, &sum(seat, DataType::U8, bytes), true, forced)
     }
 
     /// Each case is a collective, its bytes, and the algorithm that should run.
@@ -126,6 +153,20 @@ mod tests {
             scattered,
             &[(AllReduce, 1 << 30, TwoLevel), (Broadcast, 1 << 30, TwoLevel)],
         );
+    }
+
+    #[test]
+    fn short_floats_go_direct_unless_wider_sums_are_still_cheaper() {
+        let chosen = |placement, is_wide| {
+            let topology = cluster(placement);
+            let seat = seat(AllReduce, &topology);
+            super::choose(&seat, &sum(&seat, DataType::BF16, 1 << 30), is_wide, None)
+        };
+        assert_eq!(chosen(Placement::blocks(4, 2), false), Ring);
+        assert_eq!(chosen(Placement::blocks(4, 2), true), Direct);
+        assert_eq!(chosen(Placement::blocks(16, 16), true), Direct);
+        // Direct would cross each node's link with four times the data.
+        assert_ne!(chosen(Placement::blocks(16, 8), true), Direct);
     }
 
     #[test]

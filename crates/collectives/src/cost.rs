@@ -19,6 +19,8 @@ const TASK_SWITCH_SECONDS: f64 = 2e-6;
 pub(crate) struct Work {
     seconds: f64,
     seconds_per_byte: f64,
+    /// The part of that for stages that carry partial results.
+    partial_seconds_per_byte: f64,
     /// What a CPU adds by reducing and storing. A GPU does that while the links are busy.
     cpu_seconds_per_byte: f64,
     /// What each byte of the first fragment takes to reach the end of a pipeline.
@@ -28,6 +30,7 @@ pub(crate) struct Work {
 
 impl Work {
     pub fn reducing(mut self, volume: f64) -> Self {
+        self.partial_seconds_per_byte = self.seconds_per_byte;
         self.cpu_seconds_per_byte += volume / REDUCED_BYTES_PER_SECOND;
         self
     }
@@ -39,9 +42,18 @@ impl Work {
 
     /// The same stages on one of `parts` equal parts of the data.
     pub fn on_one_of(self, parts: usize) -> Self {
-        let [seconds_per_byte, cpu_seconds_per_byte] =
-            [self.seconds_per_byte, self.cpu_seconds_per_byte].map(|it| it / parts as f64);
-        Self { seconds_per_byte, cpu_seconds_per_byte, ..self }
+        let [seconds_per_byte, partial_seconds_per_byte, cpu_seconds_per_byte] =
+            [self.seconds_per_byte, self.partial_seconds_per_byte, self.cpu_seconds_per_byte]
+                .map(|it| it / parts as f64);
+        Self { seconds_per_byte, partial_seconds_per_byte, cpu_seconds_per_byte, ..self }
+    }
+
+    /// The same stages on a [staged](crate::staging) copy that is `widening` times as long. Volumes
+    /// are then in units of that copy.
+    pub fn staged(self, widening: usize) -> Self {
+        let results = self.seconds_per_byte - self.partial_seconds_per_byte;
+        let seconds_per_byte = self.partial_seconds_per_byte + results / widening as f64;
+        Self { seconds_per_byte, ..self }.storing(1.0).striped()
     }
 
     /// The hops are paid again for each stripe.
@@ -66,6 +78,7 @@ impl Add for Work {
         Self {
             seconds: self.seconds + next.seconds,
             seconds_per_byte: self.seconds_per_byte + next.seconds_per_byte,
+            partial_seconds_per_byte: self.partial_seconds_per_byte + next.partial_seconds_per_byte,
             cpu_seconds_per_byte: self.cpu_seconds_per_byte + next.cpu_seconds_per_byte,
             filling_seconds_per_byte: self.filling_seconds_per_byte + next.filling_seconds_per_byte,
             striped: self.striped || next.striped,

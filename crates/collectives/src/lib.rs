@@ -32,6 +32,7 @@ mod offload;
 mod op;
 mod order;
 pub mod outline;
+mod partial;
 mod placement;
 mod plan;
 mod port;

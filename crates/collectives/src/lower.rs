@@ -177,7 +177,7 @@ pub(crate) struct Program {
     pub schedule: Arc<Schedule>,
     pub layout: Layout,
     pub grain: Grain,
-    /// The size of an element in messages and in temporary memory. Actions count such bytes.
+    /// The size of an element in temporary memory. A fragment has as many as fill a message.
     pub element_bytes: usize,
     /// The size of an element in the input and the output.
     pub stored_bytes: usize,
@@ -194,6 +194,14 @@ impl Program {
         match buffer {
             Buffer::Input | Buffer::Output => self.stored_bytes,
             Buffer::Scratch | Buffer::Staging => self.element_bytes,
+        }
+    }
+
+    /// The size of an element in the messages and actions of `step`.
+    pub fn bytes_of(&self, step: &Step) -> usize {
+        match step.operands().find_map(Operand::blocks) {
+            Some(blocks) if step.kind != StepKind::Convert => self.bytes_in(blocks.buffer),
+            _ => self.element_bytes,
         }
     }
 
@@ -266,7 +274,7 @@ impl Program {
         batch: &mut Batch,
         route: &mut dyn FnMut(usize) -> u32,
     ) {
-        let mut position = fragment.start;
+        let (mut position, size) = (fragment.start, self.bytes_of(step));
         loop {
             let first_place = batch.places.len() as u32;
             let mut segment = fragment.end - position;
@@ -306,10 +314,10 @@ impl Program {
             };
             batch.actions.push(Action {
                 kind,
-                bytes: segment * self.element_bytes,
-                at: (position - fragment.start) * self.element_bytes,
-                message_bytes: fragment.len() * self.element_bytes,
-                step_bytes: step_len * self.element_bytes,
+                bytes: segment * size,
+                at: (position - fragment.start) * size,
+                message_bytes: fragment.len() * size,
+                step_bytes: step_len * size,
                 finishes: step.finishes,
                 first_place,
                 sources: step.sources.len() as u8,

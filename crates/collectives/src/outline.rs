@@ -1,17 +1,23 @@
 //! A read-only view of the messages in a call's schedules, for predicting its time.
 
 use allfold_in_network::Grant;
-use allfold_reduce::DataType;
+use allfold_reduce::{DataType, Operator};
 
 use crate::algorithms::{Algorithm, Seat, in_network};
 use crate::call::Collective;
 use crate::choice::choose;
 use crate::layout::{Extents, Layout};
+use crate::lower::Program;
+use crate::op::OpKind;
+use crate::partial::Partial;
 use crate::plan::schedule_for;
-use crate::schedule::{Loop, Operand, Schedule, Step, StepKind};
+use crate::schedule::{Loop, Operand, Step, StepKind};
+use crate::signature::Signature;
+use crate::staging::staged;
 use crate::topology::Topology;
 
-/// A call that is only looked at: a sum or a copy of equal blocks in ordinary memory, with root 0.
+/// A call that is only looked at: a sum or a copy of equal blocks in ordinary memory, with root 0,
+/// in a group with the default options.
 #[derive(Debug, Clone)]
 pub struct Rehearsal {
     collective: Collective,
@@ -79,20 +85,29 @@ impl Rehearsal {
 
     /// What `rank` does by one of the [`algorithms`](Self::algorithms).
     pub fn outline(&self, algorithm: Algorithm, rank: usize) -> Outline {
-        let schedule = schedule_for(algorithm, &self.seat(rank));
-        let element_bytes = self.data_type.size();
-        let stripe_limit = self.topology.grain().stripe_bytes / element_bytes;
+        let (seat, grain) = (self.seat(rank), self.topology.grain());
+        let partial = Partial::of(&self.signature(), algorithm, seat.ranks, true);
+        let schedule = schedule_for(algorithm, &seat);
+        let schedule = if partial.is_some() { staged(schedule, &seat) } else { schedule };
+        let stored_bytes = self.data_type.size();
+        let element_bytes = partial.map_or(stored_bytes, Partial::size);
+        let stripe_limit = grain.stripe_bytes / element_bytes;
         let (extents, place) = (Extents::Even(self.count), (rank, self.topology.ranks));
         let layout = Layout::new(&schedule, self.collective, &extents, place, stripe_limit);
-        Outline { schedule, layout, element_bytes }
+        Outline(Program { schedule: schedule.into(), layout, grain, element_bytes, stored_bytes })
     }
 
     fn choose(&self, forced: Option<Algorithm>) -> Algorithm {
-        let bytes = self.count * blocks(self.collective, &self.topology) * self.data_type.size();
-        match choose(&self.seat(0), bytes, forced) {
+        match choose(&self.seat(0), &self.signature(), true, forced) {
             Algorithm::SharedWindow => Algorithm::Direct,
             other => other,
         }
+    }
+
+    fn signature(&self) -> Signature {
+        let Self { collective, data_type, count, .. } = *self;
+        let op = OpKind::Plain(Operator::Sum);
+        Signature { collective, data_type, op, uneven: false, root: 0, count }
     }
 
     fn seat(&self, rank: usize) -> Seat<'_> {
@@ -108,21 +123,17 @@ fn blocks(collective: Collective, topology: &Topology) -> usize {
 
 /// One rank's schedule, bound to the sizes of a call.
 #[derive(Debug)]
-pub struct Outline {
-    schedule: Schedule,
-    layout: Layout,
-    element_bytes: usize,
-}
+pub struct Outline(Program);
 
 impl Outline {
     /// How many times the rounds run.
     pub fn stripes(&self) -> usize {
-        self.layout.stripes
+        self.0.layout.stripes
     }
 
     /// The loops of each round.
     pub fn rounds(&self) -> impl Iterator<Item = impl Iterator<Item = LoopOutline<'_>>> {
-        let rounds = self.schedule.rounds.iter();
+        let rounds = self.0.schedule.rounds.iter();
         rounds.map(|round| round.loops.iter().map(|looped| LoopOutline { outline: self, looped }))
     }
 }
@@ -142,13 +153,13 @@ impl<'a> LoopOutline<'a> {
 
     /// The steps of one turn in one stripe, without those that neither send nor receive.
     pub fn steps(self, stripe: usize, turn: usize) -> impl Iterator<Item = StepOutline<'a>> {
-        let Outline { layout, element_bytes, .. } = self.outline;
+        let Outline(program) = self.outline;
         let talks = |step: &&Step| step.operands().any(|it| matches!(it, Operand::Peer(_)));
         self.looped.steps.iter().filter(talks).map(move |step| {
             let declares = matches!(step.kind, StepKind::Declare(_));
             let blocks = step.operands().find_map(Operand::blocks).filter(|_| !declares);
-            let len = blocks.map_or(0, |blocks| layout.len(blocks, turn, stripe));
-            StepOutline { bytes: len * element_bytes, lag: step.lag, declares, step, turn }
+            let len = blocks.map_or(0, |blocks| program.layout.len(blocks, turn, stripe));
+            StepOutline { bytes: len * program.bytes_of(step), lag: step.lag, declares, step, turn }
         })
     }
 }

@@ -12,11 +12,12 @@ use crate::host::Host;
 use crate::layout::{Extents, Layout};
 use crate::lower::{Action, Batch, Cursor, Grain, Program};
 use crate::op::OpKind;
+use crate::partial::Partial;
 use crate::request::Request;
 use crate::schedule::{Buffer, Operand, Schedule, Step};
 use crate::signature::{Signature, mix};
 use crate::spec::GroupSpec;
-use crate::staging::{staged, staging_type};
+use crate::staging::staged;
 
 const PLANS_KEPT: usize = 128;
 const SCHEDULES_KEPT: usize = 64;
@@ -41,6 +42,8 @@ pub(crate) struct Plan {
     /// Works on the type that travels, which may be wider than the caller's.
     pub kernel: Kernel,
     pub finish: Finish,
+    /// What the call is staged as, if it is.
+    pub partial: Option<Partial>,
     pub input_bytes: usize,
     pub output_bytes: usize,
     pub ordinary: Course,
@@ -84,8 +87,8 @@ pub(crate) struct Planning<'a> {
     pub route: &'a mut dyn FnMut(usize) -> u32,
     /// How a course is cut up, if not into frames.
     pub grain: Option<&'a GrainFor<'a>>,
-    /// The type to stage in, even if the algorithm could do without.
-    pub staging: Option<DataType>,
+    /// What to stage as, even if the algorithm could do without.
+    pub partial: Option<Partial>,
 }
 
 /// Takes the algorithm, and whether its schedule is striped.
@@ -97,7 +100,7 @@ impl<'a> Planning<'a> {
         host: &Host,
         route: &'a mut dyn FnMut(usize) -> u32,
     ) -> Self {
-        Self { spec, cache_bytes: host.cache_bytes, route, grain: None, staging: None }
+        Self { spec, cache_bytes: host.cache_bytes, route, grain: None, partial: None }
     }
 }
 
@@ -171,18 +174,16 @@ impl Plans {
         // A user's own operator cannot run in a kernel.
         let offers_windows = is_wanted
             && (op != OpKind::Custom || spec.topology.launchers.is_none())
-            && staging_type(&signature, Algorithm::SharedWindow, spec)
-                .or(planning.staging)
-                .is_none()
+            && spec.partial(&signature, Algorithm::SharedWindow).or(planning.partial).is_none()
             && (shared_window::RECIPE.work)(&seat).is_some();
         // Both courses of a plan work in one type.
-        let is_staged = || staging_type(&signature, chosen, spec).is_some();
+        let is_staged = || spec.partial(&signature, chosen).is_some();
         let is_direct = chosen == Algorithm::SharedWindow || offers_windows && is_staged();
         let algorithm = if is_direct { Algorithm::Direct } else { chosen };
-        let staging = staging_type(&signature, algorithm, spec).or(planning.staging);
+        let partial = spec.partial(&signature, algorithm).or(planning.partial);
 
         let mut course =
-            |algorithm| self.course(algorithm, &seat, &extents, (data_type, staging), planning);
+            |algorithm| self.course(algorithm, &seat, &extents, (data_type, partial), planning);
         let ordinary = course(algorithm);
         let windowed = offers_windows.then(|| Box::new(course(Algorithm::SharedWindow)));
         let agreement = (spec.strict && (uneven || collective.is_rooted())).then(|| {
@@ -194,9 +195,13 @@ impl Plans {
         Plan {
             signature,
             digest: digest(&signature, &extents, algorithm, spec),
-            kernel: Kernel::new(staging.unwrap_or(data_type), op.operator())
+            kernel: Kernel::new(partial.map_or(data_type, Partial::lane), op.operator())
                 .expect("a request's operator suits its type"),
-            finish: Finish { divisor: op.divisor(seat.ranks) },
+            finish: match partial {
+                Some(Partial::Sums(_)) => Finish::default(),
+                _ => Finish { divisor: op.divisor(seat.ranks) },
+            },
+            partial,
             input_bytes: buffer_bytes(Buffer::Input),
             output_bytes: buffer_bytes(Buffer::Output),
             extents,
@@ -211,13 +216,13 @@ impl Plans {
         algorithm: Algorithm,
         seat: &Seat,
         extents: &Extents,
-        (stored, staging): (DataType, Option<DataType>),
+        (stored, partial): (DataType, Option<Partial>),
         planning: &mut Planning,
     ) -> Course {
-        let schedule = self.schedule(algorithm, seat, staging.is_some());
+        let schedule = self.schedule(algorithm, seat, partial.is_some());
         let grain = planning.grain.map(|grain| grain(algorithm, schedule.striped));
         let grain = grain.unwrap_or_else(|| seat.topology.grain());
-        let element_bytes = staging.unwrap_or(stored).size();
+        let element_bytes = partial.map_or(stored.size(), Partial::size);
         let stripe_limit = grain.stripe_bytes / element_bytes;
         let place = (seat.rank, seat.ranks);
         let layout = Layout::new(&schedule, seat.collective, extents, place, stripe_limit);

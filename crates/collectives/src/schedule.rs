@@ -173,6 +173,7 @@ pub struct Step {
     pub(crate) destinations: Vec<Operand>,
     pub(crate) lag: usize,
     pub(crate) finishes: bool,
+    pub(crate) spreads: bool,
 }
 
 impl Step {
@@ -190,6 +191,7 @@ impl Step {
             destinations: destinations.into_iter().collect(),
             lag: 0,
             finishes: false,
+            spreads: false,
         }
     }
 
@@ -239,6 +241,12 @@ impl Step {
     #[must_use]
     pub fn finishing(self, finishes: bool) -> Self {
         Self { finishes, ..self }
+    }
+
+    /// Says that in an all-reduce this step moves only finished results, which need no wider type.
+    #[must_use]
+    pub(crate) fn spreading(self) -> Self {
+        Self { spreads: true, ..self }
     }
 
     pub(crate) fn operands(&self) -> impl Iterator<Item = &Operand> {

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use crate::algorithms::in_network::lanes;
 use crate::algorithms::{Algorithm, Seat};
+use crate::partial::Partial;
 use crate::signature::{Signature, mix};
 use crate::topology::Topology;
 
@@ -26,7 +27,7 @@ pub struct GroupSpec {
     pub timeout: Duration,
     /// The algorithm for every collective that it can do in this group.
     pub algorithm: Option<Algorithm>,
-    /// Partial sums of f16 and bf16 travel as f32.
+    /// Partial results of floats travel in a form that loses neither range nor precision.
     pub wide: bool,
     /// Reductions follow one tree over the rank numbers. This implies `wide`.
     pub reproducible: bool,
@@ -81,7 +82,7 @@ impl GroupSpec {
             name,
             timeout,
             algorithm: None,
-            wide: false,
+            wide: true,
             reproducible: false,
             strict: false,
             opened_at: Duration::ZERO,
@@ -181,6 +182,15 @@ impl GroupSpec {
         let (&Signature { collective, uneven, root, .. }, topology) = (call, &self.topology);
         let (ranks, reproducible) = (topology.ranks, self.reproducible);
         Seat { collective, rank, ranks, root: root as usize, uneven, reproducible, topology }
+    }
+
+    pub(crate) fn is_wide(&self) -> bool {
+        self.wide || self.reproducible
+    }
+
+    /// The form of the partial results of `call`, if `algorithm` must stage them.
+    pub(crate) fn partial(&self, call: &Signature, algorithm: Algorithm) -> Option<Partial> {
+        Partial::of(call, algorithm, self.topology.ranks, self.is_wide())
     }
 
     /// The terms of this rank's session with an aggregator.

@@ -1,46 +1,38 @@
 //! Rewrites a reduction to work on a widened or scaled copy of its input, a stripe at a time.
 
-use allfold_reduce::DataType;
-
-use crate::algorithms::{Algorithm, Seat};
+use crate::algorithms::Seat;
 use crate::call::Collective;
-use crate::op::OpKind;
 use crate::schedule::Buffer::{Input, Output, Staging};
 use crate::schedule::{Blocks, Index, Operand, Round, Schedule, Step, StepKind};
-use crate::signature::Signature;
-use crate::spec::GroupSpec;
-
-/// The type in which a call must be staged, if it cannot work on the caller's elements as they are.
-pub(crate) fn staging_type(
-    signature: &Signature,
-    algorithm: Algorithm,
-    spec: &GroupSpec,
-) -> Option<DataType> {
-    let scales = signature.op == OpKind::ScaledSum;
-    let widens = (spec.wide || spec.reproducible)
-        && signature.collective.reduces()
-        && signature.op.rounds()
-        && matches!(signature.data_type, DataType::F16 | DataType::BF16)
-        // Within one step, partial results are f32 anyway.
-        && (scales || !algorithm.reduces_in_one_step());
-    if widens { Some(DataType::F32) } else { scales.then_some(signature.data_type) }
-}
 
 /// `schedule`, run in place on the staging buffer between a conversion into it and one out of it.
+///
+/// An all-reduce converts each result where it is finished, and spreads it in the caller's type.
+/// Only an aggregator cannot, since it returns the type that it was sent.
 pub(crate) fn staged(mut schedule: Schedule, seat: &Seat) -> Schedule {
     let scatters = seat.collective == Collective::ReduceScatter;
-    let loops = schedule.rounds.iter_mut().flat_map(|round| &mut round.loops);
-    let steps = loops.flat_map(|looped| &mut looped.steps);
-    for operand in steps.flat_map(|step| step.sources.iter_mut().chain(&mut step.destinations)) {
-        let Operand::Local(blocks) = operand else { continue };
-        match blocks.buffer {
-            Output if scatters => *blocks = Staging.block(seat.rank),
-            Input | Output => blocks.buffer = Staging,
-            _ => {}
+    let converts_early = seat.collective == Collective::AllReduce
+        && !schedule.steps().any(|step| matches!(step.kind, StepKind::Declare(_)));
+    let stage = |mut step: Step| {
+        for operand in step.sources.iter_mut().chain(&mut step.destinations) {
+            let Operand::Local(blocks) = operand else { continue };
+            match blocks.buffer {
+                Output if scatters => *blocks = Staging.block(seat.rank),
+                Input | Output => blocks.buffer = Staging,
+                _ => {}
+            }
         }
+        step
+    };
+    for looped in schedule.rounds.iter_mut().flat_map(|round| &mut round.loops) {
+        let rewrite = |step: Step| match converts_early {
+            true if step.spreads => vec![step],
+            true if step.finishes => finish_and_convert(stage(step)),
+            _ => vec![stage(step)],
+        };
+        looped.steps = looped.steps.drain(..).flat_map(rewrite).collect();
     }
 
-    let convert = |from: Blocks, to| Step { kind: StepKind::Convert, ..Step::copy(from, to) };
     let (mut first, mut last) = (Round::default(), Round::default());
     if scatters {
         let each = Index::cycle(0, 1, seat.ranks);
@@ -49,11 +41,25 @@ pub(crate) fn staged(mut schedule: Schedule, seat: &Seat) -> Schedule {
     } else {
         let parts = schedule.parts;
         first.step(convert(Input.blocks(0, parts), Staging.blocks(0, parts)));
-        if seat.collective == Collective::AllReduce || seat.rank == seat.root {
+        if !converts_early && (seat.collective == Collective::AllReduce || seat.rank == seat.root) {
             last.step(convert(Staging.blocks(0, parts), Output.blocks(0, parts)));
         }
     }
     schedule.rounds.insert(0, first);
     schedule.rounds.push(last);
     schedule.striped()
+}
+
+fn convert(from: Blocks, to: Blocks) -> Step {
+    Step { kind: StepKind::Convert, ..Step::copy(from, to) }
+}
+
+/// `step`, with its result converted into the output before it goes on to any peer.
+fn finish_and_convert(mut step: Step) -> Vec<Step> {
+    let peers = Vec::from_iter(step.destinations.extract_if(.., |it| it.blocks().is_none()));
+    let sums = *step.destinations[0].blocks().expect("the peers have been taken out");
+    let (result, lag) = (Blocks { buffer: Output, ..sums }, step.lag);
+    let send = (!peers.is_empty()).then(|| Step::combine([result.into()], peers).spreading());
+    let later = [convert(sums, result)].into_iter().chain(send).map(|it| it.lagging(lag));
+    [step].into_iter().chain(later).collect()
 }

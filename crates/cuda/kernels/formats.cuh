@@ -1,6 +1,6 @@
 // Arithmetic on the elements of one unit, with the bits of allfold-reduce.
 //
-// A format unpacks a unit into `Lanes`, which it scales, combines, divides and packs again.
+// A format unpacks a unit into `Lanes`, which it scales, combines and packs again.
 #pragma once
 
 #include "access.cuh"
@@ -36,6 +36,7 @@ INLINE Unit merge(Array<u64, 2> words) {
 // Narrow integers stay packed in their `Word`, which saves registers.
 template <class Word, u32 ELEMENT_BYTES, bool IS_SIGNED> struct Integer {
     static constexpr u32 BYTES = ELEMENT_BYTES;
+    static constexpr bool IS_FLOAT = false;
     static constexpr u32 BITS = 8 * BYTES;
     static constexpr Word MASK = ~Word(0) >> (8 * sizeof(Word) - BITS);
     static constexpr Word SIGNS = ~Word(0) / MASK << (BITS - 1);
@@ -83,27 +84,19 @@ template <class Word, u32 ELEMENT_BYTES, bool IS_SIGNED> struct Integer {
         Word both = op == XOR ? 0 : ~Word(0), one = op == AND ? 0 : ~Word(0);
         return left.zip(right, [&](Word a, Word b) { return (a & b & both) | ((a ^ b) & one); });
     }
-
-    static INLINE Lanes divide(Lanes lanes, u32 divisor) {
-        return each(lanes, lanes, [&](Word element, Word) {
-            bool is_negative = IS_SIGNED && element >> (BITS - 1);
-            Word quotient = (is_negative ? -element & MASK : element) / divisor;
-            return is_negative ? -quotient : quotient;
-        });
-    }
 };
 
 // Floats are held as bits, so that no step can change a NaN or a zero unasked.
 struct Single {
     using Word = u32;
-    static constexpr Word SIGN = 1u << 31, QUIET_NAN = 0x7fc00000;
+    static constexpr Word SIGN = 1u << 31, QUIET_NAN = 0x7fc00000, ONE = 0x3f800000;
     static INLINE float value(Word word) { return __uint_as_float(word); }
     static INLINE Word bits(float value) { return __float_as_uint(value); }
 };
 
 struct Double {
     using Word = u64;
-    static constexpr Word SIGN = 1ull << 63, QUIET_NAN = 0x7ff8ull << 48;
+    static constexpr Word SIGN = 1ull << 63, QUIET_NAN = 0x7ff8ull << 48, ONE = 0x3ffull << 52;
     static INLINE double value(Word word) { return __longlong_as_double(word); }
     static INLINE Word bits(double value) { return __double_as_longlong(value); }
 };
@@ -111,8 +104,11 @@ struct Double {
 template <class P, int COUNT> struct FloatLanes {
     using Word = typename P::Word;
     using Lanes = Array<Word, COUNT>;
+    static constexpr bool IS_FLOAT = true;
+    static constexpr Word ONE = P::ONE;
 
     static INLINE bool is_nan(Word word) { return P::value(word) != P::value(word); }
+    static INLINE bool is_finite(Word word) { return !is_nan(P::bits(P::value(word) * 0)); }
 
     static INLINE Lanes scale(Lanes lanes, u64 factor) {
         return lanes.map([&](Word a) { return P::bits(P::value(a) * P::value(Word(factor))); });
@@ -135,8 +131,9 @@ template <class P, int COUNT> struct FloatLanes {
         });
     }
 
-    static INLINE Lanes divide(Lanes lanes, u32 divisor) {
-        return lanes.map([&](Word a) { return P::bits(P::value(a) / divisor); });
+    // The average of `count` elements, from a sum whose terms were each multiplied by `factor`.
+    static INLINE Word average(Word sum, u32 count, u64 factor) {
+        return P::bits(P::value(sum) / (count * P::value(Word(factor))));
     }
 };
 

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "formats.cuh"
+#include "integer_sum.cuh"
 
 constexpr u32 THREADS = 512;
 
-enum Flag : u8 { ENDS_TURN = 1, STOPS = 2, REDUCES = 4, SCALES = 8, WIDENS = 16, NARROWS = 32, IS_BRAIN = 64 };
+enum Flag : u8 { ENDS_TURN = 1, STOPS = 2, REDUCES = 4, SCALES = 8, WIDENS = 16, NARROWS = 32, IS_BRAIN = 64, HAS_SUMS = 128 };
 
 // As in src/slot.rs.
 struct alignas(16) Slot {
@@ -24,7 +25,9 @@ struct alignas(16) Slot {
     // The commands with lower tags must be complete first.
     u64 after;
     u64 factor;
-    u64 unused[22];
+    u32 element_bytes;
+    u32 is_signed;
+    u64 unused[21];
     u64 sources[16];
     u64 destinations[16];
 };
@@ -67,7 +70,8 @@ INLINE void copy(const Slot& slot, Share share) {
 }
 
 // The subtree of the four sources from `first` on, or of as many as there are.
-template <class F> INLINE typename F::Lanes subtree(const Slot& slot, u32 first, Share share) {
+template <class F, class Leaf>
+INLINE typename F::Lanes subtree(const Slot& slot, Operator op, u32 first, Share share, Leaf prepare) {
     u32 count = slot.source_count - first;
     Unit units[BATCH] = {};
     with_width<F::BYTES>(share.unit_bytes, [&](auto width) {
@@ -78,42 +82,93 @@ template <class F> INLINE typename F::Lanes subtree(const Slot& slot, u32 first,
             }
         }
     });
-    auto leaf = [&](u32 i) { return F::unpack(units[i]); };
+    auto leaf = [&](u32 i) { return prepare(F::unpack(units[i])); };
     auto left = leaf(0);
-    if (count > 1) left = F::combine(slot.op, left, leaf(1));
+    if (count > 1) left = F::combine(op, left, leaf(1));
     if (count > 2) {
         auto right = leaf(2);
-        if (count > 3) right = F::combine(slot.op, right, leaf(3));
-        left = F::combine(slot.op, left, right);
+        if (count > 3) right = F::combine(op, right, leaf(3));
+        left = F::combine(op, left, right);
     }
     return left;
 }
 
-template <class F> INLINE void reduce(const Slot& slot, Share share) {
-    // The subtree of the first eight sources. Registers would spill to local memory.
+// For the subtree of the first eight sources. Registers would spill to local memory.
+template <class F> INLINE typename F::Lanes& first_half() {
     __shared__ typename F::Lanes halves[THREADS];
+    return halves[threadIdx.x];
+}
+
+// ((first four + second four) + (third four + fourth four)), as far as there are any.
+template <class F, class Leaf>
+INLINE typename F::Lanes tree(const Slot& slot, Operator op, Share share, Leaf prepare) {
+    typename F::Lanes result, waiting = {};
+#pragma unroll 1
+    for (u32 first = 0; first < slot.source_count; first += BATCH) {
+        result = subtree<F>(slot, op, first, share, prepare);
+        if (first & BATCH) result = F::combine(op, waiting, result);
+        if (first == BATCH) first_half<F>() = result;
+        waiting = result;
+    }
+    return slot.source_count > 2 * BATCH ? F::combine(op, first_half<F>(), result) : result;
+}
+
+template <class F> INLINE void store_everywhere(const Slot& slot, Share share, Unit unit) {
+    with_width<F::BYTES>(share.unit_bytes, [&](auto width) {
+#pragma unroll 1
+        for (u32 d = 0; d < slot.destination_count; d++) {
+            store<width.bytes>(slot.destinations[d] + share.at, unit);
+        }
+    });
+}
+
+template <class F> INLINE void reduce(const Slot& slot, Share share) {
     for (; share.at < share.end; share.at += share.stride) {
-        // ((first four + second four) + (third four + fourth four)), as far as there are any.
-        typename F::Lanes result, waiting = {};
-#pragma unroll 1
-        for (u32 first = 0; first < slot.source_count; first += BATCH) {
-            result = subtree<F>(slot, first, share);
-            if (first & BATCH) result = F::combine(slot.op, waiting, result);
-            if (first == BATCH) halves[threadIdx.x] = result;
-            waiting = result;
-        }
-        if (slot.source_count > 2 * BATCH) {
-            result = F::combine(slot.op, halves[threadIdx.x], result);
-        }
+        auto result = tree<F>(slot, slot.op, share, [](auto leaf) { return leaf; });
         if (slot.flags & SCALES) result = F::scale(result, slot.factor);
-        if (slot.divisor != 0) result = F::divide(result, slot.divisor);
-        Unit unit = F::pack(result);
-        with_width<F::BYTES>(share.unit_bytes, [&](auto width) {
+        store_everywhere<F>(slot, share, F::pack(result));
+    }
+}
+
+// A unit with a sum that is not finite is added again, with headroom.
+template <class F> INLINE void average_floats(const Slot& slot, Share share) {
+    using Word = typename F::Word;
+    __shared__ typename F::Lanes first_tries[THREADS];
+    for (; share.at < share.end; share.at += share.stride) {
+        typename F::Lanes result;
 #pragma unroll 1
-            for (u32 d = 0; d < slot.destination_count; d++) {
-                store<width.bytes>(slot.destinations[d] + share.at, unit);
+        for (bool is_retry = false;; is_retry = true) {
+            u64 factor = is_retry ? slot.factor : F::ONE;
+            bool is_finite = true;
+            result = tree<F>(slot, SUM, share, [&](auto leaf) { return F::scale(leaf, factor); });
+            result = result.map([&](Word sum) {
+                is_finite &= F::is_finite(sum);
+                return F::average(sum, slot.divisor, factor);
+            });
+            if (is_retry) {
+                auto pick = [](Word first, Word second) { return F::is_finite(first) ? first : second; };
+                result = first_tries[threadIdx.x].zip(result, pick);
             }
-        });
+            if (is_retry || is_finite) break;
+            first_tries[threadIdx.x] = result;
+        }
+        store_everywhere<F>(slot, share, F::pack(result));
+    }
+}
+
+// A unit is one element.
+template <class F> INLINE void average_integers(const Slot& slot, Share share) {
+    for (; share.at < share.end; share.at += share.stride) {
+        IntegerSum sum = {};
+#pragma unroll 1
+        for (u32 s = 0; s < slot.source_count; s++) {
+            sum.add(load<F::BYTES>(slot.sources[s] + share.at), F::BYTES, slot.is_signed);
+        }
+        Unit unit = sum.divided(slot.divisor);
+#pragma unroll 1
+        for (u32 d = 0; d < slot.destination_count; d++) {
+            store<F::BYTES>(slot.destinations[d] + share.at, unit);
+        }
     }
 }
 
@@ -153,10 +208,44 @@ template <class P> INLINE void convert(const Slot& slot, Share share) {
         } else {
             u64 from = slot.sources[0] + share.at, to = slot.destinations[0] + share.at / 2;
             Unit in = is_whole ? load<16>(from) : load<4>(from);
-            auto lanes = Wide::scale(Wide::unpack(in), slot.factor).map(ShortFloat<P>::narrow);
+            auto average = [&](u32 sum) { return Wide::average(sum, slot.divisor, slot.factor); };
+            auto lanes = Wide::unpack(in);
+            lanes = slot.divisor != 0 ? lanes.map(average) : Wide::scale(lanes, slot.factor);
+            lanes = lanes.map(ShortFloat<P>::narrow);
             Unit out = {lanes.at[0] | lanes.at[1] << 16, lanes.at[2] | lanes.at[3] << 16};
             is_whole ? store<8>(to, out) : store<2>(to, out);
         }
+    }
+}
+
+// Between elements and the partial sums of their average, as allfold-reduce lays those out. A unit
+// is one sum.
+template <class F> INLINE void convert_sums(const Slot& slot, Share share) {
+    bool starts = slot.flags & WIDENS;
+    u32 from_bytes = starts ? slot.element_bytes : share.unit_bytes;
+    u32 to_bytes = starts ? share.unit_bytes : slot.element_bytes;
+    for (; share.at < share.end; share.at += share.stride) {
+        u64 index = share.at >> (__ffs(share.unit_bytes) - 1);
+        Unit in, out;
+        with_width<1>(from_bytes, [&](auto width) { in = load<width.bytes>(slot.sources[0] + index * width.bytes); });
+        if constexpr (F::IS_FLOAT) {
+            auto lanes = F::unpack(in);
+            bool is_finite = F::is_finite(lanes.at[0]);
+            if (starts) {
+                lanes.at[1] = F::scale(lanes, slot.factor).at[0];
+            } else {
+                lanes.at[0] = F::average(is_finite ? lanes.at[0] : lanes.at[1], slot.divisor,
+                                         is_finite ? F::ONE : slot.factor);
+            }
+            out = F::pack(lanes);
+        } else if (starts) {
+            IntegerSum sum = {};
+            sum.add(in, slot.element_bytes, slot.is_signed);
+            out = sum.pack(share.unit_bytes);
+        } else {
+            out = IntegerSum::unpack(in, share.unit_bytes).divided(slot.divisor);
+        }
+        with_width<1>(to_bytes, [&](auto width) { store<width.bytes>(slot.destinations[0] + index * width.bytes, out); });
     }
 }
 
@@ -180,9 +269,14 @@ template <class F> INLINE void run(const Slot& slot, u32 rank, u32 threads) {
         if (!reduces) {
             copy(slot, share);
         } else if constexpr (F::BYTES != 0) {
-            bool is_pair = slot.source_count == 2 && slot.op == SUM && slot.divisor == 0;
-            if (CONVERTS<F> && slot.flags & (WIDENS | NARROWS)) {
+            bool is_pair = slot.source_count == 2 && slot.op == SUM;
+            if (F::BYTES >= 4 && slot.flags & HAS_SUMS) {
+                if constexpr (F::BYTES >= 4) convert_sums<F>(slot, share);
+            } else if (CONVERTS<F> && slot.flags & (WIDENS | NARROWS)) {
                 slot.flags & IS_BRAIN ? convert<Brain>(slot, share) : convert<Half>(slot, share);
+            } else if (slot.divisor != 0) {
+                if constexpr (F::IS_FLOAT) average_floats<F>(slot, share);
+                else average_integers<F>(slot, share);
             } else if (is_pair && unit_bytes == 16) {
                 add_pair<F>(slot, share);
             } else {

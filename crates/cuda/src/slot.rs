@@ -1,7 +1,7 @@
 //! A command, in the form that a kernel reads.
 
 use allfold_gpu_core::{Arithmetic, Command};
-use allfold_reduce::{DataType, MAX_OPERANDS};
+use allfold_reduce::{Average, Conversion, DataType, MAX_OPERANDS, Operator};
 use bytemuck::{Pod, Zeroable};
 
 pub(crate) const SLOT_WORDS: usize = 64;
@@ -13,6 +13,8 @@ const SCALES: u8 = 8;
 const WIDENS: u8 = 16;
 const NARROWS: u8 = 32;
 const IS_BRAIN: u8 = 64;
+/// It starts or ends an average of anything but short floats.
+const HAS_SUMS: u8 = 128;
 
 const WIDEST_UNIT_BYTES: u64 = 16;
 
@@ -36,9 +38,12 @@ pub(crate) struct Slot {
     busy_threads: u32,
     /// The commands with lower tags must be complete first.
     after: u64,
-    /// Its bits, in the type that it is multiplied in.
+    /// A scale, or the headroom of an average, in the bits of the type that it is multiplied in.
     factor: u64,
-    unused: [u64; 22],
+    /// The integers of an average.
+    element_bytes: u32,
+    is_signed: u32,
+    unused: [u64; 21],
     sources: [u64; MAX_OPERANDS],
     destinations: [u64; MAX_OPERANDS],
 }
@@ -59,22 +64,12 @@ impl Slot {
         slot.sources[..sources.len()].copy_from_slice(sources);
         slot.destination_count = destinations.len() as u8;
         slot.destinations[..destinations.len()].copy_from_slice(destinations);
-        if let Some(arithmetic) = arithmetic {
-            slot.set_arithmetic(arithmetic, data_type.expect("a launch that reduces has a type"));
-        }
-
-        // A short float that is converted counts as lying where its f32 would.
-        let shift = |flag| u32::from(slot.flags & flag != 0);
-        let starts = (sources.iter().map(|it| it << shift(WIDENS)))
-            .chain(destinations.iter().map(|it| it << shift(NARROWS)));
-        let first = sources[0] << shift(WIDENS);
-        let differences = starts.fold(WIDEST_UNIT_BYTES, |all, it| all | (it ^ first));
-        let unit = match 1 << differences.trailing_zeros() {
-            8 if slot.flags & (WIDENS | NARROWS) != 0 => 4,
-            unit => unit,
-        };
+        let only_unit = arithmetic.and_then(|arithmetic| {
+            slot.set_arithmetic(arithmetic, data_type.expect("a launch that reduces has a type"))
+        });
+        let (unit, start) = only_unit.map_or_else(|| slot.widest_unit(), |unit| (unit as u64, 0));
         let bytes = *bytes as u64;
-        let head = (first.wrapping_neg() & (unit - 1)).min(bytes);
+        let head = (start.wrapping_neg() & (unit - 1)).min(bytes);
         slot.bounds = [0, head, bytes - ((bytes - head) & (unit - 1)), bytes];
         slot.body_unit_bytes = unit as u32;
         slot.busy_threads =
@@ -82,26 +77,70 @@ impl Slot {
         slot
     }
 
-    fn set_arithmetic(&mut self, arithmetic: &Arithmetic, data_type: DataType) {
+    /// The widest unit to which all operands are aligned alike, and where the first starts.
+    fn widest_unit(&self) -> (u64, u64) {
+        // A short float that is converted counts as lying where its f32 would.
+        let shift = |flag| u32::from(self.flags & flag != 0);
+        let sources = self.sources[..self.source_count.into()].iter();
+        let destinations = self.destinations[..self.destination_count.into()].iter();
+        let starts = (sources.map(|it| it << shift(WIDENS)))
+            .chain(destinations.map(|it| it << shift(NARROWS)));
+        let first = self.sources[0] << shift(WIDENS);
+        let differences = starts.fold(WIDEST_UNIT_BYTES, |all, it| all | (it ^ first));
+        match 1 << differences.trailing_zeros() {
+            8 if self.flags & (WIDENS | NARROWS) != 0 => (4, first),
+            unit => (unit, first),
+        }
+    }
+
+    /// Returns the size of an element if the kernel must take them one at a time.
+    fn set_arithmetic(&mut self, arithmetic: Arithmetic, data_type: DataType) -> Option<usize> {
+        let brain = |it| if it == DataType::BF16 { IS_BRAIN } else { 0 };
         self.flags |= REDUCES;
-        match *arithmetic {
+        match arithmetic {
             Arithmetic::Reduce { operator, divisor } => {
-                (self.operator, self.divisor) = (operator as u8, divisor.map_or(0, u32::from));
+                self.operator = operator as u8;
+                let count = divisor.filter(|_| operator == Operator::Sum)?;
+                self.set_average(Average { data_type, count });
+                (!data_type.is_float()).then_some(data_type.size())
             }
-            Arithmetic::Convert { from, to, scale } => {
+            Arithmetic::Convert(Conversion::Scale { from, to, factor }) => {
+                self.flags |= brain(from) | brain(to);
                 self.flags |= match (from == data_type, to == data_type) {
                     (true, true) => SCALES,
                     (true, false) => NARROWS,
                     (false, _) => WIDENS,
                 };
-                self.flags |= if [from, to].contains(&DataType::BF16) { IS_BRAIN } else { 0 };
-                self.factor = match data_type {
-                    DataType::F64 => scale.to_bits(),
-                    _ if data_type.is_float() => (scale as f32).to_bits().into(),
-                    _ => scale as i64 as u64,
-                };
+                self.set_factor(factor, data_type);
+                None
+            }
+            Arithmetic::Convert(
+                way @ (Conversion::StartAverage(average) | Conversion::EndAverage(average)),
+            ) => {
+                let has_sums = !average.data_type.is_short_float();
+                self.flags |=
+                    if way == Conversion::StartAverage(average) { WIDENS } else { NARROWS };
+                self.flags |= if has_sums { HAS_SUMS } else { brain(average.data_type) };
+                self.set_average(average);
+                has_sums.then(|| average.sum_bytes())
             }
         }
+    }
+
+    fn set_average(&mut self, average: Average) {
+        use DataType::*;
+        let Average { data_type, count } = average;
+        (self.divisor, self.element_bytes) = (count.get(), data_type.size() as u32);
+        self.is_signed = matches!(data_type, I8 | I16 | I32 | I64).into();
+        self.set_factor(average.headroom(), data_type);
+    }
+
+    fn set_factor(&mut self, factor: f64, data_type: DataType) {
+        self.factor = match data_type {
+            DataType::F64 => factor.to_bits(),
+            _ if data_type.is_float() => (factor as f32).to_bits().into(),
+            _ => factor as i64 as u64,
+        };
     }
 
     /// The words to store, with the checksum by which a kernel tells that it has read them all.
@@ -139,7 +178,11 @@ mod tests {
     #[test]
     fn a_factor_takes_the_type_that_it_multiplies_in() {
         let slot = |data_type| {
-            let arithmetic = Arithmetic::Convert { from: data_type, to: data_type, scale: -3.0 };
+            let arithmetic = Arithmetic::Convert(Conversion::Scale {
+                from: data_type,
+                to: data_type,
+                factor: -3.0,
+            });
             let command = Command { arithmetic: Some(arithmetic), ..Command::copy(16, 32, 8) };
             Slot::new(&command, Some(data_type), 0)
         };
@@ -152,8 +195,8 @@ mod tests {
     #[test]
     fn a_conversion_has_whole_units_only_where_both_types_allow_them() {
         let layout = |to, from| {
-            let arithmetic =
-                Some(Arithmetic::Convert { from: DataType::F16, to: DataType::F32, scale: 1.0 });
+            let widen = Conversion::Scale { from: DataType::F16, to: DataType::F32, factor: 1.0 };
+            let arithmetic = Some(Arithmetic::Convert(widen));
             let command = Command { arithmetic, ..Command::copy(to, from, 64) };
             let slot = Slot::new(&command, Some(DataType::F32), 0);
             (slot.body_unit_bytes, slot.bounds)

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use allfold_reduce::{DataType, MAX_OPERANDS, Operator};
+use allfold_reduce::{Conversion, MAX_OPERANDS, Operator};
 use arrayvec::ArrayVec;
 
 use crate::handles::Address;
@@ -21,7 +21,7 @@ pub struct Command {
     pub destinations: Operands<Address>,
     /// The length of each operand that has the launch's type.
     pub bytes: usize,
-    /// `None` for a copy. Otherwise operands are aligned for their type.
+    /// `None` for a copy. Otherwise operands are aligned to their elements' size.
     pub arithmetic: Option<Arithmetic>,
 }
 
@@ -35,10 +35,8 @@ pub enum Arithmetic {
         /// As in [`allfold_reduce::Finish`].
         divisor: Option<NonZeroU32>,
     },
-    /// An [`allfold_reduce::Conversion`] from one source to one destination. The wider of its
-    /// types is the launch's.
-    #[expect(missing_docs, reason = "as in a conversion")]
-    Convert { from: DataType, to: DataType, scale: f64 },
+    /// From one source to one destination. Its [lane](Conversion::lane) is the launch's type.
+    Convert(Conversion),
 }
 
 impl Command {
@@ -51,8 +49,8 @@ impl Command {
     /// The length of each source, and of each destination.
     pub fn lengths(&self) -> [usize; 2] {
         match self.arithmetic {
-            Some(Arithmetic::Convert { from, to, .. }) => {
-                [from, to].map(|it| self.bytes / from.size().max(to.size()) * it.size())
+            Some(Arithmetic::Convert(it)) => {
+                it.sizes().map(|size| self.bytes / it.wider_size() * size)
             }
             _ => [self.bytes; 2],
         }

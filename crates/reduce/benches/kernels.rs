@@ -70,7 +70,7 @@ fn main() {
         });
     }
     for (from, to) in [(F32, F32), (F16, F32), (F32, F16), (BF16, F32), (F32, BF16)] {
-        let conversion = Conversion { from, to, scale: Some(0.5), finish: Finish::default() };
+        let conversion = Conversion::Scale { from, to, factor: 0.5 };
         row(&format!("convert {from} to {to}"), 1, 1, |operands| {
             let (source, destination) = (operands.sources[0], operands.destinations[0]);
             // SAFETY: `row` lends separate buffers, and neither type is wider than four bytes.

@@ -28,13 +28,13 @@ pub unsafe trait Compute: Send {
     ///
     /// # Safety
     ///
-    /// `source` must be readable for `count` elements of `conversion.from`, and `destination`
-    /// writable for as many of `conversion.to`, at any alignment. Nobody else may write the one or
+    /// `source` must be readable for `count` elements, and `destination` writable for as many, of
+    /// the conversion's [sizes](Conversion::sizes) and at any alignment. Nobody else may write the one or
     /// touch the other meanwhile. They must not overlap, but may be equal if the types are.
     ///
     /// # Panics
     ///
-    /// If the conversion is not [supported](Conversion::is_supported).
+    /// If the one type cannot be scaled into the other.
     unsafe fn convert(
         &mut self,
         conversion: &Conversion,

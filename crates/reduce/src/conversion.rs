@@ -1,15 +1,52 @@
-//! Choosing the loop for a [`Conversion`], and running it.
+//! What a conversion is, and the choice of its loop.
 
 use half::{bf16, f16};
 
-use crate::convert::{Conversion, ConvertFn};
-use crate::targets::{Entries, Portable, for_isa};
-use crate::{DataType, Isa, divide};
+use crate::convert::{ConvertFn, Factors};
+use crate::targets::{Entries, for_isa};
+use crate::{Average, DataType, Isa};
+
+/// A map of each element by itself. NaN becomes canonical.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Conversion {
+    /// Widens, scales and rounds. The types are equal, or one is f32 and the other f16 or bf16.
+    Scale {
+        /// The type of the source.
+        from: DataType,
+        /// The type of the destination.
+        to: DataType,
+        /// Multiplies each element: in f64 for f64, in f32 for other floats, and by
+        /// `factor as i64`, wrapping, for integers.
+        factor: f64,
+    },
+    /// From elements to the partial sums of their average.
+    StartAverage(Average),
+    /// From the sums of all elements to their average.
+    EndAverage(Average),
+}
 
 impl Conversion {
-    /// Whether the types are equal, or one is f32 and the other f16 or bf16.
-    pub fn is_supported(&self) -> bool {
-        choose::<Portable>(self.from, self.to).is_some()
+    /// The size of an element of the source, and of the destination.
+    pub fn sizes(&self) -> [usize; 2] {
+        match *self {
+            Self::Scale { from, to, .. } => [from.size(), to.size()],
+            Self::StartAverage(average) => [average.data_type.size(), average.sum_bytes()],
+            Self::EndAverage(average) => [average.sum_bytes(), average.data_type.size()],
+        }
+    }
+
+    /// The larger of the two sizes.
+    pub fn wider_size(&self) -> usize {
+        let [from, to] = self.sizes();
+        from.max(to)
+    }
+
+    /// The type of the wider side.
+    pub fn lane(&self) -> DataType {
+        match *self {
+            Self::Scale { from, to, .. } => std::cmp::max_by_key(from, to, |it| it.size()),
+            Self::StartAverage(average) | Self::EndAverage(average) => average.lane(),
+        }
     }
 
     /// Converts on the host with a given instruction set.
@@ -20,7 +57,7 @@ impl Conversion {
     ///
     /// # Panics
     ///
-    /// If the conversion is not supported, or this CPU lacks `isa`.
+    /// If the one type cannot be scaled into the other, or this CPU lacks `isa`.
     pub unsafe fn run_with_isa(
         &self,
         isa: Isa,
@@ -29,18 +66,24 @@ impl Conversion {
         count: usize,
     ) {
         assert!(isa.is_available(), "this CPU lacks {isa}");
-        let Some(convert) = for_isa!(isa, choose(self.from, self.to)) else {
-            panic!("cannot convert {} to {}", self.from, self.to);
+        let (from, to, scale, divisor) = match *self {
+            Self::Scale { from, to, factor } => (from, to, factor, None),
+            Self::StartAverage(it) if it.data_type.is_short_float() => {
+                (it.data_type, it.lane(), it.headroom(), None)
+            }
+            Self::EndAverage(it) if it.data_type.is_short_float() => {
+                (it.lane(), it.data_type, 1.0, Some(it.scaled_count()))
+            }
+            // SAFETY: the caller lends both buffers.
+            Self::StartAverage(it) => return unsafe { it.start(source, destination, count) },
+            // SAFETY: as above.
+            Self::EndAverage(it) => return unsafe { it.end(source, destination, count) },
+        };
+        let Some(convert) = for_isa!(isa, choose(from, to)) else {
+            panic!("cannot convert {from} to {to}");
         };
         // SAFETY: the caller lends both buffers, and the CPU runs the loop.
-        unsafe {
-            convert(self, source, destination, count);
-            if let Some(divisor) = self.finish.divisor
-                && !self.to.is_float()
-            {
-                divide::in_place(self.to, destination, count, divisor);
-            }
-        }
+        unsafe { convert(Factors { scale, divisor }, source, destination, count) }
     }
 }
 

@@ -3,24 +3,16 @@
 use crate::format::Format;
 use crate::lanes::{self, Combine, Lane, Product};
 use crate::vector::{Vector, load, piece, store};
-use crate::{DataType, Finish};
 
-/// An element-wise map: widen, scale, finish, round. NaN becomes canonical.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Conversion {
-    /// The type of the source.
-    pub from: DataType,
-    /// The type of the destination.
-    pub to: DataType,
-    /// Multiplies each element: in f64 for f64, in f32 for other floats, and by `scale as i64`,
-    /// wrapping, for integers.
-    pub scale: Option<f64>,
-    /// Applied after `scale`.
-    pub finish: Finish,
+/// What each element is multiplied by, and what a float is then divided by.
+#[derive(Clone, Copy)]
+pub struct Factors {
+    pub scale: f64,
+    pub divisor: Option<f64>,
 }
 
-/// Has the contract of [`Compute::convert`](crate::Compute::convert), but divides only floats.
-pub type ConvertFn = unsafe fn(&Conversion, *const u8, *mut u8, usize);
+/// Has the contract of [`Compute::convert`](crate::Compute::convert).
+pub type ConvertFn = unsafe fn(Factors, *const u8, *mut u8, usize);
 
 /// # Safety
 ///
@@ -28,7 +20,7 @@ pub type ConvertFn = unsafe fn(&Conversion, *const u8, *mut u8, usize);
 #[inline(always)]
 pub unsafe fn run<V: Vector, From: Format, To: Format<Lane = From::Lane>>(
     isa: V,
-    conversion: &Conversion,
+    Factors { scale, divisor }: Factors,
     source: *const u8,
     destination: *mut u8,
     count: usize,
@@ -37,8 +29,7 @@ pub unsafe fn run<V: Vector, From: Format, To: Format<Lane = From::Lane>>(
 {
     let lane_count = size_of::<V::Register>() / size_of::<From::Lane>();
     // Multiplying by one changes nothing, and is cheaper than asking.
-    let scale = From::Lane::from_scale(conversion.scale.unwrap_or(1.0));
-    let divisor = conversion.finish.divisor;
+    let scale = From::Lane::from_scale(scale);
 
     let mut at = 0;
     macro_rules! step {
@@ -49,7 +40,7 @@ pub unsafe fn run<V: Vector, From: Format, To: Format<Lane = From::Lane>>(
                 let mut lanes = From::widen(isa, elements);
                 lanes = lanes::map(isa, lanes, |lane| Product::combine(lane, scale));
                 if let Some(divisor) = divisor {
-                    lanes = lanes::map(isa, lanes, |lane: From::Lane| lane.divide(divisor.get()));
+                    lanes = lanes::map(isa, lanes, |lane: From::Lane| lane.divide(divisor));
                 }
                 let to = destination.add(at * size_of::<To>());
                 store(to, $count * size_of::<To>(), To::narrow(isa, lanes));

@@ -28,7 +28,7 @@ macro_rules! data_types {
         impl DataType {
             /// Every type, in the order of their discriminants.
             #[doc(hidden)]
-    pub const ALL: [Self; 12] = [$(Self::$variant),*];
+            pub const ALL: [Self; 12] = [$(Self::$variant),*];
 
             /// The size of one element in bytes.
             #[inline]
@@ -64,6 +64,12 @@ impl DataType {
     #[inline]
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
+    /// Whether this is f16 or bf16, whose arithmetic is done in f32.
+    #[doc(hidden)]
+    pub const fn is_short_float(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The choice of loops for a type, an operator and an instruction set.
 
 use std::fmt;
+use std::num::NonZeroU32;
 
 use half::{bf16, f16};
 
@@ -8,7 +9,7 @@ use crate::lanes::{And, Max, Min, Or, Product, Sum, Xor};
 use crate::pair::PairFn;
 use crate::targets::{Entries, for_isa};
 use crate::tree::TreeFn;
-use crate::{DataType, Finish, Isa, MAX_OPERANDS, Operands, Operator, divide};
+use crate::{Average, DataType, Finish, Isa, MAX_OPERANDS, Operands, Operator};
 
 /// One operator on one type, ready to be run by a [`Compute`](crate::Compute).
 #[derive(Clone, Copy)]
@@ -63,19 +64,32 @@ impl Kernel {
 
         // SAFETY: the caller lends valid operands, and `with_isa` saw that the CPU runs the loops.
         unsafe {
-            if let Some(pair) = self.pair
+            if let Some(count) = finish.divisor
+                && self.operator == Operator::Sum
+            {
+                self.average(operands, count);
+            } else if let Some(pair) = self.pair
                 && let [a, b] = *operands.sources
                 && let [first @ second] | [first, second] = *operands.destinations
                 && operands.streamed == 0
-                && finish.divisor.is_none()
             {
                 pair(a, b, first, second, operands.bytes);
-            } else if let Some(divisor) = finish.divisor
-                && !self.data_type.is_float()
-            {
-                divide::reduce(self.tree, self.data_type, operands, divisor);
             } else {
                 (self.tree)(operands, finish, self.data_type.size());
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `run`.
+    unsafe fn average(self, operands: &Operands<'_>, count: NonZeroU32) {
+        let Self { data_type, isa, .. } = self;
+        // SAFETY: as in `run`.
+        unsafe {
+            match for_isa!(isa, choose_average(data_type)) {
+                Some(floats) => floats(operands, Finish { divisor: Some(count) }, data_type.size()),
+                None => Average { data_type, count }.of_integers(operands),
             }
         }
     }
@@ -97,6 +111,16 @@ fn choose_pair<V: Entries>(data_type: DataType, operator: Operator) -> Option<Pa
         (Operator::Sum, BF16) => Some(V::pair::<bf16, Sum>()),
         (Operator::Sum, F32) => Some(V::pair::<f32, Sum>()),
         (Operator::Sum, F64) => Some(V::pair::<f64, Sum>()),
+        _ => None,
+    }
+}
+
+fn choose_average<V: Entries>(data_type: DataType) -> Option<TreeFn> {
+    match data_type {
+        DataType::F16 => Some(V::average::<f16>()),
+        DataType::BF16 => Some(V::average::<bf16>()),
+        DataType::F32 => Some(V::average::<f32>()),
+        DataType::F64 => Some(V::average::<f64>()),
         _ => None,
     }
 }

@@ -56,10 +56,16 @@ pub trait Lane: Pod {
 
     fn from_scale(scale: f64) -> Self;
 
-    /// Floats only: integers have no vector division, and are left to [`crate::divide`].
+    /// Floats only: integers have no vector division, and are left to [`crate::average`].
     #[inline(always)]
-    fn divide(self, _divisor: u32) -> Self {
+    fn divide(self, _divisor: f64) -> Self {
         self
+    }
+
+    /// Whether it is neither infinite nor NaN.
+    #[inline(always)]
+    fn is_finite(self) -> bool {
+        true
     }
 
     /// Replaces any NaN with the canonical one.
@@ -124,8 +130,13 @@ macro_rules! floats {
             }
 
             #[inline(always)]
-            fn divide(self, divisor: u32) -> Self {
+            fn divide(self, divisor: f64) -> Self {
                 self / divisor as Self
+            }
+
+            #[inline(always)]
+            fn is_finite(self) -> bool {
+                self.abs() < Self::INFINITY
             }
 
             #[inline(always)]

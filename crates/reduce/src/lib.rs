@@ -22,18 +22,20 @@
 //! - Sources combine in one tree, whose left side holds the largest power of two below their
 //!   count: `(s0 + s1) + s2`, `(s0 + s1) + (s2 + s3)`, `((s0 + s1) + (s2 + s3)) + s4`.
 //! - f16 and bf16 go through the whole tree in f32 and are rounded once, to nearest even.
-//! - Integers wrap. Nothing is fused. min and max propagate NaN and order -0 below +0.
+//! - An [`Average`] is right even where its sum would overflow.
+//! - Otherwise integers wrap. Nothing is fused. min and max propagate NaN and order -0 below +0.
 //! - Every NaN that a reduction or conversion stores is the positive quiet NaN without a payload.
 //!   A copy keeps all bits.
 //!
 //! Like all Rust code, this assumes that the thread rounds to nearest and keeps denormals.
 
+mod average;
 mod compute;
 mod conversion;
 mod convert;
 mod copy;
 mod data_type;
-mod divide;
+mod evaluate;
 mod format;
 mod isa;
 mod kernel;
@@ -45,8 +47,9 @@ mod targets;
 mod tree;
 mod vector;
 
+pub use average::Average;
 pub use compute::{Compute, HostCompute};
-pub use convert::Conversion;
+pub use conversion::Conversion;
 pub use data_type::{DataType, Element};
 pub use half::{bf16, f16};
 pub use isa::Isa;

@@ -41,7 +41,7 @@ impl<'a> Operands<'a> {
 /// What is done to a result before it is rounded and stored.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Debug)]
 pub struct Finish {
-    /// Divides the result, as for an average. Floats use true division (in f32 for f16 and bf16).
-    /// Integers truncate, and the divisor need not fit their type.
+    /// Makes a sum an [`Average`](crate::Average), which is right even if the sum does not fit the
+    /// type. Integers round toward zero. Other operators ignore it.
     pub divisor: Option<NonZeroU32>,
 }

@@ -1,15 +1,11 @@
 //! The general reduction: any sources into any destinations, in one pass over memory.
 
-use std::mem::MaybeUninit;
-
-use bytemuck::Zeroable;
-
+use crate::evaluate::Evaluate;
 use crate::format::Format;
-use crate::lanes::{self, Combine, Lane};
-use crate::vector::{UNROLL, Vector, fence_streams, load, piece, prefetch, store};
-use crate::{Finish, MAX_OPERANDS, Operands};
+use crate::vector::{UNROLL, Vector, fence_streams, piece, prefetch, store};
+use crate::{Finish, Operands};
 
-/// Takes valid operands, what to finish floats with, and the size of an element, of which the
+/// Takes valid operands, the divisor of an average, and the size of an element, of which the
 /// operands must span a whole number.
 pub type TreeFn = unsafe fn(&Operands<'_>, Finish, usize);
 
@@ -44,14 +40,14 @@ impl Streams {
 ///
 /// See [`TreeFn`].
 #[inline(always)]
-pub unsafe fn run<V: Vector, F: Format, C: Combine<F::Lane>>(
+pub unsafe fn run<V: Vector, F: Format, E: Evaluate<F>>(
     isa: V,
     operands: &Operands<'_>,
     finish: Finish,
     element_bytes: usize,
 ) {
     let Operands { sources, destinations, bytes, streamed, upcoming } = *operands;
-    let width = size_of::<V::Register>();
+    let (width, evaluator) = (size_of::<V::Register>(), E::new(finish));
     let streams = if streamed == 0 {
         Streams::default()
     } else {
@@ -66,7 +62,7 @@ pub unsafe fn run<V: Vector, F: Format, C: Combine<F::Lane>>(
             let piece = piece(end - at, width);
             // SAFETY: the caller lends the buffers, and the piece ends within them.
             unsafe {
-                let [result] = evaluate::<V, F, C, 1>(isa, sources, at, piece, finish);
+                let [result] = evaluator.evaluate::<V, 1>(isa, sources, at, piece);
                 for destination in destinations {
                     store(destination.add(at), piece, result);
                 }
@@ -83,7 +79,7 @@ pub unsafe fn run<V: Vector, F: Format, C: Combine<F::Lane>>(
             // SAFETY: the caller lends the buffers, and the block ends within them. Past the head,
             // streamed destinations are aligned, and a block is not read again once it is stored.
             unsafe {
-                let results = evaluate::<V, F, C, UNROLL>(isa, sources, at, width, finish);
+                let results = evaluator.evaluate::<V, UNROLL>(isa, sources, at, width);
                 let mut streamed = streams.destinations;
                 for destination in destinations {
                     let to = destination.add(at).cast::<V::Register>();
@@ -105,70 +101,4 @@ pub unsafe fn run<V: Vector, F: Format, C: Combine<F::Lane>>(
     if streams.destinations != 0 {
         fence_streams();
     }
-}
-
-/// The finished result for `N` registers of `piece` bytes.
-///
-/// Sources are taken two by two, and merge like the carries of a binary counter: after the n-th
-/// pair, one subtree waits for each bit set in n. The last pair merges with all that wait.
-#[inline(always)]
-unsafe fn evaluate<V: Vector, F: Format, C: Combine<F::Lane>, const N: usize>(
-    isa: V,
-    mut sources: &[*const u8],
-    at: usize,
-    piece: usize,
-    finish: Finish,
-) -> [V::Register; N] {
-    const MAX_WAITING: usize = (MAX_OPERANDS / 2).ilog2() as usize;
-    let mut waiting = [MaybeUninit::<[F::Unpacked<V>; N]>::uninit(); MAX_WAITING];
-    let (mut depth, mut pairs) = (0, 0u32);
-    let mut subtree = [F::Unpacked::<V>::zeroed(); N];
-
-    // SAFETY: the caller lends `N * piece` bytes from `at` in 1 to `MAX_OPERANDS` sources, so at
-    // most `MAX_WAITING` subtrees wait. Those below `depth` have been written.
-    unsafe {
-        loop {
-            let left = sources.get_unchecked(0).add(at);
-            for (i, lanes) in subtree.iter_mut().enumerate() {
-                *lanes = F::unpack(isa, load(left.add(i * piece), piece));
-            }
-            if let [_, right, ..] = sources {
-                for (i, lanes) in subtree.iter_mut().enumerate() {
-                    let right = F::unpack(isa, load(right.add(at + i * piece), piece));
-                    *lanes = F::combine::<V, C>(isa, *lanes, right);
-                }
-            }
-            pairs += 1;
-            let is_last = sources.len() <= 2;
-            let remain = if is_last { 0 } else { depth - pairs.trailing_zeros() as usize };
-            while depth > remain {
-                depth -= 1;
-                let left = waiting.get_unchecked(depth).assume_init_ref();
-                for (i, lanes) in subtree.iter_mut().enumerate() {
-                    *lanes = F::combine::<V, C>(isa, left[i], *lanes);
-                }
-            }
-            if is_last {
-                break;
-            }
-            waiting.get_unchecked_mut(depth).write(subtree);
-            depth += 1;
-            sources = &sources[2..];
-        }
-    }
-
-    if const { F::Lane::IS_FLOAT }
-        && let Some(divisor) = finish.divisor
-    {
-        for unpacked in &mut subtree {
-            for lanes in unpacked.as_mut() {
-                *lanes = lanes::map(isa, *lanes, |lane: F::Lane| lane.divide(divisor.get()));
-            }
-        }
-    }
-    let mut results = [V::Register::zeroed(); N];
-    for (i, result) in results.iter_mut().enumerate() {
-        *result = F::pack(isa, subtree[i]);
-    }
-    results
 }

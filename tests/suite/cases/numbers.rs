@@ -73,8 +73,11 @@ impl Numbers {
             Product if few_ranks => self.encode([0.5, -0.5, 2.0, -2.0][noise as usize % 4]),
             Product => self.encode([1.0, -1.0][noise as usize % 2]),
             Min | Max => self.encode(self.decode(self.rough(noise))),
+            Average if self.mode == Mode::Plain => {
+                self.encode(((noise % 2001) as f64 - 1000.0) * self.unit(index))
+            }
             // The partial sums of these fit f32, but not f16 or bf16.
-            _ if self.mode == Mode::Wide || self.data_type.size() > 2 => {
+            _ if self.mode == Mode::Plain || self.data_type.size() > 2 => {
                 self.encode((noise % 2001) as f64 - 1000.0)
             }
             _ => {
@@ -82,6 +85,13 @@ impl Numbers {
                 self.encode((noise % (2 * most + 1)) as f64 - most as f64)
             }
         }
+    }
+
+    /// One, the least float, or so much that a thousand of it barely fit the type.
+    fn unit(&self, index: usize) -> f64 {
+        let largest = self.decode(self.encode(f64::INFINITY) - 1);
+        let huge = f64::from_bits(largest.to_bits() & f64::INFINITY.to_bits()) / 512.0;
+        [1.0, self.decode(1), huge][hash(self.seed, self.ranks, index) as usize % 3]
     }
 
     /// Mostly near one, where every addition rounds.
@@ -93,6 +103,7 @@ impl Numbers {
             1 => noise >> 32 & 0x3f,
             2 => infinity,
             3 => infinity | 5,
+            4..8 if self.operator == Average => infinity - 1 - (noise >> 32 & 3),
             _ => self.encode(0.25 + 2.0 * (noise << 1) as f64 / u64::MAX as f64),
         }
     }
@@ -108,9 +119,15 @@ impl Numbers {
         if self.operator == Custom {
             tree(0, self.ranks, &input, &|a, b| custom(self.data_type.size(), self.mode, a, b))
         } else if self.data_type.is_float() {
-            let leaf = |rank| self.round(self.decode(input(rank)) * self.round(scale(rank)));
-            let total = tree(0, self.ranks, &leaf, &|a, b| self.combine_floats(a, b));
-            self.encode(self.round(total / divisor as f64))
+            let result = |headroom: f64| {
+                let factor = |rank| self.round(scale(rank)) * headroom;
+                let leaf = |rank| self.round(self.decode(input(rank)) * factor(rank));
+                let total = tree(0, self.ranks, &leaf, &|a, b| self.combine_floats(a, b));
+                self.round(total / (divisor as f64 * headroom))
+            };
+            // An average whose sum overflows is taken of smaller terms.
+            let plain = Some(result(1.0)).filter(|it| it.is_finite());
+            self.encode(plain.unwrap_or_else(|| result(1.0 / divisor.next_power_of_two() as f64)))
         } else {
             let leaf = |rank| self.wrap(self.wrap(input(rank).into()) * scale(rank) as i128);
             let total = tree(0, self.ranks, &leaf, &|a, b| self.combine_integers(a, b));
@@ -136,6 +153,7 @@ impl Numbers {
             And => a & b,
             Or => a | b,
             Xor => a ^ b,
+            Average => return a + b,
             _ => a + b,
         })
     }

@@ -7,7 +7,8 @@ use crate::harness::{aggregator, options};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     Plain,
-    Wide,
+    /// Not wide.
+    Narrow,
     Reproducible,
 }
 
@@ -20,7 +21,7 @@ pub struct Setting {
 impl Setting {
     /// Every setting that some groups accept, with this algorithm forced.
     pub fn forcing(algorithm: Option<Algorithm>) -> Vec<Self> {
-        let modes = [Mode::Plain, Mode::Wide, Mode::Reproducible];
+        let modes = [Mode::Plain, Mode::Narrow, Mode::Reproducible];
         let settings = modes.into_iter().map(|mode| Self { algorithm, mode });
         settings.filter(|setting| setting.can_be_accepted()).collect()
     }
@@ -54,7 +55,7 @@ impl Setting {
     pub fn options(self) -> Options {
         let options = match self.mode {
             Mode::Plain => options(),
-            Mode::Wide => options().wide(true),
+            Mode::Narrow => options().wide(false),
             Mode::Reproducible => options().reproducible(true),
         };
         let aggregator = (self.algorithm == Some(Algorithm::InNetwork)).then(aggregator);

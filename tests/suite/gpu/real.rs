@@ -117,7 +117,7 @@ impl Drop for Card {
 fn check_cases(world: &Communicator, meet: impl Fn()) {
     let in_network = |setting: &Setting| setting.algorithm == Some(Algorithm::InNetwork);
     let is_plain =
-        |it: &Setting| it.algorithm.is_none() || it.mode == Mode::Wide && !in_network(it);
+        |it: &Setting| it.algorithm.is_none() || it.mode == Mode::Plain && !in_network(it);
     for (nth, setting) in Setting::all().into_iter().filter(is_plain).enumerate() {
         let (ways, stream) = each_way(world, setting);
         let suits = |&it: &Collective| {

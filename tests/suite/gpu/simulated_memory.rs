@@ -20,7 +20,7 @@ fn a_long_call_stays_within_its_slots() {
         algorithms(Collective::AllReduce).iter().filter(|&&it| it != Algorithm::SharedWindow);
     for (cluster, &algorithm) in ways.zip(forced) {
         let cluster = Cluster { slot_bytes: SLOT_BYTES, ..cluster };
-        let setting = Setting { algorithm: Some(algorithm), mode: Mode::Wide };
+        let setting = Setting { algorithm: Some(algorithm), mode: Mode::Plain };
         cluster.run(
             cluster.simulation(0).options(setting.options()),
             move |comm, gpu, stream| async move {

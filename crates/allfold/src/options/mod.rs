@@ -77,8 +77,11 @@ impl Options {
         Self { algorithm: Some(None), ..self }
     }
 
-    /// Keeps the partial sums and products of f16 and bf16 in f32 between ranks, so that they are
-    /// rounded once. Some algorithms then send twice the bytes. All ranks must choose the same.
+    /// Whether partial results of floats travel in a wider form, which is the default. Sums and
+    /// products of f16 and bf16 are then rounded once, and no average overflows on its way.
+    ///
+    /// `false` sends the fewest bytes: partial results are rounded to the caller's type at each hop,
+    /// where they can stall or overflow. All ranks must choose the same.
     pub fn wide(self, wide: bool) -> Self {
         Self { wide: Some(wide), ..self }
     }
@@ -252,7 +255,7 @@ impl Options {
             aggregator,
             backend: backend.unwrap_or_default(),
             algorithm: algorithm.flatten(),
-            wide: self.wide.unwrap_or(false),
+            wide: self.wide.unwrap_or(true),
             reproducible: self.reproducible.unwrap_or(false),
             strict: self.strict.unwrap_or(false),
             timeout: usable(timeout.unwrap_or(DEFAULT_TIMEOUT))?,

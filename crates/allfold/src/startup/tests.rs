@@ -142,7 +142,7 @@ fn every_rank_learns_of_a_disagreement() {
         (venue.rank(2, 4), "size is 3 on ranks 0 and 1, but 4 on rank 2".to_owned()),
         (venue.rank(2, 3).backend(Backend::Tcp), "tcp on rank 2".to_owned()),
         (venue.rank(2, 3).algorithm(algorithm), format!("{algorithm} on rank 2")),
-        (venue.rank(2, 3).wide(true), "wide option is false on ranks 0 and 1".to_owned()),
+        (venue.rank(2, 3).wide(false), "wide option is true on ranks 0 and 1".to_owned()),
         (venue.rank(2, 3).reproducible(true), "reproducible option is false".to_owned()),
     ] {
         for outcome in start_all([venue.rank(0, 3), venue.rank(1, 3), odd.timeout(SHORT)]) {

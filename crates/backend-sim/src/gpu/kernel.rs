@@ -1,7 +1,7 @@
 //! Runs a command with the CPU's kernels.
 
 use allfold_gpu_core::{Address, Arithmetic, Command};
-use allfold_reduce::{Compute, Conversion, DataType, Finish, HostCompute, Kernel, Operands};
+use allfold_reduce::{Compute, DataType, Finish, HostCompute, Kernel, Operands};
 
 /// # Safety
 ///
@@ -27,12 +27,10 @@ pub(super) unsafe fn run(
                 let kernel = Kernel::new(data_type(), operator).expect("the operator suits it");
                 HostCompute.reduce(kernel, &operands, Finish { divisor });
             }
-            Some(Arithmetic::Convert { from, to, scale }) => {
-                let wider = if from.size() > to.size() { from } else { to };
-                assert_eq!(wider, data_type(), "a launch converts only to and from its own type");
-                let (scale, finish) = (Some(scale), Finish::default());
-                let conversion = Conversion { from, to, scale, finish };
-                HostCompute.convert(&conversion, sources[0], destinations[0], read / from.size());
+            Some(Arithmetic::Convert(conversion)) => {
+                let count = command.bytes / conversion.wider_size();
+                assert_eq!(conversion.lane(), data_type(), "a launch converts only its own type");
+                HostCompute.convert(&conversion, sources[0], destinations[0], count);
             }
         }
     }

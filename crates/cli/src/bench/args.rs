@@ -45,8 +45,9 @@ pub struct Args {
     #[arg(long, value_name = "HOST:PORT", hide = true)]
     pub aggregator: Option<String>,
 
-    /// Keep the partial sums of half and bfloat16 in float, and round once
-    #[arg(long)]
+    /// With `false`, round partial results of floats at each hop, and send the fewest bytes
+    #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true")]
+    #[arg(action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true)]
     pub wide: bool,
     /// Reduce in one fixed order, for the same bits on every back end and at every size
     #[arg(long)]

@@ -76,7 +76,7 @@ impl<'a> Report<'a> {
             (plan.memory.own_kernels, ", own kernels"),
             (plan.method.issue == Issue::Host, ", issued from the host"),
             (plan.method.fresh_input, ", fresh input"),
-            (plan.wide, ", wide"),
+            (!plan.wide, ", not wide"),
             (plan.reproducible, ", reproducible"),
         ];
         title.extend(modes.iter().filter(|(on, _)| *on).map(|(_, words)| *words));

@@ -74,7 +74,7 @@ fn operators_and_roots_are_swept_only_where_they_apply() {
 fn every_reduction_is_right_in_every_mode() {
     for operation in ["all-reduce", "reduce-scatter", "reduce"] {
         for ranks in ["--ranks 2 --backend shm", "--ranks 5 --backend sim"] {
-            for mode in ["", "--wide", "--reproducible", "--wide --reproducible"] {
+            for mode in ["", "--wide=false", "--reproducible", "--wide --reproducible"] {
                 let flags = format!("{ranks} {mode} -b 5000 -e 5000 -d all -o all -r 1");
                 assert_eq!(verified(operation, &flags).len(), 12 * 6);
             }
@@ -88,7 +88,8 @@ fn the_modes_reach_the_library() {
         let flags = format!("--backend sim --ranks 8 -b 1M -e 1M -d half --algorithm ring {mode}");
         rows_of("reduce-scatter", &flags)[0]["time_us"].as_f64().unwrap()
     };
-    assert!(time_us("--wide") > time_us(""), "wide partial sums take longer to send");
+    assert!(time_us("") > time_us("--wide=false"), "wide partial sums take longer to send");
+    assert_eq!(time_us("--wide"), time_us(""));
     let flags = "--backend sim --ranks 5 --reproducible --algorithm ring";
     expect_error(&mut bench_of("all-reduce", flags), 1, "reproducible");
 }

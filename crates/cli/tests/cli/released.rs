@@ -37,7 +37,7 @@ const RELEASED: &[(&str, &[&str])] = &[
 fn the_help_still_offers_all_that_was_released() {
     for (command, lists) in RELEASED {
         let help = stdout_of(&mut allfold(&format!("{command} -h")));
-        let offered: Vec<_> = help.split([' ', '\n', ',', ']']).collect();
+        let offered: Vec<_> = help.split([' ', '\n', ',', '[', ']']).collect();
         let released = lists.iter().flat_map(|list| list.split(' '));
         let gone: Vec<_> = released.filter(|word| !offered.contains(word)).collect();
         assert!(gone.is_empty(), "`allfold {command}` has lost {gone:?}");

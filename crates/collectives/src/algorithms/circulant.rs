@@ -91,8 +91,8 @@ pub fn all_gather(schedule: &mut Schedule, shares: &Shares, own: Blocks) {
         let receive = |run| Step::receive(team.rank(ahead), run).lagging(1);
         schedule
             .round()
-            .steps(shares.runs(Output, team.position, moved).map(send))
-            .steps(shares.runs(Output, ahead, moved).map(receive));
+            .steps(shares.runs(Output, team.position, moved).map(send).map(Step::spreading))
+            .steps(shares.runs(Output, ahead, moved).map(receive).map(Step::spreading));
     }
 }
 

@@ -62,8 +62,10 @@ pub fn all_gather(round: &mut Round, shares: &Shares) {
     let (team, own) = (&shares.team, shares.own(Output));
     let receive = |owner| Step::receive(team.rank(owner), shares.of(Output, owner)).lagging(1);
     round
-        .step(send_and_keep(own, team.others().map(|position| team.rank(position)), own))
-        .steps(team.others().rev().map(receive));
+        .step(
+            send_and_keep(own, team.others().map(|position| team.rank(position)), own).spreading(),
+        )
+        .steps(team.others().rev().map(receive).map(Step::spreading));
 }
 
 /// Brings block `r` of the root's `source` to the output of each rank `r`.
@@ -97,7 +99,7 @@ fn schedule(seat: &Seat) -> Schedule {
         Collective::AllReduce => {
             let everyone = seat.others().map(Operand::peer).chain([Output.block(own).into()]);
             reduce_scatter(round, &Shares::of_everyone(seat), Input, everyone, true);
-            round.repeat(others, [receive.lagging(2)]);
+            round.repeat(others, [receive.spreading().lagging(2)]);
         }
         Collective::ReduceScatter => {
             reduce_scatter(round, &Shares::of_everyone(seat), Input, [Output.block(0).into()], true)

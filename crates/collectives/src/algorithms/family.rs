@@ -23,7 +23,8 @@ impl Family {
         let mut children = self.children.iter().copied().rev();
         let first = send_and_keep(source, children.by_ref().take(CHILDREN_PER_STEP), result);
         let first = Some(first).filter(|step| !step.destinations.is_empty());
-        first.into_iter().chain(children.map(|child| Step::send(result, child))).collect()
+        let others = children.map(|child| Step::send(result, child));
+        first.into_iter().chain(others).map(Step::spreading).collect()
     }
 
     /// Reduces every rank's `own` into the top's `result`, adding the children in order.

@@ -73,8 +73,8 @@ fn double(schedule: &mut Schedule, seat: &Seat, core: &Core) {
             .map(|position| held(seat, core, Output, position, distance));
         schedule
             .round()
-            .step(send_and_keep(input.take().unwrap_or(own), [partner], own))
-            .step(Step::receive(partner, theirs).lagging(1));
+            .step(send_and_keep(input.take().unwrap_or(own), [partner], own).spreading())
+            .step(Step::receive(partner, theirs).spreading().lagging(1));
     }
 }
 

@@ -68,7 +68,7 @@ impl Core {
         let mate = seat.rank ^ 1;
         if paired && mate < seat.rank {
             schedule.round().step(Step::send(input, mate));
-            schedule.round().step(Step::receive(mate, output));
+            schedule.round().step(Step::receive(mate, output).spreading());
             return;
         }
         if paired {
@@ -77,7 +77,7 @@ impl Core {
         let position = if paired { seat.rank / 2 } else { seat.rank - extra };
         among_core(schedule, &Core { size, position, extra }, if paired { Output } else { Input });
         if paired {
-            schedule.round().step(Step::send(output, mate));
+            schedule.round().step(Step::send(output, mate).spreading());
         }
     }
 }

@@ -50,7 +50,8 @@ fn schedule(seat: &Seat) -> Schedule {
     round.step(Step::combine(sources, destinations).finishing(reduces));
     if gathers {
         let pass_on = Step::combine([from], [to, Output.block(seat.walk(-1, -1)).into()]);
-        round.repeat(passing, [pass_on]).step(Step::receive(before, Output.block(after)));
+        let last = Step::receive(before, Output.block(after));
+        round.repeat(passing, [pass_on.spreading()]).step(last.spreading());
     }
     schedule
 }

@@ -92,7 +92,9 @@ pub fn check_schedule(check: &Check, schedules: &Schedules, rank: usize) -> Resu
     for site in Site::of_steps(rank, schedule) {
         for &Blocks { buffer, .. } in site.step.operands().filter_map(Operand::blocks) {
             let allowed = match buffer {
-                Buffer::Input | Buffer::Output => !is_staged || site.step.kind == StepKind::Convert,
+                _ if is_staged && site.step.kind == StepKind::Convert => true,
+                Buffer::Input => !is_staged,
+                Buffer::Output => !is_staged || site.step.spreads,
                 Buffer::Staging => is_staged,
                 Buffer::Scratch => true,
             };

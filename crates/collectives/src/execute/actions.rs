@@ -1,7 +1,7 @@
 //! What each kind of action does.
 
 use allfold_in_network::Declaration;
-use allfold_reduce::{Conversion, Finish, MAX_OPERANDS, Operands};
+use allfold_reduce::{MAX_OPERANDS, Operands};
 use allfold_transport_core::Claim;
 use arrayvec::ArrayVec;
 
@@ -138,14 +138,12 @@ impl Execution {
         from: Spot,
         to: Spot,
     ) -> Result<(), Halt> {
-        let (stored, staged) = (plan.signature.data_type, plan.kernel.data_type());
-        let (types, scale) = match (to.buffer, &self.op) {
-            (Buffer::Output, _) => ((staged, stored), None),
-            (_, &Some(Op::ScaledSum(factor))) => ((stored, staged), Some(factor)),
-            _ => ((stored, staged), None),
+        let (stored, partial) = (plan.signature.data_type, plan.partial.expect("it is staged"));
+        let conversion = match (to.buffer, &self.op) {
+            (Buffer::Output, _) => partial.end(stored),
+            (_, &Some(Op::ScaledSum(factor))) => partial.start(stored, factor),
+            _ => partial.start(stored, 1.0),
         };
-        let conversion =
-            Conversion { from: types.0, to: types.1, scale, finish: Finish::default() };
         let (sources, destinations) = (&[self.address(from).cast_const()], &[self.address(to)]);
         // SAFETY: both ranges are the plan's, and only one is in the staging buffer.
         unsafe { medium.convert(&conversion, &Operands::new(sources, destinations, action.bytes)) }

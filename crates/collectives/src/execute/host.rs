@@ -269,7 +269,7 @@ unsafe impl Medium for OnHost<'_> {
 
     unsafe fn convert(&mut self, how: &Conversion, operands: &Operands<'_>) -> Result<(), Halt> {
         let (from, to) = (operands.sources[0], operands.destinations[0]);
-        let count = operands.bytes / how.from.size().max(how.to.size());
+        let count = operands.bytes / how.wider_size();
         // SAFETY: the caller's promise is passed on.
         unsafe { self.machine.compute.convert(how, from, to, count) };
         Ok(())

@@ -294,10 +294,8 @@ unsafe impl Medium for OnDevice<'_> {
     }
 
     unsafe fn convert(&mut self, how: &Conversion, operands: &Operands<'_>) -> Result<(), Halt> {
-        let &Conversion { from, to, scale, .. } = how;
-        let arithmetic = Arithmetic::Convert { from, to, scale: scale.unwrap_or(1.0) };
         // SAFETY: as in `copy`.
-        unsafe { self.queue.issue(operands, Some(arithmetic)) }
+        unsafe { self.queue.issue(operands, Some(Arithmetic::Convert(*how))) }
     }
 
     fn finish(&mut self) -> Result<(), Halt> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use allfold_gpu_core::Shape;
 use allfold_in_network::Grant;
-use allfold_reduce::{DataType, MAX_OPERANDS};
+use allfold_reduce::MAX_OPERANDS;
 
 use super::grain::{grain, slots};
 use super::pool::Place;
@@ -13,11 +13,11 @@ use crate::algorithms::Algorithm;
 use crate::choice::choose_for;
 use crate::lower::{Batch, Cursor};
 use crate::op::OpKind;
+use crate::partial::Partial;
 use crate::plan::{Course, Plan, Planning, Plans};
 use crate::request::Request;
 use crate::schedule::{Operand, Schedule};
 use crate::spec::{GroupSpec, Offload};
-use crate::staging::staging_type;
 
 /// A link of a call, and where its rings start in the memory of its route.
 #[derive(Clone, Copy)]
@@ -76,7 +76,7 @@ impl Variant {
         station: &Station,
         spec: &GroupSpec,
         request: &Request,
-        staging: Option<DataType>,
+        partial: Option<Partial>,
     ) -> Self {
         let signature = request.signature;
         let plan = Plans::default().build(
@@ -89,7 +89,7 @@ impl Variant {
                 grain: Some(&|algorithm, striped| {
                     grain(station, spec, &signature, (algorithm, striped))
                 }),
-                staging,
+                partial,
             },
         );
         let (mut bytes, grain) = ([0; 2], plan.ordinary.program.grain);
@@ -167,11 +167,11 @@ impl DevicePlan {
         let offloaded =
             granted.filter(|it| choose_for(it, &request.signature) == Algorithm::InNetwork);
         // One kernel must serve either, and has one type.
-        let staging =
-            offloaded.as_ref().and(staging_type(&request.signature, Algorithm::InNetwork, spec));
+        let partial =
+            offloaded.as_ref().and(spec.partial(&request.signature, Algorithm::InNetwork));
         Self {
-            among_ranks: Variant::new(station, &with_grant(None), request, staging),
-            offloaded: offloaded.map(|granted| Variant::new(station, &granted, request, staging)),
+            among_ranks: Variant::new(station, &with_grant(None), request, partial),
+            offloaded: offloaded.map(|granted| Variant::new(station, &granted, request, partial)),
         }
     }
 

@@ -4,7 +4,8 @@ use std::num::NonZeroU32;
 
 use allfold_gpu_core::{Address, Arithmetic, Command, Gpu};
 use allfold_reduce::{
-    Compute, Conversion, DataType, Finish, HostCompute, Kernel, MAX_OPERANDS, Operands, Operator,
+    Average, Compute, Conversion, DataType, Finish, HostCompute, Kernel, MAX_OPERANDS, Operands,
+    Operator,
 };
 
 use crate::fixture::{Fixture, Random, is_small};
@@ -61,7 +62,7 @@ impl Case {
             Some(Arithmetic::Reduce { operator, divisor }) => {
                 reduce(&sources, Kernel::new(data_type, operator).unwrap(), Finish { divisor })
             }
-            Some(Arithmetic::Convert { from, to, scale }) => convert(&sources[0], from, to, scale),
+            Some(Arithmetic::Convert(conversion)) => convert(&sources[0], conversion),
             None => sources.concat(),
         };
         let mut arena = self.arena.clone();
@@ -104,11 +105,10 @@ fn value(random: &mut Random, data_type: DataType, rarity: usize) -> u64 {
     magnitude | random.next() & sign
 }
 
-fn convert(source: &[u8], from: DataType, to: DataType, scale: f64) -> Vec<u8> {
-    let count = source.len() / from.size();
-    let mut result = vec![0; count * to.size()];
-    let scale = (from == to || scale != 1.0).then_some(scale);
-    let conversion = Conversion { from, to, scale, finish: Finish::default() };
+fn convert(source: &[u8], conversion: Conversion) -> Vec<u8> {
+    let [from, to] = conversion.sizes();
+    let count = source.len() / from;
+    let mut result = vec![0; count * to];
     // SAFETY: both buffers are ours, and hold `count` elements.
     unsafe { HostCompute.convert(&conversion, source.as_ptr(), result.as_mut_ptr(), count) };
     result
@@ -144,7 +144,7 @@ fn every_type_and_operator_gives_the_bits_of_the_cpu() {
                 let seed = (data_type as u64) << 24 | (operator as u64) << 16 | index as u64;
                 let (random, sources) = (&mut Random(seed), 1 + index % MAX_OPERANDS);
                 let mut case = Case::new(random, data_type, sources);
-                let divisor = NonZeroU32::new(random.pick(&[0, 0, 0, 0, 3, 7, 300, u32::MAX]));
+                let divisor = NonZeroU32::new(random.pick(&[0, 0, 0, 3, 7, 16, 300, u32::MAX]));
                 case.command.arithmetic = Some(Arithmetic::Reduce { operator, divisor });
                 let gpu = case.on_gpu(&fixture, arena.address(), Some(data_type));
                 assert_same(seed, &case, &gpu, &case.on_cpu(data_type));
@@ -169,10 +169,45 @@ fn every_conversion_gives_the_bits_of_the_cpu() {
         case.arena.extend(random.bytes(count * to.size() + 2 * GUARD_BYTES));
         let destination = start + random.below(GUARD_BYTES / to.size()) * to.size();
         let copy = Command::copy(destination as u64, case.command.sources[0], count * wider.size());
-        case.command =
-            Command { arithmetic: Some(Arithmetic::Convert { from, to, scale }), ..copy };
+        let conversion = Conversion::Scale { from, to, factor: scale };
+        case.command = Command { arithmetic: Some(Arithmetic::Convert(conversion)), ..copy };
         let gpu = case.on_gpu(&fixture, arena.address(), Some(wider));
         assert_same(seed, &case, &gpu, &case.on_cpu(wider));
+    }
+}
+
+#[test]
+fn averages_start_and_end_with_the_bits_of_the_cpu() {
+    let Some(fixture) = Fixture::new() else { return };
+    let arena = fixture.gpu.allocate(1 << 20).unwrap();
+    for (seed, data_type) in
+        (0..if is_small() { 24 } else { 600 }).zip(DataType::ALL.iter().cycle())
+    {
+        let random = &mut Random(seed);
+        let count = NonZeroU32::new(random.pick(&[2, 3, 16, 300, 1 << 20])).unwrap();
+        let average = Average { data_type: *data_type, count };
+        let (size, len) = (data_type.size(), 1 + random.below(3000));
+        let [first, second] = [(); 2].map(|()| {
+            let values = (0..len).map(|_| value(random, *data_type, 3).to_le_bytes());
+            Vec::from_iter(values.flat_map(|it| it.into_iter().take(size)))
+        });
+        let (start, end) = (Conversion::StartAverage(average), Conversion::EndAverage(average));
+        let terms = [convert(&first, start), convert(&second, start)];
+        let sums =
+            reduce(&terms, Kernel::new(average.lane(), Operator::Sum).unwrap(), Finish::default());
+        for (conversion, source) in [(start, first), (end, sums)] {
+            let [from, to] = conversion.sizes();
+            let mut bytes = random.bytes(GUARD_BYTES + 3 * from);
+            let source_at = bytes.len();
+            bytes.extend(source);
+            let destination_at = bytes.len().next_multiple_of(GUARD_BYTES) + random.below(4) * to;
+            bytes.extend(random.bytes(destination_at + len * to + GUARD_BYTES - bytes.len()));
+            let copy = Command::copy(destination_at as u64, source_at as u64, len * from.max(to));
+            let command = Command { arithmetic: Some(Arithmetic::Convert(conversion)), ..copy };
+            let case = Case { arena: bytes, command };
+            let gpu = case.on_gpu(&fixture, arena.address(), Some(average.lane()));
+            assert_same(seed, &case, &gpu, &case.on_cpu(average.lane()));
+        }
     }
 }
 

@@ -10,7 +10,7 @@ pub use x86::{Avx2, Avx512};
 
 use crate::convert::ConvertFn;
 use crate::format::Format;
-use crate::lanes::Combine;
+use crate::lanes::{Combine, Product, Sum};
 use crate::pair::PairFn;
 use crate::tree::TreeFn;
 use crate::vector::Vector;
@@ -19,21 +19,26 @@ use crate::vector::Vector;
 pub trait Entries {
     fn pair<F: Format, C: Combine<F::Lane>>() -> PairFn;
     fn tree<F: Format, C: Combine<F::Lane>>() -> TreeFn;
+    fn average<F: Format>() -> TreeFn
+    where
+        Sum: Combine<F::Lane>,
+        Product: Combine<F::Lane>;
     fn convert<From: Format, To: Format<Lane = From::Lane>>() -> ConvertFn
     where
-        crate::lanes::Product: Combine<From::Lane>;
+        Product: Combine<From::Lane>;
 }
 
 /// Implements [`Entries`] for `$isa` by inlining each loop into a function with `$features`.
 macro_rules! entries {
     ($isa:ident $(, $features:literal)?) => {
         const _: () = {
-            use $crate::convert::{self, ConvertFn};
+            use $crate::convert::{self, ConvertFn, Factors};
+            use $crate::evaluate::{Averaged, Combined, Evaluate};
             use $crate::format::Format;
-            use $crate::lanes::{Combine, Product};
+            use $crate::lanes::{Combine, Product, Sum};
             use $crate::pair::{self, PairFn};
             use $crate::tree::{self, TreeFn};
-            use $crate::{Conversion, Finish, Operands};
+            use $crate::{Finish, Operands};
 
             $(#[target_feature(enable = $features)])?
             unsafe fn pair<F: Format, C: Combine<F::Lane>>(
@@ -48,18 +53,18 @@ macro_rules! entries {
             }
 
             $(#[target_feature(enable = $features)])?
-            unsafe fn tree<F: Format, C: Combine<F::Lane>>(
+            unsafe fn tree<F: Format, E: Evaluate<F>>(
                 operands: &Operands<'_>,
                 finish: Finish,
                 element_bytes: usize,
             ) {
                 // SAFETY: the caller keeps the contract of `TreeFn`.
-                unsafe { tree::run::<_, F, C>($isa(()), operands, finish, element_bytes) }
+                unsafe { tree::run::<_, F, E>($isa(()), operands, finish, element_bytes) }
             }
 
             $(#[target_feature(enable = $features)])?
             unsafe fn convert<From: Format, To: Format<Lane = From::Lane>>(
-                conversion: &Conversion,
+                factors: Factors,
                 source: *const u8,
                 destination: *mut u8,
                 count: usize,
@@ -68,7 +73,7 @@ macro_rules! entries {
             {
                 // SAFETY: the caller keeps the contract of `ConvertFn`.
                 unsafe {
-                    convert::run::<_, From, To>($isa(()), conversion, source, destination, count)
+                    convert::run::<_, From, To>($isa(()), factors, source, destination, count)
                 }
             }
 
@@ -78,7 +83,15 @@ macro_rules! entries {
                 }
 
                 fn tree<F: Format, C: Combine<F::Lane>>() -> TreeFn {
-                    tree::<F, C>
+                    tree::<F, Combined<C>>
+                }
+
+                fn average<F: Format>() -> TreeFn
+                where
+                    Sum: Combine<F::Lane>,
+                    Product: Combine<F::Lane>,
+                {
+                    tree::<F, Averaged>
                 }
 
                 fn convert<From: Format, To: Format<Lane = From::Lane>>() -> ConvertFn

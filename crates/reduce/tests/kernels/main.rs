@@ -8,7 +8,8 @@ use std::num::NonZeroU32;
 
 use allfold_reduce::DataType::{BF16, F16, F32};
 use allfold_reduce::{
-    Compute, Conversion, DataType, Finish, HostCompute, Isa, Kernel, MAX_OPERANDS, Operator,
+    Average, Compute, Conversion, DataType, Finish, HostCompute, Isa, Kernel, MAX_OPERANDS,
+    Operands, Operator,
 };
 use arena::{Arena, Layout, Place, edges, elements, layout, misalignment};
 use proptest::prelude::*;
@@ -63,10 +64,16 @@ fn check_reduce_of(kernel: Kernel, layout: &Layout, all: &[u8], finish: Finish) 
     }
 }
 
-fn check_convert(conversion: &Conversion, input: &[u8], source: usize, destination: Place) {
+fn check_convert(
+    (from, to, factor): (DataType, DataType, f64),
+    input: &[u8],
+    source: usize,
+    destination: Place,
+) {
+    let conversion = Conversion::Scale { from, to, factor };
     let layout = Layout { sources: vec![source], destinations: vec![destination], streamed: 0 };
-    let expected = reference::convert(conversion, input);
-    let count = input.len() / conversion.from.size();
+    let expected = reference::convert(from, to, factor, input);
+    let count = input.len() / from.size();
     for isa in Isa::available() {
         println!("{conversion:?} with {isa}");
         Arena::new(&layout, &[input], 2 * input.len()).check(&expected, |operands| {
@@ -176,21 +183,77 @@ fn copies_keep_every_bit() {
 fn conversions_match_the_reference() {
     let same = DataType::ALL.map(|data_type| (data_type, data_type));
     for (from, to) in same.into_iter().chain([(F16, F32), (F32, F16), (BF16, F32), (F32, BF16)]) {
-        let scale = prop_oneof![Just(None), (-300.0..300.0).prop_map(Some), any::<Option<f64>>()];
+        let scale = prop_oneof![Just(1.0), -300.0..300.0, any::<f64>()];
         let places = (misalignment(), misalignment(), any::<bool>());
-        let cases = (scale, finish(), 0..200usize, places, any::<u64>());
-        for_cases(128, cases, |(scale, finish, count, (source, destination, in_place), seed)| {
+        let cases = (scale, 0..200usize, places, any::<u64>());
+        for_cases(128, cases, |(scale, count, (source, destination, in_place), seed)| {
             let place =
                 if in_place && from == to { Place::Source(0) } else { Place::Apart(destination) };
-            let conversion = Conversion { from, to, scale, finish };
-            check_convert(&conversion, &elements(from, count, seed), source, place);
+            check_convert((from, to, scale), &elements(from, count, seed), source, place);
+        });
+    }
+}
+
+fn converted(conversion: Conversion, source: &[u8]) -> Vec<u8> {
+    let [from, to] = conversion.sizes();
+    let mut result = vec![0; source.len() / from * to];
+    // SAFETY: both buffers are ours, and hold as many elements.
+    unsafe {
+        HostCompute.convert(&conversion, source.as_ptr(), result.as_mut_ptr(), source.len() / from)
+    };
+    result
+}
+
+fn add(lane: DataType, terms: &[&[u8]]) -> Vec<u8> {
+    let mut sums = vec![0; terms[0].len()];
+    let sources = Vec::from_iter(terms.iter().map(|term| term.as_ptr()));
+    let (destinations, sum) = ([sums.as_mut_ptr()], Kernel::new(lane, Operator::Sum).unwrap());
+    let operands = Operands::new(&sources, &destinations, sums.len());
+    // SAFETY: all buffers are ours, and equally long.
+    unsafe { HostCompute.reduce(sum, &operands, Finish::default()) };
+    sums
+}
+
+#[test]
+fn an_average_through_partial_sums_has_the_bits_of_one_step() {
+    for data_type in DataType::ALL {
+        for_cases(200, (1..=MAX_OPERANDS, 1..100usize, any::<u64>()), |(count, len, seed)| {
+            let all = elements(data_type, count * len, seed);
+            let inputs = Vec::from_iter(all.chunks(len * data_type.size()));
+            let average = Average { data_type, count: NonZeroU32::new(count as u32).unwrap() };
+            let terms = converted(Conversion::StartAverage(average), &all);
+            let sums = add(average.lane(), &Vec::from_iter(terms.chunks(terms.len() / count)));
+            let finish = Finish { divisor: Some(average.count) };
+            assert_eq!(
+                converted(Conversion::EndAverage(average), &sums),
+                reference::reduce(data_type, Operator::Sum, &inputs, finish)
+            );
         });
     }
 }
 
 #[test]
+fn the_average_of_equal_edge_values_is_that_value_on_any_power_of_two() {
+    for data_type in DataType::ALL {
+        let size = data_type.size();
+        let all = Vec::from_iter(
+            edges(data_type).iter().flat_map(|it| it.to_le_bytes()[..size].to_vec()),
+        );
+        let all = reference::convert(data_type, data_type, 1.0, &all);
+        // From there on, an f32 has too few places for the least bf16.
+        for doublings in 0..=if data_type == BF16 { 16 } else { 20 } {
+            let average = Average { data_type, count: NonZeroU32::new(1 << doublings).unwrap() };
+            let mut sums = converted(Conversion::StartAverage(average), &all);
+            for _ in 0..doublings {
+                sums = add(average.lane(), &[&sums, &sums]);
+            }
+            assert_eq!(converted(Conversion::EndAverage(average), &sums), all, "{average:?}");
+        }
+    }
+}
+
+#[test]
 fn every_half_widens_and_every_tie_rounds_to_even() {
-    let plain = |from, to| Conversion { from, to, scale: None, finish: Finish::default() };
     let halves: Vec<_> = (0..=u16::MAX).flat_map(u16::to_le_bytes).collect();
     // Every f32 that could be a tie of either type, and its two neighbours.
     let ties: Vec<_> = (0..1u32 << 20)
@@ -198,16 +261,15 @@ fn every_half_widens_and_every_tie_rounds_to_even() {
         .flat_map(u32::to_le_bytes)
         .collect();
     for half in [F16, BF16] {
-        check_convert(&plain(half, F32), &halves, 0, Place::Apart(0));
-        check_convert(&plain(F32, half), &ties, 0, Place::Apart(0));
+        check_convert((half, F32, 1.0), &halves, 0, Place::Apart(0));
+        check_convert((F32, half, 1.0), &ties, 0, Place::Apart(0));
     }
 }
 
 #[test]
 #[should_panic(expected = "cannot convert f16 to bf16")]
 fn an_unsupported_conversion_panics() {
-    let conversion = Conversion { from: F16, to: BF16, scale: None, finish: Finish::default() };
-    assert!(!conversion.is_supported());
+    let conversion = Conversion::Scale { from: F16, to: BF16, factor: 1.0 };
     // SAFETY: no element is touched.
     unsafe { HostCompute.convert(&conversion, [].as_ptr(), [].as_mut_ptr(), 0) }
 }

@@ -1,6 +1,6 @@
 //! The rules, one element at a time, sharing no code with the kernels.
 
-use allfold_reduce::{Conversion, DataType, Finish, Operator, bf16, f16};
+use allfold_reduce::{DataType, Finish, Operator, bf16, f16};
 
 /// An element, exactly. Floats narrower than f64 hold an f32.
 #[derive(Clone, Copy)]
@@ -21,23 +21,29 @@ pub fn reduce(
     for at in (0..sources[0].len()).step_by(data_type.size()) {
         let leaves: Vec<_> =
             sources.iter().map(|source| decode(data_type, &source[at..])).collect();
-        encode(data_type, divide(data_type, tree(operator, &leaves), finish), &mut result);
+        let value = match finish.divisor {
+            Some(count) if operator == Operator::Sum => average(&leaves, count.get()),
+            _ => tree(operator, &leaves),
+        };
+        encode(data_type, value, &mut result);
     }
     result
 }
 
-pub fn convert(conversion: &Conversion, source: &[u8]) -> Vec<u8> {
+pub fn convert(from: DataType, to: DataType, factor: f64, source: &[u8]) -> Vec<u8> {
     let mut result = Vec::new();
-    for element in source.chunks(conversion.from.size()) {
-        let value = match (decode(conversion.from, element), conversion.scale) {
-            (value, None) => value,
-            (Integer(x), Some(scale)) => Integer(x.wrapping_mul((scale as i64).into())),
-            (Single(x), Some(scale)) => Single(x * scale as f32),
-            (Double(x), Some(scale)) => Double(x * scale),
-        };
-        encode(conversion.to, divide(conversion.to, value, conversion.finish), &mut result);
+    for element in source.chunks(from.size()) {
+        encode(to, scale(decode(from, element), factor), &mut result);
     }
     result
+}
+
+fn scale(value: Value, factor: f64) -> Value {
+    match value {
+        Integer(x) => Integer(x.wrapping_mul((factor as i64).into())),
+        Single(x) => Single(x * factor as f32),
+        Double(x) => Double(x * factor),
+    }
 }
 
 fn tree(operator: Operator, leaves: &[Value]) -> Value {
@@ -75,12 +81,17 @@ fn tree(operator: Operator, leaves: &[Value]) -> Value {
     }
 }
 
-fn divide(data_type: DataType, value: Value, finish: Finish) -> Value {
-    match (value, finish.divisor.map(u32::from)) {
-        (_, None) => value,
-        (Integer(x), Some(divisor)) => Integer(wrap(data_type, x) / i128::from(divisor)),
-        (Single(x), Some(divisor)) => Single(x / divisor as f32),
-        (Double(x), Some(divisor)) => Double(x / f64::from(divisor)),
+/// Floats whose sum is not finite are added again, scaled down by a power of two.
+fn average(leaves: &[Value], count: u32) -> Value {
+    let small = 1.0 / u64::from(count).next_power_of_two() as f64;
+    let scaled = Vec::from_iter(leaves.iter().map(|&leaf| scale(leaf, small)));
+    match (tree(Operator::Sum, leaves), tree(Operator::Sum, &scaled)) {
+        (Integer(sum), _) => Integer(sum / i128::from(count)),
+        (Single(sum), _) if sum.is_finite() => Single(sum / count as f32),
+        (Double(sum), _) if sum.is_finite() => Double(sum / f64::from(count)),
+        (_, Single(sum)) => Single(sum / (count as f32 * small as f32)),
+        (_, Double(sum)) => Double(sum / (f64::from(count) * small)),
+        _ => unreachable!(),
     }
 }
 
