@@ -25,6 +25,7 @@ mod precision;
 mod processes;
 mod progress;
 mod reproducible;
+mod restless;
 mod simulated_faults;
 mod simulator;
 mod size;

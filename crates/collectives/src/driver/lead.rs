@@ -15,6 +15,8 @@ use crate::engine::Engine;
 pub(super) const SPINS_PER_TURN: u32 = 48;
 /// Idle turns between polls of the transport. A poll is a system call and a look at the clock.
 const TURNS_PER_POLL: u32 = 16;
+/// A caller reads the clock once in this many turns of one wait, however much they move.
+const TURNS_PER_GLANCE: u32 = 64;
 /// How long a caller stays awake with nothing moving: several times what a wake-up costs.
 const CALLER_PATIENCE: Duration = Duration::from_micros(500);
 /// The progress thread competes with the user's work for a core.
@@ -22,7 +24,7 @@ const BACKGROUND_PATIENCE: Duration = Duration::from_micros(50);
 /// In this time a peer on the same core can answer, spin in its turn, and give the core back.
 const SHORT_SLEEP: Duration = CALLER_PATIENCE.saturating_mul(3);
 
-/// A sleeping caller looks up this often, for the sake of its signals and its own time limit.
+/// A caller looks up this often, for the sake of its signals and its own time limit.
 const LONGEST_NAP: Duration = Duration::from_millis(50);
 
 /// Nothing wakes a thread for a GPU, and a stream stands still until its call is seen to.
@@ -33,9 +35,15 @@ const GPU_PATIENCE: Duration = Duration::from_millis(2);
 pub(super) struct Idleness {
     turns: u32,
     since: Option<Duration>,
-    /// When the caller first slept, whatever has moved since.
-    first_nap: Option<Duration>,
+    /// When the caller next looks up, whatever has moved meanwhile.
+    look_up: Option<Duration>,
     hook_is_due: bool,
+}
+
+impl Idleness {
+    fn is_time_to_look_up(&mut self, now: Duration) -> bool {
+        now >= *self.look_up.get_or_insert(now + LONGEST_NAP)
+    }
 }
 
 impl State {
@@ -83,18 +91,36 @@ impl Shared {
         }
         let deposed = std::mem::replace(&mut state.leader, Leader::Caller) == Leader::Background;
         (state.caller, state.leader_asleep) = (this_thread, false);
-        let mut idleness = Idleness::default();
+        let (mut idleness, mut turns) = (Idleness::default(), 0u32);
         let outcome = loop {
             let moved = state.engine.advance();
             let outcome = outcome(&mut state.engine);
             if outcome.is_some() || idleness.hook_is_due {
                 break outcome;
             }
+            turns = turns.wrapping_add(1);
+            if turns.is_multiple_of(TURNS_PER_GLANCE) && self.glance(&mut state, &mut idleness) {
+                // That may have ended the call, so this is no time to sleep.
+                continue;
+            }
             state = self.pace(state, Leader::Caller, moved, &mut idleness);
         };
         state.leader = if nested { Leader::Caller } else { Leader::Nobody };
         self.leave(state, deposed || outcome.is_none());
         outcome
+    }
+
+    /// Keeps deadlines and the hook for a caller that its transport never lets rest. The progress
+    /// thread may be asleep on that transport, and so not come to look. Returns whether it was time.
+    #[cold]
+    fn glance(&self, state: &mut State, idleness: &mut Idleness) -> bool {
+        let now = self.clock.now();
+        let is_due = idleness.is_time_to_look_up(now);
+        if is_due {
+            (idleness.look_up, idleness.hook_is_due) = (None, self.while_waiting.is_some());
+            state.engine.look_in(now);
+        }
+        is_due
     }
 
     /// Unlocks after a call. `deposed` says that the progress thread may still be asleep as leader.
@@ -174,7 +200,11 @@ impl Shared {
     #[cold]
     fn let_others_in<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
         self.unlock(state);
-        // The lock is not fair: without this pause the leader would win it straight back.
+        self.lock_after_others()
+    }
+
+    /// The lock is not fair: without a pause the leader would win it straight back.
+    fn lock_after_others(&self) -> Guard<'_> {
         for _ in 0..1000 {
             if self.contenders.load(Ordering::Relaxed) == 0 {
                 break;
@@ -222,12 +252,14 @@ impl Shared {
             if leader == Leader::Caller {
                 let nap = nap.map_or(LONGEST_NAP, |nap| nap.min(LONGEST_NAP));
                 self.doorbell(leader).sleep(descriptor, Some(nap));
-                let due = *idleness.first_nap.get_or_insert(now) + LONGEST_NAP;
-                idleness.hook_is_due = self.while_waiting.is_some() && self.clock.now() >= due;
+                idleness.look_up.get_or_insert(now + LONGEST_NAP);
+                idleness.hook_is_due |=
+                    self.while_waiting.is_some() && idleness.is_time_to_look_up(self.clock.now());
             } else {
                 self.doorbell(leader).sleep(descriptor, nap);
             }
-            state = self.lock();
+            // The transport may end every sleep at once.
+            state = self.lock_after_others();
             if has_spun && leader == Leader::Caller {
                 // A nap that ran out brought no answer.
                 let limit = nap.map_or(SHORT_SLEEP, |nap| nap.min(SHORT_SLEEP));
@@ -237,6 +269,12 @@ impl Shared {
                 return state;
             }
             state.leader_asleep = false;
+        } else {
+            // It may say that for ever.
+            state = self.let_others_in(state);
+            if state.leader != leader {
+                return state;
+            }
         }
         state.engine.poll();
         // Unless something moves now, it goes straight back to sleep.

@@ -12,6 +12,9 @@ use super::Shared;
 /// How often a closing rank checks whether its last frames have left, at first.
 const LINGER_PERIOD: Duration = Duration::from_millis(1);
 const LONGEST_LINGER_PERIOD: Duration = Duration::from_millis(100);
+/// After this many turns in one poll, the task lets time pass and others run.
+const MOST_TURNS: u32 = 1 << 20;
+const PAUSE: Duration = Duration::from_millis(1);
 
 /// Advances the engine of a [`Driver::with_task`](super::Driver::with_task).
 pub struct Progress {
@@ -30,9 +33,14 @@ impl Progress {
     pub fn poll(&mut self, waker: &Waker) -> ControlFlow<(), Option<Duration>> {
         let mut state = self.shared.lock();
         let engine = &mut state.engine;
+        let mut turns = 0..MOST_TURNS;
         let mut come_back = loop {
-            while engine.advance() {}
+            while turns.next().is_some() && engine.advance() {}
             let now = self.shared.clock.now();
+            if turns.is_empty() {
+                engine.look_in(now);
+                break Some(now + PAUSE);
+            }
             let come_back = engine.settle(now, true);
             if come_back.is_none_or(|come_back| come_back > now)
                 && engine.machine.channels.transport().arm(waker) == Arm::Armed

@@ -1,5 +1,7 @@
 //! Taking frames off the links: credit, control messages, and data that is in the way.
 
+use std::ops::Range;
+
 use super::{
     CONTINUED, CONTROL, CREDIT_ONLY, Channel, Channels, MAX_CONTROL_BYTES, Message, News, Signal,
 };
@@ -7,12 +9,19 @@ use crate::{Event, Frame, Header, Peer};
 
 /// The most frames taken off one live link at a time, so that a fast sender cannot hold us here.
 const FRAMES_PER_VISIT: usize = 256;
+/// More than a link can hold when it ends. A transport that never runs dry cannot hold us either.
+const LAST_FRAMES: usize = 1 << 20;
 
 impl Channels {
     /// Consumes credit and control frames up to the link's first data frame, and returns that.
     fn first_data(&mut self, link: u32) -> Option<Frame> {
+        self.first_data_within(link, &mut (0..FRAMES_PER_VISIT))
+    }
+
+    /// As `first_data`, but it looks at a frame only for each number that it takes from `budget`.
+    fn first_data_within(&mut self, link: u32, budget: &mut Range<usize>) -> Option<Frame> {
         let peer = self.links[link as usize].peer;
-        loop {
+        for _ in budget {
             let frame = self.transport.peek(peer, 0);
             self.links[link as usize].parked = frame.is_some();
             let frame = frame?;
@@ -30,6 +39,8 @@ impl Channels {
             }
             self.transport.release(peer);
         }
+        (self.links[link as usize].parked, self.is_stirred) = (false, true);
+        None
     }
 
     fn hear_control(&mut self, link: u32, part: &[u8], stamp: u64) {
@@ -61,13 +72,24 @@ impl Channels {
         } else if let Some(channel) = self.by_name.get(&(key, peer)) {
             let state = &mut self.channels[channel.0 as usize];
             state.spent = state.spent.saturating_sub(flow & !CREDIT_ONLY);
-            self.has_new_credit = true;
+            self.is_stirred = true;
         }
     }
 
     /// Moves the link's first data frame to the stash. Returns whether there was one.
     fn stash_one(&mut self, link: u32) -> bool {
-        let Some(frame) = self.first_data(link) else { return false };
+        self.first_data(link).map(|frame| self.stash_frame(link, frame)).is_some()
+    }
+
+    /// Takes up to `most` frames off the link.
+    fn stash_all(&mut self, link: u32, most: usize) {
+        let mut budget = 0..most;
+        while let Some(frame) = self.first_data_within(link, &mut budget) {
+            self.stash_frame(link, frame);
+        }
+    }
+
+    fn stash_frame(&mut self, link: u32, frame: Frame) {
         let peer = self.links[link as usize].peer;
         let channel = self.find_or_add(frame.header.channel, peer);
         let state = &mut self.channels[channel.0 as usize];
@@ -78,7 +100,6 @@ impl Channels {
         self.stash.push(&mut state.stashed, frame.header.stamp, payload, is_blank);
         self.transport.release(peer);
         self.links[link as usize].parked = false;
-        true
     }
 
     #[inline(never)]
@@ -117,7 +138,7 @@ impl Channels {
     #[inline]
     pub fn tend(&mut self, idle: bool) -> bool {
         // One channel may have read the credit of another that had had its turn.
-        let mut changed = std::mem::take(&mut self.has_new_credit) || !self.news.is_empty();
+        let mut changed = std::mem::take(&mut self.is_stirred) || !self.news.is_empty();
         while let Some(link) = self.obstructed.pop() {
             changed |= idle && self.stash_one(link);
         }
@@ -144,7 +165,7 @@ impl Channels {
     pub fn unpark(&mut self) {
         for link in 0..self.links.len() as u32 {
             if self.links[link as usize].parked {
-                let _ = (0..FRAMES_PER_VISIT).all(|_| self.stash_one(link));
+                self.stash_all(link, FRAMES_PER_VISIT);
             }
         }
     }
@@ -163,7 +184,7 @@ impl Channels {
                 Event::SourceFree(ticket) => self.pending_sends.retain(|send| send.0 != ticket),
                 Event::Lost { peer, cause, hung_up } => {
                     let link = self.link(peer);
-                    while self.stash_one(link) {}
+                    self.stash_all(link, LAST_FRAMES);
                     let link = &mut self.links[link as usize];
                     (link.lost, link.hung_up) = (Some(cause), hung_up);
                     let ended = self.pending_sends.extract_if(.., |send| send.1 == peer);

@@ -147,8 +147,8 @@ pub struct Channels {
     /// A link had no room since the last poll.
     congested: bool,
     flushed: bool,
-    /// Since the last `tend`.
-    has_new_credit: bool,
+    /// Since the last `tend`, credit has come, or a visit to a link has been cut short.
+    is_stirred: bool,
 }
 
 impl Channels {
@@ -173,7 +173,7 @@ impl Channels {
             events: Vec::new(),
             congested: false,
             flushed: true,
-            has_new_credit: false,
+            is_stirred: false,
         }
     }
 
