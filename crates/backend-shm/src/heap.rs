@@ -4,15 +4,15 @@
 //! used again, so a stale view or a frozen peer cannot touch a later region.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{Error, ErrorKind, Peer, Region, RemoteSpan, Result, Span};
 use rustix::fs::{self, FallocateFlags};
 
-use crate::mapping::{self, Mapping};
+use crate::mapping::{self, Mapping, Spare};
 
 /// Views beyond this many are unmapped at the next poll, the least recently used first.
 const VIEWS_KEPT: usize = 256;
@@ -21,13 +21,30 @@ struct Allocation {
     mapping: Mapping,
     file: Arc<CloseOnFork>,
     offset: u64,
-    /// A late peer may still be reading the file's pages, and must not find them zeroed.
-    revoked: AtomicBool,
+    /// `None` once the region is revoked.
+    spare: Mutex<Option<Spare>>,
+}
+
+impl Allocation {
+    fn revoke(&self) {
+        let spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner).take();
+        // SAFETY: the two were made from the same range.
+        if let Some(Err(error)) = spare.map(|spare| unsafe { spare.replace(&self.mapping) }) {
+            // Neither an error nor a panic would do: both give the buffer back to its owner.
+            _ = writeln!(
+                std::io::stderr(),
+                "allfold: ending the process, because a call has failed and its shared buffer \
+                 cannot be taken from the other ranks: mremap: {error}. See vm.max_map_count."
+            );
+            std::process::abort();
+        }
+    }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if *self.revoked.get_mut() {
+        // A late peer may still be reading the file's pages, and must not find them zeroed.
+        if self.spare.get_mut().unwrap_or_else(PoisonError::into_inner).is_none() {
             return;
         }
         // Frees the pages now, though peers may keep their views.
@@ -84,13 +101,15 @@ impl Heap {
         self.file_len = end;
         let mapping = Mapping::new(&self.file, offset, mapped_len)
             .map_err(|error| refuse(error.to_string()))?;
+        let spare = Spare::new(&self.file, offset, mapped_len)
+            .map_err(|error| refuse(error.to_string()))?;
 
         let address = mapping.start().as_ptr() as usize;
         let allocation = Arc::new(Allocation {
             mapping,
             file: self.file.clone(),
             offset,
-            revoked: false.into(),
+            spare: Some(spare).into(),
         });
         self.regions.retain(|_, listed| listed.allocation.strong_count() > 0);
         let key = [offset, mapped_len as u64];
@@ -111,9 +130,7 @@ impl Heap {
             if listed.key == span.key
                 && let Some(allocation) = listed.allocation.upgrade()
             {
-                allocation.revoked.store(true, Ordering::Relaxed);
-                // This fails only when the kernel is out of memory, and then nothing else can help.
-                let _ = allocation.mapping.make_private(&allocation.file, allocation.offset);
+                allocation.revoke();
             }
             listed.key != span.key
         });
@@ -171,5 +188,61 @@ impl Views {
             let oldest_kept = uses[uses.len() - VIEWS_KEPT];
             self.mapped.retain(|_, (_, last_use)| *last_use >= oldest_kept);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::{Command, Output};
+
+    use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+
+    use super::*;
+
+    const LEN: usize = 1 << 20;
+
+    /// Runs the current test again in a process of its own, where this calls `test` with a region.
+    fn alone(test: fn(Heap, &dyn Region, RemoteSpan)) -> Output {
+        if std::env::var_os("TEST_IS_ALONE").is_none() {
+            let mut again = Command::new(std::env::current_exe().unwrap());
+            again.args(["--exact", std::thread::current().name().unwrap()]);
+            return again.env("TEST_IS_ALONE", "1").output().unwrap();
+        }
+        let mut heap = Heap::new(mapping::create_file(0).unwrap(), 0);
+        let region = heap.allocate(LEN).unwrap();
+        let span = heap.export(Span::host(region.bytes().as_ptr().cast(), LEN)).unwrap();
+        test(heap, &*region, span);
+        std::process::exit(0)
+    }
+
+    #[test]
+    fn a_process_that_can_map_no_more_memory_still_revokes() {
+        let output = alone(|mut heap, region, span| {
+            let (view, limit) = (Mapping::new(&heap.file, 0, LEN), getrlimit(Resource::Data));
+            setrlimit(Resource::Data, Rlimit { current: Some(1), ..limit }).unwrap();
+            heap.revoke(&span);
+            setrlimit(Resource::Data, limit).unwrap();
+            // SAFETY: both mappings are this long, and only this thread uses them.
+            unsafe {
+                view.as_ref().unwrap().start().write_bytes(7, LEN);
+                assert!(region.bytes().as_ref().iter().all(|&byte| byte == 0));
+            }
+        });
+        assert!(output.status.success(), "{output:?}");
+    }
+
+    #[test]
+    fn a_revocation_that_fails_does_not_return() {
+        let output = alone(|mut heap, _, span| {
+            setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+            let allocation = heap.regions.values().next().unwrap().allocation.upgrade().unwrap();
+            let spare = allocation.spare.lock().unwrap().as_ref().unwrap().0.start();
+            // SAFETY: nothing refers to the spare's addresses, and it is never dropped.
+            unsafe { rustix::mm::munmap(spare.as_ptr().cast(), LEN) }.unwrap();
+            heap.revoke(&span);
+        });
+        assert_eq!(output.status.signal(), Some(Signal::ABORT.as_raw()), "{output:?}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains("cannot be taken from"));
     }
 }

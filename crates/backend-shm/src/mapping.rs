@@ -2,11 +2,13 @@
 
 use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
 use allfold_transport_core::process::CloseOnFork;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -46,9 +48,12 @@ impl Mapping {
         if offset.checked_add(len as u64).is_none_or(|end| end > file_len) {
             return Err(Errno::RANGE);
         }
+        Self::with_flags(file, offset, len, MapFlags::SHARED)
+    }
+
+    fn with_flags(file: impl AsFd, offset: u64, len: usize, flags: MapFlags) -> Result<Self> {
         // SAFETY: the kernel picks an unused address, so no existing memory changes.
-        let start =
-            unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset)? };
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, flags, file, offset)? };
         Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
     }
 
@@ -61,15 +66,35 @@ impl Mapping {
     pub fn len(&self) -> usize {
         self.len
     }
+}
 
-    /// Turns the mapping into a private copy at the same address. `file` and `offset` are the
-    /// ones it was made from.
-    pub fn make_private(&self, file: impl AsFd, offset: u64) -> Result<()> {
-        let start = self.start.as_ptr().cast();
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::POPULATE;
-        // SAFETY: this replaces our own mapping in one step, with the same contents. Populating a
-        // private writable mapping copies every page, so later writes to the file do not show.
-        unsafe { mm::mmap(start, self.len, READ_WRITE, flags, file, offset) }.map(drop)
+/// A private mapping that waits to take the place of a shared one. It has no pages until then, but
+/// the kernel has already counted it against every limit that could refuse it.
+pub struct Spare(pub Mapping);
+
+impl Spare {
+    pub fn new(file: impl AsFd, offset: u64, len: usize) -> Result<Self> {
+        Mapping::with_flags(file, offset, len, MapFlags::PRIVATE | MapFlags::NORESERVE).map(Self)
+    }
+
+    /// Turns `shared` into a copy that later writes to the file do not reach.
+    ///
+    /// # Safety
+    ///
+    /// `shared` maps the same range of the same file.
+    pub unsafe fn replace(self, shared: &Mapping) -> Result<()> {
+        let (from, to, len) = (self.0.start.as_ptr(), shared.start.as_ptr(), shared.len);
+        // SAFETY: both mappings are ours, and the contents at `to` stay the same. This is one step,
+        // so another thread's write to the region is not lost.
+        unsafe { mm::mremap_fixed(from.cast(), len, len, MremapFlags::MAYMOVE, to.cast()) }?;
+        std::mem::forget(self);
+        // Only a write copies a page for certain: `MAP_POPULATE` hides its failures.
+        for offset in (0..len).step_by(rustix::param::page_size()) {
+            // SAFETY: the byte is in the mapping, and is only swapped with itself.
+            let byte = unsafe { AtomicU8::from_ptr(to.add(offset)) };
+            _ = byte.fetch_update(Relaxed, Relaxed, Some);
+        }
+        Ok(())
     }
 }
 
