@@ -2,6 +2,7 @@
 //! shared memory and then on TCP.
 
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::{Duration, Instant};
 
 use allfold::{Collective, Communicator, ErrorKind, Op, Options};
@@ -17,6 +18,10 @@ use crate::job::{Job, free_port, listen, say, supervise};
 use crate::messages::{pass_every_length_around, pattern};
 
 const ON_UCX: (&str, &str) = ("ALLFOLD_BACKEND", "ucx");
+/// The sender itself then copies a long message to the receiver's queue.
+const ALWAYS_COPY: (&str, &str) = ("UCX_RNDV_THRESH", "inf");
+/// A message so long goes to UCX as it is, where that is safe.
+const LONG: usize = 1 << 20;
 
 fn is_installed() -> bool {
     let linker = std::process::Command::new("/sbin/ldconfig").arg("-p").output();
@@ -26,16 +31,26 @@ fn is_installed() -> bool {
 
 /// Starts a job of `size` ranks on each kind of transport in turn, and gives it to `supervisor`.
 fn on_each_transport(size: usize, rank_code: impl FnOnce(), supervisor: impl Fn(Job)) {
+    on_each_transport_with(ON_UCX, size, rank_code, supervisor);
+}
+
+fn on_each_transport_with(
+    setting: (&str, &str),
+    size: usize,
+    rank_code: impl FnOnce(),
+    supervisor: impl Fn(Job),
+) {
     supervise(rank_code, || {
         if std::env::var_os("UCX_TLS").is_some() {
-            return supervisor(Job::local(size, &[ON_UCX]));
+            return supervisor(Job::local(size, &[ON_UCX, setting]));
         }
         if !is_installed() {
             return skip("UCX is not installed");
         }
         for (transports, devices) in [("sm", "all"), ("tcp", "lo")] {
             println!("on {transports}");
-            let variables = [ON_UCX, ("UCX_TLS", transports), ("UCX_NET_DEVICES", devices)];
+            let variables =
+                [ON_UCX, setting, ("UCX_TLS", transports), ("UCX_NET_DEVICES", devices)];
             supervisor(Job::local(size, &variables));
         }
     });
@@ -78,7 +93,7 @@ fn protected(bytes: &[u8], access: MprotectFlags) -> &'static [u8] {
     }
 }
 
-/// UCX registers even a source for writing, which an RDMA device then refuses.
+/// UCX would register even a source for writing, which an RDMA device then refuses.
 #[test]
 fn read_only_memory_is_sent_gathered_and_put() {
     on_ranks(2, || {
@@ -163,26 +178,20 @@ fn a_killed_rank_is_named_and_the_survivors_go_on() {
 /// On shared memory, it has then claimed a slot in the target's queue, and never fills it.
 #[test]
 fn a_rank_that_dies_while_ucx_copies_holds_up_no_other() {
-    // Long enough that allfold does not copy it first.
-    const LEN: usize = 64 << 10;
     let rank_code = || {
         let comm = join();
         let fate = Some(u64::from(comm.rank() == 1));
         let survivors = comm.split(fate, 0, &options()).unwrap().unwrap();
-        let heap = comm.symmetric_heap(LEN).unwrap();
-        let target = heap.allocate::<u8>(LEN).unwrap();
-        heap.put(&[0; LEN], target, 0).unwrap();
-        heap.barrier().unwrap();
+        comm.barrier().unwrap();
         say("ready");
         if comm.rank() == 1 {
             listen();
             setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
-            let unreadable = protected(&[0; LEN], MprotectFlags::empty());
-            heap.put(unreadable, target, 0).and_then(|()| heap.quiet()).ok();
-            // Some transports leave the reading to the kernel, which only reports an error.
-            std::process::abort();
+            let sent = comm.send(protected(&vec![0; LONG], MprotectFlags::empty()), 0, 0);
+            panic!("the send has outlived its fault: {sent:?}");
         }
-        assert_eq!(comm.probe(1, 0).unwrap_err().kind(), ErrorKind::PeerLost);
+        let error = comm.receive(&mut vec![0u8; LONG], 1, 0).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PeerLost);
         let mut count = [1u32];
         survivors.all_reduce(&mut count, Op::Sum).unwrap();
         assert_eq!(count, [2]);
@@ -195,10 +204,107 @@ fn a_rank_that_dies_while_ucx_copies_holds_up_no_other() {
         let waited = start.elapsed().max(Duration::from_millis(500));
         assert!(cpu_time() - used < waited / 2, "a survivor spins while it waits");
     };
-    on_each_transport(3, rank_code, |job| {
+    on_each_transport_with(ALWAYS_COPY, 3, rank_code, |job| {
         job.expect(0..3, "ready");
         job.tell([1], "die");
         job.finish([0, 2]);
+    });
+}
+
+/// `LONG` ones, of which the second half can be read only once the supervisor has said something.
+fn stalling_ones() -> &'static [u8] {
+    static LATE_HALF: AtomicPtr<u8> = AtomicPtr::new(null_mut());
+    fn allow(access: MprotectFlags) {
+        // SAFETY: the pages are ours for good, and a fault in them is handled.
+        unsafe { mprotect(LATE_HALF.load(Ordering::SeqCst).cast(), LONG / 2, access) }.unwrap();
+    }
+    extern "C" fn stall(_: libc::c_int) {
+        _ = rustix::io::read(std::io::stdin(), &mut [0; 64]);
+        allow(MprotectFlags::READ);
+    }
+    let ones = protected(&vec![1; LONG], MprotectFlags::READ);
+    LATE_HALF.store(ones[LONG / 2..].as_ptr().cast_mut(), Ordering::SeqCst);
+    allow(MprotectFlags::empty());
+    // SAFETY: the handler makes only system calls.
+    unsafe { libc::signal(libc::SIGSEGV, stall as *const () as libc::sighandler_t) };
+    ones
+}
+
+/// On shared memory, UCX then neither sleeps nor ever ends the receive that it has begun.
+#[test]
+fn a_rank_that_freezes_while_ucx_copies_is_timed_out_and_writes_nothing_later() {
+    let rank_code = || {
+        let world = join();
+        let hasty = options().timeout(Duration::from_millis(500));
+        let comm = world.split(Some(0), 0, &hasty).unwrap().unwrap();
+        world.barrier().unwrap();
+        if comm.rank() == 1 {
+            _ = comm.send(stalling_ones(), 0, 0);
+            return say("woken");
+        }
+        let mut buffer = vec![0u8; LONG];
+        let error = comm.receive(&mut buffer, 1, 0).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Deadline, "{error}");
+        buffer.fill(9);
+        say("failed");
+        listen();
+        drop((comm, world));
+        assert!(std::hint::black_box(buffer) == vec![9; LONG], "a returned buffer has changed");
+    };
+    on_each_transport_with(ALWAYS_COPY, 2, rank_code, |job| {
+        job.expect([0], "failed");
+        job.tell([1], "wake");
+        job.expect([1], "woken");
+        job.tell([0], "look");
+        job.finish(0..2);
+    });
+}
+
+/// `rustix` makes direct system calls, which UCX's cache of registrations does not see.
+#[test]
+fn a_buffer_that_is_remapped_is_used_with_its_new_pages() {
+    on_ranks(2, || {
+        let comm = join();
+        let (rank, other) = (comm.rank(), 1 - comm.rank());
+        let heap = comm.symmetric_heap(LONG).unwrap();
+        let target = heap.allocate::<u8>(LONG).unwrap();
+        let (mut start, mut flags) = (null_mut(), MapFlags::PRIVATE);
+        for round in [0, 2, 4] {
+            // SAFETY: the mapping is ours, and the last round's slices have gone.
+            let (sent, got) = unsafe {
+                let open = ProtFlags::READ | ProtFlags::WRITE;
+                start = mmap_anonymous(start, 2 * LONG, open, flags).unwrap();
+                std::slice::from_raw_parts_mut(start.cast::<u8>(), 2 * LONG).split_at_mut(LONG)
+            };
+            flags |= MapFlags::FIXED;
+            sent.copy_from_slice(&pattern(round + rank, LONG));
+            comm.send_receive(&*sent, other, &mut *got, other, 0).unwrap();
+            assert!(got == pattern(round + other, LONG), "the message of round {round}");
+            heap.put(sent, target, other).unwrap();
+            heap.barrier().unwrap();
+            heap.get(got, target, other).unwrap();
+            assert!(got == sent, "the put and get of round {round}");
+        }
+        heap.barrier().unwrap();
+    });
+}
+
+/// A neighbour's UCX can write to this process by address, even after this rank has left.
+#[test]
+fn the_addresses_of_a_heap_that_was_not_closed_are_not_used_again() {
+    on_ranks(2, || {
+        let comm = join();
+        let heap = comm.symmetric_heap(LONG).unwrap();
+        let start = heap.local(heap.allocate::<u8>(LONG).unwrap()).unwrap().addr();
+        comm.barrier().unwrap();
+        drop((heap, comm));
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let is_reserved = maps.lines().filter(|line| line.contains(" ---p ")).any(|line| {
+            let mut ends = line.split(['-', ' ']).map(|it| usize::from_str_radix(it, 16).unwrap());
+            ends.next().unwrap() <= start && start + LONG <= ends.next().unwrap()
+        });
+        let may_copy = std::env::var("UCX_TLS").is_ok_and(|it| it == "sm");
+        assert!(is_reserved || !may_copy || !maps.contains("libuct_cma"), "{start:x} in {maps}");
     });
 }
 

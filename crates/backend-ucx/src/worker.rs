@@ -51,8 +51,10 @@ pub struct Worker {
     call: &'static Functions,
     pub handle: Handle,
     pub address: Vec<u8>,
-    /// Its only link has ended, so nobody sleeps on it. With a slot left unfilled, nobody could.
+    /// Its only link has ended, so it gets no more turns.
     pub is_retired: bool,
+    /// Its descriptor wakes nobody, because it cannot be armed.
+    pub is_muted: bool,
     origin: Origin,
     mail: Rc<RefCell<Mail>>,
 }
@@ -72,8 +74,9 @@ impl Worker {
         // SAFETY: the context is live.
         let create = || unsafe { (call.ucp_worker_create)(context.handle, &params, &mut handle) };
         library.check("open its transports", without_signals(create))?;
-        let (address, origin) = (Vec::new(), context.origin);
-        let mut worker = Self { library, call, handle, address, is_retired: false, origin, mail };
+        let (address, origin, is_retired, is_muted) = (Vec::new(), context.origin, false, false);
+        let mut worker =
+            Self { library, call, handle, address, is_retired, is_muted, origin, mail };
         worker.listen(Form::Short, on_parcel::<false>)?;
         worker.listen(Form::Long, on_parcel::<true>)?;
         let (mut address, mut len) = (null_mut(), 0);
@@ -107,7 +110,7 @@ impl Worker {
     #[inline]
     pub fn progress(&mut self) -> bool {
         // SAFETY: the handle is live.
-        unsafe { (self.call.ucp_worker_progress)(self.handle) != 0 }
+        !self.is_retired && unsafe { (self.call.ucp_worker_progress)(self.handle) != 0 }
     }
 
     /// Returns whether the descriptor will tell of the next event.

@@ -29,12 +29,14 @@ impl WorkerId {
 
 pub struct Workers {
     pub call: &'static Functions,
-    /// Declared before the contexts, so that it is dropped first.
+    /// They are dropped before their contexts.
     all: Vec<Worker>,
     /// The common worker's.
     pub network: Context,
     /// It has shared memory alone, so that a worker for each neighbour costs little.
     host: Option<Context>,
+    /// The retired workers whose requests have not ended.
+    stuck: Vec<WorkerId>,
     /// Shared with the callbacks.
     mail: Rc<RefCell<Mail>>,
     parcel_params: ucp_request_param_t,
@@ -56,7 +58,8 @@ impl Workers {
             memory_type: UCS_MEMORY_TYPE_HOST,
             ..Default::default()
         };
-        Ok(Self { call: &library.call, all, network, host, mail, parcel_params, turns: 0 })
+        let (call, stuck) = (&library.call, Vec::new());
+        Ok(Self { call, all, network, host, stuck, mail, parcel_params, turns: 0 })
     }
 
     /// The transport by which neighbours pass messages, if there can be any.
@@ -96,17 +99,15 @@ impl Workers {
         self.all[other].progress() | moved
     }
 
-    /// Returns whether the descriptors will tell of the next event.
-    pub fn arm(&mut self) -> bool {
-        self.all.iter_mut().filter(|worker| !worker.is_retired).all(Worker::arm)
+    /// Those that still get turns.
+    pub fn active(&mut self) -> impl Iterator<Item = &mut Worker> {
+        self.all.iter_mut().filter(|worker| !worker.is_retired)
     }
 
-    /// Whether `span` can be the local side of a transfer with a neighbour, or with another peer.
-    pub fn can_use(&mut self, span: Span, is_neighbour: bool) -> bool {
-        match is_neighbour {
-            true => self.host.as_mut().is_none_or(|host| host.can_use(span)),
-            false => self.network.can_use(span),
-        }
+    /// Gives a neighbour's worker no more turns. Only in its turns does it touch a caller's memory.
+    pub fn retire(&mut self, id: WorkerId, has_requests: bool) {
+        self[id].is_retired = true;
+        self.stuck.extend(has_requests.then_some(id));
     }
 
     /// Returns the packed keys for other hosts and for neighbours. Without any, the second is empty.
@@ -175,6 +176,17 @@ impl Workers {
         if let Request::Running(handle) = request {
             // SAFETY: this consumes the only copy.
             unsafe { (self.call.ucp_request_free)(handle.as_ptr()) };
+        }
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        // Even their destruction might carry on with a request whose buffer has been given back.
+        for (index, worker) in std::mem::take(&mut self.all).into_iter().enumerate() {
+            if self.stuck.contains(&WorkerId(index)) {
+                std::mem::forget((worker, self.host.take()));
+            }
         }
     }
 }

@@ -5,10 +5,12 @@ mod common;
 
 use std::io::Write;
 use std::process::Command;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use allfold_transport_core::conformance::{self, Fixture};
-use allfold_transport_core::{Access, Event, Peer, Post, Span, Transport};
+use allfold_transport_core::{Access, Arm, Event, Peer, Post, Span, Transport};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 struct OneProcess;
 
@@ -48,11 +50,38 @@ fn a_rank_that_looks_at_one_link_serves_the_others() {
     assert_eq!(word, source);
 }
 
+/// UCX itself does not sleep while a queue is full, or a connection unanswered.
+fn a_rank_sleeps_while_a_stopped_peer_takes_nothing() {
+    let (mut memory, source) = (vec![0u8; 16 << 20], vec![7u8; 16 << 20]);
+    let [mut target, mut origin] = common::job(2).try_into().ok().unwrap();
+    // SAFETY: the memory outlives the transports.
+    let key = unsafe { target.rdma().unwrap().register(Span::host(memory.as_mut_ptr(), 16 << 20)) };
+    let remote = origin.rdma().unwrap().import(Peer(0), &key.unwrap()).unwrap();
+    let deadline = Instant::now() + Duration::from_secs(60);
+    // SAFETY: so does the source.
+    while unsafe { origin.rdma().unwrap().access(remote, 0, Access::Put, Span::from(&source[..])) }
+        == Post::TryAgain
+    {
+        assert!(Instant::now() < deadline, "a put is not taken");
+        [&mut target, &mut origin].into_iter().for_each(|it| it.poll(&mut Vec::new()));
+    }
+    let mut quiet_in_a_row = 0;
+    while quiet_in_a_row < 100 {
+        assert!(Instant::now() < deadline, "the rank cannot sleep");
+        origin.poll(&mut Vec::new());
+        let is_armed = origin.arm(Waker::noop()) == Arm::Armed;
+        let watched = PollFd::from_borrowed_fd(origin.descriptor().unwrap(), PollFlags::IN);
+        let is_quiet = is_armed && poll(&mut [watched], Some(&Timespec::default())) == Ok(0);
+        quiet_in_a_row = if is_quiet { quiet_in_a_row + 1 } else { 0 };
+    }
+}
+
 #[test]
 fn every_check_passes() {
     if std::env::var_os("UCX_TLS").is_some() {
         println!("{}", common::open().unwrap().describe().join("\n"));
         a_rank_that_looks_at_one_link_serves_the_others();
+        a_rank_sleeps_while_a_stopped_peer_takes_nothing();
         return conformance::run(&mut OneProcess);
     }
     if let Err(error) = common::open() {
@@ -63,6 +92,8 @@ fn every_check_passes() {
     for (transports, devices) in [("sm", "all"), ("tcp", "lo")] {
         let mut again = Command::new(std::env::current_exe().unwrap());
         again.envs([("UCX_TLS", transports), ("UCX_NET_DEVICES", devices)]);
+        // Senders would then write to their receivers' memory, if allfold let them.
+        again.env("UCX_RNDV_SCHEME", "put_zcopy");
         assert!(again.status().unwrap().success(), "on {transports}");
     }
 }

@@ -48,7 +48,7 @@ pub enum Access {
 ///
 /// # Safety
 ///
-/// Callers free or reuse the memory that they lent as soon as its ticket ends, in any of those ways.
+/// Callers free or reuse memory that is lent until a ticket ends as soon as it does, in any way.
 /// No library, device or peer may write to it after that, and nothing in this process may read it.
 /// A transfer uses the pages that its span has at that time, and never those of an earlier mapping.
 pub unsafe trait Rdma {
@@ -75,8 +75,14 @@ pub unsafe trait Rdma {
     /// touches it no more, and fails.
     fn unregister(&mut self, span: Span);
 
-    /// Whether `span` can be the local side of a transfer. Part of a registered one always can.
+    /// Whether `span` can be lent as the local side of an access, and be had back at any time.
     fn can_use(&mut self, span: Span) -> bool;
+
+    /// Whether a peer that has a key can reach the span's addresses even after the transport is
+    /// dropped. Unless that peer is done with them, they must then never be used again.
+    fn is_open_after_drop(&mut self) -> bool {
+        false
+    }
 
     /// Makes a key of `peer` usable. That may be this rank itself, or one that is reached by other
     /// means: atomic accesses exclude only each other, so all ranks must make them alike.
@@ -90,13 +96,14 @@ pub unsafe trait Rdma {
     ///
     /// # Safety
     ///
-    /// `local` can be [used](Self::can_use), and is lent until the ticket ends. The access lies
+    /// `local` can be [used](Self::can_use), and is lent until the ticket ends. Or it is registered,
+    /// and lent until the access is complete or the registration ends. The access lies
     /// within the peer's span. For an atomic one, the link [has
     /// atomics](crate::LinkFacts::has_atomics), and both sides are 8 aligned bytes.
     unsafe fn access(&mut self, remote: Remote, offset: u64, access: Access, local: Span) -> Post;
 
     /// Prepares to receive a whole buffer from `peer`, and returns the tag that it must send to.
-    /// `None` if `destination` cannot be used, or frames would be faster.
+    /// `None` if `destination` could not be had back at any time, or frames would be faster.
     ///
     /// # Safety
     ///
@@ -104,7 +111,7 @@ pub unsafe trait Rdma {
     unsafe fn receive_whole(&mut self, peer: Peer, destination: Span) -> Option<(Ticket, u64)>;
 
     /// Sends a buffer of just the length that `peer` expects under `tag`, at most once. `None` if
-    /// `source` cannot be used. If the receive was cancelled, the ticket still ends.
+    /// `source` could not be had back. If the receive was cancelled, the ticket still ends.
     ///
     /// # Safety
     ///

@@ -1,31 +1,20 @@
-//! The memory that is registered with a context, and what other memory it can use.
+//! The memory that is registered with a context.
 
 use std::collections::BTreeMap;
 use std::ffi::c_uint;
 use std::ptr::null_mut;
-use std::time::{Duration, Instant};
 
 use allfold_transport_core::{Aperture, Error, ErrorKind, MemoryKind, Result, Span};
 
 use super::Context;
 use crate::ffi::*;
 
-/// How long a refusal stands. UCX prints each, and a staged transfer asks again for every part.
-const REFUSAL_LIFE: Duration = Duration::from_secs(10);
-
 #[derive(Default)]
 pub struct Memory {
-    /// Whether UCX registers the buffer of a long transfer, if nobody has.
-    pub is_pinned_for_use: bool,
     /// Each registration and its handle, by its address.
     registered: BTreeMap<usize, (Span, Handle)>,
-    refused: Option<(Span, Instant)>,
     /// That of the GPU memory which is registered.
     device_type: c_uint,
-}
-
-fn is_within(part: Span, whole: Span) -> bool {
-    part.start >= whole.start && part.start.addr() + part.len <= whole.start.addr() + whole.len
 }
 
 impl Context {
@@ -50,27 +39,6 @@ impl Context {
             self.library.check(&what, status)?;
         }
         Ok(memory)
-    }
-
-    /// Whether `span` can be the local side of a transfer.
-    ///
-    /// UCX registers even a source for writing, and fails the transfer if it cannot, as with
-    /// read-only pages. So that is tried first, and the transfer finds the result in UCX's cache.
-    pub fn can_use(&mut self, span: Span) -> bool {
-        let Memory { is_pinned_for_use, registered, refused, .. } = &self.memory;
-        let before = || registered.range(..=span.start.addr()).next_back();
-        if !is_pinned_for_use || before().is_some_and(|(_, it)| is_within(span, it.0)) {
-            return true;
-        }
-        if refused.is_some_and(|(it, at)| is_within(span, it) && at.elapsed() < REFUSAL_LIFE) {
-            return false;
-        }
-        // SAFETY: registering reads and writes none of the memory, and is undone at once.
-        let tried = unsafe {
-            self.map(span, UCS_MEMORY_TYPE_HOST)
-                .map(|memory| (self.library.call.ucp_mem_unmap)(self.handle, memory))
-        };
-        tried.inspect_err(|_| self.memory.refused = Some((span, Instant::now()))).is_ok()
     }
 
     /// Returns the packed key.
@@ -142,10 +110,11 @@ impl Context {
         if let Some((span, memory)) = registration.filter(|_| !self.origin.is_inherited()) {
             // SAFETY: the registration is this context's, and nothing uses it any more.
             unsafe {
-                (self.library.call.ucp_mem_unmap)(self.handle, memory);
                 // UCX caches registrations by address until its hooks see them unmapped. They
-                // miss the direct system calls by which allfold's own memory goes.
+                // miss the direct system calls by which allfold's own memory goes. Told first,
+                // it closes the memory to peers with the unmapping, and not at some later time.
                 (self.library.call.ucm_vm_munmap)(start, span.len);
+                (self.library.call.ucp_mem_unmap)(self.handle, memory);
             }
         }
     }

@@ -20,8 +20,8 @@ const RDMA_PREFIXES: [&str; 5] = ["rc_", "dc_", "ud_", "srd", "gga_"];
 
 /// The transports that pass messages through shared memory, and can report errors.
 const QUEUE_TRANSPORTS: [&str; 2] = ["posix", "sysv"];
-/// Those that copy straight between two processes.
-const COPY_TRANSPORTS: [&str; 3] = ["cma", "knem", "xpmem"];
+/// It copies straight between two processes. Unlike `knem` and `xpmem`, it registers nothing.
+const COPY_TRANSPORT: &str = "cma";
 
 type Setting<'a> = (&'a CStr, &'a CStr);
 
@@ -54,8 +54,8 @@ impl Context {
         let survey = Self::init(library, FEATURES, &[])?;
         let features = FEATURES | if survey.has_atomics() { UCP_FEATURE_AMO64 } else { 0 };
         let (has_queues, queue) = (survey.has_any(&QUEUE_TRANSPORTS), survey.queue());
-        let copiers = COPY_TRANSPORTS.into_iter().filter(|name| survey.has_any(&[name]));
-        let local = Vec::from_iter(queue.into_iter().chain(copiers)).join(",");
+        let copier = survey.has_any(&[COPY_TRANSPORT]).then_some(COPY_TRANSPORT);
+        let local = Vec::from_iter(queue.into_iter().chain(copier)).join(",");
         let local = CString::new(local).expect("the names have no zero byte");
         drop(survey);
 
@@ -68,6 +68,8 @@ impl Context {
             far.push((c"MM_RX_BUFS_GROW", c"4"));
         }
         near.extend([(c"MM_ERROR_HANDLING", c"y"), (c"TLS", &*local), (c"NET_DEVICES", c"all")]);
+        // The receiver reads. A sender that writes could wake and do so after the receive has failed.
+        near.push((c"RNDV_SCHEME", c"get_zcopy"));
         // UCX's own sizes are meant for a queue that a whole host writes to.
         near.extend(unless_set(c"MM_FIFO_SIZE", c"64"));
         near.extend(unless_set(c"MM_RX_BUFS_GROW", c"72"));
@@ -93,10 +95,10 @@ impl Context {
             ucp_params_t { field_mask: UCP_PARAM_FIELD_FEATURES, features, ..Default::default() };
         // SAFETY: the configuration is ours until its release, and UCX copies the strings.
         let status = without_signals(|| unsafe {
-            for (name, value) in settings {
-                (call.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
-            }
-            let status = (call.ucp_init_version)(major, minor, &params, config, &mut handle);
+            let set = |it: &Setting| (call.ucp_config_modify)(config, it.0.as_ptr(), it.1.as_ptr());
+            let refusal = settings.iter().map(set).find(|&status| status != UCS_OK);
+            let init = || (call.ucp_init_version)(major, minor, &params, config, &mut handle);
+            let status = refusal.unwrap_or_else(init);
             (call.ucp_config_release)(config);
             status
         });
@@ -111,7 +113,6 @@ impl Context {
                 u64::from(RDMA_PREFIXES.iter().any(|it| name.starts_with(it))) << domain;
             context.transports.push(name.into());
         }
-        context.memory.is_pinned_for_use = context.has_rdma() || context.has_any(&["knem"]);
         Ok(context)
     }
 
@@ -134,6 +135,11 @@ impl Context {
 
     fn has_any(&self, prefixes: &[&str]) -> bool {
         self.transports.iter().any(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
+    }
+
+    /// Whether a peer can copy to and from this process by its addresses alone.
+    pub fn has_copier(&self) -> bool {
+        self.has_any(&[COPY_TRANSPORT, "xpmem"])
     }
 
     pub fn has_rdma(&self) -> bool {

@@ -7,9 +7,8 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use allfold_transport_core::{Arm, Claim, Event, Header, Peer, Result, Transport};
-use rustix::event::epoll;
 
-use super::{UcxTransport, watch};
+use super::UcxTransport;
 use crate::ffi::ucs_status_t;
 use crate::link::State;
 use crate::workers::WorkerId;
@@ -110,15 +109,26 @@ impl UcxTransport {
     fn open_worker(&mut self, peer: Peer) -> Result<()> {
         let worker = self.workers.add()?;
         self.links.get(peer).worker = worker;
-        watch(&self.epoll, self.workers[worker].descriptor()?)
+        self.sleep.watch(Some(self.workers[worker].descriptor()?))
     }
 
-    fn retire_worker(&mut self, peer: Peer) {
-        if self.links.get(peer).worker != WorkerId::COMMON {
-            let worker = &mut self.workers[self.links.get(peer).worker];
-            worker.is_retired = true;
-            // This fails only if it was never watched.
-            _ = worker.descriptor().map(|descriptor| epoll::delete(&self.epoll, descriptor));
+    /// After its link has been cut: sees to it that UCX is done with all that was lent for `peer`.
+    pub(super) fn let_go(&mut self, peer: Peer) {
+        let (has_ended, worker) = (self.await_transfers(peer), self.links.get(peer).worker);
+        // The common worker is lent only memory that outlives it.
+        if worker == WorkerId::COMMON {
+            return;
+        }
+        let has_ended = has_ended
+            && self.drive(|this| {
+                this.reap_parcels();
+                this.leaving.iter().all(|it| it.0 != peer)
+            });
+        self.sleep.mute(&mut self.workers[worker], true);
+        self.workers.retire(worker, !has_ended);
+        for (_, request, parcel) in self.leaving.extract_if(.., |it| it.0 == peer) {
+            self.workers.abandon(request);
+            self.workers.mail().pool.give(parcel);
         }
     }
 
@@ -253,8 +263,7 @@ impl UcxTransport {
         if peer != self.me {
             self.side.transport.abort(peer, &cause);
         }
-        self.await_transfers(peer);
-        self.retire_worker(peer);
+        self.let_go(peer);
         self.events.push(Event::Lost { peer, cause, hung_up });
     }
 }

@@ -1,21 +1,19 @@
 //! [`Transport`] over active messages.
 
 mod lifetime;
+mod sleep;
 mod transfers;
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::task::Waker;
 
-use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{
-    Arm, Claim, Error, ErrorKind, Event, Frame, Header, LinkFacts, Peer, Post, Rdma, Result, Span,
-    Ticket, Transport,
+    Arm, Claim, Event, Frame, Header, LinkFacts, Peer, Post, Rdma, Result, Span, Ticket, Transport,
 };
-use rustix::event::epoll;
-use rustix::io::Errno;
 
 use self::lifetime::Side;
+use self::sleep::Sleep;
 use self::transfers::Transfers;
 use crate::ffi::UCS_OK;
 use crate::link::{Link, Links, State};
@@ -49,8 +47,7 @@ pub struct UcxTransport {
     has_receipt: bool,
     /// What the next poll reports.
     pub(crate) events: Vec<Event>,
-    /// Readable while a worker's descriptor or the side's is.
-    epoll: CloseOnFork,
+    sleep: Sleep,
 }
 
 // SAFETY: its pointers are to parcels that it owns, and to objects of its workers.
@@ -65,10 +62,9 @@ impl UcxTransport {
         facts: LinkFacts,
         side: Box<dyn Transport>,
     ) -> Result<Self> {
-        let epoll = CloseOnFork::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
-        let epoll = epoll.map_err(cannot_wait)?;
-        watch(&epoll, workers[WorkerId::COMMON].descriptor()?)?;
-        watch(&epoll, side.descriptor().ok_or_else(|| cannot_wait(Errno::NOTSUP))?)?;
+        let sleep = Sleep::new()?;
+        sleep.watch(Some(workers[WorkerId::COMMON].descriptor()?))?;
+        sleep.watch(side.descriptor())?;
         Ok(Self {
             workers,
             me,
@@ -84,7 +80,7 @@ impl UcxTransport {
             refused: Vec::new(),
             has_receipt: false,
             events: Vec::new(),
-            epoll,
+            sleep,
         })
     }
 
@@ -101,6 +97,9 @@ impl UcxTransport {
     #[inline]
     pub(crate) fn advance(&mut self) -> bool {
         let moved = self.workers.progress();
+        if moved {
+            self.sleep.note_progress();
+        }
         self.sort_arrivals();
         moved
     }
@@ -228,21 +227,9 @@ impl UcxTransport {
         let links = &mut self.links;
         !self.events.is_empty()
             || self.has_receipt
-            || self.side.awaits_verdict()
             || self.readable.iter().any(|&peer| links.get(peer).has_unpeeked_frame())
-            // No event tells when these end, if their worker has retired.
-            || self.leaving.iter().any(|&(peer, ..)| self.workers[links.get(peer).worker].is_retired)
             || self.refused.iter().any(|&peer| links.get(peer).has_room())
     }
-}
-
-fn watch(epoll: &CloseOnFork, descriptor: BorrowedFd<'_>) -> Result<()> {
-    let (data, flags) = (epoll::EventData::new_u64(0), epoll::EventFlags::IN);
-    epoll::add(epoll, descriptor, data, flags).map_err(cannot_wait)
-}
-
-fn cannot_wait(cause: Errno) -> Error {
-    Error::new(ErrorKind::Unavailable, format!("cannot wait on UCX: {cause}"))
 }
 
 // SAFETY: lent pointers lead into parcels, which never move. A link keeps a peeked one until
@@ -291,6 +278,7 @@ unsafe impl Transport for UcxTransport {
             if !self.workers.progress_mainly(self.links.get(peer).worker) {
                 return None;
             }
+            self.sleep.note_progress();
             self.sort_arrivals();
         }
         self.links.get(peer).peek()
@@ -332,12 +320,14 @@ unsafe impl Transport for UcxTransport {
         // UCX may be armed only after a turn in which nothing moved.
         let moved = self.advance();
         self.reap();
-        let is_armed = self.side.arm(waker) && !moved && !self.has_work() && self.workers.arm();
-        if is_armed { Arm::Armed } else { Arm::WorkPending }
+        if !self.side.arm(waker) || moved || self.has_work() {
+            return Arm::WorkPending;
+        }
+        self.sleep.arm(&mut self.workers, self.side.awaits_verdict())
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.epoll.as_fd())
+        Some(self.sleep.descriptor())
     }
 
     fn abort(&mut self, peer: Peer, cause: &str) {
@@ -383,7 +373,7 @@ impl Drop for UcxTransport {
         }
         for peer in self.connected.clone() {
             self.cut(peer);
-            self.await_transfers(peer);
+            self.let_go(peer);
         }
         // UCX warns of each send that has not ended when its worker does.
         self.drive(Self::flush);

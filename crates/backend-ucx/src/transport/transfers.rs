@@ -1,4 +1,8 @@
 //! [`Rdma`] by UCP's tagged messages, puts, gets and atomics.
+//!
+//! UCX cannot be made to give up a transfer, and its cache of registrations misses some changes to
+//! the address space. So a caller's memory goes only to a neighbour's worker. That registers
+//! nothing, lets no peer write, and serves one link, with which it can be stopped for good.
 
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
@@ -14,6 +18,7 @@ use crate::ffi::*;
 use crate::link::State;
 use crate::parcel::kind;
 use crate::worker::{Endpoint, Request};
+use crate::workers::WorkerId;
 
 /// The most transfers that may be under way when an access starts.
 const MAX_UNDER_WAY: usize = 256;
@@ -119,8 +124,8 @@ impl UcxTransport {
         }
     }
 
-    /// After its link has been cut: waits until UCX has let go of all that was lent for `peer`.
-    pub(crate) fn await_transfers(&mut self, peer: Peer) {
+    /// After its link has been cut: returns whether UCX ends the transfers of `peer` in time.
+    pub(crate) fn await_transfers(&mut self, peer: Peer) -> bool {
         let Transfers { under_way, sinks, .. } = &mut self.transfers;
         let mut requests: Vec<_> = sinks.extract_if(.., |it| it.0 == peer).map(|it| it.1).collect();
         let mut roles = Vec::new();
@@ -137,11 +142,15 @@ impl UcxTransport {
             requests.is_empty()
         });
         if !has_let_go {
-            tracing::warn!(peer = peer.0, "UCX has not ended the transfers of a lost link");
+            tracing::debug!(peer = peer.0, "UCX has not ended the transfers of a lost link");
             requests.into_iter().for_each(|request| self.workers.abandon(request));
+            // They may still use their operands and keys.
             std::mem::forget(roles);
+            let imports = self.transfers.imports.values_mut();
+            imports.filter(|import| import.peer == peer).for_each(|it| it.key = null_mut());
         }
         self.destroy_idle_keys(peer);
+        has_let_go
     }
 
     /// UCX wants keys to go after their transfers and before their endpoint. A transfer that only
@@ -183,6 +192,13 @@ impl UcxTransport {
         if let Some(&mut Transfer { peer, .. }) = self.transfers.find(ticket) {
             self.end(peer, format!("a transfer could not be ended within {PATIENCE:?}"), false);
         }
+    }
+
+    /// Whether transfers with `peer` may use a caller's memory.
+    fn can_lend(&mut self, peer: Peer) -> bool {
+        self.reach(peer);
+        let link = self.links.get(peer);
+        link.worker != WorkerId::COMMON && link.state != State::Ended
     }
 
     fn endpoint(&mut self, peer: Peer) -> Option<Endpoint> {
@@ -253,7 +269,8 @@ impl UcxTransport {
     }
 }
 
-// SAFETY: a ticket ends when UCX ends its request.
+// SAFETY: a whole buffer's ticket ends when UCX ends its request, or else with the last turn of its
+// worker. Accesses get no memory that is lent only for a ticket's life.
 unsafe impl Rdma for UcxTransport {
     unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
         // SAFETY: the caller's promise is the workers'.
@@ -276,8 +293,12 @@ unsafe impl Rdma for UcxTransport {
         self.workers.unregister(span);
     }
 
-    fn can_use(&mut self, span: Span) -> bool {
-        self.workers.can_use(span, false) && self.workers.can_use(span, true)
+    fn can_use(&mut self, _span: Span) -> bool {
+        false
+    }
+
+    fn is_open_after_drop(&mut self) -> bool {
+        self.workers.network.has_copier()
     }
 
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
@@ -341,10 +362,7 @@ unsafe impl Rdma for UcxTransport {
     }
 
     unsafe fn receive_whole(&mut self, peer: Peer, destination: Span) -> Option<(Ticket, u64)> {
-        self.reach(peer);
-        if self.links.get(peer).state == State::Ended
-            || !self.workers.can_use(destination, self.is_neighbour(peer))
-        {
+        if !self.can_lend(peer) {
             return None;
         }
         let ticket = Ticket(self.transfers.next_number());
@@ -356,11 +374,10 @@ unsafe impl Rdma for UcxTransport {
     }
 
     unsafe fn send_whole(&mut self, peer: Peer, tag: u64, source: Span) -> Option<Ticket> {
-        self.reach(peer);
-        let (endpoint, send) = (self.endpoint(peer)?, self.workers.call.ucp_tag_send_nbx);
-        if !self.workers.can_use(source, self.is_neighbour(peer)) {
+        if !self.can_lend(peer) {
             return None;
         }
+        let (endpoint, send) = (self.endpoint(peer)?, self.workers.call.ucp_tag_send_nbx);
         // SAFETY: the ticket outlasts the request.
         let request = unsafe { send(endpoint.0, source.start, source.len, tag, &on_host(0)) };
         Some(self.transfers.start(peer, request.into(), Role::Send { tag }))

@@ -147,6 +147,7 @@ macro_rules! __conformance_checks {
             atomics_of_all_ranks_exclude_each_other
             whole_buffers_pass_unread_frames
             a_cancelled_receive_frees_both_ends
+            a_lost_link_leaves_its_destination_alone
             a_transfer_wakes_both_ends
             a_malformed_key_is_refused
         }

@@ -24,7 +24,6 @@ impl Memory {
         let key = unsafe { rdma(endpoint).register(Span::host(start, LEN)) }.expect("registering");
         assert!((1..=MAX_KEY_BYTES).contains(&key.len()), "a key has {} bytes", key.len());
         let memory = Self { start, key };
-        assert!(rdma(endpoint).can_use(memory.span(9, 100)), "registered memory cannot be used");
         memory.write(&pattern(&Header { stamp: salt, ..Header::default() }, LEN));
         memory
     }
@@ -63,6 +62,22 @@ fn start<'a>(fixture: &'a mut dyn Fixture, check: &str) -> Option<(Job<'a>, [Mem
         return None;
     }
     let memories = [0, 1].map(|rank| Memory::new(&mut job[rank], rank as u64));
+    Some((job, memories))
+}
+
+/// The same, if links take whole buffers. They are warm.
+fn start_whole<'a>(fixture: &'a mut dyn Fixture, check: &str) -> Option<(Job<'a>, [Memory; 2])> {
+    let (mut job, memories) = start(fixture, check)?;
+    job.deliver(0, 1, 8);
+    job.deliver(1, 0, 8);
+    // SAFETY: the memory stays for good.
+    let posted = unsafe { rdma(&mut job[1]).receive_whole(peer(0), memories[1].span(0, LEN)) };
+    let Some((ticket, _)) = posted else {
+        job.skip(check, "takes no whole buffers");
+        return None;
+    };
+    let ticket = note(&mut job[1], ticket);
+    rdma(&mut job[1]).cancel_receive(ticket);
     Some((job, memories))
 }
 
@@ -152,9 +167,10 @@ pub fn atomics_of_all_ranks_exclude_each_other(fixture: &mut dyn Fixture) {
 }
 
 pub fn whole_buffers_pass_unread_frames(fixture: &mut dyn Fixture) {
-    let Some((mut job, [source, destination])) = start(fixture, "whole buffers") else { return };
+    let Some((mut job, [source, destination])) = start_whole(fixture, "whole buffers") else {
+        return;
+    };
     let len = job.link(0, 1).max_payload;
-    job.deliver(0, 1, 8);
     job.fill(0, 1, len, Via::Send);
     job.peek(0, 1);
     let (receive, tag) = receive_whole(&mut job, &destination);
@@ -166,8 +182,7 @@ pub fn whole_buffers_pass_unread_frames(fixture: &mut dyn Fixture) {
 }
 
 pub fn a_cancelled_receive_frees_both_ends(fixture: &mut dyn Fixture) {
-    let Some((mut job, [source, destination])) = start(fixture, "cancelling") else { return };
-    job.deliver(1, 0, 8);
+    let Some((mut job, [source, destination])) = start_whole(fixture, "cancelling") else { return };
     let (receive, tag) = receive_whole(&mut job, &destination);
     assert!(!rdma(&mut job[1]).cancel_receive(receive), "a buffer came that was never sent");
     destination.write(&vec![SCRIBBLE; LEN]);
@@ -177,11 +192,32 @@ pub fn a_cancelled_receive_frees_both_ends(fixture: &mut dyn Fixture) {
     assert!(destination.read() == vec![SCRIBBLE; LEN], "a cancelled receive was written to");
 }
 
+/// The sender stops at each step of a transfer in turn, and goes on after its link has ended.
+pub fn a_lost_link_leaves_its_destination_alone(fixture: &mut dyn Fixture) {
+    for steps in 0..6 {
+        let Some((mut job, [source, destination])) = start_whole(fixture, "giving up") else {
+            return;
+        };
+        let (_, tag) = receive_whole(&mut job, &destination);
+        send_whole(&mut job, tag, &source);
+        (0..steps).for_each(|step| job[step % 2].poll());
+        job[1].transport.abort(peer(0), "on purpose");
+        job.until_unpolled("a Lost event", |job| {
+            job[1].poll();
+            job[1].lost[0].is_some()
+        });
+        destination.write(&vec![SCRIBBLE; LEN]);
+        job.settle();
+        job.end(1);
+        job.settle();
+        assert!(destination.read() == vec![SCRIBBLE; LEN], "it was written after {steps} steps");
+    }
+}
+
 pub fn a_transfer_wakes_both_ends(fixture: &mut dyn Fixture) {
-    let Some((mut job, [source, destination])) = start(fixture, "waking by transfers") else {
+    let Some((mut job, [source, destination])) = start_whole(fixture, "waking by transfers") else {
         return;
     };
-    job.deliver(1, 0, 8);
     for sleeper in [0, 1] {
         let (receive, tag) = receive_whole(&mut job, &destination);
         let tickets = [send_whole(&mut job, tag, &source), receive];
