@@ -21,6 +21,7 @@ const RECEIVE_DEPTH: usize = 128;
 const _: () = assert!(MAX_NOTICES + RECEIVE_BATCH <= RECEIVE_DEPTH);
 const _: () = assert!(HEAD_BYTES + SHORT_BYTES < MIN_MESSAGE_BYTES);
 const MAX_READS: u8 = 16;
+const MIN_MTU: u32 = 256;
 
 /// The low half of a completion's id. For a send, that counts the lane's requests.
 const RECEIVE: u32 = 1 << 31;
@@ -59,6 +60,8 @@ pub(crate) struct Lane {
     pub max_message_bytes: usize,
     pub max_read_bytes: usize,
     queued: VecDeque<Work>,
+    /// How many of those are notices.
+    queued_notices: usize,
     /// An entry for each request that is not known to be complete.
     posted: VecDeque<Duty>,
     /// The number of the first of them.
@@ -83,6 +86,7 @@ impl Lane {
             max_message_bytes: rail.choice.max_message_bytes,
             max_read_bytes: rail.choice.max_message_bytes,
             queued: VecDeque::with_capacity(MAX_BATCH),
+            queued_notices: 0,
             posted: VecDeque::with_capacity(SEND_DEPTH),
             oldest: 0,
             unsignalled: 0,
@@ -115,7 +119,7 @@ impl Lane {
         let is_routed = near.needs_route | far.needs_route != 0 || near.gid[..8] != far.gid[..8];
         let far_limit = (far.max_message_bytes as usize).max(MIN_MESSAGE_BYTES);
         self.max_message_bytes = self.max_message_bytes.min(far_limit);
-        let mtu = near.mtu.min(far.mtu);
+        let mtu = near.mtu.min(far.mtu.max(MIN_MTU));
         self.max_read_bytes = match choice.port.needs_short_reads {
             true => self.max_message_bytes.min(mtu as usize),
             false => self.max_message_bytes,
@@ -140,7 +144,14 @@ impl Lane {
 
     #[inline]
     pub fn push(&mut self, work: Work) {
+        self.queued_notices += usize::from(matches!(work.operation, Operation::Notify(_)));
         self.queued.push_back(work);
+    }
+
+    /// Whether more notices wait than a peer that keeps to the protocol can be owed.
+    #[inline]
+    pub fn is_flooded(&self) -> bool {
+        self.queued_notices > RECEIVE_DEPTH
     }
 
     pub fn has_queued(&self) -> bool {
@@ -187,6 +198,7 @@ impl Lane {
             let (max_inline, mut is_awaited) = (self.pair.max_inline(), false);
             let requests = self.queued.drain(..count).zip(1..).map(|(work, position)| {
                 let Work { operation, local, remote, len, mut duty } = work;
+                self.queued_notices -= usize::from(matches!(operation, Operation::Notify(_)));
                 let is_from_host = matches!(operation, Operation::Write | Operation::Notify(_));
                 let is_inline = is_from_host && len <= max_inline;
                 if let (true, Duty::GiveBack(block)) = (is_inline, duty) {

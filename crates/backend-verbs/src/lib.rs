@@ -14,6 +14,8 @@
 mod choice;
 mod config;
 mod endpoint;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod ibv;
 mod lane;
 mod limits;

@@ -1,22 +1,29 @@
 //! The binding to libibverbs. No other module names `sideway` or `rdma-mummy-sys`.
-#![cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a device uses these"))]
+#![cfg_attr(
+    any(test, fuzzing, not(feature = "verbs")),
+    allow(dead_code, reason = "only a device uses these")
+)]
 
-#[cfg(not(feature = "verbs"))]
+#[cfg(not(any(test, fuzzing, feature = "verbs")))]
 mod absent;
-#[cfg(feature = "verbs")]
+#[cfg(all(feature = "verbs", not(any(test, fuzzing))))]
 mod device;
-#[cfg(feature = "verbs")]
+#[cfg(any(test, fuzzing))]
+pub(crate) mod model;
+#[cfg(all(feature = "verbs", not(any(test, fuzzing))))]
 mod queues;
-#[cfg(feature = "verbs")]
+#[cfg(all(feature = "verbs", not(any(test, fuzzing))))]
 mod survey;
 
 use std::fmt;
 use std::net::Ipv6Addr;
 use std::time::Duration;
 
-#[cfg(not(feature = "verbs"))]
+#[cfg(not(any(test, fuzzing, feature = "verbs")))]
 pub(crate) use absent::{CompletionQueue, Device, MemoryRegion, QueuePair, survey};
-#[cfg(feature = "verbs")]
+#[cfg(any(test, fuzzing))]
+pub(crate) use model::{CompletionQueue, Device, MemoryRegion, QueuePair, survey};
+#[cfg(all(feature = "verbs", not(any(test, fuzzing))))]
 pub(crate) use {
     device::{Device, MemoryRegion},
     queues::{CompletionQueue, QueuePair},

@@ -2,6 +2,8 @@
 
 mod receiving;
 mod sending;
+#[cfg(test)]
+mod tests;
 mod transfers;
 
 use allfold_transport_core::Peer;
@@ -38,7 +40,7 @@ pub(crate) struct Link {
     lanes: Vec<Lane>,
     /// Where the next long transfer starts.
     next_lane: usize,
-    home: Key,
+    pub home: Key,
     far_home: Key,
     /// A registered byte that never changes.
     filler: Place,
@@ -111,6 +113,9 @@ impl Link {
     pub fn hear(&mut self, shared: &mut Resources, word: u32) -> Result<(), Cause> {
         let Some(lane) = self.lanes.first_mut() else { return Ok(()) };
         lane.use_receive();
+        if lane.is_flooded() {
+            return Err("it broke the verbs protocol by asking without taking answers".to_owned());
+        }
         if self.stage == Stage::Connected {
             self.stage = Stage::Open;
         }
