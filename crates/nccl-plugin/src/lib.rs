@@ -6,3 +6,6 @@ mod contact;
 mod device;
 mod log;
 mod net;
+
+#[cfg(fuzzing)]
+pub use net::fuzzing;

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use allfold::{Error, ErrorKind, Result};
+use rustc_hash::FxHashMap;
 
 use super::carrier::{Buffer, ById, Id, Lens};
 
@@ -25,12 +26,13 @@ struct Receive {
 pub(super) struct Matcher<Early> {
     receives: ById<Receive>,
     unmatched: VecDeque<Place>,
-    early: VecDeque<(i32, usize, Early)>,
+    /// With their lengths, by their tag. No queue is empty.
+    early: FxHashMap<i32, VecDeque<(usize, Early)>>,
 }
 
 impl<Early> Default for Matcher<Early> {
     fn default() -> Self {
-        Self { receives: ById::default(), unmatched: VecDeque::new(), early: VecDeque::new() }
+        Self { receives: ById::default(), unmatched: VecDeque::new(), early: FxHashMap::default() }
     }
 }
 
@@ -61,18 +63,25 @@ impl<Early> Matcher<Early> {
     }
 
     pub fn keep(&mut self, tag: i32, len: usize, message: Early) {
-        self.early.push_back((tag, len, message));
+        self.early.entry(tag).or_default().push_back((len, message));
     }
 
     /// A kept message that has a place by now.
     pub fn match_early(&mut self) -> Result<Option<(Place, Early)>> {
-        for at in 0..self.early.len() {
-            let (tag, len, _) = self.early[at];
-            if let Some(place) = self.place(tag, len)? {
-                return Ok(self.early.remove(at).map(|(.., message)| (place, message)));
-            }
+        if self.early.is_empty() {
+            return Ok(None);
         }
-        Ok(None)
+        let mut tags = self.unmatched.iter().map(|place| place.buffer.tag);
+        let Some((tag, len)) = tags.find_map(|tag| Some((tag, self.early.get(&tag)?[0].0))) else {
+            return Ok(None);
+        };
+        let place = self.place(tag, len)?;
+        let kept = self.early.get_mut(&tag).expect("it was just found");
+        let message = kept.pop_front().map(|(_, message)| message);
+        if kept.is_empty() {
+            self.early.remove(&tag);
+        }
+        Ok(place.zip(message))
     }
 
     /// All of the message is in its place.

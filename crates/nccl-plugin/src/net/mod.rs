@@ -8,6 +8,8 @@
 
 mod carrier;
 mod connection;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod link;
 mod matching;
 mod meeting;

@@ -17,6 +17,26 @@ use super::matching::{Matcher, Place};
 /// Up to this many bytes are copied beside their head, which is cheaper than a system call.
 const BATCH_LEN: usize = 2048;
 const HEAD_LEN: usize = size_of::<Head>();
+/// A message without a receive gets this much room on its head's word, and more as its bytes come.
+const FIRST_ROOM: usize = 1 << 20;
+
+/// What is used of a [`Stream`]. Neither method waits.
+pub(super) trait Socket: Send {
+    fn read(&mut self, into: &mut [u8]) -> Result<usize>;
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> Result<usize>;
+}
+
+impl Socket for Stream {
+    #[inline]
+    fn read(&mut self, into: &mut [u8]) -> Result<usize> {
+        Stream::read(self, into)
+    }
+
+    #[inline]
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> Result<usize> {
+        Stream::write(self, parts)
+    }
+}
 
 /// NCCL's kernels watch a buffer for lines of 16 bytes as they land, so heads keep that grain. They
 /// fill a cache line for the same reason as the TCP back end's: the kernel copies faster.
@@ -28,6 +48,15 @@ struct Head {
     zeros: [u64; 6],
 }
 
+impl Head {
+    fn tag_and_len(&self) -> Result<(i32, usize)> {
+        match (self.tag.try_into(), self.len.try_into(), self.zeros) {
+            (Ok(tag), Ok(len), [0, 0, 0, 0, 0, 0]) => Ok((tag, len)),
+            _ => Err(Error::new(ErrorKind::Protocol, "it sent a message with a malformed head")),
+        }
+    }
+}
+
 struct Unsent {
     id: Id,
     buffer: Buffer,
@@ -35,15 +64,15 @@ struct Unsent {
     written: usize,
 }
 
-pub(super) struct Sender {
-    stream: Stream,
+pub(super) struct Sender<S> {
+    stream: S,
     unsent: VecDeque<Unsent>,
     sent: ById<usize>,
     batch: Vec<u8>,
 }
 
-impl Sender {
-    pub fn new(stream: Stream) -> Self {
+impl<S: Socket> Sender<S> {
+    pub fn new(stream: S) -> Self {
         Self { stream, unsent: VecDeque::new(), sent: ById::default(), batch: Vec::new() }
     }
 
@@ -72,7 +101,7 @@ impl Sender {
     }
 }
 
-impl Carrier for Sender {
+impl<S: Socket> Carrier for Sender<S> {
     fn start(&mut self, id: Id, group: &[Buffer]) {
         self.unsent.push_back(Unsent { id, buffer: group[0], written: 0 });
         if self.unsent.len() == 1 {
@@ -94,25 +123,26 @@ enum Reading {
     /// A message that is in the way of a posted receive's own.
     Early {
         tag: i32,
+        len: usize,
         bytes: Vec<u8>,
         filled: usize,
     },
 }
 
-pub(super) struct Receiver {
-    input: Input,
+pub(super) struct Receiver<S> {
+    input: Input<S>,
     reading: Reading,
     matcher: Matcher<Vec<u8>>,
 }
 
 /// The stream, and what was read of it together with a head.
-struct Input {
-    stream: Stream,
+struct Input<S> {
+    stream: S,
     batch: Box<[u8; BATCH_LEN]>,
     held: Range<usize>,
 }
 
-impl Input {
+impl<S: Socket> Input<S> {
     /// The next head, which stays until it is skipped.
     fn head(&mut self) -> Result<Option<Head>> {
         if self.held.len() < HEAD_LEN {
@@ -133,8 +163,8 @@ impl Input {
     }
 }
 
-impl Receiver {
-    pub fn new(stream: Stream) -> Self {
+impl<S: Socket> Receiver<S> {
+    pub fn new(stream: S) -> Self {
         let input = Input { stream, batch: Box::new([0; BATCH_LEN]), held: 0..0 };
         Self { input, reading: Reading::Head, matcher: Matcher::default() }
     }
@@ -149,10 +179,10 @@ impl Receiver {
         self.reading = match &mut self.reading {
             Reading::Head => {
                 let Some(head) = self.input.head()? else { return Ok(false) };
-                let (tag, len) = (head.tag as i32, head.len as usize);
+                let (tag, len) = head.tag_and_len()?;
                 let reading = match self.matcher.place(tag, len)? {
                     Some(place) => Reading::Place(place),
-                    None => Reading::Early { tag, bytes: room_for(len)?, filled: 0 },
+                    None => Reading::Early { tag, len, bytes: Vec::new(), filled: 0 },
                 };
                 self.input.held.start += HEAD_LEN;
                 reading
@@ -166,10 +196,13 @@ impl Receiver {
                 self.matcher.finish(place);
                 Reading::Head
             }
-            Reading::Early { tag, bytes, filled } => {
+            Reading::Early { tag, len, bytes, filled } => {
+                if *filled == bytes.len() {
+                    grow(bytes, *len)?;
+                }
                 *filled += self.input.read(&mut bytes[*filled..])?;
-                if *filled < bytes.len() {
-                    return Ok(false);
+                if *filled < *len {
+                    return Ok(*filled == bytes.len());
                 }
                 self.matcher.keep(*tag, *filled, std::mem::take(bytes));
                 Reading::Head
@@ -179,14 +212,18 @@ impl Receiver {
     }
 }
 
-fn room_for(len: usize) -> Result<Vec<u8>> {
-    bytemuck::try_zeroed_vec(len).map_err(|()| {
+/// Doubles the room for a message of `len` bytes.
+fn grow(bytes: &mut Vec<u8>, len: usize) -> Result<()> {
+    let room = len.min(FIRST_ROOM.max(2 * bytes.len()));
+    bytes.try_reserve_exact(room - bytes.len()).map_err(|_| {
         let message = format!("there is no memory for {len} bytes that came before their receive");
         Error::new(ErrorKind::OutOfMemory, message)
-    })
+    })?;
+    bytes.resize(room, 0);
+    Ok(())
 }
 
-impl Carrier for Receiver {
+impl<S: Socket> Carrier for Receiver<S> {
     fn start(&mut self, id: Id, group: &[Buffer]) {
         self.matcher.post(id, group);
     }
@@ -194,5 +231,63 @@ impl Carrier for Receiver {
     fn test(&mut self, id: Id) -> Result<Option<Lens>> {
         while !self.matcher.is_done(id) && self.step()? {}
         Ok(self.matcher.take(id))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+
+    use super::*;
+
+    impl Socket for VecDeque<u8> {
+        fn read(&mut self, into: &mut [u8]) -> Result<usize> {
+            Ok(Read::read(self, into).unwrap())
+        }
+
+        fn write(&mut self, parts: &[IoSlice<'_>]) -> Result<usize> {
+            Ok(self.write_vectored(parts).unwrap())
+        }
+    }
+
+    fn message(tag: i64, len: u64, bytes: &[u8]) -> Vec<u8> {
+        [bytemuck::bytes_of(&Head { len, tag, zeros: [0; 6] }), bytes].concat()
+    }
+
+    /// A receiver of `stream` whose request 0 waits for an empty message with tag 0.
+    fn receiver(stream: Vec<u8>) -> Receiver<VecDeque<u8>> {
+        let mut receiver = Receiver::new(VecDeque::from(stream));
+        receiver.start(0, &[Buffer::EMPTY]);
+        receiver
+    }
+
+    #[test]
+    fn a_false_length_takes_little_memory() {
+        let mut receiver = receiver(message(1, 1 << 32, b"little"));
+        assert_eq!(receiver.test(0), Ok(None));
+        let Reading::Early { bytes, .. } = &receiver.reading else { panic!() };
+        assert_eq!(bytes.capacity(), FIRST_ROOM);
+    }
+
+    #[test]
+    fn a_long_message_waits_whole_for_its_receive() {
+        let sent = Vec::from_iter((0..5 * FIRST_ROOM + 1).map(|at| (at % 251) as u8));
+        let mut receiver =
+            receiver([message(1, sent.len() as u64, &sent), message(0, 0, &[])].concat());
+        assert_eq!(receiver.test(0), Ok(Some(Lens::from_iter([0]))));
+        let mut received = vec![0; sent.len()];
+        let (start, len) = (received.as_mut_ptr(), received.len());
+        receiver.start(1, &[Buffer { start, len, tag: 1, is_pinned: false }]);
+        assert_eq!(receiver.test(1), Ok(Some(Lens::from_iter([len]))));
+        assert!(received == sent);
+    }
+
+    #[test]
+    fn bytes_that_are_no_head_end_no_receive() {
+        let mut noisy = message(0, 0, &[]);
+        noisy[HEAD_LEN - 1] = 1;
+        for stream in [noisy, message(1 << 32, 0, &[])] {
+            assert_eq!(receiver(stream).test(0).unwrap_err().kind(), ErrorKind::Protocol);
+        }
     }
 }

@@ -13,12 +13,15 @@
 //! A send is done with its receipt. So nothing is owed to a sender that falls silent or closes, and
 //! a receiver keeps no more than the short messages that are in flight.
 
+#[cfg(test)]
+mod breaches;
 mod receiving;
 mod sending;
 #[cfg(test)]
 mod tests;
 mod wire;
 
+use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex};
 
 use allfold::{Error, ErrorKind, Result};
@@ -160,15 +163,29 @@ pub(super) struct Channel<E: End> {
     pinned: Vec<(usize, usize)>,
 }
 
-impl<E: End> Channel<E> {
-    /// The sender lets the link choose `number`, and tells the receiver.
-    pub fn new(link: Arc<Mutex<Link<E>>>, number: Option<u32>) -> Self {
+impl Channel<Sending> {
+    /// The link chooses its number, which the receiver is then told.
+    pub fn open(link: Arc<Mutex<Link<Sending>>>) -> Self {
         let mut guard = lock(&link);
         guard.channels_made += 1;
-        let number = number.unwrap_or(guard.channels_made);
+        let number = guard.channels_made;
         guard.ends.insert(number, Default::default());
         drop(guard);
         Self { link, number, pinned: Vec::new() }
+    }
+}
+
+impl Channel<Receiving> {
+    /// The other end of the sender's channel `number`.
+    pub fn accept(link: Arc<Mutex<Link<Receiving>>>, number: u32) -> Result<Self> {
+        match lock(&link).ends.entry(number) {
+            Entry::Vacant(entry) => entry.insert(Default::default()),
+            Entry::Occupied(_) => {
+                let message = format!("it broke the protocol by opening channel {number} twice");
+                return Err(Error::new(ErrorKind::Protocol, message));
+            }
+        };
+        Ok(Self { link, number, pinned: Vec::new() })
     }
 }
 

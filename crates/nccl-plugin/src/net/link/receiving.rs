@@ -8,11 +8,20 @@ use super::{End, SENDER};
 use crate::net::carrier::{Buffer, ById, Id, Lens};
 use crate::net::matching::{Matcher, Place};
 
+/// A message that has been announced, and has no receipt yet.
+enum Incoming {
+    /// The matcher keeps it until it has a place.
+    Early,
+    InPieces(Place),
+    /// The transport fills its place.
+    Whole(Place),
+}
+
 #[derive(Default)]
 pub(in crate::net) struct Receiving {
     matcher: Matcher<(Note, Vec<u8>)>,
-    /// The places of long messages, by the sender's request.
-    cleared: ById<Place>,
+    /// By the sender's request.
+    incoming: ById<Incoming>,
 }
 
 impl Receiving {
@@ -21,20 +30,30 @@ impl Receiving {
         let Note { channel, id, .. } = note;
         if note.kind == Kind::Short {
             place.buffer.fill(payload);
-            self.matcher.finish(&place);
-            return wire.say(Note::new(Kind::Receipt, channel, id));
+            return self.finish(wire, &place, channel, id);
         }
         let is_whole = note.kind == Kind::OfferWhole && place.buffer.is_pinned;
         let rdma = wire.transport.rdma().filter(|_| is_whole);
         // SAFETY: the receive is not done until the ticket has ended.
-        match rdma.and_then(|rdma| unsafe { rdma.receive_whole(SENDER, place.buffer.span()) }) {
+        let whole =
+            rdma.and_then(|rdma| unsafe { rdma.receive_whole(SENDER, place.buffer.span()) });
+        *self.incoming.slot(id) = Some(match whole {
             Some((ticket, value)) => {
                 wire.transfers.insert(ticket, (channel, id));
                 wire.say(Note { value, ..Note::new(Kind::ClearWhole, channel, id) });
+                Incoming::Whole(place)
             }
-            None => wire.say(Note::new(Kind::Clear, channel, id)),
-        }
-        *self.cleared.slot(id) = Some(place);
+            None => {
+                wire.say(Note::new(Kind::Clear, channel, id));
+                Incoming::InPieces(place)
+            }
+        });
+    }
+
+    fn finish(&mut self, wire: &mut Wire, place: &Place, channel: u32, id: Id) {
+        *self.incoming.slot(id) = None;
+        self.matcher.finish(place);
+        wire.say(Note::new(Kind::Receipt, channel, id));
     }
 }
 
@@ -50,10 +69,12 @@ impl End for Receiving {
     }
 
     fn hear(&mut self, wire: &mut Wire, note: Note, payload: &[u8]) -> Result<()> {
-        let len = match (note.kind, self.cleared.slot(note.id)) {
-            (Kind::Short, None) => payload.len(),
+        let len = match (note.kind, self.incoming.slot(note.id)) {
+            (Kind::Short, None) if wire.is_short(payload.len()) => payload.len(),
             (Kind::Offer | Kind::OfferWhole, None) if note.value > 0 => note.value as usize,
-            (Kind::Piece, Some(Place { buffer, .. })) if payload.len() <= buffer.len => {
+            (Kind::Piece, Some(Incoming::InPieces(Place { buffer, .. })))
+                if payload.len() <= buffer.len =>
+            {
                 buffer.fill(payload);
                 if buffer.len == 0 {
                     self.transferred(wire, note.channel, note.id);
@@ -64,15 +85,19 @@ impl End for Receiving {
         };
         match self.matcher.place(note.tag, len)? {
             Some(place) => self.answer(wire, place, note, payload),
-            None => self.matcher.keep(note.tag, len, (note, payload.to_vec())),
+            None => {
+                *self.incoming.slot(note.id) = Some(Incoming::Early);
+                self.matcher.keep(note.tag, len, (note, payload.to_vec()));
+            }
         }
         Ok(())
     }
 
     fn transferred(&mut self, wire: &mut Wire, channel: u32, id: Id) {
-        if let Some(place) = self.cleared.slot(id).take() {
-            self.matcher.finish(&place);
-            wire.say(Note::new(Kind::Receipt, channel, id));
+        if let Some(Incoming::InPieces(place) | Incoming::Whole(place)) =
+            self.incoming.slot(id).take()
+        {
+            self.finish(wire, &place, channel, id);
         }
     }
 

@@ -38,7 +38,9 @@ impl End for Sending {
     fn hear(&mut self, wire: &mut Wire, note: Note, _payload: &[u8]) -> Result<()> {
         let send = self.0.slot(note.id).as_mut().ok_or_else(|| note.unexpected())?;
         match (note.kind, send.announced.take()) {
-            (Kind::Receipt, None | Some(Kind::Short)) => send.has_receipt = true,
+            (Kind::Receipt, None | Some(Kind::Short)) if !wire.will_read(note.channel, note.id) => {
+                send.has_receipt = true;
+            }
             (Kind::Clear, Some(Kind::Offer | Kind::OfferWhole)) => {
                 wire.send(Note::new(Kind::Piece, note.channel, note.id), send.buffer);
             }

@@ -72,8 +72,8 @@ fn run(seed: u64, fault: Option<Fault>, quitter: Option<u64>) -> BTreeSet<&'stat
 
     let mut ends = Vec::new();
     for index in 0..CHANNELS {
-        let (out, seed) = (Channel::new(sending.clone(), None), seed * CHANNELS + index);
-        let into = Channel::new(receiving.clone(), Some(out.number));
+        let (out, seed) = (Channel::open(sending.clone()), seed * CHANNELS + index);
+        let into = Channel::accept(receiving.clone(), out.number).unwrap();
         ends.push((index, proxy(out, Direction::Out, seed)));
         ends.push((index, proxy(into, Direction::In, seed)));
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use allfold::{Error, ErrorKind};
 use allfold_transport_core::{Claim, Header, Peer, Span, Ticket, Transport};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::log;
 use crate::net::carrier::{Buffer, Id};
@@ -50,7 +50,7 @@ impl Note {
         Self { kind, channel, id, tag: 0, value: 0 }
     }
 
-    fn encode(&self) -> Header {
+    pub fn encode(&self) -> Header {
         Header {
             channel: u64::from(self.tag as u32) << 32 | u64::from(self.channel),
             stamp: self.value,
@@ -85,6 +85,8 @@ pub(in crate::net) struct Wire {
     pub is_flushed: bool,
     pub loss: Option<Error>,
     unsent: VecDeque<(Note, Buffer)>,
+    /// The channel and the request of each payload among them.
+    unread: FxHashSet<(u32, Id)>,
     /// The channel and the sender's request of each whole buffer under way.
     pub transfers: FxHashMap<Ticket, (u32, Id)>,
     /// The length and the users of each registration, by its start.
@@ -101,6 +103,7 @@ impl Wire {
             is_flushed: true,
             loss: None,
             unsent: VecDeque::new(),
+            unread: FxHashSet::default(),
             transfers: FxHashMap::default(),
             pins: BTreeMap::new(),
         }
@@ -117,12 +120,21 @@ impl Wire {
     /// Queues as many frames as `payload` needs.
     pub fn send(&mut self, note: Note, payload: Buffer) {
         self.unsent.push_back((note, payload));
+        if payload.len > 0 {
+            self.unread.insert((note.channel, note.id));
+        }
         self.is_flushed = false;
+    }
+
+    /// Whether it has yet to read the buffer of a request.
+    pub fn will_read(&self, channel: u32, id: Id) -> bool {
+        self.unread.contains(&(channel, id))
     }
 
     /// Drops the frames of a channel that would read its buffers.
     pub fn withdraw(&mut self, channel: u32) {
         self.unsent.retain(|(note, payload)| note.channel != channel || payload.len == 0);
+        self.unread.retain(|&(its, _)| its != channel);
     }
 
     /// Sends what there is room for.
@@ -141,6 +153,8 @@ impl Wire {
             // A long message takes turns with the others.
             if payload.len > 0 {
                 self.unsent.push_back((note, payload));
+            } else if len > 0 {
+                self.unread.remove(&(note.channel, note.id));
             }
         }
         let is_awaited = self.unsent.iter().any(|(note, _)| note.kind != Kind::Close);

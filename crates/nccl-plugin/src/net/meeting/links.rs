@@ -57,7 +57,7 @@ pub(super) fn channel_to(
     for known in links.iter().filter(|it| (it.process, it.offer) == (handle.process, handle.offer))
     {
         if let Some(link) = known.link.upgrade().filter(|link| lock(link).is_open().is_ok()) {
-            return Ok((Channel::new(link, None), known.invitation));
+            return Ok((Channel::open(link), known.invitation));
         }
     }
     let (side, key) = (TcpEndpoint::bind(own_ip)?, JobKey::random());
@@ -71,7 +71,7 @@ pub(super) fn channel_to(
     let link = Arc::new(Mutex::new(Link::new(transport)));
     let Handle { process, offer, .. } = *handle;
     links.push(Outgoing { process, offer, invitation, link: Arc::downgrade(&link) });
-    Ok((Channel::new(link, None), invitation))
+    Ok((Channel::open(link), invitation))
 }
 
 /// The other end of such a channel.
@@ -82,7 +82,7 @@ pub(super) fn channel_from(
 ) -> Result<Channel<Receiving>> {
     let mut links = lock(&INCOMING);
     if let Some((_, link)) = links.iter().find(|(known, _)| *known == invitation) {
-        return Ok(Channel::new(link.clone(), Some(number)));
+        return Channel::accept(link.clone(), number);
     }
     let Invitation { key, ip, port, offer } = invitation;
     let sender = SocketAddr::new(Ipv6Addr::from(ip).to_canonical(), port as u16);
@@ -90,7 +90,7 @@ pub(super) fn channel_from(
     let (transport, _) = open(device, RECEIVER, offer, side, JobKey(key), Some(sender))?;
     let link = Arc::new(Mutex::new(Link::new(transport)));
     links.push((invitation, link.clone()));
-    Ok(Channel::new(link, Some(number)))
+    Channel::accept(link, number)
 }
 
 /// Frees the links whose senders have gone.

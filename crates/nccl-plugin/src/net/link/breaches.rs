@@ -1,0 +1,86 @@
+//! A channel on the simulator, whose peer breaks the protocol.
+
+use allfold_backend_sim::{Fabric, Noise, SimTransport, World};
+use allfold_transport_core::Post;
+
+use super::*;
+
+const LONG: usize = 4 << 20;
+
+/// A link, the transport of its peer, and the world of both.
+fn rig<E: End>() -> (Arc<Mutex<Link<E>>>, SimTransport, World) {
+    let mut fabric = Fabric::default();
+    fabric.ranks_per_node = 1;
+    fabric.between_nodes.max_payload = 4096;
+    fabric.between_nodes.has_rdma = true;
+    let world = World::new(2, fabric, Noise::default(), 0);
+    let link = Link::new(Box::new(world.transport(1 - E::PEER.index())));
+    (Arc::new(Mutex::new(link)), world.transport(E::PEER.index()), world)
+}
+
+/// How request 0 ends when the peer says `notes`, each with that many bytes, and reads nothing.
+fn outcome<E: End>(
+    (mut channel, mut peer, world): (Channel<E>, SimTransport, World),
+    group: &[Buffer],
+    notes: &[(Kind, usize)],
+) -> Result<Lens> {
+    channel.start(0, group);
+    let mut notes = notes.iter().peekable();
+    for _ in 0..10_000 {
+        if let Some(&&(kind, len)) = notes.peek() {
+            let note = Note { value: 64, ..Note::new(kind, channel.number, 0) };
+            let me = Peer(1 - E::PEER.0);
+            // SAFETY: the payload is a constant.
+            let post = unsafe { peer.send(me, &note.encode(), Span::from(&[0; 64][..len])) };
+            notes.next_if(|_| post != Post::TryAgain);
+        }
+        peer.poll(&mut Vec::new());
+        world.step();
+        if let Some(lens) = channel.test(0)? {
+            return Ok(lens);
+        }
+    }
+    panic!("the request has not ended");
+}
+
+fn buffer(memory: &mut [u8], tag: i32, is_pinned: bool) -> Buffer {
+    Buffer { start: memory.as_mut_ptr(), len: memory.len(), tag, is_pinned }
+}
+
+fn receive(buffer: Buffer, notes: &[(Kind, usize)]) -> Result<Lens> {
+    let (link, peer, world) = rig();
+    outcome((Channel::accept(link, 1).unwrap(), peer, world), &[buffer], notes)
+}
+
+#[test]
+fn a_receipt_frees_no_buffer_that_has_yet_to_be_read() {
+    let (mut memory, (link, peer, world)) = (vec![0; LONG], rig());
+    let (group, notes) = ([buffer(&mut memory, 0, false)], [(Kind::Clear, 0), (Kind::Receipt, 0)]);
+    let sent = outcome((Channel::open(link), peer, world), &group, &notes);
+    assert_eq!(sent.unwrap_err().kind(), ErrorKind::Protocol);
+}
+
+#[test]
+fn pieces_free_no_buffer_that_the_transport_may_fill() {
+    let (mut memory, notes) = (vec![0; 64], [(Kind::OfferWhole, 0), (Kind::Piece, 64)]);
+    assert_eq!(receive(buffer(&mut memory, 0, false), &notes), Ok(Lens::from_iter([64])));
+    assert_eq!(
+        receive(buffer(&mut memory, 0, true), &notes).unwrap_err().kind(),
+        ErrorKind::Protocol
+    );
+}
+
+#[test]
+fn a_receiver_keeps_one_message_of_each_request() {
+    for note in [(Kind::Short, 64), (Kind::Offer, 0)] {
+        let received = receive(buffer(&mut [], 1, false), &[note, note]);
+        assert_eq!(received.unwrap_err().kind(), ErrorKind::Protocol);
+    }
+}
+
+#[test]
+fn a_channel_is_accepted_once() {
+    let (link, ..) = rig();
+    let _first = Channel::accept(link.clone(), 1).unwrap();
+    assert_eq!(Channel::accept(link, 1).err().map(|it| it.kind()), Some(ErrorKind::Protocol));
+}
