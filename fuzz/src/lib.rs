@@ -1,7 +1,9 @@
-//! What the targets share: a job on the simulator whose frames are altered on their way.
+//! What the targets share: jobs and links whose frames are altered on their way.
 
 pub mod job;
+pub mod pipe;
 pub mod tamper;
+pub mod traffic;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 

@@ -1,0 +1,120 @@
+//! Verbs on a model of a card: hellos, notices, heads, keys, reports and loans.
+#![no_main]
+
+use allfold_backend_verbs::{VerbsConfig, VerbsEndpoint, VerbsTransport, fuzzing};
+use allfold_fuzz::pipe::Pipes;
+use allfold_fuzz::traffic::{self, FORGER, Model, Step, VICTIM};
+use allfold_transport_core::{Peer, Transport};
+
+#[global_allocator]
+static ALLOCATOR: allfold_fuzz::Frugal = allfold_fuzz::Frugal;
+
+#[derive(Debug, arbitrary::Arbitrary)]
+struct Input {
+    ports: [u8; 3],
+    has_short_messages: bool,
+    steps: Vec<Step<Act>>,
+}
+
+#[derive(Debug, arbitrary::Arbitrary)]
+enum Act {
+    Advance {
+        pair: u8,
+        requests: u8,
+    },
+    /// Rank 1 writes to rank 0, and notifies it, this many more times.
+    Forge {
+        kind: u8,
+        value: Value,
+        written: Written,
+        repeats: u8,
+    },
+}
+
+#[derive(Debug, arbitrary::Arbitrary)]
+enum Value {
+    Small(u8),
+    /// The offset of a frame.
+    Aligned(u16),
+    Any([u8; 3]),
+}
+
+#[derive(Debug, arbitrary::Arbitrary)]
+enum Written {
+    Nothing,
+    Raw(Vec<u8>),
+    Head { len: u32, shift: u8, report: [u8; 2], is_fetched: bool, wants_loan: bool },
+    Parcel { len: u16, shift: u8, tag: u8 },
+}
+
+impl Written {
+    fn bytes(&self) -> Vec<u8> {
+        match *self {
+            Self::Nothing => Vec::new(),
+            Self::Raw(ref bytes) => bytes.clone(),
+            Self::Head { len, shift, report, is_fetched, wants_loan } => {
+                let (len, flags) = (len >> (shift % 32), [is_fetched, wants_loan].map(u8::from));
+                [&[0; 20][..], &len.to_ne_bytes(), &report, &flags].concat()
+            }
+            Self::Parcel { len, shift, tag } => {
+                let words = [u64::from(len) << (shift % 4), tag.into()].map(u64::to_ne_bytes);
+                [&[0; 40], words.as_flattened()].concat()
+            }
+        }
+    }
+}
+
+struct Cards;
+
+impl Model for Cards {
+    type Transport = VerbsTransport;
+    type Act = Act;
+
+    fn act(&mut self, ranks: &mut [VerbsTransport], act: &Act) -> bool {
+        match act {
+            &Act::Advance { pair, requests } => fuzzing::advance_one(pair.into(), requests.into()),
+            Act::Forge { kind, value, written, repeats } => {
+                let value = match *value {
+                    Value::Small(value) => value.into(),
+                    Value::Aligned(words) => u32::from(words) * 8,
+                    Value::Any([a, b, c]) => u32::from_le_bytes([a, b, c, 0]),
+                };
+                let (victim, word) =
+                    (&mut ranks[VICTIM.index()], u32::from(kind % 10) << 24 | value);
+                let bytes = written.bytes();
+                for _ in 0..=repeats.saturating_sub(128) {
+                    fuzzing::forge(victim, FORGER, word, &bytes);
+                    victim.peek(FORGER, 0);
+                }
+            }
+        }
+        matches!(act, Act::Forge { .. })
+    }
+
+    fn deliver(&mut self) -> bool {
+        fuzzing::advance_all()
+    }
+
+    fn may_lend(&self, start: *const u8, len: usize) -> bool {
+        fuzzing::is_registered(start, len)
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|input: Input| {
+    let open = |ports: u8| {
+        let mut config = VerbsConfig::default();
+        config.ports = Some(["card", "soft", "card,soft"][usize::from(ports % 3)].to_owned());
+        config.max_message_bytes = input.has_short_messages.then_some(4096);
+        VerbsEndpoint::open(&config).unwrap()
+    };
+    let (endpoints, side) = (input.ports.map(open), Pipes::default());
+    let offers = endpoints.each_ref().map(VerbsEndpoint::offer);
+    let ranks = endpoints.into_iter().zip((0..).map(Peer)).map(|(endpoint, me)| {
+        let mut transport = endpoint.into_transport(me, &offers, side.transport(me)).unwrap();
+        fuzzing::keep_one_loan(&mut transport);
+        transport
+    });
+    let is_true = traffic::run(Cards, ranks.collect(), &side, &input.steps);
+    // The window alone must keep a receive ready for every notice.
+    assert!(!(fuzzing::has_lacked_receive() && is_true));
+});
