@@ -53,6 +53,8 @@ pub enum Step<Act> {
     /// Alters what rank 1 has said on the side link.
     Side(Tampering),
     Settle,
+    /// Sends a few frames each way, which opens every link.
+    Warm(Len),
 }
 
 #[derive(Debug, Arbitrary)]
@@ -176,6 +178,10 @@ pub fn run<M: Model>(
                 side.network().tamper(FORGER, VICTIM, tampering);
             }
             Step::Settle => job.settle(|_| false),
+            &Step::Warm(len) => {
+                (0..ENDS.len()).for_each(|ends| job.call(ends, &Call::Stream { len, count: 1 }));
+                job.settle(|_| false);
+            }
         }
     }
     job.finish();

@@ -28,7 +28,7 @@ pub struct UcxConfig {
 }
 
 /// A rank's UCP worker, with its transports open.
-pub struct UcxEndpoint(Workers);
+pub struct UcxEndpoint(pub(crate) Workers);
 
 impl UcxEndpoint {
     /// Loads UCX, which then stays loaded, and opens the transports that it finds.

@@ -9,8 +9,12 @@
 mod context;
 mod endpoint;
 mod ffi;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod library;
 mod link;
+#[cfg(any(test, fuzzing))]
+mod model;
 mod parcel;
 mod signals;
 mod transport;

@@ -2,6 +2,8 @@
 
 mod lifetime;
 mod sleep;
+#[cfg(test)]
+mod tests;
 mod transfers;
 
 use std::os::fd::BorrowedFd;
@@ -20,6 +22,9 @@ use crate::link::{Link, Links, State};
 use crate::parcel::{Form, Head, MAX_PAYLOAD, Parcel, kind};
 use crate::worker::{Request, Worker};
 use crate::workers::{WorkerId, Workers};
+
+/// A peer asks for one receipt at a time, though UCX may be late to say that it has left.
+const MAX_UNSENT_RECEIPTS: usize = 64;
 
 /// One rank's UCX links. [`UcxEndpoint::into_transport`](crate::UcxEndpoint::into_transport)
 /// makes it.
@@ -139,7 +144,7 @@ impl UcxTransport {
         let receipt = link.receipt();
         match kind {
             kind::CREDIT => {}
-            kind::PROBE => self.send_note(peer, kind::RECEIPT, receipt),
+            kind::PROBE => self.answer_probe(peer, receipt),
             kind::RECEIPT => {
                 link.take_receipt(stamp);
                 (link.awaits_receipt, self.has_receipt) = (false, true);
@@ -149,6 +154,18 @@ impl UcxTransport {
                 self.transfers.seal(peer, stamp);
             }
             _ => self.end(peer, "it sent a message that breaks the protocol".into(), false),
+        }
+    }
+
+    fn answer_probe(&mut self, peer: Peer, receipt: u64) {
+        self.reap_parcels();
+        let early = self.early_notes.iter().map(|&(to, kind, _)| (to, kind));
+        let leaving =
+            self.leaving.iter_mut().map(|(to, _, parcel)| (*to, parcel.label().head.kind));
+        let unsent = early.chain(leaving).filter(|&note| note == (peer, kind::RECEIPT)).count();
+        match unsent < MAX_UNSENT_RECEIPTS {
+            true => self.send_note(peer, kind::RECEIPT, receipt),
+            false => self.end(peer, "it asks for receipts without taking them".into(), false),
         }
     }
 
