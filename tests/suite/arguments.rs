@@ -1,5 +1,6 @@
 //! Bad arguments get a clear error, and leave the group working.
 
+use allfold::sim::{Fault, Gpu, Simulation};
 use allfold::{
     Backend, Call, Collective, Communicator, DataType, ErrorKind, Op, RawBuffer, Result,
 };
@@ -230,5 +231,40 @@ fn absurd_allocations() {
             }
             assert_eq!(*comm.allocate::<f64>(3).unwrap(), [0.0; 3]);
         });
+    }
+}
+
+#[test]
+fn absurd_sizes_in_a_simulation() {
+    let report = Simulation::new(2).ranks_per_node(2).run(|comm| async move {
+        // Address space is all that these would take at first.
+        for bytes in [1 << 45, usize::MAX] {
+            let gpu = Gpu::open(&comm, 0);
+            gpu.limit_memory([usize::MAX; 2]);
+            let errors = [
+                comm.allocate::<u8>(bytes).err(),
+                comm.symmetric_heap_async(bytes).await.err(),
+                gpu.allocate::<u8>(bytes).err(),
+            ];
+            assert_eq!(errors.map(|it| it.unwrap().kind()), [ErrorKind::OutOfMemory; 3]);
+        }
+        comm.all_reduce_async(vec![1u8], Op::Sum).await.unwrap()
+    });
+    assert_eq!(report.unwrap().results, [[2], [2]]);
+}
+
+#[test]
+fn absurd_simulations() {
+    let two = || Simulation::new(2);
+    let seeded = (0..30).map(|seed| two().fault(Fault::seeded(seed, usize::MAX, u64::MAX)));
+    let others = [Simulation::new(usize::MAX), two().fault(Fault::partition(0..))];
+    for simulation in seeded.chain(others) {
+        let error = simulation.run(|_| async {}).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+        assert!(error.to_string().len() < 500);
+    }
+    for call in calls(|it| it != Collective::Barrier) {
+        let error = two().time(&call, DataType::F32, usize::MAX).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument, "{error}");
     }
 }

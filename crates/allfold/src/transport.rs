@@ -6,6 +6,8 @@
 
 use allfold_collectives::Offload;
 use allfold_transport_core::Result;
+#[doc(hidden)]
+pub use allfold_transport_core::ram;
 pub use allfold_transport_core::{
     Arm, Claim, Event, Frame, Header, LinkFacts, PAYLOAD_ALIGN, Peer, Post, Span, Ticket, Transport,
 };

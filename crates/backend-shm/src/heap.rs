@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use allfold_transport_core::process::CloseOnFork;
-use allfold_transport_core::{Error, ErrorKind, Peer, Region, RemoteSpan, Result, Span};
+use allfold_transport_core::{Error, ErrorKind, Peer, Region, RemoteSpan, Result, Span, ram};
 use rustix::fs::{self, FallocateFlags};
 
 use crate::mapping::{self, Mapping, Spare};
@@ -89,11 +89,7 @@ impl Heap {
             Error::new(ErrorKind::OutOfMemory, message)
         };
         // The file is sparse, so the kernel would accept any size and fail on first touch.
-        let system = rustix::system::sysinfo();
-        let installed = (system.totalram as u64).saturating_mul(system.mem_unit.into());
-        if len as u64 > installed {
-            return Err(refuse(format!("this machine has {installed} bytes in all")));
-        }
+        ram::require(len)?;
         let mapped_len = len.max(1).next_multiple_of(rustix::param::page_size());
         let offset = self.file_len;
         let end = offset + mapped_len as u64;

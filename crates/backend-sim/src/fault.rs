@@ -7,6 +7,9 @@ use allfold_transport_core::{Error, ErrorKind, Result};
 
 use crate::Rng;
 
+/// A partition lists no more ranks than the largest simulation has.
+const MOST_LISTED: usize = 1 << 16;
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Harm {
     Crash,
@@ -65,7 +68,7 @@ impl Fault {
 
     /// Every link between these ranks and the rest is [cut](Self::cut_link).
     pub fn partition(ranks: impl IntoIterator<Item = usize>) -> Self {
-        let side: Vec<_> = ranks.into_iter().collect();
+        let side: Vec<_> = ranks.into_iter().take(MOST_LISTED + 1).collect();
         Self::new(side.first().copied().unwrap_or(0), Harm::Partition(side))
     }
 
@@ -98,7 +101,7 @@ impl Fault {
     /// within its rank's first `frames` frames. Half of those that can heal do so within a second.
     pub fn seeded(seed: u64, ranks: usize, frames: u64) -> Self {
         let mut rng = Rng::new(seed);
-        let count = ranks.max(2) as u64;
+        let count = ranks.clamp(2, usize::MAX / 2) as u64;
         let rank = rng.below(count) as usize;
         let peer = (rank + 1 + rng.below(count - 1) as usize) % count as usize;
         let fault = match rng.below(10) {
@@ -143,6 +146,10 @@ impl Fault {
             }
             _ => &[],
         };
+        if others.len() > MOST_LISTED {
+            let message = format!("a partition lists more than {MOST_LISTED} ranks");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
         let problem = if others.iter().chain([&self.rank]).any(|&rank| rank >= ranks) {
             format!("its ranks must be below {ranks}")
         } else if self.harm == Harm::Partition(Vec::new()) {

@@ -25,7 +25,7 @@ const SHOWN: [&str; 13] = [
 
 pub fn main() -> Result {
     let survey = allfold::survey();
-    let memory = readable(machine::available_memory().into());
+    let memory = readable(allfold::transport::ram::available().into());
     let machine = vec![
         row("host", &format!("{} ({})", machine::name(), machine::system())),
         row("CPUs", &format!("{} usable", machine::cpus().len())),

@@ -1,7 +1,6 @@
-//! This host, and the memory and the cores that this process may use.
+//! This host, and the cores that this process may use.
 
 use std::fs;
-use std::path::Path;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -13,35 +12,6 @@ pub fn name() -> String {
 pub fn system() -> String {
     let system = rustix::system::uname();
     format!("Linux {}, {}", system.release().to_string_lossy(), system.machine().to_string_lossy())
-}
-
-/// Bytes that can be touched without swapping or meeting a container's limit.
-pub fn available_memory() -> u64 {
-    let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let available = meminfo.lines().find_map(|line| {
-        let kib = line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB")?;
-        Some(kib.parse::<u64>().ok()? * 1024)
-    });
-    let installed = || {
-        let system = rustix::system::sysinfo();
-        system.totalram * u64::from(system.mem_unit)
-    };
-    available.unwrap_or_else(installed).min(cgroup_memory_limit().unwrap_or(u64::MAX))
-}
-
-fn cgroup_memory_limit() -> Option<u64> {
-    let memberships = fs::read_to_string("/proc/self/cgroup").ok()?;
-    let limits = memberships.lines().filter_map(|line| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
-        let (mount, file) = match controllers {
-            "" => ("/sys/fs/cgroup", "memory.max"),
-            "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
-            _ => return None,
-        };
-        let limit = |group| fs::read_to_string(Path::new(mount).join(group).join(file)).ok();
-        Path::new(group).ancestors().filter_map(|group| limit(group)?.trim().parse().ok()).min()
-    });
-    limits.min()
 }
 
 /// The CPUs this thread may run on: one of each physical core first, then their siblings.

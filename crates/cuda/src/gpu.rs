@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use allfold_gpu_core::{
     Address, Allocation, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Shape, Stream,
 };
-use allfold_transport_core::{Aperture, Result};
+use allfold_transport_core::{Aperture, Result, ram};
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureStatus};
 
@@ -139,6 +139,7 @@ unsafe impl Gpu for CudaGpu {
     }
 
     fn pin(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        ram::require(bytes)?;
         Ok(Box::new(Pooled::new(&self.shared, Place::Pinned, bytes)?))
     }
 

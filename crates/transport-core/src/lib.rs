@@ -15,6 +15,7 @@ mod memory;
 mod post;
 pub mod process;
 mod proof;
+pub mod ram;
 mod rdma;
 mod transport;
 pub mod wording;

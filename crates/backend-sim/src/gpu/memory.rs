@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::Weak;
 
 use allfold_gpu_core::{Address, Allocation, Export, Memory, Scope};
-use allfold_transport_core::{Error, ErrorKind, Result};
+use allfold_transport_core::{Error, ErrorKind, Result, ram};
 use rustc_hash::FxHashMap;
 
 use super::{Gpus, Shared};
@@ -101,7 +101,7 @@ impl Heap {
         let kind = usize::from(is_on_device);
         let left = |limits: &[usize; 2]| limits[kind].saturating_sub(self.used(process)[kind]);
         if bytes <= self.limits.get(&process).map_or(1 << 36, left) {
-            return Ok(());
+            return ram::require(bytes);
         }
         let holder = if is_on_device { "the GPU" } else { "pinned memory" };
         Err(Error::new(ErrorKind::OutOfMemory, format!("{holder} has no room for {bytes} bytes")))

@@ -11,7 +11,7 @@ use super::window::Issue;
 use crate::failure::{Result, usage};
 use crate::input;
 use crate::launch::{DEFAULT_RANKS, MAX_RANKS, surrounding_job};
-use crate::machine::{self, readable};
+use crate::machine::readable;
 use crate::memory::MemoryArgs;
 use crate::variable;
 
@@ -215,7 +215,7 @@ fn sizes(args: &Args, layout: &Layout) -> Result<Vec<u64>> {
     let buffers = if args.memory.is_cuda() { 0 } else { buffers };
     let ranks = layout.local_ranks as u128;
     let needed = |bytes: u64| ranks * (buffers * u128::from(bytes) + RANK_OVERHEAD_BYTES);
-    let available = u128::from(machine::available_memory());
+    let available = u128::from(allfold::transport::ram::available());
 
     let mut default_max = DEFAULT_MAX_BYTES;
     if simulated {

@@ -2,7 +2,6 @@
 
 mod perfetto;
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,6 +10,7 @@ use allfold_scenarios::{Coverage, Scenario};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::failure::{Failure, Result, print};
+use crate::launch::parse_ranks;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,8 +22,8 @@ pub struct Args {
     #[arg(long, value_name = "S", default_value_t = 0)]
     first: u64,
     /// How many seeds to run at once [default: one for each core]
-    #[arg(long, value_name = "N")]
-    jobs: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", value_parser = parse_ranks)]
+    jobs: Option<usize>,
     /// Run one seed, and tell its scenario and what each rank got
     #[arg(long, value_name = "S", conflicts_with_all = ["seeds", "first", "jobs"])]
     seed: Option<u64>,
@@ -60,7 +60,8 @@ fn sweep(args @ &Args { seeds, first, jobs, .. }: &Args) -> Result {
     if first.checked_add(seeds - 1).is_none() {
         return Err(Failure::Usage("the last seed would not fit in 64 bits; lower --first".into()));
     }
-    let threads = jobs.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
+    let threads =
+        jobs.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
     let style =
         ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} seeds, {eta} left");
     let bar = ProgressBar::new(seeds).with_style(style.expect("the template is well-formed"));

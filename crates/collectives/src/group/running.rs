@@ -1,6 +1,6 @@
 //! Running a group's oldest call: its plan, a batch of actions at a time.
 
-use allfold_transport_core::{Channels, Error, ErrorKind, Result, Span};
+use allfold_transport_core::{Channels, Error, ErrorKind, Result, Span, ram};
 
 use super::{GpuWait, Group, Turn};
 use crate::algorithms::Algorithm;
@@ -205,6 +205,7 @@ impl Group {
 #[cold]
 fn grow(scratch: &mut Vec<u64>, words: usize) -> Result<()> {
     *scratch = Vec::new();
+    ram::require(words.saturating_mul(8))?;
     scratch.try_reserve_exact(words).map_err(|_| {
         let message = format!("cannot allocate {} bytes of scratch memory", words * 8);
         Error::new(ErrorKind::OutOfMemory, message)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use allfold_gpu_core::Memory;
-use allfold_transport_core::{Error, ErrorKind, Region, Result, Span, Transport};
+use allfold_transport_core::{Error, ErrorKind, Region, Result, Span, Transport, ram};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::request::{Atomic, Door};
@@ -41,6 +41,7 @@ impl Exposed {
         bytes: usize,
         given: Option<Box<dyn Region>>,
     ) -> Result<(Self, Option<Error>)> {
+        ram::require(bytes)?;
         let region = given.map(Ok).or_else(|| transport.allocate(bytes));
         let is_private = region.is_none();
         let region = region.unwrap_or_else(|| Private::allocate(bytes))?;
