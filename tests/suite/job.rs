@@ -45,6 +45,8 @@ pub fn as_rank(mut command: Command, rank: usize, size: usize, master: (&str, u1
     command.args([&test, "--exact", "--include-ignored", "--nocapture"]).env(IS_RANK, "1");
     command.envs([("RANK", rank.to_string()), ("WORLD_SIZE", size.to_string())]);
     command.envs([("MASTER_ADDR", master.0), ("MASTER_PORT", &master.1.to_string())]);
+    // Without one, a rank would keep a secret in the home of whoever runs the tests.
+    command.env("ALLFOLD_TOKEN", "test");
     command
 }
 

@@ -63,7 +63,7 @@ fn join_beside_mpi() {
 fn assert_starts(mut launcher: Command, backend: &str) {
     launcher.arg(env::current_exe().unwrap());
     let mut launcher = as_rank(launcher, 0, 0, ("", 0));
-    for name in ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"] {
+    for name in ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "ALLFOLD_TOKEN"] {
         launcher.env_remove(name);
     }
     let output = launcher.stdin(Stdio::null()).output().unwrap();
@@ -156,6 +156,31 @@ fn mpiexec_starts_a_job_on_two_hosts_beside_mpi() {
     let arguments = "-n 3 -iface eth0 -hosts 192.0.2.1:2,192.0.2.2:1 -launcher rsh -launcher-exec";
     supervise(join_beside_mpi, || {
         assert_starts_on_two_hosts("mpiexec.hydra", arguments, "libmpich.so.12");
+    });
+}
+
+#[test]
+fn a_join_that_is_cancelled_at_the_launchers_barrier_can_be_retried() {
+    let rank_code = || {
+        let folder = PathBuf::from(env::var_os("TEST_FOLDER").unwrap());
+        let rank = Launch::from_env().unwrap().unwrap().rank;
+        if rank < 2 {
+            let joining = Communicator::join_async(&options());
+            std::thread::sleep(Duration::from_millis(300));
+            drop(joining);
+            fs::write(folder.join(rank.to_string()), "").unwrap();
+        }
+        while fs::read_dir(&folder).unwrap().count() < 2 {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        join_and_report();
+    };
+    supervise(rank_code, || {
+        on_one_host("mpiexec.hydra", |mpiexec| {
+            let (mut mpiexec, folder) = (mpiexec("-n 3"), tempfile::tempdir().unwrap());
+            mpiexec.env("TEST_FOLDER", folder.path());
+            assert_starts(mpiexec, "shm");
+        });
     });
 }
 

@@ -1,5 +1,6 @@
 //! Start-ups of real processes that go wrong, start again, or span awkward hosts.
 
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -153,7 +154,8 @@ fn a_frozen_rank_0_does_not_keep_the_next_from_the_store() {
         Venue::each(|venue| {
             let Some(folder) = venue.folder.clone() else { return };
             let old = venue.start(0, 3, &[("ALLFOLD_TIMEOUT", "3")]);
-            while !folder.join("allfold%2fworld").exists() {
+            let is_notice = |name: OsString| name.as_encoded_bytes().starts_with(b"allfold");
+            while !fs::read_dir(&folder).unwrap().any(|it| is_notice(it.unwrap().file_name())) {
                 thread::sleep(Duration::from_millis(5));
             }
             venue.job.signal(old, Signal::STOP);

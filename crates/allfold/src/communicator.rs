@@ -45,17 +45,25 @@ impl Communicator {
     /// Joins a job, and blocks until all its ranks have. Variables fill in what `options` omit.
     pub fn join(options: &Options) -> Result<Self> {
         let settings = options.resolve()?;
-        let comm = Self::from_joined(startup::join(&settings)?, &settings)?;
+        Self::complete_join(startup::join(&settings)?, &settings)
+    }
+
+    fn complete_join(joined: Joined, settings: &Settings) -> Result<Self> {
+        let comm = Self::from_joined(joined, settings)?;
         Self::await_offload(std::slice::from_ref(&comm)).map(|()| comm)
     }
 
     /// Joins a job without blocking the caller, under any executor.
     ///
-    /// Start-up begins at this call. Dropping the future does not stop it: the group is then closed
-    /// as soon as it has formed.
+    /// Start-up begins at this call. Dropping the future cancels it, and blocks for the moment that it
+    /// takes to free the rank and the port. The join can then be tried again, while the other ranks
+    /// go on waiting. If all ranks have already arrived, they lose this one.
     pub fn join_async(options: &Options) -> impl Future<Output = Result<Self>> + Send + use<> {
         let options = options.clone();
-        startup::in_background(move || Self::join(&options))
+        startup::in_background(move |cancellation| {
+            let settings = options.resolve()?;
+            Self::complete_join(startup::join_unless(&settings, cancellation)?, &settings)
+        })
     }
 
     /// Starts a job of `ranks` ranks within this process. Give each to a thread of its own.
@@ -109,6 +117,7 @@ impl Communicator {
             (transport, trouble) = aggregator::attach(
                 transport,
                 offloader,
+                &aggregator::Lookup::new(settings.environment.clone(), settings.timeout),
                 (key, topology.ranks, rank),
                 local_rank,
                 host.warn.clone(),

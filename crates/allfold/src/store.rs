@@ -7,13 +7,14 @@ use async_trait::async_trait;
 
 /// A key-value store that all the ranks of a job can reach, such as a framework's own.
 ///
-/// Start-up keeps one key in it, `allfold/` and the group's name. Rank 0 sets it to its addresses
-/// and a fresh secret, the others poll it, and rank 0 removes it before its start-up returns.
-/// Whoever can read that value can join, unless the job has a token.
+/// Start-up's keys begin with `allfold/` and the group's name. Rank 0 sets one or two to its
+/// addresses and a fresh secret, the others poll them, and rank 0 removes them before its start-up
+/// returns. Whoever can read or write them is trusted as a rank, unless the job has a
+/// [token](crate::Options::token).
 ///
-/// The methods run in a tokio 1 runtime on a thread of start-up's own. They may block it briefly,
-/// their futures may be dropped, and an error fails this rank's start-up. Any method that a later
-/// version adds will have a default.
+/// The methods run in a tokio 1 runtime on a thread of their own, which they may block. Their futures
+/// may be dropped, and an error fails this rank's start-up. Any method that a later version adds will
+/// have a default.
 ///
 /// ```
 /// use std::collections::HashMap;

@@ -16,7 +16,8 @@ const BUSY_RANKS: usize = 1024;
 #[derive(clap::Args)]
 #[command(
     after_help = "It prints its address, and serves until it is interrupted. Jobs name it in \
-    ALLFOLD_AGGREGATOR.\nALLFOLD_AGGREGATOR_TOKEN is a secret that jobs must then have too."
+    ALLFOLD_AGGREGATOR.\nALLFOLD_AGGREGATOR_TOKEN is a secret that jobs must then have too. Beyond loopback, the\n\
+    default is the one in ~/.allfold-token."
 )]
 pub struct Args {
     /// Where to listen; port 0 is any free one, and each job gets another
@@ -58,10 +59,6 @@ pub fn main(args: &Args) -> Result {
     allow_open_files(BUSY_RANKS);
     let mut signals = Signals::new([SIGINT, SIGTERM]).map_err(Failure::cannot("catch signals"))?;
     let aggregator = Aggregator::start(&args.listen, &options)?;
-    if token.is_empty() && !aggregator.address().ip().is_loopback() {
-        let warning = "anyone who reaches this aggregator can use it; set ALLFOLD_AGGREGATOR_TOKEN";
-        let _ = writeln!(std::io::stderr(), "allfold: warning: {warning}");
-    }
     writeln!(std::io::stdout(), "{}", aggregator.address())
         .map_err(Failure::cannot("print the address"))?;
     signals.forever().next();

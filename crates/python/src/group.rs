@@ -1,6 +1,5 @@
 //! The class behind `allfold.Communicator`.
 
-use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 
@@ -41,14 +40,18 @@ impl Wake for Unpark {
 
 #[pyfunction]
 pub fn join(py: Python<'_>, options: Keywords) -> PyResult<Group> {
-    let mut joining = pin!(Communicator::join_async(&parse(options, Scope::Job)?));
+    let mut joining = Box::pin(Communicator::join_async(&parse(options, Scope::Job)?));
     let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
     loop {
         if let Poll::Ready(comm) = joining.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Ok(Rank::new(comm.or_raise()?).into());
         }
         py.detach(|| std::thread::park_timeout(interrupt::PERIOD));
-        py.check_signals()?;
+        if let Err(interruption) = py.check_signals() {
+            // This cancels the start-up, whose store may need the GIL to tidy up.
+            py.detach(|| drop(joining));
+            return Err(interruption);
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 import inspect
 import os
 import pickle
+import secrets
 import signal
 import socket
 import subprocess
@@ -58,6 +59,7 @@ def started(script, ranks, *arguments, **variables):
         "WORLD_SIZE": str(ranks),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
+        "ALLFOLD_TOKEN": secrets.token_hex(),
         "ALLFOLD_TIMEOUT": str(PATIENCE),
         **variables,
     }

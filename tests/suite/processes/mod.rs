@@ -5,7 +5,9 @@ mod disagreement;
 mod forks;
 mod leftovers;
 mod lost_ranks;
+mod other_jobs;
 mod signals;
+mod start_up_waits;
 mod strangers;
 mod waiting;
 

@@ -16,6 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::knock::Name;
 use super::link::attach_as;
+use super::lookup::Lookup;
 use crate::options::{Contact, LogLevel};
 use crate::pending::lock;
 
@@ -97,7 +98,7 @@ impl Shared {
         let (transport, upstream) = match &self.parent {
             None => (transport, Upstream::None),
             // No rank has the parent's number, which is this aggregator's own towards them.
-            Some(parent) => match attach_as(transport, parent, name)? {
+            Some(parent) => match attach_as(transport, parent, &Lookup::of_process(), name)? {
                 (transport, None) => (transport, Upstream::Parent(Peer(name.size))),
                 (transport, Some(error)) => {
                     self.log.warn(format_args!("job {number}: {error}"));

@@ -4,6 +4,7 @@ mod door;
 mod job;
 mod knock;
 mod link;
+mod lookup;
 
 use std::fmt;
 use std::net::{SocketAddr, TcpListener};
@@ -16,6 +17,7 @@ use tokio::sync::oneshot;
 
 use self::door::Door;
 pub(crate) use self::link::attach;
+pub(crate) use self::lookup::Lookup;
 use crate::options::{Contact, LogLevel, Token};
 
 /// How an [`Aggregator`] serves.
@@ -35,6 +37,9 @@ impl AggregatorOptions {
     }
 
     /// A secret that jobs must give as their [`aggregator_token`](crate::Options::aggregator_token).
+    ///
+    /// Without one, an aggregator that listens beyond loopback takes the user's
+    /// [token file](crate::Options::token), as its jobs then do.
     pub fn token(self, token: impl Into<Vec<u8>>) -> Self {
         Self { token: Token(token.into()), ..self }
     }
@@ -85,10 +90,15 @@ impl Aggregator {
         let refuse = |error: std::io::Error| {
             Error::new(ErrorKind::Unavailable, format!("cannot listen at {address:?}: {error}"))
         };
-        let listener = TcpListener::bind(address).map_err(refuse)?;
+        let lookup = Lookup::of_process();
+        let addresses = lookup.addresses(address).map_err(refuse)?;
+        let listener = TcpListener::bind(&addresses[..]).map_err(refuse)?;
         let address = listener.local_addr().map_err(refuse)?;
-        let AggregatorOptions { limits, parent, token, log } = options.clone();
+        let AggregatorOptions { limits, parent, mut token, log } = options.clone();
         let parent = parent.map(|parent| Contact { address: parent, token: token.clone() });
+        if token.0.is_empty() && !address.ip().to_canonical().is_loopback() {
+            token = lookup.token()?;
+        }
         let door = Door::new(address.ip(), Ledger::new(limits), parent, &token, log);
 
         let runtime =

@@ -8,7 +8,7 @@ use allfold_transport_core::Result;
 
 use super::{LogLevel, invalid};
 
-const KNOWN_NAMES: [&str; 20] = [
+const KNOWN_NAMES: [&str; 21] = [
     "ALLFOLD_BACKEND",
     "ALLFOLD_ALGORITHM",
     "ALLFOLD_TIMEOUT",
@@ -16,6 +16,7 @@ const KNOWN_NAMES: [&str; 20] = [
     "ALLFOLD_TOKEN",
     "ALLFOLD_LOG",
     "ALLFOLD_STORE",
+    "ALLFOLD_JOB_ID",
     "ALLFOLD_ATTEMPT",
     "ALLFOLD_AGGREGATOR",
     "ALLFOLD_AGGREGATOR_TOKEN",

@@ -112,7 +112,8 @@ impl Options {
         Self { aggregator: Some(address.into()), collnet_plugin: None, ..self }
     }
 
-    /// That aggregator's secret. Overrides `ALLFOLD_AGGREGATOR_TOKEN`.
+    /// That aggregator's secret. Overrides `ALLFOLD_AGGREGATOR_TOKEN`. An aggregator that listens
+    /// beyond loopback has the one in the user's [token file](Self::token) by default.
     pub fn aggregator_token(self, token: impl Into<Vec<u8>>) -> Self {
         Self { aggregator_token: Some(Token(token.into())), ..self }
     }
@@ -136,8 +137,10 @@ impl Options {
 
     /// A secret that every rank must know to join. Overrides `ALLFOLD_TOKEN`.
     ///
-    /// Without one, any process that reaches rank 0 during start-up can claim a rank. Make it long
-    /// and random: an eavesdropper can test guesses against what it saw.
+    /// Make it long and random: an eavesdropper can test guesses against what it saw.
+    ///
+    /// Without one, a job that meets at an address uses the secret in `~/.allfold-token`, which is
+    /// made on first use. Hosts that do not share that file need a token.
     pub fn token(self, token: impl Into<Vec<u8>>) -> Self {
         Self { token: Some(Token(token.into())), ..self }
     }
@@ -149,8 +152,16 @@ impl Options {
     }
 
     /// The group's name in errors: by default "world", and a path such as "world/2" below it.
+    ///
+    /// Only ranks that give the same name join one job.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
+    }
+
+    /// Tells this job from others that meet in the same place. Only ranks with the same id join one
+    /// job. Overrides `ALLFOLD_JOB_ID`, which overrides the ids of the scheduler and the launcher.
+    pub fn job_id(self, id: impl Into<String>) -> Self {
+        Self { given: Given { id: Some(id.into()), ..self.given }, ..self }
     }
 
     /// This process's rank and the number of ranks. Overrides the launcher's variables, so the job
@@ -166,7 +177,7 @@ impl Options {
 
     /// A store through which the ranks find rank 0, in place of an address. Overrides
     /// `ALLFOLD_STORE` and the launcher's service. Groups that start through one store at the same
-    /// time need different [names](Self::name).
+    /// time need different [names](Self::name) or [job ids](Self::job_id).
     pub fn store(self, store: Arc<dyn Store>) -> Self {
         Self { given: Given { store: Some(SharedStore(store)), ..self.given }, ..self }
     }

@@ -42,6 +42,7 @@ pub(crate) struct Given {
     pub(crate) rank_and_size: Option<(usize, usize)>,
     pub(crate) address: Option<String>,
     pub(crate) store: Option<SharedStore>,
+    pub(crate) id: Option<String>,
 }
 
 /// How to reach an aggregator.

@@ -217,7 +217,8 @@ mod tests {
         address: Option<&str>,
         line: &str,
     ) -> Result<Job> {
-        let given = Given { rank_and_size, address: address.map(str::to_owned), store: None };
+        let given =
+            Given { rank_and_size, address: address.map(str::to_owned), ..Given::default() };
         Job::find(&given, &Environment::of_line(line))
     }
 

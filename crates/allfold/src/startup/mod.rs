@@ -3,12 +3,15 @@
 //! [`job`] says which job this process is in, from the options and the [`launcher`]. Its ranks
 //! exchange bytes at a [`meeting`] that rank 0 serves, and [`wiring`] uses that to choose and
 //! connect the back ends. [`rendezvous`] leads each rank there: by an address, or by a [`notice`]
-//! that rank 0 leaves in a [`store`] or with the launcher.
+//! that rank 0 leaves in a [`store`] or with the launcher. The meeting admits only ranks with its
+//! [`identity`]. A call that may block runs on a [`worker`], so that every wait has a deadline.
 
 mod adoption;
+mod cancellation;
 mod card;
 mod codec;
 mod host;
+mod identity;
 mod job;
 mod launcher;
 mod layout;
@@ -22,27 +25,30 @@ mod solo;
 mod store;
 #[cfg(test)]
 mod tests;
+mod token_file;
 mod wiring;
 mod wording;
+mod worker;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use allfold_transport_core::process::without_signals;
 use allfold_transport_core::{Error, ErrorKind, JobKey, Result, Transport};
 use tokio::task::JoinSet;
-use tracing::subscriber::NoSubscriber;
-use tracing::{Dispatch, Span};
+use tracing::Instrument;
 
 pub(crate) use self::adoption::adopt;
+pub(crate) use self::cancellation::{Cancellation, in_background};
 pub(crate) use self::card::Member;
 use self::job::Job;
 pub use self::launcher::Launch;
 use self::meeting::MemoryMeeting;
 pub(crate) use self::rdma::describe;
 pub use self::store::FileStore;
-use self::wiring::{Machine, wire};
+use self::wiring::{Machine, introduce, wire};
 pub(crate) use self::wording::require_same;
+pub(crate) use self::worker::ask_blocking;
+use self::worker::{ask, on_own_thread};
 use crate::options::{Settings, invalid};
 
 /// What the fuzzer needs of start-up's insides.
@@ -76,15 +82,22 @@ pub(crate) struct Joined {
 
 /// Joins the job that `settings` name, and blocks until all of its ranks have.
 pub(crate) fn join(settings: &Settings) -> Result<Joined> {
+    join_unless(settings, Cancellation::default())
+}
+
+pub(crate) fn join_unless(settings: &Settings, cancellation: Cancellation) -> Result<Joined> {
     let deadline = Instant::now() + settings.timeout;
-    let Job::Served(job) = Job::find(&settings.given, &settings.environment)? else {
-        return Ok(threads(1, settings)?.remove(0));
-    };
-    let (name, rank, size) = (&settings.name, job.rank, job.size);
-    let _span =
-        tracing::info_span!(target: "allfold", "start_up", group = name, rank, size).entered();
-    let joined = on_own_thread(rendezvous::join(&job, settings, deadline));
-    joined.map_err(|e| e.within(format_args!("rank {rank}: start-up of group {name:?} failed")))
+    let (given, environment) = (settings.given.clone(), settings.environment.clone());
+    cancellation.run(async {
+        let job = ask("the launcher", settings.timeout, move || Job::find(&given, &environment));
+        let Job::Served(job) = job.await? else {
+            return Ok(wire_tasks(vec![Machine::probe()], settings).await?.remove(0));
+        };
+        let (name, rank, size) = (&settings.name, job.rank, job.size);
+        let span = tracing::info_span!(target: "allfold", "start_up", group = name, rank, size);
+        let joined = rendezvous::join(&job, settings, deadline).instrument(span).await;
+        joined.map_err(|e| e.within(format_args!("rank {rank}: start-up of group {name:?} failed")))
+    })
 }
 
 /// Starts a job of `ranks` ranks within this process, and returns them in order.
@@ -97,73 +110,30 @@ pub(crate) fn threads(ranks: usize, settings: &Settings) -> Result<Vec<Joined>> 
 
 /// Starts a rank for each of `machines`, which tests make differ.
 fn threads_on(machines: Vec<Machine>, settings: &Settings) -> Result<Vec<Joined>> {
+    on_own_thread(wire_tasks(machines, settings))
+}
+
+async fn wire_tasks(machines: Vec<Machine>, settings: &Settings) -> Result<Vec<Joined>> {
     let deadline = Instant::now() + settings.timeout;
-    let joined = on_own_thread(async {
-        let mut tasks = JoinSet::new();
-        for (rank, (mut meeting, machine)) in
-            MemoryMeeting::for_ranks(machines.len()).zip(machines).enumerate()
-        {
-            let settings = settings.clone();
-            tasks
-                .spawn(async move { wire(&mut meeting, rank, machine, &settings, deadline).await });
-        }
-        let mut ranks = Vec::new();
-        while let Some(outcome) = tasks.join_next().await {
-            ranks.push(outcome.map_err(|error| failure(error.to_string()))??);
-        }
-        ranks.sort_by_key(|joined| joined.rank);
-        Ok(ranks)
-    });
-    joined.map_err(|e| e.within(format_args!("start-up of group {:?} failed", settings.name)))
-}
-
-/// Runs `work` on a new thread, at once.
-pub(crate) fn in_background<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> impl Future<Output = Result<T>> + Send {
-    let (sender, outcome) = tokio::sync::oneshot::channel();
-    let work = traced(work);
-    let started = without_signals(|| thread().spawn(move || drop(sender.send(work()))));
-    async move {
-        started.map_err(refused)?;
-        outcome.await.unwrap_or_else(|_| Err(panicked()))
+    let mut tasks = JoinSet::new();
+    for (rank, (mut meeting, machine)) in
+        MemoryMeeting::for_ranks(machines.len()).zip(machines).enumerate()
+    {
+        let settings = settings.clone();
+        tasks.spawn(async move {
+            let cards = introduce(&mut meeting, rank, &machine, &settings, deadline).await?;
+            wire(&mut meeting, rank, &machine, &settings, cards).await
+        });
     }
-}
-
-/// Runs `work` in a runtime that ends with it, on a new thread: the caller may be in a runtime.
-fn on_own_thread<T: Send>(work: impl Future<Output = Result<T>> + Send) -> Result<T> {
-    let run = traced(|| {
-        let mut builder = tokio::runtime::Builder::new_current_thread();
-        // Ranks that are threads all block at once while they connect shared memory.
-        builder.enable_all().max_blocking_threads(MAX_THREADS);
-        builder.build().map_err(refused)?.block_on(work)
-    });
-    std::thread::scope(|scope| {
-        let ended = without_signals(|| thread().spawn_scoped(scope, run)).map_err(refused)?.join();
-        ended.unwrap_or_else(|_| Err(panicked()))
-    })
-}
-
-/// Lets `work` take this thread's subscriber and span to another.
-fn traced<T>(work: impl FnOnce() -> T) -> impl FnOnce() -> T {
-    let (subscriber, span) = (tracing::dispatcher::get_default(Dispatch::clone), Span::current());
-    move || {
-        let is_set = !subscriber.is::<NoSubscriber>();
-        let _subscribed = is_set.then(|| tracing::dispatcher::set_default(&subscriber));
-        span.in_scope(work)
+    let mut ranks = Vec::new();
+    while let Some(outcome) = tasks.join_next().await {
+        let joined = outcome.unwrap_or_else(|error| Err(failure(error.to_string())));
+        let name = &settings.name;
+        ranks
+            .push(joined.map_err(|e| e.within(format_args!("start-up of group {name:?} failed")))?);
     }
-}
-
-fn thread() -> std::thread::Builder {
-    std::thread::Builder::new().name("allfold-startup".into())
-}
-
-fn refused(error: std::io::Error) -> Error {
-    Error::new(ErrorKind::Unavailable, format!("cannot start: {error}"))
-}
-
-fn panicked() -> Error {
-    failure("the start-up thread panicked")
+    ranks.sort_by_key(|joined| joined.rank);
+    Ok(ranks)
 }
 
 fn failure(message: impl Into<String>) -> Error {

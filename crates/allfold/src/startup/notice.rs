@@ -1,18 +1,17 @@
 //! How rank 0 tells the others where it listens, when the job has no address.
 
-use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use allfold_transport_core::{JobKey, Result};
-use tokio::time::{sleep, timeout_at};
+use tokio::time::sleep;
 
 use super::codec::{Reader, Writer};
 use super::failure;
 use super::meeting::{self, Listener, Venue};
 use super::network::Contact;
+use super::store::StoreClient;
 use crate::options::Settings;
-use crate::store::Store;
 
 /// How often a rank that is busy with one notice looks whether another has replaced it.
 const WATCH_PAUSE: Duration = Duration::from_millis(200);
@@ -32,10 +31,19 @@ pub(super) struct Notice {
 
 impl Notice {
     /// Listens on a free port: on loopback alone if the job `is_local`, or was told to use that.
-    pub(super) fn listen(is_local: bool, settings: &Settings) -> Result<(Listener, Self)> {
+    /// If there is an `earlier` notice, this makes that one true again.
+    pub(super) fn listen(
+        is_local: bool,
+        settings: &Settings,
+        earlier: Option<&Self>,
+    ) -> Result<(Listener, Self)> {
         let is_local = is_local || settings.interface.as_deref() == Some("lo");
         let refused = |error| failure(format!("cannot listen for the other ranks: {error}"));
         let only = is_local.then_some(Ipv4Addr::LOCALHOST.into());
+        if let Some(notice) = earlier {
+            let listener = meeting::listen(only, notice.contact.port).map_err(refused)?;
+            return Ok((listener, notice.clone()));
+        }
         let listener = meeting::listen(only, 0).map_err(refused)?;
         let port = listener.local_addr().map_err(refused)?.port();
         let notice = Self {
@@ -72,32 +80,50 @@ impl Notice {
     }
 }
 
-/// The key of a store that holds a group's notice.
+/// The key of a store that holds a job's notice. Jobs with different ids have different keys.
 pub(super) struct Board<'a> {
-    store: &'a dyn Store,
+    store: &'a StoreClient,
     pub(super) key: String,
+    /// The key of a job of this name that has no id.
+    plain: String,
+    /// Where every job with an id leaves a copy, for ranks that have another id by mistake.
+    latest: String,
 }
 
 impl<'a> Board<'a> {
-    pub(super) fn new(store: &'a dyn Store, group: &str) -> Self {
-        Self { store, key: format!("allfold/{group}") }
+    pub(super) fn new(store: &'a StoreClient, group: &str, id: Option<String>) -> Self {
+        let plain = format!("allfold/{group}");
+        let key = id.map_or_else(|| plain.clone(), |id| format!("{plain}@{id}"));
+        Self { store, key, latest: format!("{plain}@latest"), plain }
+    }
+
+    pub(super) async fn read(&self, deadline: Instant) -> Result<Option<Notice>> {
+        self.read_key(&self.key, deadline).await
     }
 
     /// What is no notice counts as none: rank 0 will overwrite it.
-    pub(super) async fn read(&self, deadline: Instant) -> Result<Option<Notice>> {
-        let value = answer(self.store.get(&self.key), deadline).await?;
-        Ok(value.as_deref().and_then(Notice::decode))
+    async fn read_key(&self, key: &str, deadline: Instant) -> Result<Option<Notice>> {
+        Ok(self.store.get(key, deadline).await?.as_deref().and_then(Notice::decode))
     }
 
     pub(super) async fn post(&self, notice: &Notice, deadline: Instant) -> Result<()> {
-        answer(self.store.set(&self.key, &notice.encode()), deadline).await
+        self.store.set(&self.key, notice.encode(), deadline).await?;
+        if self.key != self.plain {
+            let _only_a_hint = self.store.set(&self.latest, notice.encode(), deadline).await;
+        }
+        Ok(())
     }
 
-    pub(super) async fn take_down(&self, notice: &Notice, deadline: Instant) -> Result<()> {
-        if self.read(deadline).await?.as_ref() != Some(notice) {
-            return Ok(());
+    /// Notices of jobs with this name and another id.
+    pub(super) async fn others(&self, deadline: Instant) -> Vec<Notice> {
+        let mut notices = Vec::new();
+        for key in [&self.latest, &self.plain] {
+            notices.extend(self.read_key(key, deadline).await.ok().flatten());
         }
-        answer(self.store.remove(&self.key), deadline).await
+        // Read last, because it is posted first.
+        let own = self.read(deadline).await;
+        notices.retain(|notice| own.as_ref().is_ok_and(|own| own.as_ref() != Some(notice)));
+        notices
     }
 
     /// Waits until another notice is where `notice` was.
@@ -128,12 +154,5 @@ impl<'a> Board<'a> {
                 let _tried_again = self.post(notice, deadline).await;
             }
         }
-    }
-}
-
-async fn answer<T>(call: impl Future<Output = io::Result<T>>, deadline: Instant) -> Result<T> {
-    match timeout_at(deadline.into(), call).await {
-        Ok(outcome) => outcome.map_err(|error| failure(format!("the store failed: {error}"))),
-        Err(_elapsed) => Err(failure("the store did not answer before the timeout")),
     }
 }

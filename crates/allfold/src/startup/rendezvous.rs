@@ -1,54 +1,82 @@
 //! Brings a rank to the meeting that rank 0 serves, by whatever way the job has, and wires it.
 
 use std::future::pending;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
 use allfold_transport_core::Result;
 
+use super::Joined;
+use super::card::Card;
+use super::identity::Identity;
 use super::job::{Place, Served};
-use super::launcher::{pmi, pmix};
+use super::launcher::{Broadcast, pmi, pmix};
 use super::meeting::{Guide, TcpMeeting, Visitor};
 use super::notice::{Board, Notice};
-use super::store::{FileStore, TorchStore};
-use super::wiring::{Machine, wire};
-use super::{Joined, failure};
-use crate::options::Settings;
+use super::store::{FileStore, StoreClient, TorchStore};
+use super::wiring::{Machine, introduce, wire};
+use super::worker::ask;
+use crate::options::{Settings, Token};
 use crate::store::Store;
 
-const TIDYING_PATIENCE: Duration = Duration::from_secs(5);
-
 pub(super) async fn join(job: &Served, settings: &Settings, deadline: Instant) -> Result<Joined> {
-    let visitor = Visitor::new(job.rank, job.size, settings, deadline);
-    let way = Way { job, visitor, settings, deadline };
+    let identity = Identity::new(job, settings);
+    let visitor = Visitor::new(job, &identity, token(job, settings).await?, settings, deadline);
+    let way = Way { job, identity, visitor, machine: Machine::probe(), settings, deadline };
     match &job.place {
         Place::Address(address) if job.rank == 0 => {
-            way.attend(way.visitor.host_at(address).await?).await
+            way.connect(way.arrive(way.visitor.host_at(address).await?).await).await
         }
-        Place::Address(address) => way.follow(Guide::Address(address)).await,
-        Place::Store(store) => way.by_store(&*store.0, "").await,
-        Place::Folder(folder, prefix) => way.by_store(&FileStore::new(folder), prefix).await,
+        Place::Address(address) => way.connect(way.follow(Guide::Address(address)).await?).await,
+        Place::Store(store) => way.by_store(store.0.clone(), "").await,
+        Place::Folder(folder, prefix) => {
+            way.by_store(Arc::new(FileStore::new(folder)), prefix).await
+        }
         Place::Torchrun(address, prefix) => {
-            way.by_store(&TorchStore::new(address.clone()), prefix).await
+            way.by_store(Arc::new(TorchStore::new(address.clone())), prefix).await
         }
-        Place::Pmi(channel) => way.by_launcher(|own| pmi::broadcast(channel, own, deadline)).await,
-        Place::Pmix => way.by_launcher(|own| pmix::broadcast(own, deadline)).await,
+        Place::Pmi(channel) => {
+            let channel = channel.clone();
+            way.by_launcher(move |own| pmi::broadcast(&channel, own, deadline)).await
+        }
+        Place::Pmix => way.by_launcher(move |own| pmix::broadcast(own, deadline)).await,
     }
+}
+
+/// A notice brings a secret of its own. An address does not, so there a token is a must.
+async fn token(job: &Served, settings: &Settings) -> Result<Token> {
+    if !settings.token.0.is_empty() || !matches!(job.place, Place::Address(_)) {
+        return Ok(settings.token.clone());
+    }
+    let environment = settings.environment.clone();
+    let read = move || Token::from_file(&environment, "ALLFOLD_TOKEN");
+    ask("ALLFOLD_TOKEN is not set, and the token's file", settings.timeout, read).await
 }
 
 struct Way<'a> {
     job: &'a Served,
+    identity: Identity<'a>,
     visitor: Visitor<'a>,
+    machine: Machine,
     settings: &'a Settings,
     deadline: Instant,
 }
 
+/// A meeting whose wait for all the ranks has ended, and how.
+struct Arrival {
+    meeting: TcpMeeting,
+    cards: Result<Vec<Card>>,
+}
+
 impl Way<'_> {
-    async fn by_store(&self, store: &dyn Store, prefix: &str) -> Result<Joined> {
-        let board = Board::new(store, &format!("{prefix}{}", self.settings.name));
+    async fn by_store(&self, store: Arc<dyn Store>, prefix: &str) -> Result<Joined> {
+        let Settings { name, log, .. } = self.settings;
+        let store = StoreClient::open(store, *log).await?;
+        let board = Board::new(&store, &format!("{prefix}{name}"), self.identity.id_digest());
         if self.job.rank != 0 {
-            return self.follow(Guide::Board(&board)).await;
+            return self.connect(self.follow(Guide::Board(&board)).await?).await;
         }
-        let (listener, notice) = Notice::listen(self.job.is_local, self.settings)?;
+        let (listener, notice) = Notice::listen(self.job.is_local, self.settings, None)?;
         let (meeting, give_way) = self.visitor.host(listener, notice.venue()).await?;
         board.post(&notice, self.deadline).await?;
         let watch = async {
@@ -57,37 +85,57 @@ impl Way<'_> {
             pending().await
         };
         let joined = tokio::select! {
-            joined = self.attend(meeting) => joined,
+            joined = async { self.connect(self.arrive(meeting).await).await } => joined,
             never = watch => never,
         };
-        if let Err(error) = board.take_down(&notice, Instant::now() + TIDYING_PATIENCE).await {
-            self.settings.log.warn(format_args!("cannot remove {:?}: {error}", board.key));
+        let key = board.key;
+        if !store.close().await {
+            log.warn(format_args!("cannot remove {key:?} from the store, which does not answer"));
         }
         joined
     }
 
-    /// `broadcast` may block this thread: no rank comes to the meeting before it has ended.
     async fn by_launcher(
         &self,
-        broadcast: impl FnOnce(Option<&[u8]>) -> Result<Vec<u8>>,
+        call: impl FnOnce(Option<&[u8]>) -> Result<Vec<u8>> + Send + 'static,
     ) -> Result<Joined> {
-        if self.job.rank != 0 {
-            let notice = Notice::decode(&broadcast(None)?);
-            let notice = notice.ok_or_else(|| failure("the launcher garbled rank 0's address"))?;
-            return self.follow(Guide::Notice(&notice)).await;
+        let mut broadcast = Broadcast::resume();
+        let arrival = async {
+            if self.job.rank != 0 {
+                let notice = broadcast.notice(None, call, self.deadline).await?;
+                return self.follow(Guide::Notice(&notice)).await;
+            }
+            let (listener, notice) =
+                Notice::listen(self.job.is_local, self.settings, broadcast.announced())?;
+            let notice = broadcast.notice(Some(notice), call, self.deadline).await?;
+            Ok(self.arrive(self.visitor.host(listener, notice.venue()).await?.0).await)
+        };
+        let arrival = arrival.await;
+        broadcast.end();
+        self.connect(arrival?).await
+    }
+
+    /// If rank 0 calls the meeting off, this waits for it to come back.
+    async fn follow(&self, guide: Guide<'_>) -> Result<Arrival> {
+        loop {
+            let arrival = self.arrive(self.visitor.seek(&guide).await?).await;
+            if !arrival.meeting.is_called_off() {
+                return Ok(arrival);
+            }
         }
-        let (listener, notice) = Notice::listen(self.job.is_local, self.settings)?;
-        broadcast(Some(&notice.encode()))?;
-        self.attend(self.visitor.host(listener, notice.venue()).await?.0).await
     }
 
-    async fn follow(&self, guide: Guide<'_>) -> Result<Joined> {
-        self.attend(self.visitor.seek(&guide).await?).await
-    }
-
-    async fn attend(&self, mut meeting: TcpMeeting) -> Result<Joined> {
+    async fn arrive(&self, mut meeting: TcpMeeting) -> Arrival {
         let rank = self.job.rank as usize;
-        let joined = wire(&mut meeting, rank, Machine::probe(), self.settings, self.deadline).await;
+        let cards =
+            introduce(&mut meeting, rank, &self.machine, self.settings, self.deadline).await;
+        Arrival { meeting, cards }
+    }
+
+    async fn connect(&self, Arrival { mut meeting, cards }: Arrival) -> Result<Joined> {
+        let rank = self.job.rank as usize;
+        let joined = async { wire(&mut meeting, rank, &self.machine, self.settings, cards?).await };
+        let joined = joined.await;
         meeting.close().await;
         joined
     }

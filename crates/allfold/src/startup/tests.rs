@@ -16,7 +16,7 @@ use crate::options::{Backend, LogLevel, Options};
 const SHORT: Duration = Duration::from_secs(4);
 
 pub(super) fn options() -> Options {
-    Options::default().timeout(Duration::from_secs(60)).log(LogLevel::Off)
+    Options::default().timeout(Duration::from_secs(60)).log(LogLevel::Off).token("test")
 }
 
 /// A loopback port that stays ours: it is bound, but not listening, so rank 0 can bind it too.

@@ -13,7 +13,8 @@ use super::meeting::{Meeting, Reach};
 use super::network::{self, Directory};
 use super::rdma::{self, Endpoint};
 use super::solo::Solo;
-use super::{Joined, failure, wording};
+use super::worker::{Worker, ask};
+use super::{Joined, wording};
 use crate::options::{Backend, Settings};
 use crate::router::Router;
 
@@ -36,17 +37,17 @@ impl Machine {
     }
 }
 
-/// Connects one rank. `deadline` bounds the wait for the other ranks to arrive.
-pub(super) async fn wire(
+/// Waits until `deadline` for the other ranks to arrive, and returns what each says of itself.
+pub(super) async fn introduce(
     meeting: &mut dyn Meeting,
     rank: usize,
-    machine: Machine,
+    machine: &Machine,
     settings: &Settings,
     deadline: Instant,
-) -> Result<Joined> {
+) -> Result<Vec<Card>> {
     let card = Card {
         member: Member::of_process(),
-        host: machine.host,
+        host: machine.host.clone(),
         backend: settings.backend.name().to_owned(),
         algorithm: settings.algorithm.map_or("auto", |algorithm| algorithm.name()).to_owned(),
         wide: settings.wide || settings.reproducible,
@@ -54,7 +55,17 @@ pub(super) async fn wire(
         local: meeting.reach() == Reach::ThisMachine,
         salt: if rank == 0 { JobKey::random().0 } else { [0; 32] },
     };
-    let cards = read_all(&meeting.exchange(card.encode(), deadline).await?, Card::read)?;
+    read_all(&meeting.exchange(card.encode(), deadline).await?, Card::read)
+}
+
+/// Connects one rank, once all have been introduced.
+pub(super) async fn wire(
+    meeting: &mut dyn Meeting,
+    rank: usize,
+    machine: &Machine,
+    settings: &Settings,
+    cards: Vec<Card>,
+) -> Result<Joined> {
     let layout = Layout::new(&cards)?;
     let key = JobKey::derive(&[b"job", &meeting.key().0, &cards[0].salt]);
     let neighbours = layout.neighbours(rank);
@@ -118,7 +129,7 @@ impl Wiring<'_> {
         let (size, hosts, wanted) = (self.cards.len(), self.layout.hosts(), self.settings.backend);
         if size == 1 {
             if matches!(wanted, Backend::Verbs | Backend::Ucx) {
-                Endpoint::open(wanted, self.settings)?;
+                open(wanted, self.settings).await?;
             }
             let name = if wanted == Backend::Auto { Backend::Shm } else { wanted }.name();
             return Ok((Box::new(Solo(name)), name));
@@ -161,10 +172,11 @@ impl Wiring<'_> {
     async fn connect_network(&mut self) -> Result<(Result<Box<dyn Transport>>, Backend)> {
         let wanted = self.settings.backend;
         if matches!(wanted, Backend::Verbs | Backend::Ucx) {
-            return Ok((self.connect_rdma(Endpoint::open(wanted, self.settings)).await??, wanted));
+            let opened = open(wanted, self.settings).await;
+            return Ok((self.connect_rdma(opened).await??, wanted));
         }
         if wanted == Backend::Auto && self.layout.hosts() > 1 {
-            let opened = Endpoint::open(Backend::Verbs, self.settings);
+            let opened = open(Backend::Verbs, self.settings).await;
             let has_verbs = opened.is_ok();
             match self.try_verbs(opened).await? {
                 Ok(verbs) => return Ok((Ok(verbs), Backend::Verbs)),
@@ -187,8 +199,7 @@ impl Wiring<'_> {
         let (rank, ranks) = (self.rank, self.cards.len());
         // This thread must go on serving the meeting.
         let trial = move || rdma::try_out(&mut *verbs, rank, ranks).map(|()| verbs);
-        let tried = tokio::task::spawn_blocking(trial).await;
-        self.confirm(tried.unwrap_or_else(|error| Err(failure(error.to_string())))).await
+        self.confirm(Worker::start(trial).await).await
     }
 
     /// The innermost result is this rank's alone, and is yet to be confirmed.
@@ -221,9 +232,7 @@ impl Wiring<'_> {
         let local: Vec<_> = self.neighbours.iter().map(entry).collect();
         let (me, key, patience) = (Peer(self.rank as u32), self.key, self.shm_patience());
         // This thread must go on serving the meeting.
-        let connected =
-            tokio::task::spawn_blocking(move || endpoint.connect(me, &local, key, patience)).await;
-        let connected = connected.unwrap_or_else(|error| Err(failure(error.to_string())));
+        let connected = Worker::start(move || endpoint.connect(me, &local, key, patience)).await;
         self.confirm(connected.map(|transport| Box::new(transport) as _)).await
     }
 
@@ -298,6 +307,12 @@ impl Wiring<'_> {
         );
         Error::new(ErrorKind::Unavailable, message)
     }
+}
+
+/// A vendor's library may wait for ever on a broken driver or file system.
+async fn open(backend: Backend, settings: &Settings) -> Result<Endpoint> {
+    let (what, own) = (format!("the library of the {backend} back end"), settings.clone());
+    ask(&what, settings.timeout, move || Endpoint::open(backend, &own)).await
 }
 
 fn read_all<T>(entries: &[Vec<u8>], read: impl Fn(&mut Reader<'_>) -> Option<T>) -> Result<Vec<T>> {

@@ -58,7 +58,7 @@ fn job<T: Send>(
     drop((listener.accept().unwrap(), listener, client));
     let options =
         Options::default().backend(Backend::Tcp).offload(offload).address(port.to_string());
-    let options = options.timeout(std::time::Duration::from_secs(60));
+    let options = options.token("test").timeout(std::time::Duration::from_secs(60));
     std::thread::scope(|scope| {
         let start = |(rank, address)| {
             let (options, rank_code) = (options.clone().rank(rank, aggregators.len()), &rank_code);

@@ -26,6 +26,7 @@ impl Job {
             let mut command = rank_command();
             command.env("RANK", rank.to_string()).env("WORLD_SIZE", ports.len().to_string());
             command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", master.port().to_string());
+            command.env("ALLFOLD_TOKEN", "test");
             command.env("ALLFOLD_VERBS_PORTS", own_ports).spawn().unwrap()
         };
         Self(ports.iter().enumerate().map(start).collect())

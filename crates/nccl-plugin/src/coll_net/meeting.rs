@@ -108,6 +108,8 @@ impl Listener {
             .rank(rank, ranks)
             .store(board.clone())
             .token(first.secret)
+            // NCCL has chosen the members, whatever their schedulers call their jobs.
+            .job_id("NCCL")
             .attempt(0)
             .backend(Backend::Tcp)
             .aggregator(aggregator)

@@ -1,5 +1,6 @@
 //! What launchers tell a process, and their services.
 
+mod broadcast;
 #[cfg(fuzzing)]
 pub(super) mod fuzzing;
 pub(super) mod pmi;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use allfold_transport_core::{Error, Result};
 
+pub(super) use self::broadcast::Broadcast;
 use super::failure;
 use super::job::{both, check_rank, parse_count};
 use crate::options::Environment;

@@ -16,8 +16,8 @@ use rustix::net::{SendFlags, send};
 use super::{at_exit, barrier_timed_out, next_key};
 use crate::options::Environment;
 use crate::startup::codec::{from_hex, to_hex};
-use crate::startup::failure;
 use crate::startup::job::{both, parse_count};
+use crate::startup::{ask_blocking, failure};
 
 pub(super) const MAX_LINE_BYTES: usize = 4096;
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
@@ -64,7 +64,11 @@ impl Channel {
         let (file, id) = match self {
             Self::Inherited(descriptor) => (inherit(*descriptor)?, None),
             Self::Port { address, id } => {
-                (OwnedFd::from(TcpStream::connect(address)?).into(), Some(*id))
+                let address = address.clone();
+                let dial = move || Ok(TcpStream::connect(address));
+                let stream =
+                    ask_blocking("it", ANSWER_PATIENCE, dial).map_err(io::Error::other)??;
+                (OwnedFd::from(stream).into(), Some(*id))
             }
         };
         Client::greet(Socket { file, pid: std::process::id() }, id)

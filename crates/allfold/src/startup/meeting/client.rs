@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use allfold_transport_core::{Error, JobKey, Result};
 use async_trait::async_trait;
-use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
+use tokio::io::AsyncWriteExt;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
+use super::connection::Connection;
 use super::message::Message;
 use super::{Meeting, Reach, entries};
 use crate::startup::failure;
@@ -18,22 +18,21 @@ use crate::startup::job::Address;
 /// How long a live process may take to answer what it need not think about.
 pub(super) const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 
-pub(super) type Stream = BufReader<TcpStream>;
-
 /// The meeting of processes, which rank 0 serves for the length of one start-up.
 pub(crate) struct TcpMeeting {
-    stream: Stream,
+    connection: Connection,
     size: u32,
     key: JobKey,
     reach: Reach,
     server: Option<JoinHandle<()>>,
+    is_called_off: bool,
 }
 
 impl TcpMeeting {
-    pub(super) fn new(stream: Stream, size: u32, key: JobKey) -> Self {
-        let from = stream.get_ref().local_addr().ok().map(|own| own.ip().to_canonical());
+    pub(super) fn new(connection: Connection, size: u32, key: JobKey) -> Self {
+        let from = connection.stream.local_addr().ok().map(|own| own.ip().to_canonical());
         let reach = Reach::Network { from: from.filter(|ip| !ip.is_loopback()) };
-        Self { stream, size, key, reach, server: None }
+        Self { connection, size, key, reach, server: None, is_called_off: false }
     }
 
     pub(super) fn served_by(self, server: JoinHandle<()>) -> Self {
@@ -47,30 +46,40 @@ impl TcpMeeting {
 
     /// The ends of the connection, for the log.
     pub(super) fn route(&self) -> String {
-        match (self.stream.get_ref().peer_addr(), self.stream.get_ref().local_addr()) {
+        let stream = &self.connection.stream;
+        match (stream.peer_addr(), stream.local_addr()) {
             (Ok(to), Ok(from)) => format!("at {to} from {}", from.ip()),
             _ => "and lost it".to_owned(),
         }
     }
 
+    /// Whether the first exchange has failed because rank 0 was cancelled.
+    pub(crate) fn is_called_off(&self) -> bool {
+        self.is_called_off
+    }
+
     /// Hangs up. Rank 0 then lets the other ranks read their last answer.
     pub(crate) async fn close(self) {
-        drop(self.stream);
+        drop(self.connection);
         if let Some(server) = self.server {
             let _late = timeout(ANSWER_PATIENCE, server).await;
         }
     }
 
     async fn ask(&mut self, entry: Message) -> Result<Vec<Vec<u8>>, Setback> {
-        self.stream.write_all(&entry.frame()).await?;
+        self.connection.stream.write_all(&entry.frame()).await?;
         let mut entries = Vec::new();
         while entries.len() < self.size as usize {
-            match Message::receive(&mut self.stream).await? {
+            match Message::receive(&mut self.connection.stream).await? {
                 Message::Entries(chunk) => {
                     entries::unpack(&chunk, &mut entries, self.size as usize)
                         .ok_or(io::ErrorKind::InvalidData)?;
                 }
                 Message::Failed(error) => return Err(Setback::Final(error)),
+                Message::Withdrawal => {
+                    self.is_called_off = true;
+                    return Err(io::Error::other("it was cancelled").into());
+                }
                 _ => return Err(io::ErrorKind::InvalidData.into()),
             }
         }
@@ -83,7 +92,10 @@ impl Meeting for TcpMeeting {
     async fn exchange(&mut self, entry: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>> {
         // The server keeps the deadline, because only it knows who is missing.
         let patience = deadline.saturating_duration_since(Instant::now());
-        match timeout(patience + ANSWER_PATIENCE, self.ask(Message::Entry(entry, patience))).await {
+        let asked = self.ask(Message::Entry(entry, patience));
+        let answer = timeout(patience + ANSWER_PATIENCE, asked).await;
+        self.connection.withdraws_when_dropped = false;
+        match answer {
             Ok(Ok(entries)) => Ok(entries),
             Ok(Err(Setback::Final(error))) => Err(error),
             Ok(Err(Setback::Io(error))) => {

@@ -5,9 +5,9 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::entries;
-use super::message::{MAX_ENTRY_BYTES, Message};
+use super::message::{MAX_ENTRY_BYTES, Message, Seat};
 use super::roster::{Admission, Roster};
-use crate::startup::card::Card;
+use crate::startup::card::{Card, Member};
 use crate::startup::codec::{Reader, from_hex};
 use crate::startup::layout::Layout;
 use crate::startup::network::Contact;
@@ -42,7 +42,9 @@ pub fn read_values(values: &[&[u8]]) {
 
 /// Has rank 0, and a rank that waits for entries, act on the first message in each of `streams`.
 pub fn hold_meeting(streams: &[Vec<u8>]) {
-    let (mut roster, mut seated) = (Roster::new(SIZE as u32, 1), Vec::new());
+    let member = Member::of_process();
+    let host = Seat { rank: 0, size: SIZE as u32, attempt: 1, member, job: String::new() };
+    let (mut roster, mut seated) = (Roster::new(&host), Vec::new());
     let mut received = Vec::new();
     for (turn, stream) in streams.iter().enumerate() {
         let (now, mut stream) = (Duration::from_secs(turn as u64), &stream[..]);
@@ -58,6 +60,9 @@ pub fn hold_meeting(streams: &[Vec<u8>]) {
             Poll::Ready(Ok(Message::Entries(chunk))) => {
                 entries::unpack(&chunk, &mut received, SIZE);
                 assert!(received.len() <= SIZE);
+            }
+            Poll::Ready(Ok(Message::Withdrawal)) => {
+                speaker.inspect(|_| roster.withdraw(now, seated.remove(turn % SIZE)));
             }
             Poll::Ready(Ok(other)) => drop(other.frame()),
             _ => _ = speaker.inspect(|&rank| roster.leave(now, rank)),

@@ -4,10 +4,12 @@
 //! host                       rank
 //!   Greeting           ->          the host speaks first, so no rank writes to another program
 //!                      <-  Greeting, Claim
-//!   Welcome or Refused ->          or Failed, to a rank of an earlier attempt
+//!   Welcome or Refused ->          or Failed, to a rank of another job or an earlier attempt
 //!                      <-  Entry   } once for
 //!   Entries, ...       ->          } each exchange, unless the host answers Failed
 //! ```
+//!
+//! Until the first exchange is answered, an end whose start-up is cancelled says `Withdrawal`.
 
 use std::io;
 use std::time::Duration;
@@ -18,11 +20,15 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use crate::options::Token;
 use crate::startup::card::Member;
 use crate::startup::codec::{Reader, Writer};
+use crate::startup::identity::MAX_IDENTITY_BYTES;
 use crate::startup::job::MAX_RANKS;
 
 const MAX_MESSAGE_BYTES: usize = 4096;
 pub(super) const MAX_ENTRY_BYTES: usize = 4000;
 const MAGIC: [u8; 7] = *b"allfold";
+/// The remedy for a wrong proof.
+pub(super) const SAME_TOKEN: &str =
+    "set the same ALLFOLD_TOKEN on every rank, or let all hosts have the same ~/.allfold-token";
 
 // A greeting starts with its tag, the magic and the version in every wire version.
 const GREETING: u8 = 0;
@@ -32,6 +38,7 @@ const REFUSED: u8 = 3;
 const ENTRY: u8 = 4;
 const FAILED: u8 = 5;
 const ENTRIES: u8 = 6;
+const WITHDRAWAL: u8 = 7;
 
 type Nonce = [u8; 32];
 type Proof = [u8; 32];
@@ -43,6 +50,8 @@ pub(super) struct Seat {
     pub(super) size: u32,
     pub(super) attempt: u32,
     pub(super) member: Member,
+    /// The job's identity.
+    pub(super) job: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -59,6 +68,8 @@ pub(super) enum Message {
     /// Some of an exchange's entries, packed.
     Entries(Vec<u8>),
     Failed(Error),
+    /// The sender leaves, and may come again.
+    Withdrawal,
 }
 
 impl Message {
@@ -68,14 +79,16 @@ impl Message {
         let body = match self {
             Self::Greeting(nonce) => tag(GREETING).raw(&MAGIC).u32(WIRE_VERSION).raw(nonce),
             Self::OtherVersion(version) => tag(GREETING).raw(&MAGIC).u32(*version),
-            Self::Claim(proof, Seat { rank, size, attempt, member }) => {
-                member.write(tag(CLAIM).raw(proof).u32(*rank).u32(*size).u32(*attempt))
+            Self::Claim(proof, Seat { rank, size, attempt, member, job }) => {
+                let place = tag(CLAIM).raw(proof).u32(*rank).u32(*size).u32(*attempt);
+                member.write(place).text(job, MAX_IDENTITY_BYTES)
             }
             Self::Welcome(proof) => tag(WELCOME).raw(proof),
             Self::Refused => tag(REFUSED),
             Self::Entry(bytes, patience) => tag(ENTRY).u64(patience.as_millis() as u64).raw(bytes),
             Self::Entries(chunk) => tag(ENTRIES).raw(chunk),
             Self::Failed(error) => tag(FAILED).error(error),
+            Self::Withdrawal => tag(WITHDRAWAL),
         };
         Writer::default().bytes(&body.finish()).finish()
     }
@@ -88,8 +101,9 @@ impl Message {
             },
             CLAIM => {
                 let (proof, rank, size) = (reader.array()?, reader.u32()?, reader.u32()?);
+                let (attempt, member) = (reader.u32()?, Member::read(reader)?);
                 let seat =
-                    Seat { rank, size, attempt: reader.u32()?, member: Member::read(reader)? };
+                    Seat { rank, size, attempt, member, job: reader.text(MAX_IDENTITY_BYTES)? };
                 (rank < size && size as usize <= MAX_RANKS).then_some(Self::Claim(proof, seat))
             }
             WELCOME => reader.array().map(Self::Welcome),
@@ -101,6 +115,7 @@ impl Message {
             }
             ENTRIES => Some(Self::Entries(reader.rest().to_vec())),
             FAILED => reader.error().map(Self::Failed),
+            WITHDRAWAL => Some(Self::Withdrawal),
             _ => None,
         })
     }

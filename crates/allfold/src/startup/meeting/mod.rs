@@ -1,6 +1,8 @@
 //! How ranks that have no links yet tell each other things.
 
 mod client;
+mod connection;
+mod dial;
 mod entries;
 #[cfg(fuzzing)]
 pub mod fuzzing;
@@ -21,9 +23,10 @@ use allfold_transport_core::{JobKey, Result};
 use async_trait::async_trait;
 
 pub(super) use self::client::TcpMeeting;
+pub(super) use self::dial::Venue;
 pub(super) use self::memory::MemoryMeeting;
 pub(super) use self::server::{Listener, listen};
-pub(super) use self::visitor::{Guide, Venue, Visitor};
+pub(super) use self::visitor::{Guide, Visitor};
 
 /// One rank's access to a place where all the ranks of one start-up meet.
 #[async_trait]

@@ -18,7 +18,7 @@ pub(super) enum Admission {
     Seated,
     /// It belongs to the next start-up, and should try again.
     NotHere,
-    /// It belongs to an earlier attempt.
+    /// It belongs to another job, or to an earlier attempt.
     Refused(Error),
 }
 
@@ -26,6 +26,7 @@ pub(super) enum Admission {
 pub(super) struct Roster {
     size: u32,
     attempt: u32,
+    job: String,
     /// Why this start-up must make room for a newer one.
     superseded: Option<Error>,
     /// Who has claimed each rank.
@@ -33,24 +34,29 @@ pub(super) struct Roster {
     arrivals: u32,
     largest_size: u32,
     left: BTreeSet<u32>,
-    /// The entries of the exchange under way.
-    entries: BTreeMap<u32, Vec<u8>>,
+    /// The entries of the exchange under way, each with the time at which its rank gives up.
+    entries: BTreeMap<u32, (Vec<u8>, Duration)>,
     /// When the least patient rank gives up on that exchange.
     deadline: Option<Duration>,
     /// When it became certain that no more exchanges can finish.
     doomed_at: Option<Duration>,
     /// Set by the first verdict. Whoever comes later belongs to the next start-up.
     closed: bool,
-    notes: BTreeSet<String>,
+    notes: Vec<String>,
 }
 
 impl Roster {
-    pub(super) fn new(size: u32, attempt: u32) -> Self {
-        Self { size, attempt, largest_size: size, ..Self::default() }
+    /// The roster of the job that rank 0 has its `seat` in.
+    pub(super) fn new(seat: &Seat) -> Self {
+        let Seat { size, attempt, job, .. } = seat.clone();
+        Self { size, attempt, job, largest_size: size, ..Self::default() }
     }
 
     /// Answers a process that has proved the token.
     pub(super) fn admit(&mut self, now: Duration, seat: Seat) -> Admission {
+        if seat.job != self.job {
+            return Admission::Refused(self.refuse_other_job(&seat));
+        }
         let (ours, theirs) = (self.attempt, seat.attempt);
         if theirs < ours {
             return Admission::Refused(outdated(theirs, ours).blaming([seat.rank as usize]));
@@ -68,6 +74,22 @@ impl Roster {
         self.largest_size = self.largest_size.max(seat.size);
         self.seats.entry(seat.rank).or_default().push(seat);
         Admission::Seated
+    }
+
+    /// The error blames the rank only if this job lacks one like it, so that it may belong here.
+    fn refuse_other_job(&mut self, seat: &Seat) -> Error {
+        const REMEDY: &str = "all ranks of a job need the same name, and the same ALLFOLD_JOB_ID \
+                              if their schedulers' ids differ";
+        let (Seat { rank, member, job: theirs, .. }, ours) = (seat, self.job.clone());
+        self.note(format!(
+            "rank 0 of {ours} refused rank {rank} ({member}) of {theirs} ({REMEDY})"
+        ));
+        let is_missing = seat.size == self.size && !self.seats.contains_key(rank);
+        failure(format!(
+            "this process belongs to {theirs}, but found rank 0 of {ours}. Give each job an address \
+             or a store of its own. If they are one job: {REMEDY}."
+        ))
+        .blaming(is_missing.then_some(*rank as usize))
     }
 
     /// Ends a start-up that still waits for ranks, because they now look for another rank 0.
@@ -95,7 +117,7 @@ impl Roster {
     pub(super) fn submit(&mut self, now: Duration, rank: u32, entry: Vec<u8>, patience: Duration) {
         let deadline = now.saturating_add(patience);
         self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
-        self.entries.insert(rank, entry);
+        self.entries.insert(rank, (entry, deadline));
     }
 
     pub(super) fn leave(&mut self, now: Duration, rank: u32) {
@@ -103,11 +125,26 @@ impl Roster {
         self.doomed_at.get_or_insert(now);
     }
 
+    /// Frees the seat of a rank that was cancelled. Once all have met, that is too late.
+    pub(super) fn withdraw(&mut self, now: Duration, rank: u32) {
+        if self.closed || self.doomed_at.is_some() {
+            return self.leave(now, rank);
+        }
+        self.arrivals -= u32::from(self.seats.remove(&rank).is_some());
+        self.entries.remove(&rank);
+        self.deadline = self.entries.values().map(|&(_, deadline)| deadline).min();
+    }
+
     /// Keeps something that may explain a missing rank. Strangers cause these, so none is fatal.
     pub(super) fn note(&mut self, note: String) {
-        if self.notes.len() < MAX_NOTES {
-            self.notes.insert(note);
+        if self.notes.len() < MAX_NOTES && !self.notes.contains(&note) {
+            self.notes.push(note);
         }
+    }
+
+    /// The notes so far, oldest first.
+    pub(super) fn notes(&self) -> &[String] {
+        &self.notes
     }
 
     /// When [`verdict`](Self::verdict) will have an answer even if nothing more happens.
@@ -130,7 +167,7 @@ impl Roster {
         }
         let failure =
             (!complete).then(|| self.superseded.clone().unwrap_or_else(|| self.explain()));
-        let entries = std::mem::take(&mut self.entries).into_values().collect();
+        let entries = std::mem::take(&mut self.entries).into_values().map(|(it, _)| it).collect();
         (self.closed, self.deadline) = (true, None);
         Some(failure.map_or(Ok(entries), Err))
     }

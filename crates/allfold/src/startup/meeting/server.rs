@@ -1,6 +1,7 @@
 //! Rank 0's side of the meeting: sockets and time around a [`Roster`].
 
 use std::collections::VecDeque;
+use std::future::pending;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
@@ -13,9 +14,11 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::connection::Connection;
 use super::entries;
-use super::message::{Challenge, Keys, Message, Prover, Seat};
+use super::message::{Challenge, Keys, Message, Prover, SAME_TOKEN, Seat};
 use super::roster::{Admission, Roster};
+use crate::options::LogLevel;
 
 /// A connection that proves nothing in this time is dropped. A real rank then tries again.
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
@@ -38,6 +41,7 @@ enum Input {
     Arrive(Seat, oneshot::Sender<Result<Outbox, Error>>),
     Submit(u32, Vec<u8>, Duration),
     Leave(u32),
+    Withdraw(u32),
     Note(String),
     GiveWay,
 }
@@ -72,6 +76,7 @@ pub(super) async fn serve(
     mut roster: Roster,
     keys: Keys,
     replaced: oneshot::Receiver<()>,
+    log: LogLevel,
 ) {
     let started = Instant::now();
     let (inbox, mut inputs) = mpsc::channel(256);
@@ -81,8 +86,8 @@ pub(super) async fn serve(
         messenger.send(Input::GiveWay).await.ok()
     });
     let mut acceptor = Some(tokio::spawn(accept(listener, keys, inbox)));
-    let mut outboxes = Vec::new();
-    let mut connected = 0;
+    let mut outboxes = Vec::<mpsc::UnboundedSender<_>>::new();
+    let (mut connected, mut notes_logged) = (0, 0);
 
     while acceptor.is_some() || connected > 0 {
         let wait = roster.next_deadline().map(|at| at.saturating_sub(started.elapsed()));
@@ -106,10 +111,18 @@ pub(super) async fn serve(
                 roster.leave(now, rank);
                 connected -= 1;
             }
+            Ok(Some(Input::Withdraw(rank))) => {
+                roster.withdraw(now, rank);
+                outboxes.retain(|outbox| !outbox.is_closed());
+                connected -= 1;
+            }
             Ok(Some(Input::Note(note))) => roster.note(note),
             Ok(None) => return,
             Err(_elapsed) => {}
         }
+        // Each may be why a rank never comes, which the error says only after the timeout.
+        roster.notes()[notes_logged..].iter().for_each(|note| log.warn(note));
+        notes_logged = roster.notes().len();
 
         let Some(verdict) = roster.verdict(now) else { continue };
         // The port closes before any rank hears, so that none brings its next start-up here.
@@ -173,25 +186,34 @@ async fn attend(
         Err(error) => return stream.write_all(&Message::Failed(error).frame()).await.ok(),
     };
 
-    let (mut reader, mut writer) = stream.split();
+    let mut connection = Connection::new(stream);
+    let (mut reader, mut writer) = connection.stream.split();
     let write = async {
-        writer.write_all(&welcome.frame()).await.ok()?;
-        while let Some(frames) = outbox.recv().await {
-            writer.write_all(&frames).await.ok()?;
+        let mut written = writer.write_all(&welcome.frame()).await;
+        while written.is_ok()
+            && let Some(frames) = outbox.recv().await
+        {
+            connection.withdraws_when_dropped = false;
+            written = writer.write_all(&frames).await;
         }
-        Some(())
+        // A write fails because the rank has gone. Reading tells in which way.
+        pending().await
     };
     let read = async {
-        while let Ok(Message::Entry(entry, patience)) = Message::receive(&mut reader).await {
-            inbox.send(Input::Submit(rank, entry, patience)).await.ok()?;
+        loop {
+            let input = match Message::receive(&mut reader).await {
+                Ok(Message::Entry(entry, patience)) => Input::Submit(rank, entry, patience),
+                Ok(Message::Withdrawal) => return Some(Input::Withdraw(rank)),
+                _ => return Some(Input::Leave(rank)),
+            };
+            inbox.send(input).await.ok()?;
         }
-        Some(())
     };
-    tokio::select! {
-        _ = write => {}
-        _ = read => {}
-    }
-    inbox.send(Input::Leave(rank)).await.ok()
+    let departure = tokio::select! {
+        never = write => never,
+        departure = read => departure?,
+    };
+    inbox.send(departure).await.ok()
 }
 
 /// The seat that the other end claims and the welcome that it has earned, or `None` for a stranger.
@@ -214,7 +236,7 @@ async fn vet(stream: &mut TcpStream, keys: Keys, inbox: &Inbox) -> Option<(Seat,
     let challenge = Challenge { key: keys.key, host_nonce, rank_nonce };
     let Message::Claim(proof, seat) = Message::receive(stream).await.ok()? else { return None };
     if !challenge.verify(Prover::Rank, &proof) {
-        refuse("has a different token").await;
+        refuse(&format!("has a different token ({SAME_TOKEN})")).await;
         stream.write_all(&Message::Refused.frame()).await.ok()?;
         return None;
     }

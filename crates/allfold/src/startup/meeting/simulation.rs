@@ -21,6 +21,8 @@ struct Process {
     seat: Seat,
     starts_at: Duration,
     is_seated: bool,
+    /// When it is cancelled, if it has a seat by then, and tries again.
+    retries_at: Option<Duration>,
     /// When its first exchange ended, and how.
     outcome: Option<(Duration, Result<Entries>)>,
 }
@@ -55,24 +57,32 @@ impl World {
         for rank in ranks {
             let member = Member { host: "node".into(), pid: self.processes.len() as u32 };
             let starts_at = TICK * (self.rng.below(SPREAD) + u64::from(attempt) * SPREAD) as u32;
-            let seat = Seat { rank, size, attempt, member };
-            self.processes.push(Process { seat, starts_at, is_seated: false, outcome: None });
+            let seat = Seat { rank, size, attempt, member, job: "ours".into() };
+            let (is_seated, retries_at, outcome) = (false, None, None);
+            self.processes.push(Process { seat, starts_at, is_seated, retries_at, outcome });
         }
     }
 
     /// In each tick, every process without a seat tries for one. A rank 0 that finds the address
     /// free opens a roster there, and a verdict frees it again.
     fn run(&mut self) {
-        let mut roster = None;
+        let mut roster = None::<Roster>;
         for now in (0..).map(|ticks| TICK * ticks).take_while(|&now| now < 2 * PATIENCE) {
+            for process in self.processes.iter_mut().filter(|it| it.retries_at == Some(now)) {
+                if let Some(roster) = &mut roster
+                    && std::mem::take(&mut process.is_seated)
+                {
+                    roster.withdraw(now, process.seat.rank);
+                }
+            }
             let is_seeking = |it: &&mut Process| !it.is_seated && it.starts_at <= now;
             let mut seekers: Vec<_> = self.processes.iter_mut().filter(is_seeking).collect();
             seekers.retain(|process| process.outcome.is_none());
             seekers.sort_by_cached_key(|_| self.rng.next_u64());
             for process in seekers {
-                let Seat { rank, size, attempt, .. } = process.seat;
+                let rank = process.seat.rank;
                 if rank == 0 {
-                    roster.get_or_insert_with(|| Roster::new(size, attempt));
+                    roster.get_or_insert_with(|| Roster::new(&process.seat));
                 }
                 let Some(roster) = &mut roster else { continue };
                 match roster.admit(now, process.seat.clone()) {
@@ -91,6 +101,16 @@ impl World {
                     process.outcome.get_or_insert((now, verdict.clone()));
                 }
             }
+        }
+    }
+
+    /// The job's own processes come first.
+    #[track_caller]
+    fn assert_forms(&self) {
+        let group: Entries = (0..self.size).map(|rank| vec![rank as u8, 0]).collect();
+        for Process { seat, outcome, .. } in &self.processes[..self.size as usize] {
+            let has_formed = matches!(outcome, Some((_, Ok(entries))) if *entries == group);
+            assert!(has_formed, "seed {}: {seat:?} got {outcome:?}", self.seed);
         }
     }
 
@@ -137,6 +157,41 @@ fn a_rank_of_another_size_is_listed() {
         world.start((0..size).filter(|&rank| rank != odd), size, 0);
         world.start([odd], size + 1, 0);
         world.assert_all_fail(GRACE, &format!("but {} on rank {odd}", size + 1), &[odd]);
+    });
+}
+
+#[test]
+fn ranks_of_another_job_neither_join_nor_disturb() {
+    let refusals = std::cell::Cell::new(0);
+    World::each(|mut world| {
+        let (seed, size) = (world.seed, world.size);
+        world.start(0..size, size, 0);
+        world.start(1..size, size, 0);
+        for stranger in &mut world.processes[size as usize..] {
+            stranger.seat.job = "theirs".into();
+            stranger.seat.size += world.rng.below(2) as u32;
+            stranger.seat.attempt = world.rng.below(2) as u32;
+        }
+        world.run();
+        world.assert_forms();
+        // One that comes after the job has formed finds nobody.
+        for (_, outcome) in world.processes.drain(size as usize..).filter_map(|it| it.outcome) {
+            assert!(outcome.is_err_and(|it| it.to_string().contains("JOB_ID")), "seed {seed}");
+            refusals.set(refusals.get() + 1);
+        }
+    });
+    assert!(refusals.get() > SEEDS);
+}
+
+#[test]
+fn ranks_that_are_cancelled_and_try_again_join() {
+    World::each(|mut world| {
+        world.start(0..world.size, world.size, 0);
+        for process in &mut world.processes[1..] {
+            process.retries_at = Some(TICK * world.rng.below(SPREAD) as u32);
+        }
+        world.run();
+        world.assert_forms();
     });
 }
 

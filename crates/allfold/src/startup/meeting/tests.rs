@@ -16,12 +16,13 @@ const START: Duration = Duration::ZERO;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 fn seat(rank: u32, size: u32) -> Seat {
-    Seat { rank, size, attempt: 0, member: Member { host: "node".into(), pid: 100 + rank } }
+    let member = Member { host: "node".into(), pid: 100 + rank };
+    Seat { rank, size, attempt: 0, member, job: "ours".into() }
 }
 
 /// A roster at which each of `ranks` has handed in its first entry.
 fn roster(size: u32, ranks: &[u32]) -> Roster {
-    let mut roster = Roster::new(size, 0);
+    let mut roster = Roster::new(&seat(0, size));
     for &rank in ranks {
         assert_eq!(roster.admit(START, seat(rank, size)), Admission::Seated);
         roster.submit(START, rank, vec![rank as u8], PATIENCE);
@@ -75,6 +76,31 @@ fn a_rank_that_dies_or_freezes_between_exchanges_is_named() {
 }
 
 #[test]
+fn a_rank_that_withdraws_takes_its_deadline_along_until_all_have_met() {
+    let mut waiting = roster(3, &[0, 1]);
+    waiting.submit(START, 1, vec![], PATIENCE / 2);
+    waiting.withdraw(START, 1);
+    assert_fails(waiting, PATIENCE, "ranks 1 and 2 did not arrive", &[1, 2]);
+
+    let mut met = roster(2, &[0, 1]);
+    met.verdict(START).unwrap().unwrap();
+    met.submit(START, 0, vec![], PATIENCE);
+    met.withdraw(START, 1);
+    assert_fails(met, START, "rank 1 left", &[1]);
+}
+
+#[test]
+fn a_rank_of_another_job_is_blamed_only_if_this_job_lacks_its_like() {
+    let mut roster = roster(3, &[0, 1]);
+    for (rank, size, blamed) in [(2, 3, &[2][..]), (1, 3, &[]), (2, 4, &[])] {
+        let admission = roster.admit(START, Seat { job: "theirs".into(), ..seat(rank, size) });
+        assert!(matches!(admission, Admission::Refused(error) if error.blamed() == blamed));
+    }
+    let start = "rank 2 did not arrive before the timeout; rank 0 of ours refused rank 2";
+    assert_fails(roster, PATIENCE, start, &[2]);
+}
+
+#[test]
 fn a_proof_cannot_be_echoed_or_replayed() {
     let first = Challenge { key: JobKey::random(), host_nonce: [1; 32], rank_nonce: [2; 32] };
     let proof = first.prove(Prover::Rank);
@@ -83,13 +109,14 @@ fn a_proof_cannot_be_echoed_or_replayed() {
     assert!(!Challenge { host_nonce: [3; 32], ..first }.verify(Prover::Rank, &proof));
 }
 
-fn messages() -> [Message; 8] {
+fn messages() -> [Message; 9] {
     [
         Message::Greeting([1; 32]),
         Message::OtherVersion(WIRE_VERSION + 1),
         Message::Claim([2; 32], seat(1, 2)),
         Message::Welcome([3; 32]),
         Message::Refused,
+        Message::Withdrawal,
         Message::Entry(vec![4; 4000], PATIENCE),
         Message::Entries(pack(&[vec![1, 2, 3], vec![1, 3]]).remove(0)),
         Message::Failed(failure("no").blaming([5, 6])),
@@ -130,7 +157,7 @@ proptest! {
     }
 
     #[test]
-    fn damaged_bytes_cause_no_panic(which in 0..8usize, at: usize, byte: u8, len: usize) {
+    fn damaged_bytes_cause_no_panic(which in 0..9usize, at: usize, byte: u8, len: usize) {
         let mut body = messages()[which].frame().split_off(4);
         let (at, len) = (at % body.len(), len % body.len());
         body[at] = byte;

@@ -1,39 +1,32 @@
 //! A process on its way to a seat at the meeting.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use allfold_transport_core::{JobKey, Result, WIRE_VERSION};
-use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::net::lookup_host;
+use allfold_transport_core::{Error, JobKey, Result, WIRE_VERSION};
+use tokio::io::AsyncWriteExt;
 use tokio::sync::oneshot;
-use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout, timeout_at};
 
-use super::client::{ANSWER_PATIENCE, Setback, Stream, TcpMeeting};
-use super::message::{Challenge, Keys, Message, Prover, Seat};
+use super::client::{ANSWER_PATIENCE, Setback, TcpMeeting};
+use super::connection::Connection;
+use super::dial::{FOREIGN, Greeted, STAGGER, Venue};
+use super::message::{Challenge, Keys, Message, Prover, SAME_TOKEN, Seat};
 use super::roster::Roster;
 use super::server;
-use crate::options::Settings;
+use crate::options::{Settings, Token};
 use crate::startup::card::Member;
 use crate::startup::failure;
-use crate::startup::job::Address;
+use crate::startup::identity::Identity;
+use crate::startup::job::{Address, Served};
 use crate::startup::notice::{Board, Notice};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const WARN_AFTER: Duration = Duration::from_secs(30);
-/// The head start of each address on the next.
-const STAGGER: Duration = Duration::from_millis(100);
-const FOREIGN: &str =
-    "is no rank of this job. Choose a free port with MASTER_PORT or Options::address.";
-
-/// Where rank 0 may be, and what it and its ranks know besides the token.
-pub(crate) struct Venue {
-    pub(crate) addresses: Vec<SocketAddr>,
-    pub(crate) secret: Vec<u8>,
-}
+/// How long another job's rank 0 must have waited before a rank asks whether it waits for that rank.
+const OTHER_JOB_PAUSE: Duration = Duration::from_secs(3);
 
 /// What leads to the venue.
 pub(crate) enum Guide<'a> {
@@ -54,14 +47,22 @@ impl fmt::Display for Guide<'_> {
 
 pub(crate) struct Visitor<'a> {
     seat: Seat,
+    token: Token,
     settings: &'a Settings,
     deadline: Instant,
 }
 
 impl<'a> Visitor<'a> {
-    pub(crate) fn new(rank: u32, size: u32, settings: &'a Settings, deadline: Instant) -> Self {
-        let seat = Seat { rank, size, attempt: settings.attempt, member: Member::of_process() };
-        Self { seat, settings, deadline }
+    pub(in crate::startup) fn new(
+        &Served { rank, size, .. }: &Served,
+        identity: &Identity<'_>,
+        token: Token,
+        settings: &'a Settings,
+        deadline: Instant,
+    ) -> Self {
+        let (member, job) = (Member::of_process(), identity.text());
+        let seat = Seat { rank, size, attempt: settings.attempt, member, job };
+        Self { seat, token, settings, deadline }
     }
 
     /// Serves the meeting and takes the first seat. The sender makes it give way to another rank 0.
@@ -71,12 +72,17 @@ impl<'a> Visitor<'a> {
         venue: Venue,
     ) -> Result<(TcpMeeting, oneshot::Sender<()>)> {
         let (give_way, replaced) = oneshot::channel();
-        let (roster, keys) = (Roster::new(self.seat.size, self.seat.attempt), self.keys(&venue));
-        let server = tokio::spawn(server::serve(listener, roster, keys, replaced));
-        match self.visit(&venue).await {
-            Ok(meeting) => Ok((meeting.served_by(server), give_way)),
-            Err(Setback::Io(error)) => Err(failure(format!("cannot serve the job: {error}"))),
-            Err(Setback::Final(error)) => Err(error),
+        let (roster, keys, log) = (Roster::new(&self.seat), self.keys(&venue), self.settings.log);
+        let server = tokio::spawn(server::serve(listener, roster, keys, replaced, log));
+        let give_up_at = self.deadline.max(Instant::now() + ANSWER_PATIENCE);
+        match timeout_at(give_up_at.into(), self.visit(&venue)).await {
+            Ok(Ok(meeting)) => Ok((meeting.served_by(server), give_way)),
+            Ok(Err(Setback::Io(error))) => Err(failure(format!("cannot serve the job: {error}"))),
+            Ok(Err(Setback::Final(error))) => Err(error),
+            Err(_elapsed) => Err(failure(
+                "cannot serve the job: rank 0 could not accept its own connection before the \
+                 timeout. It needs a descriptor for each rank, so check `ulimit -n`.",
+            )),
         }
     }
 
@@ -110,6 +116,33 @@ impl<'a> Visitor<'a> {
 
     /// Takes a seat, and waits until the deadline for rank 0 to appear.
     pub(crate) async fn seek(&self, guide: &Guide<'_>) -> Result<TcpMeeting> {
+        let Guide::Board(board) = guide else { return self.keep_trying(guide).await };
+        tokio::select! {
+            outcome = self.keep_trying(guide) => outcome,
+            refusal = self.missed_by_another_job(board) => Err(refusal),
+        }
+    }
+
+    /// Returns when a job with another id keeps waiting for just this rank. The two are then likely
+    /// to be one job, and no rank 0 with this rank's id will come.
+    async fn missed_by_another_job(&self, board: &Board<'_>) -> Error {
+        let mut seen = Vec::new();
+        loop {
+            sleep(OTHER_JOB_PAUSE).await;
+            let notices = board.others(self.deadline).await;
+            for notice in notices.iter().filter(|&notice| seen.contains(notice)) {
+                let answer = timeout(ANSWER_PATIENCE, self.visit(&notice.venue())).await;
+                if let Ok(Err(Setback::Final(refusal))) = answer
+                    && !refusal.blamed().is_empty()
+                {
+                    return refusal;
+                }
+            }
+            seen = notices;
+        }
+    }
+
+    async fn keep_trying(&self, guide: &Guide<'_>) -> Result<TcpMeeting> {
         let (rank, deadline, log) = (self.seat.rank, self.deadline, self.settings.log);
         let mut warn_at = Some(Instant::now() + WARN_AFTER);
         let mut pause = FIRST_PAUSE;
@@ -135,7 +168,8 @@ impl<'a> Visitor<'a> {
         }
         Err(failure(format!(
             "rank 0 was not found {guide} before the timeout: {cause}. \
-             Check that it is running, and that every rank has the same address or store."
+             Check that it is running, and that every rank has the same address or store, name and \
+             job id."
         ))
         .blaming([0]))
     }
@@ -144,16 +178,11 @@ impl<'a> Visitor<'a> {
         match guide {
             Guide::Address(address) => {
                 // Looked up anew each time: in a cluster a name may appear only when rank 0 does.
-                let addresses = match address.loopback() {
-                    Some(ip) => vec![SocketAddr::new(ip, address.port)],
-                    None => lookup_host((&*address.host, address.port)).await?.collect(),
-                };
-                let venue = Venue { addresses, secret: address.job.clone() };
-                Ok(self.visit(&venue).await?.at(address))
+                Ok(self.visit(&Venue::look_up(address).await?).await?.at(address))
             }
             Guide::Notice(notice) => {
                 let venue = notice.venue();
-                self.claim(self.dial(&venue).await?, &venue).await
+                self.claim(venue.dial(self.keys(&venue)).await?, &venue).await
             }
             Guide::Board(board) => {
                 // The caller keeps the deadline, and knows more about why it passed.
@@ -163,7 +192,7 @@ impl<'a> Visitor<'a> {
                 let venue = notice.venue();
                 // The notice may be that of a rank 0 which is frozen, or whose host is gone.
                 let greeted = tokio::select! {
-                    greeted = self.dial(&venue) => greeted?,
+                    greeted = venue.dial(self.keys(&venue)) => greeted?,
                     _ = board.successor(&notice, patience) => Err(io::Error::other("it moved"))?,
                 };
                 self.claim(greeted, &venue).await
@@ -173,7 +202,7 @@ impl<'a> Visitor<'a> {
 
     /// Takes a seat at a venue where no other program should be.
     async fn visit(&self, venue: &Venue) -> Result<TcpMeeting, Setback> {
-        match self.dial(venue).await {
+        match venue.dial(self.keys(venue)).await {
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 Err(Setback::Final(failure(error.to_string())))
             }
@@ -181,40 +210,12 @@ impl<'a> Visitor<'a> {
         }
     }
 
-    /// Races the addresses, and keeps the first at which this venue's rank 0 speaks.
-    async fn dial(&self, venue: &Venue) -> io::Result<(Stream, Message)> {
-        let keys = self.keys(venue);
-        let mut untried = venue.addresses.iter();
-        let mut attempts = JoinSet::new();
-        let mut failures = Vec::new();
-        loop {
-            if let Some(&address) = untried.next() {
-                attempts.spawn(await_greeting(address, keys));
-            }
-            match timeout(STAGGER, attempts.join_next()).await {
-                Ok(Some(outcome)) => match outcome? {
-                    Ok(greeted) => return Ok(greeted),
-                    Err(error) => failures.push(error),
-                },
-                Ok(None) => break,
-                Err(_head_start_is_over) => {}
-            }
-        }
-        let kind = failures.first().map_or(io::ErrorKind::AddrNotAvailable, io::Error::kind);
-        let failures: Vec<_> = failures.iter().map(ToString::to_string).collect();
-        Err(if failures.is_empty() {
-            kind.into()
-        } else {
-            io::Error::new(kind, failures.join("; "))
-        })
-    }
-
     async fn claim(
         &self,
-        (mut stream, their_greeting): (Stream, Message),
+        (mut stream, their_greeting): Greeted,
         venue: &Venue,
     ) -> Result<TcpMeeting, Setback> {
-        let address = stream.get_ref().peer_addr()?;
+        let address = stream.peer_addr()?;
         let give_up =
             |why: &str| Err(Setback::Final(failure(format!("the process at {address} {why}"))));
         let (key, rank_nonce) = (self.keys(venue).key, JobKey::random().0);
@@ -233,44 +234,22 @@ impl<'a> Visitor<'a> {
         };
         let challenge = Challenge { key, host_nonce, rank_nonce };
         let claim = Message::Claim(challenge.prove(Prover::Rank), self.seat.clone());
-        stream.write_all(&[greeting, claim.frame()].concat()).await?;
-        match Message::receive(&mut stream).await? {
+        let mut connection = Connection::new(stream);
+        connection.stream.write_all(&[greeting, claim.frame()].concat()).await?;
+        match Message::receive(&mut connection.stream).await? {
             Message::Welcome(proof) if challenge.verify(Prover::Host, &proof) => {
-                Ok(TcpMeeting::new(stream, self.seat.size, key))
+                Ok(TcpMeeting::new(connection, self.seat.size, key))
             }
-            Message::Welcome(_) | Message::Refused => give_up(
-                "has a different token. Give every rank the same ALLFOLD_TOKEN or Options::token.",
-            ),
+            Message::Welcome(_) | Message::Refused => give_up(&format!(
+                "has a different token. If it is this job's rank 0, {SAME_TOKEN}."
+            )),
+            Message::Withdrawal => Err(io::Error::other("it was cancelled").into()),
             Message::Failed(error) => Err(Setback::Final(error)),
             _ => give_up(FOREIGN),
         }
     }
 
     fn keys(&self, venue: &Venue) -> Keys {
-        Keys::new(&self.settings.token, &venue.secret)
+        Keys::new(&self.token, &venue.secret)
     }
-}
-
-/// Writes nothing, since the port may be another program's by now. Then it gives `InvalidData`.
-async fn await_greeting(at: SocketAddr, keys: Keys) -> io::Result<(Stream, Message)> {
-    let greeted = async {
-        let stream = timeout(ANSWER_PATIENCE, server::reusable_socket(at)?.connect(at)).await??;
-        // While nobody listens, the kernel may pick that very port for this end, and join the two.
-        if stream.local_addr()? == stream.peer_addr()? {
-            return Err(io::ErrorKind::ConnectionRefused.into());
-        }
-        stream.set_nodelay(true)?;
-        let mut stream = BufReader::new(stream);
-        match Message::receive(&mut stream).await? {
-            Message::Greeting(nonce) if keys.made(&nonce) => Ok((stream, Message::Greeting(nonce))),
-            other @ Message::OtherVersion(_) => Ok((stream, other)),
-            _ => Err(io::ErrorKind::InvalidData.into()),
-        }
-    };
-    greeted.await.map_err(|error: io::Error| match error.kind() {
-        kind @ io::ErrorKind::InvalidData => {
-            io::Error::new(kind, format!("the process at {at} {FOREIGN}"))
-        }
-        kind => io::Error::new(kind, format!("{at}: {error}")),
-    })
 }

@@ -1,18 +1,20 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use allfold_transport_core::JobKey;
 use async_trait::async_trait;
+use rustix::fs::OFlags;
+use rustix::process::geteuid;
 
 use super::{MAX_VALUE_BYTES, Store};
 use crate::startup::codec::to_hex;
 
 /// A store in a folder that all the ranks see, with a file for each key.
 ///
-/// The folder must exist, and serve one job at a time. Only their owner can read the files. They
-/// are replaced by renaming, so the file system needs no locks.
+/// The folder must exist. Only their owner can read the files, and those of other users are refused.
+/// They are replaced by renaming, so the file system needs no locks.
 #[derive(Debug, Clone)]
 pub struct FileStore {
     folder: PathBuf,
@@ -39,13 +41,37 @@ impl FileStore {
     fn read(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
         // Besides proving that the folder exists, opening it makes NFS look for new files.
         File::open(&self.folder)?;
-        let mut value = Vec::new();
-        match File::open(self.path(key))
-            .and_then(|file| file.take(MAX_VALUE_BYTES).read_to_end(&mut value))
-        {
-            Ok(_) => Ok(Some(value)),
+        // Others may write to the folder. A FIFO would block, and a link could lead to their text.
+        let flags = (OFlags::NONBLOCK | OFlags::NOFOLLOW).bits() as i32;
+        let read = |file: File| {
+            if !self.is_this_user(file.metadata()?.uid()) {
+                return Err(io::Error::other(format!(
+                    "the file of the key {key:?} belongs to another user; use a folder of your own"
+                )));
+            }
+            let mut value = Vec::new();
+            file.take(MAX_VALUE_BYTES).read_to_end(&mut value).map(|_| value)
+        };
+        match File::options().read(true).custom_flags(flags).open(self.path(key)).and_then(read) {
+            Ok(value) => Ok(Some(value)),
             Err(error) => is_gone(&error).then_some(None).ok_or(error),
         }
+    }
+
+    /// A file server may know this user by another number, which a new file then shows.
+    fn is_this_user(&self, owner: u32) -> bool {
+        owner == geteuid().as_raw()
+            || self.draft().is_ok_and(|(path, file)| {
+                let is_the_same = file.metadata().is_ok_and(|new| new.uid() == owner);
+                drop(file);
+                fs::remove_file(path).is_ok() && is_the_same
+            })
+    }
+
+    fn draft(&self) -> io::Result<(PathBuf, File)> {
+        let path = self.folder.join(format!(".allfold-{}", to_hex(&JobKey::random().0[..8])));
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+        Ok((path, file))
     }
 }
 
@@ -56,11 +82,12 @@ fn is_gone(error: &io::Error) -> bool {
 #[async_trait]
 impl Store for FileStore {
     async fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
-        let draft = self.folder.join(format!(".allfold-{}", to_hex(&JobKey::random().0[..8])));
-        let created = File::options().write(true).create_new(true).mode(0o600).open(&draft);
-        let written = created.and_then(|mut file| file.write_all(value));
+        let (draft, mut file) = self.draft().map_err(|error| self.explain(error))?;
+        let written = file.write_all(value);
+        // NFS sends the bytes now, before another host can open the file.
+        drop(file);
         written.and_then(|()| fs::rename(&draft, self.path(key))).map_err(|error| {
-            let _never_made = fs::remove_file(&draft);
+            let _already_gone = fs::remove_file(&draft);
             self.explain(error)
         })
     }

@@ -1,5 +1,6 @@
 //! Key-value stores through which rank 0 tells the others where to find it.
 
+mod client;
 mod file;
 #[cfg(fuzzing)]
 pub(super) mod fuzzing;
@@ -7,6 +8,7 @@ pub(super) mod fuzzing;
 mod tests;
 mod torch;
 
+pub(super) use self::client::StoreClient;
 pub use self::file::FileStore;
 pub(super) use self::torch::TorchStore;
 use crate::store::Store;

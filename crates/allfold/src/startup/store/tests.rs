@@ -78,3 +78,17 @@ fn a_missing_folder_or_rank_0_is_named() {
     let [orphan] = start_all([rank(&Arc::default(), 1).timeout(Duration::from_millis(50))]);
     assert_fails(orphan, "rank 0 was not found through the store's key \"allfold/world\"");
 }
+
+#[tokio::test]
+async fn a_file_that_another_user_has_left_in_the_folder_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let (store, path) = (FileStore::new(folder.path()), folder.path().join("key"));
+    store.set("key", b"value").await.unwrap();
+    std::os::unix::fs::symlink("key", folder.path().join("link")).unwrap();
+    assert!(store.get("link").await.is_err());
+    assert_eq!(store.get("key").await.unwrap().unwrap(), b"value");
+    // Only root can give a file away.
+    if std::os::unix::fs::chown(path, Some(1), None).is_ok() {
+        assert!(store.get("key").await.unwrap_err().to_string().contains("another user"));
+    }
+}
