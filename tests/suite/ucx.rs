@@ -289,25 +289,6 @@ fn a_buffer_that_is_remapped_is_used_with_its_new_pages() {
     });
 }
 
-/// A neighbour's UCX can write to this process by address, even after this rank has left.
-#[test]
-fn the_addresses_of_a_heap_that_was_not_closed_are_not_used_again() {
-    on_ranks(2, || {
-        let comm = join();
-        let heap = comm.symmetric_heap(LONG).unwrap();
-        let start = heap.local(heap.allocate::<u8>(LONG).unwrap()).unwrap().addr();
-        comm.barrier().unwrap();
-        drop((heap, comm));
-        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-        let is_reserved = maps.lines().filter(|line| line.contains(" ---p ")).any(|line| {
-            let mut ends = line.split(['-', ' ']).map(|it| usize::from_str_radix(it, 16).unwrap());
-            ends.next().unwrap() <= start && start + LONG <= ends.next().unwrap()
-        });
-        let may_copy = std::env::var("UCX_TLS").is_ok_and(|it| it == "sm");
-        assert!(is_reserved || !may_copy || !maps.contains("libuct_cma"), "{start:x} in {maps}");
-    });
-}
-
 #[test]
 fn messages_outlive_a_process_that_exits_after_a_flush() {
     on_ranks(2, || {

@@ -217,10 +217,6 @@ unsafe impl Rdma for Router {
         self.network().can_use(span)
     }
 
-    fn is_open_after_drop(&mut self) -> bool {
-        self.network().is_open_after_drop()
-    }
-
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
         self.network().import(peer, key)
     }

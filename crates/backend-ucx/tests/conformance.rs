@@ -89,11 +89,12 @@ fn every_check_passes() {
         _ = writeln!(std::io::stderr(), "skipped the checks on UCX: {error}");
         return;
     }
-    for (transports, devices) in [("sm", "all"), ("tcp", "lo")] {
+    // Without a rendezvous, UCX never ends a receive whose sender has stopped halfway.
+    let settings = [("sm", "all", "auto"), ("sm", "all", "inf"), ("tcp", "lo", "auto")];
+    for (transports, devices, threshold) in settings {
         let mut again = Command::new(std::env::current_exe().unwrap());
         again.envs([("UCX_TLS", transports), ("UCX_NET_DEVICES", devices)]);
-        // Senders would then write to their receivers' memory, if allfold let them.
-        again.env("UCX_RNDV_SCHEME", "put_zcopy");
-        assert!(again.status().unwrap().success(), "on {transports}");
+        again.env("UCX_RNDV_THRESH", threshold);
+        assert!(again.status().unwrap().success(), "on {transports}, from {threshold} bytes");
     }
 }

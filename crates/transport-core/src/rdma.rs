@@ -78,12 +78,6 @@ pub unsafe trait Rdma {
     /// Whether `span` can be lent as the local side of an access, and be had back at any time.
     fn can_use(&mut self, span: Span) -> bool;
 
-    /// Whether a peer that has a key can reach the span's addresses even after the transport is
-    /// dropped. Unless that peer is done with them, they must then never be used again.
-    fn is_open_after_drop(&mut self) -> bool {
-        false
-    }
-
     /// Makes a key of `peer` usable. That may be this rank itself, or one that is reached by other
     /// means: atomic accesses exclude only each other, so all ranks must make them alike.
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote>;

@@ -20,8 +20,6 @@ const RDMA_PREFIXES: [&str; 5] = ["rc_", "dc_", "ud_", "srd", "gga_"];
 
 /// The transports that pass messages through shared memory, and can report errors.
 const QUEUE_TRANSPORTS: [&str; 2] = ["posix", "sysv"];
-/// It copies straight between two processes. Unlike `knem` and `xpmem`, it registers nothing.
-const COPY_TRANSPORT: &str = "cma";
 
 type Setting<'a> = (&'a CStr, &'a CStr);
 
@@ -54,9 +52,8 @@ impl Context {
         let survey = Self::init(library, FEATURES, &[])?;
         let features = FEATURES | if survey.has_atomics() { UCP_FEATURE_AMO64 } else { 0 };
         let (has_queues, queue) = (survey.has_any(&QUEUE_TRANSPORTS), survey.queue());
-        let copier = survey.has_any(&[COPY_TRANSPORT]).then_some(COPY_TRANSPORT);
-        let local = Vec::from_iter(queue.into_iter().chain(copier)).join(",");
-        let local = CString::new(local).expect("the names have no zero byte");
+        // Its workers get callers' memory, which `cma`, `knem` and `xpmem` would open to peers.
+        let local = CString::new(queue.unwrap_or_default()).expect("the name has no zero byte");
         drop(survey);
 
         // The side link tells when a peer has gone. Keepalive could open one more transport.
@@ -68,8 +65,6 @@ impl Context {
             far.push((c"MM_RX_BUFS_GROW", c"4"));
         }
         near.extend([(c"MM_ERROR_HANDLING", c"y"), (c"TLS", &*local), (c"NET_DEVICES", c"all")]);
-        // The receiver reads. A sender that writes could wake and do so after the receive has failed.
-        near.push((c"RNDV_SCHEME", c"get_zcopy"));
         // UCX's own sizes are meant for a queue that a whole host writes to.
         near.extend(unless_set(c"MM_FIFO_SIZE", c"64"));
         near.extend(unless_set(c"MM_RX_BUFS_GROW", c"72"));
@@ -135,11 +130,6 @@ impl Context {
 
     fn has_any(&self, prefixes: &[&str]) -> bool {
         self.transports.iter().any(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
-    }
-
-    /// Whether a peer can copy to and from this process by its addresses alone.
-    pub fn has_copier(&self) -> bool {
-        self.has_any(&[COPY_TRANSPORT, "xpmem"])
     }
 
     pub fn has_rdma(&self) -> bool {

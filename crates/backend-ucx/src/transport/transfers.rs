@@ -1,8 +1,9 @@
 //! [`Rdma`] by UCP's tagged messages, puts, gets and atomics.
 //!
 //! UCX cannot be made to give up a transfer, and its cache of registrations misses some changes to
-//! the address space. So a caller's memory goes only to a neighbour's worker. That registers
-//! nothing, lets no peer write, and serves one link, with which it can be stopped for good.
+//! the address space. So a caller's memory goes only to a neighbour's worker. That has only
+//! queues, so it registers nothing and no peer can reach the memory. And it serves one link, with
+//! which it can be stopped for good.
 
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
@@ -295,10 +296,6 @@ unsafe impl Rdma for UcxTransport {
 
     fn can_use(&mut self, _span: Span) -> bool {
         false
-    }
-
-    fn is_open_after_drop(&mut self) -> bool {
-        self.workers.network.has_copier()
     }
 
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {

@@ -129,7 +129,7 @@ impl Engine {
         let Some(heap) = entry.heap.take() else { return };
         let (machine, host, finished) = (&mut self.machine, &self.host, &mut self.finished);
         let (group, troubles) = (&entry.group.spec, &mut self.troubles);
-        self.quarantine.heaps.extend(heap.close(&mut Context {
+        self.quarantine.0.extend(heap.close(&mut Context {
             machine,
             host,
             group,
@@ -144,26 +144,12 @@ impl Engine {
 
 /// The memory of heaps that peers may still touch. It is kept until the transport has gone.
 #[derive(Default)]
-pub(super) struct Quarantine {
-    heaps: Vec<Exposed>,
-    /// Peers can reach their addresses even after that.
-    stays_open: bool,
-}
-
-impl Drop for Quarantine {
-    fn drop(&mut self) {
-        if self.stays_open {
-            self.heaps.drain(..).for_each(Exposed::abandon);
-        }
-    }
-}
+pub(super) struct Quarantine(Vec<Exposed>);
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        let rdma = self.machine.channels.transport().rdma();
-        self.quarantine.stays_open = rdma.is_some_and(|rdma| rdma.is_open_after_drop());
         // A peer that maps one of them must go on reading what it held, not zeros.
-        for window in self.quarantine.heaps.iter().filter_map(|memory| memory.door.window) {
+        for window in self.quarantine.0.iter().filter_map(|memory| memory.door.window) {
             self.machine.channels.transport().revoke(&window);
         }
     }

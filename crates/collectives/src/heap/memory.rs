@@ -25,8 +25,6 @@ impl OnDevice {
 /// Memory that as many peers as possible can reach directly.
 pub struct Exposed {
     region: Box<dyn Region>,
-    /// The region is a [`Private`] one.
-    is_private: bool,
     /// How they reach it.
     pub door: Door,
     /// With this, a heap lies there, and the region has only its slots.
@@ -43,9 +41,8 @@ impl Exposed {
     ) -> Result<(Self, Option<Error>)> {
         ram::require(bytes)?;
         let region = given.map(Ok).or_else(|| transport.allocate(bytes));
-        let is_private = region.is_none();
         let region = region.unwrap_or_else(|| Private::allocate(bytes))?;
-        let mut exposed = Self { region, is_private, door: Door::default(), device: None };
+        let mut exposed = Self { region, door: Door::default(), device: None };
         let span = exposed.span();
         exposed.door.window = transport.export(span);
         // SAFETY: its owner unregisters it before dropping it, or keeps it longer than the transport.
@@ -77,17 +74,6 @@ impl Exposed {
             true => Span::device(start, len),
             false => Span::host(start, len),
         }
-    }
-
-    /// Keeps its addresses from any other use, and frees its pages if it can.
-    pub(crate) fn abandon(self) {
-        let Span { start, len, .. } = self.span();
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED;
-        if self.is_private {
-            // SAFETY: the mapping is ours, and nothing in this process refers to it any more.
-            _ = unsafe { mm::mmap_anonymous(start as _, len, ProtFlags::empty(), flags) };
-        }
-        std::mem::forget(self.region);
     }
 
     pub(crate) fn unregister(&self, transport: &mut dyn Transport) {
