@@ -1,10 +1,10 @@
-//! A repeated blocking collective allocates nothing, on any thread.
+//! A repeated blocking call allocates nothing, on any thread.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use allfold::{Algorithm, Backend, Communicator, Op, Options};
+use allfold::{Algorithm, Backend, Communicator, Op, Options, Source, Tag};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -31,7 +31,7 @@ static ALLOCATOR: Counting = Counting;
 const LONGEST: usize = 6 << 17;
 
 /// Every even collective, at several lengths, in place and out of place.
-fn calls(comm: &Communicator, data: &mut [f32], other: &mut [f32]) -> allfold::Result<()> {
+fn collectives(comm: &Communicator, data: &mut [f32], other: &mut [f32]) -> allfold::Result<()> {
     for len in [0, 6, 1002, 42_000, LONGEST] {
         let (data, other, block) = (&mut data[..len], &mut other[..len], len / comm.size());
         comm.all_reduce(&mut *data, Op::Max)?;
@@ -55,8 +55,26 @@ fn calls(comm: &Communicator, data: &mut [f32], other: &mut [f32]) -> allfold::R
     Ok(())
 }
 
+/// Between two ranks, with each kind of receive.
+fn ping_pong(comm: &Communicator, data: &mut [f32], _: &mut [f32]) -> allfold::Result<()> {
+    let other = 1 - comm.rank();
+    for len in [0, 6, 42_000, LONGEST] {
+        for (from, tag) in [(other.into(), 0.into()), (Source::Any, Tag::Any)] {
+            for sender in 0..2 {
+                match comm.rank() == sender {
+                    true => comm.send(&data[..len], other, 0)?,
+                    false => _ = comm.receive(&mut data[..len], from, tag)?,
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+type Calls = fn(&Communicator, &mut [f32], &mut [f32]) -> allfold::Result<()>;
+
 /// The allocations of the whole process while every rank repeats its calls.
-fn count(ranks: usize, options: &Options, shared: bool) -> usize {
+fn count(calls: Calls, ranks: usize, options: &Options, shared: bool) -> usize {
     let comms = Communicator::threads(ranks, options).unwrap();
     let (meeting, spoiled) = (Barrier::new(ranks), AtomicUsize::new(0));
     std::thread::scope(|scope| {
@@ -89,18 +107,23 @@ fn count(ranks: usize, options: &Options, shared: bool) -> usize {
 }
 
 #[test]
-fn a_repeated_collective_allocates_nothing() {
+fn a_repeated_call_allocates_nothing() {
     assert!(ALLOCATIONS.load(Ordering::Relaxed) > 0, "the counter counts");
     for backend in [Backend::Shm, Backend::Tcp] {
         let options = Options::default().backend(backend);
+        assert_eq!(count(ping_pong, 2, &options, false), 0, "{backend}, messages");
         for ranks in [2, 3] {
             for shared in [false, true] {
-                assert_eq!(count(ranks, &options, shared), 0, "{backend}, {ranks} ranks, {shared}");
+                assert_eq!(
+                    count(collectives, ranks, &options, shared),
+                    0,
+                    "{backend}, {ranks} ranks, {shared}"
+                );
             }
             for algorithm in [Algorithm::Ring, Algorithm::RecursiveDoubling] {
                 let options = options.clone().algorithm(algorithm);
                 assert_eq!(
-                    count(ranks, &options, false),
+                    count(collectives, ranks, &options, false),
                     0,
                     "{backend}, {ranks} ranks, {algorithm}"
                 );

@@ -19,6 +19,8 @@ mod job;
 mod launchers;
 mod message_frames;
 mod message_model;
+mod message_scale;
+mod message_waits;
 mod messages;
 mod offload;
 mod precision;

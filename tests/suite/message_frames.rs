@@ -42,6 +42,10 @@ fn announce(tag: u64, bytes: u64) -> Frame {
     (ANNOUNCE | tag, bytes.to_le_bytes().to_vec())
 }
 
+fn inline(tag: u64, bytes: u64, sent: usize) -> Frame {
+    (ANNOUNCE | tag, [announce(tag, bytes).1, vec![0; sent]].concat())
+}
+
 /// How rank 0's receive for tag 0 ends when rank 1 sends it `frames` and then leaves.
 fn outcome(frames: &[Frame]) -> Option<Error> {
     let fabric = Fabric::default();
@@ -79,6 +83,7 @@ fn outcome(frames: &[Frame]) -> Option<Error> {
 #[test]
 fn each_malformed_frame_is_a_protocol_error() {
     assert_eq!(outcome(&[eager(0, 5, 2), (DATA, vec![0; 3])]), None);
+    assert_eq!(outcome(&[inline(0, 64, 64)]), None);
     let typed = |(stamp, payload): Frame, code: u64| (stamp | code << 57, payload);
     for frames in [
         vec![(7 << 61, vec![])],
@@ -90,7 +95,10 @@ fn each_malformed_frame_is_a_protocol_error() {
         vec![eager(0, 5, 2), (DATA, vec![0; 4])],
         vec![(ANNOUNCE, vec![0; 7])],
         vec![announce(0, u64::MAX)],
-        vec![announce(1, 1 << 20); (1 << 14) + 1],
+        vec![inline(0, 4, 3)],
+        vec![inline(0, 4, 5)],
+        vec![inline(0, 65, 65)],
+        vec![inline(1, 4, 4), (DATA, vec![0])],
         vec![announce(1, 1 << 20), (DATA, vec![0])],
         vec![(DATA, vec![0])],
         vec![(RETRACT, vec![])],
@@ -120,7 +128,8 @@ fn any_frames_end_the_receive() {
         let mut rng = Rng::new(seed);
         let frame = |_| match (rng.below(9), rng.below(3), rng.below(5)) {
             (0..2, tag, sent) => eager(tag, 4, sent as usize),
-            (2..4, tag, bytes) => announce(tag, bytes),
+            (2, tag, bytes) => announce(tag, bytes),
+            (3, tag, bytes) => inline(tag, bytes, bytes as usize),
             (4..7, number, sent) => (DATA | number, vec![0; sent as usize]),
             (7, number, _) => (RETRACT | number, vec![]),
             (_, _, sent) => (rng.next_u64(), vec![0; sent as usize]),

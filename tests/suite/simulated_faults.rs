@@ -7,6 +7,7 @@ use std::time::Duration;
 use allfold::ErrorKind::{self, *};
 use allfold::sim::{Fault, Report, Simulation, now, sleep};
 use allfold::{Algorithm, Communicator, Error, Op, Options};
+use futures_lite::future::zip;
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -98,12 +99,14 @@ fn error_beside_steps(slow: usize, step: Duration, is_collective: bool) -> Error
         };
         let barrier = (rank != 1 && is_collective).then(|| world.barrier_async());
         let receive = (rank == 0 && !is_collective).then(|| world.receive_async(vec![0u8], 1, 0));
-        go_through_steps.await;
-        match (barrier, receive) {
-            (Some(barrier), _) => barrier.await.err().map(Error::from),
-            (_, Some(receive)) => receive.await.err().map(Error::from),
-            _ => None,
-        }
+        let error = async {
+            match (barrier, receive) {
+                (Some(barrier), _) => barrier.await.err().map(Error::from),
+                (_, Some(receive)) => receive.await.err().map(Error::from),
+                _ => None,
+            }
+        };
+        zip(go_through_steps, error).await.1
     };
     job(3).run(rank_code).unwrap().results.remove(0).unwrap()
 }

@@ -33,12 +33,17 @@ impl Communicator {
     }
 
     /// Starts a [`send`](Self::send). Dropping the result does not stop it.
+    ///
+    /// Its timeout runs only while something waits for it: the result, a flush, or the group's end.
     pub fn send_async<B: MessageBuffer>(&self, data: B, to: usize, tag: u32) -> Pending<B> {
-        Pending::start(&self.driver, data, |data, completion| {
+        let mut id = None;
+        let pending = Pending::start(&self.driver, data, |data, completion| {
             let message = Outgoing { to, tag, contents: data.contents() };
             // SAFETY: the completion owns the buffer, and nothing uses it before that is called.
-            unsafe { self.driver.start_send(self.group, &message, &completion) }
-        })
+            id = unsafe { self.driver.start_send(self.group, &message, &completion) }?;
+            Ok(())
+        });
+        pending.of_message(self.spec.key(), id)
     }
 
     /// Receives the first message that matches into the start of `buffer`.

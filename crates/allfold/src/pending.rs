@@ -5,8 +5,10 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
-use allfold_collectives::{Completion, Driver, poll_is_a_wait};
+use allfold_collectives::{CallId, Completion, Driver, poll_is_a_wait};
 use allfold_transport_core::{Error, Result};
+
+use crate::waiting::gives_up;
 
 /// A call in flight. Await it on any executor, or [`wait`](Self::wait), to get its buffers back.
 ///
@@ -31,6 +33,15 @@ pub struct Pending<B> {
     driver: Arc<Driver>,
     /// It is pending once, even if it has ended.
     must_yield: bool,
+    /// For a send or a receive, whose timeout runs only while it is waited for.
+    message: Option<Message>,
+}
+
+struct Message {
+    group_key: u64,
+    id: CallId,
+    /// What the engine was last told.
+    is_awaited: bool,
 }
 
 struct Flight<B> {
@@ -75,12 +86,19 @@ impl<B: Send + 'static> Pending<B> {
         if started.is_err() {
             flight.clone().complete(started);
         }
-        Self { flight, driver: driver.clone(), must_yield: false }
+        Self { flight, driver: driver.clone(), must_yield: false, message: None }
     }
 
     /// In a simulation, a loop of calls that end at once would let no other rank run.
-    pub(crate) fn yielding(self) -> Self {
-        Self { must_yield: self.driver.is_simulated(), ..self }
+    pub(crate) fn yielding(mut self) -> Self {
+        self.must_yield = self.driver.is_simulated();
+        self
+    }
+
+    /// For a send or a receive, with its id if it is in flight.
+    pub(crate) fn of_message(mut self, group_key: u64, id: Option<CallId>) -> Self {
+        self.message = id.map(|id| Message { group_key, id, is_awaited: false });
+        self
     }
 }
 
@@ -95,7 +113,8 @@ impl<B> Pending<B> {
     /// # Panics
     ///
     /// In a simulation, where nothing may block, if the call has not ended.
-    pub fn wait(self) -> Result<B, Failed<B>> {
+    pub fn wait(mut self) -> Result<B, Failed<B>> {
+        self.note_wait(true);
         if self.driver.check_process().is_ok() {
             lock(&self.flight.ending).is_awaited = true;
         }
@@ -105,6 +124,15 @@ impl<B> Pending<B> {
             panic!("{error}");
         }
         self.take().expect("the call has ended")
+    }
+
+    fn note_wait(&mut self, is_awaited: bool) {
+        if let Some(Message { group_key, id, is_awaited: ref mut was_awaited }) = self.message
+            && std::mem::replace(was_awaited, is_awaited) != is_awaited
+            && !self.is_finished()
+        {
+            self.driver.note_wait(group_key, id, is_awaited);
+        }
     }
 
     fn result(&self) -> Option<Result<()>> {
@@ -131,15 +159,26 @@ impl<B> Future for Pending<B> {
     type Output = Result<B, Failed<B>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if gives_up(context) {
+            self.note_wait(false);
+            return Poll::Pending;
+        }
         if std::mem::take(&mut self.must_yield) {
             context.waker().wake_by_ref();
             return Poll::Pending;
         }
         if !self.is_finished() {
+            self.note_wait(poll_is_a_wait());
             let ending = &mut *lock(&self.flight.ending);
             (ending.waker, ending.is_awaited) = (Some(context.waker().clone()), poll_is_a_wait());
         }
         self.take().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl<B> Drop for Pending<B> {
+    fn drop(&mut self) {
+        self.note_wait(false);
     }
 }
 

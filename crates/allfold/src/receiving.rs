@@ -60,7 +60,7 @@ impl<B: Send + 'static> InFlight<B> {
                 Some(unsafe { comm.driver.start_receive(comm.group, &wanted, &completion) }?);
             Ok(())
         });
-        Self { posted, pending }
+        Self { pending: pending.of_message(comm.spec.key(), posted.id), posted }
     }
 }
 
@@ -78,6 +78,9 @@ impl<B> InFlight<B> {
 ///
 /// It took its place among the group's receives when it was made, and advances whether or not it
 /// is polled. Dropping it ends it at once, and any message that it matched goes back in line.
+///
+/// Its timeout runs from when it is first polled or waited for, so it may be posted long before its
+/// message is sent. [`is_finished`](Self::is_finished) does not count as waiting.
 #[must_use = "dropping a receive withdraws it"]
 pub struct Receiving<B>(InFlight<B>);
 

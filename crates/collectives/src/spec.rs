@@ -157,6 +157,11 @@ impl GroupSpec {
         self.key = (family.0.wrapping_add(number) << 1) | 1 << 63;
     }
 
+    /// What names the group for good. Its id may go to another once it has ended.
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+
     /// Refuses options that contradict each other.
     pub fn check(&self) -> Result<()> {
         match self.algorithm {

@@ -64,7 +64,13 @@ def describe(error: BaseException) -> str:
 def leave(resources: Iterable[Resource], error: BaseException | None) -> None:
     """The newest goes first, so a call ends before its group."""
     failure = None if error is None else describe(error)
-    for resource in reversed(list(resources)):
+    resources = list(resources)
+    # The timeouts of all sends run at once, and not one after the other.
+    for call in resources:
+        if isinstance(call, _native.Call):
+            call.begin_wait()
+            call.done()
+    for resource in reversed(resources):
         with suppress(Error):
             resource.leave(failure)
 

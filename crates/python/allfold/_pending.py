@@ -19,6 +19,9 @@ class Pending(Generic[T]):
     It took its place in its group's order when it was made, and advances by itself. If it is dropped
     or its await is cancelled, a receive is withdrawn. Any other call runs to its end,
     because the peers need it, and keeps its arrays alive until then.
+
+    The group's timeout for a send or a receive runs only during a `wait` or an await. Neither `done`
+    nor a callback counts as waiting.
     """
 
     __slots__ = ("_call",)
@@ -58,16 +61,19 @@ class Pending(Generic[T]):
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio  # It takes longer to import than all of allfold.
 
-        # A simulated rank has no event loop that knows of virtual time.
-        while not _lifetime.is_simulated() and not self._call.done():
-            stirred = asyncio.get_running_loop().create_future()
-            # Only this task looks at the call, so a message is never taken for a cancelled one.
-            _watcher.when_stirred(self._call, partial(_resolve_from_thread, stirred))
-            try:
+        self._call.begin_wait()
+        try:
+            # A simulated rank has no event loop that knows of virtual time.
+            while not _lifetime.is_simulated() and not self._call.done():
+                stirred = asyncio.get_running_loop().create_future()
+                # Only this task looks at the call, so a message is never taken for a cancelled one.
+                _watcher.when_stirred(self._call, partial(_resolve_from_thread, stirred))
                 yield from stirred
-            except asyncio.CancelledError:
-                self.cancel()
-                raise
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        finally:
+            self._call.end_wait()
         return self.wait()
 
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use allfold::{Envelope, Error, ErrorKind};
+use allfold::{Communicator, Envelope, Error, ErrorKind};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
@@ -94,6 +94,8 @@ struct Running {
     /// Weak, so that a heap can be closed before its finished calls have been looked at.
     target: Weak<dyn Abort>,
     rank: Arc<Rank>,
+    /// How many threads and tasks wait for it.
+    waiters: usize,
 }
 
 impl Running {
@@ -120,6 +122,7 @@ pub struct Call {
 }
 
 type Acknowledge = dyn Fn(&Error) + Send + Sync;
+type Look = Result<allfold::Result<Value>, (Arc<Rank>, u64)>;
 
 impl Call {
     /// `work` may use the memory of `arrays` until it ends. It was made on `target`, in the job of
@@ -135,6 +138,7 @@ impl Call {
             _arrays: arrays,
             target: Arc::downgrade(&target),
             rank: rank.clone(),
+            waiters: 0,
         };
         let (bell, heard, can_withdraw, acknowledge) = Default::default();
         Self { state: Mutex::new(State::Running(running)), bell, heard, can_withdraw, acknowledge }
@@ -146,7 +150,15 @@ impl Call {
     }
 
     /// Gives the result, or else what the call waits on and the bell's count.
-    fn look(&self, waits: bool) -> Result<allfold::Result<Value>, (Arc<Rank>, u64)> {
+    fn look(&self) -> Look {
+        let look = self.poll(|running, context| running.work.as_mut().poll(context));
+        look.inspect_err(|&(_, heard)| self.heard.store(heard, Ordering::Relaxed))
+    }
+
+    fn poll(
+        &self,
+        poll: impl FnOnce(&mut Running, &mut Context<'_>) -> Poll<allfold::Result<Value>>,
+    ) -> Look {
         let mut state = lock(&self.state);
         let running = match &mut *state {
             State::Running(running) => running,
@@ -154,9 +166,9 @@ impl Call {
         };
         let heard = self.bell.rings.load(Ordering::Acquire);
         let waker = Waker::from(self.bell.clone());
-        let poll = || running.work.as_mut().poll(&mut Context::from_waker(&waker));
+        let waits = running.waiters > 0;
+        let poll = || poll(running, &mut Context::from_waker(&waker));
         let Poll::Ready(result) = allfold::gpu::unseen(waits, poll) else {
-            self.heard.store(heard, Ordering::Relaxed);
             return Err((running.rank.clone(), heard));
         };
         if result.is_err() {
@@ -172,9 +184,20 @@ impl Call {
 
     fn result(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<allfold::Result<Value>> {
         let limit = timeout.map(|seconds| duration("timeout", seconds)).transpose()?;
+        self.begin_wait();
+        let result = self.wait_at_most(py, limit);
+        self.end_wait();
+        result
+    }
+
+    fn wait_at_most(
+        &self,
+        py: Python<'_>,
+        limit: Option<Duration>,
+    ) -> PyResult<allfold::Result<Value>> {
         let mut give_up = None;
         loop {
-            let (rank, heard) = match self.look(true) {
+            let (rank, heard) = match self.look() {
                 Ok(result) => return Ok(result),
                 Err(running) => running,
             };
@@ -182,7 +205,7 @@ impl Call {
             let left =
                 limit.map(|it| give_up.get_or_insert(now.saturating_add(it)).saturating_sub(now));
             if left == Some(Duration::ZERO) {
-                let seconds = timeout.unwrap_or_default();
+                let seconds = limit.unwrap_or_default().as_secs_f64();
                 let message = format!("the call is still running after {seconds} s");
                 return Err(PyTimeoutError::new_err(message));
             }
@@ -205,7 +228,7 @@ impl Call {
 #[pymethods]
 impl Call {
     fn done(&self) -> bool {
-        self.look(false).is_ok()
+        self.look().is_ok()
     }
 
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
@@ -216,8 +239,26 @@ impl Call {
         result.or_raise()?.into_python(py)
     }
 
+    /// Counts one more who waits for it. The engine hears of that when it is next looked at.
+    fn begin_wait(&self) {
+        if let State::Running(running) = &mut *lock(&self.state) {
+            running.waiters += 1;
+        }
+    }
+
+    /// This takes no result, so a receive can still be withdrawn.
+    fn end_wait(&self) {
+        _ = self.poll(|running, _| {
+            running.waiters = running.waiters.saturating_sub(1);
+            match running.waiters {
+                0 => Communicator::stop_waiting(running.work.as_mut()),
+                _ => Poll::Pending,
+            }
+        });
+    }
+
     fn failed(&self) -> bool {
-        matches!(self.look(false), Ok(Err(_)))
+        matches!(self.look(), Ok(Err(_)))
     }
 
     fn cancel(&self) -> bool {
@@ -235,7 +276,7 @@ impl Call {
 
     /// Says that nobody wants the result. Gives whether the caller must still keep this alive.
     fn detach(&self) -> bool {
-        !self.cancel() && self.look(false).is_err_and(|(rank, _)| !rank.is_simulated)
+        !self.cancel() && self.look().is_err_and(|(rank, _)| !rank.is_simulated)
     }
 
     /// Puts `token` on `queue` once, when the call may have ended since it was last looked at.

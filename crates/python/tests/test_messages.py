@@ -1,8 +1,10 @@
 """Messages, one-sided calls, and the ways to wait for them."""
 
 import asyncio
+import contextlib
 import sys
 import threading
+import time
 
 import allfold
 import harness
@@ -120,6 +122,59 @@ def test_a_wait_can_time_out_and_be_repeated():
     second.barrier()
     assert called.wait(harness.PATIENCE)
     assert meeting.wait() is None
+
+
+def in_short_waits(call):
+    while True:
+        with contextlib.suppress(TimeoutError):
+            return call.wait(0.02)
+
+
+def in_a_task(call):
+    async def look_meanwhile():
+        task = asyncio.ensure_future(call)
+        while not task.done():
+            call.done()
+            await asyncio.sleep(0.001)
+        return task.result()
+
+    return asyncio.run(look_meanwhile())
+
+
+@pytest.mark.parametrize("wait", [allfold.Pending.wait, in_short_waits, in_a_task])
+def test_a_timeout_runs_only_while_the_call_is_waited_for(wait):
+    first, _second = (comm.duplicate(timeout=0.1) for comm in allfold.threads(2))
+    calls = [first.receive_bytes_async(1), first.send_async(bytes(1 << 20), 1)]
+    time.sleep(0.3)
+    for call in calls:
+        assert not call.done()
+        with pytest.raises(allfold.DeadlineError, match="rank 1"):
+            wait(call)
+
+
+def test_a_timeout_stands_still_after_a_wait_has_given_up():
+    def play(comm):
+        if comm.rank == 1:
+            sim.sleep(100)
+            return comm.send(b"late", 0)
+        receiving = comm.receive_bytes_async(1)
+        with pytest.raises(TimeoutError):
+            receiving.wait(0.5)
+        sim.sleep(99)
+        return receiving.wait()[0]
+
+    assert sim.run(play, 2, timeout=1).results[0] == b"late"
+
+
+def test_the_sends_that_a_rank_leaves_behind_time_out_together():
+    def play(comm):
+        if comm.rank == 0:
+            return [comm.send_async(bytes(1 << 20), 1) for _ in range(10)] and None
+        with pytest.raises(allfold.PeerLostError):
+            comm.duplicate(timeout=100).probe(0)
+        return sim.now()
+
+    assert 1 <= sim.run(play, 2, timeout=1).results[1] < 2
 
 
 def test_ranks_meet_through_a_store_in_python():

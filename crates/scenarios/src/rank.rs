@@ -8,7 +8,7 @@ use std::time::Duration;
 use allfold::sim::{Gpu, inject, now, sleep};
 use allfold::{Algorithm, Buffer, Collective, Communicator, Error, ErrorKind, Failed, Options};
 use futures_lite::FutureExt;
-use futures_lite::future::BoxedLocal;
+use futures_lite::future::{BoxedLocal, poll_once};
 
 use crate::gpus::launch;
 use crate::reference::{Part, element};
@@ -146,6 +146,13 @@ impl Rank {
             }
             if !step.stays_in_flight {
                 let mut all_succeeded = true;
+                // It waits for all at once. A message's timeout starts only when that is polled.
+                for mut flight in std::mem::take(&mut flights) {
+                    match poll_once(&mut flight).await {
+                        Some(succeeded) => all_succeeded &= succeeded,
+                        None => flights.push(flight),
+                    }
+                }
                 while let Some(flight) = flights.pop() {
                     all_succeeded &= flight.await;
                 }

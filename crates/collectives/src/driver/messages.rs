@@ -85,7 +85,8 @@ impl Driver {
         found
     }
 
-    /// Starts a send. An error here means that it did not start.
+    /// Starts a send, and returns its id if it is still in flight. An error here means that it did
+    /// not start.
     ///
     /// # Safety
     ///
@@ -95,10 +96,9 @@ impl Driver {
         group: GroupId,
         message: &Outgoing,
         completion: &Arc<dyn Completion>,
-    ) -> Result<()> {
+    ) -> Result<Option<CallId>> {
         // SAFETY: the caller's promise is the mailbox's.
         self.change(group, |it, context| unsafe { it.send(context, message, Some(completion)) })?
-            .map(drop)
     }
 
     /// Starts a receive or a probe. Unless this fails, the caller must `claim` or `withdraw` it.
@@ -116,6 +116,18 @@ impl Driver {
         let completion = Some(completion.clone());
         // SAFETY: the caller's promise is the mailbox's.
         self.change(group, |mailbox, context| unsafe { mailbox.post(context, wanted, completion) })?
+    }
+
+    /// Says whether somebody waits for a send or receive that was started. Its timeout runs only
+    /// while that is so. The call may have ended and its group with it, so that is named by its key.
+    pub fn note_wait(&self, key: u64, id: CallId, is_awaited: bool) {
+        let Ok(mut state) = self.lock() else { return };
+        state.engine.note_wait(key, id, is_awaited);
+        // Whoever leads next sees the new deadline, but one who is asleep must be woken for it.
+        match is_awaited && (state.leader_asleep || self.is_simulated()) {
+            true => self.shared.hand_over(state),
+            false => self.shared.unlock(state),
+        }
     }
 
     /// Starts a `flush`.

@@ -7,7 +7,7 @@ use allfold_transport_core::{Peer, Result};
 use super::groups::Entry;
 use super::heartbeats::Kind;
 use super::{Engine, GroupId};
-use crate::messages::{Context, Envelope, Mailbox, Wanted};
+use crate::messages::{CallId, Context, Envelope, Mailbox, Wanted};
 
 impl Engine {
     /// Lets `work` use the group's mailbox. The group may be freed after it, if it is closing.
@@ -53,6 +53,18 @@ impl Engine {
         self.machine.channels.unpark();
         self.read_news();
         self.mail(id, |mailbox, context| mailbox.look(context, wanted))
+    }
+
+    /// Says whether somebody waits for an async message of the group with this key.
+    pub fn note_wait(&mut self, key: u64, id: CallId, is_awaited: bool) {
+        if let Some(group) = self.groups.find(key)
+            && let Some(mailbox) = &mut self.groups[group].mailbox
+        {
+            match is_awaited {
+                true => mailbox.begin_wait(id),
+                false => mailbox.give_up_wait(id, self.clock.now()),
+            }
+        }
     }
 
     /// Has `work` done for each mailbox that is busy.

@@ -3,10 +3,13 @@
 //! ```text
 //! eager:      Eager -> Data...                        <- Refund, now and then
 //! announced:  Announce ->  <- Grant or Decline        -> Data...
+//! inline:     Announce ->  <- Taken or Decline
 //! whole:      Announce ->  <- Pull   (a transfer without frames)   <- Taken or Grant
 //! ```
 //!
 //! Both ends number a lane's messages from 0, in the order of their first frames.
+
+use std::collections::VecDeque;
 
 use allfold_reduce::DataType;
 
@@ -16,8 +19,9 @@ pub const EAGER_BYTES: usize = 256 << 10;
 pub const BUDGET: usize = 1 << 20;
 /// Refunds are gathered until they come to this.
 pub const REFUND_BYTES: usize = BUDGET / 4;
-/// The most messages of one rank that wait for a grant. Later ones wait at their sender.
-pub const MAX_ANNOUNCED: usize = 1 << 14;
+/// The longest message that travels with its announcement, so that its receive needs no round trip.
+/// It adds little to the record that its receiver keeps anyway, and its send still waits.
+pub const INLINE_BYTES: usize = 64;
 
 /// What a message takes from the budget. Its record counts too, so that empty ones are bounded.
 #[inline]
@@ -30,7 +34,8 @@ pub fn cost(bytes: usize) -> usize {
 pub enum Head {
     /// A message of `bytes`, of which the payload is the first part or all.
     Eager { tag: u32, data_type: DataType, bytes: usize },
-    /// A message that waits at its sender. The payload is its length in bytes, as a `u64`.
+    /// A message that waits at its sender. The payload is its length in bytes, as a `u64`, and
+    /// then its contents if it is inline.
     Announce { tag: u32, data_type: DataType },
     /// The next part of the message with this number.
     Data(u64),
@@ -40,7 +45,7 @@ pub enum Head {
     Grant(u64),
     /// A grant whose payload is a tag: the receiver would take that message without frames.
     Pull { number: u64, tag: u64 },
-    /// It has taken it so. If it has cancelled instead, it sends a plain grant.
+    /// It has taken it so, or inline. If it has cancelled instead, it sends a plain grant.
     Taken(u64),
     /// The receiver is closing, and will never have room for it.
     Decline(u64),
@@ -90,5 +95,46 @@ impl Head {
             7 => Self::Taken(rest),
             _ => return None,
         })
+    }
+}
+
+/// Frames about the other rank's messages that have yet to go.
+#[derive(Default)]
+pub struct Answers {
+    heads: VecDeque<Head>,
+    receipts: usize,
+}
+
+impl Answers {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.heads.is_empty()
+    }
+
+    /// Whether one says that a message was taken. Its send would fail without that.
+    #[inline]
+    pub fn has_receipt(&self) -> bool {
+        self.receipts > 0
+    }
+
+    pub fn push(&mut self, head: Head) {
+        self.receipts += usize::from(matches!(head, Head::Taken(_)));
+        self.heads.push_back(head);
+    }
+
+    #[inline]
+    pub fn first(&self) -> Option<Head> {
+        self.heads.front().copied()
+    }
+
+    pub fn pop(&mut self) {
+        self.receipts -= usize::from(matches!(self.heads.pop_front(), Some(Head::Taken(_))));
+    }
+
+    /// Turns the grant that was just pushed into a pull.
+    pub fn pull_instead(&mut self, tag: u64) {
+        if let Some(head @ &mut Head::Grant(number)) = self.heads.back_mut() {
+            *head = Head::Pull { number, tag };
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use allfold_transport_core::Ticket;
 
 use super::CallId;
-use super::frame::{BUDGET, EAGER_BYTES, Head, MAX_ANNOUNCED, REFUND_BYTES, cost};
+use super::frame::{Answers, BUDGET, EAGER_BYTES, Head, REFUND_BYTES, cost};
 use super::request::Envelope;
 use super::storage::Storage;
 
@@ -19,6 +19,16 @@ pub(super) struct Record {
     /// The receive that has matched it.
     pub holder: Option<CallId>,
     terms: Terms,
+    /// All of it came with its announcement.
+    is_inline: bool,
+}
+
+/// How a message's first frame brings it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Arrival {
+    Eager,
+    Announced,
+    Inline,
 }
 
 /// Where a message's bytes go.
@@ -39,9 +49,9 @@ unsafe impl Send for Place {}
 enum Terms {
     /// Its sender paid for it from the budget.
     Eager,
-    /// Its bytes wait at its sender.
+    /// Its sender waits for an answer.
     Announced,
-    /// Granted to a receive.
+    /// A receive has had room for it, so it costs nothing.
     Granted,
     /// Granted with no receive, because it is short and there was room.
     Pulled,
@@ -59,6 +69,11 @@ impl Record {
 
     pub fn is_whole(&self) -> bool {
         self.received_bytes == self.bytes()
+    }
+
+    /// Whether its sender may still take it back.
+    pub fn can_be_retracted(&self) -> bool {
+        self.terms == Terms::Announced || !self.is_whole()
     }
 
     /// Whether its sender may send `len` more bytes of it.
@@ -91,11 +106,12 @@ pub(super) struct Inbox {
     freed: usize,
     /// The cost of the records that are eager or pulled.
     held: usize,
-    announced: usize,
-    /// The short ones among the announced. Their sender was out of budget.
+    /// The short ones among those announced. Their sender was out of budget.
     deferred: BTreeSet<u64>,
     /// The messages that may come without frames, straight into their holders' buffers.
     pub expected_whole: Vec<(u64, Ticket)>,
+    /// Long messages that were matched while that list was full. Some may have been let go since.
+    pub unasked: VecDeque<u64>,
     /// Bytes have come since the last look at the deadlines.
     pub flowed: bool,
 }
@@ -113,30 +129,36 @@ impl Inbox {
 
     /// Counts an eager message that needed no record.
     #[inline]
-    pub fn pass(&mut self, bytes: usize, answers: &mut VecDeque<Head>) {
+    pub fn pass(&mut self, bytes: usize, answers: &mut Answers) {
         (self.count, self.spent) = (self.count + 1, self.spent + cost(bytes));
         self.free(cost(bytes), answers);
     }
 
     #[inline]
-    fn free(&mut self, cost: usize, answers: &mut VecDeque<Head>) {
+    fn free(&mut self, cost: usize, answers: &mut Answers) {
         self.freed += cost;
         if self.freed >= REFUND_BYTES {
             self.spent -= self.freed;
-            answers.push_back(Head::Refund(std::mem::take(&mut self.freed) as u64));
+            answers.push(Head::Refund(std::mem::take(&mut self.freed) as u64));
         }
     }
 
-    /// Records a message and returns its number, or `None` if it is beyond its sender's limits.
-    pub fn add(&mut self, envelope: Envelope, arrival: u64, is_eager: bool) -> Option<u64> {
-        let terms = if is_eager { Terms::Eager } else { Terms::Announced };
-        let place = Place::Undecided;
-        let record = Record { envelope, arrival, received_bytes: 0, place, holder: None, terms };
+    /// Records a message and returns its number, or `None` if it is beyond its sender's budget.
+    pub fn add(&mut self, envelope: Envelope, arrival: u64, how: Arrival) -> Option<u64> {
+        let is_eager = how == Arrival::Eager;
+        let record = Record {
+            envelope,
+            arrival,
+            received_bytes: 0,
+            place: Place::Undecided,
+            holder: None,
+            terms: if is_eager { Terms::Eager } else { Terms::Announced },
+            is_inline: how == Arrival::Inline,
+        };
         let (number, bytes) = (self.count, record.bytes());
         if is_eager && self.can_afford(bytes) {
             (self.spent, self.held) = (self.spent + cost(bytes), self.held + cost(bytes));
-        } else if !is_eager && self.announced < MAX_ANNOUNCED {
-            self.announced += 1;
+        } else if !is_eager {
             self.deferred.extend((bytes <= EAGER_BYTES).then_some(number));
         } else {
             return None;
@@ -150,20 +172,34 @@ impl Inbox {
         self.records.get_mut(&number).expect("a message is known until it is removed")
     }
 
-    /// Asks for the bytes of a message that now has a place, unless they are coming anyway.
-    pub fn grant(&mut self, number: u64, answers: &mut VecDeque<Head>) {
+    /// Asks for the bytes of a message that now has a place, unless they are coming anyway. In that
+    /// case its part of the budget is free, since the receive may be claimed much later.
+    pub fn grant(&mut self, number: u64, answers: &mut Answers) {
         let record = self.record(number);
-        if record.terms == Terms::Announced {
-            record.terms = Terms::Granted;
-            self.announced -= 1;
-            self.deferred.remove(&number);
-            answers.push_back(Head::Grant(number));
+        let (bytes, is_inline) = (record.bytes(), record.is_inline);
+        match std::mem::replace(&mut record.terms, Terms::Granted) {
+            Terms::Announced => {
+                self.deferred.remove(&number);
+                answers.push(if is_inline { Head::Taken(number) } else { Head::Grant(number) });
+            }
+            terms => self.release(terms, bytes, answers),
         }
+    }
+
+    /// Gives the room that a message had on those terms to others.
+    fn release(&mut self, terms: Terms, bytes: usize, answers: &mut Answers) {
+        if let Terms::Eager | Terms::Pulled = terms {
+            self.held -= cost(bytes);
+        }
+        if terms == Terms::Eager {
+            self.free(cost(bytes), answers);
+        }
+        self.pull(answers);
     }
 
     /// Grants deferred messages while there is room. Whether a short send can end before its
     /// receive then depends on what is held here, and not on when refunds arrive.
-    pub fn pull(&mut self, answers: &mut VecDeque<Head>) {
+    pub fn pull(&mut self, answers: &mut Answers) {
         while let Some(&number) = self.deferred.first() {
             let cost = cost(self.record(number).bytes());
             if self.held + cost > BUDGET {
@@ -172,27 +208,21 @@ impl Inbox {
             self.held += cost;
             self.grant(number, answers);
             let record = self.record(number);
-            (record.place, record.terms) = (record.fresh_place(), Terms::Pulled);
+            record.terms = Terms::Pulled;
+            if let Place::Undecided = record.place {
+                record.place = record.fresh_place();
+            }
         }
     }
 
     /// Forgets a message. Any more of its bytes are dropped as they come.
-    pub fn remove(&mut self, number: u64, answers: &mut VecDeque<Head>) -> Record {
+    pub fn remove(&mut self, number: u64, answers: &mut Answers) -> Record {
         let record = self.records.remove(&number).expect("a message is removed once");
-        match record.terms {
-            Terms::Eager => {
-                self.held -= cost(record.bytes());
-                self.free(cost(record.bytes()), answers);
-            }
-            Terms::Pulled => self.held -= cost(record.bytes()),
-            Terms::Announced => {
-                self.announced -= 1;
-                self.deferred.remove(&number);
-                answers.push_back(Head::Decline(number));
-            }
-            Terms::Granted => {}
+        if record.terms == Terms::Announced {
+            self.deferred.remove(&number);
+            answers.push(Head::Decline(number));
         }
-        self.pull(answers);
+        self.release(record.terms, record.bytes(), answers);
         record
     }
 }

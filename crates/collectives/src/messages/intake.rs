@@ -2,7 +2,8 @@
 
 use allfold_transport_core::{Error, ErrorKind, Message};
 
-use super::frame::Head;
+use super::frame::{Head, INLINE_BYTES};
+use super::inbox::Arrival;
 use super::request::Envelope;
 use super::{Address, Contact, Context, FRAMES_PER_VISIT, Mailbox};
 
@@ -64,30 +65,29 @@ impl Mailbox {
         match Head::decode(frame.stamp)? {
             Head::Eager { tag, data_type, bytes } if payload.len() <= bytes => {
                 let envelope = Envelope::new(*rank, tag, data_type, bytes)?;
-                let address =
-                    Address { contact, number: inbox.add(envelope, self.arrivals, true)? };
-                self.arrivals += 1;
-                if self.offer(context, address) {
-                    let record = self.record(address);
-                    record.place = record.fresh_place();
-                } else if bytes == 0 {
-                    return Some(Effect::EndedReceive);
-                }
-                return self.absorb(context, address, payload);
+                return self.arrive(context, contact, (envelope, Arrival::Eager), payload);
             }
             Head::Announce { tag, data_type } => {
-                let bytes = isize::try_from(u64::from_le_bytes(payload.try_into().ok()?)).ok()?;
-                let envelope = Envelope::new(*rank, tag, data_type, bytes.unsigned_abs())?;
-                let number = inbox.add(envelope, self.arrivals, false)?;
-                self.arrivals += 1;
-                self.offer(context, Address { contact, number });
+                let (length, contents) = payload.split_first_chunk()?;
+                let bytes = isize::try_from(u64::from_le_bytes(*length)).ok()?.unsigned_abs();
+                let envelope = Envelope::new(*rank, tag, data_type, bytes)?;
+                let how = match contents.len() {
+                    len @ ..=INLINE_BYTES if len == bytes => Arrival::Inline,
+                    0 => Arrival::Announced,
+                    _ => return None,
+                };
+                let effect = self.arrive(context, contact, (envelope, how), contents);
                 let Contact { inbox, outbox, .. } = &mut self.contacts[contact];
                 inbox.pull(&mut outbox.answers);
+                return effect;
             }
             Head::Data(number) if inbox.has_begun(number) && !payload.is_empty() => {
                 // Its sender could not send it whole.
                 self.finish_whole(context, Address { contact, number });
-                return self.absorb(context, Address { contact, number }, payload);
+                let record = self.contacts[contact].inbox.records.get(&number);
+                let is_expected = record.is_none_or(|record| record.expects(payload.len()));
+                let address = Address { contact, number };
+                return is_expected.then(|| self.absorb(context, address, payload));
             }
             Head::Grant(number) if outbox.has_begun(number) && !payload.is_empty() => {
                 let tag = u64::from_le_bytes(payload.try_into().ok()?);
@@ -97,7 +97,7 @@ impl Mailbox {
             Head::Retract(number) if inbox.has_begun(number) => {
                 self.finish_whole(context, Address { contact, number });
                 let inbox = &self.contacts[contact].inbox;
-                if inbox.records.get(&number).is_some_and(|record| !record.is_whole())
+                if inbox.records.get(&number).is_some_and(|record| record.can_be_retracted())
                     && let Some(holder) = self.remove(Address { contact, number }).holder
                 {
                     self.seek(context, holder);
@@ -117,21 +117,35 @@ impl Mailbox {
         Some(Effect::Other)
     }
 
-    /// Stores the next bytes of a message. `None` if they were not asked for.
-    fn absorb(
+    /// Records and matches a message, of which `part` is the start. `None` if it is over budget.
+    #[inline]
+    fn arrive(
         &mut self,
         context: &mut Context<'_>,
-        address: Address,
+        contact: usize,
+        (envelope, how): (Envelope, Arrival),
         part: &[u8],
     ) -> Option<Effect> {
+        let number = self.contacts[contact].inbox.add(envelope, self.arrivals, how)?;
+        self.arrivals += 1;
+        let address = Address { contact, number };
+        let is_unmatched = self.offer(context, address);
+        if how == Arrival::Announced {
+            return Some(Effect::Other);
+        } else if is_unmatched {
+            let record = self.record(address);
+            record.place = record.fresh_place();
+        } else if envelope.len == 0 {
+            return Some(Effect::EndedReceive);
+        }
+        Some(self.absorb(context, address, part))
+    }
+
+    /// Stores the next bytes of a message, which must have that many more.
+    fn absorb(&mut self, context: &mut Context<'_>, address: Address, part: &[u8]) -> Effect {
         let inbox = &mut self.contacts[address.contact].inbox;
         inbox.flowed = true;
-        let Some(record) = inbox.records.get_mut(&address.number) else {
-            return Some(Effect::Other);
-        };
-        if !record.expects(part.len()) {
-            return None;
-        }
+        let Some(record) = inbox.records.get_mut(&address.number) else { return Effect::Other };
         if let Some(start) = record.start() {
             let to = start.wrapping_add(record.received_bytes);
             // SAFETY: a record's place has room for all its bytes, and the part is within them.
@@ -139,11 +153,11 @@ impl Mailbox {
         }
         record.received_bytes += part.len();
         let Some(holder) = record.holder.filter(|_| record.is_whole()) else {
-            return Some(Effect::Other);
+            return Effect::Other;
         };
         let envelope = record.envelope;
         self.end_receive(context, holder, Ok(envelope));
-        Some(Effect::EndedReceive)
+        Effect::EndedReceive
     }
 
     #[cold]
@@ -158,17 +172,22 @@ impl Mailbox {
 
     /// Fails the receives that wait for a contact, if it has ended. Returns whether there were any.
     fn fail_those_awaiting(&mut self, context: &mut Context<'_>, contact: usize) -> bool {
-        let Contact { ending: Some(ending), awaited_by: 1.., .. } = &self.contacts[contact] else {
+        let Contact { rank, ending: Some(ref ending), awaited_by: 1.., .. } =
+            self.contacts[contact]
+        else {
             return false;
         };
         let ending = ending.clone();
-        let awaiting = self.receives.iter().filter(|(_, it)| it.awaits == Some(contact));
-        for (id, held) in awaiting.map(|(&id, it)| (id, it.holds)).collect::<Vec<_>>() {
-            if let Some(address) = held {
-                self.cancel_whole(context, address);
-                self.remove(address);
-            }
+        while let Some(id) = self.posted.naming(rank) {
             self.end_receive(context, id, Err(ending.clone()));
+        }
+        // Those that it was filling. There can be no more of them later.
+        if let Contact { inbox, awaited_by: 1.., .. } = &self.contacts[contact] {
+            let holders = inbox.records.values().filter_map(|record| record.holder);
+            let filling = holders.filter(|id| self.receives[id].result.is_none());
+            for id in filling.collect::<Vec<_>>() {
+                self.lose_receive(context, id, ending.clone());
+            }
         }
         true
     }

@@ -3,34 +3,42 @@
 //! A short message is sent at once, within a budget that bounds its receiver's memory. Any other is
 //! announced, and its bytes follow the match straight into the receiver's buffer. A message keeps
 //! its record until its receive is *claimed*, so a receive can be withdrawn at any moment before.
+//!
+//! Any number of calls may be in flight, so nothing that is done for a message, in a turn or in a
+//! look at the deadlines may go through them all.
 
 mod frame;
 mod inbox;
 mod intake;
 mod lane;
+mod matching;
 mod outbox;
 mod receiving;
 mod request;
 mod sending;
 mod stalls;
 mod storage;
+mod waits;
 mod whole;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_transport_core::{Error, Result};
 use rustc_hash::FxHashMap;
 
-use self::frame::Head;
 use self::inbox::Inbox;
 use self::lane::Lane;
+use self::matching::{Posted, Unmatched};
 use self::outbox::Outbox;
 use self::receiving::Receive;
 pub use self::request::{Delivery, Envelope, Outgoing, Sink, Source, Tag, Wanted};
+use self::sending::Sending;
+use self::stalls::Watchdog;
+use self::waits::Need;
 use crate::call::{Completion, Finished};
-use crate::diagnosis::{Troubles, Wait};
+use crate::diagnosis::Troubles;
 use crate::execute::Machine;
 use crate::host::Host;
 use crate::spec::GroupSpec;
@@ -70,8 +78,6 @@ struct Waiter {
     id: CallId,
     /// `None` if a thread blocks on the call.
     completion: Option<Arc<dyn Completion>>,
-    /// Since when it has not moved. `None` until the clock is next read.
-    stalled_since: Option<Duration>,
 }
 
 /// A rank that this one has exchanged messages with, or waits for.
@@ -82,6 +88,12 @@ struct Contact {
     outbox: Outbox,
     /// The receives in flight that name it, or are being filled by it.
     awaited_by: usize,
+    /// Since when there have been any. `None` until the clock is next read.
+    awaited_since: Option<Duration>,
+    /// Since when a receipt for it has kept this rank from closing.
+    owed_since: Option<Duration>,
+    /// When the calls with each need were last seen to move.
+    moved_at: [Duration; Need::COUNT],
     /// It is in the mailbox's `active`.
     is_active: bool,
     /// Why nothing more will be read from it.
@@ -103,7 +115,7 @@ pub(crate) struct Mailbox {
     active: Vec<usize>,
     calls_made: u64,
     /// The sends in flight.
-    sends: BTreeSet<CallId>,
+    sends: BTreeMap<CallId, Sending>,
     flushes: VecDeque<Waiter>,
     /// How the sends and flushes ended whose threads have yet to look.
     outcomes: BTreeMap<CallId, Result<()>>,
@@ -111,19 +123,14 @@ pub(crate) struct Mailbox {
     unflushed_failure: Option<Error>,
     /// Every receive, until it is claimed or withdrawn.
     receives: BTreeMap<CallId, Receive>,
-    /// The receives that wait for a match, and how many of them take any rank's message.
-    posted: BTreeMap<CallId, Wanted>,
-    wildcards: usize,
-    /// The messages that wait for a match, in the order of their arrival.
-    unmatched: BTreeMap<u64, Address>,
+    posted: Posted,
+    unmatched: Unmatched,
     arrivals: u64,
     /// How many ranks in a row, from the one after this, are known to have ended.
     ended_neighbours: usize,
     /// Something has moved outside a turn.
     stirred: bool,
-    next_deadline_check: Duration,
-    /// The call that most deserves a vigil, as of the last look at the deadlines.
-    longest_wait: Option<(CallId, Wait)>,
+    watchdog: Watchdog,
     /// The error for a call that this rank makes wait too long, if the cause has been traced.
     pub diagnosis: Option<(usize, Error)>,
     /// No call times out before this, while the cause is being traced.
@@ -147,13 +154,13 @@ impl Mailbox {
 
     /// Whether a call is in flight, a receive has yet to be claimed, or its sender to be told.
     pub fn has_calls(&self) -> bool {
-        let owes_receipt = |&contact: &usize| {
-            self.contacts[contact].outbox.answers.iter().any(|it| matches!(it, Head::Taken(_)))
-        };
         !self.sends.is_empty()
             || !self.flushes.is_empty()
             || !self.receives.is_empty()
-            || self.active.iter().any(owes_receipt)
+            || self
+                .active
+                .iter()
+                .any(|&contact| self.contacts[contact].outbox.answers.has_receipt())
     }
 
     /// How many messages it has begun to send, and how many have begun to arrive.
@@ -177,7 +184,7 @@ impl Mailbox {
             return false;
         }
         self.decline_if_closing();
-        if self.wildcards > 0 && self.contacts.len() <= LINKS_WATCHED {
+        if self.posted.wildcard().is_some() && self.contacts.len() <= LINKS_WATCHED {
             (0..self.contacts.len()).for_each(|contact| self.activate(contact));
         }
         let spins = if self.active.len() == 1 { spins } else { 0 };
@@ -197,7 +204,7 @@ impl Mailbox {
     /// Two ranks that close with sends for each other would otherwise wait for each other.
     fn decline_if_closing(&mut self) {
         if self.closing && self.receives.is_empty() {
-            while let Some((_, &address)) = self.unmatched.first_key_value() {
+            while let Some(address) = self.unmatched.oldest() {
                 self.remove(address);
             }
         }
@@ -232,7 +239,7 @@ impl Mailbox {
             || lane.has_backlog(&context.machine.channels)
             // Answers alone do not keep a closing rank: its farewell says as much.
             || !outbox.answers.is_empty() && (!self.closing || self.has_calls())
-            || outbox.answers.iter().any(|answer| matches!(answer, Head::Taken(_)))
+            || outbox.answers.has_receipt()
     }
 
     fn activate(&mut self, contact: usize) {
@@ -259,6 +266,9 @@ impl Mailbox {
             inbox: Inbox::default(),
             outbox: Outbox::default(),
             awaited_by: 0,
+            awaited_since: None,
+            owed_since: None,
+            moved_at: Default::default(),
             is_active: false,
             ending: None,
         });
@@ -267,7 +277,7 @@ impl Mailbox {
 
     fn waiter(&mut self, completion: Option<Arc<dyn Completion>>) -> Waiter {
         self.calls_made += 1;
-        Waiter { id: CallId(self.calls_made), completion, stalled_since: None }
+        Waiter { id: CallId(self.calls_made), completion }
     }
 
     /// Refuses `call` if the group has failed.

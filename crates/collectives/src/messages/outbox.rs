@@ -1,13 +1,15 @@
 //! What this rank sends to one rank: its messages, and its answers about that rank's.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
+use std::slice::from_raw_parts;
 
 use allfold_transport_core::{Channels, Post, Span, Ticket};
+use arrayvec::ArrayVec;
 
-use super::frame::{BUDGET, EAGER_BYTES, Head, MAX_ANNOUNCED, cost};
+use super::frame::{Answers, BUDGET, EAGER_BYTES, Head, INLINE_BYTES, cost};
 use super::lane::Lane;
 use super::request::Outgoing;
-use super::{FRAMES_PER_VISIT, Waiter};
+use super::{CallId, FRAMES_PER_VISIT, Waiter};
 
 pub(super) struct Send {
     pub waiter: Waiter,
@@ -50,6 +52,18 @@ impl Send {
         true
     }
 
+    /// Returns whether there was room.
+    fn announce(&self, lane: &mut Lane, channels: &mut Channels) -> bool {
+        let (Outgoing { tag, contents, .. }, bytes) = (self.message, self.message.bytes());
+        let mut payload = ArrayVec::<u8, { size_of::<u64>() + INLINE_BYTES }>::new();
+        payload.extend((bytes as u64).to_le_bytes());
+        if (1..=INLINE_BYTES).contains(&bytes) && payload.len() + bytes <= lane.max_payload {
+            // SAFETY: the buffer is lent until the send ends.
+            payload.extend(unsafe { from_raw_parts(self.message.start(), bytes) }.iter().copied());
+        }
+        lane.send_copy(channels, Head::Announce { tag, data_type: contents.data_type }, &payload)
+    }
+
     fn forget_free_tickets(&mut self, channels: &Channels) {
         self.tickets.retain(|&ticket| channels.is_pending(ticket));
     }
@@ -58,13 +72,17 @@ impl Send {
 /// A send passes through the queues in the order in which they are listed, and may skip some.
 #[derive(Default)]
 pub(super) struct Outbox {
-    /// Frames about the other rank's messages. They go first.
-    pub answers: VecDeque<Head>,
-    /// In the order of the calls. The first may be an eager message that has partly gone.
-    queued: VecDeque<Send>,
-    /// Waiting for a grant, or for word that they were taken whole, by number.
-    announced: BTreeMap<u64, Send>,
-    granted: VecDeque<Send>,
+    /// They go first.
+    pub answers: Answers,
+    /// The first may be an eager message that has partly gone.
+    queued: BTreeMap<CallId, Send>,
+    /// Waiting for a grant, or for word that they were taken.
+    announced: BTreeMap<CallId, Send>,
+    /// Those, by their numbers.
+    announced_as: BTreeMap<u64, CallId>,
+    granted: BTreeMap<CallId, Send>,
+    /// Queued and granted sends take turns on the lane, since either may be endless.
+    is_turn_of_granted: bool,
     /// Sent, but perhaps still being read by the transport.
     pub leaving: Vec<Send>,
     /// The number of the next message.
@@ -88,17 +106,23 @@ impl Outbox {
     }
 
     pub fn push(&mut self, send: Send) {
-        self.queued.push_back(send);
+        self.queued.insert(send.waiter.id, send);
     }
 
-    #[inline]
-    fn can_afford(&self, bytes: usize) -> bool {
-        bytes <= EAGER_BYTES && self.spent + cost(bytes) <= BUDGET
+    /// Whether that send has been announced, and its bytes have yet to go.
+    pub fn is_announced(&self, id: CallId) -> bool {
+        self.announced.contains_key(&id) || self.granted.contains_key(&id)
+    }
+
+    /// The oldest send whose bytes have yet to go.
+    pub fn first_unsent(&self) -> Option<CallId> {
+        let queues = [&self.queued, &self.announced, &self.granted];
+        queues.into_iter().filter_map(|queue| queue.keys().next().copied()).min()
     }
 
     /// Whether only a refund keeps a message of `bytes` from being sent at once.
     pub fn needs_refund(&self, bytes: usize) -> bool {
-        bytes <= EAGER_BYTES && !self.can_afford(bytes)
+        bytes <= EAGER_BYTES && !can_afford(self.spent, bytes)
     }
 
     /// Sends a message as one frame, if it fits in one and nothing is ahead of it.
@@ -114,7 +138,8 @@ impl Outbox {
         message: &Outgoing,
     ) -> Post {
         let bytes = message.bytes();
-        let ready = bytes <= lane.max_payload && self.can_afford(bytes) && self.queued.is_empty();
+        let ready =
+            bytes <= lane.max_payload && can_afford(self.spent, bytes) && self.queued.is_empty();
         let Some(channel) = lane.channel().filter(|&it| ready && channels.ending(it).is_none())
         else {
             return Post::TryAgain;
@@ -131,57 +156,66 @@ impl Outbox {
     /// Sends what there is room for. Returns whether that was anything.
     pub fn write(&mut self, lane: &mut Lane, channels: &mut Channels) -> bool {
         let mut answered = false;
-        while let Some(&head) = self.answers.front() {
+        while let Some(head) = self.answers.first() {
             let tag =
                 if let Head::Pull { tag, .. } = head { Some(tag.to_le_bytes()) } else { None };
             if !lane.send_copy(channels, head, tag.as_ref().map_or(&[], |tag| tag)) {
                 return answered;
             }
-            self.answers.pop_front();
+            self.answers.pop();
             answered = true;
         }
-        let mut step = || self.write_queued(lane, channels) || self.write_granted(lane, channels);
-        let flowed = (0..FRAMES_PER_VISIT).take_while(|_| step()).count() > 0;
+        let flowed = self.has_frames()
+            && (0..FRAMES_PER_VISIT).take_while(|_| self.write_frame(lane, channels)).count() > 0;
         self.flowed |= flowed;
         answered || flowed
     }
 
+    fn write_frame(&mut self, lane: &mut Lane, channels: &mut Channels) -> bool {
+        let sent = match self.is_turn_of_granted {
+            true => self.write_granted(lane, channels) || self.write_queued(lane, channels),
+            false => self.write_queued(lane, channels) || self.write_granted(lane, channels),
+        };
+        self.is_turn_of_granted ^= sent;
+        sent
+    }
+
     fn write_queued(&mut self, lane: &mut Lane, channels: &mut Channels) -> bool {
-        let Some(&Send { message, number, .. }) = self.queued.front() else { return false };
-        let bytes = message.bytes();
-        if let Some(number) = number {
-            if !self.queued[0].send_part(lane, channels, Head::Data(number)) {
+        let Some(mut first) = self.queued.first_entry() else { return false };
+        let send = first.get_mut();
+        let (message, bytes) = (send.message, send.message.bytes());
+        if let Some(number) = send.number {
+            if !send.send_part(lane, channels, Head::Data(number)) {
                 return false;
             }
-        } else if self.can_afford(bytes) {
-            if !self.queued[0].send_part(lane, channels, eager(&message)) {
+        } else if can_afford(self.spent, bytes) {
+            if !send.send_part(lane, channels, eager(&message)) {
                 return false;
             }
-            self.queued[0].number = Some(self.count);
+            send.number = Some(self.count);
             (self.count, self.spent) = (self.count + 1, self.spent + cost(bytes));
         } else {
-            let head = Head::Announce { tag: message.tag, data_type: message.contents.data_type };
-            let sent = self.announced.len() < MAX_ANNOUNCED
-                && lane.send_copy(channels, head, &(bytes as u64).to_le_bytes());
-            if sent && let Some(send) = self.queued.pop_front() {
-                self.announced.insert(self.count, Send { number: Some(self.count), ..send });
-                self.count += 1;
+            if !send.announce(lane, channels) {
+                return false;
             }
-            return sent;
+            let (id, send) = first.remove_entry();
+            self.announced.insert(id, Send { number: Some(self.count), ..send });
+            self.announced_as.insert(self.count, id);
+            self.count += 1;
+            return true;
         }
-        if self.queued[0].is_whole() {
-            self.leaving.extend(self.queued.pop_front());
+        if send.is_whole() {
+            self.leaving.push(first.remove());
         }
         true
     }
 
     fn write_granted(&mut self, lane: &mut Lane, channels: &mut Channels) -> bool {
-        let Some(send @ &mut Send { number: Some(number), .. }) = self.granted.front_mut() else {
-            return false;
-        };
+        let Some(mut first) = self.granted.first_entry() else { return false };
+        let send @ &mut Send { number: Some(number), .. } = first.get_mut() else { return false };
         let sent = send.is_whole() || send.send_part(lane, channels, Head::Data(number));
         if send.is_whole() {
-            self.leaving.extend(self.granted.pop_front());
+            self.leaving.push(first.remove());
         }
         self.was_pulled |= sent;
         sent
@@ -202,14 +236,23 @@ impl Outbox {
         number < self.count
     }
 
+    /// The send that was announced as `number`, unless it is being sent whole.
+    fn untouched(&mut self, number: u64) -> Option<&mut Send> {
+        self.announced.get_mut(self.announced_as.get(&number)?).filter(|it| it.tickets.is_empty())
+    }
+
+    fn take_announced(&mut self, number: u64) -> Option<Send> {
+        self.announced.remove(&self.announced_as.remove(&number)?)
+    }
+
     pub fn hear_grant(&mut self, number: u64) {
-        self.granted.extend(self.announced.remove(&number));
+        if let Some(send) = self.take_announced(number) {
+            self.granted.insert(send.waiter.id, send);
+        }
     }
 
     pub fn hear_pull(&mut self, lane: &Lane, channels: &mut Channels, number: u64, tag: u64) {
-        let Some(send) = self.announced.get_mut(&number).filter(|it| it.tickets.is_empty()) else {
-            return;
-        };
+        let Some(send) = self.untouched(number) else { return };
         let source = Span::host(send.message.start(), send.message.bytes());
         // SAFETY: the buffer is lent until the send ends, which is only once its tickets are free.
         let whole = |channel| unsafe { channels.send_whole(channel, tag, source) };
@@ -220,13 +263,14 @@ impl Outbox {
     }
 
     pub fn hear_taken(&mut self, number: u64) {
-        self.leaving.extend(self.announced.remove(&number));
+        let send = self.take_announced(number);
+        self.leaving.extend(send);
         (self.flowed, self.was_pulled) = (true, true);
     }
 
     pub fn hear_decline(&mut self, number: u64) -> Option<Send> {
-        self.announced.get(&number).filter(|send| send.tickets.is_empty())?;
-        self.announced.remove(&number)
+        self.untouched(number)?;
+        self.take_announced(number)
     }
 
     /// `None` if that much was never spent.
@@ -235,45 +279,25 @@ impl Outbox {
         Some(())
     }
 
-    /// Takes the sends for which `give_up` is true, retracts them, and frees their buffers.
-    pub fn retract(
-        &mut self,
-        channels: &mut Channels,
-        mut give_up: impl FnMut(&mut Waiter, Stage) -> bool,
-    ) -> Vec<Send> {
-        let mut taken = Vec::new();
-        for queue in [&mut self.queued, &mut self.granted] {
-            for _ in 0..queue.len() {
-                let Some(mut send) = queue.pop_front() else { break };
-                match give_up(&mut send.waiter, Stage::InLine) {
-                    true => taken.push(send),
-                    false => queue.push_back(send),
-                }
-            }
+    /// Takes a send back, and frees its buffer.
+    pub fn retract(&mut self, channels: &mut Channels, id: CallId) -> Option<Send> {
+        let queues = [&mut self.queued, &mut self.announced, &mut self.granted];
+        let unsent = queues.into_iter().find_map(|queue| queue.remove(&id));
+        if let Some(Send { number: Some(number), .. }) = unsent {
+            self.announced_as.remove(&number);
+            self.answers.push(Head::Retract(number));
         }
-        let announced = self.announced.iter_mut();
-        let numbers: Vec<_> = announced
-            .filter_map(|(&number, it)| give_up(&mut it.waiter, Stage::Announced).then_some(number))
-            .collect();
-        taken.extend(numbers.iter().filter_map(|number| self.announced.remove(number)));
-        self.answers.extend(taken.iter().filter_map(|send| send.number.map(Head::Retract)));
-        taken.extend(self.leaving.extract_if(.., |it| give_up(&mut it.waiter, Stage::Leaving)));
-        for &ticket in taken.iter().flat_map(|send| &send.tickets) {
-            channels.quiesce(ticket);
-        }
-        taken
+        let send =
+            unsent.or_else(|| self.leaving.extract_if(.., |it| it.waiter.id == id).next())?;
+        send.tickets.iter().for_each(|&ticket| channels.quiesce(ticket));
+        Some(send)
     }
 }
 
-/// What a send waits for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
-    /// Room on the lane.
-    InLine,
-    /// A receive.
-    Announced,
-    /// The transport.
-    Leaving,
+/// Whether a message may go at once, when that much of the budget has been `spent`.
+#[inline]
+fn can_afford(spent: usize, bytes: usize) -> bool {
+    bytes <= EAGER_BYTES && spent + cost(bytes) <= BUDGET
 }
 
 #[inline]

@@ -1,5 +1,6 @@
 //! Receives and probes: matching them with messages, and handing those over or back.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allfold_reduce::Operands;
@@ -15,6 +16,8 @@ use crate::call::Completion;
 pub(super) struct Receive {
     pub waiter: Waiter,
     wanted: Wanted,
+    /// It is in the mailbox's `posted`.
+    is_posted: bool,
     /// The contact that it waits for, if it is in flight and waits for one.
     pub awaits: Option<usize>,
     /// The message that it has matched.
@@ -102,7 +105,9 @@ impl Mailbox {
         self.admit(wanted, context.group)?;
         let waiter = self.waiter(completion);
         let id = waiter.id;
-        let receive = Receive { waiter, wanted: *wanted, awaits: None, holds: None, result: None };
+        let (wanted, is_posted) = (*wanted, false);
+        let receive =
+            Receive { waiter, wanted, is_posted, awaits: None, holds: None, result: None };
         self.receives.insert(id, receive);
         self.seek(context, id);
         Ok(id)
@@ -113,11 +118,11 @@ impl Mailbox {
         wanted.check(context.group)?;
         self.admit(wanted, context.group)?;
         let ending = match wanted.from {
-            _ if self.find(wanted).is_some() => None,
+            _ if self.unmatched.find(wanted).is_some() => None,
             Source::Rank(rank) => self.watch(context, rank),
             Source::Any => self.watch_all(context),
         };
-        match (self.find(wanted), ending) {
+        match (self.unmatched.find(wanted), ending) {
             (Some(address), _) => Ok(Some(self.record(address).envelope)),
             (None, Some(ending)) => Err(explain(ending, wanted, context.group)),
             (None, None) => Ok(None),
@@ -144,6 +149,7 @@ impl Mailbox {
         context: &mut Context<'_>,
         id: CallId,
     ) -> Option<Arc<dyn Completion>> {
+        self.watchdog.end(id);
         self.unpost(id);
         self.set_awaited(id, None);
         self.give_back(context, id);
@@ -152,30 +158,18 @@ impl Mailbox {
 
     /// Matches a receive that holds nothing with the first message that it can, or posts it.
     pub(super) fn seek(&mut self, context: &mut Context<'_>, id: CallId) {
-        let wanted = self.receive(id).wanted;
-        if let Some(address) = self.find(&wanted) {
+        let receive = known(&mut self.receives, id);
+        let wanted = receive.wanted;
+        if let Some(address) = self.unmatched.find(&wanted) {
             return self.meet(context, id, address);
         }
-        self.posted.insert(id, wanted);
-        self.wildcards += usize::from(wanted.from == Source::Any);
+        receive.is_posted = true;
+        self.posted.insert(id, &wanted);
         let named = match wanted.from {
             Source::Rank(rank) => Some(self.contact(context, rank)),
             Source::Any => None,
         };
         self.set_awaited(id, named);
-    }
-
-    fn find(&self, wanted: &Wanted) -> Option<Address> {
-        let is_match = |Record { envelope, holder, .. }: &Record| {
-            holder.is_none() && wanted.matches(envelope.rank, envelope.tag)
-        };
-        let Source::Rank(rank) = wanted.from else {
-            let record = |at: &Address| &self.contacts[at.contact].inbox.records[&at.number];
-            return self.unmatched.values().copied().find(|address| is_match(record(address)));
-        };
-        let &contact = self.contact_of.get(&rank)?;
-        let mut records = self.contacts[contact].inbox.records.iter();
-        records.find(|(_, record)| is_match(record)).map(|(&number, _)| Address { contact, number })
     }
 
     /// Shows a message that no receive holds to the posted ones, oldest first, until one takes it.
@@ -188,10 +182,11 @@ impl Mailbox {
             else {
                 return false;
             };
-            match self.posted.iter().find(|(_, it)| it.matches(envelope.rank, envelope.tag)) {
-                Some((&id, _)) => self.meet(context, id, address),
-                None => return self.unmatched.insert(arrival, address).is_none(),
-            }
+            let Some(id) = self.posted.find(&envelope) else {
+                self.unmatched.insert(arrival, &envelope, address);
+                return true;
+            };
+            self.meet(context, id, address);
         }
     }
 
@@ -230,14 +225,13 @@ impl Mailbox {
             },
         }
         record.holder = Some(id);
-        self.unmatched.remove(&record.arrival);
+        self.unmatched.remove(record.arrival);
         let is_whole = record.is_whole();
         self.ask_for(context, address);
         if !self.contacts[address.contact].outbox.answers.is_empty() {
             self.activate(address.contact);
         }
-        let receive = self.receive(id);
-        (receive.holds, receive.waiter.stalled_since) = (Some(address), None);
+        self.receive(id).holds = Some(address);
         match is_whole {
             true => self.end_receive(context, id, Ok(envelope)),
             false => self.set_awaited(id, Some(address.contact)),
@@ -250,7 +244,9 @@ impl Mailbox {
         self.cancel_whole(context, address);
         let record = self.record(address);
         record.holder = None;
-        if let Place::Lent(buffer) = record.place {
+        if record.is_long_and_announced() {
+            record.place = Place::Undecided;
+        } else if let Place::Lent(buffer) = record.place {
             record.place = record.fresh_place();
             if let Some(start) = record.start() {
                 // SAFETY: the buffer is lent until the receive ends, and both can hold the message.
@@ -266,12 +262,22 @@ impl Mailbox {
         self.end_receive(context, id, Err(error));
     }
 
+    /// Fails a receive in flight. Its message, if it holds one, is lost with it.
+    pub(super) fn lose_receive(&mut self, context: &mut Context<'_>, id: CallId, error: Error) {
+        if let Some(address) = self.receive(id).holds {
+            self.cancel_whole(context, address);
+            self.remove(address);
+        }
+        self.end_receive(context, id, Err(error));
+    }
+
     pub(super) fn end_receive(
         &mut self,
         context: &mut Context<'_>,
         id: CallId,
         result: Result<Envelope>,
     ) {
+        self.watchdog.end(id);
         self.unpost(id);
         self.set_awaited(id, None);
         let receive = self.receive(id);
@@ -287,7 +293,7 @@ impl Mailbox {
     pub(super) fn remove(&mut self, address: Address) -> Record {
         let Contact { inbox, outbox, .. } = &mut self.contacts[address.contact];
         let record = inbox.remove(address.number, &mut outbox.answers);
-        self.unmatched.remove(&record.arrival);
+        self.unmatched.remove(record.arrival);
         if let Some(receive) = record.holder.and_then(|id| self.receives.get_mut(&id)) {
             receive.holds = None;
         } else if record.holder.is_none() {
@@ -305,14 +311,21 @@ impl Mailbox {
     }
 
     fn unpost(&mut self, id: CallId) {
-        let wanted = self.posted.remove(&id);
-        self.wildcards -= usize::from(wanted.is_some_and(|wanted| wanted.from == Source::Any));
+        let receive = known(&mut self.receives, id);
+        if std::mem::take(&mut receive.is_posted) {
+            self.posted.remove(id, &receive.wanted);
+            if receive.wanted.from == Source::Any && self.posted.wildcard().is_none() {
+                self.watchdog.wildcards_since = None;
+            }
+        }
     }
 
     fn set_awaited(&mut self, id: CallId, contact: Option<usize>) {
-        self.forget_wait(id);
+        self.watchdog.restart(id);
         if let Some(before) = std::mem::replace(&mut self.receive(id).awaits, contact) {
-            self.contacts[before].awaited_by -= 1;
+            let Contact { awaited_by, awaited_since, .. } = &mut self.contacts[before];
+            *awaited_by -= 1;
+            awaited_since.take_if(|_| *awaited_by == 0);
         }
         if let Some(contact) = contact {
             self.contacts[contact].awaited_by += 1;
@@ -321,10 +334,15 @@ impl Mailbox {
     }
 
     fn receive(&mut self, id: CallId) -> &mut Receive {
-        self.receives.get_mut(&id).expect("a receive is known until it is claimed or withdrawn")
+        known(&mut self.receives, id)
     }
 
     pub(super) fn record(&mut self, address: Address) -> &mut Record {
         self.contacts[address.contact].inbox.record(address.number)
     }
+}
+
+#[inline]
+fn known(receives: &mut BTreeMap<CallId, Receive>, id: CallId) -> &mut Receive {
+    receives.get_mut(&id).expect("a receive is known until it is claimed or withdrawn")
 }

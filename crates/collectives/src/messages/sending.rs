@@ -2,12 +2,20 @@
 
 use std::sync::Arc;
 
-use allfold_transport_core::{Post, Result};
+use allfold_transport_core::{Error, Post, Result};
 
-use super::outbox::{Send, Stage};
+use super::outbox::Send;
 use super::request::{Outgoing, explain};
 use super::{CallId, Contact, Context, Mailbox, Waiter};
 use crate::call::Completion;
+
+/// What the mailbox knows of a send that an outbox holds.
+#[derive(Clone, Copy)]
+pub(super) struct Sending {
+    pub contact: usize,
+    /// A thread is blocked in it.
+    pub blocks: bool,
+}
 
 impl Mailbox {
     /// Starts a send. Returns its id, or `None` if it has ended already.
@@ -47,11 +55,11 @@ impl Mailbox {
     ) -> CallId {
         let waiter = self.waiter(completion);
         let (id, Contact { lane, outbox, .. }) = (waiter.id, &mut self.contacts[contact]);
+        self.sends.insert(id, Sending { contact, blocks: waiter.completion.is_none() });
         match post {
             Post::Pending(ticket) => outbox.leaving.push(Send::leaving(waiter, *message, ticket)),
             _ => outbox.push(Send::new(waiter, *message)),
         }
-        self.sends.insert(id);
         // Reading without need would take a message before its receive has been posted.
         let has_ended = |channel| context.machine.channels.ending(channel).is_some();
         if outbox.needs_refund(message.bytes()) || lane.channel().is_some_and(has_ended) {
@@ -90,23 +98,28 @@ impl Mailbox {
     /// Sends to a contact what there is room for. Returns whether anything moved.
     pub(super) fn write(&mut self, context: &mut Context<'_>, contact: usize) -> bool {
         let Contact { lane, outbox, ending, .. } = &mut self.contacts[contact];
-        let channels = &mut context.machine.channels;
         let mut moved = false;
         if let Some(ending) = ending.clone() {
-            let cut_off = outbox.retract(channels, |_, stage| stage != Stage::Leaving);
-            outbox.answers.clear();
-            for send in cut_off {
-                self.end_send(context, send, Err(ending.clone()));
+            while let Some(id) = self.contacts[contact].outbox.first_unsent() {
+                self.fail_send(context, id, ending.clone());
                 moved = true;
             }
+            self.contacts[contact].outbox.answers = Default::default();
         } else {
-            moved = outbox.write(lane, channels);
+            moved = outbox.write(lane, &mut context.machine.channels);
         }
         while let Some(send) = self.contacts[contact].outbox.take_sent(&context.machine.channels) {
             self.end_send(context, send, Ok(()));
             moved = true;
         }
         moved
+    }
+
+    /// Retracts a send in flight, and ends it.
+    pub(super) fn fail_send(&mut self, context: &mut Context<'_>, id: CallId, error: Error) {
+        let outbox = &mut self.contacts[self.sends[&id].contact].outbox;
+        let send = outbox.retract(&mut context.machine.channels, id);
+        self.end_send(context, send.expect("a send is in its outbox until it ends"), Err(error));
     }
 
     pub(super) fn end_send(&mut self, context: &mut Context<'_>, send: Send, result: Result<()>) {
@@ -121,7 +134,8 @@ impl Mailbox {
 
     /// Whether the oldest flush has no send to wait for.
     pub(super) fn flush_awaits_transport(&self) -> bool {
-        let is_clear = |flush: &Waiter| self.sends.first().is_none_or(|&send| send > flush.id);
+        let is_clear =
+            |flush: &Waiter| self.sends.keys().next().is_none_or(|&send| send > flush.id);
         self.flushes.front().is_some_and(is_clear)
     }
 
@@ -140,13 +154,14 @@ impl Mailbox {
     /// Ends the oldest flush.
     pub(super) fn end_flush(&mut self, context: &mut Context<'_>, result: Result<()>) {
         if let Some(flush) = self.flushes.pop_front() {
+            self.watchdog.flush_stalled_since = None;
             let result = result.map_err(|error| explain(error, &"flush", context.group));
             self.report(context, flush, result);
         }
     }
 
     fn report(&mut self, context: &mut Context<'_>, waiter: Waiter, result: Result<()>) {
-        self.forget_wait(waiter.id);
+        self.watchdog.end(waiter.id);
         match waiter.completion {
             Some(completion) => context.finished.push((completion, result)),
             None => drop(self.outcomes.insert(waiter.id, result)),

@@ -2,16 +2,54 @@
 
 use std::time::Duration;
 
-use allfold_transport_core::{Error, ErrorKind, Peer};
+use allfold_transport_core::{Error, ErrorKind};
 
-use super::outbox::Stage;
-use super::{CallId, Context, Mailbox, Waiter};
+use super::waits::{Line, Need, Waits};
+use super::{CallId, Contact, Context, Mailbox};
 use crate::diagnosis::{WATCH_AFTER, Wait};
 
-/// The least time between two looks at every call in flight.
+/// The least time between two looks at the deadlines.
 const CHECK_PERIOD: Duration = Duration::from_millis(1);
 
-/// One look at the calls in flight.
+/// What is kept from one look at the deadlines to the next.
+#[derive(Default)]
+pub(super) struct Watchdog {
+    next_check: Duration,
+    waits: Waits,
+    /// Of this many calls, those that block a thread are in `waits`. They are put there late, so
+    /// that one which ends soon costs nothing.
+    calls_seen: u64,
+    /// So are all the sends among this many, because a flush or the group's end waits for them.
+    calls_flushed: u64,
+    /// The call that most deserves a vigil.
+    longest_wait: Option<(CallId, Wait)>,
+    /// Since when the oldest flush has waited for the transport.
+    pub flush_stalled_since: Option<Duration>,
+    /// Since when there have been receives from any rank.
+    pub wildcards_since: Option<Duration>,
+}
+
+impl Watchdog {
+    /// The call now waits for something else.
+    #[inline]
+    pub fn restart(&mut self, id: CallId) {
+        self.waits.restart(id);
+        self.end_vigil(id);
+    }
+
+    #[inline]
+    pub fn end(&mut self, id: CallId) {
+        self.waits.end(id);
+        self.end_vigil(id);
+    }
+
+    #[inline]
+    fn end_vigil(&mut self, id: CallId) {
+        self.longest_wait.take_if(|(longest, _)| *longest == id);
+    }
+}
+
+/// One look at the deadlines.
 struct Check {
     now: Duration,
     timeout: Duration,
@@ -25,9 +63,9 @@ impl Check {
         self.come_back = Some(self.come_back.map_or(time, |sooner| sooner.min(time)));
     }
 
-    /// Whether the call has been stalled for `limit`. If not, it comes back when that will be so.
-    fn has_waited(&mut self, waiter: &mut Waiter, limit: Duration) -> bool {
-        let due = waiter.stalled_since.get_or_insert(self.now).saturating_add(limit);
+    /// Whether `limit` has passed `since` then. If not, it comes back when that will be so.
+    fn has_waited(&mut self, since: Duration, limit: Duration) -> bool {
+        let due = since.saturating_add(limit);
         if self.now < due {
             self.come_back_by(due);
         }
@@ -35,17 +73,15 @@ impl Check {
     }
 
     /// A call that blocks a thread comes before one that has only waited longer.
-    fn note_wait(&mut self, waiter: &mut Waiter, peer: Peer) {
-        let since = *waiter.stalled_since.get_or_insert(self.now);
-        let wait = Wait { peer, since, blocks: waiter.completion.is_none() };
-        let order = |wait: Wait| (!wait.blocks, wait.since);
-        if self.longest_wait.is_none_or(|(_, longest)| order(wait) < order(longest)) {
-            self.longest_wait = Some((waiter.id, wait));
+    fn note_wait(&mut self, id: CallId, wait: Wait) {
+        let order = |(id, wait): (CallId, Wait)| (!wait.blocks, wait.since, id);
+        if self.longest_wait.is_none_or(|longest| order((id, wait)) < order(longest)) {
+            self.longest_wait = Some((id, wait));
         }
     }
 
-    fn is_overdue(&mut self, waiter: &mut Waiter) -> bool {
-        let overdue = self.has_waited(waiter, self.timeout);
+    fn is_overdue(&mut self, since: Duration) -> bool {
+        let overdue = self.has_waited(since, self.timeout);
         if overdue {
             self.come_back_by(self.now.max(self.reprieve));
         }
@@ -54,23 +90,40 @@ impl Check {
 }
 
 impl Mailbox {
+    /// Starts the timeout of an async send or receive, if that is still in flight.
+    pub fn begin_wait(&mut self, id: CallId) {
+        if self.line_of(id).is_some() {
+            self.watchdog.waits.begin(id, false);
+        }
+    }
+
+    /// Stops it again.
+    pub fn give_up_wait(&mut self, id: CallId, now: Duration) {
+        if self.watchdog.waits.give_up(id, now) {
+            self.watchdog.end_vigil(id);
+        }
+    }
+
     /// Fails the calls that have waited too long or in vain. Returns when to come back, which is
     /// `now` if there may be work at once.
     pub fn check_stalls(&mut self, context: &mut Context<'_>, now: Duration) -> Option<Duration> {
-        if now < self.next_deadline_check {
-            return Some(self.next_deadline_check);
+        if now < self.watchdog.next_check {
+            return Some(self.watchdog.next_check);
         }
-        self.next_deadline_check = now + CHECK_PERIOD;
+        self.watchdog.next_check = now + CHECK_PERIOD;
         let (timeout, reprieve) = (context.group.timeout, self.reprieve);
         let mut check = Check { now, timeout, reprieve, come_back: None, longest_wait: None };
-        self.check_sends(context, &mut check);
-        self.check_receives(context, &mut check);
+        self.check_contacts(context, &mut check);
+        self.start_clocks(&check);
+        let overdue = self.check_lines(context, &mut check);
+        self.fail_overdue(context, overdue);
+        self.check_wildcards(context, &mut check);
         // If a call has just ended, the next look finds the longest wait.
-        self.longest_wait = check.longest_wait.filter(|_| check.come_back != Some(now));
+        self.watchdog.longest_wait = check.longest_wait.filter(|_| check.come_back != Some(now));
         if self.flush_awaits_transport() {
             // A transport gives no signal when its last frames have left.
-            check.come_back_by(self.next_deadline_check);
-            if check.is_overdue(&mut self.flushes[0]) {
+            check.come_back_by(self.watchdog.next_check);
+            if check.is_overdue(*self.watchdog.flush_stalled_since.get_or_insert(now)) {
                 let message = format!("what was sent has not left after {:?}.", check.timeout);
                 self.end_flush(context, Err(Error::new(ErrorKind::Deadline, message)));
             }
@@ -80,27 +133,20 @@ impl Mailbox {
 
     /// Gives every call its whole timeout again.
     pub fn restart_clocks(&mut self, _: &mut Context<'_>) {
-        self.receives.values_mut().for_each(|receive| receive.waiter.stalled_since = None);
-        self.flushes.iter_mut().for_each(|flush| flush.stalled_since = None);
-        for &contact in &self.active {
-            self.contacts[contact].outbox.was_pulled = true;
-        }
+        self.watchdog.waits.restart_all();
+        self.watchdog.flush_stalled_since = None;
     }
 
     /// The wait for another rank that most deserves a vigil.
     pub fn longest_wait(&self) -> Option<Wait> {
-        self.longest_wait.map(|(_, wait)| wait)
+        self.watchdog.longest_wait.map(|(_, wait)| wait)
     }
 
     /// That call, in words.
     pub fn describe_call(&self) -> String {
-        let is_send = self.longest_wait.is_some_and(|(id, _)| self.sends.contains(&id));
+        let longest = self.watchdog.longest_wait;
+        let is_send = longest.is_some_and(|(id, _)| self.sends.contains_key(&id));
         if is_send { "a send" } else { "a receive" }.to_owned()
-    }
-
-    #[inline]
-    pub(super) fn forget_wait(&mut self, id: CallId) {
-        self.longest_wait.take_if(|(longest, _)| *longest == id);
     }
 
     /// The error for a rank that has made a call wait for the whole of the group's timeout.
@@ -117,71 +163,145 @@ impl Mailbox {
         }
     }
 
-    fn check_sends(&mut self, context: &mut Context<'_>, check: &mut Check) {
-        for position in 0..self.active.len() {
-            let contact = &mut self.contacts[self.active[position]];
-            let (rank, flowed) = (contact.rank, std::mem::take(&mut contact.outbox.flowed));
-            let peer = (rank != context.group.rank).then(|| context.group.peer(rank));
-            let was_pulled = std::mem::take(&mut contact.outbox.was_pulled);
-            let overdue = contact.outbox.retract(&mut context.machine.channels, |waiter, stage| {
-                if was_pulled || flowed && stage != Stage::Announced {
-                    waiter.stalled_since = None;
+    /// Notes what has moved, and makes sure to hear of the end of a rank that receives are posted for.
+    fn check_contacts(&mut self, context: &mut Context<'_>, check: &mut Check) {
+        for &contact in &self.active {
+            let Contact {
+                lane,
+                inbox,
+                outbox,
+                awaited_by,
+                awaited_since,
+                owed_since,
+                moved_at,
+                ..
+            } = &mut self.contacts[contact];
+            for (need, has_moved) in [
+                (Need::Room, &mut outbox.flowed),
+                (Need::Receive, &mut outbox.was_pulled),
+                (Need::Bytes, &mut inbox.flowed),
+            ] {
+                if std::mem::take(has_moved) {
+                    moved_at[need as usize] = check.now;
                 }
-                peer.inspect(|&peer| check.note_wait(waiter, peer));
-                check.is_overdue(waiter)
-            });
-            for send in overdue {
-                self.end_send(context, send, Err(self.late(context, rank)));
+            }
+            if let Some(channel) = lane.channel().filter(|_| *awaited_by > 0)
+                && check.has_waited(*awaited_since.get_or_insert(check.now), WATCH_AFTER)
+            {
+                context.machine.channels.watch(channel);
+            }
+            // A frozen sender takes no receipts, and must not keep this rank for ever.
+            if !self.closing || !outbox.answers.has_receipt() {
+                *owed_since = None;
+            } else if check.is_overdue(*owed_since.get_or_insert(check.now)) {
+                outbox.answers = Default::default();
             }
         }
     }
 
-    fn check_receives(&mut self, context: &mut Context<'_>, check: &mut Check) {
-        let (mut overdue, mut lonely) = (Vec::new(), Vec::new());
-        for (&id, receive) in self.receives.iter_mut().filter(|(_, it)| it.result.is_none()) {
-            let contact = receive.awaits.map(|contact| &self.contacts[contact]);
-            if receive.holds.is_some() && contact.is_some_and(|contact| contact.inbox.flowed) {
-                receive.waiter.stalled_since = None;
-            }
-            if let Some(contact) = contact.filter(|it| it.rank != context.group.rank) {
-                check.note_wait(&mut receive.waiter, context.group.peer(contact.rank));
-            }
-            if check.is_overdue(&mut receive.waiter) {
-                overdue.push(id);
-            } else if check.has_waited(&mut receive.waiter, WATCH_AFTER) {
-                match contact.map(|contact| contact.lane.channel()) {
-                    Some(Some(channel)) => context.machine.channels.watch(channel),
-                    Some(None) => {}
-                    None => lonely.push(id),
-                }
+    /// The line that a call belongs in, if it is in flight.
+    fn line_of(&self, id: CallId) -> Option<Line> {
+        if let Some(send) = self.sends.get(&id) {
+            let is_announced = self.contacts[send.contact].outbox.is_announced(id);
+            let need = if is_announced { Need::Receive } else { Need::Room };
+            return Some(Line { contact: Some(send.contact), need, blocks: send.blocks });
+        }
+        let receive = self.receives.get(&id).filter(|it| it.result.is_none())?;
+        let need = if receive.holds.is_some() { Need::Bytes } else { Need::Message };
+        Some(Line { contact: receive.awaits, need, blocks: receive.waiter.completion.is_none() })
+    }
+
+    fn moved_at(&self, line: Line) -> Duration {
+        line.contact.map_or(Duration::ZERO, |it| self.contacts[it].moved_at[line.need as usize])
+    }
+
+    fn start_clocks(&mut self, check: &Check) {
+        let Watchdog { waits, calls_seen, calls_flushed, .. } = &mut self.watchdog;
+        let new = CallId(std::mem::replace(calls_seen, self.calls_made) + 1)..;
+        let sends = self.sends.range(new.clone()).filter(|(_, send)| send.blocks);
+        sends.for_each(|(&id, _)| waits.begin(id, true));
+        let receives = self.receives.range(new).filter(|(_, it)| it.result.is_none());
+        let receives = receives.filter(|(_, it)| it.waiter.completion.is_none());
+        receives.for_each(|(&id, _)| waits.begin(id, true));
+
+        let last_flush = self.flushes.back().map_or(0, |flush| flush.id.0);
+        let flushed = if self.closing { self.calls_made } else { last_flush };
+        if *calls_flushed < flushed {
+            let newly = CallId(std::mem::replace(calls_flushed, flushed) + 1)..=CallId(flushed);
+            self.sends.range(newly).for_each(|(&id, _)| waits.begin(id, true));
+        }
+
+        while let Some(id) = self.watchdog.waits.next_unstarted() {
+            if let Some(line) = self.line_of(id).map(|line| (line, self.moved_at(line))) {
+                self.watchdog.waits.start(id, line, check.now, check.timeout);
             }
         }
-        for &contact in &self.active {
-            self.contacts[contact].inbox.flowed = false;
+    }
+
+    /// Returns the calls that are overdue.
+    fn check_lines(&mut self, context: &Context<'_>, check: &mut Check) -> Vec<CallId> {
+        let (mut overdue, mut last_line) = (Vec::new(), None);
+        while let Some((line, since, id)) = self.watchdog.waits.first_after(last_line) {
+            let since = since.max(self.moved_at(line));
+            // A send that has been announced since. Its new line comes later in this loop.
+            if let Some(next) = self.line_of(id).filter(|next| next.need > line.need) {
+                self.watchdog.waits.put_in_line(id, next, since);
+                continue;
+            }
+            last_line = Some(line);
+            let rank = line.contact.map(|contact| self.contacts[contact].rank);
+            if let Some(rank) = rank.filter(|&rank| rank != context.group.rank) {
+                let peer = context.group.peer(rank);
+                check.note_wait(id, Wait { peer, since, blocks: line.blocks });
+            }
+            if check.is_overdue(since) {
+                overdue.extend(self.watchdog.waits.in_line_by(line, check.now - check.timeout));
+            }
         }
+        overdue
+    }
+
+    fn fail_overdue(&mut self, context: &mut Context<'_>, mut overdue: Vec<CallId>) {
+        overdue.sort_unstable();
+        overdue.retain(|id| {
+            let Some(send) = self.sends.get(id) else { return true };
+            self.fail_send(context, *id, self.late(context, self.contacts[send.contact].rank));
+            false
+        });
         // The latest go first: none of them can then be given a message that an earlier one drops.
         for id in overdue.into_iter().rev() {
-            let error = match &self.receives[&id] {
-                receive if receive.result.is_some() => continue,
-                receive => match receive.awaits {
-                    Some(contact) => self.late(context, self.contacts[contact].rank),
-                    None => {
-                        let message = format!("no such message came in {:?}.", check.timeout);
-                        Error::new(ErrorKind::Deadline, message)
-                    }
-                },
+            let error = match self.line_of(id).map(|line| line.contact) {
+                Some(Some(contact)) => self.late(context, self.contacts[contact].rank),
+                Some(None) => {
+                    let message = format!("no such message came in {:?}.", context.group.timeout);
+                    Error::new(ErrorKind::Deadline, message)
+                }
+                None => continue,
             };
             self.fail_receive(context, id, error);
         }
-        if !lonely.is_empty() {
-            self.stirred = false;
-            let ending = self.watch_all(context);
-            lonely.retain(|id| self.posted.contains_key(id));
-            if ending.is_some() || self.stirred {
-                check.come_back_by(check.now);
-            }
-            for (id, ending) in lonely.into_iter().zip(ending.iter().cycle()) {
-                self.fail_receive(context, id, ending.clone());
+    }
+
+    /// Fails the receives from any rank once all others have ended.
+    fn check_wildcards(&mut self, context: &mut Context<'_>, check: &mut Check) {
+        if self.posted.wildcard().is_none()
+            || !check
+                .has_waited(*self.watchdog.wildcards_since.get_or_insert(check.now), WATCH_AFTER)
+        {
+            return;
+        }
+        self.stirred = false;
+        let ending = self.watch_all(context);
+        if ending.is_some() || self.stirred {
+            check.come_back_by(check.now);
+        }
+        let own = self.contact_of.get(&context.group.rank).map(|&own| &self.contacts[own]);
+        let sends_to_itself = own.is_some_and(|own| {
+            own.outbox.has_frames() || own.lane.has_backlog(&context.machine.channels)
+        });
+        if let Some(ending) = ending.filter(|_| !sends_to_itself) {
+            while let Some(id) = self.posted.wildcard() {
+                self.end_receive(context, id, Err(ending.clone()));
             }
         }
     }
@@ -214,22 +334,16 @@ impl Mailbox {
     #[cold]
     pub fn fail(&mut self, context: &mut Context<'_>, failure: &Error) {
         self.failure = Some(failure.clone());
-        for contact in std::mem::take(&mut self.active) {
-            let outbox = &mut self.contacts[contact].outbox;
-            for send in outbox.retract(&mut context.machine.channels, |_, _| true) {
-                self.end_send(context, send, Err(failure.clone()));
-            }
+        self.active.clear();
+        while let Some(&id) = self.sends.keys().next() {
+            self.fail_send(context, id, failure.clone());
         }
         while !self.flushes.is_empty() {
             self.end_flush(context, Err(failure.clone()));
         }
         let in_flight = self.receives.iter().filter(|(_, receive)| receive.result.is_none());
-        for (id, held) in in_flight.map(|(&id, it)| (id, it.holds)).collect::<Vec<_>>() {
-            if let Some(address) = held {
-                self.cancel_whole(context, address);
-                self.remove(address);
-            }
-            self.end_receive(context, id, Err(failure.clone()));
+        for id in in_flight.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.lose_receive(context, id, failure.clone());
         }
     }
 }

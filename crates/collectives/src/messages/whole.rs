@@ -5,6 +5,10 @@ use allfold_transport_core::Span;
 use super::frame::Head;
 use super::{Address, Contact, Context, Mailbox};
 
+/// The most messages that one rank sends whole at a time. That fills any link, and each costs time
+/// in every turn, here and in the transport.
+const MOST_WHOLE: usize = 16;
+
 impl Mailbox {
     /// Asks for the bytes of a message that has just been matched, unless they are coming anyway.
     pub(super) fn ask_for(
@@ -13,6 +17,10 @@ impl Mailbox {
         Address { contact, number }: Address,
     ) {
         let Contact { lane, inbox, outbox, .. } = &mut self.contacts[contact];
+        if inbox.expected_whole.len() >= MOST_WHOLE && inbox.record(number).is_long_and_announced()
+        {
+            return inbox.unasked.push_back(number);
+        }
         let record = inbox.record(number);
         let place = record.start().filter(|_| record.is_long_and_announced());
         let posted = lane.channel().zip(place).and_then(|(channel, start)| {
@@ -22,13 +30,14 @@ impl Mailbox {
             }
         });
         inbox.grant(number, &mut outbox.answers);
-        if let Some(((ticket, tag), grant)) = posted.zip(outbox.answers.back_mut()) {
-            *grant = Head::Pull { number, tag };
+        if let Some((ticket, tag)) = posted {
+            outbox.answers.pull_instead(tag);
             inbox.expected_whole.push((number, ticket));
         }
     }
 
-    /// Ends the receives whose messages have come whole. Returns whether there were any.
+    /// Ends the receives whose messages have come whole, and asks for the next. Returns whether any
+    /// ended.
     #[inline]
     pub(super) fn take_whole(&mut self, context: &mut Context<'_>, contact: usize) -> bool {
         let mut moved = false;
@@ -37,6 +46,14 @@ impl Mailbox {
         {
             self.finish_whole(context, Address { contact, number });
             moved = true;
+        }
+        while let inbox = &mut self.contacts[contact].inbox
+            && inbox.expected_whole.len() < MOST_WHOLE
+            && let Some(number) = inbox.unasked.pop_front()
+        {
+            if inbox.records.get(&number).is_some_and(|record| record.holder.is_some()) {
+                self.ask_for(context, Address { contact, number });
+            }
         }
         moved
     }
@@ -66,7 +83,7 @@ impl Mailbox {
             record.received_bytes = record.bytes();
             inbox.flowed = true;
         }
-        outbox.answers.push_back(if has_come { Head::Taken(number) } else { Head::Grant(number) });
+        outbox.answers.push(if has_come { Head::Taken(number) } else { Head::Grant(number) });
         self.activate(contact);
         has_come
     }

@@ -213,6 +213,11 @@ class Message(Batch):
             with torch.cuda.stream(self._stream):
                 super().wait(deadline)
 
+    def when_ready(self, callback: Callable[[], object]) -> None:
+        # Nothing tells when torch's future is waited for, so its timeout runs from now.
+        self._pending[0]._call.begin_wait()
+        super().when_ready(callback)
+
     def _is_usable(self, tensor: Tensor) -> bool:
         return self._stream is None and super()._is_usable(tensor)
 

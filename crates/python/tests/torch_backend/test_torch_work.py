@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from datetime import timedelta
 
 import allfold
@@ -170,6 +171,22 @@ def test_a_groups_timeout_names_the_rank_that_is_late(rank, size):
         signal_to(1)
     else:
         await_signal(0)
+
+
+@on_ranks(2)
+def test_a_receive_times_out_only_once_it_is_waited_for(rank, size):
+    group = dist.new_group(timeout=timedelta(milliseconds=300))
+    if rank == 1:
+        return await_signal(0)
+    first, second = (dist.irecv(torch.zeros(1), 1, group, tag) for tag in [1, 2])
+    time.sleep(0.6)
+    assert not first.is_completed()
+    with raises(allfold.DeadlineError, "rank 1"):
+        first.wait()
+    assert not second.is_completed()
+    with raises(RuntimeError, "rank 1"):
+        second.get_future().wait()
+    signal_to(1)
 
 
 @on_ranks(2, needs_new_torch=True)
