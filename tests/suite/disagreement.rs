@@ -1,5 +1,7 @@
 //! Ranks that make different calls, on the simulator: what the error says, and how soon.
 
+mod ending;
+
 use std::time::Duration;
 
 use allfold::sim::Simulation;
@@ -176,7 +178,11 @@ fn options_differ() {
         comm.barrier_async().await?;
         Err(error)
     };
-    expect_mismatch(Simulation::new(3), rank_code, (&[1], &["reproducible]"]));
+    expect_mismatch(
+        Simulation::new(3),
+        rank_code,
+        (&[1], &["the reproducible option is false on ranks 0 and 2"]),
+    );
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! One-sided calls: on the simulator along each kind of path, and then on real links.
 
+mod layout;
+
 use std::time::Duration;
 
 use allfold::sim::{Fabric, Fault, Simulation, inject, now, sleep};

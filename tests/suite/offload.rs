@@ -230,7 +230,7 @@ fn a_rank_that_makes_another_call_or_choice_is_named() {
                 .unwrap_err()
         });
         for (report, words) in
-            [(report, "u64 x 101"), (choosing, "called for offload to be Preferred")]
+            [(report, "u64 x 101"), (choosing, "the offload option is preferred on")]
         {
             for error in report.unwrap().results {
                 assert_eq!((error.kind(), error.blamed()), (ErrorKind::Mismatch, &[odd_one][..]));

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use allfold_backend_shm::ShmTransport;
 use allfold_collectives::{
-    Algorithm, Driver, GroupId, GroupSpec, Host, Offload, OffloadStatus, Parts, Placement, Topology,
+    Algorithm, Driver, GroupId, GroupSpec, Host, Mismatches, Offload, OffloadStatus, Parts,
+    Placement, Topology,
 };
 use allfold_in_network::Refusal;
 use allfold_reduce::{Element, HostCompute};
@@ -25,7 +26,9 @@ use crate::startup::{self, Joined};
 /// be shared between threads; its calls then run in the order in which they reach it.
 ///
 /// Dropping it closes the group once its calls in flight have ended. Dropping a job's last one also
-/// waits for them, and for all that was sent to leave this process.
+/// waits for them, and for all that was sent to leave this process. If the ranks turn out to have
+/// disagreed on a call, and no call has returned that error, it is written to standard error.
+/// [`close`](Self::close) returns it instead.
 pub struct Communicator {
     pub(crate) driver: Arc<Driver>,
     pub(crate) group: GroupId,
@@ -86,7 +89,8 @@ impl Communicator {
     pub fn threads(ranks: usize, options: &Options) -> Result<Vec<Self>> {
         let settings = options.resolve()?;
         let joined = startup::threads(ranks, &settings)?;
-        let ranks = joined.into_iter().map(|joined| Self::from_joined(joined, &settings));
+        let mismatches = Arc::default();
+        let ranks = joined.into_iter().map(|it| Self::sharing(it, &settings, &mismatches));
         let ranks = ranks.collect::<Result<Vec<_>>>()?;
         Self::await_offload(&ranks).map(|()| ranks)
     }
@@ -99,6 +103,11 @@ impl Communicator {
     }
 
     pub(crate) fn from_joined(joined: Joined, settings: &Settings) -> Result<Self> {
+        Self::sharing(joined, settings, &Arc::default())
+    }
+
+    /// Ranks that share `mismatches` are one program, which need be told of each only once.
+    fn sharing(joined: Joined, settings: &Settings, mismatches: &Arc<Mismatches>) -> Result<Self> {
         let Joined { rank, mut transport, backend, key, node_of, .. } = joined;
         let within_node = ShmTransport::facts();
         let remote = node_of.iter().position(|&node| node != node_of[rank]);
@@ -109,6 +118,7 @@ impl Communicator {
 
         let mut host = settings.host();
         host.members = joined.members.iter().map(ToString::to_string).collect();
+        host.mismatches = mismatches.clone();
         host.crowded = joined.crowded;
         host.cache_bytes = joined.cache_bytes;
         if let Some(offloader) = settings.aggregator.as_ref().filter(|_| topology.ranks > 1) {

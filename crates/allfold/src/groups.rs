@@ -5,14 +5,13 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use allfold_collectives::{Algorithm, Driver, Family, GroupSpec};
-use allfold_transport_core::{Error, ErrorKind, Result};
+use allfold_collectives::{Driver, Family, GroupSpec, SharedOptions};
+use allfold_transport_core::{Error, Result};
 
 use crate::attachment::Attachment;
 use crate::communicator::Communicator;
 use crate::options::Options;
 use crate::pending::{Failed, Pending};
-use crate::startup::require_same;
 
 /// A longer name is inherited as it is, so that names do not grow with each generation.
 const LONGEST_PATH_BYTES: usize = 64;
@@ -21,7 +20,8 @@ impl Communicator {
     /// Splits the group into one for each `colour`. Every rank must call it, like a collective.
     ///
     /// The ranks of a new group are numbered in the order of their `key`, and then of their rank
-    /// here. They must choose the same algorithm and numerics. A rank with no colour gets no group.
+    /// here. They must choose the same options, but for the name and the timeout. A rank with no
+    /// colour gets no group.
     ///
     /// ```
     /// use allfold::{Communicator, Options};
@@ -45,8 +45,9 @@ impl Communicator {
 
     /// A group of `ranks`, numbered in the order given. Nothing is sent, and nobody is waited for.
     ///
-    /// Only those ranks call it, each with the same list, algorithm and numerics. Calls with equal
-    /// lists pair up in the order in which each rank makes them.
+    /// Only those ranks call it, each with the same list. Calls with equal lists pair up in the
+    /// order in which each rank makes them. If their options differ in more than the name and the
+    /// timeout, the group fails with a mismatch that names the option.
     pub fn subset(&self, ranks: &[usize], options: &Options) -> Result<Self> {
         let family = self.spec.family_of(ranks.iter().copied());
         let made = self.spec.subgroup(ranks).and_then(|spec| self.add(spec, family, options));
@@ -95,9 +96,7 @@ impl Communicator {
             colour,
             key,
             number: self.offspring.next_split(),
-            algorithm: whole.algorithm,
-            wide: whole.wide || whole.reproducible,
-            reproducible: whole.reproducible,
+            options: SharedOptions::of(&whole),
         };
         let mut ballots = vec![[0; Ballot::WORDS]; self.size()];
         ballots[self.rank()] = ballot.encode();
@@ -135,30 +134,23 @@ struct Ballot {
     /// Which of the parent's splits this is. Threads that split at once may number them in another
     /// order on each rank, so rank 0's count holds for all.
     number: u64,
-    algorithm: Option<Algorithm>,
-    wide: bool,
-    reproducible: bool,
+    options: SharedOptions,
 }
 
 impl Ballot {
     const WORDS: usize = 4;
 
     fn encode(&self) -> [u64; Self::WORDS] {
-        let Self { colour, key, number, algorithm, wide, reproducible } = *self;
-        let algorithm = algorithm.map_or(u8::MAX, |algorithm| algorithm as u8);
-        let flags = [colour.is_some().into(), algorithm, wide.into(), reproducible.into()];
-        [colour.unwrap_or(0), key as u64, number, u32::from_le_bytes(flags).into()]
+        let Self { colour, key, number, options } = *self;
+        [colour.unwrap_or(0), key as u64, number << 1 | u64::from(colour.is_some()), options.0]
     }
 
-    fn decode(&[colour, key, number, flags]: &[u64; Self::WORDS]) -> Self {
-        let [has_colour, algorithm, wide, reproducible, ..] = flags.to_le_bytes();
+    fn decode(&[colour, key, number, options]: &[u64; Self::WORDS]) -> Self {
         Self {
-            colour: (has_colour != 0).then_some(colour),
+            colour: (number & 1 == 1).then_some(colour),
             key: key as i64,
-            number,
-            algorithm: Algorithm::ALL.iter().copied().find(|&each| each as u8 == algorithm),
-            wide: wide != 0,
-            reproducible: reproducible != 0,
+            number: number >> 1,
+            options: SharedOptions(options),
         }
     }
 }
@@ -180,11 +172,7 @@ impl Split {
 
     fn join(&self, colour: u64, ballots: &[Ballot]) -> Result<Communicator> {
         let members = || ballots.iter().enumerate().filter(|(_, b)| b.colour == Some(colour));
-        let algorithms = members().map(|(r, b)| (r, b.algorithm.map_or("auto", Algorithm::name)));
-        require_same(ErrorKind::Mismatch, "algorithm", algorithms)?;
-        let reproducible = members().map(|(rank, ballot)| (rank, ballot.reproducible));
-        require_same(ErrorKind::Mismatch, "reproducible option", reproducible)?;
-        require_same(ErrorKind::Mismatch, "wide option", members().map(|(r, b)| (r, b.wide)))?;
+        SharedOptions::require_same(members().map(|(rank, ballot)| (rank, ballot.options)))?;
 
         let mut ranks: Vec<_> = members().map(|(rank, _)| rank).collect();
         ranks.sort_by_key(|&rank| ballots[rank].key);

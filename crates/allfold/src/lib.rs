@@ -58,11 +58,11 @@ pub mod transport;
 mod waiting;
 
 pub use aggregator::{Aggregator, AggregatorOptions};
-#[doc(hidden)]
-pub use allfold_collectives::MOST_CANDIDATES;
 pub use allfold_collectives::{Algorithm, Call, Collective, CustomOp, Op};
 pub use allfold_collectives::{CallRecord, CallState, Counters};
 pub use allfold_collectives::{Envelope, Signal, Source, Tag, Until};
+#[doc(hidden)]
+pub use allfold_collectives::{MOST_CANDIDATES, end_jobs, end_program};
 pub use allfold_collectives::{Offload, OffloadStatus};
 pub use allfold_reduce::{DataType, Element, bf16, f16};
 pub use allfold_transport_core::{Error, ErrorKind, Result};

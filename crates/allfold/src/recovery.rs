@@ -80,8 +80,7 @@ impl Communicator {
 
     /// Closes the group once all its ranks have called this, and agree on every call before.
     ///
-    /// Dropping a communicator waits for nobody, so it can miss that ranks disagreed on a last call
-    /// with a root.
+    /// A drop finds a mismatch in the last calls too, but can only print it.
     pub fn close(self) -> Result<()> {
         self.barrier()
     }

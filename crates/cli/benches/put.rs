@@ -16,7 +16,10 @@ const TIME_PER_TURN: Duration = Duration::from_millis(20);
 fn main() -> Result<()> {
     let ranks = Communicator::threads(2, &Options::default().backend(Backend::Shm))?;
     std::thread::scope(|scope| {
-        let target = scope.spawn(|| ranks[1].symmetric_heap(LARGEST)?.close());
+        let target = scope.spawn(|| {
+            let heap = ranks[1].symmetric_heap(LARGEST)?;
+            heap.allocate::<u8>(LARGEST).and_then(|_| heap.close())
+        });
         compare(&ranks[0]).and(target.join().expect("rank 1 does not panic"))
     })
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use crate::diagnosis::{Failure, WaitId, clip_name};
 use crate::diagnosis::{Finding, Hop, Testimony};
+use crate::heap::Array;
 use crate::history::Mark;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -56,6 +57,20 @@ pub(crate) enum Control {
     Succession {
         key: u64,
         motion: Motion,
+    },
+    /// The group has ended on the sender. It may want a `History`, once the receiver has made as
+    /// many calls.
+    Ending {
+        key: u64,
+        testimony: Testimony,
+        wants_answer: bool,
+    },
+    /// The sender's heap agrees with the receiver's on `first` arrays, and has these next. Unless
+    /// there are none, the receiver answers in kind.
+    Arrays {
+        key: u64,
+        first: usize,
+        arrays: Vec<Array>,
     },
 }
 

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::algorithms::Algorithm;
 use crate::call::Collective;
-use crate::signature::Signature;
+use crate::diagnosis::SharedOptions;
+use crate::signature::{Signature, mix};
 use crate::spec::Offload;
 
 /// How many of a group's calls are remembered.
@@ -30,6 +31,14 @@ pub(crate) struct Entry {
     pub chain: u64,
 }
 
+impl Entry {
+    /// Whether it can succeed only once every rank has made it. A switch may not compare stamps.
+    fn hears_from_all(&self) -> bool {
+        let Signature { collective, uneven, .. } = self.signature;
+        !collective.is_rooted() && !uneven && self.algorithm != Algorithm::InNetwork
+    }
+}
+
 /// How far a rank has come in a group.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Mark {
@@ -46,8 +55,9 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub fn new() -> Self {
-        Self { ring: Vec::with_capacity(CALLS_KEPT), started: 0, chain: 0 }
+    /// Ranks that differ in their options then differ in every call.
+    pub fn new(options: SharedOptions) -> Self {
+        Self { ring: Vec::with_capacity(CALLS_KEPT), started: 0, chain: mix(options.0) }
     }
 
     /// Records the start of a call.
@@ -75,7 +85,23 @@ impl History {
 
     /// Whether this rank's calls are known to differ from those that led another rank to `mark`.
     pub fn contradicts(&self, mark: Mark) -> bool {
-        self.entries().any(|(number, entry)| number == mark.started && entry.chain != mark.chain)
+        self.chain_at(mark.started).is_some_and(|own| own != mark.chain)
+    }
+
+    pub fn started(&self) -> u64 {
+        self.started
+    }
+
+    /// That of the call with this number, if it is remembered.
+    pub fn chain_at(&self, number: u64) -> Option<u64> {
+        let is_remembered = self.started.checked_sub(number)? < self.ring.len() as u64;
+        is_remembered.then(|| self.ring[(number - 1) as usize % CALLS_KEPT].chain)
+    }
+
+    /// How many of the calls that have `succeeded` every rank is known to have made alike.
+    pub fn confirmed(&self, succeeded: u64) -> u64 {
+        let confirming = self.entries().filter(|(at, it)| *at <= succeeded && it.hears_from_all());
+        confirming.last().map_or(0, |(number, _)| number)
     }
 
     /// The calls that are remembered, oldest first, with their numbers from 1.

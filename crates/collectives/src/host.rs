@@ -6,6 +6,7 @@ use allfold_in_network::Refusal;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 use crate::call::Completion;
+use crate::diagnosis::Mismatches;
 use crate::spec::GroupSpec;
 
 /// Takes a message. It is called with no lock held.
@@ -42,6 +43,8 @@ pub struct Host {
     pub cache_bytes: usize,
     /// Takes warnings.
     pub warn: Log,
+    /// Which mismatches the program has been told of.
+    pub mismatches: Arc<Mismatches>,
     /// Takes word of what has been chosen.
     pub inform: Log,
     /// Called now and then by a thread that waits long, while the progress thread stands in for it.
@@ -61,6 +64,7 @@ impl Default for Host {
             crowded: false,
             cache_bytes: 16 << 20,
             warn: Arc::new(|_| {}),
+            mismatches: Arc::default(),
             inform: Arc::new(|_| {}),
             while_waiting: None,
             no_aggregator: Some(Refusal::NoAggregator),

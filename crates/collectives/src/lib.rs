@@ -47,7 +47,8 @@ pub use algorithms::Algorithm;
 pub use call::{Call, Collective, Completion};
 pub use check::{Check, Fault, FaultKind};
 pub use custom::CustomOp;
-pub use driver::{Allocation, Driver, Parts, Progress};
+pub use diagnosis::{Mismatches, SharedOptions};
+pub use driver::{Allocation, Driver, Parts, Progress, end_jobs, end_program};
 pub use election::MOST_CANDIDATES;
 pub use forecast::Forecast;
 pub use gpu::{

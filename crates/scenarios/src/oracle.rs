@@ -19,8 +19,24 @@ impl Run {
     pub fn violation(&self) -> Option<String> {
         let check = |rank| self.check_rank(rank).map_err(|wrong| format!("rank {rank}: {wrong}"));
         self.breakdown.clone().or_else(|| {
-            (0..self.scenario.ranks).try_for_each(check).and_then(|()| self.check_successor()).err()
+            let verdict = (0..self.scenario.ranks).try_for_each(check);
+            verdict.and_then(|()| self.check_successor()).and_then(|()| self.check_ending()).err()
         })
+    }
+
+    /// A disagreement is reported by a call or at the group's end, and nothing else is.
+    fn check_ending(&self) -> Verdict {
+        let cause = self.scenario.mishap.as_ref().map(|mishap| &mishap.cause);
+        let mut errors = self.diaries.iter().flat_map(|diary| diary.errors());
+        match (cause, &self.late_mismatch) {
+            (Some(Cause::Disagreement(_)), None) => {
+                require(errors.any(|(_, error)| error.kind() == ErrorKind::Mismatch), || {
+                    "no rank has reported the disagreement".to_owned()
+                })
+            }
+            (Some(Cause::Disagreement(_)), _) | (_, None) => Ok(()),
+            (_, Some(mismatch)) => Err(format!("no ranks disagreed, but {mismatch}")),
+        }
     }
 
     fn check_rank(&self, rank: usize) -> Verdict {

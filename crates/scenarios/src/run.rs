@@ -23,6 +23,8 @@ pub struct Run {
     pub(crate) fault_time: Option<Duration>,
     /// Why the simulation itself did not end well.
     pub(crate) breakdown: Option<String>,
+    /// The mismatch that a group ended with, if no call had returned it.
+    pub(crate) late_mismatch: Option<Error>,
     /// A hash of every event on the fabric.
     pub trace_digest: u64,
     /// Those events, after [`Scenario::run_traced`].
@@ -68,7 +70,7 @@ impl Scenario {
         fabric.between_nodes.max_payload = self.frame_bytes;
         let options = Options::default().timeout(self.timeout).log(LogLevel::Off);
         let simulation = Simulation::new(self.ranks).seed(self.noise_seed).fabric(fabric);
-        let simulation = adapt(simulation.options(options));
+        let simulation = adapt(simulation.options(options).keep_mismatch());
 
         let scenario = Rc::new(self);
         let diaries: Vec<Rc<RefCell<Diary>>> = (0..scenario.ranks).map(|_| Rc::default()).collect();
@@ -86,15 +88,24 @@ impl Scenario {
         });
         let mut diaries: Vec<_> = diaries.iter().map(|diary| diary.take()).collect();
         diaries.iter_mut().for_each(Diary::check_spent_buffers);
-        let (stopped, fault_time, breakdown, trace_digest, trace) = Default::default();
-        let mut run =
-            Run { scenario, diaries, stopped, fault_time, breakdown, trace_digest, trace };
+        let (stopped, fault_time, breakdown, late_mismatch, trace_digest, trace) =
+            Default::default();
+        let mut run = Run {
+            scenario,
+            diaries,
+            stopped,
+            fault_time,
+            breakdown,
+            late_mismatch,
+            trace_digest,
+            trace,
+        };
         match ended {
             Ok(Ok(report)) => {
                 let aborted_at = run.diaries.iter().find_map(|diary| diary.aborted_at);
                 run.fault_time = report.fault_times.first().copied().unwrap_or(aborted_at);
                 (run.stopped, run.trace) = (report.stopped, report.trace);
-                run.trace_digest = report.trace_digest;
+                (run.trace_digest, run.late_mismatch) = (report.trace_digest, report.mismatch);
             }
             Ok(Err(error)) => run.breakdown = Some(error.to_string()),
             Err(panic) => {

@@ -120,6 +120,12 @@ impl<T: AsFd> Drop for CloseOnFork<T> {
     }
 }
 
+/// Has `handler` called when the process exits in good order. A forked child inherits that.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler lives as long as this code does. The call fails only without memory.
+    unsafe { libc::atexit(handler) };
+}
+
 /// Calls `spawn`, so that the threads which it starts take none of the process's signals.
 pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     /// These go to the thread that caused them, and blocking one would bypass its handler.

@@ -1,5 +1,6 @@
 //! Lists as errors give them: short however large the job is.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 const MAX_LISTED: usize = 12;
@@ -22,4 +23,21 @@ pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
         Some((last, rest)) if !rest.is_empty() => format!("{} and {last}", rest.join(", ")),
         _ => shown.concat(),
     }
+}
+
+/// If the ranks' values differ: who has which, and the ranks outside the largest camp.
+pub fn disagreement<T: Ord + Display>(
+    values: impl IntoIterator<Item = (usize, T)>,
+) -> Option<(String, Vec<usize>)> {
+    let mut camps = BTreeMap::<T, Vec<usize>>::new();
+    for (rank, value) in values {
+        camps.entry(value).or_default().push(rank);
+    }
+    let mut camps: Vec<_> = camps.into_iter().collect();
+    camps.sort_by_key(|(_, camp)| (std::cmp::Reverse(camp.len()), camp[0]));
+    let mut minority: Vec<_> = camps.iter().skip(1).flat_map(|(_, camp)| camp).copied().collect();
+    minority.sort_unstable();
+    let mut told = camps.iter().map(|(value, camp)| format!("{value} on {}", ranks(camp)));
+    let majority = told.next()?;
+    (camps.len() > 1).then(|| (format!("{majority}, but {}", list(told)), minority))
 }

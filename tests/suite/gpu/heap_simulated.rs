@@ -414,3 +414,37 @@ fn a_stuck_stream_is_named() {
         });
     }
 }
+
+#[test]
+fn no_call_reaches_an_array_that_differs() {
+    for (route, seed) in seeded(3) {
+        route.run(seed, move |comm, gpu, stream| async move {
+            let heap = route.heap(&comm, 4096).await;
+            let lengths = if comm.rank() == 1 { [16, 8] } else { [8, 16] };
+            let [first, _] = lengths.map(|len| heap.allocate::<u64>(len).unwrap());
+            let mut data = gpu.allocate::<u64>(8).unwrap();
+            stream.write(&mut data, &[7; 8]);
+            sim::sleep(TIMEOUT / 4).await;
+            match (comm.rank(), seed % 3) {
+                (0, 0) => heap.put_on(&stream, &data, first, 1).unwrap(),
+                (0, 1) => heap.get_on(&stream, &mut data, first, 1).unwrap(),
+                (0, _) => {
+                    heap.put_signal_on(&stream, &data, first, 1, first, Signal::Add(1)).unwrap()
+                }
+                _ => sim::sleep(TIMEOUT / 4).await,
+            }
+            assert_error(heap.barrier_async().await, ErrorKind::Mismatch, "u64 x 16 on rank 1");
+            sim::sleep(TIMEOUT / 4).await;
+            assert_eq!(stream.read(&data).await, [7; 8], "{route:?}");
+
+            // A failed heap makes no call, so another copies its memory out.
+            let other = route.heap(&comm, 64).await;
+            let copy = other.allocate::<u64>(8).unwrap();
+            // SAFETY: the heap outlives the call, and no rank touches it any more.
+            let own = unsafe { heap.local(first.slice(0..8).unwrap()) }.unwrap();
+            other.put_on(&stream, own, copy, comm.rank()).unwrap();
+            other.get_on(&stream, &mut data, copy, comm.rank()).unwrap();
+            assert_eq!(stream.read(&data).await, [0; 8], "{route:?}");
+        });
+    }
+}

@@ -1,8 +1,12 @@
 //! Ranks that make different calls all get an error that says who asked for what.
 
+use std::io::Read;
+use std::process::Stdio;
+
 use allfold::{Communicator, ErrorKind, Op, Options, Result};
 
-use super::{SECOND, join, on_each_backend, within};
+use super::{BACKENDS, SECOND, join, on_each_backend, within};
+use crate::job::{Job, free_port, supervise};
 
 /// Makes `call` in a new group. A call with a root may leave the error to the next one.
 #[track_caller]
@@ -65,4 +69,31 @@ fn calls_on_two_groups_in_opposite_orders_are_told_so() {
         world.barrier().unwrap();
     };
     on_each_backend(4, rank_code, |job| job.finish(0..4));
+}
+
+#[test]
+fn a_last_call_that_differed_is_printed_at_a_drop_and_at_an_exit() {
+    let rank_code = || {
+        let comm = join();
+        // Under load, the other rank's word of leaving may come first.
+        _ = comm.broadcast(&mut [1u8], comm.rank()).inspect_err(|error| eprintln!("{error}"));
+        if std::env::var("TEST_ENDING").unwrap() == "exit" {
+            std::process::exit(0);
+        }
+    };
+    supervise(rank_code, || {
+        for (backend, ending) in BACKENDS.into_iter().flat_map(|it| [(it, "drop"), (it, "exit")]) {
+            let (port, (mut errors, writer)) = (free_port(), std::io::pipe().unwrap());
+            let mut job = Job::start((0..2).map(move |rank| {
+                let mut command = Job::local_rank(rank, 2, port);
+                command.stderr(Stdio::from(writer.try_clone().unwrap())).env("ALLFOLD_LOG", "off");
+                command.envs([("ALLFOLD_BACKEND", backend), ("TEST_ENDING", ending)]);
+                command
+            }));
+            let mut text = String::new();
+            errors.read_to_string(&mut text).unwrap();
+            assert!((0..2).all(|rank| job.wait(rank).success()), "{text}");
+            assert!(text.contains("root 0") && text.contains("root 1"), "{ending}: {text}");
+        }
+    });
 }

@@ -1,6 +1,6 @@
 //! The one-sided calls.
 
-use allfold_collectives::{Atomic, OneSided, Signal, Until};
+use allfold_collectives::{Atomic, OneSided, Op, Signal, Until};
 use allfold_reduce::Element;
 use allfold_transport_core::Result;
 
@@ -150,14 +150,24 @@ impl SymmetricHeap {
 
     /// Returns once every rank has called it, and all their earlier calls have taken effect.
     pub fn barrier(&self) -> Result<()> {
+        self.group.driver.check_blocking()?;
+        let (_, bytes) = self.group.driver.compare_arrays(self.group.group)?;
         self.quiet()?;
-        self.group.barrier()
+        let mut common = [bytes as u64];
+        self.group.all_reduce(&mut common, Op::Min).map(|()| self.note_common(common))
     }
 
     /// The async form of [`barrier`](Self::barrier). It starts when it is first polled.
     pub async fn barrier_async(&self) -> Result<()> {
+        let (_, bytes) = self.group.driver.compare_arrays(self.group.group)?;
         self.quiet_async().await?;
-        Ok(self.group.barrier_async().await?)
+        self.note_common(self.group.all_reduce_async([bytes as u64], Op::Min).await?);
+        Ok(())
+    }
+
+    /// Each rank has compared its arrays with the next one's, so all agree as far as all have any.
+    fn note_common(&self, [bytes]: [u64; 1]) {
+        self.group.driver.note_common_arrays(self.group.group, bytes as usize);
     }
 
     #[inline]

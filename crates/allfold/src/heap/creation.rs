@@ -53,7 +53,7 @@ impl Communicator {
 impl SymmetricHeap {
     pub(crate) fn new(group: Communicator, start: usize, bytes: usize) -> Self {
         let identity = HEAPS_MADE.fetch_add(1, Ordering::Relaxed);
-        Self { group, start, bytes, identity, allocated_bytes: AtomicUsize::new(0) }
+        Self { group, start, bytes, identity }
     }
 
     pub(crate) async fn meet(&self, own: Result<Door>, manner: Manner) -> Result<()> {
@@ -106,7 +106,8 @@ impl SymmetricHeap {
             .blaming(without))
     }
 
-    /// Frees the heap once every rank has called this, and all their calls have taken effect.
+    /// Frees the heap once every rank has called this, and all their calls have taken effect. It is a
+    /// mismatch if they have not all allocated the same arrays by then.
     ///
     /// A heap that is only dropped keeps its memory until this rank leaves the job, since peers may still write
     /// to it.
@@ -120,11 +121,13 @@ impl SymmetricHeap {
     }
 
     pub(crate) async fn release(&self, manner: Manner) -> Result<()> {
+        let (arrays, _) = self.group.driver.compare_arrays(self.group.group)?;
         manner.finish(self.quiet_async()).await?;
-        // With a barrier here, one rank's `barrier` could pass for another's `close`.
-        manner.finish(self.group.all_gather_async(vec![0u8; self.group.size()])).await?;
+        let counts = manner.gather(&self.group, arrays as u64).await?.into_iter().enumerate();
         // SAFETY: every rank has given up its handle, and has no call left in flight.
         unsafe { self.group.driver.release_heap(self.group.group) };
-        Ok(())
+        let (rank, name) = (self.group.rank(), self.group.name());
+        require_same(ErrorKind::Mismatch, "number of arrays", counts)
+            .map_err(|it| it.within(format_args!("rank {rank}: close of heap {name:?} failed")))
     }
 }

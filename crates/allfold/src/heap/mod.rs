@@ -6,16 +6,12 @@ mod creation;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use allfold_reduce::Element;
-use allfold_transport_core::{Error, ErrorKind, Result};
+use allfold_transport_core::Result;
 
 use crate::communicator::Communicator;
 use crate::options::invalid;
-
-/// Arrays start on cache lines of their own.
-const ALIGN: usize = 64;
 
 /// Memory that each rank of a group has, and that any of them can put to and get from while its
 /// owner does something else. [`Communicator::symmetric_heap`] makes one.
@@ -48,7 +44,6 @@ pub struct SymmetricHeap {
     pub(crate) bytes: usize,
     /// Tells this heap's arrays from those of the process's other heaps.
     identity: usize,
-    allocated_bytes: AtomicUsize,
 }
 
 /// Names an array at the same place in every rank's [`SymmetricHeap`].
@@ -100,25 +95,23 @@ impl<T: Element> Symmetric<T> {
 }
 
 impl SymmetricHeap {
-    /// Sets aside `len` elements, which start as zeros. Nothing is sent, so every rank must allocate
-    /// the same arrays in the same order. Each takes a multiple of 64 bytes, until the heap ends.
+    /// Sets aside `len` elements, which start as zeros. Each array takes a multiple of 64 bytes,
+    /// until the heap ends. Nothing is sent, and nobody is waited for.
+    ///
+    /// Every rank must allocate the same arrays in the same order, though not at the same time.
+    /// Otherwise the heap fails with a mismatch, before any call has touched an array that differs.
     pub fn allocate<T: Element>(&self, len: usize) -> Result<Symmetric<T>> {
-        let bytes = len.saturating_mul(size_of::<T>());
-        let take = |used: usize| {
-            (bytes <= self.bytes - used)
-                .then(|| self.bytes.min((used + bytes).next_multiple_of(ALIGN)))
-        };
-        match self.allocated_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take) {
-            Ok(offset) => Ok(Symmetric { heap: self.identity, offset, len, element: PhantomData }),
-            Err(used) => {
-                let (left, total) = (self.bytes - used, self.bytes);
-                let message = format!(
-                    "{len} elements of {} do not fit in the {left} bytes that are left of a heap of {total}",
-                    T::TYPE
-                );
-                Err(Error::new(ErrorKind::OutOfMemory, message))
-            }
-        }
+        let Symmetric { heap, offset, .. } =
+            self.allocate_as(T::TYPE.name(), size_of::<T>(), len)?;
+        Ok(Symmetric { heap, offset, len, element: PhantomData })
+    }
+
+    /// The bytes of `len` elements of a type that has this `name` and `size`.
+    #[doc(hidden)]
+    pub fn allocate_as(&self, name: &str, size: usize, len: usize) -> Result<Symmetric<u8>> {
+        let (Communicator { driver, group, .. }, bytes) = (&self.group, len.saturating_mul(size));
+        let offset = driver.allocate_array(*group, (name, len), (bytes, self.bytes))?;
+        Ok(Symmetric { heap: self.identity, offset, len: bytes, element: PhantomData })
     }
 
     /// This rank's own copy of `array`, valid for as long as the heap.

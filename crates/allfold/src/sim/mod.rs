@@ -54,7 +54,7 @@ pub use allfold_backend_sim::{Fabric, Fault};
 #[doc(hidden)]
 pub use allfold_backend_sim::{LinkModel, SwitchModel, TraceEvent, TraceKind};
 use allfold_backend_sim::{Noise, Outcome, Runner, World};
-use allfold_collectives::{Driver, GroupSpec, Parts, Placement, Progress, Topology};
+use allfold_collectives::{Driver, GroupSpec, Mismatches, Parts, Placement, Progress, Topology};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 use self::compute::SimCompute;
@@ -66,6 +66,8 @@ use crate::communicator::Communicator;
 use crate::options::{Options, Settings, invalid};
 
 const MAX_RANKS: usize = 1 << 16;
+/// The virtual time in which groups compare their last calls, once all ranks have returned.
+const TIME_TO_END: Duration = Duration::from_secs(2);
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A simulated job, ready to [`run`](Self::run).
@@ -80,14 +82,24 @@ pub struct Simulation {
     faults: Vec<Fault>,
     time_limit: Duration,
     records_trace: bool,
+    ending: Ending,
+}
+
+/// What becomes of a mismatch that is found only when its group ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Ending {
+    Fails,
+    IsReported,
+    /// The run stops before that.
+    Skipped,
 }
 
 impl Simulation {
     /// `ranks` ranks, up to 65,536, each on a node of its own, with seed 0.
     pub fn new(ranks: usize) -> Self {
         let (fabric, noise, options, faults, records_trace) = Default::default();
-        let time_limit = DEFAULT_TIME_LIMIT;
-        Self { ranks, seed: 0, fabric, noise, options, faults, time_limit, records_trace }
+        let (time_limit, ending) = (DEFAULT_TIME_LIMIT, Ending::Fails);
+        Self { ranks, seed: 0, fabric, noise, options, faults, time_limit, records_trace, ending }
     }
 
     /// Sets the seed that decides every delay, refusal and order of events.
@@ -136,11 +148,18 @@ impl Simulation {
         Self { records_trace: true, ..self }
     }
 
+    /// Has a run go well despite a mismatch that no call has returned, for `Report::mismatch`.
+    #[doc(hidden)]
+    pub fn keep_mismatch(self) -> Self {
+        Self { ending: Ending::IsReported, ..self }
+    }
+
     /// Runs `rank_code` once for each rank, until each has returned or a fault has stopped it for
     /// good. A rank's panic is passed on.
     ///
-    /// Fails if the simulation is ill-formed, if a rank awaits something that can never happen, or
-    /// at the [`time_limit`](Self::time_limit).
+    /// Fails if the simulation is ill-formed, if a rank awaits something that can never happen, at
+    /// the [`time_limit`](Self::time_limit), or if a group ends with a mismatch that no call has
+    /// returned.
     pub fn run<F>(&self, rank_code: impl FnMut(Communicator) -> F) -> Result<Report<F::Output>>
     where
         F: Future + 'static,
@@ -164,8 +183,10 @@ impl Simulation {
         runner.set_time_limit(self.time_limit);
         spawn_switch(&world, &mut runner);
         let returned = Rc::new(RefCell::new(Vec::from_iter((0..ranks).map(|_| None))));
+        let (mismatches, mut drivers) = (Arc::default(), Vec::new());
         for rank in 0..ranks {
-            let (comm, progress) = self.communicator(&world, rank, &settings)?;
+            let (comm, progress) = self.communicator(&world, rank, &settings, &mismatches)?;
+            drivers.push(Arc::downgrade(&comm.driver));
             runner.spawn_background(rank, drive(progress, world.clone()));
             let (code, returned, world) = (rank_code(comm), returned.clone(), world.clone());
             runner.spawn(rank, async move {
@@ -198,7 +219,7 @@ impl Simulation {
             );
         }
         let returned = returned.take();
-        Ok(Report {
+        let mut report = Report {
             stopped: (0..ranks).filter(|&rank| returned[rank].is_none()).collect(),
             results: returned.into_iter().flatten().collect(),
             fault_times: world.fault_times(),
@@ -206,7 +227,20 @@ impl Simulation {
             trace_digest: world.trace_digest(),
             trace: world.take_trace(),
             bytes_sent: (0..ranks).map(|rank| world.traffic(rank).bytes).collect(),
-        })
+            mismatch: None,
+        };
+        if self.ending != Ending::Skipped {
+            // A rank may have returned its communicator, or leaked it.
+            let kept = report.by_rank().filter_map(|(rank, _)| drivers[rank].upgrade());
+            kept.for_each(|driver| driver.end_groups());
+            runner.set_time_limit(world.now().saturating_add(TIME_TO_END));
+            _ = runner.run();
+            report.mismatch = mismatches.first_missed(|rank| report.result(rank).is_some());
+        }
+        match report.mismatch.clone().filter(|_| self.ending == Ending::Fails) {
+            Some(mismatch) => Err(mismatch.within(format_args!("with seed {seed}"))),
+            None => Ok(report),
+        }
     }
 
     /// The group's settings, unless the simulation is ill-formed.
@@ -235,9 +269,11 @@ impl Simulation {
         world: &World,
         rank: usize,
         settings: &Settings,
+        mismatches: &Arc<Mismatches>,
     ) -> Result<(Communicator, Progress)> {
         let spec = self.group_spec(rank, settings)?;
         let mut host = settings.host();
+        host.mismatches = mismatches.clone();
         host.no_aggregator = host.no_aggregator.filter(|_| self.fabric.switch.is_none());
         let (driver, group, progress) = Driver::with_task(Parts {
             transport: Box::new(world.transport(rank)),

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use allfold_backend_sim::TraceEvent;
+use allfold_transport_core::Error;
 
 /// What a simulation did.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -19,6 +20,9 @@ pub struct Report<T> {
     /// Those events, if `Simulation::record_trace` asked for them.
     #[doc(hidden)]
     pub trace: Vec<TraceEvent>,
+    /// The mismatch that would have failed the run, after `Simulation::keep_mismatch`.
+    #[doc(hidden)]
+    pub mismatch: Option<Error>,
     /// The payload bytes that each rank sent.
     pub bytes_sent: Vec<u64>,
 }

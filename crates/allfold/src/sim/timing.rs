@@ -78,10 +78,11 @@ impl Simulation {
         }
 
         let start = Rc::new(Start::default());
-        let report = self.clone().quiet().run(|comm| {
-            let request = request(comm.rank());
-            take_part(comm, request, offloads, start.clone())
-        })?;
+        let report =
+            Self { ending: super::Ending::Skipped, ..self.clone().quiet() }.run(|comm| {
+                let request = request(comm.rank());
+                take_part(comm, request, offloads, start.clone())
+            })?;
         let ranks = report.results.into_iter().collect::<Result<Vec<_>>>()?;
         let algorithm = ranks.first().and_then(|comm| comm.last_algorithm());
         let (Some(algorithm), []) = (algorithm, &report.stopped[..]) else {

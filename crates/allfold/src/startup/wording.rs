@@ -1,27 +1,9 @@
 //! How errors say that ranks chose differently.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 
-pub(super) use allfold_transport_core::wording::{list, ranks};
+pub(super) use allfold_transport_core::wording::{disagreement, list, ranks};
 use allfold_transport_core::{Error, ErrorKind, Result};
-
-/// If the ranks' values differ: who has which, and the ranks outside the largest camp.
-pub(super) fn disagreement<T: Ord + Display>(
-    values: impl IntoIterator<Item = (usize, T)>,
-) -> Option<(String, Vec<usize>)> {
-    let mut camps = BTreeMap::<T, Vec<usize>>::new();
-    for (rank, value) in values {
-        camps.entry(value).or_default().push(rank);
-    }
-    let mut camps: Vec<_> = camps.into_iter().collect();
-    camps.sort_by_key(|(_, camp)| (std::cmp::Reverse(camp.len()), camp[0]));
-    let mut minority: Vec<_> = camps.iter().skip(1).flat_map(|(_, camp)| camp).copied().collect();
-    minority.sort_unstable();
-    let mut told = camps.iter().map(|(value, camp)| format!("{value} on {}", ranks(camp)));
-    let majority = told.next()?;
-    (camps.len() > 1).then(|| (format!("{majority}, but {}", list(told)), minority))
-}
 
 /// Fails with `kind`, blaming the minority, unless all the ranks chose one value for `setting`.
 pub(crate) fn require_same<T: Ord + Display>(

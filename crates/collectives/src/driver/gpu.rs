@@ -64,8 +64,13 @@ impl Driver {
     #[cold]
     pub fn acknowledge(&self, error: &Error) {
         let Ok(mut state) = self.lock() else { return };
-        let is_holding = state.engine.holds.are_holding();
+        let (is_holding, given) =
+            (state.engine.holds.are_holding(), state.engine.holds.errors_given());
         state.engine.acknowledge(error);
+        // An error that a binding has only taken unseen is not counted.
+        if state.engine.holds.errors_given() > given {
+            state.engine.host.mismatches.note_returned(error);
+        }
         if is_holding {
             self.shared.hand_over(state);
         }

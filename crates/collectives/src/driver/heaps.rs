@@ -8,8 +8,9 @@ use allfold_transport_core::{Error, ErrorKind, Rdma, Region, Result};
 
 use super::{Driver, Guard, Shared};
 use crate::call::Completion;
+use crate::control::clip_name;
 use crate::group_id::GroupId;
-use crate::heap::{Door, Exposed, OnDevice, OneSided, Streams, Task};
+use crate::heap::{Array, Door, Exposed, OnDevice, OneSided, Streams, Task};
 
 /// Zeroed memory that the ranks of this host can map, and that the network has registered, as far
 /// as the transport allows. It may outlive its driver.
@@ -102,6 +103,47 @@ impl Driver {
         state.engine.connect_heap(group, doors);
         self.shared.step_out(state);
         Ok(())
+    }
+
+    /// Sets aside `bytes` of the heap's `total` for `len` elements of the type that is named
+    /// `element`. Returns their offset.
+    pub fn allocate_array(
+        &self,
+        group: GroupId,
+        (element, len): (&str, usize),
+        (bytes, total): (usize, usize),
+    ) -> Result<usize> {
+        let (mut state, array) = (self.lock()?, Array { element: clip_name(element), len });
+        let offset =
+            state.engine.with_heap(group, |heap, it| heap.allocate(it, array, (bytes, total)));
+        self.shared.step_out(state);
+        offset.inspect_err(|error| self.acknowledge(error))
+    }
+
+    /// Starts to compare this rank's arrays with those of the next, which a quiet then waits for.
+    /// Returns how many there are, and the bytes that they take.
+    pub fn compare_arrays(&self, group: GroupId) -> Result<(usize, usize)> {
+        let mut state = self.enter()?;
+        let used = state.engine.with_heap(group, |heap, context| {
+            let next = (context.group.rank + 1) % context.group.topology.ranks;
+            let used = heap.layout.used();
+            heap.compare_arrays(context, next, used.1);
+            used
+        });
+        self.shared.step_out(state);
+        Ok(used)
+    }
+
+    /// Says that all ranks have been found to have the same arrays up to the offset `bytes`.
+    pub fn note_common_arrays(&self, group: GroupId, bytes: usize) {
+        self.inspect(|engine| engine.with_heap(group, |heap, _| heap.layout.note_common(bytes)))
+    }
+
+    /// The offset up to which calls may reach into the heap of `rank`.
+    pub(crate) fn agreed_bytes(&self, group: GroupId, rank: usize) -> usize {
+        self.inspect(|engine| {
+            engine.with_heap(group, |heap, context| heap.layout.agreed_bytes(context.group, rank))
+        })
     }
 
     /// Says that no rank will touch the heap again, so that closing its group frees its memory.

@@ -6,6 +6,7 @@
 
 mod background;
 mod doorbell;
+mod exit;
 mod gpu;
 mod heaps;
 mod lead;
@@ -25,6 +26,7 @@ use allfold_transport_core::process::{Origin, without_signals};
 use allfold_transport_core::{Channels, Clock, Error, ErrorKind, Result, Transport};
 
 use self::doorbell::Doorbell;
+pub use self::exit::{end_jobs, end_program};
 pub use self::heaps::Allocation;
 use self::lead::{Abandon, SPINS_PER_TURN};
 use self::spinning::Spinning;
@@ -126,7 +128,9 @@ impl Driver {
         let (caller, background) =
             (Doorbell::new().map_err(refuse)?, Doorbell::new().map_err(refuse)?);
         let fragment_bytes = parts.world.topology.grain().fragment_bytes;
+        let mismatches = parts.host.mismatches.clone();
         let (shared, world) = Shared::new(parts, Some(Doorbells { caller, background }));
+        exit::track(&shared, &mismatches);
         shared.lock().engine.machine.channels.reserve(fragment_bytes);
         let theirs = shared.clone();
         let thread = std::thread::Builder::new().name("allfold".into());

@@ -27,6 +27,9 @@ impl Engine {
     }
 
     fn hear(&mut self, peer: Peer, message: Control) {
+        if let Control::Notice { key, failure } = &message {
+            self.endings.hear_failure(*key, failure.to_error());
+        }
         match message {
             Control::Trouble(failure) => self.spread_trouble(&failure, false),
             Control::Parting { key, failure } => {
@@ -41,6 +44,13 @@ impl Engine {
                 self.hear_trace(path, waited_ms, patience_us)
             }
             Control::Found { finding, to } => self.hand_back(finding, to),
+            Control::Ending { key, testimony, wants_answer } => {
+                self.hear_ending(key, peer, testimony, wants_answer)
+            }
+            Control::Arrays { key, first, arrays } => self.hear_arrays(key, peer, first, arrays),
+            Control::History { key, testimony } if self.endings.is_waiting(key) => {
+                self.endings.hear_answer(key, peer, testimony)
+            }
             Control::Notice { key, .. }
             | Control::AskHistory { key }
             | Control::History { key, .. }
@@ -62,7 +72,7 @@ impl Engine {
             Control::Notice { failure, .. } => self.hear_notice(id, failure),
             Control::AskHistory { key } => {
                 let group = self.group(id);
-                let testimony = Testimony::new(&group.history, &group.spec);
+                let testimony = Testimony::new(&group.history, &group.spec, 0..=u64::MAX);
                 self.tell(group.spec.peer(rank), &Control::History { key, testimony });
             }
             Control::History { testimony, .. } => {

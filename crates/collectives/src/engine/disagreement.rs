@@ -24,8 +24,10 @@ impl Engine {
         let group = &mut entry.group;
         if entry.census.is_none() && group.failure().is_none() {
             group.freeze();
-            let own = Testimony::new(&group.history, &group.spec);
-            entry.census = Some(Box::new(Census::new(&group.spec, own, rank, self.clock.now())));
+            let own = Testimony::new(&group.history, &group.spec, 0..=u64::MAX);
+            let mut census = Census::new(&group.spec, own, rank, self.clock.now());
+            self.endings.add_to(&mut census.evidence, &group.spec);
+            entry.census = Some(Box::new(census));
             self.deliberate(id);
         }
     }

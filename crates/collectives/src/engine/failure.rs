@@ -42,10 +42,11 @@ impl Engine {
 
         let twins = self.twins_of(id);
         let entry = &mut self.groups[id];
-        (entry.census, entry.vigils) = Default::default();
+        entry.vigils = Default::default();
         let hold = entry.group.fail(error.clone(), &mut self.machine, &mut self.finished);
         self.holds.add(hold);
         self.busy.retain(|&busy| busy != id);
+        self.compare_after_failure(id, &error);
         match ranks == self.job_size {
             true => _ = self.troubles.note(&failure),
             false => self.spread_trouble(&failure, is_first),
@@ -134,15 +135,5 @@ impl Engine {
     /// Logs `message` once the engine is unlocked.
     pub fn warn(&mut self, message: String) {
         self.finished.push((Remark::to(&self.host.warn, message), Ok(())));
-    }
-
-    /// For a group on which no more calls will be made: no call can now tell of a disagreement.
-    pub(super) fn warn_of_mismatch(&mut self, id: GroupId) {
-        let group = self.group(id);
-        let is_missed = |it: &&Error| it.kind() == ErrorKind::Mismatch && group.mark().started > 0;
-        if let Some(failure) = group.unreported_failure().filter(is_missed) {
-            let (rank, name) = (group.spec.rank, &group.spec.name);
-            self.warn(format!("rank {rank}: group {name:?} failed after its last call: {failure}"));
-        }
     }
 }

@@ -26,6 +26,10 @@ pub(super) struct Entry {
     pub is_mailing: bool,
     /// No more calls will be made on it.
     pub closing: bool,
+    /// It will start no more calls, and has compared its last with the other ranks'.
+    pub has_ended: bool,
+    /// The mismatch behind its failure, which is reported at its end unless a call returns that.
+    pub mismatch: Option<Error>,
     /// How many open groups are its pairs.
     pairs: usize,
     /// The latest over a collective, and over a message.
@@ -58,6 +62,10 @@ impl Groups {
     /// That of `id`, if it is open and has failed.
     pub fn failure(&self, id: GroupId) -> Option<&Error> {
         self.entries[id.0].as_ref()?.group.failure()
+    }
+
+    pub fn is_open(&self, id: GroupId) -> bool {
+        self.entries[id.0].is_some()
     }
 
     pub fn ids(&self) -> Vec<GroupId> {
@@ -103,6 +111,8 @@ impl Engine {
             heap: None,
             is_mailing: false,
             closing: false,
+            has_ended: false,
+            mismatch: None,
             pairs: 0,
             vigils: Default::default(),
             stalls: 0,
@@ -113,6 +123,7 @@ impl Engine {
         group.ask_for_offload(&self.host, &mut self.finished);
         self.busy.extend(group.is_busy().then_some(id));
         self.hear_early_word(id);
+        self.endings.note_open(self.groups[id].group.spec.key);
         for peer in self.machine.channels.peers_of(message_key) {
             self.hear_arrival(message_key, peer);
         }
@@ -129,7 +140,6 @@ impl Engine {
     /// Says that no more calls will be made on any group.
     pub fn close_all(&mut self) {
         for id in self.groups.ids() {
-            self.warn_of_mismatch(id);
             self.explain_parting(id);
             self.close_mailbox(id);
             // The member that watches it can tell only by a farewell that it has finished.
@@ -175,8 +185,8 @@ impl Engine {
 
     #[cold]
     fn free(&mut self, id: GroupId) {
-        self.warn_of_mismatch(id);
         self.explain_parting(id);
+        self.end(id);
         self.end_election(id, Err("the group was closed".to_owned()));
         self.close_heap(id);
         self.deliberating.retain(|&other| other != id);
@@ -184,6 +194,7 @@ impl Engine {
         group.leave_session(&mut self.machine.channels, false);
         self.end_inquiries(group.spec.key);
         self.troubles.forget_group(group.spec.key);
+        self.endings.forget_group(group.spec.key);
         self.machine.channels.close(group.spec.key);
         self.machine.channels.close(group.spec.message_key());
         self.groups.by_key.remove(&group.spec.key);

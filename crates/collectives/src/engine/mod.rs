@@ -2,6 +2,7 @@
 
 mod control;
 mod disagreement;
+mod ending;
 mod failure;
 mod gpu;
 mod groups;
@@ -20,6 +21,7 @@ use std::time::Duration;
 use allfold_transport_core::{Clock, News, Peer, Result};
 
 use self::disagreement::Audit;
+use self::ending::Endings;
 use self::groups::Groups;
 use self::heaps::Quarantine;
 use self::waits::Callers;
@@ -62,6 +64,7 @@ pub(crate) struct Engine {
     pub troubles: Troubles,
     pub callers: Callers,
     audit: Audit,
+    endings: Endings,
     inquiries: Vec<Inquiry>,
     /// Something has moved or failed outside a turn, since the last one.
     stirred: bool,
@@ -100,6 +103,7 @@ impl Engine {
             deliberating: Vec::new(),
             callers: Callers::default(),
             audit: Audit::default(),
+            endings: Endings::default(),
             inquiries: Vec::new(),
             groups: Groups::default(),
             busy: Vec::with_capacity(4),
@@ -242,12 +246,31 @@ impl Engine {
         self.troubles.are_recent() || self.groups.ids().into_iter().any(has_failed)
     }
 
-    /// For a closing rank: whether all that it sent would arrive if it ended now.
-    pub fn is_drained(&mut self) -> bool {
+    /// For a rank that is about to leave: ends its idle groups. Returns whether they have compared
+    /// their last calls, and all that it sent would arrive if it left now.
+    pub fn wind_up(&mut self) -> bool {
         self.poll();
         // A peer that closes at the same time may need room for its own last frames.
         self.machine.channels.unpark();
-        self.machine.channels.is_drained()
+        self.read_news();
+        self.end_idle_groups();
+        self.check_endings(self.clock.now());
+        self.machine.channels.is_drained() && self.endings.are_settled()
+    }
+
+    /// As `wind_up`, for a rank that has no handle on any group.
+    pub fn is_drained(&mut self) -> bool {
+        let is_drained = self.wind_up();
+        if !self.endings.are_settled() {
+            // Nobody should wait for this rank while it waits for answers.
+            for id in self.groups.ids() {
+                if self.groups.is_open(id) && self.groups.failure(id).is_none() {
+                    self.close(id);
+                }
+            }
+            self.machine.channels.flush();
+        }
+        is_drained
     }
 
     #[inline(never)]

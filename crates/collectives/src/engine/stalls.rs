@@ -41,6 +41,8 @@ impl Engine {
             self.restart_clocks(now);
         }
         let come_back = [
+            // First, since a rank that has left after other calls is not just lost.
+            self.check_endings(now),
             self.check_collectives(now),
             self.check_holds(now),
             self.check_mail(now),

@@ -51,7 +51,6 @@ impl Engine {
         let place = (spec.rank, spec.topology.ranks);
         let mut election =
             Election::new(place, suspects(spec, failure), patience, self.clock.now());
-        entry.group.unreported_failure();
         if let Some(left_out) = entry.succession.left_out.clone() {
             (election.outcome, election.outbox) = (Some(Ok(left_out)), Vec::new());
         }

@@ -4,7 +4,6 @@ mod gpu;
 mod offload;
 mod running;
 
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +13,7 @@ use allfold_transport_core::{Channel, Error, Result};
 pub(crate) use self::gpu::GpuWait;
 use crate::algorithms::Algorithm;
 use crate::call::{Completion, Finished};
+use crate::diagnosis::SharedOptions;
 use crate::execute::{Execution, Loans, Machine};
 use crate::gpu::{GpuCall, Guard, Hold};
 use crate::history::{CallRecord, CallState, History, Mark};
@@ -45,8 +45,6 @@ pub(crate) struct Group {
     succeeded: u64,
     /// Why the group failed. It never recovers.
     failure: Option<Error>,
-    /// A call has returned that failure.
-    has_reported: Cell<bool>,
     /// It is about to fail, once the cause is known. No call moves meanwhile.
     is_frozen: bool,
     pub history: History,
@@ -79,13 +77,12 @@ impl Group {
     pub fn new(mut spec: GroupSpec) -> Self {
         spec.topology.grant = None;
         Self {
+            history: History::new(SharedOptions::of(&spec)),
             spec,
             queue: VecDeque::with_capacity(4),
             succeeded: 0,
             failure: None,
-            has_reported: Cell::new(false),
             is_frozen: false,
-            history: History::new(),
             bytes: 0,
             halted: None,
             has_started: false,
@@ -111,11 +108,6 @@ impl Group {
 
     pub fn failure(&self) -> Option<&Error> {
         self.failure.as_ref()
-    }
-
-    /// Its failure, if no call has returned that yet. It counts as reported after this.
-    pub fn unreported_failure(&self) -> Option<&Error> {
-        self.failure().filter(|_| !self.has_reported.replace(true))
     }
 
     pub fn freeze(&mut self) {
@@ -195,7 +187,6 @@ impl Group {
 
     #[cold]
     fn explain(&self, failure: &Error, call: &Signature, sequence: u64) -> Error {
-        self.has_reported.set(true);
         let GroupSpec { rank, name, .. } = &self.spec;
         let (collective, number) = (call.collective, sequence + 1);
         let context = format!("rank {rank}: {collective} #{number} on group {name:?} failed");

@@ -23,6 +23,8 @@ pub(super) struct Contact {
     pub peer: Peer,
     pub data: Path,
     pub atomics: Path,
+    /// Calls may reach this far into its heap, as of the last look at the layout.
+    pub agreed_bytes: usize,
     /// The channel and its longest payload. `None` for this rank itself.
     pub lane: Option<(Channel, usize)>,
     /// The calls that have parts yet to be issued, in order.
@@ -92,6 +94,7 @@ impl Heap {
             peer,
             data: near.or(network.filter(|_| is_far)).unwrap_or(Path::Served),
             atomics: if self.has_network_atomics { network } else { near }.unwrap_or(Path::Served),
+            agreed_bytes: self.layout.agreed_bytes(group, rank),
             lane,
             queue: VecDeque::new(),
             unfinished: 0,

@@ -89,6 +89,7 @@ impl Heap {
         let is_near = |path| matches!(path, Path::Own | Path::Mapped(_));
         let has_word = signal.is_some() || matches!(work.kind, Kind::Atomic(_));
         its.unfinished == 0
+            && request.reach() <= its.agreed_bytes
             && is_near(its.data)
             && (!has_word || is_near(its.atomics))
             && self.work_in_place(context, contact, work)
@@ -144,19 +145,17 @@ impl Heap {
         let follows_fence = std::mem::take(&mut its.is_fenced);
         its.queue.push_back(id);
         its.unfinished += 1;
-        self.needy_calls += 1;
-        self.calls.insert(
-            id,
-            Call {
-                request,
-                contact,
-                issued: 0,
-                parts_in_flight: 0,
-                is_lent: false,
-                follows_fence,
-                waiter,
-            },
-        );
+        let call = Call {
+            request,
+            contact,
+            issued: 0,
+            parts_in_flight: 0,
+            is_lent: false,
+            follows_fence,
+            waiter,
+        };
+        self.needy_calls += usize::from(call.is_needy());
+        self.calls.insert(id, call);
     }
 
     /// Issues what there is room for. Returns whether that was anything.
@@ -168,6 +167,10 @@ impl Heap {
         let its = &self.contacts[contact];
         let id = *its.queue.front()?;
         let call = &self.calls[&id];
+        let reach = call.request.reach();
+        if reach > its.agreed_bytes {
+            return self.may_reach(context, contact, reach).then_some(());
+        }
         // Frames keep their order by themselves.
         let keeps_order = (its.data, its.atomics) == (Path::Served, Path::Served);
         if call.follows_fence && !keeps_order && its.unfinished > its.queue.len() {

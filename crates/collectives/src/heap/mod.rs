@@ -8,6 +8,7 @@ mod contacts;
 mod frame;
 mod gpu;
 mod issuing;
+mod layout;
 mod memory;
 mod request;
 mod serving;
@@ -22,7 +23,8 @@ use rustc_hash::FxHashMap;
 
 use self::contacts::{Contact, Path};
 use self::gpu::Tally;
-pub(crate) use self::gpu::{Board, PIECE_BYTES, SLOTS, Staged, StoppedWaits, Streams, Task};
+pub(crate) use self::gpu::{Board, Gated, PIECE_BYTES, SLOTS, Staged, StoppedWaits, Streams, Task};
+pub(crate) use self::layout::{Array, Layout};
 pub use self::memory::Exposed;
 pub(crate) use self::memory::OnDevice;
 pub use self::request::{Atomic, Door, OneSided, Signal, Until};
@@ -84,6 +86,7 @@ struct Watch {
 pub(crate) struct Heap {
     pub memory: Exposed,
     bytes: usize,
+    pub layout: Layout,
     /// By rank. Empty until all ranks have told theirs.
     doors: Vec<Door>,
     /// The network makes all atomic changes. Otherwise CPUs do; the two do not exclude each other.
@@ -125,6 +128,7 @@ impl Heap {
         Self {
             memory,
             bytes,
+            layout: Layout::default(),
             doors: Vec::new(),
             has_network_atomics: false,
             is_server: false,

@@ -93,6 +93,19 @@ impl OneSided {
         }
     }
 
+    /// The offset at which all that it touches on its target has ended. It must have been checked.
+    #[inline]
+    pub(crate) fn reach(&self) -> usize {
+        match *self {
+            Self::Put { offset, len, signal, .. } => {
+                (offset + len).max(signal.map_or(0, |(word, _)| word + 8))
+            }
+            Self::Get { offset, len, .. } => offset + len,
+            Self::Atomic { offset, .. } => offset + 8,
+            Self::Wait { .. } | Self::Fence | Self::Quiet => 0,
+        }
+    }
+
     /// The caller's side of a put or a get.
     pub(crate) fn buffer(&self) -> (*const u8, usize) {
         match *self {

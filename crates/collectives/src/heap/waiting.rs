@@ -106,8 +106,10 @@ impl Heap {
             }
             let deadline = *its.stalled_since.get_or_insert(now) + group.timeout;
             // A rank that has dropped the heap serves no more calls, but its memory is still there.
+            let is_unchecked = |id: &u64| self.calls[id].request.reach() > its.agreed_bytes;
             let is_over = |&(channel, _): &(_, _)| {
                 channels.is_lost(its.peer)
+                    || its.queue.front().is_some_and(is_unchecked)
                     || !its.unanswered.is_empty() && !channels.has_stashed(channel)
             };
             if let Some(cause) = its.lane.filter(is_over).and_then(|(it, _)| channels.ending(it)) {

@@ -1,8 +1,10 @@
 //! What the caller's thread does for one-sided calls on GPU memory.
 
 mod direct;
+mod gate;
 
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use allfold_gpu_core::{Action, Address, Cargo, Courier, Export, Gpu, Memory, Stream};
@@ -40,6 +42,8 @@ pub struct Port {
     board: Option<Arc<Board>>,
     /// Every rank's heap, if kernels reach them all.
     mappings: Vec<Arc<dyn Memory>>,
+    /// How far calls may reach into each of those, as of the last look.
+    agreed_bytes: Vec<AtomicUsize>,
     /// A simulation has none.
     courier: Option<Mutex<Box<dyn Courier>>>,
     /// The peers' kernels may still touch this rank's heap.
@@ -108,6 +112,7 @@ impl Port {
             own,
             board,
             mappings: Vec::new(),
+            agreed_bytes: Vec::new(),
             courier,
             is_exposed: false,
         };
@@ -132,6 +137,7 @@ impl Port {
             false => Ok(self.gpu.map(&station.identity(&self.spec, rank), export)?.into()),
         };
         self.mappings = exports.iter().enumerate().map(map).collect::<Result<_>>()?;
+        self.agreed_bytes.resize_with(exports.len(), AtomicUsize::default);
         Ok(())
     }
 
@@ -153,6 +159,9 @@ impl Port {
         // SAFETY: the caller's promise is passed on.
         let enqueued = self.check(call).and_then(|()| unsafe {
             match self.board_for(call) {
+                Some(board) if !self.is_agreed(driver, call) => {
+                    self.gate(driver, board, stream, call, None)
+                }
                 Some(board) => self.dispatch(driver, board, stream, call),
                 None => self.stage(driver, stream, call, None),
             }
@@ -183,6 +192,9 @@ impl Port {
         // SAFETY: the call has ended, or the stream been drained, before this returns.
         let result = unsafe {
             match self.board_for(call) {
+                Some(board) if !self.is_agreed(driver, call) => {
+                    wait(&|it| self.gate(driver, board, stream, call, Some(it)).map_err(explain))
+                }
                 Some(board) => self.carry(driver, board, courier, call).map_err(explain),
                 None => wait(&|it| self.stage(driver, stream, call, Some(it)).map_err(explain)),
             }
@@ -225,17 +237,8 @@ impl Port {
         }
     }
 
-    /// # Safety
-    ///
-    /// As for `enqueue`, and the call has been checked.
-    unsafe fn dispatch(
-        &self,
-        driver: &Driver,
-        board: &Board,
-        stream: Stream,
-        call: &OneSided,
-    ) -> Result<()> {
-        let action = match *call {
+    fn action(&self, call: &OneSided) -> Option<(Address, Action)> {
+        match *call {
             OneSided::Put { rank, signal: Some((offset, signal)), .. } => {
                 let action = match signal {
                     Signal::Set(value) => Action::Set(value),
@@ -248,7 +251,20 @@ impl Port {
                 Some((self.address() + offset as u64, Action::Await { low, span }))
             }
             _ => None,
-        };
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `enqueue`, and the call has been checked.
+    unsafe fn dispatch(
+        &self,
+        driver: &Driver,
+        board: &Board,
+        stream: Stream,
+        call: &OneSided,
+    ) -> Result<()> {
+        let action = self.action(call);
         // SAFETY: the caller lends the buffer, and the heaps are freed only once released.
         let mark = unsafe { board.dispatch(&*self.gpu, stream, self.cargo(call), action) }?;
         match call {

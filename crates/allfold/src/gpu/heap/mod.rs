@@ -60,6 +60,12 @@ impl GpuHeap {
         self.heap.allocate(len)
     }
 
+    /// The bytes of `len` elements of a type that has this `name` and `size`.
+    #[doc(hidden)]
+    pub fn allocate_as(&self, name: &str, size: usize, len: usize) -> Result<Symmetric<u8>> {
+        self.heap.allocate_as(name, size, len)
+    }
+
     /// Whether the heap is device memory. Otherwise it is pinned host memory, which kernels use in
     /// the same way, but across the bus.
     pub fn is_on_device(&self) -> bool {

@@ -107,12 +107,24 @@ impl Board {
         // SAFETY: the caller's promise, and the board's memory outlives all its errands.
         let dispatched = unsafe { gpu.dispatch(stream, &Errand { cargo, action, receipt }) };
         if dispatched.is_err() {
-            self.word(mark.cell).store(receipt.done, Ordering::Release);
+            self.end(mark);
         }
         dispatched.map(|()| mark)
     }
 
-    fn reserve(&self) -> Result<Mark> {
+    /// Ends an errand that no kernel runs.
+    pub fn end(&self, mark: Mark) {
+        self.word(mark.cell).store(2 * mark.number, Ordering::Release);
+    }
+
+    /// What an errand does to wait for the end of `mark`.
+    pub fn awaiting(&self, mark: Mark) -> (Address, Action) {
+        let low = 2 * mark.number;
+        (at(&**self.pinned, mark.cell), Action::Await { low, span: u64::MAX - low })
+    }
+
+    /// Names a new errand, which must come to an end unless the heap fails.
+    pub fn reserve(&self) -> Result<Mark> {
         let Ledger { in_flight, free_cells, cells_used, errands, failure } = &mut *self.ledger();
         failure.clone().map_or(Ok(()), Err)?;
         if free_cells.is_empty() && *cells_used == CELLS {

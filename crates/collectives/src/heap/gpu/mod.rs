@@ -5,6 +5,7 @@
 //! heap is then pinned memory, unless the network can reach the device [directly](crate::Offer).
 
 mod board;
+mod gated;
 mod staged;
 
 use std::collections::VecDeque;
@@ -16,6 +17,7 @@ use allfold_transport_core::{Error, ErrorKind, Result};
 
 use self::board::Mark;
 pub(crate) use self::board::{Board, StoppedWaits};
+pub(crate) use self::gated::Gated;
 pub(crate) use self::staged::{PIECE_BYTES, SLOTS, Staged};
 use super::{Heap, OneSided, explain, memory};
 use crate::call::Completion;
@@ -31,6 +33,7 @@ pub(crate) enum Task {
     /// To hold it for a put that needs no slot, with its call once that has been made.
     Lend(Turns, Option<u64>),
     Stage(Staged),
+    Gate(Gated),
 }
 
 struct Job {
@@ -103,11 +106,14 @@ impl Heap {
     pub fn add_job(
         &mut self,
         context: &mut Context<'_>,
-        (request, task): (OneSided, Task),
+        (request, mut task): (OneSided, Task),
         completion: Option<&Arc<dyn Completion>>,
         errors_given: u64,
     ) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
+        if let (Task::Gate(gated), Some(rank)) = (&mut task, request.rank()) {
+            gated.comparison = self.compare_arrays(context, rank, request.reach());
+        }
         let streams = &mut self.streams;
         if streams.jobs.is_empty() {
             streams.stalled_since = None;
@@ -141,9 +147,10 @@ impl Heap {
     fn advance_job(&mut self, context: &mut Context<'_>, job: &mut Job, moved: &mut bool) -> bool {
         job.has_arrived = match &mut job.task {
             Task::Oversee(mark) => self.streams.board().has_begun(*mark),
-            Task::Hold(turns) | Task::Lend(turns, _) | Task::Stage(Staged { turns, .. }) => {
-                turns.has_arrived()
-            }
+            Task::Hold(turns)
+            | Task::Lend(turns, _)
+            | Task::Stage(Staged { turns, .. })
+            | Task::Gate(Gated { turns, .. }) => turns.has_arrived(),
         };
         match (&mut job.task, job.request) {
             _ if !job.has_arrived => false,
@@ -153,6 +160,10 @@ impl Heap {
                 until.holds(unsafe { memory::load(self.memory.at(offset)) })
             }
             (Task::Hold(_), _) => unreachable!("only a wait holds its stream"),
+            (Task::Gate(gated), _) => {
+                gated.comparison.is_none_or(|call| self.has_landed(call))
+                    && gated.advance(self.streams.board())
+            }
             (Task::Lend(_, Some(call)), _) => self.has_landed(*call),
             (Task::Lend(_, call), request) => {
                 let rank = request.rank().expect("a put has a target");
@@ -241,7 +252,8 @@ impl Heap {
                 }
                 Task::Hold(mut turns)
                 | Task::Lend(mut turns, _)
-                | Task::Stage(Staged { mut turns, .. }) => {
+                | Task::Stage(Staged { mut turns, .. })
+                | Task::Gate(Gated { mut turns, .. }) => {
                     turns.finish();
                     if !turns.is_idle() {
                         // Its kernel may yet touch the slots.
