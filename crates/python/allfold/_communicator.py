@@ -78,7 +78,7 @@ class Communicator(Collectives, Messages, Gpus):
 
     def subset(self, ranks: Sequence[int], **options: Unpack[GroupOptions]) -> "Communicator":
         """A group of `ranks`, in the order given. Only they call it, and nobody is waited for."""
-        return Communicator(self._group.subset(list(ranks), options))
+        return Communicator(self._group.subset(ranks, options))
 
     def duplicate(self, **options: Unpack[GroupOptions]) -> "Communicator":
         """A group of the same ranks, whose calls and messages never meet this one's."""

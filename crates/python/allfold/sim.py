@@ -66,7 +66,7 @@ def run(
     if fabric is not None:
         fabric = os.fspath(Path(fabric))
     simulation = _native.Simulation(
-        ranks, seed, list(faults), fabric, ranks_per_node, time_limit, options
+        ranks, seed, faults, fabric, ranks_per_node, time_limit, options
     )
     results: dict[int, T] = {}
     errors: list[tuple[int, BaseException]] = []

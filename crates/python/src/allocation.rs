@@ -5,6 +5,15 @@ use std::ffi::c_int;
 use allfold::SharedBuffer;
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyInt;
+
+use crate::error::OrRaise;
+
+/// Refuses a length that this process could never fill.
+#[pyfunction]
+pub fn require_memory(bytes: &Bound<'_, PyInt>) -> PyResult<()> {
+    allfold::transport::ram::require(bytes.extract().unwrap_or(usize::MAX)).or_raise()
+}
 
 #[pyclass(frozen, module = "allfold._native")]
 pub struct Allocation {

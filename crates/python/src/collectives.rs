@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use allfold::{Op, RawBuffer};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 use crate::Object;
 use crate::array::{Access, Array, Kind};
 use crate::call::{Call, Value};
-use crate::error::{invalid, number};
+use crate::error::invalid;
 use crate::rank::Rank;
 use crate::stream::Stream;
+use crate::whole::{Whole, number, numbers};
 
 /// What `Group.run` and `Group.start` are given.
 pub struct Arguments<'a, 'py> {
@@ -21,9 +23,9 @@ pub struct Arguments<'a, 'py> {
     pub out: Option<Object<'a, 'py>>,
     pub stream: Option<Object<'a, 'py>>,
     pub op: Option<Object<'a, 'py>>,
-    pub root: i64,
-    pub counts: Option<Vec<i64>>,
-    pub receive_counts: Option<Vec<i64>>,
+    pub root: Whole,
+    pub counts: Option<Object<'a, 'py>>,
+    pub receive_counts: Option<Object<'a, 'py>>,
 }
 
 pub struct Request {
@@ -81,10 +83,10 @@ impl Request {
             _ => allfold::Call::barrier(),
         };
         if let Some(counts) = arguments.counts {
-            call = call.counts(&wire_counts(&counts, kind)?);
+            call = call.counts(&wire_counts(counts, kind, rank.size())?);
         }
         if let Some(counts) = arguments.receive_counts {
-            call = call.receive_counts(&wire_counts(&counts, kind)?);
+            call = call.receive_counts(&wire_counts(counts, kind, rank.size())?);
         }
 
         if stream.is_some() {
@@ -135,9 +137,17 @@ impl Request {
     }
 }
 
-fn wire_counts(counts: &[i64], kind: Kind) -> PyResult<Vec<usize>> {
-    let scale = |&count| Ok(number::<usize>("a count", count)?.saturating_mul(kind.parts()));
-    counts.iter().map(scale).collect()
+fn wire_counts(counts: Object, kind: Kind, ranks: usize) -> PyResult<Vec<usize>> {
+    // SAFETY: the object is alive.
+    if unsafe { pyo3::ffi::PySequence_Check(counts.as_ptr()) } == 0 {
+        return Err(PyTypeError::new_err("counts must be a sequence, with one for each rank"));
+    }
+    let mut counts = numbers::<usize>("a count", counts, ranks)?;
+    if counts.len() > ranks {
+        return Err(invalid(format_args!("there are more than {ranks} counts for {ranks} ranks")));
+    }
+    counts.iter_mut().for_each(|count| *count = count.saturating_mul(kind.parts()));
+    Ok(counts)
 }
 
 #[inline]

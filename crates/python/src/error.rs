@@ -44,9 +44,3 @@ pub fn exception(error: &Error) -> PyErr {
     };
     Python::attach(make).unwrap_or_else(|error: PyErr| error)
 }
-
-/// A whole number that is refused by name, and not by an `OverflowError`.
-#[inline]
-pub fn number<T: TryFrom<i64>>(what: &str, value: i64) -> PyResult<T> {
-    T::try_from(value).map_err(|_| invalid(format_args!("{what} cannot be {value}")))
-}

@@ -12,11 +12,12 @@ use crate::allocation::Allocation;
 use crate::call::Call;
 use crate::caller::Caller;
 use crate::collectives::{Arguments, Request};
-use crate::error::{OrRaise, invalid, number};
+use crate::error::{OrRaise, invalid};
 use crate::messages::Filter;
 use crate::options::{Scope, parse, parse_gpu};
 use crate::rank::Rank;
 use crate::stream::Stream;
+use crate::whole::{Whole, number, numbers};
 use crate::{interrupt, lock};
 
 type Keywords<'a, 'py> = &'a Bound<'py, PyDict>;
@@ -56,7 +57,7 @@ pub fn join(py: Python<'_>, options: Keywords) -> PyResult<Group> {
 }
 
 #[pyfunction]
-pub fn threads(py: Python<'_>, ranks: i64, options: Keywords) -> PyResult<Vec<Group>> {
+pub fn threads(py: Python<'_>, ranks: Whole, options: Keywords) -> PyResult<Vec<Group>> {
     let (ranks, options) = (number("the number of ranks", ranks)?, parse(options, Scope::Links)?);
     let ranks = py.detach(|| Communicator::threads(ranks, &options)).or_raise()?;
     Ok(ranks.into_iter().map(|comm| Rank::new(comm).into()).collect())
@@ -104,9 +105,9 @@ impl Group {
         out: Option<Object<'_, 'py>>,
         stream: Option<Object<'_, 'py>>,
         op: Option<Object<'_, 'py>>,
-        root: i64,
-        counts: Option<Vec<i64>>,
-        receive_counts: Option<Vec<i64>>,
+        root: Whole,
+        counts: Option<Object<'_, 'py>>,
+        receive_counts: Option<Object<'_, 'py>>,
     ) -> PyResult<()> {
         let arguments =
             Arguments { collective, array, out, stream, op, root, counts, receive_counts };
@@ -121,9 +122,9 @@ impl Group {
         out: Option<Object<'_, 'py>>,
         stream: Option<Object<'_, 'py>>,
         op: Option<Object<'_, 'py>>,
-        root: i64,
-        counts: Option<Vec<i64>>,
-        receive_counts: Option<Vec<i64>>,
+        root: Whole,
+        counts: Option<Object<'_, 'py>>,
+        receive_counts: Option<Object<'_, 'py>>,
     ) -> PyResult<Call> {
         let arguments =
             Arguments { collective, array, out, stream, op, root, counts, receive_counts };
@@ -134,8 +135,8 @@ impl Group {
     fn send(
         &self,
         array: Object,
-        to: i64,
-        tag: i64,
+        to: Whole,
+        tag: Whole,
         stream: Option<Object>,
         waits: bool,
     ) -> PyResult<Py<PyAny>> {
@@ -145,8 +146,8 @@ impl Group {
     fn receive(
         &self,
         array: Object,
-        source: Option<i64>,
-        tag: Option<i64>,
+        source: Option<Whole>,
+        tag: Option<Whole>,
         stream: Option<Object>,
         waits: bool,
     ) -> PyResult<Py<PyAny>> {
@@ -157,10 +158,10 @@ impl Group {
     fn send_receive(
         &self,
         array: Object,
-        to: i64,
+        to: Whole,
         out: Object,
-        source: Option<i64>,
-        tag: i64,
+        source: Option<Whole>,
+        tag: Whole,
         stream: Option<Object>,
     ) -> PyResult<Py<PyAny>> {
         let (filter, stream) = (Filter::new(source, Some(tag))?, Stream::named(stream)?);
@@ -170,8 +171,8 @@ impl Group {
     fn receive_bytes(
         &self,
         py: Python<'_>,
-        source: Option<i64>,
-        tag: Option<i64>,
+        source: Option<Whole>,
+        tag: Option<Whole>,
         waits: bool,
     ) -> PyResult<Py<PyAny>> {
         self.caller(py, waits)?.receive_bytes(Filter::new(source, tag)?)
@@ -180,8 +181,8 @@ impl Group {
     fn probe(
         &self,
         py: Python<'_>,
-        source: Option<i64>,
-        tag: Option<i64>,
+        source: Option<Whole>,
+        tag: Option<Whole>,
         waits: bool,
     ) -> PyResult<Py<PyAny>> {
         self.caller(py, waits)?.probe(Filter::new(source, tag)?)
@@ -190,8 +191,8 @@ impl Group {
     fn try_probe(
         &self,
         py: Python<'_>,
-        source: Option<i64>,
-        tag: Option<i64>,
+        source: Option<Whole>,
+        tag: Option<Whole>,
     ) -> PyResult<Py<PyAny>> {
         self.caller(py, true)?.try_probe(Filter::new(source, tag)?)
     }
@@ -200,8 +201,14 @@ impl Group {
         self.caller(py, waits)?.flush()
     }
 
-    fn split(&self, colour: Option<i64>, key: i64, options: Keywords) -> PyResult<Option<Self>> {
+    fn split(
+        &self,
+        colour: Option<Whole>,
+        key: Whole,
+        options: Keywords,
+    ) -> PyResult<Option<Self>> {
         let (py, rank, options) = (options.py(), self.open()?, parse(options, Scope::Group)?);
+        let key = number("the key", key)?;
         let colour = colour.map(|colour| number("the colour", colour)).transpose()?;
         let comm = rank.clone().caller(py, true).finish(
             || rank.split(colour, key, &options),
@@ -210,10 +217,10 @@ impl Group {
         Ok(comm.map(|comm| rank.heir(comm).into()))
     }
 
-    fn subset(&self, ranks: Vec<i64>, options: Keywords) -> PyResult<Self> {
+    fn subset(&self, ranks: Object, options: Keywords) -> PyResult<Self> {
         let (rank, options) = (self.open()?, parse(options, Scope::Group)?);
-        let ranks =
-            ranks.into_iter().map(|it| number("a rank", it)).collect::<PyResult<Vec<_>>>()?;
+        // Among more than the group has, one is unknown or is listed twice.
+        let ranks = numbers("a rank", ranks, rank.size())?;
         Ok(rank.heir(rank.subset(&ranks, &options).or_raise()?).into())
     }
 
@@ -223,11 +230,11 @@ impl Group {
         Ok(rank.heir(comm).into())
     }
 
-    fn allocate(&self, size: i64) -> PyResult<Allocation> {
+    fn allocate(&self, size: Whole) -> PyResult<Allocation> {
         self.open()?.allocate(number("the size", size)?).map(Allocation::new).or_raise()
     }
 
-    fn attach_gpu(&self, device: i64, options: Keywords) -> PyResult<()> {
+    fn attach_gpu(&self, device: Whole, options: Keywords) -> PyResult<()> {
         self.open()?.attach(options.py(), number("the device", device)?, &parse_gpu(options)?)
     }
 
@@ -235,7 +242,7 @@ impl Group {
         Ok(self.open()?.gpu())
     }
 
-    fn gpu_route(&self, rank: i64) -> PyResult<String> {
+    fn gpu_route(&self, rank: Whole) -> PyResult<String> {
         Ok(self.open()?.gpu_route(number("the rank", rank)?).or_raise()?.to_string())
     }
 

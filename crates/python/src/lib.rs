@@ -17,6 +17,7 @@ mod registration;
 mod sim;
 mod stream;
 mod turns;
+mod whole;
 
 use std::ffi::OsString;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -29,7 +30,7 @@ type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 mod _native {
     #[pymodule_export]
     use crate::{
-        allocation::Allocation,
+        allocation::{Allocation, require_memory},
         array::Raw,
         call::{Call, Queue},
         command,

@@ -11,9 +11,10 @@ use crate::Object;
 use crate::array::{Access, Array};
 use crate::call::{Call, Value, then};
 use crate::caller::Caller;
-use crate::error::{OrRaise, invalid, number};
+use crate::error::{OrRaise, invalid};
 use crate::rank::Rank;
 use crate::stream::Stream;
+use crate::whole::{Whole, number};
 
 /// Which messages a receive matches.
 #[derive(Clone, Copy)]
@@ -23,7 +24,7 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub fn new(from: Option<i64>, tag: Option<i64>) -> PyResult<Self> {
+    pub fn new(from: Option<Whole>, tag: Option<Whole>) -> PyResult<Self> {
         let from = from.map(|rank| number("the source", rank)).transpose()?;
         Ok(Self { from, tag: tag.map(|tag| number("the tag", tag)).transpose()? })
     }
@@ -69,8 +70,8 @@ impl Caller<'_, Rank> {
     pub fn send(
         &self,
         array: Object,
-        to: i64,
-        tag: i64,
+        to: Whole,
+        tag: Whole,
         stream: Option<Stream>,
     ) -> PyResult<Py<PyAny>> {
         let (to, tag) = (number("the destination", to)?, number("the tag", tag)?);
@@ -115,7 +116,7 @@ impl Caller<'_, Rank> {
     /// This always waits.
     pub fn send_receive(
         &self,
-        (array, to): (Object, i64),
+        (array, to): (Object, Whole),
         (out, filter): (Object, Filter),
         stream: Option<Stream>,
     ) -> PyResult<Py<PyAny>> {

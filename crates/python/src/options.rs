@@ -8,6 +8,7 @@ use std::time::Duration;
 use allfold::gpu::GpuOptions;
 use allfold::{FileStore, Offload, Options, Store, async_trait};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyDict, PyString};
 
 use crate::error::{OrRaise, invalid};
@@ -56,7 +57,7 @@ pub fn parse(keywords: &Bound<'_, PyDict>, scope: Scope) -> PyResult<Options> {
 
 fn with(options: Options, key: &str, value: &Bound<'_, PyAny>) -> PyResult<Options> {
     let text = || value.extract::<String>();
-    let secret = || text().map(String::into_bytes).or_else(|_| value.extract::<Vec<u8>>());
+    let secret = || text().map(String::into_bytes).or_else(|_| bytes(value));
     Ok(match key {
         "name" => options.name(text()?),
         "timeout" => options.timeout(duration("it", value.extract()?)?),
@@ -117,6 +118,11 @@ pub fn parse_gpu(keywords: &Bound<'_, PyDict>) -> PyResult<GpuOptions> {
     })
 }
 
+/// Extracting a `Vec` would take any sequence, and reserve whatever length it claims.
+fn bytes(value: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
+    Ok(value.extract::<PyBackedBytes>()?.to_vec())
+}
+
 fn unknown(key: &str, known: &str) -> PyErr {
     invalid(format_args!("there is no option {key:?} here; use {known}"))
 }
@@ -152,6 +158,9 @@ impl Store for PythonStore {
     }
 
     async fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
-        self.ask(|store| store.call_method1("get", (key,))?.extract())
+        self.ask(|store| {
+            let value = store.call_method1("get", (key,))?;
+            (!value.is_none()).then(|| bytes(&value)).transpose()
+        })
     }
 }

@@ -34,6 +34,17 @@ def sync(folder: Path) -> None:
         os.close(file)
 
 
+def require_capacity(folder: Path, count: int) -> None:
+    """A broadcast array may be of any size, and would fill the disk before it failed."""
+    with suppress(OSError):
+        status = os.statvfs(folder)
+        # Some file systems give no size.
+        if 0 < (capacity := status.f_blocks * status.f_frsize) < count:
+            raise StorageError(
+                f"the array has {count} bytes, and the file system of {folder} {capacity} in all"
+            )
+
+
 def require_coherent(folder: Path) -> None:
     """Refuses the mounts that are known to let one save destroy another."""
     device = os.stat(folder).st_dev

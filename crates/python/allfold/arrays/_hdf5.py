@@ -3,13 +3,15 @@
 import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from .. import Communicator, InvalidArgumentError, UnavailableError
 from ._names import PathName, as_text
 from ._rows import BLOCK_BYTES, Rows, RowType, overlaps, share
 from ._step import Step, StorageError
+
+_MOST_FILES = 1 << 20
 
 
 def load_hdf5(comm: Communicator, files: PathName | Iterable[PathName], dataset: str) -> Rows:
@@ -20,7 +22,9 @@ def load_hdf5(comm: Communicator, files: PathName | Iterable[PathName], dataset:
     with Step(comm, "load_hdf5") as step:
         several = isinstance(files, Iterable) and not isinstance(files, str | bytes)
         given: Any = files if several else [files]
-        paths = [as_text(path) for path in given]
+        paths = [as_text(path) for path in islice(given, _MOST_FILES + 1)]
+        if len(paths) > _MOST_FILES:
+            raise InvalidArgumentError(f"the list has more than {_MOST_FILES} files")
         if not paths:
             raise InvalidArgumentError("the list of files is empty")
         if not isinstance(dataset, str):

@@ -174,11 +174,11 @@ def _validate(fields: dict[str, Any]) -> Manifest:
     manifest = Manifest(
         field("id", str, re.compile(SAVE_ID).fullmatch),
         field("sharded", bool),
-        field("descr", str),
+        field("descr", str, _is_short),
         tuple(field("row_shape", list, is_shape)),
         field("chunk_bytes", int, lambda size: size > 0),
         [Part(part["rows"], part["crc32"]) for part in field("parts", list, len)],
-        field("dtype_metadata", str) if "dtype_metadata" in fields else None,
+        field("dtype_metadata", str, _is_short) if "dtype_metadata" in fields else None,
     )
     row_bytes = manifest.row_type().nbytes
     for index, (rows, crc32) in enumerate(manifest.parts):
@@ -189,6 +189,11 @@ def _validate(fields: dict[str, Any]) -> Manifest:
         ):
             raise ValueError(f"its part {index} is not valid")
     return manifest
+
+
+def _is_short(literal: str) -> bool:
+    """Parsing one takes hundreds of times its length."""
+    return len(literal) <= _npy.HEADER_LIMIT_BYTES
 
 
 def _is_count(value: object) -> bool:

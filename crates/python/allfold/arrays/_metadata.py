@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy
 
 from .. import InvalidArgumentError
+from ._npy import HEADER_LIMIT_BYTES
 
 _Type: TypeAlias = numpy.dtype[Any]
 _Path: TypeAlias = tuple[str | None, ...]
@@ -26,11 +27,11 @@ def split(dtype: _Type) -> tuple[_Type, str | None]:
     if not found or bare != dtype:
         return dtype, None
     with suppress(ValueError, TypeError, SyntaxError):
-        if ast.literal_eval(repr(found)) == found:
-            return bare, repr(found)
+        if len(text := repr(found)) <= HEADER_LIMIT_BYTES and ast.literal_eval(text) == found:
+            return bare, text
     raise InvalidArgumentError(
-        f"the metadata of the type {dtype} cannot be saved, since it is not made of Python "
-        "literals. Pass a view of the array with a type that has none"
+        f"the metadata of the type {dtype} cannot be saved: it must be Python literals, of at most "
+        "1 MiB. Pass a view of the array with a type that has none"
     )
 
 

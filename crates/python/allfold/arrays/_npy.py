@@ -20,7 +20,7 @@ from ._step import StorageError, describe
 _MAGIC = b"\x93NUMPY"
 _LENGTH_BYTES = {(1, 0): 2, (2, 0): 4, (3, 0): 4}
 _ALIGNMENT = 64
-_HEADER_LIMIT_BYTES = 1 << 20
+HEADER_LIMIT_BYTES = 1 << 20
 
 
 class Header(NamedTuple):
@@ -99,7 +99,7 @@ def descr_of(dtype: numpy.dtype[Any]) -> str:
 def encode_header(descr: str, shape: tuple[int, ...]) -> bytes:
     """The header of a C-ordered array, in the oldest version that can hold it."""
     text = f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}, }}".encode()
-    if len(text) + _ALIGNMENT > _HEADER_LIMIT_BYTES:
+    if len(text) + _ALIGNMENT > HEADER_LIMIT_BYTES:
         raise InvalidArgumentError("the type takes over 1 MiB to describe")
     version = (3, 0) if not text.isascii() else (2, 0) if len(text) > 65_000 else (1, 0)
     start, width = _MAGIC + bytes(version), _LENGTH_BYTES[version]
@@ -116,7 +116,7 @@ def read_header(file: int, path: Path) -> Header:
     if (width := _LENGTH_BYTES.get((major, minor))) is None:
         raise StorageError(f"{path} has the unknown .npy version {major}.{minor}")
     length = int.from_bytes(read(file, len(start), width), "little")
-    if length > _HEADER_LIMIT_BYTES:
+    if length > HEADER_LIMIT_BYTES:
         raise StorageError(f"{path} has a header of {length} bytes, and the limit is 1 MiB")
     text = read(file, len(start) + width, length)
     size = os.fstat(file).st_size

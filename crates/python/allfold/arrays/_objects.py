@@ -13,7 +13,8 @@ from typing import Any, TypeVar, overload
 import numpy
 
 from .. import Communicator, InvalidArgumentError, sim
-from ._rows import Bytes
+from .._native import require_memory
+from ._rows import Bytes, empty_bytes
 from ._step import Step, decode_failure, describe, encode_failure
 
 T = TypeVar("T")
@@ -115,12 +116,22 @@ def gather_bytes(
 
 
 def gather_pickles(
-    comm: Communicator, call: str, value: T, own: Bytes, lengths: list[int], root: int | None
+    comm: Communicator,
+    call: str,
+    value: T,
+    own: Bytes,
+    lengths: list[int],
+    root: int | None,
+    extra_bytes: int = 0,
 ) -> list[T] | None:
-    """Ends a gather of values whose pickles have `lengths`. `own` is that of `value`."""
+    """Ends a gather of values whose pickles have `lengths`. `own` is that of `value`.
+
+    Those who receive them must have room for `extra_bytes` too.
+    """
     receives = root is None or root == comm.rank
     with Step(comm, call):
-        everything = numpy.empty(sum(lengths) if receives else 0, numpy.uint8)
+        require_memory(extra_bytes if receives else 0)
+        everything = empty_bytes(sum(lengths) if receives else 0)
     gather_bytes(comm, own, everything, lengths, root)
     values = None
     with Step(comm, call):
@@ -162,7 +173,7 @@ def _broadcast(comm: Communicator, call: str, make: Callable[[], Any], root: int
             own = pickled(value)
             step.tell(len(own))
     with Step(comm, call):
-        data = own if comm.rank == root else numpy.empty(step.heard[root], numpy.uint8)
+        data = own if comm.rank == root else empty_bytes(step.heard[root])
     comm.broadcast(data, root)
     with Step(comm, call):
         if comm.rank != root:

@@ -10,6 +10,7 @@ import numpy
 from numpy.typing import NDArray
 
 from .. import Communicator, InvalidArgumentError
+from .._native import require_memory
 from ._step import describe
 
 Rows: TypeAlias = NDArray[Any]
@@ -17,6 +18,11 @@ Bytes: TypeAlias = NDArray[numpy.uint8]
 
 BLOCK_BYTES = 8 << 20
 """How much is copied at a time where an array and its file are laid out differently."""
+
+LISTS = (list, tuple, range)
+_MOST_DIMENSIONS = 64
+_INTEGER_BYTES = 40
+"""What an item of a range takes in a list."""
 
 
 class RowType(NamedTuple):
@@ -34,6 +40,7 @@ class RowType(NamedTuple):
         return self.dtype.itemsize * prod(self.shape)
 
     def allocate(self, count: int) -> Rows:
+        require_memory(count * self.nbytes)
         # `numpy.empty` would widen strings of no characters.
         return numpy.ndarray((count, *self.shape), self.dtype)
 
@@ -43,7 +50,9 @@ class RowType(NamedTuple):
 
 def is_shape(shape: Sequence[object]) -> bool:
     """Whether NumPy's limits on dimensions and their lengths admit it."""
-    return len(shape) <= 64 and all(type(it) is int and 0 <= it <= sys.maxsize for it in shape)
+    return len(shape) <= _MOST_DIMENSIONS and all(
+        type(it) is int and 0 <= it <= sys.maxsize for it in shape
+    )
 
 
 def share(comm: Communicator, rows: int) -> slice:
@@ -83,6 +92,7 @@ def as_rows(data: object) -> Rows:
     """`data` as an array whose bytes are all that there is to it."""
     if isinstance(data, numpy.ma.MaskedArray):
         raise InvalidArgumentError("a masked array would lose its mask. Pass its data and its mask")
+    require_memory(_least_bytes(data))
     try:
         rows = numpy.asarray(data)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -98,10 +108,39 @@ def as_rows(data: object) -> Rows:
     return rows
 
 
+def _least_bytes(data: Any) -> int:
+    """Of nested lists as an array. They may repeat one item, and so be short themselves."""
+    count = 1
+    for _ in range(_MOST_DIMENSIONS):
+        if isinstance(data, range):
+            return max(bytes_as_list(data), count * _length(data))
+        if not (isinstance(data, LISTS) and data):
+            break
+        count, data = count * len(data), data[0]
+    return count * data.nbytes if count > 1 and isinstance(data, numpy.ndarray) else count
+
+
+def bytes_as_list(items: Sequence[object]) -> int:
+    """What a new list of `items` takes."""
+    return _INTEGER_BYTES * _length(items) if isinstance(items, range) else 8 * len(items)
+
+
+def _length(items: range) -> int:
+    """`len` overflows."""
+    return items.index(items[-1]) + 1 if items else 0
+
+
+def empty_bytes(count: int) -> Bytes:
+    require_memory(count)
+    return numpy.empty(count, numpy.uint8)
+
+
 def as_bytes(rows: Rows) -> Bytes:
     """The bytes of `rows` in C order: a view if they lie so, and otherwise a copy."""
     if rows.nbytes == 0:
         return numpy.empty(0, numpy.uint8)
+    if not rows.flags.c_contiguous:
+        require_memory(rows.nbytes)
     # A copy of records would leave their padding uninitialised.
     opaque = rows.view(f"V{rows.itemsize}") if rows.dtype.names else rows
     return numpy.ascontiguousarray(opaque).reshape(-1).view(numpy.uint8)

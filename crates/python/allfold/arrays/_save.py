@@ -16,7 +16,7 @@ from .. import Communicator, InvalidArgumentError
 from . import _folder, _manifest, _metadata, _npy
 from ._manifest import Checksums, Manifest, Part
 from ._names import SHARD, Name, PathName, staged
-from ._rows import Rows, RowType, as_rows, blocks
+from ._rows import Rows, RowType, as_rows, blocks, is_shape
 from ._step import Step, StorageError
 from ._transaction import UNSEEN, Transaction
 
@@ -59,9 +59,12 @@ def _save(comm: Communicator, call: str, path: PathName, data: ArrayLike, sharde
     with ExitStack() as cleanup:
         with Step(comm, call) as step:
             shape = (len(rows) if sharded else sum(counts), *row_type.shape)
+            if not is_shape([sum(counts)]):
+                raise InvalidArgumentError(f"no array has {sum(counts)} rows")
             header = _npy.encode_header(descr, shape)
             if comm.rank == 0:
                 _folder.require_coherent(name.folder)
+                _folder.require_capacity(name.folder, sum(counts) * row_type.nbytes)
                 transaction = cleanup.enter_context(Transaction(name))
                 step.tell(transaction.save_id)
                 if not sharded:

@@ -6,11 +6,20 @@ from typing import Any
 import numpy
 
 from .. import Communicator
+from .._native import require_memory
 from ._objects import gather_bytes, gather_pickles, pickled, require_root_or_all, unpickled
-from ._rows import Bytes, Rows, RowType, as_bytes, as_rows, shares
+from ._rows import (
+    LISTS,
+    Bytes,
+    Rows,
+    RowType,
+    as_bytes,
+    as_rows,
+    bytes_as_list,
+    empty_bytes,
+    shares,
+)
 from ._step import Step
-
-_LISTS = (list, tuple, range)
 
 
 def spread(comm: Communicator, data: Any = None, root: int = 0) -> Any:
@@ -21,7 +30,8 @@ def spread(comm: Communicator, data: Any = None, root: int = 0) -> Any:
     whole = numpy.empty(0, numpy.uint8)
     with Step(comm, "spread") as step:
         step.require_root(root)
-        if comm.rank == root and isinstance(data, _LISTS):
+        if comm.rank == root and isinstance(data, LISTS):
+            require_memory(bytes_as_list(data))
             parts = [pickled(list(data[each])) for each in shares(len(data), comm.size)]
             whole = numpy.concatenate(parts)
             step.tell({"lengths": [len(part) for part in parts]})
@@ -50,24 +60,25 @@ def collect(comm: Communicator, data: Any, root: int | None = 0) -> Any:
     """
     with Step(comm, "collect") as step:
         require_root_or_all(step, root)
-        if isinstance(data, _LISTS):
+        if isinstance(data, LISTS):
             step.require_same("the data", "a list")
             own = pickled(data)
-            step.tell(len(own))
+            step.tell([len(own), bytes_as_list(data)])
         else:
             rows = as_rows(data)
             step.require_same("the data", RowType.of(rows))
             own = as_bytes(rows)
             step.tell(len(rows))
-    if isinstance(data, _LISTS):
-        lists = gather_pickles(comm, "collect", data, own, step.heard, root)
+    if isinstance(data, LISTS):
+        lengths, as_lists = zip(*step.heard, strict=True)
+        lists = gather_pickles(comm, "collect", data, own, list(lengths), root, sum(as_lists))
         return None if lists is None else list(chain.from_iterable(lists))
     return _collect_rows(comm, own, RowType.of(rows), step.heard, root)
 
 
 def _spread_items(comm: Communicator, pickles: Bytes, lengths: list[int], root: int) -> Any:
     with Step(comm, "spread"):
-        own = numpy.empty(lengths[comm.rank], numpy.uint8)
+        own = empty_bytes(lengths[comm.rank])
     comm.scatter(pickles, root, out=own, counts=lengths)
     with Step(comm, "spread"):
         return unpickled(own, root)

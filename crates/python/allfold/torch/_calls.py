@@ -1,6 +1,7 @@
 """The methods that torch calls on a back end. Their names and arguments are torch's."""
 
 import math
+import reprlib
 import warnings
 from collections.abc import Sequence
 from datetime import timedelta
@@ -310,7 +311,8 @@ class Calls:
     def _row_counts(self, tensor: Tensor, rows: list[int]) -> list[int]:
         size, total = self.communicator.size, len(tensor)
         rows = rows or [total // size] * size
-        if len(rows) != size or sum(rows) != total:
-            raise InvalidArgumentError(f"{total} rows do not split into {rows} for {size} ranks")
+        if len(rows[: size + 1]) != size or sum(rows) != total or min(rows) < 0:
+            shown = reprlib.repr(rows)
+            raise InvalidArgumentError(f"{total} rows do not split into {shown} for {size} ranks")
         width = math.prod(tensor.shape[1:])
         return [int(count) * width for count in rows]

@@ -7,6 +7,10 @@ use pyo3::types::PyDict;
 use super::{Array, Kind, Owner, Place, contiguous_len, masked};
 use crate::error::{OrRaise, invalid};
 use crate::stream::Stream;
+use crate::whole::numbers;
+
+/// As in NumPy and CuPy.
+const MOST_DIMENSIONS: usize = 64;
 
 pub fn read(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyAny>) -> PyResult<Array> {
     let interface = interface.cast::<PyDict>()?;
@@ -25,8 +29,8 @@ pub fn read(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyAny>) -> PyResult
         return Err(invalid(format_args!("allfold has no type {typestr:?}")));
     };
     let is_swapped = order == if cfg!(target_endian = "little") { b'>' } else { b'<' };
-    let shape: Vec<i64> = required("shape")?.extract()?;
-    let strides: Option<Vec<i64>> = optional("strides")?.map(|it| it.extract()).transpose()?;
+    let shape = axes(&required("shape")?)?;
+    let strides = optional("strides")?.map(|it| axes(&it)).transpose()?;
     let len = contiguous_len(&shape, strides.as_deref(), bytes as i64)?;
     let (address, is_read_only): (usize, bool) = required("data")?.extract()?;
     let stream = optional("stream")?.map(|it| Stream::of(&it)).transpose()?;
@@ -38,6 +42,14 @@ pub fn read(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyAny>) -> PyResult
         is_writable: !is_read_only,
         _owner: Owner::Object(object.clone().unbind()),
     })
+}
+
+fn axes(given: &Bound<'_, PyAny>) -> PyResult<Vec<i64>> {
+    let axes = numbers("an extent or a stride", given, MOST_DIMENSIONS)?;
+    if axes.len() > MOST_DIMENSIONS {
+        return Err(invalid(format_args!("an array has at most {MOST_DIMENSIONS} dimensions")));
+    }
+    Ok(axes)
 }
 
 /// An empty array has no address, and so no GPU.

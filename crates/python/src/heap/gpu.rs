@@ -11,10 +11,11 @@ use crate::Object;
 use crate::allocation::Allocation;
 use crate::array::{Access, Array};
 use crate::call::{Call, Value, then};
-use crate::error::{OrRaise, invalid, number};
+use crate::error::{OrRaise, invalid};
 use crate::group::Group;
 use crate::interrupt::{self, Abort};
 use crate::stream::Stream;
+use crate::whole::{Whole, number};
 
 impl Abort for gpu::GpuHeap {
     fn abort(&self, reason: &str) {
@@ -59,13 +60,13 @@ impl GpuHeap {
 #[pymethods]
 impl GpuHeap {
     #[new]
-    fn new(py: Python<'_>, group: &Group, size: i64) -> PyResult<Self> {
+    fn new(py: Python<'_>, group: &Group, size: Whole) -> PyResult<Self> {
         let (rank, size) = (group.open()?, number("the size", size)?);
         let heap = rank.drive(py, rank.gpu_heap_async(size))?;
         Ok(Self(Slot::new(heap, rank)))
     }
 
-    fn allocate(&self, size: i64, dtype: &str) -> PyResult<Span> {
+    fn allocate(&self, size: Whole, dtype: &str) -> PyResult<Span> {
         let (heap, _) = self.0.open()?;
         Span::allocate((size, dtype), |len| heap.allocate(len), |len| heap.allocate(len))
     }
@@ -82,7 +83,7 @@ impl GpuHeap {
         &self,
         array: Object,
         target: &Span,
-        rank: i64,
+        rank: Whole,
         notice: Option<(Bound<'_, Span>, u64, bool)>,
         stream: Option<Object>,
     ) -> PyResult<Call> {
@@ -95,7 +96,13 @@ impl GpuHeap {
         })
     }
 
-    fn get(&self, out: Object, source: &Span, rank: i64, stream: Option<Object>) -> PyResult<Call> {
+    fn get(
+        &self,
+        out: Object,
+        source: &Span,
+        rank: Whole,
+        stream: Option<Object>,
+    ) -> PyResult<Call> {
         let rank = number("the rank", rank)?;
         self.copy((out, Access::Write, stream), source, |heap, on, out| {
             heap.get_on(on, out, source.bytes, rank)

@@ -9,9 +9,10 @@ use crate::allocation::Allocation;
 use crate::array::{Access, Array, Place};
 use crate::call::{Value, then};
 use crate::caller::Caller;
-use crate::error::{OrRaise, invalid, number};
+use crate::error::{OrRaise, invalid};
 use crate::group::Group;
 use crate::interrupt::Abort;
+use crate::whole::{Whole, number};
 
 impl Abort for SymmetricHeap {
     fn abort(&self, reason: &str) {
@@ -65,13 +66,13 @@ impl Heap {
 #[pymethods]
 impl Heap {
     #[new]
-    fn new(py: Python<'_>, group: &Group, size: i64) -> PyResult<Self> {
+    fn new(py: Python<'_>, group: &Group, size: Whole) -> PyResult<Self> {
         let (rank, size) = (group.open()?, number("the size", size)?);
         let heap = rank.drive(py, rank.symmetric_heap_async(size))?;
         Ok(Self(Slot::new(heap, rank)))
     }
 
-    fn allocate(&self, size: i64, dtype: &str) -> PyResult<Span> {
+    fn allocate(&self, size: Whole, dtype: &str) -> PyResult<Span> {
         let (heap, _) = self.0.open()?;
         Span::allocate((size, dtype), |len| heap.allocate(len), |len| heap.allocate(len))
     }
@@ -86,7 +87,7 @@ impl Heap {
         &self,
         array: Object,
         target: &Span,
-        rank: i64,
+        rank: Whole,
         notice: Option<(Bound<'_, Span>, u64, bool)>,
         waits: bool,
     ) -> PyResult<Py<PyAny>> {
@@ -116,7 +117,7 @@ impl Heap {
         )
     }
 
-    fn get(&self, out: Object, source: &Span, rank: i64, waits: bool) -> PyResult<Py<PyAny>> {
+    fn get(&self, out: Object, source: &Span, rank: Whole, waits: bool) -> PyResult<Py<PyAny>> {
         let (caller, rank) = (self.caller(out.py(), waits)?, number("the rank", rank)?);
         let array = Array::of(out, Access::Write, None)?;
         // SAFETY: the array is writable, and is kept until the call ends.
@@ -132,7 +133,7 @@ impl Heap {
         &self,
         py: Python<'_>,
         word: &Span,
-        rank: i64,
+        rank: Whole,
         amount: i128,
         waits: bool,
     ) -> PyResult<Py<PyAny>> {
@@ -149,7 +150,7 @@ impl Heap {
         &self,
         py: Python<'_>,
         word: &Span,
-        rank: i64,
+        rank: Whole,
         expected: u64,
         new: u64,
         waits: bool,

@@ -11,9 +11,10 @@ use pyo3::prelude::*;
 pub use self::gpu::GpuHeap;
 pub use self::host::Heap;
 use crate::array::{Array, Kind};
-use crate::error::{OrRaise, invalid, number};
+use crate::error::{OrRaise, invalid};
 use crate::lock;
 use crate::rank::Rank;
+use crate::whole::{Whole, number};
 
 /// Elements at the same place in every rank's heap.
 #[pyclass(frozen, module = "allfold._native")]
@@ -25,7 +26,7 @@ pub struct Span {
 
 impl Span {
     pub fn allocate(
-        (len, dtype): (i64, &str),
+        (len, dtype): (Whole, &str),
         bytes: impl FnOnce(usize) -> allfold::Result<Symmetric<u8>>,
         words: impl FnOnce(usize) -> allfold::Result<Symmetric<u64>>,
     ) -> PyResult<Self> {

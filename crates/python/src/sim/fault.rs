@@ -3,7 +3,11 @@
 use allfold::sim;
 use pyo3::prelude::*;
 
+use super::MOST_RANKS;
+use crate::Object;
+use crate::error::invalid;
 use crate::options::duration;
+use crate::whole::{Whole, number, numbers};
 
 /// Something that goes wrong. It begins at once and never heals, unless you say otherwise.
 #[pyclass(frozen, eq, from_py_object, module = "allfold.sim")]
@@ -14,68 +18,76 @@ pub struct Fault(pub sim::Fault);
 impl Fault {
     /// The rank is killed.
     #[staticmethod]
-    fn crash(rank: usize) -> Self {
-        Self(sim::Fault::crash(rank))
+    fn crash(rank: Whole) -> PyResult<Self> {
+        Ok(Self(sim::Fault::crash(number("the rank", rank)?)))
     }
 
     /// Nothing of the rank runs, as after SIGSTOP.
     #[staticmethod]
-    fn freeze(rank: usize) -> Self {
-        Self(sim::Fault::freeze(rank))
+    fn freeze(rank: Whole) -> PyResult<Self> {
+        Ok(Self(sim::Fault::freeze(number("the rank", rank)?)))
     }
 
     /// The rank's own code does not run, but its calls in flight go on.
     #[staticmethod]
-    fn straggler(rank: usize) -> Self {
-        Self(sim::Fault::straggler(rank))
+    fn straggler(rank: Whole) -> PyResult<Self> {
+        Ok(Self(sim::Fault::straggler(number("the rank", rank)?)))
     }
 
     /// The rank resumes `delay` seconds late from each wait.
     #[staticmethod]
-    fn slow(rank: usize, delay: f64) -> PyResult<Self> {
-        Ok(Self(sim::Fault::slow(rank, duration("the delay", delay)?)))
+    fn slow(rank: Whole, delay: f64) -> PyResult<Self> {
+        Ok(Self(sim::Fault::slow(number("the rank", rank)?, duration("the delay", delay)?)))
     }
 
     /// Every link between these ranks and the rest goes silent.
     #[staticmethod]
-    fn partition(ranks: Vec<usize>) -> Self {
-        Self(sim::Fault::partition(ranks))
+    fn partition(ranks: Object) -> PyResult<Self> {
+        let ranks = numbers("a rank", ranks, MOST_RANKS)?;
+        if ranks.len() > MOST_RANKS {
+            return Err(invalid(format_args!("a partition lists at most {MOST_RANKS} ranks")));
+        }
+        Ok(Self(sim::Fault::partition(ranks)))
     }
 
     /// The link goes silent, and neither end is told.
     #[staticmethod]
-    fn cut_link(rank: usize, peer: usize) -> Self {
-        Self(sim::Fault::cut_link(rank, peer))
+    fn cut_link(rank: Whole, peer: Whole) -> PyResult<Self> {
+        Ok(Self(sim::Fault::cut_link(number("the rank", rank)?, number("the peer", peer)?)))
     }
 
     /// The link ends, as when a connection is reset.
     #[staticmethod]
-    fn break_link(rank: usize, peer: usize) -> Self {
-        Self(sim::Fault::break_link(rank, peer))
+    fn break_link(rank: Whole, peer: Whole) -> PyResult<Self> {
+        Ok(Self(sim::Fault::break_link(number("the rank", rank)?, number("the peer", peer)?)))
     }
 
     /// The link ends if it is first used while this lasts.
     #[staticmethod]
-    fn refuse_connection(rank: usize, peer: usize) -> Self {
-        Self(sim::Fault::refuse_connection(rank, peer))
+    fn refuse_connection(rank: Whole, peer: Whole) -> PyResult<Self> {
+        Ok(Self(sim::Fault::refuse_connection(
+            number("the rank", rank)?,
+            number("the peer", peer)?,
+        )))
     }
 
     /// The rank finds no room on any link.
     #[staticmethod]
-    fn refuse_sends(rank: usize) -> Self {
-        Self(sim::Fault::refuse_sends(rank))
+    fn refuse_sends(rank: Whole) -> PyResult<Self> {
+        Ok(Self(sim::Fault::refuse_sends(number("the rank", rank)?)))
     }
 
     /// The rank cannot allocate memory that it shares with its node.
     #[staticmethod]
-    fn refuse_memory(rank: usize) -> Self {
-        Self(sim::Fault::refuse_memory(rank))
+    fn refuse_memory(rank: Whole) -> PyResult<Self> {
+        Ok(Self(sim::Fault::refuse_memory(number("the rank", rank)?)))
     }
 
     /// A fault of any kind among `ranks` ranks, within its rank's first `frames` frames.
     #[staticmethod]
-    fn seeded(seed: u64, ranks: usize, frames: u64) -> Self {
-        Self(sim::Fault::seeded(seed, ranks, frames.max(1)))
+    fn seeded(seed: u64, ranks: Whole, frames: Whole) -> PyResult<Self> {
+        let (ranks, frames) = (number("ranks", ranks)?, number::<u64>("frames", frames)?);
+        Ok(Self(sim::Fault::seeded(seed, ranks, frames.max(1))))
     }
 
     /// Begins at this virtual time, in seconds.
@@ -84,8 +96,8 @@ impl Fault {
     }
 
     /// Begins once the rank that was named first has sent this many more frames.
-    fn after_frames(&self, frames: u64) -> Self {
-        Self(self.0.clone().after_frames(frames))
+    fn after_frames(&self, frames: Whole) -> PyResult<Self> {
+        Ok(Self(self.0.clone().after_frames(number("frames", frames)?)))
     }
 
     /// Heals this many seconds after it began.

@@ -16,12 +16,16 @@ use pyo3::types::PyDict;
 
 pub use self::fault::Fault;
 pub use self::seat::{Seat, inject, now, sleep};
-use crate::error::{OrRaise, invalid, number};
+use crate::Object;
+use crate::error::{OrRaise, invalid};
 use crate::options::{Scope, duration, parse};
 use crate::turns::answer_signals;
+use crate::whole::{Whole, number};
 
 /// Each rank takes a thread.
 const MOST_RANKS: usize = 4096;
+const MOST_FAULTS: usize = 1 << 20;
+const MOST_FABRIC_BYTES: u64 = 1 << 20;
 
 #[pyclass(frozen, module = "allfold._native")]
 pub struct Simulation {
@@ -33,20 +37,20 @@ pub struct Simulation {
 impl Simulation {
     #[new]
     fn new(
-        ranks: i64,
+        ranks: Whole,
         seed: i128,
-        faults: Vec<Fault>,
+        faults: Object,
         fabric: Option<PathBuf>,
-        ranks_per_node: Option<i64>,
+        ranks_per_node: Option<Whole>,
         time_limit: Option<f64>,
         options: &Bound<'_, PyDict>,
     ) -> PyResult<Self> {
-        let Some(ranks) = usize::try_from(ranks).ok().filter(|it| (1..=MOST_RANKS).contains(it))
-        else {
+        let ranks = number("the number of ranks", ranks)?;
+        if !(1..=MOST_RANKS).contains(&ranks) {
             return Err(invalid(format_args!(
                 "a simulation has 1 to {MOST_RANKS} ranks, not {ranks}"
             )));
-        };
+        }
         let seed =
             seed.try_into().map_err(|_| invalid(format_args!("the seed cannot be {seed}")))?;
         // While every rank waits, only the simulator runs, and that can take long.
@@ -61,7 +65,14 @@ impl Simulation {
         if let Some(seconds) = time_limit {
             plan = plan.time_limit(duration("time_limit", seconds)?);
         }
-        let plan = faults.into_iter().fold(plan, |plan, fault| plan.fault(fault.0));
+        for (index, fault) in faults.try_iter()?.enumerate() {
+            if index == MOST_FAULTS {
+                return Err(invalid(format_args!(
+                    "a simulation takes at most {MOST_FAULTS} faults"
+                )));
+            }
+            plan = plan.fault(fault?.extract::<Fault>()?.0);
+        }
         Ok(Self { plan, seats: (0..ranks).map(|_| Seat(Arc::default())).collect() })
     }
 
@@ -89,6 +100,9 @@ fn load(name: &Path) -> PyResult<Fabric> {
     }
     let refuse =
         |cause: &dyn std::fmt::Display| invalid(format_args!("{}, {cause}", name.display()));
+    if name.metadata().is_ok_and(|file| file.len() > MOST_FABRIC_BYTES) {
+        return Err(refuse(&"it is longer than 1 MiB"));
+    }
     let text = std::fs::read_to_string(name).map_err(|error| refuse(&error))?;
     Fabric::from_toml(&text).map_err(|error| refuse(&error))
 }

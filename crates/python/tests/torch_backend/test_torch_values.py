@@ -357,6 +357,9 @@ def test_refusals_leave_the_group_working(rank, size):
         dist.all_gather([empty(4)] * 3, values(rank, 4))
     with refused(r"5 rows do not split into \[2, 2\]"):
         dist.all_to_all_single(empty(5), values(rank, 5))
+    for rows in ([2**62, 4 - 2**62], [0] * 10**6):
+        with refused("4 rows do not split into .{,60} for 2 ranks"):
+            dist.all_to_all_single(empty(4), values(rank, 4), [2, 2], rows)
     (freed := values(rank, 4)).untyped_storage().resize_(0)
     with refused("freed"):
         dist.all_reduce(freed)
