@@ -102,4 +102,5 @@ class JobOptions(LinkOptions, total=False):
     address: str | None
     store: Store | str | os.PathLike[str] | None
     token: str | bytes | None
+    job_id: str | None
     attempt: int | None

@@ -28,7 +28,7 @@ const KEYWORDS: [(Scope, &str); 3] = [
         Scope::Links,
         "backend, interface, log, aggregator, aggregator_token, collnet_plugin, verbs_ports, verbs_gid, verbs_mtu, ucx_library",
     ),
-    (Scope::Job, "rank, size, address, store, token, attempt"),
+    (Scope::Job, "rank, size, address, store, token, job_id, attempt"),
 ];
 
 pub fn parse(keywords: &Bound<'_, PyDict>, scope: Scope) -> PyResult<Options> {
@@ -88,6 +88,7 @@ fn with(options: Options, key: &str, value: &Bound<'_, PyAny>) -> PyResult<Optio
             Err(_) => options.store(Arc::new(PythonStore(value.clone().unbind()))),
         },
         "token" => options.token(secret()?),
+        "job_id" => options.job_id(text()?),
         "attempt" => options.attempt(value.extract()?),
         _ => unreachable!("every keyword has its arm"),
     })
