@@ -12,7 +12,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBytes, PyType};
+use pyo3::types::PyType;
 
 use crate::array::{Array, type_name};
 use crate::error::OrRaise;
@@ -28,6 +28,13 @@ pub enum Value {
     Number(u64),
     Message { rank: usize, tag: u32, len: usize, data_type: allfold::DataType },
     Bytes(Arc<Vec<u8>>, Envelope),
+}
+
+/// `PyBytes::new` panics where memory runs out.
+fn copy<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    let (start, len) = (bytes.as_ptr().cast(), bytes.len() as isize);
+    // SAFETY: Python copies the slice, and gives a new reference or sets an exception.
+    unsafe { Bound::from_owned_ptr_or_err(py, pyo3::ffi::PyBytes_FromStringAndSize(start, len)) }
 }
 
 impl From<Envelope> for Value {
@@ -47,7 +54,7 @@ impl Value {
                 Ok(class.call1((rank, tag, len, type_name(data_type)))?.unbind())
             }
             Self::Bytes(bytes, envelope) => {
-                (PyBytes::new(py, &bytes), Self::from(envelope).into_python(py)?).into_py_any(py)
+                (copy(py, &bytes)?, Self::from(envelope).into_python(py)?).into_py_any(py)
             }
         }
     }

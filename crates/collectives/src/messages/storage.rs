@@ -4,7 +4,7 @@ use std::alloc::{self, Layout};
 use std::mem::ManuallyDrop;
 
 use allfold_reduce::{DataType, Element};
-use allfold_transport_core::{Error, ErrorKind};
+use allfold_transport_core::{Error, ErrorKind, ram};
 
 /// A message's contents, allocated as a `Vec` of its elements would be.
 #[derive(Debug)]
@@ -26,6 +26,7 @@ impl Storage {
             4 => align_of::<u32>(),
             _ => align_of::<u64>(),
         };
+        ram::require(bytes).ok()?;
         let layout = Layout::from_size_align(bytes, align).ok()?;
         let start = match bytes {
             0 => std::ptr::without_provenance_mut(align),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._communicator import Communicator
 from .._errors import Error, InvalidArgumentError, MismatchError
-from .._native import Raw
+from .._native import Raw, require_memory
 from .._pending import Pending
 
 _NUMBERS = {
@@ -168,6 +168,9 @@ class Batch:
         return self._allocate(sum(tensor.numel() for tensor in tensors), dtype)
 
     def _allocate(self, size: int, dtype: torch.dtype) -> Tensor:
+        if self._device.type == "cpu":
+            # An expanded tensor may have any size.
+            require_memory(size * dtype.itemsize)
         return torch.empty(size, dtype=dtype, device=self._device)
 
     def _copy_back(self) -> None:
@@ -222,4 +225,5 @@ class Message(Batch):
         return self._stream is None and super()._is_usable(tensor)
 
     def _allocate(self, size: int, dtype: torch.dtype) -> Tensor:
+        require_memory(size * dtype.itemsize)
         return torch.empty(size, dtype=dtype, device="cpu")

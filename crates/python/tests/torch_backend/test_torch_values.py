@@ -360,6 +360,8 @@ def test_refusals_leave_the_group_working(rank, size):
     for rows in ([2**62, 4 - 2**62], [0] * 10**6):
         with refused("4 rows do not split into .{,60} for 2 ranks"):
             dist.all_to_all_single(empty(4), values(rank, 4), [2, 2], rows)
+    with raises(allfold.OutOfMemoryError, "in all"):
+        dist.all_reduce(values(rank, 1).expand(1 << 50))
     (freed := values(rank, 4)).untyped_storage().resize_(0)
     with refused("freed"):
         dist.all_reduce(freed)
