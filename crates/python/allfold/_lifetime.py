@@ -77,11 +77,23 @@ def leave(resources: Iterable[Resource], error: BaseException | None) -> None:
 
 @atexit.register
 def _leave_all() -> None:
+    _native.end_program()
     leave(_alive.copy().values(), sys.exception() or getattr(sys, "last_value", None))
+
+
+def _fail_after_a_mismatch() -> None:
+    if _native.end_jobs():
+        for stream in sys.stdout, sys.stderr:
+            with suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        os._exit(1)
 
 
 @functools.cache
 def _prepare_exit(_pid: int) -> None:
     """A forked child of `multiprocessing` ends without `atexit`."""
     if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
-        sys.modules["multiprocessing.util"].Finalize(None, _leave_all, exitpriority=0)
+        finalize = sys.modules["multiprocessing.util"].Finalize
+        finalize(None, _leave_all, exitpriority=0)
+        # Last, once its queues have been flushed and its children joined.
+        finalize(None, _fail_after_a_mismatch, exitpriority=-1000)

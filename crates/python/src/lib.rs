@@ -7,6 +7,7 @@ mod caller;
 mod collectives;
 mod enqueue;
 mod error;
+mod exit;
 mod group;
 mod heap;
 mod interrupt;
@@ -34,6 +35,7 @@ mod _native {
         array::Raw,
         call::{Call, Queue},
         command,
+        exit::{end_jobs, end_program},
         group::{Group, join, threads},
         heap::{GpuHeap, Heap, Span},
         registration::Registration,

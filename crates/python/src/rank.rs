@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::pin::pin;
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use allfold::Communicator;
 use allfold::gpu::{self, GpuOptions};
@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use crate::array::{Array, Place};
 use crate::error::{OrRaise, invalid};
 use crate::interrupt::{self, Abort};
-use crate::turns;
+use crate::{exit, turns};
 
 pub struct Rank {
     comm: ManuallyDrop<Communicator>,
@@ -21,22 +21,10 @@ pub struct Rank {
     gpu: OnceLock<usize>,
 }
 
-/// Python ignores what its own exit handlers raise, so this one runs once the interpreter has ended.
-fn fail_at_exit_after_a_mismatch() {
-    extern "C" fn handler() {
-        if allfold::end_jobs() {
-            std::process::exit(1);
-        }
-    }
-    static REGISTERED: Once = Once::new();
-    // SAFETY: ranks are made with the GIL held, and the handler does not use the interpreter.
-    REGISTERED.call_once(|| _ = unsafe { pyo3::ffi::Py_AtExit(Some(handler)) });
-}
-
 impl Rank {
     pub fn new(comm: Communicator) -> Self {
         let is_simulated = comm.backend() == "sim";
-        fail_at_exit_after_a_mismatch();
+        exit::fail_after_a_mismatch();
         Self { comm: ManuallyDrop::new(comm), is_simulated, gpu: OnceLock::new() }
     }
 

@@ -68,7 +68,11 @@ impl GpuHeap {
 
     fn allocate(&self, size: Whole, dtype: &str) -> PyResult<Span> {
         let (heap, _) = self.0.open()?;
-        Span::allocate((size, dtype), |len| heap.allocate(len), |len| heap.allocate(len))
+        Span::allocate(
+            (size, dtype),
+            |name, size, len| heap.allocate_as(name, size, len),
+            |len| heap.allocate(len),
+        )
     }
 
     /// Gives the address of `span`, and an object that keeps the heap open.

@@ -74,7 +74,11 @@ impl Heap {
 
     fn allocate(&self, size: Whole, dtype: &str) -> PyResult<Span> {
         let (heap, _) = self.0.open()?;
-        Span::allocate((size, dtype), |len| heap.allocate(len), |len| heap.allocate(len))
+        Span::allocate(
+            (size, dtype),
+            |name, size, len| heap.allocate_as(name, size, len),
+            |len| heap.allocate(len),
+        )
     }
 
     fn local(&self, span: &Span) -> PyResult<Allocation> {
@@ -206,7 +210,7 @@ impl Heap {
 
     fn leave(&self, py: Python<'_>, failure: Option<&str>) {
         if failure.is_none() {
-            _ = self.quiet(py, true);
+            _ = allfold::gpu::unseen(true, || self.quiet(py, true));
         }
         self.0.release();
     }

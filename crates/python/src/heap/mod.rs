@@ -27,13 +27,14 @@ pub struct Span {
 impl Span {
     pub fn allocate(
         (len, dtype): (Whole, &str),
-        bytes: impl FnOnce(usize) -> allfold::Result<Symmetric<u8>>,
+        bytes: impl FnOnce(&str, usize, usize) -> allfold::Result<Symmetric<u8>>,
         words: impl FnOnce(usize) -> allfold::Result<Symmetric<u64>>,
     ) -> PyResult<Self> {
         let (len, kind) = (number::<usize>("the size", len)?, Kind::named(dtype)?);
         let words = (dtype == "uint64").then(|| words(len)).transpose().or_raise()?;
-        let bytes =
-            words.map_or_else(|| bytes(len.saturating_mul(kind.bytes())), |it| Ok(it.bytes()));
+        // Ranks compare these names, and some of them may be written in Rust.
+        let name = if let Kind::Number(data_type) = kind { data_type.name() } else { dtype };
+        let bytes = words.map_or_else(|| bytes(name, kind.bytes(), len), |it| Ok(it.bytes()));
         Ok(Self { bytes: bytes.or_raise()?, words, kind })
     }
 
