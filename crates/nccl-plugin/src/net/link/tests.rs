@@ -130,3 +130,26 @@ fn an_end_that_closes_early_fails_its_peer() {
     let seen: BTreeSet<_> = seeds().flat_map(|seed| run(seed, None, Some(0))).collect();
     assert!(seen.contains("a quitter's peer failed"));
 }
+
+#[test]
+fn an_empty_message_does_not_take_the_place_of_a_cancelled_one() {
+    let world = World::new(2, Fabric::default(), Noise::default(), 0);
+    let sending = Arc::new(Mutex::new(Link::<Sending>::new(Box::new(world.transport(0)))));
+    let receiving = Arc::new(Mutex::new(Link::<Receiving>::new(Box::new(world.transport(1)))));
+    let mut memory = [[0; 8]; 2];
+    let [sent, received] =
+        memory.each_mut().map(|it| Buffer { start: it.as_mut_ptr(), len: 8, ..Buffer::EMPTY });
+    // Both wait at the sender, since its link is not open yet.
+    let mut out = Channel::open(sending.clone());
+    out.start(0, &[sent]);
+    out.start(1, &[Buffer::EMPTY]);
+    out.cancel();
+    let mut into = Channel::accept(receiving, out.number).unwrap();
+    into.start(0, &[received]);
+    let outcome = (0..1000).find_map(|_| {
+        lock(&sending).is_open().unwrap();
+        world.step();
+        into.test(0).transpose()
+    });
+    assert_eq!(outcome.unwrap().unwrap_err().kind(), ErrorKind::PeerLost);
+}

@@ -131,9 +131,11 @@ impl Wire {
         self.unread.contains(&(channel, id))
     }
 
-    /// Drops the frames of a channel that would read its buffers.
+    /// Drops the frames of a channel's messages. One that stayed would take a dropped one's place.
     pub fn withdraw(&mut self, channel: u32) {
-        self.unsent.retain(|(note, payload)| note.channel != channel || payload.len == 0);
+        let is_message =
+            |kind| matches!(kind, Kind::Short | Kind::Offer | Kind::OfferWhole | Kind::Piece);
+        self.unsent.retain(|(note, _)| note.channel != channel || !is_message(note.kind));
         self.unread.retain(|&(its, _)| its != channel);
     }
 
