@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -33,9 +34,12 @@ def on_loopback(command: list[str]) -> list[str]:
     return done.stdout.splitlines()
 
 
-def bench(program: str, flags: list[str]) -> tuple[Times, dict[int, str]]:
+def bench(
+    program: str, flags: list[str], launcher: Sequence[str] = ()
+) -> tuple[Times, dict[int, str]]:
     """Gives the times, and the algorithm at each size."""
-    rows = [json.loads(line) for line in on_loopback([program, "bench", *flags, "--json"])]
+    lines = on_loopback([*launcher, program, "bench", *flags, "--json"])
+    rows = [json.loads(line) for line in lines]
     if any(row["wrong"] for row in rows):
         sys.exit("allfold reported wrong elements")
     times = {row["bytes"]: row["time_us"] for row in rows}
