@@ -139,6 +139,7 @@ fn calls_past_the_limits_are_refused() {
         (Simulation::new(2), &all_reduce, 1 << 60, "10000000 frames"),
         (Simulation::new(2), &all_reduce, usize::MAX, "more than any buffer"),
         (forcing(Algorithm::Direct, 4096), &all_to_all, 1 << 20, "links"),
+        (forcing(Algorithm::Bruck, 32_768), &all_to_all, 1 << 20, "blocks"),
         (forcing(Algorithm::Ring, 1024).record_trace(), &all_reduce, 1 << 20, "traces"),
         (Simulation::new(1 << 20), &all_reduce, 8, "65536 ranks"),
         (Simulation::new(2), &Call::broadcast(2), 8, "root"),

@@ -17,6 +17,8 @@ pub struct Forecast {
     pub frames: u64,
     /// To how many peers.
     pub peers: u64,
+    /// The most pieces of memory in one frame. The rank holds an action for each.
+    pub pieces: u64,
 }
 
 impl Forecast {
@@ -29,11 +31,15 @@ impl Forecast {
         let (program, layout) = (&course.program, &course.program.layout);
         let fragment_len = program.grain.fragment_bytes / program.element_bytes;
         let (mut frames, mut walked, mut fixed) = (0u64, 0, Vec::new());
+        let mut pieces = 0;
         for looped in program.schedule.rounds.iter().flat_map(|round| &round.loops) {
             for step in &looped.steps {
                 let blocks = step.operands().find_map(Operand::blocks);
                 let len = blocks.map_or(0, |blocks| layout.len(blocks, 0, 0));
-                let factors = [len.div_ceil(fragment_len).max(1), looped.turns, layout.stripes];
+                let fragments = len.div_ceil(fragment_len).max(1);
+                let runs = blocks.map_or(0, |blocks| blocks.count / blocks.run);
+                pieces = pieces.max((runs / fragments) as u64);
+                let factors = [fragments, looped.turns, layout.stripes];
                 let each = factors.into_iter().fold(1, usize::saturating_mul) as u64;
                 for destination in &step.destinations {
                     let Operand::Peer(peer) = destination else { continue };
@@ -48,6 +54,6 @@ impl Forecast {
         fixed.sort_unstable();
         fixed.dedup();
         let peers = (walked + fixed.len()).min(spec.topology.ranks) as u64;
-        Self { algorithm: course.algorithm, frames, peers }
+        Self { algorithm: course.algorithm, frames, peers, pieces }
     }
 }

@@ -21,6 +21,8 @@ use crate::pending::Pending;
 const MAX_FRAMES: u64 = 10_000_000;
 /// The most pairs of a sender and a receiver in [`Simulation::time`]. This bounds its memory.
 const MAX_LINKS: u64 = 1_100_000;
+/// The most pieces of memory that the frames of all ranks gather at once. This bounds it too.
+const MAX_PIECES: u64 = 40_000_000;
 /// A trace holds three events for each frame.
 const MAX_TRACED_FRAMES: u64 = 1_000_000;
 
@@ -55,8 +57,8 @@ impl Simulation {
     /// # Ok::<(), allfold::Error>(())
     /// ```
     ///
-    /// A call that needs more than 10 million frames, or 1.1 million pairs of a sender and a
-    /// receiver, is refused before it starts.
+    /// A call that needs more than 10 million frames, 1.1 million pairs of a sender and a receiver,
+    /// or 40 million blocks in its frames at once, is refused before it starts.
     pub fn time(&self, call: &Call, data_type: DataType, bytes: usize) -> Result<Timing> {
         if matches!(call.op(), Op::Custom(_)) {
             return Err(invalid("a custom operator needs payloads; time a sum instead".to_owned()));
@@ -108,31 +110,35 @@ impl Simulation {
         // The busiest rank is the root or one of the first, so most calls need no other's plan.
         let mut is_well_within = true;
         for rank in (0..self.ranks.min(16)).chain([root]) {
-            let Forecast { frames, peers, .. } = forecast(rank)?;
-            let [frames, links] =
-                [frames, peers].map(|it| it.saturating_mul(2 * self.ranks as u64));
-            is_well_within &= self.excess(frames, links).is_none();
+            let Forecast { frames, peers, pieces, .. } = forecast(rank)?;
+            let totals = [frames, peers, pieces].map(|it| it.saturating_mul(2 * self.ranks as u64));
+            is_well_within &= self.excess(totals).is_none();
         }
         if is_well_within {
             return Ok(None);
         }
-        let (mut frames, mut links) = (0u64, 0);
+        let (mut frames, mut links, mut pieces) = (0u64, 0, 0);
         for rank in 0..self.ranks {
             let forecast = forecast(rank)?;
             (frames, links) = (frames.saturating_add(forecast.frames), links + forecast.peers);
-            if let Some(limit) = self.excess(frames, links) {
+            pieces += forecast.pieces;
+            if let Some(limit) = self.excess([frames, links, pieces]) {
                 return Ok(Some((forecast.algorithm, limit)));
             }
         }
         Ok(None)
     }
 
-    /// The limit that these many frames and links are past.
-    fn excess(&self, frames: u64, links: u64) -> Option<String> {
+    /// The limit that these totals are past.
+    fn excess(&self, [frames, links, pieces]: [u64; 3]) -> Option<String> {
         if self.records_trace && frames > MAX_TRACED_FRAMES {
             Some(format!("{MAX_TRACED_FRAMES} frames, the most that the simulator traces"))
         } else if frames > MAX_FRAMES {
             Some(format!("{MAX_FRAMES} frames, the most that the simulator times"))
+        } else if pieces > MAX_PIECES {
+            Some(format!(
+                "{MAX_PIECES} blocks in its frames at once, the most that the simulator holds"
+            ))
         } else {
             (links > MAX_LINKS)
                 .then(|| format!("{MAX_LINKS} links, the most that the simulator holds"))
