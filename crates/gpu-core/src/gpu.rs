@@ -1,9 +1,11 @@
 //! A GPU's memory and streams.
 
+use std::time::Duration;
+
 use allfold_transport_core::{Aperture, Result};
 use bytemuck::{Pod, Zeroable};
 
-use crate::errand::{Courier, Errand};
+use crate::errand::{Cargo, Courier, Errand};
 use crate::handles::{Address, Stream};
 use crate::launch::{Launch, Shape};
 
@@ -112,6 +114,20 @@ pub unsafe trait Gpu: Send + Sync {
 
     /// A new courier.
     fn courier(&self) -> Result<Box<dyn Courier>>;
+
+    /// Has a kernel make these copies on a stream of its own, and waits for them.
+    ///
+    /// # Safety
+    ///
+    /// Their ranges are valid for kernels until this returns.
+    unsafe fn copy_now(&self, copies: &[Cargo]) -> Result<()> {
+        let mut courier = self.courier()?;
+        // SAFETY: the caller lends the ranges, and the courier is drained before this returns.
+        let carry = |&it| unsafe { courier.carry(it, Duration::MAX) }.map(drop);
+        let result = copies.iter().try_for_each(carry);
+        courier.drain();
+        result
+    }
 
     /// Whether this GPU's additions to the memory of `other` are atomic with those of every GPU.
     fn shares_atomics(&self, other: &Identity) -> bool;

@@ -39,6 +39,8 @@ struct Details {
     blamed: Vec<usize>,
     /// `None` where they are the blamed ranks.
     culprits: Option<Vec<usize>>,
+    /// The key of the group that it has failed.
+    group: Option<u64>,
 }
 
 impl Error {
@@ -50,6 +52,7 @@ impl Error {
             message: message.into(),
             blamed: Vec::new(),
             culprits: None,
+            group: None,
         }))
     }
 
@@ -68,6 +71,20 @@ impl Error {
         let details = Arc::make_mut(&mut self.0);
         details.culprits = Some(ranks.into_iter().collect()).filter(|it| *it != details.blamed);
         self
+    }
+
+    /// Marks it as the failure of the group with this key.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn of_group(mut self, key: u64) -> Self {
+        Arc::make_mut(&mut self.0).group = Some(key);
+        self
+    }
+
+    /// Whether both report that one group has failed.
+    #[doc(hidden)]
+    pub fn shares_group_with(&self, other: &Self) -> bool {
+        self.0.group.is_some() && self.0.group == other.0.group
     }
 
     /// Puts `context` and a colon before the message.

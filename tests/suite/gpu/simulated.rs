@@ -259,3 +259,15 @@ fn subgroups_have_their_parents_gpus() {
         assert_eq!(pair.last_algorithm(), Some(Algorithm::SharedWindow));
     });
 }
+
+#[test]
+fn a_gpu_whose_writes_to_its_peers_are_lost_uses_pinned_memory() {
+    let report = Cluster::hosts(3, 3, Network::WithoutRdma).simulation(0).run(|comm| async move {
+        let gpu = allfold::sim::Gpu::open(&comm, comm.rank());
+        let gpu = if comm.rank() == 2 { gpu.cut_off() } else { gpu };
+        comm.attach_gpu_async(&gpu, &allfold::gpu::GpuOptions::default()).await.unwrap();
+        [1, 2].map(|distance| comm.gpu_route((comm.rank() + distance) % 3).unwrap())
+    });
+    let (mapped, pinned) = (Route::PeerMemory, Route::Pinned);
+    assert_eq!(report.unwrap().results, [[mapped, pinned], [pinned, mapped], [pinned, pinned]]);
+}

@@ -147,6 +147,56 @@ fn an_old_error_that_blames_the_same_rank_frees_no_stream() {
 }
 
 #[test]
+#[should_panic(expected = "not taken this error")]
+fn the_abort_of_another_group_frees_no_stream() {
+    let cluster = Cluster::local(2);
+    cluster.run(cluster.simulation(0), |world, gpu, stream| async move {
+        let side = world.duplicate(&options()).unwrap();
+        if world.rank() == 1 {
+            sim::sleep(TIMEOUT).await;
+            return [&side, &world].into_iter().for_each(|group| group.abort("enough"));
+        }
+        let mut data = gpu.allocate::<u32>(8).unwrap();
+        world.all_reduce_on(&stream, &mut data, Op::Sum).unwrap();
+        assert_eq!(side.barrier_async().await.unwrap_err().error.kind(), ErrorKind::Aborted);
+        stream.read(&data).await;
+    });
+}
+
+#[test]
+#[should_panic(expected = "not taken this error")]
+fn a_group_that_a_rank_dropped_long_before_its_end_frees_no_stream() {
+    let cluster = Cluster::local(2);
+    cluster.run(cluster.simulation(0), |world, gpu, stream| async move {
+        let side = world.duplicate(&options()).unwrap();
+        if world.rank() == 1 {
+            sim::sleep(TIMEOUT).await;
+            drop(side);
+            return sim::sleep(Duration::from_secs(3)).await;
+        }
+        let mut data = gpu.allocate::<u32>(8).unwrap();
+        world.all_reduce_on(&stream, &mut data, Op::Sum).unwrap();
+        assert_eq!(side.barrier_async().await.unwrap_err().error.kind(), ErrorKind::PeerLost);
+        stream.read(&data).await;
+    });
+}
+
+#[test]
+fn the_end_of_a_rank_frees_the_streams_of_all_its_groups() {
+    let cluster = Cluster::local(2);
+    cluster.run(cluster.simulation(0), |world, gpu, stream| async move {
+        let side = world.duplicate(&options()).unwrap();
+        if world.rank() == 1 {
+            return sim::sleep(TIMEOUT).await;
+        }
+        let mut data = gpu.allocate::<u32>(8).unwrap();
+        world.all_reduce_on(&stream, &mut data, Op::Sum).unwrap();
+        assert_eq!(side.barrier_async().await.unwrap_err().error.kind(), ErrorKind::PeerLost);
+        stream.synchronize().await;
+    });
+}
+
+#[test]
 fn a_rank_that_waits_for_its_calls_in_turn_is_given_every_error() {
     for (cluster, is_one_stream) in Cluster::each_way(2).into_iter().zip([true, false].repeat(5)) {
         cluster.run(cluster.simulation(0), move |world, gpu, stream| async move {

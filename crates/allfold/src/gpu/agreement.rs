@@ -92,8 +92,11 @@ impl Communicator {
 
         let mut finding = Finding::zeroed();
         if let Ok(pool) = &mut pool {
-            finding.mapped =
-                if may_map { self.map_neighbours(pool, &proposals, &exports) } else { 0 };
+            if may_map {
+                let mapped = self.map_neighbours(pool, &proposals, &exports);
+                finding.mapped =
+                    self.try_writes(pool, mapped, (&proposals, &exports), manner).await?;
+            }
             if let Some(Err(error)) = may_register.then(|| pool.open_to_network(&self.driver)) {
                 finding
                     .refusal
@@ -136,18 +139,50 @@ impl Communicator {
 
     /// Returns the bits of this host's other ranks whose memory `pool` has mapped.
     fn map_neighbours(&self, pool: &Pool, proposals: &[Proposal], exports: &[Export]) -> u64 {
-        let (own, node) = (self.rank(), |rank| self.spec.topology.placement.locate(rank).0);
         let maps = |&rank: &usize| {
-            let warn = |error: &Error| {
-                self.driver.warn(format!(
-                    "rank {own} cannot use the GPU memory of rank {rank}, so data between them will \
-                     pass through pinned memory, which is slower: {error}"
-                ));
-            };
-            pool.meet(&proposals[rank].identity, &exports[rank]).inspect_err(warn).is_ok()
+            let met = pool.meet(&proposals[rank].identity, &exports[rank]);
+            met.inspect_err(|error| self.warn_of_pinned_route(rank, error)).is_ok()
         };
-        let neighbours = (0..self.size()).filter(|&rank| rank != own && node(rank) == node(own));
-        neighbours.filter(maps).map(|rank| self.bit_of(rank)).sum()
+        self.neighbours().filter(maps).map(|rank| self.bit_of(rank)).sum()
+    }
+
+    /// Returns `mapped` without the ranks on other GPUs whose writes to this one do not arrive.
+    async fn try_writes(
+        &self,
+        pool: &Pool,
+        mut mapped: u64,
+        (proposals, exports): (&[Proposal], &[Export]),
+        manner: Manner,
+    ) -> Result<u64> {
+        let device = |rank: usize| proposals[rank].identity.device;
+        let is_tried =
+            |&rank: &usize| mapped & self.bit_of(rank) != 0 && device(rank) != device(self.rank());
+        let tried = Vec::from_iter(self.neighbours().filter(is_tried));
+        let peers = tried.iter().map(|&rank| (&proposals[rank].identity, &exports[rank]));
+        let marked = (!tried.is_empty()).then(|| pool.mark(self.bit_of(self.rank()), peers));
+        self.gather_or_fail(marked.unwrap_or(Ok(())).map(|()| 0u8), "write to its peers", manner)
+            .await?;
+        let marks = if tried.is_empty() { 0 } else { pool.marks().unwrap_or(0) };
+        for rank in tried.into_iter().filter(|&rank| marks & self.bit_of(rank) == 0) {
+            mapped &= !self.bit_of(rank);
+            let cause = "a trial write did not arrive; look at the IOMMU and PCIe access control";
+            self.warn_of_pinned_route(rank, cause);
+        }
+        Ok(mapped)
+    }
+
+    /// The other ranks of this host.
+    fn neighbours(&self) -> impl Iterator<Item = usize> {
+        let (own, node) = (self.rank(), |rank| self.spec.topology.placement.locate(rank).0);
+        (0..self.size()).filter(move |&rank| rank != own && node(rank) == node(own))
+    }
+
+    fn warn_of_pinned_route(&self, rank: usize, cause: impl std::fmt::Display) {
+        self.driver.warn(format!(
+            "rank {} cannot share GPU memory with rank {rank}, so data between them will pass \
+             through pinned memory, which is slower: {cause}",
+            self.rank()
+        ));
     }
 }
 

@@ -59,6 +59,13 @@ impl Gpu {
         self
     }
 
+    /// As one that maps its peers' memory, but whose writes to it are lost when it is attached.
+    #[doc(hidden)]
+    pub fn cut_off(mut self) -> Self {
+        self.0.is_cut_off = true;
+        self
+    }
+
     /// How much pinned memory this rank has, and how much device memory is kept for it.
     #[doc(hidden)]
     pub fn memory_used(&self) -> [usize; 2] {

@@ -150,6 +150,11 @@ impl Heap {
         })
     }
 
+    /// Whose memory `process` finds at `address`.
+    pub fn owner(&self, process: usize, address: Address) -> Option<usize> {
+        Some(self.find(process, address, 1).ok()?.0.owner)
+    }
+
     pub fn describe(&self, process: usize, address: Address, bytes: usize) -> Result<Allocation> {
         let (extent, offset) = self.find(process, address, bytes)?;
         Ok(Allocation { number: key(address) - offset as u64, scope: extent.scope })

@@ -14,8 +14,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use allfold_gpu_core::{
-    Address, Allocation, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope, Shape,
-    Stream,
+    Address, Allocation, Cargo, Courier, Errand, Export, Gpu, Identity, Launch, Memory, Scope,
+    Shape, Stream,
 };
 use allfold_transport_core::{Aperture, Error, ErrorKind, Result};
 
@@ -55,7 +55,7 @@ impl Gpus {
         let (node, process) = (rank / per_node, rank - usize::from(is_thread) * (rank % per_node));
         let device = ((node as u128) << 64 | ordinal as u128).to_le_bytes();
         let identity = Identity { device, process: process as u64, context: ordinal as u64 };
-        SimGpu { gpus: self.clone(), rank, process, identity, is_ordered: true }
+        SimGpu { gpus: self.clone(), rank, process, identity, is_ordered: true, is_cut_off: false }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -72,6 +72,8 @@ pub struct SimGpu {
     identity: Identity,
     /// As in an [`Aperture`].
     pub is_ordered: bool,
+    /// What it [copies](Gpu::copy_now) into another process's memory is lost, as behind a bad IOMMU.
+    pub is_cut_off: bool,
 }
 
 impl SimGpu {
@@ -203,6 +205,17 @@ unsafe impl Gpu for SimGpu {
 
     fn courier(&self) -> Result<Box<dyn Courier>> {
         Err(Error::new(ErrorKind::InvalidArgument, "nothing may block on a simulated GPU"))
+    }
+
+    unsafe fn copy_now(&self, copies: &[Cargo]) -> Result<()> {
+        let heap = &mut self.gpus.lock().heap;
+        for &Cargo { to, from, bytes } in copies {
+            let data = heap.bytes(self.process, from, bytes as usize).to_vec();
+            if !self.is_cut_off || heap.owner(self.process, to) == Some(self.process) {
+                heap.bytes(self.process, to, data.len()).copy_from_slice(&data);
+            }
+        }
+        Ok(())
     }
 
     fn shares_atomics(&self, _: &Identity) -> bool {

@@ -42,6 +42,7 @@ impl Engine {
 
         let twins = self.twins_of(id);
         let entry = &mut self.groups[id];
+        let error = error.of_group(entry.group.spec.serves.unwrap_or(key));
         entry.vigils = Default::default();
         let hold = entry.group.fail(error.clone(), &mut self.machine, &mut self.finished);
         self.holds.add(hold);

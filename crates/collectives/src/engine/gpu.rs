@@ -100,7 +100,7 @@ impl Engine {
 
     /// Notes that the caller has been given `error`.
     pub fn acknowledge(&mut self, error: &Error) {
-        self.holds.acknowledge(error, self.clock.now());
+        self.holds.acknowledge(error, &self.machine.channels, self.clock.now());
         if self.holds.are_holding() {
             self.check_holds(self.clock.now());
         }

@@ -213,8 +213,8 @@ impl Holds {
     }
 
     /// Notes that the caller has `error`. That frees the calls made so far that fail by its cause.
-    pub fn acknowledge(&mut self, error: &Error, now: Duration) {
-        self.notices.add(error, now);
+    pub fn acknowledge(&mut self, error: &Error, channels: &Channels, now: Duration) {
+        self.notices.add(error, channels, now);
     }
 
     /// This rank has been stopped, so its caller has had no chance to look.

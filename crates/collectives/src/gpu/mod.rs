@@ -20,6 +20,7 @@ mod notice;
 mod pauses;
 mod plan;
 mod pool;
+mod probe;
 mod queue;
 mod registry;
 mod request;

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use allfold_transport_core::{Error, ErrorKind};
+use allfold_transport_core::{Channels, Error, ErrorKind, Peer};
 
 const CAUSES_KEPT: usize = 16;
 /// How much later than the first a group may fail by the same fault.
@@ -32,14 +32,17 @@ pub fn poll_is_a_wait() -> bool {
     UNSEEN.get().unwrap_or(true)
 }
 
-/// One rank's end fails many groups, each in its own words.
+/// Whether they tell of one group's failure, or of one rank's end, which fails many groups.
 fn have_one_cause(one: &Error, other: &Error) -> bool {
-    one.culprits() == other.culprits() && (!one.culprits().is_empty() || one.kind() == other.kind())
+    let is_loss = |error: &Error| error.kind() == ErrorKind::PeerLost;
+    one.culprits() == other.culprits()
+        && (one.shares_group_with(other) || is_loss(one) && is_loss(other))
 }
 
 struct Given {
     number: u64,
-    at: Duration,
+    /// Failures that come later have another cause.
+    until: Duration,
     error: Error,
 }
 
@@ -47,31 +50,34 @@ struct Given {
 pub(super) struct Notices {
     /// How many errors have been given.
     pub count: u64,
-    /// The latest of each cause and kind.
+    /// The latest of each cause.
     latest: Vec<Given>,
 }
 
 impl Notices {
-    pub fn add(&mut self, error: &Error, now: Duration) {
+    pub fn add(&mut self, error: &Error, channels: &Channels, now: Duration) {
         if UNSEEN.get().is_some() {
             return;
         }
-        self.latest
-            .retain(|it| !have_one_cause(&it.error, error) || it.error.kind() != error.kind());
-        self.latest.drain(..(self.latest.len() + 1).saturating_sub(CAUSES_KEPT));
         self.count += 1;
-        self.latest.push(Given { number: self.count, at: now, error: error.clone() });
+        if !have_one_cause(error, error) {
+            return;
+        }
+        self.latest.retain(|it| !have_one_cause(&it.error, error));
+        self.latest.drain(..(self.latest.len() + 1).saturating_sub(CAUSES_KEPT));
+        // A rank that has only dropped a group can still be lost to others, but it ends only once.
+        let has_ended = |&rank: &usize| channels.is_lost(Peer(rank as u32));
+        let is_final = !error.culprits().is_empty() && error.culprits().iter().all(has_ended);
+        let until = if is_final { Duration::MAX } else { now + SLOWEST_ECHO };
+        self.latest.push(Given { number: self.count, until, error: error.clone() });
     }
 
     /// Whether the caller knows of `failure`, in calls that it made when it had `count` errors.
     pub fn cover(&self, (failure, failed_at): (&Error, Duration), count: u64) -> bool {
-        self.latest.iter().filter(|it| it.number > count && have_one_cause(&it.error, failure)).any(
-            |given| {
-                // A rank that is late once may be late again, but it is lost only once.
-                let is_lost =
-                    [failure, &given.error].iter().all(|it| it.kind() == ErrorKind::PeerLost);
-                is_lost || failed_at <= given.at + SLOWEST_ECHO
-            },
-        )
+        self.latest.iter().any(|given| {
+            given.number > count
+                && failed_at <= given.until
+                && have_one_cause(&given.error, failure)
+        })
     }
 }

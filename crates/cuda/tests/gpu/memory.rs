@@ -1,7 +1,7 @@
 //! Exports and pools.
 
 use allfold_cuda::cudarc::driver::sys;
-use allfold_gpu_core::{Address, Gpu, Scope};
+use allfold_gpu_core::{Address, Cargo, Gpu, Scope};
 use allfold_transport_core::ErrorKind;
 
 use crate::fixture::{Allocation, Fixture, ONE_COPY};
@@ -128,5 +128,20 @@ fn memory_is_prepared_for_a_network_card_or_the_cause_is_named() {
             println!("{error}");
             assert!(error.to_string().starts_with("the GPU does not"), "{error}");
         }
+    }
+}
+
+#[test]
+fn copies_that_the_host_waits_for_are_made_in_order() {
+    let Some(fixture) = Fixture::new() else { return };
+    let (pinned, device) = (fixture.gpu.pin(16).unwrap(), fixture.gpu.allocate(8).unwrap());
+    let (words, device) = (pinned.address(), device.address());
+    let copies =
+        [(device, words), (words + 8, device)].map(|(to, from)| Cargo { to, from, bytes: 8 });
+    // SAFETY: all the words are ours, and the first two are host memory.
+    unsafe {
+        (words as *mut [u64; 2]).write([7, 0]);
+        fixture.gpu.copy_now(&copies).unwrap();
+        assert_eq!((words as *const [u64; 2]).read(), [7, 7]);
     }
 }
