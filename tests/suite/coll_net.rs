@@ -125,10 +125,11 @@ fn what_one_rank_s_plugin_lacks_goes_among_the_ranks() {
     let rank_code = || {
         let comm = join(options());
         let (mut half, mut product) = ([bf16::ONE], [2u32]);
+        comm.all_reduce(&mut half, Op::Max).unwrap();
+        assert!(half == [bf16::ONE] && comm.last_algorithm() != Some(Algorithm::InNetwork));
+        // A sum travels as f32.
         comm.all_reduce(&mut half, Op::Sum).unwrap();
-        assert!(
-            half == [bf16::from_f32(3.0)] && comm.last_algorithm() != Some(Algorithm::InNetwork)
-        );
+        assert!(half[0].to_f32() == 3.0 && comm.last_algorithm() == Some(Algorithm::InNetwork));
         comm.all_reduce(&mut product, Op::Product).unwrap();
         assert!(product == [8] && comm.last_algorithm() != Some(Algorithm::InNetwork));
         assert_eq!(sum(&comm, 10), Ok(true));

@@ -157,16 +157,22 @@ mod tests {
 
     #[test]
     fn short_floats_go_direct_unless_wider_sums_are_still_cheaper() {
-        let chosen = |placement, is_wide| {
-            let topology = cluster(placement);
+        let is_one_step = |placement: &Placement, bytes, is_wide| {
+            let topology = cluster(placement.clone());
             let seat = seat(AllReduce, &topology);
-            super::choose(&seat, &sum(&seat, DataType::BF16, 1 << 30), is_wide, None)
+            let call = sum(&seat, DataType::BF16, bytes);
+            super::choose(&seat, &call, is_wide, None).reduces_in_one_step()
         };
-        assert_eq!(chosen(Placement::blocks(4, 2), false), Ring);
-        assert_eq!(chosen(Placement::blocks(4, 2), true), Direct);
-        assert_eq!(chosen(Placement::blocks(16, 16), true), Direct);
-        // Direct would cross each node's link with four times the data.
-        assert_ne!(chosen(Placement::blocks(16, 8), true), Direct);
+        for placement in [Placement::blocks(16, 16), Placement::blocks(16, 1)] {
+            let sizes = |is_wide| {
+                Vec::from_iter((3..30).filter(|bits| is_one_step(&placement, 1 << bits, is_wide)))
+            };
+            let (narrow, wide) = (sizes(false), sizes(true));
+            assert!(wide.len() > narrow.len() && narrow.iter().all(|it| wide.contains(it)));
+            assert!((20..30).all(|it| wide.contains(&it)), "{wide:?}");
+        }
+        // Direct would cross each node's link with eight times the data.
+        assert!(!is_one_step(&Placement::blocks(16, 8), 1 << 30, true));
     }
 
     #[test]

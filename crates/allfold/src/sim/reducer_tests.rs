@@ -216,7 +216,13 @@ fn what_it_can_do_is_offloaded_and_the_rest_is_not() {
             let buffers = (data(&comm, 6 * len), vec![0; len]);
             let (_, block) = comm.reduce_scatter_async(buffers, Op::Average).await.unwrap();
             let expected = sums(&comm, 6 * len).into_iter().skip(comm.rank() * len).take(len);
-            assert!(is_offloaded(&comm) && block.into_iter().eq(expected.map(|sum| sum / 6)));
+            // The partial sums of that average are i64, and those of the next i32.
+            assert!(!is_offloaded(&comm) && block.into_iter().eq(expected.map(|sum| sum / 6)));
+            let large = |at: usize| u16::MAX - (at % 1000) as u16;
+            let buffers = (Vec::from_iter((0..6 * len).map(large)), vec![0; len]);
+            let (_, block) = comm.reduce_scatter_async(buffers, Op::Average).await.unwrap();
+            let expected = (comm.rank() * len..).take(len).map(large);
+            assert!(is_offloaded(&comm) && block.into_iter().eq(expected));
             comm.barrier_async().await.unwrap();
             assert!(is_offloaded(&comm));
 
