@@ -188,7 +188,7 @@ fn the_end_of_a_rank_frees_the_streams_of_all_its_groups() {
         let side = world.duplicate(&options()).unwrap();
         if world.rank() == 1 {
             sim::sleep(TIMEOUT).await;
-            sim::inject(Fault::crash(1));
+            sim::inject(Fault::crash(1)).await;
             return sim::sleep(TIMEOUT).await;
         }
         let mut data = gpu.allocate::<u32>(8).unwrap();
