@@ -6,9 +6,11 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::io::{self, Read};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
@@ -22,6 +24,27 @@ type Listed = MutexGuard<'static, BTreeSet<RawFd>>;
 thread_local! {
     // With no destructor, it can be used until the thread's very end.
     static HELD_FOR_FORK: Cell<Option<ManuallyDrop<Listed>>> = const { Cell::new(None) };
+}
+
+/// Reads from the file that `dlopen` would find for `library`, so that any wait for it happens here.
+///
+/// `dlopen` waits with the dynamic linker's lock held, and no thread can then start, nor the process
+/// exit. It is left to report a missing file itself.
+pub fn try_reading_library(library: &Path) -> io::Result<()> {
+    let folders = match library.as_os_str().as_encoded_bytes().contains(&b'/') {
+        true => vec![PathBuf::new()],
+        false => std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default())
+            .collect(),
+    };
+    for path in folders.into_iter().map(|folder| folder.join(library)) {
+        if path.metadata().is_ok_and(|found| !found.is_file()) {
+            return Err(io::Error::other(format!("{path:?} is not a regular file")));
+        }
+        if let Ok(mut file) = std::fs::File::open(path) {
+            return file.read_exact(&mut [0]);
+        }
+    }
+    Ok(())
 }
 
 fn listed() -> Listed {

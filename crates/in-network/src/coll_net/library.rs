@@ -10,6 +10,7 @@ use allfold_nccl_abi::{
     CollNet, CollNetV11, Config, DataTypeCode, Net, NetV11, Opaque, OperatorCode, Status,
 };
 use allfold_reduce::{DataType, Operator};
+use allfold_transport_core::process::try_reading_library;
 use libloading::os::unix;
 
 use super::logger::{last_warning, logger};
@@ -68,6 +69,7 @@ impl Library {
     ///
     /// The library is safe to load, and its tables keep to NCCL's interface.
     unsafe fn open(path: &Path) -> Result<Self, String> {
+        try_reading_library(path).map_err(|error| error.to_string())?;
         // SAFETY: the caller's promise covers every call in this block.
         unsafe {
             // A symbol that it lacks must be an error now, and no crash later.

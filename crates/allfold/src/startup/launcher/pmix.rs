@@ -5,6 +5,7 @@ use std::sync::{OnceLock, mpsc};
 use std::time::Instant;
 use std::{fs, ptr};
 
+use allfold_transport_core::process::try_reading_library;
 use allfold_transport_core::{Error, Result};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
@@ -102,16 +103,19 @@ pub(crate) fn broadcast(value: Option<&[u8]>, deadline: Instant) -> Result<Vec<u
 impl Client {
     fn connect() -> Result<Self> {
         let path = launchers_library().unwrap_or_else(|| LIBRARY.to_owned());
-        // SAFETY: loading PMIx runs no code that needs anything of us. Its plugins need its
-        // symbols to be global.
-        let open = |path: &str| unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_GLOBAL) };
+        let open = |path: &str| {
+            try_reading_library(path.as_ref()).map_err(unusable)?;
+            // SAFETY: loading PMIx runs no code that needs anything of us. Its plugins need its
+            // symbols to be global.
+            unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_GLOBAL) }.map_err(unusable)
+        };
         // A second copy would be a second client with the same rank.
         let library = match pmix_mapped_by("self") {
             Some(loaded) => open(&loaded),
             None => open(&path).or_else(|_| open(LIBRARY)),
         };
         // It runs a thread of its own, so it is never unloaded.
-        let library = &*Box::leak(Box::new(library.map_err(unusable)?));
+        let library = &*Box::leak(Box::new(library?));
         // SAFETY: each symbol gets the type that the standard gives it, the library stays loaded,
         // and `me` is valid during the call that fills it.
         let client = unsafe {
