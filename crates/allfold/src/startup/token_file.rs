@@ -2,8 +2,8 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 
 use allfold_transport_core::{Error, JobKey, Result};
 use rustix::fs::OFlags;
@@ -14,18 +14,25 @@ use crate::options::{Environment, Token};
 
 const NAME: &str = ".allfold-token";
 const MAX_BYTES: u64 = 4096;
+/// Not `TMPDIR`, which schedulers set for each task, or pass on from another host.
+const HOST_FOLDERS: [&str; 2] = ["/tmp", "/dev/shm"];
 
 impl Token {
     /// The token in the user's file. `variable` is what the user could set instead.
     ///
     /// This blocks for as long as the file system does.
     pub(crate) fn from_file(environment: &Environment, variable: &str) -> Result<Self> {
+        let home = environment.path("HOME").or_else(std::env::home_dir);
+        Self::from_first_of(TokenFile::candidates(home, &HOST_FOLDERS.map(Path::new)), variable)
+    }
+
+    fn from_first_of(files: Vec<TokenFile>, variable: &str) -> Result<Self> {
         let unavailable = |cause: String| {
             let message = format!("{cause}, or give every process the same secret in {variable}");
             Error::new(allfold_transport_core::ErrorKind::Unavailable, message)
         };
         let mut obstacles = Vec::new();
-        for file in TokenFile::candidates(environment) {
+        for file in files {
             let read = || {
                 file.read()
                     .map_err(|it| unavailable(format!("the token file {:?} {it}", file.path)))
@@ -55,26 +62,36 @@ struct TokenFile {
 
 impl TokenFile {
     /// In the home, which hosts may share. Where that cannot hold one, in this host's own folder.
-    fn candidates(environment: &Environment) -> impl Iterator<Item = Self> {
-        let home = environment.path("HOME").or_else(std::env::home_dir);
-        let temporary = environment.path("TMPDIR").unwrap_or_else(|| "/tmp".into());
-        let in_temporary = temporary.join(format!("{NAME}-{}", geteuid().as_raw()));
+    fn candidates(home: Option<PathBuf>, host_folders: &[&Path]) -> Vec<Self> {
+        let in_home = |home: PathBuf| Self { path: home.join(NAME), flags: OFlags::empty() };
+        let name = format!("{NAME}-{}", geteuid().as_raw());
         // There, anyone could leave a link to a file of ours whose text they know.
-        let fallback = Self { path: in_temporary, flags: OFlags::NOFOLLOW };
+        let on_host = |folder: &&Path| Self { path: folder.join(&name), flags: OFlags::NOFOLLOW };
         let home = home.filter(|home| home.is_absolute());
-        home.map(|it| Self { path: it.join(NAME), flags: OFlags::empty() })
-            .into_iter()
-            .chain([fallback])
+        home.map(in_home).into_iter().chain(host_folders.iter().map(on_host)).collect()
+    }
+
+    /// Whether opening has failed for lack of a file, or of a way into its folder.
+    fn is_absent(&self, error: &io::Error) -> bool {
+        match (error.kind(), self.path.symlink_metadata()) {
+            // Another rank may have made it since.
+            (ErrorKind::NotFound, Ok(entry)) => !entry.is_symlink(),
+            (
+                ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::PermissionDenied,
+                entry,
+            ) => entry.is_err(),
+            _ => false,
+        }
     }
 
     /// `None` if there is no such file for this user. An error says what is wrong, and the remedy.
     fn read(&self) -> Result<Option<Token>, String> {
-        let unreadable = |error| format!("cannot be read: {error}. Delete it");
+        let unreadable = |error| format!("cannot be read: {error}. Make it readable or delete it");
         // Opening a FIFO would wait for its writer.
         let flags = (self.flags | OFlags::NONBLOCK).bits() as i32;
         let file = match File::options().read(true).custom_flags(flags).open(&self.path) {
             Ok(file) => file,
-            Err(error) if is_absent(&error) => return Ok(None),
+            Err(error) if self.is_absent(&error) => return Ok(None),
             Err(error) => return Err(unreadable(error)),
         };
         check_private(&file.metadata().map_err(unreadable)?)?;
@@ -92,6 +109,8 @@ impl TokenFile {
         let draft = self.path.with_extension(to_hex(&JobKey::random().0[..8]));
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
         let mut publish = || {
+            // The umask may have taken the owner's own rights.
+            file.set_permissions(PermissionsExt::from_mode(0o600))?;
             if check_private(&file.metadata()?).is_err() {
                 return Err(io::Error::other("its file system keeps no file private"));
             }
@@ -103,11 +122,6 @@ impl TokenFile {
         drop(file);
         published.and(fs::remove_file(&draft))
     }
-}
-
-fn is_absent(error: &io::Error) -> bool {
-    use ErrorKind::{NotADirectory, NotFound, PermissionDenied};
-    matches!(error.kind(), NotFound | NotADirectory | PermissionDenied)
 }
 
 fn check_private(file: &fs::Metadata) -> Result<(), &'static str> {
@@ -124,8 +138,7 @@ fn check_private(file: &fs::Metadata) -> Result<(), &'static str> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::{PermissionsExt, chown, symlink};
-    use std::path::Path;
+    use std::os::unix::fs::{chown, symlink};
     use std::sync::Barrier;
 
     use tempfile::tempdir;
@@ -133,8 +146,8 @@ mod tests {
     use super::*;
 
     fn token(home: &Path, temporary: &Path) -> Result<Vec<u8>> {
-        let variables = [("HOME".as_ref(), home), ("TMPDIR".as_ref(), temporary)];
-        Token::from_file(&Environment::new(variables), "ALLFOLD_TOKEN").map(|token| token.0)
+        let files = TokenFile::candidates(Some(home.into()), &[temporary]);
+        Token::from_first_of(files, "ALLFOLD_TOKEN").map(|token| token.0)
     }
 
     /// The token of a user whose file `prepare` has made from one that holds `text`.
@@ -197,6 +210,19 @@ mod tests {
             let give_away = |path: &Path| chown(path, Some(1), None).unwrap();
             assert_refused(token_of(b"a", give_away), "belongs to another user");
         }
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_opened_is_not_passed_over() {
+        let dangle = |path: &Path| fs::remove_file(path).and(symlink("gone", path)).unwrap();
+        assert_refused(token_of(b"a", dangle), ".allfold-token\" cannot be read");
+
+        // Root can open anything, so the refusal is made up.
+        let home = tempdir().unwrap();
+        let file = TokenFile::candidates(Some(home.path().into()), &[]).remove(0);
+        assert!(file.is_absent(&ErrorKind::PermissionDenied.into()));
+        file.create().unwrap();
+        assert!(!file.is_absent(&ErrorKind::PermissionDenied.into()));
     }
 
     #[test]
