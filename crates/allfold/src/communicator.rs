@@ -9,7 +9,6 @@ use allfold_collectives::{
     Algorithm, Driver, GroupId, GroupSpec, Host, Mismatches, Offload, OffloadStatus, Parts,
     Placement, Topology,
 };
-use allfold_in_network::Refusal;
 use allfold_reduce::{Element, HostCompute};
 use allfold_transport_core::{Peer, Result, SystemClock};
 
@@ -132,8 +131,10 @@ impl Communicator {
                 local_rank,
                 host.warn.clone(),
             )?;
-            host.no_aggregator = trouble.as_ref().map(|_| Refusal::Unreachable);
-            trouble.iter().for_each(|error| settings.log.warn(format_args!("rank {rank} {error}")));
+            host.no_aggregator = trouble.map(|(refusal, error)| {
+                settings.log.warn(format_args!("rank {rank} {error}"));
+                refusal
+            });
         }
         let world = settings.world(rank, topology);
         let (driver, group) = Driver::with_thread(Parts {

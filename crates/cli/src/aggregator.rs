@@ -16,8 +16,8 @@ const BUSY_RANKS: usize = 1024;
 #[derive(clap::Args)]
 #[command(
     after_help = "It prints its address, and serves until it is interrupted. Jobs name it in \
-    ALLFOLD_AGGREGATOR.\nALLFOLD_AGGREGATOR_TOKEN is a secret that jobs must then have too. Beyond loopback, the\n\
-    default is the one in ~/.allfold-token."
+    ALLFOLD_AGGREGATOR.\nALLFOLD_AGGREGATOR_TOKEN is a secret that jobs must then have too. Beyond loopback or with\n\
+    a parent, the default is the one in ~/.allfold-token."
 )]
 pub struct Args {
     /// Where to listen; port 0 is any free one, and each job gets another

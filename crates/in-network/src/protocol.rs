@@ -95,11 +95,13 @@ pub enum Refusal {
     Unreachable,
     /// The rank has none.
     NoAggregator,
+    /// The rank lacks its aggregator's token.
+    WrongToken,
 }
 
 impl Refusal {
     /// In the order of their discriminants. Of several, a later one is nearer the cause.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::StreamingTaken,
         Self::NoStreaming,
         Self::GroupQuota,
@@ -110,6 +112,7 @@ impl Refusal {
         Self::NoParent,
         Self::Unreachable,
         Self::NoAggregator,
+        Self::WrongToken,
     ];
 }
 
@@ -124,9 +127,13 @@ impl fmt::Display for Refusal {
             Self::NoAnswer => "has not answered, or is not in one tree with those of the others",
             Self::NoTree => "is a plugin that could not join a tree",
             Self::NoReducer => "is a plugin that could not be started",
-            Self::NoParent => "cannot reach its parent",
+            Self::NoParent => "cannot reach its parent, or has another token than it",
             Self::Unreachable => "cannot be reached",
             Self::NoAggregator => "has not been named, or the fabric has no switch",
+            Self::WrongToken => {
+                "has another token than that rank. Set the same ALLFOLD_AGGREGATOR_TOKEN for the \
+                 aggregator and its jobs"
+            }
         })
     }
 }

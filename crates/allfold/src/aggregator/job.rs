@@ -100,7 +100,7 @@ impl Shared {
             // No rank has the parent's number, which is this aggregator's own towards them.
             Some(parent) => match attach_as(transport, parent, &Lookup::of_process(), name)? {
                 (transport, None) => (transport, Upstream::Parent(Peer(name.size))),
-                (transport, Some(error)) => {
+                (transport, Some((_, error))) => {
                     self.log.warn(format_args!("job {number}: {error}"));
                     (transport, Upstream::Lost)
                 }

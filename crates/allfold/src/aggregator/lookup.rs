@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use allfold_transport_core::Result;
 
+use super::knock;
 use crate::options::{Environment, Token};
-use crate::startup::ask_blocking;
+use crate::startup::{LEAST_PATIENCE, ask_blocking};
 
 /// Long enough for a resolver to give up on one server and ask the next.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -25,6 +26,11 @@ impl Lookup {
 
     pub(super) fn of_process() -> Self {
         Self::new(Arc::new(Environment::of_process()), PATIENCE)
+    }
+
+    /// How long the aggregator itself has for each step of letting a rank in.
+    pub(super) fn patience_at_door(&self) -> Duration {
+        self.patience.clamp(LEAST_PATIENCE, knock::PATIENCE)
     }
 
     /// The addresses that `address`, a `host:port`, stands for.

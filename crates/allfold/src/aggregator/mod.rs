@@ -38,8 +38,8 @@ impl AggregatorOptions {
 
     /// A secret that jobs must give as their [`aggregator_token`](crate::Options::aggregator_token).
     ///
-    /// Without one, an aggregator that listens beyond loopback takes the user's
-    /// [token file](crate::Options::token), as its jobs then do.
+    /// Without one, an aggregator that listens beyond loopback, or has a parent, takes the
+    /// user's [token file](crate::Options::token), as its jobs then do.
     pub fn token(self, token: impl Into<Vec<u8>>) -> Self {
         Self { token: Token(token.into()), ..self }
     }
@@ -96,7 +96,9 @@ impl Aggregator {
         let address = listener.local_addr().map_err(refuse)?;
         let AggregatorOptions { limits, parent, mut token, log } = options.clone();
         let parent = parent.map(|parent| Contact { address: parent, token: token.clone() });
-        if token.0.is_empty() && !address.ip().to_canonical().is_loopback() {
+        // One with a parent would otherwise lend its owner's secret to every user of its host.
+        let is_guarded = parent.is_some() || !address.ip().to_canonical().is_loopback();
+        if token.0.is_empty() && is_guarded {
             token = lookup.token()?;
         }
         let door = Door::new(address.ip(), Ledger::new(limits), parent, &token, log);

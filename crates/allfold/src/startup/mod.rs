@@ -47,7 +47,7 @@ pub(crate) use self::rdma::describe;
 pub use self::store::FileStore;
 use self::wiring::{Machine, introduce, wire};
 pub(crate) use self::wording::require_same;
-pub(crate) use self::worker::ask_blocking;
+pub(crate) use self::worker::{LEAST_PATIENCE, ask_blocking};
 use self::worker::{ask, on_own_thread};
 use crate::options::{Settings, invalid};
 

@@ -20,7 +20,7 @@ use super::failure;
 use crate::pending::lock;
 
 /// However short the job's timeout, a new thread on a busy host needs time to run.
-const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+pub(crate) const LEAST_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The result of work on a thread of its own. Dropping it leaves the thread to end by itself.
 pub(super) struct Worker<T> {

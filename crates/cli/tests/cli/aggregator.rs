@@ -215,7 +215,7 @@ fn a_job_that_is_not_served_is_told_why() {
     expect_error(
         bench(&served.address).env("ALLFOLD_AGGREGATOR_TOKEN", "other"),
         1,
-        "it has another token",
+        "has another token than that rank. Set the same ALLFOLD_AGGREGATOR_TOKEN",
     );
     expect_error(&mut bench(&full.address), 1, "serves as many groups as it may");
     expect_error(&mut bench(&small.address), 1, "has no memory left");
