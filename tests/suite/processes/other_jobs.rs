@@ -16,7 +16,11 @@ use crate::job::{Job, free_port, listen, say, supervise};
 fn add_terms() {
     let variable = |name, default: &str| std::env::var(name).unwrap_or(default.to_owned());
     let mut sum = [variable("TEST_TERM", "1").parse::<u32>().unwrap()];
-    let joined = Communicator::join(&options().name(variable("TEST_NAME", "world")));
+    let mut options = options().name(variable("TEST_NAME", "world"));
+    if let Ok(seconds) = std::env::var("TEST_TIMEOUT") {
+        options = options.timeout(SECOND * seconds.parse().unwrap());
+    }
+    let joined = Communicator::join(&options);
     match joined.and_then(|comm| comm.all_reduce(&mut sum, Op::Sum)) {
         Ok(()) => say(sum[0]),
         Err(error) => say(error),
@@ -60,7 +64,7 @@ fn an_address_admits_only_its_own_job_and_user() {
         assert_is_told(ours(1, "SLURM_JOB_ID=8"), &["SLURM_JOB_ID=7", "SLURM_JOB_ID=8", remedy]);
         assert_is_told(ours(1, "TEST_NAME=other ALLFOLD_ATTEMPT=9"), &["\"other\"", "same name"]);
         assert_is_told(ours(0, "SLURM_JOB_ID=8"), &["Choose a free port"]);
-        assert_is_told(rank(1, port, elsewhere.path(), "SLURM_JOB_ID=7"), &["ALLFOLD_TOKEN"]);
+        assert_is_told(rank(1, port, elsewhere.path(), "SLURM_JOB_ID=8"), &["ALLFOLD_TOKEN"]);
 
         // The file's secret is an ordinary token.
         let mut last = rank(1, port, elsewhere.path(), "SLURM_JOB_ID=7");
@@ -72,7 +76,7 @@ fn an_address_admits_only_its_own_job_and_user() {
 }
 
 #[test]
-fn the_tasks_of_a_step_without_pmi_need_the_same_secret() {
+fn the_tasks_of_a_step_without_pmi_all_fail_unless_they_share_a_secret() {
     supervise(add_terms, || {
         let (port, home, elsewhere) = (free_port(), tempdir().unwrap(), tempdir().unwrap());
         let task = |number: usize, home: &Path| {
@@ -83,10 +87,11 @@ fn the_tasks_of_a_step_without_pmi_need_the_same_secret() {
             );
             rank(number, port, home, &step)
         };
-        let mut job = Job::start([task(0, home.path())]);
-        assert_is_told(task(1, elsewhere.path()), &["ALLFOLD_TOKEN"]);
-        job.add(task(1, home.path()));
-        job.expect(0..2, "2");
+        Job::start([task(0, home.path()), task(1, home.path())]).expect(0..2, "2");
+        let job = Job::start([task(0, home.path()), task(1, elsewhere.path())]);
+        for error in [job.hear(0), job.hear(1)] {
+            assert!(error.contains("ALLFOLD_TOKEN") && !error.contains("timeout"), "{error}");
+        }
     });
 }
 
@@ -96,7 +101,7 @@ fn jobs_with_different_ids_start_through_one_folder_at_once() {
         let folder = tempdir().unwrap();
         let jobs = ["SLURM_JOB_ID=7", "SLURM_JOB_ID=8 TEST_TERM=10", "TEST_TERM=100"];
         let mut job = Job::start(jobs.map(|job| in_folder(0, folder.path(), job)));
-        // A notice for each, and a copy of one.
+        // A notice for each, and the identity of one.
         while files(folder.path()).iter().filter(|name| name.starts_with("allfold")).count() < 4 {
             thread::sleep(SECOND / 100);
         }
@@ -109,13 +114,39 @@ fn jobs_with_different_ids_start_through_one_folder_at_once() {
 }
 
 #[test]
-fn a_rank_with_another_id_does_not_wait_in_vain_at_a_folder() {
+fn a_rank_that_waits_in_vain_at_a_folder_names_the_other_id() {
     supervise(add_terms, || {
         let folder = tempdir().unwrap();
         let mut job = Job::start([in_folder(0, folder.path(), "PBS_JOBID=7 ALLFOLD_JOB_ID=both")]);
-        assert_is_told(in_folder(1, folder.path(), "PBS_JOBID=8"), &["same ALLFOLD_JOB_ID"]);
+        while files(folder.path()).iter().all(|name| !name.ends_with("latest")) {
+            thread::sleep(SECOND / 100);
+        }
+        let error = Job::start([in_folder(1, folder.path(), "PBS_JOBID=8 TEST_TIMEOUT=4")]).hear(0);
+        let words = ["before the timeout", "PBS_JOBID=8", "ALLFOLD_JOB_ID=both"];
+        assert!(words.iter().all(|word| error.contains(word)), "{error}");
         job.add(in_folder(1, folder.path(), "PBS_JOBID=8 ALLFOLD_JOB_ID=both"));
         job.expect(0..2, "2");
+    });
+}
+
+#[test]
+fn an_aggregator_with_a_parent_lends_its_secret_to_nobody() {
+    let rank_code = || {
+        let start = |options| Aggregator::start("127.0.0.1:0", &options).unwrap();
+        let parent = start(AggregatorOptions::default());
+        let child = start(AggregatorOptions::default().parent(parent.address().to_string()));
+        let job = options().aggregator(child.address().to_string()).offload(Offload::Required);
+        say(Communicator::threads(2, &job).is_ok());
+        // Now this process is as another user's.
+        fs::remove_file(std::env::home_dir().unwrap().join(".allfold-token")).unwrap();
+        let error = Communicator::threads(2, &job).err().map(|it| it.to_string());
+        say(error.is_some_and(|it| it.contains("ALLFOLD_AGGREGATOR_TOKEN")));
+    };
+    supervise(rank_code, || {
+        let home = tempdir().unwrap();
+        let job = Job::start([rank(0, 1, home.path(), "")]);
+        job.expect([0], "true");
+        job.expect([0], "true");
     });
 }
 

@@ -8,6 +8,7 @@ use tokio::time::sleep;
 
 use super::codec::{Reader, Writer};
 use super::failure;
+use super::identity::{Identity, MAX_IDENTITY_BYTES, is_one_job};
 use super::meeting::{self, Listener, Venue};
 use super::network::Contact;
 use super::store::StoreClient;
@@ -86,15 +87,16 @@ pub(super) struct Board<'a> {
     pub(super) key: String,
     /// The key of a job of this name that has no id.
     plain: String,
-    /// Where every job with an id leaves a copy, for ranks that have another id by mistake.
+    /// Where every job with an id leaves its `identity`, for ranks that have another by mistake.
     latest: String,
+    identity: String,
 }
 
 impl<'a> Board<'a> {
-    pub(super) fn new(store: &'a StoreClient, group: &str, id: Option<String>) -> Self {
+    pub(super) fn new(store: &'a StoreClient, group: &str, identity: &Identity<'_>) -> Self {
         let plain = format!("allfold/{group}");
-        let key = id.map_or_else(|| plain.clone(), |id| format!("{plain}@{id}"));
-        Self { store, key, latest: format!("{plain}@latest"), plain }
+        let key = identity.id_digest().map_or_else(|| plain.clone(), |id| format!("{plain}@{id}"));
+        Self { store, key, latest: format!("{plain}@latest"), plain, identity: identity.text() }
     }
 
     pub(super) async fn read(&self, deadline: Instant) -> Result<Option<Notice>> {
@@ -109,21 +111,22 @@ impl<'a> Board<'a> {
     pub(super) async fn post(&self, notice: &Notice, deadline: Instant) -> Result<()> {
         self.store.set(&self.key, notice.encode(), deadline).await?;
         if self.key != self.plain {
-            let _only_a_hint = self.store.set(&self.latest, notice.encode(), deadline).await;
+            let identity = self.identity.clone().into_bytes();
+            let _only_a_hint = self.store.set(&self.latest, identity, deadline).await;
         }
         Ok(())
     }
 
-    /// Notices of jobs with this name and another id.
-    pub(super) async fn others(&self, deadline: Instant) -> Vec<Notice> {
-        let mut notices = Vec::new();
-        for key in [&self.latest, &self.plain] {
-            notices.extend(self.read_key(key, deadline).await.ok().flatten());
+    /// A job with this name and another id whose rank 0 has been at the store, as errors show it.
+    pub(super) async fn other_job(&self, deadline: Instant) -> Option<String> {
+        let latest = self.store.get(&self.latest, deadline).await.ok()?.unwrap_or_default();
+        let latest = String::from_utf8_lossy(&latest[..latest.len().min(MAX_IDENTITY_BYTES)]);
+        if !latest.is_empty() && !is_one_job(&latest, &self.identity) {
+            return Some(latest.replace(char::is_control, " "));
         }
-        // Read last, because it is posted first.
-        let own = self.read(deadline).await;
-        notices.retain(|notice| own.as_ref().is_ok_and(|own| own.as_ref() != Some(notice)));
-        notices
+        let has_plain = self.key != self.plain
+            && self.read_key(&self.plain, deadline).await.is_ok_and(|it| it.is_some());
+        has_plain.then(|| "a job with no id".to_owned())
     }
 
     /// Waits until another notice is where `notice` was.

@@ -72,7 +72,7 @@ impl Way<'_> {
     async fn by_store(&self, store: Arc<dyn Store>, prefix: &str) -> Result<Joined> {
         let Settings { name, log, .. } = self.settings;
         let store = StoreClient::open(store, *log).await?;
-        let board = Board::new(&store, &format!("{prefix}{name}"), self.identity.id_digest());
+        let board = Board::new(&store, &format!("{prefix}{name}"), &self.identity);
         if self.job.rank != 0 {
             return self.connect(self.follow(Guide::Board(&board)).await?).await;
         }

@@ -65,6 +65,8 @@ def _join(group: Any, choices: Mapping[str, Any]) -> Communicator:
     options |= choices
     if ranks and (world := _backend_of(dist.group.WORLD)):
         return world.communicator.subset(ranks, **options)
+    # torch's store belongs to one job, however many of the scheduler's that spans.
+    options.setdefault("job_id", "torch")
     return init(store=_Store(group.store), rank=group.group_rank, size=group.group_size, **options)
 
 

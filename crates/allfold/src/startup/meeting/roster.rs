@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use allfold_transport_core::{Error, Result};
 
-use super::message::Seat;
+use super::message::{SAME_TOKEN, Seat};
+use crate::startup::identity::is_one_job;
 use crate::startup::{failure, wording};
 
 /// How long a job that cannot start waits for its other ranks, so that they too learn why.
@@ -31,6 +32,10 @@ pub(super) struct Roster {
     superseded: Option<Error>,
     /// Who has claimed each rank.
     seats: BTreeMap<u32, Vec<Seat>>,
+    /// Whether a wrong proof is likelier to come from a host with another home than from a stranger.
+    has_default_token: bool,
+    /// Missing ranks whose claims have failed their proof, and when they first did.
+    unproven: BTreeMap<u32, Duration>,
     arrivals: u32,
     largest_size: u32,
     left: BTreeSet<u32>,
@@ -52,9 +57,29 @@ impl Roster {
         Self { size, attempt, job, largest_size: size, ..Self::default() }
     }
 
+    /// Says whether rank 0's token is the one in its user's file.
+    pub(super) fn with_default_token(self, has_default_token: bool) -> Self {
+        Self { has_default_token, ..self }
+    }
+
+    /// Takes note of a claim whose proof has failed.
+    pub(super) fn refuse(&mut self, now: Duration, seat: &Seat) {
+        let is_ours = is_one_job(&seat.job, &self.job)
+            && (seat.size, seat.attempt) == (self.size, self.attempt);
+        if self.has_default_token && is_ours && !self.seats.contains_key(&seat.rank) {
+            self.unproven.entry(seat.rank).or_insert(now);
+        }
+    }
+
+    /// When to stop waiting, if every missing rank has come with another token.
+    fn hopeless_at(&self) -> Option<Duration> {
+        let have_all_come = self.seats.len() + self.unproven.len() == self.size as usize;
+        Some(*have_all_come.then(|| self.unproven.values().max())?? + GRACE)
+    }
+
     /// Answers a process that has proved the token.
     pub(super) fn admit(&mut self, now: Duration, seat: Seat) -> Admission {
-        if seat.job != self.job {
+        if !is_one_job(&seat.job, &self.job) {
             return Admission::Refused(self.refuse_other_job(&seat));
         }
         let (ours, theirs) = (self.attempt, seat.attempt);
@@ -70,13 +95,17 @@ impl Roster {
         if seat.size != self.size || self.seats.contains_key(&seat.rank) {
             self.doomed_at.get_or_insert(now);
         }
+        // Later ranks must also agree with what only this one knows.
+        if seat.job.len() > self.job.len() {
+            self.job.clone_from(&seat.job);
+        }
+        self.unproven.remove(&seat.rank);
         self.arrivals += 1;
         self.largest_size = self.largest_size.max(seat.size);
         self.seats.entry(seat.rank).or_default().push(seat);
         Admission::Seated
     }
 
-    /// The error blames the rank only if this job lacks one like it, so that it may belong here.
     fn refuse_other_job(&mut self, seat: &Seat) -> Error {
         const REMEDY: &str = "all ranks of a job need the same name, and the same ALLFOLD_JOB_ID \
                               if their schedulers' ids differ";
@@ -84,12 +113,10 @@ impl Roster {
         self.note(format!(
             "rank 0 of {ours} refused rank {rank} ({member}) of {theirs} ({REMEDY})"
         ));
-        let is_missing = seat.size == self.size && !self.seats.contains_key(rank);
         failure(format!(
             "this process belongs to {theirs}, but found rank 0 of {ours}. Give each job an address \
              or a store of its own. If they are one job: {REMEDY}."
         ))
-        .blaming(is_missing.then_some(*rank as usize))
     }
 
     /// Ends a start-up that still waits for ranks, because they now look for another rank 0.
@@ -154,6 +181,7 @@ impl Roster {
         if self.must_make_room() {
             return Some(Duration::ZERO);
         }
+        let deadline = self.hopeless_at().map_or(deadline, |at| at.min(deadline));
         let grace = if self.arrivals >= self.largest_size { Duration::ZERO } else { GRACE };
         Some(self.doomed_at.map_or(deadline, |doomed_at| deadline.min(doomed_at + grace)))
     }
@@ -173,6 +201,12 @@ impl Roster {
     }
 
     fn explain(&self) -> Error {
+        if self.doomed_at.is_none() && self.hopeless_at().is_some() {
+            let ranks: Vec<_> = self.unproven.keys().map(|&rank| rank as usize).collect();
+            let who = wording::ranks(&ranks);
+            let message = format!("{who} came with a different token than rank 0: {SAME_TOKEN}.");
+            return failure(message).blaming(ranks);
+        }
         let mut faults = Vec::new();
         let mut blamed = BTreeSet::new();
 

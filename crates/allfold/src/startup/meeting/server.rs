@@ -43,6 +43,8 @@ enum Input {
     Leave(u32),
     Withdraw(u32),
     Note(String),
+    /// A claim whose proof has failed.
+    Unproven(Seat),
     GiveWay,
 }
 
@@ -117,6 +119,7 @@ pub(super) async fn serve(
                 connected -= 1;
             }
             Ok(Some(Input::Note(note))) => roster.note(note),
+            Ok(Some(Input::Unproven(seat))) => roster.refuse(now, &seat),
             Ok(None) => return,
             Err(_elapsed) => {}
         }
@@ -237,6 +240,7 @@ async fn vet(stream: &mut TcpStream, keys: Keys, inbox: &Inbox) -> Option<(Seat,
     let Message::Claim(proof, seat) = Message::receive(stream).await.ok()? else { return None };
     if !challenge.verify(Prover::Rank, &proof) {
         refuse(&format!("has a different token ({SAME_TOKEN})")).await;
+        inbox.send(Input::Unproven(seat)).await.ok()?;
         stream.write_all(&Message::Refused.frame()).await.ok()?;
         return None;
     }

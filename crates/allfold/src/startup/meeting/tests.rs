@@ -90,12 +90,39 @@ fn a_rank_that_withdraws_takes_its_deadline_along_until_all_have_met() {
 }
 
 #[test]
-fn a_rank_of_another_job_is_blamed_only_if_this_job_lacks_its_like() {
-    let mut roster = roster(3, &[0, 1]);
-    for (rank, size, blamed) in [(2, 3, &[2][..]), (1, 3, &[]), (2, 4, &[])] {
-        let admission = roster.admit(START, Seat { job: "theirs".into(), ..seat(rank, size) });
-        assert!(matches!(admission, Admission::Refused(error) if error.blamed() == blamed));
+fn ranks_that_know_more_of_the_id_than_rank_0_must_agree() {
+    let mut roster = roster(3, &[0]);
+    let within = |rank, job| Seat { job: format!("ours in \"{job}\""), ..seat(rank, 3) };
+    assert_eq!(roster.admit(START, within(1, 7)), Admission::Seated);
+    assert!(matches!(roster.admit(START, within(2, 8)), Admission::Refused(_)));
+    assert_eq!(roster.admit(START, seat(2, 3)), Admission::Seated);
+}
+
+#[test]
+fn a_default_token_that_all_missing_ranks_lack_ends_the_wait() {
+    let after = |has_default_token, claims: &[Seat]| {
+        let mut roster = roster(4, &[0, 1]).with_default_token(has_default_token);
+        (0..).zip(claims).for_each(|(at, claim)| roster.refuse(GRACE * at, claim));
+        roster
+    };
+    let both = [seat(2, 4), seat(3, 4), seat(3, 4)];
+    assert_fails(after(true, &both), 2 * GRACE, "ranks 2 and 3 came with a different", &[2, 3]);
+    assert_fails(after(false, &both), PATIENCE, "ranks 2 and 3 did not arrive", &[2, 3]);
+    let (theirs, later) =
+        (Seat { job: "theirs".into(), ..seat(3, 4) }, Seat { attempt: 1, ..seat(3, 4) });
+    for other in [seat(1, 4), seat(3, 5), theirs, later] {
+        assert_eq!(after(true, &[seat(2, 4), other]).next_deadline(), Some(PATIENCE));
     }
+    let mut mended = after(true, &both);
+    [2, 3].into_iter().for_each(|rank| drop(mended.admit(GRACE, seat(rank, 4))));
+    assert_eq!(mended.next_deadline(), Some(PATIENCE));
+}
+
+#[test]
+fn a_rank_of_another_job_is_named_when_its_like_stays_missing() {
+    let mut roster = roster(3, &[0, 1]);
+    let admission = roster.admit(START, Seat { job: "theirs".into(), ..seat(2, 3) });
+    assert!(matches!(admission, Admission::Refused(_)));
     let start = "rank 2 did not arrive before the timeout; rank 0 of ours refused rank 2";
     assert_fails(roster, PATIENCE, start, &[2]);
 }

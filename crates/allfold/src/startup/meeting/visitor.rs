@@ -4,10 +4,10 @@ use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use allfold_transport_core::{Error, JobKey, Result, WIRE_VERSION};
+use allfold_transport_core::{JobKey, Result, WIRE_VERSION};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::oneshot;
-use tokio::time::{sleep, timeout, timeout_at};
+use tokio::time::{sleep, timeout_at};
 
 use super::client::{ANSWER_PATIENCE, Setback, TcpMeeting};
 use super::connection::Connection;
@@ -19,14 +19,17 @@ use crate::options::{Settings, Token};
 use crate::startup::card::Member;
 use crate::startup::failure;
 use crate::startup::identity::Identity;
-use crate::startup::job::{Address, Served};
+use crate::startup::job::{Address, Place, Served};
 use crate::startup::notice::{Board, Notice};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const WARN_AFTER: Duration = Duration::from_secs(30);
-/// How long another job's rank 0 must have waited before a rank asks whether it waits for that rank.
-const OTHER_JOB_PAUSE: Duration = Duration::from_secs(3);
+/// When a rank first looks whether its store serves another job. Each later pause is as long as its
+/// wait so far.
+const FIRST_LOOK: Duration = Duration::from_millis(500);
+/// Until then, its own rank 0 is likely to be on its way.
+const WARN_OF_OTHER_JOB_AFTER: Duration = Duration::from_secs(3);
 
 /// What leads to the venue.
 pub(crate) enum Guide<'a> {
@@ -48,13 +51,14 @@ impl fmt::Display for Guide<'_> {
 pub(crate) struct Visitor<'a> {
     seat: Seat,
     token: Token,
+    has_default_token: bool,
     settings: &'a Settings,
     deadline: Instant,
 }
 
 impl<'a> Visitor<'a> {
     pub(in crate::startup) fn new(
-        &Served { rank, size, .. }: &Served,
+        &Served { rank, size, ref place, .. }: &Served,
         identity: &Identity<'_>,
         token: Token,
         settings: &'a Settings,
@@ -62,7 +66,8 @@ impl<'a> Visitor<'a> {
     ) -> Self {
         let (member, job) = (Member::of_process(), identity.text());
         let seat = Seat { rank, size, attempt: settings.attempt, member, job };
-        Self { seat, token, settings, deadline }
+        let has_default_token = settings.token.0.is_empty() && matches!(place, Place::Address(_));
+        Self { seat, token, has_default_token, settings, deadline }
     }
 
     /// Serves the meeting and takes the first seat. The sender makes it give way to another rank 0.
@@ -72,7 +77,8 @@ impl<'a> Visitor<'a> {
         venue: Venue,
     ) -> Result<(TcpMeeting, oneshot::Sender<()>)> {
         let (give_way, replaced) = oneshot::channel();
-        let (roster, keys, log) = (Roster::new(&self.seat), self.keys(&venue), self.settings.log);
+        let roster = Roster::new(&self.seat).with_default_token(self.has_default_token);
+        let (keys, log) = (self.keys(&venue), self.settings.log);
         let server = tokio::spawn(server::serve(listener, roster, keys, replaced, log));
         let give_up_at = self.deadline.max(Instant::now() + ANSWER_PATIENCE);
         match timeout_at(give_up_at.into(), self.visit(&venue)).await {
@@ -116,35 +122,9 @@ impl<'a> Visitor<'a> {
 
     /// Takes a seat, and waits until the deadline for rank 0 to appear.
     pub(crate) async fn seek(&self, guide: &Guide<'_>) -> Result<TcpMeeting> {
-        let Guide::Board(board) = guide else { return self.keep_trying(guide).await };
-        tokio::select! {
-            outcome = self.keep_trying(guide) => outcome,
-            refusal = self.missed_by_another_job(board) => Err(refusal),
-        }
-    }
-
-    /// Returns when a job with another id keeps waiting for just this rank. The two are then likely
-    /// to be one job, and no rank 0 with this rank's id will come.
-    async fn missed_by_another_job(&self, board: &Board<'_>) -> Error {
-        let mut seen = Vec::new();
-        loop {
-            sleep(OTHER_JOB_PAUSE).await;
-            let notices = board.others(self.deadline).await;
-            for notice in notices.iter().filter(|&notice| seen.contains(notice)) {
-                let answer = timeout(ANSWER_PATIENCE, self.visit(&notice.venue())).await;
-                if let Ok(Err(Setback::Final(refusal))) = answer
-                    && !refusal.blamed().is_empty()
-                {
-                    return refusal;
-                }
-            }
-            seen = notices;
-        }
-    }
-
-    async fn keep_trying(&self, guide: &Guide<'_>) -> Result<TcpMeeting> {
         let (rank, deadline, log) = (self.seat.rank, self.deadline, self.settings.log);
-        let mut warn_at = Some(Instant::now() + WARN_AFTER);
+        let started = Instant::now();
+        let (mut has_warned, mut look_after, mut other_job) = (false, FIRST_LOOK, None);
         let mut pause = FIRST_PAUSE;
         let mut cause = "it does not answer".to_owned();
         while let Ok(outcome) = timeout_at(deadline.into(), self.follow(guide)).await {
@@ -156,7 +136,22 @@ impl<'a> Visitor<'a> {
                 Err(Setback::Final(error)) => return Err(error),
                 Err(Setback::Io(error)) => cause = error.to_string(),
             }
-            if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
+            let waited = started.elapsed();
+            if let Guide::Board(board) = guide
+                && waited >= look_after
+            {
+                look_after = 2 * waited;
+                other_job = board.other_job(deadline).await.or(other_job);
+            }
+            if let Some(theirs) = &other_job {
+                cause += &format!(
+                    ". This process belongs to {}, and the store has rank 0 of {theirs}. If they \
+                     are one job, give all its ranks the same ALLFOLD_JOB_ID",
+                    self.seat.job
+                );
+            }
+            let patience = if other_job.is_some() { WARN_OF_OTHER_JOB_AFTER } else { WARN_AFTER };
+            if waited >= patience && !std::mem::replace(&mut has_warned, true) {
                 log.warn(format_args!("rank {rank} still waits for rank 0 {guide}: {cause}"));
             }
             if timeout_at(deadline.into(), sleep(pause)).await.is_err()

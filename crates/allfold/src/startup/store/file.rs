@@ -10,6 +10,10 @@ use rustix::process::geteuid;
 
 use super::{MAX_VALUE_BYTES, Store};
 use crate::startup::codec::to_hex;
+use crate::startup::identity::shorten;
+
+/// Most file systems allow 255 bytes, and eCryptfs this many.
+const MAX_NAME_BYTES: usize = 143;
 
 /// A store in a folder that all the ranks see, with a file for each key.
 ///
@@ -31,7 +35,7 @@ impl FileStore {
             _ if byte.is_ascii_alphanumeric() => char::from(byte).to_string(),
             _ => format!("%{byte:02x}"),
         };
-        self.folder.join(key.bytes().map(escape).collect::<String>())
+        self.folder.join(shorten(key.bytes().map(escape).collect(), MAX_NAME_BYTES))
     }
 
     fn explain(&self, error: io::Error) -> io::Error {

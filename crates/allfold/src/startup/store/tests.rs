@@ -92,3 +92,16 @@ async fn a_file_that_another_user_has_left_in_the_folder_is_refused() {
         assert!(store.get("key").await.unwrap_err().to_string().contains("another user"));
     }
 }
+
+#[tokio::test]
+async fn a_folder_keeps_long_keys_apart() {
+    let folder = tempfile::tempdir().unwrap();
+    let (store, keys) =
+        (FileStore::new(folder.path()), ["a", "b"].map(|it| "訓練".repeat(99) + it));
+    for key in &keys {
+        store.set(key, key.as_bytes()).await.unwrap();
+    }
+    for key in keys {
+        assert_eq!(store.get(&key).await.unwrap(), Some(key.into_bytes()));
+    }
+}
