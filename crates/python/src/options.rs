@@ -9,10 +9,13 @@ use allfold::gpu::GpuOptions;
 use allfold::{FileStore, Offload, Options, Store, async_trait};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyBytes, PyDict, PyString};
+use pyo3::types::{PyByteArray, PyBytes, PyDict, PyString};
 
 use crate::error::{OrRaise, invalid};
-use crate::interrupt;
+use crate::{exit, interrupt};
+
+/// No option allows more. A longer text is refused before it is copied.
+const MAX_TEXT_LEN: usize = 1 << 16;
 
 /// Each takes the keywords of those before it, too.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -56,6 +59,12 @@ pub fn parse(keywords: &Bound<'_, PyDict>, scope: Scope) -> PyResult<Options> {
 }
 
 fn with(options: Options, key: &str, value: &Bound<'_, PyAny>) -> PyResult<Options> {
+    let is_text = value.is_instance_of::<PyString>()
+        || value.is_instance_of::<PyBytes>()
+        || value.is_instance_of::<PyByteArray>();
+    if is_text && value.len()? > MAX_TEXT_LEN {
+        return Err(invalid(format_args!("a length of {} is too long", value.len()?)));
+    }
     let text = || value.extract::<String>();
     let secret = || text().map(String::into_bytes).or_else(|_| bytes(value));
     Ok(match key {
@@ -144,8 +153,10 @@ struct PythonStore(Py<PyAny>);
 
 impl PythonStore {
     fn ask<T>(&self, question: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> io::Result<T> {
-        let answer =
-            Python::try_attach(|py| question(self.0.bind(py)).map_err(|it| it.to_string()));
+        // Start-up leaves a slow call behind, which may then still run when Python exits.
+        let answer = exit::outliving_python(|| {
+            Python::try_attach(|py| question(self.0.bind(py)).map_err(|it| it.to_string()))
+        });
         answer.unwrap_or_else(|| Err("Python is exiting".into())).map_err(io::Error::other)
     }
 }

@@ -26,6 +26,9 @@ use crate::store::{SharedStore, Store};
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// Stands for any longer timeout, so that adding one to a clock cannot overflow.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+/// The most bytes in a name, an id, an address or a path. Errors and keys repeat those.
+const MAX_TEXT_BYTES: usize = 4096;
+const MAX_TOKEN_BYTES: usize = 1 << 16;
 
 /// The choices for one group. What is not set here comes from the environment, or for a subgroup
 /// from its parent. A subgroup ignores what only start-up uses, such as the address and the token.
@@ -113,7 +116,8 @@ impl Options {
     }
 
     /// That aggregator's secret. Overrides `ALLFOLD_AGGREGATOR_TOKEN`. An aggregator that listens
-    /// beyond loopback has the one in the user's [token file](Self::token) by default.
+    /// beyond loopback, or has a parent, has the one in the user's [token file](Self::token) by
+    /// default.
     pub fn aggregator_token(self, token: impl Into<Vec<u8>>) -> Self {
         Self { aggregator_token: Some(Token(token.into())), ..self }
     }
@@ -201,8 +205,35 @@ impl Options {
         Self { offload: self.offload.or(Some(offload)), ..self.clone() }
     }
 
+    fn check_lengths(&self) -> Result<()> {
+        let text = |text: &Option<String>| (text.as_ref().map(String::len), MAX_TEXT_BYTES);
+        let path =
+            |it: &Option<PathBuf>| (it.as_ref().map(|it| it.as_os_str().len()), MAX_TEXT_BYTES);
+        let token = |it: &Option<Token>| (it.as_ref().map(|it| it.0.len()), MAX_TOKEN_BYTES);
+        for (option, (len, most)) in [
+            ("name", text(&self.name)),
+            ("job_id", text(&self.given.id)),
+            ("address", text(&self.given.address)),
+            ("aggregator", text(&self.aggregator)),
+            ("interface", text(&self.interface)),
+            ("verbs_ports", text(&self.verbs.ports)),
+            ("ucx_library", path(&self.ucx.library)),
+            ("collnet_plugin", path(&self.collnet_plugin)),
+            ("token", token(&self.token)),
+            ("aggregator_token", token(&self.aggregator_token)),
+        ] {
+            if let Some(len) = len.filter(|&len| len > most) {
+                return Err(invalid(format!(
+                    "the option {option} has {len} bytes; use at most {most}"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// Overrides what a subgroup inherited. `backend` is what carries the job's data.
     pub(crate) fn apply_to(&self, group: &mut GroupSpec, backend: &str) -> Result<()> {
+        self.check_lengths()?;
         if let Some(other) = self.backend.filter(|&b| b != Backend::Auto && b.name() != backend) {
             return Err(invalid(format!(
                 "a subgroup shares its job's links, which are {backend}, so it cannot use {other}"
@@ -231,6 +262,7 @@ impl Options {
     }
 
     pub(crate) fn resolve_in(&self, environment: &Environment) -> Result<Settings> {
+        self.check_lengths()?;
         let log = environment.unless(self.log, "ALLFOLD_LOG", str::parse)?.unwrap_or_default();
         environment.warn_of_unknown_names(log);
 

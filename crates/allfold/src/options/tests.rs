@@ -107,3 +107,13 @@ fn unknown_names_are_matched_to_the_nearest() {
 fn the_token_is_never_printed() {
     assert!(format!("{:?}", Options::default().token("hunter2")).contains("Some(Token(..))"));
 }
+
+#[test]
+fn an_absurd_text_is_refused_and_not_repeated() {
+    let setters: [fn(Options, String) -> Options; 5] =
+        [Options::name, Options::job_id, Options::address, Options::ucx_library, Options::token];
+    for set in setters {
+        let error = resolve(set(Options::default(), "x".repeat(1 << 20)), &[]).unwrap_err();
+        assert!(error.to_string().contains("has 1048576 bytes") && error.to_string().len() < 99);
+    }
+}

@@ -103,8 +103,12 @@ impl Engine {
 
     /// Fails a group on all its ranks.
     pub fn abort(&mut self, id: GroupId, reason: &str) {
+        const MAX_REASON_CHARS: usize = 4096;
         let spec = &self.group(id).spec;
-        let message = format!("{} aborted it: {reason}", self.host.describe(spec, spec.rank));
+        let message = format!(
+            "{} aborted it: {reason:.MAX_REASON_CHARS$}",
+            self.host.describe(spec, spec.rank)
+        );
         let error = match self.troubles.reason_to_leave(spec) {
             Some(failure) if !failure.culprits.is_empty() => {
                 let message = format!("{}. Then {message}", failure.quote().trim_end_matches('.'));

@@ -1,5 +1,6 @@
 """Python objects between ranks, and decisions that all ranks share."""
 
+import copyreg
 import hashlib
 import io
 import json
@@ -12,7 +13,7 @@ from typing import Any, TypeVar, overload
 
 import numpy
 
-from .. import Communicator, InvalidArgumentError, sim
+from .. import Communicator, InvalidArgumentError, OutOfMemoryError, sim
 from .._native import require_memory
 from ._rows import Bytes, empty_bytes
 from ._step import Step, decode_failure, describe, encode_failure
@@ -22,6 +23,8 @@ T = TypeVar("T")
 # What a message from `send_object` begins with.
 _OBJECT = b"allfold+"
 _FAILURE = b"allfold-"
+# A pickle with more bytes of arrays is measured before it is made.
+_UNMEASURED_BYTES = 64 << 20
 
 
 def broadcast_object(comm: Communicator, value: Any = None, root: int = 0) -> Any:
@@ -79,7 +82,7 @@ def send_object(comm: Communicator, value: object, to: int, tag: int = 0) -> Non
     send = comm.send_async if to == comm.rank else comm.send
     try:
         message = pickled(value, _OBJECT)
-    except (InvalidArgumentError, MemoryError) as error:
+    except (InvalidArgumentError, MemoryError, OutOfMemoryError) as error:
         failure = encode_failure(error)
         send(_FAILURE + failure, to, tag)
         raise decode_failure(comm, "send_object", json.loads(failure), [comm.rank]) from error
@@ -143,12 +146,42 @@ def gather_pickles(
     return values
 
 
+def _dump(value: object, stream: Any, reduce_array: Callable[[Any], Any]) -> None:
+    pickler = pickle.Pickler(stream, protocol=5)
+    pickler.dispatch_table = {**copyreg.dispatch_table, numpy.ndarray: reduce_array}
+    pickler.dump(value)
+
+
+class _Measure:
+    """The length of a pickle, found without copying any array. A broadcast view can hide terabytes."""
+
+    def __init__(self, value: object) -> None:
+        self.bytes = 0
+        _dump(value, self, self._skip)
+
+    def write(self, data: Any) -> None:
+        self.bytes += memoryview(data).nbytes
+
+    def _skip(self, array: Any) -> Any:
+        self.bytes += array.nbytes
+        return int, ()
+
+
 def pickled(value: object, prefix: bytes = b"") -> Bytes:
+    array_bytes = 0
+
+    def reduce_array(array: Any) -> Any:
+        nonlocal array_bytes
+        if array_bytes <= _UNMEASURED_BYTES < array_bytes + array.nbytes:
+            require_memory(_Measure(value).bytes)
+        array_bytes += array.nbytes
+        return array.__reduce_ex__(5)
+
     stream = io.BytesIO()
     stream.write(prefix)
     try:
-        pickle.dump(value, stream, protocol=5)
-    except MemoryError:
+        _dump(value, stream, reduce_array)
+    except (MemoryError, OutOfMemoryError):
         raise
     except Exception as error:
         raise InvalidArgumentError(f"its object cannot be pickled ({describe(error)})") from error
