@@ -266,7 +266,7 @@ unsafe impl Transport for VerbsTransport {
     }
 
     fn abort(&mut self, peer: Peer, cause: &str) {
-        self.end(peer, cause.to_owned(), Ending::Aborted);
+        self.end(peer, cause.to_owned(), Ending::Failed);
     }
 
     fn quiesce(&mut self, ticket: Ticket) {

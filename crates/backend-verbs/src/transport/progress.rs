@@ -22,13 +22,10 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// How a link came to its end.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Ending {
-    /// This end has seen it fail.
+    /// This end has seen it fail, or cuts it. It says so, lest the peer take it for ended.
     Failed,
-    Aborted,
     /// The side transport has told.
-    Heard {
-        hung_up: bool,
-    },
+    Heard { hung_up: bool },
 }
 
 impl VerbsTransport {
