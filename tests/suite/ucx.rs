@@ -230,7 +230,8 @@ fn stalling_ones() -> &'static [u8] {
     ones
 }
 
-/// On shared memory, UCX then neither sleeps nor ever ends the receive that it has begun.
+/// On shared memory, UCX then neither sleeps nor ends the receive that it has begun. The pause fails
+/// only the group whose timeout it passes.
 #[test]
 fn a_rank_that_freezes_while_ucx_copies_is_timed_out_and_writes_nothing_later() {
     let rank_code = || {
@@ -240,7 +241,8 @@ fn a_rank_that_freezes_while_ucx_copies_is_timed_out_and_writes_nothing_later() 
         world.barrier().unwrap();
         if comm.rank() == 1 {
             _ = comm.send(stalling_ones(), 0, 0);
-            return say("woken");
+            say("woken");
+            return world.barrier().unwrap();
         }
         let mut buffer = vec![0u8; LONG];
         let error = comm.receive(&mut buffer, 1, 0).unwrap_err();
@@ -248,6 +250,7 @@ fn a_rank_that_freezes_while_ucx_copies_is_timed_out_and_writes_nothing_later() 
         buffer.fill(9);
         say("failed");
         listen();
+        world.barrier().unwrap();
         drop((comm, world));
         assert!(std::hint::black_box(buffer) == vec![9; LONG], "a returned buffer has changed");
     };

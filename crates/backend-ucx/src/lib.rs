@@ -13,6 +13,7 @@ mod ffi;
 pub mod fuzzing;
 mod library;
 mod link;
+mod loan;
 #[cfg(any(test, fuzzing))]
 mod model;
 mod parcel;

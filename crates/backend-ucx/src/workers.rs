@@ -5,7 +5,7 @@
 
 use std::cell::{RefCell, RefMut};
 use std::ops::{Index, IndexMut};
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 use std::rc::Rc;
 
 use allfold_transport_core::{Result, Span};
@@ -13,6 +13,7 @@ use allfold_transport_core::{Result, Span};
 use crate::context::Context;
 use crate::ffi::*;
 use crate::library::Library;
+use crate::loan;
 use crate::parcel::Parcel;
 use crate::worker::{Endpoint, Mail, Request, Worker};
 
@@ -40,6 +41,8 @@ pub struct Workers {
     /// Shared with the callbacks.
     mail: Rc<RefCell<Mail>>,
     parcel_params: ucp_request_param_t,
+    /// UCX's name for [`loan::DATATYPE`].
+    pub loan_datatype: u64,
     turns: usize,
 }
 
@@ -58,8 +61,13 @@ impl Workers {
             memory_type: UCS_MEMORY_TYPE_HOST,
             ..Default::default()
         };
-        let (call, stuck) = (&library.call, Vec::new());
-        Ok(Self { call, all, network, host, stuck, mail, parcel_params, turns: 0 })
+        let (call, stuck, mut loan_datatype) = (&library.call, Vec::new(), 0);
+        // SAFETY: the callbacks need no context.
+        let status = unsafe {
+            (call.ucp_dt_create_generic)(&loan::DATATYPE, null_mut(), &mut loan_datatype)
+        };
+        library.check("make a datatype", status)?;
+        Ok(Self { call, all, network, host, stuck, mail, parcel_params, loan_datatype, turns: 0 })
     }
 
     /// The transport by which neighbours pass messages, if there can be any.
@@ -104,7 +112,7 @@ impl Workers {
         self.all.iter_mut().filter(|worker| !worker.is_retired)
     }
 
-    /// Gives a neighbour's worker no more turns. Only in its turns does it touch a caller's memory.
+    /// Gives a neighbour's worker no more turns.
     pub fn retire(&mut self, id: WorkerId, has_requests: bool) {
         self[id].is_retired = true;
         self.stuck.extend(has_requests.then_some(id));
@@ -182,12 +190,14 @@ impl Workers {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        // Even their destruction might carry on with a request whose buffer has been given back.
+        // Even their destruction might carry on with a request whose parcel has been given back.
         for (index, worker) in std::mem::take(&mut self.all).into_iter().enumerate() {
             if self.stuck.contains(&WorkerId(index)) {
                 std::mem::forget((worker, self.host.take()));
             }
         }
+        // SAFETY: no worker that is left is ever called again.
+        unsafe { (self.call.ucp_dt_destroy)(self.loan_datatype) };
     }
 }
 

@@ -52,7 +52,7 @@ impl Context {
         let survey = Self::init(library, FEATURES, &[])?;
         let features = FEATURES | if survey.has_atomics() { UCP_FEATURE_AMO64 } else { 0 };
         let (has_queues, queue) = (survey.has_any(&QUEUE_TRANSPORTS), survey.queue());
-        // Its workers get callers' memory, which `cma`, `knem` and `xpmem` would open to peers.
+        // Through `cma`, `knem` and `xpmem`, a peer could reach a heap after it has been freed.
         let local = CString::new(queue.unwrap_or_default()).expect("the name has no zero byte");
         drop(survey);
 

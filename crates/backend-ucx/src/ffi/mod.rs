@@ -68,6 +68,7 @@ constants! {
     UCS_OK: ucs_status_t = 0;
     UCS_INPROGRESS: ucs_status_t = 1;
     UCS_ERR_NO_MEMORY: ucs_status_t = -4;
+    UCS_ERR_MESSAGE_TRUNCATED: ucs_status_t = -9;
     UCS_ERR_CANCELED: ucs_status_t = -16;
     UCS_ERR_LAST: ucs_status_t = -100;
     UCS_THREAD_MODE_SERIALIZED: c_uint = 1;
@@ -149,6 +150,14 @@ structs! {
         arg: *mut c_void
     }
     ucp_am_recv_param_t { recv_attr: u64, reply_ep: Handle }
+    ucp_generic_dt_ops_t {
+        start_pack: Option<unsafe extern "C" fn(Handle, Handle, usize) -> Handle>,
+        start_unpack: Option<unsafe extern "C" fn(Handle, Handle, usize) -> Handle>,
+        packed_size: Option<unsafe extern "C" fn(Handle) -> usize>,
+        pack: Option<unsafe extern "C" fn(Handle, usize, *mut c_void, usize) -> usize>,
+        unpack: Option<unsafe extern "C" fn(Handle, usize, *const c_void, usize) -> ucs_status_t>,
+        finish: Option<unsafe extern "C" fn(Handle)>
+    }
 }
 
 type Params = *const ucp_request_param_t;
@@ -169,6 +178,8 @@ functions! {
     ucp_rkey_buffer_release(*mut u8);
     ucp_ep_rkey_unpack(Handle, *const u8, *mut Handle) -> ucs_status_t;
     ucp_rkey_destroy(Handle);
+    ucp_dt_create_generic(*const ucp_generic_dt_ops_t, Handle, *mut u64) -> ucs_status_t;
+    ucp_dt_destroy(u64);
     ucp_worker_create(Handle, *const ucp_worker_params_t, *mut Handle) -> ucs_status_t;
     ucp_worker_destroy(Handle);
     ucp_worker_get_address(Handle, *mut *mut u8, *mut usize) -> ucs_status_t;

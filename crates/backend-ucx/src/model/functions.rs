@@ -6,7 +6,7 @@ use std::ptr::{slice_from_raw_parts, slice_from_raw_parts_mut, without_provenanc
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::{Load, Network, Receive, Worker, vacant_byte};
+use super::{Generic, Load, Network, Receive, Worker, vacant_byte};
 use crate::ffi::*;
 
 type Params = *const ucp_request_param_t;
@@ -27,6 +27,8 @@ pub const ALL: Functions = Functions {
     ucp_rkey_buffer_release: ignore,
     ucp_ep_rkey_unpack: unpack,
     ucp_rkey_destroy: ignore,
+    ucp_dt_create_generic: create_datatype,
+    ucp_dt_destroy: ignore,
     ucp_worker_create: create_worker,
     ucp_worker_destroy: destroy_worker,
     ucp_worker_get_address: address,
@@ -127,6 +129,23 @@ unsafe extern "C" fn pack(
 unsafe extern "C" fn unpack(_: Handle, key: *const u8, out: *mut Handle) -> ucs_status_t {
     // SAFETY: the caller lends both, and no key is empty.
     unsafe { give(out, handle(key.read().into())) }
+}
+
+unsafe extern "C" fn create_datatype(
+    callbacks: *const ucp_generic_dt_ops_t,
+    _: Handle,
+    out: *mut u64,
+) -> ucs_status_t {
+    // SAFETY: the caller lends it.
+    unsafe { give(out, callbacks.expose_provenance() as u64) }
+}
+
+/// # Safety
+///
+/// `params` is lent, and names a generic datatype whose callbacks are static.
+unsafe fn generic(buffer: *const u8, params: Params) -> Generic {
+    // SAFETY: the caller's promise.
+    Generic(unsafe { &*((*params).datatype as *const _) }, buffer.cast_mut().cast())
 }
 
 unsafe extern "C" fn create_worker(
@@ -237,26 +256,28 @@ unsafe extern "C" fn send(
     }
 }
 
-extern "C" fn send_tagged(
+unsafe extern "C" fn send_tagged(
     endpoint: Handle,
-    start: *const u8,
-    len: usize,
+    buffer: *const u8,
+    _: usize,
     tag: u64,
-    _: Params,
+    params: Params,
 ) -> Handle {
-    launch(endpoint, Load::Tagged(tag, slice_from_raw_parts(start, len)))
+    // SAFETY: only loans are sent so.
+    launch(endpoint, Load::Tagged(tag, unsafe { generic(buffer, params) }))
 }
 
-extern "C" fn receive_tagged(
+unsafe extern "C" fn receive_tagged(
     worker: Handle,
-    start: *mut u8,
-    len: usize,
+    buffer: *mut u8,
+    _: usize,
     tag: u64,
     _: u64,
-    _: Params,
+    params: Params,
 ) -> Handle {
     Network::with(|network| {
-        let (request, buffer) = (network.start_request(), slice_from_raw_parts_mut(start, len));
+        // SAFETY: only loans are received so.
+        let (request, buffer) = (network.start_request(), unsafe { generic(buffer, params) });
         network.receives.push(Receive { request, worker: worker.addr(), tag, buffer });
         handle(request)
     })

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 
 use crate::UcxEndpoint;
 use crate::ffi::*;
@@ -55,7 +55,33 @@ struct Receive {
     request: usize,
     worker: usize,
     tag: u64,
-    buffer: *mut [u8],
+    buffer: Generic,
+}
+
+/// One element of a generic datatype.
+#[derive(Clone, Copy)]
+struct Generic(&'static ucp_generic_dt_ops_t, Handle);
+
+impl Generic {
+    /// Returns how the receive ends.
+    ///
+    /// # Safety
+    ///
+    /// Both are lent.
+    unsafe fn copy_to(self, Self(to, destination): Self) -> ucs_status_t {
+        let Self(from, source) = self;
+        // SAFETY: these are the terms on which UCP calls a datatype.
+        unsafe {
+            let source = from.start_pack.unwrap()(null_mut(), source, 1);
+            let destination = to.start_unpack.unwrap()(null_mut(), destination, 1);
+            let mut bytes = vec![0u8; from.packed_size.unwrap()(source)];
+            let len = from.pack.unwrap()(source, 0, bytes.as_mut_ptr().cast(), bytes.len());
+            let status = to.unpack.unwrap()(destination, 0, bytes.as_ptr().cast(), len);
+            from.finish.unwrap()(source);
+            to.finish.unwrap()(destination);
+            status
+        }
+    }
 }
 
 struct Flight {
@@ -68,7 +94,7 @@ struct Flight {
 enum Load {
     Copied(u32, Vec<u8>),
     Lent(u32, *const [u8]),
-    Tagged(u64, *const [u8]),
+    Tagged(u64, Generic),
     Get { into: *mut [u8], address: usize, region: usize },
 }
 
@@ -142,12 +168,8 @@ impl Network {
                 let is_its = |it: &Receive| (it.worker, it.tag) == (flight.target, tag);
                 let Receive { request, buffer, .. } =
                     self.receives.remove(self.receives.iter().position(is_its)?);
-                let fits = source.len() <= buffer.len();
-                if fits {
-                    // SAFETY: both are lent until their requests end.
-                    unsafe { buffer.cast::<u8>().copy_from(source.cast(), source.len()) };
-                }
-                self.end_request(Some(request), if fits { UCS_OK } else { UCS_ERR_INVALID_PARAM });
+                // SAFETY: both are lent until their requests end.
+                self.end_request(Some(request), unsafe { source.copy_to(buffer) });
             }
             Load::Get { into, address, region } => {
                 let room =

@@ -15,7 +15,7 @@ use crate::workers::WorkerId;
 
 // The stamps of frames on the side link.
 const ADDRESS: u64 = 1;
-/// The payload says why UCX failed at a sender that is still alive.
+/// The payload says why a sender that is still alive ends the link.
 const FAILURE: u64 = 2;
 
 /// Polling the side costs a system call, so a busy rank does it only this often.
@@ -24,6 +24,8 @@ const SIDE_PERIOD: Duration = Duration::from_micros(500);
 const VERDICT_PATIENCE: Duration = Duration::from_millis(100);
 /// Enough turns of UCX to take what a peer sent before it went, however busy the others keep it.
 const LAST_TURNS: usize = 4096;
+/// How long UCX gets to end what a network still works on.
+pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Side {
     transport: Box<dyn Transport>,
@@ -64,6 +66,12 @@ impl Side {
         self.transport.commit(peer, &Header { stamp, ..Header::default() });
         self.transport.flush();
         true
+    }
+
+    /// Without this, `peer` would take the closing of the side link for the end of this process.
+    fn say_failure(&mut self, peer: Peer, cause: &str) {
+        let len = cause.len().min(self.transport.link(peer).max_payload);
+        self.say(peer, FAILURE, &cause.as_bytes()[..len]);
     }
 
     fn next_frame(&mut self, peer: Peer) -> Option<(u64, Vec<u8>)> {
@@ -112,6 +120,33 @@ impl UcxTransport {
         self.sleep.watch(Some(self.workers[worker].descriptor()?))
     }
 
+    /// Gives UCX turns for something that `worker` does. Returns whether `is_done` held in time.
+    pub(super) fn drive(
+        &mut self,
+        worker: WorkerId,
+        mut is_done: impl FnMut(&mut Self) -> bool,
+    ) -> bool {
+        // No device works for a neighbour's worker, so what its turns do not end, time will not.
+        if worker != WorkerId::COMMON {
+            return (0..LAST_TURNS).any(|_| {
+                is_done(self) || {
+                    self.workers[worker].progress();
+                    false
+                }
+            });
+        }
+        let deadline = Instant::now() + PATIENCE;
+        while !is_done(self) {
+            if Instant::now() > deadline {
+                return false;
+            }
+            if !self.advance() {
+                std::thread::yield_now();
+            }
+        }
+        true
+    }
+
     /// After its link has been cut: sees to it that UCX is done with all that was lent for `peer`.
     pub(super) fn let_go(&mut self, peer: Peer) {
         let (has_ended, worker) = (self.await_transfers(peer), self.links.get(peer).worker);
@@ -120,7 +155,7 @@ impl UcxTransport {
             return;
         }
         let has_ended = has_ended
-            && self.drive(|this| {
+            && self.drive(worker, |this| {
                 this.reap_parcels();
                 this.leaving.iter().all(|it| it.0 != peer)
             });
@@ -159,7 +194,7 @@ impl UcxTransport {
                     let cause = format!("at its end, {}", String::from_utf8_lossy(&bytes));
                     self.end_after_arrivals(peer, cause, false);
                 }
-                _ => self.end(peer, "it broke the protocol for connecting".into(), false),
+                _ => self.break_off(peer, "it broke the protocol for connecting".into()),
             }
         }
     }
@@ -185,6 +220,7 @@ impl UcxTransport {
             return;
         }
         self.side.due = Some(now + SIDE_PERIOD);
+        self.reap_revoked();
         let mut events = std::mem::take(&mut self.side.events);
         self.side.transport.poll(&mut events);
         for event in events.drain(..) {
@@ -204,7 +240,7 @@ impl UcxTransport {
         while let Some((peer, cause, _)) = self.side.failures.first().filter(|it| it.2 <= now) {
             let (peer, cause) = (*peer, cause.clone());
             if peer != self.me {
-                self.side.say(peer, FAILURE, cause.as_bytes());
+                self.side.say_failure(peer, &cause);
             }
             self.end_after_arrivals(peer, cause, false);
         }
@@ -251,8 +287,17 @@ impl UcxTransport {
         self.end(peer, cause, hung_up);
     }
 
+    /// Ends a link of this rank's own accord.
     #[cold]
-    pub(crate) fn end(&mut self, peer: Peer, cause: String, hung_up: bool) {
+    pub(crate) fn break_off(&mut self, peer: Peer, cause: String) {
+        if peer != self.me && self.links.get(peer).state != State::Ended {
+            self.side.say_failure(peer, &cause);
+        }
+        self.end(peer, cause, false);
+    }
+
+    #[cold]
+    fn end(&mut self, peer: Peer, cause: String, hung_up: bool) {
         if self.links.get(peer).state == State::Ended {
             return;
         }

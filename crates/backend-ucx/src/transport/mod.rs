@@ -5,6 +5,7 @@ mod sleep;
 #[cfg(test)]
 mod tests;
 mod transfers;
+mod whole;
 
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
@@ -153,7 +154,7 @@ impl UcxTransport {
                 link.seals_heard += 1;
                 self.transfers.seal(peer, stamp);
             }
-            _ => self.end(peer, "it sent a message that breaks the protocol".into(), false),
+            _ => self.break_off(peer, "it sent a message that breaks the protocol".into()),
         }
     }
 
@@ -165,7 +166,7 @@ impl UcxTransport {
         let unsent = early.chain(leaving).filter(|&note| note == (peer, kind::RECEIPT)).count();
         match unsent < MAX_UNSENT_RECEIPTS {
             true => self.send_note(peer, kind::RECEIPT, receipt),
-            false => self.end(peer, "it asks for receipts without taking them".into(), false),
+            false => self.break_off(peer, "it asks for receipts without taking them".into()),
         }
     }
 
@@ -337,6 +338,7 @@ unsafe impl Transport for UcxTransport {
         // UCX may be armed only after a turn in which nothing moved.
         let moved = self.advance();
         self.reap();
+        self.reap_revoked();
         if !self.side.arm(waker) || moved || self.has_work() {
             return Arm::WorkPending;
         }
@@ -348,11 +350,13 @@ unsafe impl Transport for UcxTransport {
     }
 
     fn abort(&mut self, peer: Peer, cause: &str) {
-        self.end(peer, cause.to_owned(), false);
+        self.break_off(peer, cause.to_owned());
     }
 
     fn quiesce(&mut self, ticket: Ticket) {
-        self.finish(ticket);
+        if !self.take_back(ticket) {
+            self.finish_access(ticket);
+        }
     }
 
     // A message that UCX calls sent may be in a buffer of this process, so the peer is asked.
@@ -393,7 +397,7 @@ impl Drop for UcxTransport {
             self.let_go(peer);
         }
         // UCX warns of each send that has not ended when its worker does.
-        self.drive(Self::flush);
+        self.drive(WorkerId::COMMON, Self::flush);
         for (_, request, _) in &mut self.leaving {
             self.workers.abandon(std::mem::replace(request, Request::Ended(UCS_OK)));
         }

@@ -1,12 +1,9 @@
 //! [`Rdma`] by UCP's tagged messages, puts, gets and atomics.
 //!
 //! UCX cannot be made to give up a transfer, and its cache of registrations misses some changes to
-//! the address space. So a caller's memory goes only to a neighbour's worker. That has only
-//! queues, so it registers nothing and no peer can reach the memory. And it serves one link, with
-//! which it can be stopped for good.
+//! the address space. So accesses get only registered memory, and whole buffers go as [`Loan`]s.
 
 use std::ptr::null_mut;
-use std::time::{Duration, Instant};
 
 use allfold_transport_core::{
     Access, Aperture, Error, ErrorKind, Event, MAX_KEY_BYTES, Peer, Post, Rdma, Remote, Result,
@@ -15,16 +12,16 @@ use allfold_transport_core::{
 use rustc_hash::FxHashMap;
 
 use super::UcxTransport;
+use super::lifetime::PATIENCE;
 use crate::ffi::*;
 use crate::link::State;
+use crate::loan::Loan;
 use crate::parcel::kind;
 use crate::worker::{Endpoint, Request};
 use crate::workers::WorkerId;
 
 /// The most transfers that may be under way when an access starts.
 const MAX_UNDER_WAY: usize = 256;
-/// How long a transfer is driven for a caller who wants its memory back.
-const PATIENCE: Duration = Duration::from_secs(1);
 /// A key is the span's address, two lengths, and UCX's keys for other hosts and for neighbours.
 const KEY_HEAD_BYTES: usize = 24;
 
@@ -32,20 +29,21 @@ const KEY_HEAD_BYTES: usize = 24;
 pub struct Transfers {
     /// The latest number of a ticket or an import. A receive's tag is its ticket's number.
     counter: u64,
-    under_way: Vec<Transfer>,
-    /// Receives of no bytes, which stand in for cancelled ones so that their senders finish.
-    sinks: Vec<(Peer, Request)>,
+    pub(super) under_way: Vec<Transfer>,
+    /// Those whose loans were revoked. A receive goes on, so that its sender finishes.
+    pub(super) revoked: Vec<Transfer>,
+    pub(super) spare_loans: Vec<Loan>,
     imports: FxHashMap<Remote, Import>,
 }
 
-struct Transfer {
-    ticket: Ticket,
-    peer: Peer,
-    request: Request,
-    role: Role,
+pub(super) struct Transfer {
+    pub ticket: Ticket,
+    pub peer: Peer,
+    pub request: Request,
+    pub role: Role,
 }
 
-enum Role {
+pub(super) enum Role {
     Get,
     /// A put's own request ends when its source is free, and this flush when it has taken effect.
     Put(Request),
@@ -53,11 +51,20 @@ enum Role {
     Atomic(#[expect(dead_code, reason = "it is only kept")] Box<u64>),
     Send {
         tag: u64,
+        loan: Loan,
     },
     /// A receiver may read a source that its sender has taken back, so it waits for a seal.
     Receive {
         is_sealed: bool,
+        loan: Loan,
     },
+}
+
+impl Role {
+    pub fn loan(&self) -> Option<&Loan> {
+        let (Self::Send { loan, .. } | Self::Receive { loan, .. }) = self else { return None };
+        Some(loan)
+    }
 }
 
 struct Import {
@@ -69,7 +76,7 @@ struct Import {
 }
 
 impl Transfers {
-    fn next_number(&mut self) -> u64 {
+    pub(super) fn next_number(&mut self) -> u64 {
         self.counter += 1;
         self.counter
     }
@@ -85,7 +92,7 @@ impl Transfers {
     }
 
     pub fn seal(&mut self, from: Peer, tag: u64) {
-        if let Some(Transfer { peer, role: Role::Receive { is_sealed }, .. }) =
+        if let Some(Transfer { peer, role: Role::Receive { is_sealed, .. }, .. }) =
             self.find(Ticket(tag))
         {
             *is_sealed |= *peer == from;
@@ -93,7 +100,7 @@ impl Transfers {
     }
 }
 
-fn on_host(mask: u32) -> ucp_request_param_t {
+pub(super) fn on_host(mask: u32) -> ucp_request_param_t {
     let op_attr_mask = mask | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
     ucp_request_param_t { op_attr_mask, memory_type: UCS_MEMORY_TYPE_HOST, ..Default::default() }
 }
@@ -103,18 +110,22 @@ impl UcxTransport {
     pub(crate) fn reap_transfers(&mut self) {
         let mut index = 0;
         while let Some(transfer) = self.transfers.under_way.get_mut(index) {
-            let outcome = match (self.workers.outcome(&mut transfer.request), &mut transfer.role) {
+            let status = transfer.advance(&self.workers, self.links.get(transfer.peer));
+            let outcome = match (status, &mut transfer.role) {
                 (Some(UCS_OK), Role::Put(flush)) => self.workers.outcome(flush),
-                (Some(UCS_OK), Role::Receive { is_sealed: false }) => None,
+                (Some(UCS_OK), Role::Receive { is_sealed: false, .. }) => None,
                 (outcome, _) => outcome,
             };
             let peer = transfer.peer;
             if outcome == Some(UCS_OK) {
                 let Transfer { ticket, role, .. } = self.transfers.under_way.swap_remove(index);
                 self.events.push(Event::SourceFree(ticket));
-                if let Role::Send { tag } = role {
+                if let Role::Send { tag, .. } = role {
                     self.links.get(peer).seals_sent += 1;
                     self.send_note(peer, kind::SEAL, tag);
+                }
+                if let Role::Send { loan, .. } | Role::Receive { loan, .. } = role {
+                    self.transfers.spare_loans.push(loan);
                 }
                 continue;
             }
@@ -127,25 +138,28 @@ impl UcxTransport {
 
     /// After its link has been cut: returns whether UCX ends the transfers of `peer` in time.
     pub(crate) fn await_transfers(&mut self, peer: Peer) -> bool {
-        let Transfers { under_way, sinks, .. } = &mut self.transfers;
-        let mut requests: Vec<_> = sinks.extract_if(.., |it| it.0 == peer).map(|it| it.1).collect();
-        let mut roles = Vec::new();
-        for Transfer { request, role, .. } in under_way.extract_if(.., |it| it.peer == peer) {
+        let Transfers { under_way, revoked, .. } = &mut self.transfers;
+        let (mut requests, mut roles) = (Vec::new(), Vec::new());
+        let transfers =
+            [under_way, revoked].map(|list| list.extract_if(.., |it| it.peer == peer)).into_iter();
+        for Transfer { request, role, .. } in transfers.flatten() {
             requests.push(request);
+            role.loan().into_iter().for_each(Loan::revoke);
             match role {
                 Role::Put(flush) => requests.push(flush),
                 role => roles.push(role),
             }
         }
         requests.iter().for_each(|request| self.worker(peer).cancel(request));
-        let has_let_go = self.drive(|this| {
+        let worker = self.links.get(peer).worker;
+        let has_let_go = self.drive(worker, |this| {
             requests.retain_mut(|request| this.workers.outcome(request).is_none());
             requests.is_empty()
         });
         if !has_let_go {
             tracing::debug!(peer = peer.0, "UCX has not ended the transfers of a lost link");
             requests.into_iter().for_each(|request| self.workers.abandon(request));
-            // They may still use their operands and keys.
+            // They may still use their operands, loans and keys.
             std::mem::forget(roles);
             let imports = self.transfers.imports.values_mut();
             imports.filter(|import| import.peer == peer).for_each(|it| it.key = null_mut());
@@ -165,58 +179,22 @@ impl UcxTransport {
         }
     }
 
-    /// Returns whether `is_done` held in time.
-    pub(crate) fn drive(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) -> bool {
-        let deadline = Instant::now() + PATIENCE;
-        while !is_done(self) {
-            if Instant::now() > deadline {
-                return false;
-            }
-            if !self.advance() {
-                std::thread::yield_now();
-            }
-        }
-        true
-    }
-
-    /// Drives a transfer to its end, or else ends its link.
-    pub(crate) fn finish(&mut self, ticket: Ticket) {
-        self.drive(|this| {
+    /// Drives an access to its end, or else ends its link, since nothing else stops a device. Only
+    /// a GPU's memory needs this: other accesses use slots that can be left to them.
+    pub(crate) fn finish_access(&mut self, ticket: Ticket) {
+        self.drive(WorkerId::COMMON, |this| {
             this.reap();
             this.poll_side();
             this.transfers.find(ticket).is_none()
         });
-        self.give_up(ticket);
-    }
-
-    fn give_up(&mut self, ticket: Ticket) {
         if let Some(&mut Transfer { peer, .. }) = self.transfers.find(ticket) {
-            self.end(peer, format!("a transfer could not be ended within {PATIENCE:?}"), false);
+            self.break_off(peer, format!("a put or get could not be ended within {PATIENCE:?}"));
         }
-    }
-
-    /// Whether transfers with `peer` may use a caller's memory.
-    fn can_lend(&mut self, peer: Peer) -> bool {
-        self.reach(peer);
-        let link = self.links.get(peer);
-        link.worker != WorkerId::COMMON && link.state != State::Ended
     }
 
     fn endpoint(&mut self, peer: Peer) -> Option<Endpoint> {
         let State::Open(endpoint) = self.links.get(peer).state else { return None };
         Some(endpoint)
-    }
-
-    /// # Safety
-    ///
-    /// `destination` is lent until the request ends.
-    unsafe fn receive(&mut self, peer: Peer, tag: u64, destination: Span) -> Request {
-        // Some versions lose the status of a truncated receive that ends at once.
-        let params = on_host(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-        let (receive, start) = (self.workers.call.ucp_tag_recv_nbx, destination.start.cast_mut());
-        // SAFETY: the caller's promise.
-        unsafe { receive(self.worker(peer).handle, start, destination.len, tag, u64::MAX, &params) }
-            .into()
     }
 
     /// The endpoint, address and key for an access, if it can start now.
@@ -270,8 +248,8 @@ impl UcxTransport {
     }
 }
 
-// SAFETY: a whole buffer's ticket ends when UCX ends its request, or else with the last turn of its
-// worker. Accesses get no memory that is lent only for a ticket's life.
+// SAFETY: a whole buffer's ticket ends when UCX ends its request, or else with the revocation of
+// its loan. Accesses get no memory that is lent only for a ticket's life.
 unsafe impl Rdma for UcxTransport {
     unsafe fn register(&mut self, span: Span) -> Result<Vec<u8>> {
         // SAFETY: the caller's promise is the workers'.
@@ -359,53 +337,19 @@ unsafe impl Rdma for UcxTransport {
     }
 
     unsafe fn receive_whole(&mut self, peer: Peer, destination: Span) -> Option<(Ticket, u64)> {
-        if !self.can_lend(peer) {
-            return None;
-        }
-        let ticket = Ticket(self.transfers.next_number());
-        // SAFETY: the ticket outlasts the request.
-        let request = unsafe { self.receive(peer, ticket.0, destination) };
-        let role = Role::Receive { is_sealed: false };
-        self.transfers.under_way.push(Transfer { ticket, peer, request, role });
-        Some((ticket, ticket.0))
+        let role = |loan| Role::Receive { is_sealed: false, loan };
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.start_whole(peer, destination, role) }.map(|ticket| (ticket, ticket.0))
     }
 
     unsafe fn send_whole(&mut self, peer: Peer, tag: u64, source: Span) -> Option<Ticket> {
-        if !self.can_lend(peer) {
-            return None;
-        }
-        let (endpoint, send) = (self.endpoint(peer)?, self.workers.call.ucp_tag_send_nbx);
-        // SAFETY: the ticket outlasts the request.
-        let request = unsafe { send(endpoint.0, source.start, source.len, tag, &on_host(0)) };
-        Some(self.transfers.start(peer, request.into(), Role::Send { tag }))
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.start_whole(peer, source, |loan| Role::Send { tag, loan }) }
     }
 
     fn cancel_receive(&mut self, ticket: Ticket) -> bool {
-        if let Some(transfer) = self.transfers.find(ticket) {
-            self.workers[self.links.get(transfer.peer).worker].cancel(&transfer.request);
-        }
-        let mut outcome = None;
-        self.drive(|this| {
-            let Some(transfer) = this.transfers.find(ticket) else { return true };
-            outcome = this.workers.outcome(&mut transfer.request);
-            outcome.is_some()
-        });
-        let position = self.transfers.under_way.iter().position(|it| it.ticket == ticket);
-        let Some((status, index)) = outcome.zip(position) else {
-            self.give_up(ticket);
-            return self.events.contains(&Event::SourceFree(ticket));
-        };
-        let Transfer { peer, role, .. } = self.transfers.under_way.swap_remove(index);
-        match status {
-            UCS_OK => return matches!(role, Role::Receive { is_sealed: true }),
-            UCS_ERR_CANCELED => {
-                self.transfers.sinks.retain_mut(|(_, sink)| self.workers.outcome(sink).is_none());
-                // SAFETY: an empty span lends nothing.
-                let sink = unsafe { self.receive(peer, ticket.0, Span::from(&[][..])) };
-                self.transfers.sinks.push((peer, sink));
-            }
-            _ => self.fail(peer, status),
-        }
-        false
+        self.reap_transfers();
+        self.take_back(ticket);
+        self.events.contains(&Event::SourceFree(ticket))
     }
 }
