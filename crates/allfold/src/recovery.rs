@@ -80,14 +80,31 @@ impl Communicator {
 
     /// Closes the group once all its ranks have called this, and agree on every call before.
     ///
-    /// A drop finds a mismatch in the last calls too, but can only print it.
+    /// It is a collective, so all ranks call it or none. A drop finds a mismatch in the last calls
+    /// too, but can only print it.
     pub fn close(self) -> Result<()> {
-        self.barrier()
+        self.barrier()?;
+        self.check_if_last()
     }
 
     /// The async form of [`close`](Self::close). It starts when it is first polled.
     pub async fn close_async(self) -> Result<()> {
-        Ok(self.barrier_async().await?)
+        self.barrier_async().await?;
+        self.check_if_last()
+    }
+
+    /// Without another handle, this rank can no longer make a group that others have called in.
+    fn check_if_last(&self) -> Result<()> {
+        match Arc::strong_count(&self.driver) {
+            1 => self.driver.check_unmade_groups(),
+            _ => Ok(()),
+        }
+    }
+
+    /// For a binding whose program has ended, or `has_failed`, before it waits for the last calls.
+    #[doc(hidden)]
+    pub fn begin_leaving(&self, has_failed: bool) {
+        self.driver.begin_leaving(self.group, has_failed);
     }
 
     /// What counts an error, which was taken [unseen](crate::gpu::unseen), as given to the caller.

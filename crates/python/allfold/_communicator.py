@@ -16,7 +16,8 @@ class Communicator(Collectives, Messages, Gpus):
     """One rank's handle on a group of ranks. `init` gives the first.
 
     Every rank of a group must make the same collective calls in the same order. As a context
-    manager it is closed at the end, or aborted if an exception ends the block.
+    manager it is closed at the end, or aborted if an exception other than `sys.exit(0)` ends the
+    block.
     """
 
     def __init__(self, group: _native.Group) -> None:
@@ -40,6 +41,7 @@ class Communicator(Collectives, Messages, Gpus):
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        error = _lifetime.failure_in(error)
         if error is None:
             self.close()
         else:
@@ -110,7 +112,8 @@ class Communicator(Collectives, Messages, Gpus):
     def close(self) -> None:
         """Closes the group once all its ranks have called this, and agree on every call before.
 
-        It is optional: a group is also closed when it is collected, and when Python exits.
+        It is a collective, so all ranks call it or none. Without it, a group ends when it is
+        collected, or when Python exits.
         """
         try:
             if not self._group.is_released():

@@ -93,7 +93,8 @@ class SymmetricHeap(_Heap[_native.Heap]):
     ) -> None:
         """Copies `array` to the start of `target` on `rank`, and returns once it can be reused.
 
-        It may not have arrived by then, and may be overtaken by later calls.
+        It may not have arrived by then, and may be overtaken by later calls. The first put to an
+        array can wait for the progress thread of `rank`, which checks that it has the same array.
         """
         self._heap.put(array, target._span, rank, _notice(signal), True)
 
@@ -134,7 +135,7 @@ class SymmetricHeap(_Heap[_native.Heap]):
         return int(self._heap.wait_until(word._span, comparison, value, True))
 
     def wait_until_async(self, word: Symmetric, comparison: Comparison, value: int) -> Pending[int]:
-        """Starts `wait_until`."""
+        """Starts `wait_until`. Its timeout runs from now, even if nobody waits for it."""
         return Pending(self._heap.wait_until(word._span, comparison, value, False))
 
     def fence(self) -> None:

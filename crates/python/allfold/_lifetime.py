@@ -56,6 +56,13 @@ def track_group(group: Resource) -> None:
     track(group)
 
 
+def failure_in(error: BaseException | None) -> BaseException | None:
+    """`error`, unless it only asks to exit with status 0."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None) and not error.code:
+        return None
+    return error
+
+
 def describe(error: BaseException) -> str:
     line = traceback.format_exception_only(error)[0].strip()
     return f"it raised {line.encode(errors='backslashreplace').decode()}"
@@ -63,8 +70,12 @@ def describe(error: BaseException) -> str:
 
 def leave(resources: Iterable[Resource], error: BaseException | None) -> None:
     """The newest goes first, so a call ends before its group."""
+    error = failure_in(error)
     failure = None if error is None else describe(error)
     resources = list(resources)
+    for group in resources:
+        if isinstance(group, _native.Group):
+            group.begin_leaving(error is not None)
     # The timeouts of all sends run at once, and not one after the other.
     for call in resources:
         if isinstance(call, _native.Call):
@@ -82,7 +93,8 @@ def _leave_all() -> None:
 
 
 def _fail_after_a_mismatch() -> None:
-    if _native.end_jobs():
+    # A child that is failing already keeps its own status.
+    if _native.end_jobs() and failure_in(sys.exception()) is None:
         for stream in sys.stdout, sys.stderr:
             with suppress(AttributeError, OSError, ValueError):
                 stream.flush()

@@ -1,21 +1,8 @@
-//! Python's exit: a failure if a mismatch was never raised, and no crash from a thread that is left.
+//! Python's exit: the end of its jobs, and no crash from a thread that is left.
 
 use std::ffi::{c_int, c_void};
-use std::sync::Once;
 
 use pyo3::prelude::*;
-
-/// Python ignores what its own exit handlers raise, so this one runs once the interpreter has ended.
-pub fn fail_after_a_mismatch() {
-    extern "C" fn handler() {
-        if allfold::end_jobs() {
-            std::process::exit(1);
-        }
-    }
-    static REGISTERED: Once = Once::new();
-    // SAFETY: ranks are made with the GIL held, and the handler does not use the interpreter.
-    REGISTERED.call_once(|| _ = unsafe { pyo3::ffi::Py_AtExit(Some(handler)) });
-}
 
 /// Runs `work`, which calls Python on a thread that may outlive the interpreter.
 ///

@@ -290,6 +290,13 @@ impl Group {
         let _waits_when_dropped = lock(&self.0).take();
     }
 
+    /// Comes before any `leave`, so that ranks which exit together do not wait for each other.
+    fn begin_leaving(&self, py: Python<'_>, has_failed: bool) {
+        if let Ok(rank) = self.open() {
+            py.detach(|| rank.begin_leaving(has_failed));
+        }
+    }
+
     fn leave(&self, py: Python<'_>, failure: Option<&str>) -> PyResult<()> {
         // A daemon thread may keep the job from closing, which would have flushed.
         let has_sent = self.open().is_ok_and(|rank| rank.counters().messages_sent > 0);

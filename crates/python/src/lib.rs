@@ -16,6 +16,7 @@ mod options;
 mod rank;
 mod registration;
 mod sim;
+mod status;
 mod stream;
 mod turns;
 mod whole;

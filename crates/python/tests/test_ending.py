@@ -1,5 +1,7 @@
 """A mismatch that no call has raised is printed when its group ends, and fails the process."""
 
+import signal
+
 import allfold
 import harness
 import numpy as np
@@ -114,3 +116,83 @@ def test_a_heap_tells_arrays_apart_by_type_and_length(odd, words):
 
     assert not any(harness.on_threads(play, 2))
     assert not any(sim.run(play, ranks=2).results.values())
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("sys.exit(3)", 3), ("raise KeyboardInterrupt", -signal.SIGINT), ("sys.exit(256)", 1)],
+)
+def test_a_status_that_is_a_failure_stays(ending, status):
+    script = f"comm.rank and input(); differ(comm)\nif comm.rank: {ending}"
+    with harness.started(TWO_ROOTS, 2, script) as job:
+        job[0].wait(harness.PATIENCE)
+        _, error = job[1].communicate("\n", timeout=harness.PATIENCE)
+    assert job[1].returncode == status and "ended with a mismatch" in error, error
+
+
+@pytest.mark.parametrize("group", ["comm", "comm.duplicate()"])
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_rank_that_raises_is_no_mismatch(group, late):
+    script = (
+        f"comm.rank or {group}.broadcast(numpy.zeros(2)); print(); input(); 1 / (1 - comm.rank)"
+    )
+    with harness.started(TWO_ROOTS, 2, script) as job:
+        assert [process.stdout.readline() for process in job] == ["\n"] * 2
+        errors = [job[it].communicate("\n", harness.PATIENCE)[1] for it in (1 - late, late)]
+    assert [process.returncode for process in job] == [0, 1]
+    assert "mismatch" not in "".join(errors), errors
+
+
+def test_a_clean_exit_in_a_with_block_closes_the_group():
+    with harness.started(TWO_ROOTS, 2, "with comm: comm.rank or sys.exit(0)") as job:
+        assert harness.outputs(job) == [(0, "", "")] * 2
+
+
+@pytest.mark.parametrize("call", ["barrier()", "barrier_async().wait()"])
+def test_a_thread_that_misses_a_peer_after_the_program_has_ended_fails_nothing(call):
+    script = f"""
+        import atexit, allfold
+        comm = allfold.init()
+        comm.barrier()
+        @atexit.register
+        def after_the_end():
+            allfold._native.end_program()
+            try:
+                comm.rank and comm.{call}
+            except allfold.PeerLostError:
+                print("lost")
+    """
+    with harness.started(script, 2) as job:
+        assert harness.outputs(job) == [(0, "", ""), (0, "lost\n", "")]
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "group = comm.subset([comm.rank, 1 - comm.rank]); group.broadcast(numpy.zeros(2))",
+        "comm.rank or comm.duplicate().broadcast(numpy.zeros(2))",
+    ],
+)
+def test_a_call_in_a_group_that_a_member_never_makes_fails_the_job(calls, backend):
+    with harness.started(TWO_ROOTS, 2, f"{calls}; comm.close()", ALLFOLD_BACKEND=backend) as job:
+        ends = harness.outputs(job)
+    assert any(status == 1 and "never made it" in error for status, _, error in ends), ends
+
+
+def test_ranks_that_exit_with_sends_for_each_other_say_so_and_do_not_wait():
+    script = "comm.send_async(numpy.zeros(1 << 17), 1 - comm.rank)"
+    with harness.started(TWO_ROOTS, 2, script, ALLFOLD_TIMEOUT="3600") as job:
+        for status, _, error in harness.outputs(job):
+            assert status == 0 and "a message was lost" in error, error
+
+
+def test_a_lost_send_that_was_raised_is_not_printed():
+    script = """
+        import allfold, numpy, contextlib
+        comm = allfold.init()
+        with contextlib.suppress(allfold.PeerLostError):
+            comm.rank and comm.send_async(numpy.zeros(1 << 17), 0).wait()
+    """
+    with harness.started(script, 2) as job:
+        assert harness.outputs(job) == [(0, "", "")] * 2

@@ -196,3 +196,105 @@ fn every_shared_option_is_named() {
         });
     }
 }
+
+#[test]
+fn members_that_list_a_subset_in_different_orders() {
+    for late in 0..3 {
+        expect_at_end(2, &["never made it", "same order"], async move |comm| {
+            let pair = comm.subset(&[comm.rank(), 1 - comm.rank()], &options()).unwrap();
+            run(&pair, Call::broadcast(0), 8).await.unwrap();
+            comm.barrier_async().await.unwrap();
+            sleep(if comm.rank() == late { MINUTE } else { Duration::ZERO }).await;
+        });
+    }
+}
+
+#[test]
+fn a_member_that_never_makes_the_group() {
+    for (ranks, late) in [(2, 0), (2, 1), (2, 2), (40, 0), (40, 1)] {
+        expect_at_end(ranks, &["never made it", "broadcast"], async move |comm| {
+            let group = (comm.rank() == 0).then(|| comm.subset(&[0, 1], &options()).unwrap());
+            if let Some(group) = &group {
+                run(group, Call::broadcast(0), 8).await.unwrap();
+            }
+            sleep(Duration::from_millis(10)).await;
+            sleep(if comm.rank() == late { MINUTE } else { Duration::ZERO }).await;
+        });
+    }
+}
+
+#[test]
+fn the_last_close_returns_a_group_that_was_never_made() {
+    for simulation in clusters(2) {
+        let report = simulation.run(|comm| async move {
+            if comm.rank() == 0 {
+                run(&comm.duplicate(&options()).unwrap(), Call::broadcast(0), 8).await.unwrap();
+            }
+            sleep(MINUTE).await;
+            comm.close_async().await.err().map(|error| error.kind())
+        });
+        assert_eq!(report.unwrap().results, [None, Some(ErrorKind::Mismatch)]);
+    }
+}
+
+async fn time_out(comm: &Communicator) {
+    let other = comm.duplicate(&options().timeout(Duration::from_millis(200))).unwrap();
+    let error = other.probe_async(comm.rank(), 0).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Deadline);
+}
+
+#[test]
+fn a_failure_excuses_missing_calls_until_the_next_collective() {
+    async fn play(comm: Communicator, goes_on: bool) {
+        if comm.rank() == 0 {
+            time_out(&comm).await;
+        }
+        if goes_on {
+            comm.barrier_async().await.unwrap();
+        }
+        if comm.rank() == 1 {
+            run(&comm, Call::broadcast(1), 8).await.unwrap();
+        }
+        sleep(MINUTE).await;
+    }
+    expect_at_end(2, &["the number of calls"], async |comm| play(comm, true).await);
+    clusters(2).for_each(|simulation| _ = simulation.run(|comm| play(comm, false)).unwrap());
+}
+
+#[test]
+fn a_group_may_stay_unmade_after_a_failure_or_with_only_messages() {
+    for (way, simulation) in clusters(2).enumerate() {
+        let report = simulation.run(|comm| async move {
+            if comm.rank() == 0 {
+                let pair = comm.subset(&[1, 0], &options().timeout(MINUTE / 4)).unwrap();
+                match way % 3 {
+                    0 => _ = run(&pair, Call::broadcast(1), 8).await.unwrap(),
+                    1 => _ = pair.barrier_async().await.unwrap_err(),
+                    _ => _ = pair.send_async([0u8], 0, 0).await.unwrap(),
+                }
+            } else if way % 3 == 0 {
+                time_out(&comm).await;
+            }
+            sleep(MINUTE).await;
+        });
+        report.unwrap();
+    }
+}
+
+#[test]
+fn a_group_that_was_closed_long_ago_is_not_taken_for_unmade() {
+    let report = Simulation::new(2).run(|comm| async move {
+        let first = comm.duplicate(&options()).unwrap();
+        run(&first, Call::broadcast(0), 8).await.unwrap();
+        if comm.rank() == 1 {
+            drop(first);
+            let mut alone = comm.subset(&[1], &options()).unwrap();
+            for _ in 0..3000 {
+                alone = alone.duplicate(&options()).unwrap();
+            }
+            sleep(MINUTE).await;
+        }
+        sleep(MINUTE).await;
+    });
+    report.unwrap();
+}

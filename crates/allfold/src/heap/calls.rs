@@ -125,8 +125,8 @@ impl SymmetricHeap {
         self.fetch(|result| Ok(OneSided::Wait { offset: self.place(word, 1)?, until, result }))
     }
 
-    /// Starts a [`wait_until`](Self::wait_until). If it is dropped it goes on until the heap ends,
-    /// and can still fail the heap at its deadline.
+    /// Starts a [`wait_until`](Self::wait_until), whose timeout runs from now. If it is dropped it
+    /// goes on until the heap ends, and can still fail the heap at its deadline.
     pub fn wait_until_async(&self, word: Symmetric<u64>, until: Until) -> Pending<u64> {
         self.start(0, |result| Ok(OneSided::Wait { offset: self.place(word, 1)?, until, result }))
     }

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use allfold_transport_core::Error;
+use allfold_transport_core::{Error, ErrorKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// The mismatches of one job's groups. Its ranks in one process share this, as they do a program.
@@ -36,8 +36,12 @@ impl Mismatches {
 
     /// Notes that a call has returned `error`, which puts the call's name before its cause.
     pub(crate) fn note_returned(&self, error: &Error) {
-        let (mut record, error) = (self.record(), error.to_string());
-        let Record { unreturned, returned, missed, is_deaf: false } = &mut *record else { return };
+        let Record { unreturned, returned, missed, is_deaf } = &mut *self.record();
+        // A call that only missed a peer has given nobody wrong data.
+        if *is_deaf && error.kind() != ErrorKind::PeerLost {
+            return;
+        }
+        let error = error.to_string();
         let is_cause = |cause: &String| error.ends_with(cause);
         let keys = unreturned.extract_if(|_, causes| causes.iter().any(is_cause));
         returned.extend(keys.map(|(key, _)| key));

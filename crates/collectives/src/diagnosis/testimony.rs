@@ -12,6 +12,7 @@ use crate::host::Host;
 use crate::spec::GroupSpec;
 
 const REMEDY: &str = "Every rank must make the same calls in the same order.";
+const MEMBERS: &str = "Every member must make the group, and list its ranks in the same order.";
 
 /// A rank's account of itself in one group. The default is that of a rank without the group.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -49,9 +50,31 @@ impl Testimony {
         Self { calls: calls.collect(), options: Some(SharedOptions::of(group)), ..Self::default() }
     }
 
+    /// That of a rank that leaves the job of its own accord, and has never made the group.
+    pub fn of_absentee() -> Self {
+        Self { is_final: true, total: Some(0), ..Self::default() }
+    }
+
+    /// The last call that it tells of, in words.
+    fn last_call(&self) -> Option<&str> {
+        self.calls.last_key_value().map(|(_, told)| &*told.call)
+    }
+
     /// The number of the last call that it tells of, or 0.
     pub fn latest(&self) -> u64 {
         self.calls.last_key_value().map_or(0, |(&number, _)| number)
+    }
+
+    /// The mismatch that it shows, if `witness` gave it of a group that `own` has never made. Both
+    /// are ranks of the job.
+    pub fn blame_absence(&self, witness: usize, own: usize) -> Option<Error> {
+        let (total, call) = (self.total?, self.last_call()?);
+        let message = format!(
+            "rank {witness} called {call} as call #{total} of a group with rank {own}, which never \
+             made it. {MEMBERS}"
+        );
+        let pair = vec![own.min(witness), own.max(witness)];
+        Some(Error::new(ErrorKind::Mismatch, message).blaming(pair.clone()).with_culprits(pair))
     }
 
     /// Whether it differs from this rank's options, or from its calls as far as both have come.
@@ -127,7 +150,12 @@ impl Evidence {
         let extra = self.told(number).next();
         let extra = extra.map(|(_, told)| format!(" Call #{number} is {}.", told.call));
         let extra = extra.unwrap_or_default();
-        Some((format!("the number of calls is {camps}.{extra} {REMEDY}"), minority))
+        let absentee = self.0.iter().find(|(_, it)| **it == Testimony::of_absentee());
+        let message = match absentee {
+            Some((rank, _)) => format!("rank {rank} has left, and never made it.{extra} {MEMBERS}"),
+            None => format!("the number of calls is {camps}.{extra} {REMEDY}"),
+        };
+        Some((message, minority))
     }
 
     fn blame_minority(&self, number: u64, host: &Host, group: &GroupSpec) -> (String, Vec<usize>) {

@@ -44,6 +44,12 @@ pub(crate) struct Troubles {
     first: Option<(Failure, Duration)>,
     /// The last failure of one of this rank's own groups or messages.
     own: Option<(Failure, Duration)>,
+    /// Grows with each of those, and whenever the program is told of one.
+    epoch: u64,
+    /// The program has ended by a failure that is not allfold's.
+    is_cut_short: bool,
+    /// The first async send to fail since the program was last told of a failure.
+    lost_send: Option<Error>,
     losses: FxHashMap<Peer, Loss>,
     doubts: Vec<Doubt>,
     /// Why peers have said that they leave the group with this key.
@@ -53,7 +59,19 @@ pub(crate) struct Troubles {
 impl Troubles {
     pub fn new(clock: Arc<dyn Clock>, job_size: usize) -> Self {
         let (first, own, losses, doubts, partings) = Default::default();
-        Self { clock, job_size, first, own, losses, doubts, partings }
+        let (epoch, is_cut_short, lost_send) = Default::default();
+        Self {
+            clock,
+            job_size,
+            first,
+            own,
+            epoch,
+            is_cut_short,
+            lost_send,
+            losses,
+            doubts,
+            partings,
+        }
     }
 
     /// Returns whether the failure begins a new spell, and so is news.
@@ -68,6 +86,40 @@ impl Troubles {
 
     pub fn note_own(&mut self, failure: Failure) {
         self.own = Some((failure, self.clock.now()));
+        self.epoch += 1;
+    }
+
+    /// A call has returned `error`. The program may only now act on a failure that came earlier.
+    pub fn note_returned(&mut self, error: &Error) {
+        if error.kind() != ErrorKind::InvalidArgument {
+            (self.epoch, self.lost_send) = (self.epoch + 1, None);
+        }
+    }
+
+    #[inline]
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    pub fn note_cut_short(&mut self) {
+        self.is_cut_short = true;
+    }
+
+    /// Whether a failure may be why this rank gives up a group that it opened at that time, however
+    /// much later. One that came before the `epoch` of the group's last collective is not.
+    pub fn may_cut_short(&self, opened_at: Duration, epoch: Option<u64>) -> bool {
+        self.is_cut_short
+            || epoch != Some(self.epoch) && self.excuse(opened_at, Duration::MAX).is_some()
+    }
+
+    #[cold]
+    pub fn note_lost_send(&mut self, error: &Error) {
+        self.lost_send.get_or_insert_with(|| error.clone());
+    }
+
+    /// That which the program knows nothing of, unless it has a failure of its own to report.
+    pub fn take_lost_send(&mut self) -> Option<Error> {
+        self.lost_send.take().filter(|_| !self.is_cut_short)
     }
 
     pub fn note_failed_message(&mut self, group: &GroupSpec, error: &Error) {

@@ -4,10 +4,12 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use allfold_transport_core::Result;
 use allfold_transport_core::process::{Origin, at_exit, without_signals};
 
 use super::{Driver, Shared};
 use crate::diagnosis::Mismatches;
+use crate::group_id::GroupId;
 
 /// A little more than an ended group waits for its neighbours.
 const LONGEST_EXIT: Duration = Duration::from_secs(2);
@@ -113,6 +115,28 @@ impl Shared {
 }
 
 impl Driver {
+    /// For a program that has ended: it will post no more receives in `group`. If it `has_failed`,
+    /// the number of its calls proves nothing, in any group.
+    pub fn begin_leaving(&self, group: GroupId, has_failed: bool) {
+        let Ok(mut state) = self.lock() else { return };
+        if has_failed {
+            state.engine.troubles.note_cut_short();
+        } else {
+            state.engine.mail(group, |mailbox, context| mailbox.stop_receiving(context));
+        }
+        self.shared.hand_over(state);
+    }
+
+    /// For a rank that will make no more groups: fails if others have called in one that it lacks.
+    pub fn check_unmade_groups(&self) -> Result<()> {
+        let mut state = self.lock()?;
+        state.engine.poll();
+        let mismatch = state.engine.judge_unmade_groups();
+        // The poll has disarmed the transport.
+        self.shared.hand_over(state);
+        mismatch.map_or(Ok(()), |(_, error)| Err(error))
+    }
+
     /// Ends the idle groups, whose handles will make no more calls.
     pub fn end_groups(&self) {
         if self.check_process().is_ok() {

@@ -70,6 +70,7 @@ impl Driver {
         // An error that a binding has only taken unseen is not counted.
         if state.engine.holds.errors_given() > given {
             state.engine.host.mismatches.note_returned(error);
+            state.engine.troubles.note_returned(error);
         }
         if is_holding {
             self.shared.hand_over(state);

@@ -30,6 +30,8 @@ pub(super) struct Entry {
     pub has_ended: bool,
     /// The mismatch behind its failure, which is reported at its end unless a call returns that.
     pub mismatch: Option<Error>,
+    /// That of the engine's troubles, when its last collective was made.
+    pub epoch: Option<u64>,
     /// How many open groups are its pairs.
     pairs: usize,
     /// The latest over a collective, and over a message.
@@ -113,6 +115,7 @@ impl Engine {
             closing: false,
             has_ended: false,
             mismatch: None,
+            epoch: None,
             pairs: 0,
             vigils: Default::default(),
             stalls: 0,
@@ -194,7 +197,7 @@ impl Engine {
         group.leave_session(&mut self.machine.channels, false);
         self.end_inquiries(group.spec.key);
         self.troubles.forget_group(group.spec.key);
-        self.endings.forget_group(group.spec.key);
+        self.endings.forget_group(group.spec.key, &self.machine.channels);
         self.machine.channels.close(group.spec.key);
         self.machine.channels.close(group.spec.message_key());
         self.groups.by_key.remove(&group.spec.key);

@@ -141,9 +141,16 @@ impl Engine {
     pub unsafe fn try_now(&mut self, id: GroupId, request: &Request) -> bool {
         self.activity += 1;
         self.parked_since = None;
+        if self.is_busy() {
+            return false;
+        }
+        let entry = &mut self.groups[id];
         // SAFETY: the caller's promise is the group's.
-        !self.is_busy()
-            && unsafe { self.groups[id].group.try_now(request, &mut self.machine, &self.host) }
+        let is_done = unsafe { entry.group.try_now(request, &mut self.machine, &self.host) };
+        if is_done {
+            entry.epoch = Some(self.troubles.epoch());
+        }
+        is_done
     }
 
     /// Queues a call, and returns its number in the group.
@@ -158,10 +165,11 @@ impl Engine {
         request: Request,
         completion: Option<Arc<dyn Completion>>,
     ) -> Result<u64> {
-        let group = &mut self.groups[id].group;
-        let was_busy = group.is_busy();
+        let entry = &mut self.groups[id];
+        let was_busy = entry.group.is_busy();
         // SAFETY: the caller's promise is the group's.
-        let sequence = unsafe { group.submit(request, completion) }?;
+        let sequence = unsafe { entry.group.submit(request, completion) }?;
+        entry.epoch = Some(self.troubles.epoch());
         if !was_busy {
             self.busy.push(id);
         }
@@ -254,6 +262,7 @@ impl Engine {
         self.machine.channels.unpark();
         self.read_news();
         self.end_idle_groups();
+        self.report_on_leaving();
         self.check_endings(self.clock.now());
         self.machine.channels.is_drained() && self.endings.are_settled()
     }

@@ -45,6 +45,8 @@ pub(crate) struct Group {
     succeeded: u64,
     /// Why the group failed. It never recovers.
     failure: Option<Error>,
+    /// Its failure has ended an async call, whose error the program may never look at.
+    pub has_failed_async: bool,
     /// It is about to fail, once the cause is known. No call moves meanwhile.
     is_frozen: bool,
     pub history: History,
@@ -82,6 +84,7 @@ impl Group {
             queue: VecDeque::with_capacity(4),
             succeeded: 0,
             failure: None,
+            has_failed_async: false,
             is_frozen: false,
             bytes: 0,
             halted: None,
@@ -206,6 +209,7 @@ impl Group {
         if self.offload.agreement.is_some() {
             self.offload.status = Some(OffloadStatus::Refused { reason: failure.to_string() });
         }
+        self.has_failed_async = self.queue.iter().any(|queued| queued.completion.is_some());
         let mut hold = None;
         for (sequence, queued) in (self.succeeded..).zip(std::mem::take(&mut self.queue)) {
             let error = self.explain(&failure, &queued.request.signature, sequence);

@@ -137,6 +137,8 @@ pub(crate) struct Mailbox {
     pub reprieve: Duration,
     /// No more calls will be made.
     closing: bool,
+    /// No more receives will be posted, although sends may still be waited for.
+    is_declining: bool,
     /// Why the group failed.
     failure: Option<Error>,
 }
@@ -177,6 +179,12 @@ impl Mailbox {
         self.take_turn(context, 0);
     }
 
+    /// Declines the messages that no posted receive takes, now and later.
+    pub fn stop_receiving(&mut self, context: &mut Context<'_>) {
+        self.is_declining = true;
+        self.take_turn(context, 0);
+    }
+
     /// Does what can be done now, and returns whether anything moved. If it waits for just one
     /// rank, it looks for a frame `spins` more times.
     pub fn take_turn(&mut self, context: &mut Context<'_>, spins: u32) -> bool {
@@ -203,7 +211,7 @@ impl Mailbox {
 
     /// Two ranks that close with sends for each other would otherwise wait for each other.
     fn decline_if_closing(&mut self) {
-        if self.closing && self.receives.is_empty() {
+        if self.is_declining || self.closing && self.receives.is_empty() {
             while let Some(address) = self.unmatched.oldest() {
                 self.remove(address);
             }

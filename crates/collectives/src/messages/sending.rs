@@ -125,8 +125,14 @@ impl Mailbox {
     pub(super) fn end_send(&mut self, context: &mut Context<'_>, send: Send, result: Result<()>) {
         let result = result.inspect_err(|error| context.note_failure(error));
         let result = result.map_err(|error| explain(error, &send.message, context.group));
-        if send.waiter.completion.is_some() && self.unflushed_failure.is_none() {
-            self.unflushed_failure = result.clone().err();
+        if let Err(error) = &result
+            && send.waiter.completion.is_some()
+        {
+            self.unflushed_failure.get_or_insert_with(|| error.clone());
+            // A group's failure may be the program's own abort.
+            if self.failure.is_none() {
+                context.troubles.note_lost_send(error);
+            }
         }
         self.sends.remove(&send.waiter.id);
         self.report(context, send.waiter, result);

@@ -8,6 +8,7 @@
 //! Two ranks may leave at once, and one of two that differ has unconfirmed calls. So a rank that
 //! has any waits a moment for its neighbours' answers. No call waits, only the rank's last drop.
 
+mod leaving;
 mod records;
 
 use std::io::Write;
@@ -60,14 +61,17 @@ impl Engine {
 
     /// For a group that has just failed. An abort or a loss must not hide an earlier mismatch.
     pub(super) fn compare_after_failure(&mut self, id: GroupId, failure: &Error) {
-        let (key, started) = (self.group(id).spec.key, self.group(id).mark().started);
+        let (group, mark) = (self.group(id), self.group(id).mark());
+        let (key, started, is_pair) = (group.spec.key, mark.started, group.spec.serves.is_some());
+        // A blocking call that has failed gives its thread the error, and nobody wrong data.
+        let unchecked = if group.has_failed_async { started } else { mark.succeeded };
         let mismatch = match failure.kind() {
             _ if self.endings.is_waiting(key) => None,
             ErrorKind::Mismatch => {
                 self.groups[id].has_ended = true;
                 Some(failure.clone())
             }
-            ErrorKind::PeerLost if self.endings.has_left_before(key, started) => {
+            ErrorKind::PeerLost if !is_pair && self.endings.has_left_before(key, unchecked) => {
                 let message =
                     format!("the number of calls differs, so call #{started} failed: {failure}");
                 let mismatch = Error::new(ErrorKind::Mismatch, message);
@@ -89,9 +93,8 @@ impl Engine {
         let last = if has_failed { mark.succeeded } else { mark.started };
         let unconfirmed = group.history.confirmed(mark.succeeded) + 1..=last;
         let mut testimony = Testimony::new(&group.history, &group.spec, unconfirmed);
-        // A rank that has had a failure may well give up its other groups, however much later.
-        let excuse = self.troubles.excuse(group.spec.opened_at, Duration::MAX);
-        let is_cut_short = has_failed || excuse.is_some();
+        let is_cut_short =
+            has_failed || self.troubles.may_cut_short(group.spec.opened_at, entry.epoch);
         testimony.is_final = entry.has_ended;
         testimony.total = (entry.has_ended && !is_cut_short).then_some(last);
         testimony
@@ -225,9 +228,18 @@ impl Engine {
     fn report_mismatch(&mut self, group: &GroupSpec, mismatch: Error) {
         let (rank, name) = (group.rank, &group.name);
         let error = mismatch.within(format!("rank {rank}: group {name:?} ended with a mismatch"));
-        let is_missed = self.host.mismatches.note_end(group.key, self.own.index(), &error);
-        // A simulation fails instead. Elsewhere no option or subscriber may hide a wrong result.
-        if is_missed && !self.host.is_simulated {
+        self.report_unless_returned(group.key, &error);
+    }
+
+    fn report_unless_returned(&mut self, key: u64, mismatch: &Error) {
+        if self.host.mismatches.note_end(key, self.own.index(), mismatch) {
+            self.print_error(mismatch);
+        }
+    }
+
+    /// No option or subscriber may hide a wrong result. A simulation fails of a mismatch instead.
+    fn print_error(&mut self, error: &Error) {
+        if !self.host.is_simulated {
             let print: Log = Arc::new(|line| _ = std::io::stderr().write_all(line.as_bytes()));
             self.finished.push((Remark::to(&print, format!("allfold: error: {error}\n")), Ok(())));
         }

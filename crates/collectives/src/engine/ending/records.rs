@@ -13,6 +13,8 @@ use crate::spec::GroupSpec;
 
 /// Bounds what is kept for groups that this rank never makes.
 const MOST_GROUPS: usize = 1 << 16;
+/// The channels are sure to remember this many runs of closed keys.
+const RUNS_REMEMBERED: usize = 1024;
 
 /// A group that has ended here, and waits for answers.
 pub(super) struct Waiting {
@@ -47,6 +49,10 @@ pub(in crate::engine) struct Endings {
     leavers: BTreeMap<u64, Vec<Leaver>>,
     /// The open groups that have yet to be compared with all of some leaver's calls.
     unmatched: BTreeSet<u64>,
+    /// The peers that know that this rank leaves without having made the group.
+    told_of_absence: BTreeSet<(u64, Peer)>,
+    /// At least as many as there are runs of consecutive keys that have been closed.
+    closed_runs: usize,
 }
 
 impl Endings {
@@ -136,8 +142,31 @@ impl Endings {
         self.unmatched.extend(self.leavers.contains_key(&key).then_some(key));
     }
 
-    pub fn forget_group(&mut self, key: u64) {
+    pub fn forget_group(&mut self, key: u64, channels: &Channels) {
         self.leavers.remove(&key);
+        self.closed_runs += usize::from(!channels.is_closed(key - 1));
+    }
+
+    /// Whether a group that is neither open nor known to be closed was surely never made.
+    pub(super) fn knows_closed_keys(&self) -> bool {
+        self.closed_runs <= RUNS_REMEMBERED
+    }
+
+    /// Takes the testimonies of the groups whose keys are `chosen`.
+    pub(super) fn take_leavers(
+        &mut self,
+        chosen: impl Fn(u64) -> bool,
+    ) -> Vec<(u64, Peer, Testimony)> {
+        let keys = Vec::from_iter(self.leavers.keys().copied().filter(|&key| chosen(key)));
+        let groups = keys.iter().filter_map(|key| self.leavers.remove_entry(key));
+        groups
+            .flat_map(|(key, all)| all.into_iter().map(move |it| (key, it.peer, it.testimony)))
+            .collect()
+    }
+
+    /// Returns whether `peer` has yet to be told.
+    pub(super) fn note_told_of_absence(&mut self, key: u64, peer: Peer) -> bool {
+        self.told_of_absence.insert((key, peer))
     }
 
     pub(super) fn take_unmatched(&mut self) -> BTreeSet<u64> {
