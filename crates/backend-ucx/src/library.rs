@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_uint};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use allfold_transport_core::process::without_signals;
+use allfold_transport_core::process::{try_reading_library, without_signals};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 use crate::ffi::{Functions, UCS_ERR_NO_MEMORY, UCS_OK, ucs_status_t};
@@ -44,6 +44,7 @@ impl Library {
     }
 
     fn open(path: &Path) -> Result<Self, String> {
+        try_reading_library(path).map_err(|error| error.to_string())?;
         // SAFETY: the user has chosen to run this library's code.
         let open = || unsafe { libloading::Library::new(path) };
         let file = keeping_handlers(|| without_signals(open)).map_err(|error| error.to_string())?;

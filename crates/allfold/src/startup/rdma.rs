@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use allfold_backend_ucx::UcxEndpoint;
 use allfold_backend_verbs::VerbsEndpoint;
-use allfold_transport_core::process::try_reading_library;
 use allfold_transport_core::{Claim, Error, ErrorKind, Event, Header, Peer, Result, Transport};
 
 use crate::options::{Backend, Settings};
@@ -25,11 +24,6 @@ pub enum Endpoint {
 impl Endpoint {
     /// Opens UCX if that is `backend`, and otherwise verbs.
     pub(super) fn open(backend: Backend, settings: &Settings) -> Result<Self> {
-        if let (Backend::Ucx, Some(path)) = (backend, &settings.ucx.library) {
-            let refuse = |error| format!("cannot load UCX from {path:?}: {error}");
-            try_reading_library(path)
-                .map_err(|it| Error::new(ErrorKind::Unavailable, refuse(it)))?;
-        }
         Ok(match backend {
             Backend::Ucx => Self::Ucx(UcxEndpoint::open(&settings.ucx)?.into()),
             _ => Self::Verbs(VerbsEndpoint::open(&settings.verbs)?.into()),
