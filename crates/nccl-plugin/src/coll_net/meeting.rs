@@ -6,7 +6,7 @@
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::pin::pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -30,8 +30,9 @@ const LONGEST_VALUE: u64 = 2048;
 
 const _: () = assert!(size_of::<Contact>() <= HANDLE_BYTES);
 
-/// A store of one value.
+/// A store of one value: that of the first key it is given. Start-up's later keys are only hints.
 struct Board {
+    key: OnceLock<String>,
     secret: JobKey,
     /// Where member 0 keeps it. Empty at member 0.
     keeper: Vec<SocketAddr>,
@@ -39,6 +40,10 @@ struct Board {
 }
 
 impl Board {
+    fn has(&self, key: &str) -> bool {
+        self.key.get_or_init(|| key.to_owned()) == key
+    }
+
     /// An address may lead to another listener, whose answer must not be taken for member 0's.
     fn seal(&self, value: &[u8]) -> [u8; 32] {
         self.secret.prove(&[b"CollNet store", value])
@@ -56,12 +61,17 @@ impl Board {
 
 #[async_trait]
 impl Store for Board {
-    async fn set(&self, _: &str, value: &[u8]) -> io::Result<()> {
-        *lock(&self.value) = value.to_vec();
+    async fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        if self.has(key) {
+            *lock(&self.value) = value.to_vec();
+        }
         Ok(())
     }
 
-    async fn get(&self, _: &str) -> io::Result<Option<Vec<u8>>> {
+    async fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        if !self.has(key) {
+            return Ok(None);
+        }
         let mut value = lock(&self.value);
         if value.is_empty() {
             *value = self.keeper.iter().find_map(|at| self.fetch(at)).unwrap_or_default();
@@ -99,6 +109,7 @@ impl Listener {
         let socket = self.socket.take().ok_or_else(|| invalid("the listener has been used"))?;
         let network = &self.device.network;
         let board = Arc::new(Board {
+            key: OnceLock::new(),
             secret: JobKey(first.secret),
             keeper: if rank == 0 { Vec::new() } else { first.route(network) },
             value: Mutex::default(),
