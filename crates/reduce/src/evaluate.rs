@@ -12,6 +12,8 @@ use crate::vector::{Vector, load};
 use crate::{Finish, MAX_OPERANDS};
 
 pub trait Evaluate<F: Format> {
+    const DIVIDES: bool = false;
+
     fn new(finish: Finish) -> Self;
 
     /// The result for `N` registers of `piece` bytes.
@@ -61,6 +63,8 @@ where
     Sum: Combine<F::Lane>,
     Product: Combine<F::Lane>,
 {
+    const DIVIDES: bool = true;
+
     #[inline(always)]
     fn new(finish: Finish) -> Self {
         let count = finish.divisor.expect("an average has a divisor");

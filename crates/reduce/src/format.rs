@@ -13,6 +13,8 @@ const HIGH_HALF: u32 = 0xffff_0000;
 /// An element type, seen a register at a time.
 pub trait Format: Pod {
     type Lane: Lane;
+    /// Whether its elements must be converted to lanes and back.
+    const IS_CONVERTED: bool = size_of::<Self>() != size_of::<Self::Lane>();
     /// The lanes of one register of elements, in an order that only `pack` need know.
     type Unpacked<V: Vector>: Pod + AsMut<[V::Register]>;
 

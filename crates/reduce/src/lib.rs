@@ -43,6 +43,7 @@ mod lanes;
 mod operands;
 mod operator;
 mod pair;
+mod read_ahead;
 mod targets;
 mod tree;
 mod vector;

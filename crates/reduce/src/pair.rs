@@ -4,6 +4,7 @@ use bytemuck::Zeroable;
 
 use crate::format::Format;
 use crate::lanes::Combine;
+use crate::read_ahead::ReadAhead;
 use crate::vector::{UNROLL, Vector, load, store};
 
 /// Takes two sources, two destinations and a length, which must make valid
@@ -43,7 +44,9 @@ pub unsafe fn run<V: Vector, F: Format, C: Combine<F::Lane>>(
     }
 
     if bytes >= width {
+        let ahead = F::IS_CONVERTED.then(|| ReadAhead::start(&sources, bytes, UNROLL * width));
         while bytes - at >= UNROLL * width {
+            ahead.iter().for_each(|it| it.advance(at));
             step!(UNROLL, width);
         }
         while bytes - at >= width {

@@ -2,14 +2,13 @@
 
 use crate::evaluate::Evaluate;
 use crate::format::Format;
-use crate::vector::{UNROLL, Vector, fence_streams, piece, prefetch, store};
+use crate::read_ahead::ReadAhead;
+use crate::vector::{CACHE_LINE_BYTES, UNROLL, Vector, fence_streams, piece, prefetch, store};
 use crate::{Finish, Operands};
 
 /// Takes valid operands, the divisor of an average, and the size of an element, of which the
 /// operands must span a whole number.
 pub type TreeFn = unsafe fn(&Operands<'_>, Finish, usize);
-
-const CACHE_LINE_BYTES: usize = 64;
 
 /// Which destinations are streamed to, and from where on.
 #[derive(Clone, Copy, Default)]
@@ -54,6 +53,8 @@ pub unsafe fn run<V: Vector, F: Format, E: Evaluate<F>>(
         Streams::plan(operands, element_bytes, width)
     };
 
+    let is_slow = F::IS_CONVERTED || E::DIVIDES;
+    let ahead = is_slow.then(|| ReadAhead::start(sources, bytes, UNROLL * width));
     let mut at = 0;
     while at < bytes {
         let in_head = at < streams.head_bytes;
@@ -71,6 +72,7 @@ pub unsafe fn run<V: Vector, F: Format, E: Evaluate<F>>(
             continue;
         }
         while bytes - at >= UNROLL * width {
+            ahead.iter().for_each(|it| it.advance(at));
             if let Some(upcoming) = upcoming {
                 for line in 0..UNROLL * width / CACHE_LINE_BYTES {
                     prefetch(upcoming.as_ptr().wrapping_add(at + line * CACHE_LINE_BYTES));

@@ -4,6 +4,7 @@ use bytemuck::Pod;
 
 /// Registers per step of a main loop.
 pub const UNROLL: usize = 4;
+pub const CACHE_LINE_BYTES: usize = 64;
 
 /// An instruction set. A value proves that this CPU has it.
 pub trait Vector: Copy {
