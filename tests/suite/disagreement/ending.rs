@@ -268,7 +268,7 @@ fn a_group_may_stay_unmade_after_a_failure_or_with_only_messages() {
             if comm.rank() == 0 {
                 let pair = comm.subset(&[1, 0], &options().timeout(MINUTE / 4)).unwrap();
                 match way % 3 {
-                    0 => _ = run(&pair, Call::broadcast(1), 8).await.unwrap(),
+                    0 => run(&pair, Call::broadcast(1), 8).await.unwrap(),
                     1 => _ = pair.barrier_async().await.unwrap_err(),
                     _ => _ = pair.send_async([0u8], 0, 0).await.unwrap(),
                 }

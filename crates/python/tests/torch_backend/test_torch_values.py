@@ -360,7 +360,9 @@ def test_refusals_leave_the_group_working(rank, size):
     for rows in ([2**62, 4 - 2**62], [0] * 10**6):
         with refused("4 rows do not split into .{,60} for 2 ranks"):
             dist.all_to_all_single(empty(4), values(rank, 4), [2, 2], rows)
-    with raises(allfold.OutOfMemoryError, "in all"):
+    # A GPU never overcommits, so there torch's own allocator refuses.
+    on_cpu = torch.device(DEVICE).type == "cpu"
+    with raises(allfold.OutOfMemoryError if on_cpu else torch.OutOfMemoryError, "allocate"):
         dist.all_reduce(values(rank, 1).expand(1 << 50))
     (freed := values(rank, 4)).untyped_storage().resize_(0)
     with refused("freed"):
