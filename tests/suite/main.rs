@@ -32,5 +32,6 @@ mod simulated_faults;
 mod simulator;
 mod size;
 mod startup;
+mod timeouts;
 mod timing;
 mod ucx;

@@ -157,6 +157,12 @@ impl Communicator {
         })
     }
 
+    /// Refuses what [`run`](Self::run) would refuse, for a binding that makes the call later.
+    #[doc(hidden)]
+    pub fn check(&self, call: &Call, buffers: impl BorrowedBuffers) -> Result<()> {
+        self.request(call, buffers.into_raw()).map(drop)
+    }
+
     /// Not generic and not inlined, so that callers do not compile the checks again and again.
     ///
     /// # Safety
@@ -199,7 +205,7 @@ impl Communicator {
     }
 
     #[cold]
-    fn refusal(&self, call: &Call, error: &Error) -> Error {
-        error.clone().within(format_args!("rank {}: {}", self.rank(), call.collective()))
+    pub(crate) fn refusal(&self, call: &Call, error: &Error) -> Error {
+        error.clone().within(format_args!("{}: {}", self.spec.own_name(), call.collective()))
     }
 }

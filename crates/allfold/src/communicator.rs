@@ -185,6 +185,18 @@ impl Communicator {
         &self.spec.name
     }
 
+    /// How long a call may go without progress.
+    pub fn timeout(&self) -> Duration {
+        self.driver.timeout(self.group).unwrap_or(self.spec.timeout)
+    }
+
+    /// Changes the [timeout](Options::timeout) on this rank, for the calls in flight too.
+    ///
+    /// Groups and heaps that are made from this group later inherit it, and earlier ones keep theirs.
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        self.driver.set_timeout(self.group, timeout)
+    }
+
     /// What carries the job's data, such as `shm`, `tcp`, `shm+tcp` or `sim`.
     pub fn backend(&self) -> &str {
         self.backend

@@ -79,6 +79,7 @@ impl Communicator {
         if spec.name.len() < LONGEST_PATH_BYTES {
             spec.name = format!("{}/{number}", spec.name);
         }
+        spec.timeout = self.timeout();
         options.apply_to(&mut spec, self.backend)?;
         Ok(spec)
     }
@@ -124,7 +125,7 @@ impl Legacy {
 }
 
 pub(crate) fn refusal(error: Error, parent: &GroupSpec, call: &str) -> Error {
-    error.within(format_args!("rank {}: {call} of group {:?} failed", parent.rank, parent.name))
+    error.within(format_args!("{}: {call} of group {:?} failed", parent.own_name(), parent.name))
 }
 
 /// What each rank tells the others in a split.

@@ -65,6 +65,7 @@ impl Communicator {
     /// Returns this group's ranks with the new group's options, too.
     fn begin_shrink(&self, options: &Options) -> Result<(GroupSpec, Pending<()>)> {
         let mut whole = self.spec.clone();
+        whole.timeout = self.timeout();
         options.or_offload(whole.offload).apply_to(&mut whole, self.backend)?;
         let election = Pending::start(&self.driver, (), |(), completion| {
             self.driver.start_shrink(self.group, whole.timeout, completion)
@@ -105,6 +106,13 @@ impl Communicator {
     #[doc(hidden)]
     pub fn begin_leaving(&self, has_failed: bool) {
         self.driver.begin_leaving(self.group, has_failed);
+    }
+
+    /// For a binding's thread that will make calls which the program believes it has made. Until
+    /// then, a blocking call of the program's could pass for a deadlock.
+    #[doc(hidden)]
+    pub fn note_caller(&self) {
+        self.driver.note_caller();
     }
 
     /// What counts an error, which was taken [unseen](crate::gpu::unseen), as given to the caller.

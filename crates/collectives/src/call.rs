@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use allfold_transport_core::Result;
 
@@ -117,12 +118,13 @@ pub struct Call {
     pub(crate) root: usize,
     pub(crate) counts: Option<Arc<[usize]>>,
     pub(crate) receive_counts: Option<Arc<[usize]>>,
+    pub(crate) timeout: Option<Duration>,
 }
 
 impl Call {
     #[inline]
     fn new(collective: Collective, op: Op, root: usize) -> Self {
-        Self { collective, op, root, counts: None, receive_counts: None }
+        Self { collective, op, root, counts: None, receive_counts: None, timeout: None }
     }
 
     /// See [`Collective::AllReduce`].
@@ -191,6 +193,14 @@ impl Call {
     /// [`counts`](Self::counts).
     pub fn receive_counts(self, counts: &[usize]) -> Self {
         Self { receive_counts: Some(counts.into()), ..self }
+    }
+
+    /// How long this call may go without progress, in place of its group's timeout.
+    ///
+    /// That counts from when the group's earlier calls have ended. It holds for this rank alone, and
+    /// the group fails when it runs out.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
     }
 
     /// Its operator, which is a sum if it takes none.

@@ -1,6 +1,7 @@
 //! What a rank knows of its own machine and of its job.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use allfold_in_network::Refusal;
 use allfold_transport_core::{Error, ErrorKind, Result};
@@ -90,11 +91,11 @@ impl Host {
         }
     }
 
-    /// The error for a rank that has made a call wait for the whole of the group's timeout, if
+    /// The error for a rank that has made a call wait for the whole of its `timeout`, if
     /// nothing more is known.
     #[cold]
-    pub(crate) fn late(&self, group: &GroupSpec, rank: usize) -> Error {
-        let (who, timeout) = (self.describe(group, rank), group.timeout);
+    pub(crate) fn late(&self, group: &GroupSpec, rank: usize, timeout: Duration) -> Error {
+        let who = self.describe(group, rank);
         let message = format!("{who} kept it waiting for {timeout:?}.");
         group.blame(Error::new(ErrorKind::Deadline, message), [rank])
     }

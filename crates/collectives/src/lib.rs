@@ -65,5 +65,5 @@ pub use op::Op;
 pub use placement::Placement;
 pub use port::{Offer, Port, Route};
 pub use request::{RawBuffers, Request};
-pub use spec::{Family, GroupSpec, Offload};
+pub use spec::{Family, GroupSpec, LONGEST_TIMEOUT, Offload, usable_timeout};
 pub use topology::Topology;

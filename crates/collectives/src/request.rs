@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use allfold_reduce::DataType;
 use allfold_transport_core::{Error, ErrorKind, Result};
@@ -10,7 +11,7 @@ use crate::call::{Call, Collective, Completion};
 use crate::layout::Extents;
 use crate::op::Op;
 use crate::signature::Signature;
-use crate::spec::GroupSpec;
+use crate::spec::{GroupSpec, usable_timeout};
 
 /// A call's buffers, with lengths in elements.
 #[derive(Debug, Clone, Copy)]
@@ -73,6 +74,7 @@ pub struct Request {
     /// The operator, if it has data of its own.
     pub(crate) op: Option<Op>,
     pub(crate) uneven: Option<Extents>,
+    pub(crate) timeout: Option<Duration>,
 }
 
 // SAFETY: whoever submits a request promises that its buffers stay valid, for any thread.
@@ -202,6 +204,7 @@ impl Request {
             output,
             op: matches!(op, Op::ScaledSum(_) | Op::Custom(_)).then(|| op.clone()),
             uneven,
+            timeout: call.timeout.map(usable_timeout).transpose()?,
         })
     }
 

@@ -13,6 +13,18 @@ use crate::partial::Partial;
 use crate::signature::{Signature, mix};
 use crate::topology::Topology;
 
+/// Stands for any longer timeout, so that adding one to a clock cannot overflow.
+pub const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+
+/// Refuses a timeout of zero, and shortens one that is as good as endless.
+pub fn usable_timeout(timeout: Duration) -> Result<Duration> {
+    if timeout.is_zero() {
+        let cause = "the timeout is zero, so no call could finish";
+        return Err(Error::new(ErrorKind::InvalidArgument, cause));
+    }
+    Ok(timeout.min(LONGEST_TIMEOUT))
+}
+
 /// What a group is made from. All but `rank`, `name` and `timeout` is the same on every rank.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -174,6 +186,14 @@ impl GroupSpec {
                 Err(Error::new(ErrorKind::InvalidArgument, message))
             }
             _ => Ok(()),
+        }
+    }
+
+    /// This rank, as its own errors name it.
+    pub fn own_name(&self) -> String {
+        match (self.rank, self.peer(self.rank).index()) {
+            (rank, in_job) if rank == in_job => format!("rank {rank}"),
+            (rank, in_job) => format!("rank {rank} (rank {in_job} of the job)"),
         }
     }
 

@@ -102,9 +102,7 @@ impl Communicator {
         call: &Call,
         buffers: impl Buffers<S>,
     ) -> Result<Enqueued> {
-        let (rank, collective) = (self.rank(), call.collective());
-        self.check_stream(stream)
-            .map_err(|error| error.within(format_args!("rank {rank}: {collective}")))?;
+        self.check_stream(stream).map_err(|error| self.refusal(call, &error))?;
         // SAFETY: the buffers are lent for what is put on this stream.
         buffers.lend(stream, |buffers| unsafe { self.enqueue_raw(stream.handle(), call, buffers) })
     }

@@ -77,7 +77,7 @@ impl Communicator {
             let words = ["send to", "receive from"].into_iter().zip(peers);
             let halves = words.filter_map(|(words, peer)| Some(format!("{words} rank {}", peer?)));
             let call = halves.collect::<Vec<_>>().join(" and ");
-            let context = format!("rank {}: {call} on group {:?} failed", spec.rank, spec.name);
+            let context = format!("{}: {call} on group {:?} failed", spec.own_name(), spec.name);
             spec.renumber(error).within(context)
         };
         let mut requests = self.pair_requests(send, receive).map_err(&explain)?;

@@ -126,8 +126,8 @@ impl SymmetricHeap {
         let counts = manner.gather(&self.group, arrays as u64).await?.into_iter().enumerate();
         // SAFETY: every rank has given up its handle, and has no call left in flight.
         unsafe { self.group.driver.release_heap(self.group.group) };
-        let (rank, name) = (self.group.rank(), self.group.name());
+        let (own, name) = (self.group.spec.own_name(), self.group.name());
         require_same(ErrorKind::Mismatch, "number of arrays", counts)
-            .map_err(|it| it.within(format_args!("rank {rank}: close of heap {name:?} failed")))
+            .map_err(|it| it.within(format_args!("{own}: close of heap {name:?} failed")))
     }
 }

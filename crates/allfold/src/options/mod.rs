@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use allfold_backend_ucx::UcxConfig;
 use allfold_backend_verbs::VerbsConfig;
-use allfold_collectives::{Algorithm, GroupSpec, Offload};
+use allfold_collectives::{Algorithm, GroupSpec, LONGEST_TIMEOUT, Offload, usable_timeout};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 pub use self::backend::Backend;
@@ -24,8 +24,6 @@ pub(crate) use self::settings::{Contact, Given, Offloader, Settings, Token};
 use crate::store::{SharedStore, Store};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10 * 60);
-/// Stands for any longer timeout, so that adding one to a clock cannot overflow.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 /// The most bytes in a name, an id, an address or a path. Errors and keys repeat those.
 const MAX_TEXT_BYTES: usize = 4096;
 const MAX_TOKEN_BYTES: usize = 1 << 16;
@@ -244,7 +242,7 @@ impl Options {
         group.wide = self.wide.unwrap_or(group.wide);
         group.reproducible = self.reproducible.unwrap_or(group.reproducible);
         group.strict = self.strict.unwrap_or(group.strict);
-        group.timeout = usable(self.timeout.unwrap_or(group.timeout))?;
+        group.timeout = usable_timeout(self.timeout.unwrap_or(group.timeout))?;
         if let Some(name) = &self.name {
             group.name.clone_from(name);
         }
@@ -301,7 +299,7 @@ impl Options {
             wide: self.wide.unwrap_or(true),
             reproducible: self.reproducible.unwrap_or(false),
             strict: self.strict.unwrap_or(false),
-            timeout: usable(timeout.unwrap_or(DEFAULT_TIMEOUT))?,
+            timeout: usable_timeout(timeout.unwrap_or(DEFAULT_TIMEOUT))?,
             interface,
             verbs: self.resolve_verbs(environment)?,
             ucx: self.resolve_ucx(environment),
@@ -323,13 +321,6 @@ pub(crate) fn invalid(message: impl Into<String>) -> Error {
 
 fn implied_offload(forced: Option<Algorithm>) -> Offload {
     if forced == Some(Algorithm::InNetwork) { Offload::Preferred } else { Offload::Off }
-}
-
-fn usable(timeout: Duration) -> Result<Duration> {
-    if timeout.is_zero() {
-        return Err(invalid("the timeout is zero, so no call could finish"));
-    }
-    Ok(timeout.min(LONGEST_TIMEOUT))
 }
 
 fn parse_algorithm(text: &str) -> Result<Option<Algorithm>> {

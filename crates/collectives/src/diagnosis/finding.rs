@@ -1,5 +1,7 @@
 //! Where a chain of ranks that wait for each other ends, and how to say so.
 
+use std::time::Duration;
+
 use allfold_transport_core::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 
@@ -104,14 +106,14 @@ impl Finding {
     }
 
     /// The error of a call of `group` that has waited for its whole timeout, or is deadlocked.
-    pub fn to_error(&self, host: &Host, group: &GroupSpec) -> Error {
+    pub fn to_error(&self, host: &Host, group: &GroupSpec, timeout: Duration) -> Error {
         let (story, culprits) = self.explain(host, group);
         let is_collective = |hop: &Hop| hop.wait.is_collective();
         let error = match self.cycle() {
             Some(cycle) if cycle.iter().all(is_collective) || self.is_deadlock() => {
                 Error::new(ErrorKind::Mismatch, story)
             }
-            _ => Error::new(ErrorKind::Deadline, format!("after {:?}, {story}", group.timeout)),
+            _ => Error::new(ErrorKind::Deadline, format!("after {timeout:?}, {story}")),
         };
         let awaited = self.path.iter().map(|hop| hop.rank).chain([self.rank]).skip(1);
         let nearest = awaited.filter_map(|rank| group.find_in_job(rank as usize)).last();

@@ -232,8 +232,8 @@ impl Troubles {
 
     /// The error for a wait for `rank` that has timed out before it could be traced.
     #[cold]
-    pub fn late(&self, host: &Host, group: &GroupSpec, rank: usize) -> Error {
-        let late = host.late(group, rank);
+    pub fn late(&self, host: &Host, group: &GroupSpec, rank: usize, timeout: Duration) -> Error {
+        let late = host.late(group, rank, timeout);
         match self.reason_to_leave(group).filter(|failure| !failure.is_of_message) {
             Some(failure) => {
                 let message = format!("{late} Before that, {}", failure.quote());

@@ -40,7 +40,7 @@ use crate::history::{CallRecord, Counters};
 use crate::host::Host;
 use crate::offload::OffloadStatus;
 use crate::request::Request;
-use crate::spec::GroupSpec;
+use crate::spec::{GroupSpec, usable_timeout};
 
 /// How long a closing rank waits for its last frames to leave.
 const LINGER: Duration = Duration::from_secs(10);
@@ -160,6 +160,24 @@ impl Driver {
         let Ok(mut state) = self.lock() else { return };
         state.engine.close(group);
         self.shared.step_out(state);
+    }
+
+    /// How long a call of the group may go without progress. `None` in a forked child.
+    pub fn timeout(&self, group: GroupId) -> Option<Duration> {
+        self.inspect(|engine| Some(engine.group(group).spec.timeout))
+    }
+
+    /// Changes that, for the calls in flight too.
+    pub fn set_timeout(&self, group: GroupId, timeout: Duration) -> Result<()> {
+        let (timeout, mut state) = (usable_timeout(timeout)?, self.lock()?);
+        state.engine.set_timeout(group, timeout);
+        self.shared.hand_over(state);
+        Ok(())
+    }
+
+    /// Counts this thread among those that make calls, before it has made one.
+    pub fn note_caller(&self) {
+        drop(self.enter());
     }
 
     /// Runs a call to its end on this thread.

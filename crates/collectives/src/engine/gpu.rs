@@ -70,11 +70,11 @@ impl Engine {
     pub(super) fn check_gpu_wait(&mut self, id: GroupId, now: Duration) -> Duration {
         let group = &mut self.groups[id].group;
         let since = *group.stalled_since.get_or_insert(now);
-        let spec = &group.spec;
-        if now < since + spec.timeout {
+        let (spec, timeout) = (&group.spec, group.timeout());
+        if now < since + timeout {
             return next_look(since, now);
         }
-        let (who, timeout) = (self.host.describe(spec, spec.rank), spec.timeout);
+        let who = self.host.describe(spec, spec.rank);
         let message = match group.gpu_wait {
             Some(GpuWait::Stream) => format!(
                 "after {timeout:?}, the stream of {who} has not reached the call: what is ahead \

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
+use std::time::Duration;
 
 use allfold_transport_core::{Error, Peer};
 use rustc_hash::FxHashMap;
@@ -92,12 +93,27 @@ impl IndexMut<GroupId> for Groups {
 }
 
 impl Engine {
+    /// Changes the timeout of a group and of its pairs, for the calls in flight too.
+    pub fn set_timeout(&mut self, id: GroupId, timeout: Duration) {
+        let key = self.group(id).spec.key;
+        for each in self.groups.ids() {
+            if each == id || self.groups.serves(each, key) {
+                let entry = &mut self.groups[each];
+                entry.group.spec.timeout = timeout;
+                // A vigil plans its traces by the timeout.
+                entry.vigils = Default::default();
+            }
+        }
+        self.stirred = true;
+    }
+
     pub fn open(&mut self, mut spec: GroupSpec) -> GroupId {
         spec.opened_at = self.clock.now();
         if let Some(served) = spec.serves.and_then(|key| self.groups.find(key)) {
             self.groups[served].pairs += 1;
             // What has failed since then may be why its peer leaves.
             spec.opened_at = self.group(served).spec.opened_at;
+            spec.timeout = self.group(served).spec.timeout;
         }
         let Groups { entries, vacant, by_key, .. } = &mut self.groups;
         let id = vacant.pop().unwrap_or_else(|| {

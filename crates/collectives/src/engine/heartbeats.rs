@@ -51,10 +51,17 @@ impl Engine {
         WaitId { key: self.group(id).spec.key | kind as u64, number: vigil.number }
     }
 
+    pub(super) fn timeout_of(&self, id: GroupId, kind: Kind) -> Duration {
+        match kind {
+            Kind::Collective => self.group(id).timeout(),
+            Kind::Message => self.group(id).spec.timeout,
+        }
+    }
+
     /// The vigil over `wait`, which is begun if there is none.
     pub(super) fn keep_vigil(&mut self, id: GroupId, kind: Kind, wait: Wait) -> &mut Vigil {
         let is_stuck = wait.blocks && self.callers.are_one();
-        let entry = &mut self.groups[id];
+        let (timeout, entry) = (self.timeout_of(id, kind), &mut self.groups[id]);
         let vigil = &mut entry.vigils[kind as usize];
         vigil.take_if(|vigil| vigil.wait != wait);
         vigil.get_or_insert_with(|| {
@@ -62,7 +69,7 @@ impl Engine {
             if let Some(mailbox) = entry.mailbox.as_mut().filter(|_| kind == Kind::Message) {
                 mailbox.diagnosis = None;
             }
-            Box::new(Vigil::new(wait, entry.stalls, entry.group.spec.timeout, is_stuck))
+            Box::new(Vigil::new(wait, entry.stalls, timeout, is_stuck))
         })
     }
 

@@ -80,7 +80,7 @@ impl Engine {
         let group = self.group(id);
         let is_long = |it: &Inquiry| {
             Some(it.stalled_since) == group.stalled_since
-                && it.next_at > it.stalled_since + watch_after(group.spec.timeout)
+                && it.next_at > it.stalled_since + watch_after(group.timeout())
         };
         group.offload.inquiry.as_ref().is_some_and(|it| is_long(it) && it.awaited.is_none())
     }
@@ -97,7 +97,7 @@ impl Engine {
         let group = &mut self.groups[id].group;
         let is_joining = group.offload.agreement.as_ref().is_some_and(|it| it.is_introduced);
         let longest = if is_joining { LONGEST_TREE } else { LONGEST_VERDICT };
-        let due = *group.stalled_since.get_or_insert(now) + longest.min(group.spec.timeout / 2);
+        let due = longest.min(group.timeout() / 2) + *group.stalled_since.get_or_insert(now);
         if now < due && !is_lost {
             return due;
         }
@@ -123,8 +123,7 @@ impl Engine {
             self.blame_aggregator(id, ErrorKind::PeerLost, &deed);
             return Some(now);
         }
-        let (stalled_since, timeout) =
-            (*group.stalled_since.get_or_insert(now), group.spec.timeout);
+        let (stalled_since, timeout) = (*group.stalled_since.get_or_insert(now), group.timeout());
         let (period, inquiry) = (watch_after(timeout), &mut group.offload.inquiry);
         inquiry.take_if(|inquiry| inquiry.stalled_since != stalled_since);
         let next_at = stalled_since + period;

@@ -94,7 +94,7 @@ impl Engine {
         if group.offload.agreement.as_ref().is_some_and(|agreement| agreement.awaits_verdict()) {
             return Some(self.check_verdict(id, now));
         }
-        let (mut awaited, timeout) = (group.awaited?, group.spec.timeout);
+        let (mut awaited, timeout) = (group.awaited?, group.timeout());
         if let Some((channel, since)) = &mut group.detour {
             let due = *since.get_or_insert(now) + LONGEST_DETOUR.min(watch_after(timeout));
             if now < due {
@@ -133,7 +133,7 @@ impl Engine {
         ending: Option<String>,
         now: Duration,
     ) -> Option<Duration> {
-        let timeout = self.group(id).spec.timeout;
+        let timeout = self.group(id).timeout();
         self.machine.channels.watch(awaited);
         let wait = self.wait(id, Kind::Collective)?;
         if let Some(cause) = ending {

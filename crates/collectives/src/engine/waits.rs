@@ -163,8 +163,8 @@ impl Engine {
         let now = self.clock.now();
         let Some((id, kind, vigil)) = self.find_vigil(finding.path[0].wait) else { return };
         let (is_deadlock, peer) = (vigil.hear(finding.clone(), now), vigil.wait.peer);
-        let entry = &mut self.groups[id];
-        let error = finding.to_error(&self.host, &entry.group.spec);
+        let (timeout, entry) = (self.timeout_of(id, kind), &mut self.groups[id]);
+        let error = finding.to_error(&self.host, &entry.group.spec, timeout);
         match (kind, &mut entry.mailbox) {
             (Kind::Message, Some(mailbox)) => {
                 mailbox.diagnosis = Some((entry.group.spec.rank_of(peer), error));
@@ -182,12 +182,12 @@ impl Engine {
         silence(vigil, now, vigil.patience()).map(own).or_else(|| vigil.finding.clone())
     }
 
-    /// The error for a collective that has waited for its group's whole timeout.
+    /// The error for a collective that has waited for its whole timeout.
     pub(super) fn overdue(&self, id: GroupId, peer: Peer, now: Duration) -> Error {
-        let spec = &self.group(id).spec;
+        let (spec, timeout) = (&self.group(id).spec, self.group(id).timeout());
         match self.finding(id, Kind::Collective, now) {
-            Some(finding) => finding.to_error(&self.host, spec),
-            None => self.troubles.late(&self.host, spec, spec.rank_of(peer)),
+            Some(finding) => finding.to_error(&self.host, spec, timeout),
+            None => self.troubles.late(&self.host, spec, spec.rank_of(peer), timeout),
         }
     }
 
@@ -196,7 +196,7 @@ impl Engine {
         let (call, seconds) = (self.hop(id, kind, vigil).call, (now - vigil.wait.since).as_secs());
         let awaited = self.host.describe(spec, spec.rank_of(vigil.wait.peer));
         let mut message =
-            format!("rank {}: {call} has waited {seconds} s for {awaited}", spec.rank);
+            format!("{}: {call} has waited {seconds} s for {awaited}", spec.own_name());
         if let Some(finding) = self.finding(id, kind, now) {
             message += &format!(": {}", finding.explain(&self.host, spec).0);
         }

@@ -165,9 +165,10 @@ pub(crate) fn prepare(
     calls: &mut [(MutexGuard<'_, GpuGroup>, Request)],
 ) -> Result<Vec<GpuCall>> {
     let prepared = calls.iter_mut().map(|(group, request)| {
-        let (rank, collective) = (group.spec.rank, request.signature.collective);
+        let collective = request.signature.collective;
         let prepared = group.prepare(driver, request);
-        prepared.map_err(|error| error.within(format_args!("rank {rank}: {collective}")))
+        prepared
+            .map_err(|error| error.within(format_args!("{}: {collective}", group.spec.own_name())))
     });
     let (prepared, shapes): (Vec<_>, Vec<_>) = prepared.collect::<Result<_>>()?;
     let Some(shape) = shapes.into_iter().reduce(merge) else { return Ok(Vec::new()) };

@@ -113,6 +113,11 @@ impl Group {
         self.failure.as_ref()
     }
 
+    /// How long the oldest call may go without progress.
+    pub fn timeout(&self) -> Duration {
+        self.queue.front().and_then(|queued| queued.request.timeout).unwrap_or(self.spec.timeout)
+    }
+
     pub fn freeze(&mut self) {
         (self.is_frozen, self.awaited, self.stalled_since) = (true, None, None);
         self.gpu_wait = None;
@@ -190,9 +195,9 @@ impl Group {
 
     #[cold]
     fn explain(&self, failure: &Error, call: &Signature, sequence: u64) -> Error {
-        let GroupSpec { rank, name, .. } = &self.spec;
+        let (own, name) = (self.spec.own_name(), &self.spec.name);
         let (collective, number) = (call.collective, sequence + 1);
-        let context = format!("rank {rank}: {collective} #{number} on group {name:?} failed");
+        let context = format!("{own}: {collective} #{number} on group {name:?} failed");
         failure.clone().within(context)
     }
 

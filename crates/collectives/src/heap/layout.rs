@@ -157,8 +157,8 @@ impl Heap {
         }
         if let Err(error) = self.layout.admit((context.host, group), (at, group.rank), array) {
             self.fault = Some(error.clone());
-            let (rank, name) = (group.rank, &group.name);
-            return Err(error.within(format_args!("rank {rank}: allocate on heap {name:?} failed")));
+            let (own, name) = (group.own_name(), &group.name);
+            return Err(error.within(format_args!("{own}: allocate on heap {name:?} failed")));
         }
         self.layout.arrays[at].1 = group.rank;
         self.layout.ends.push(total.min((offset + bytes).next_multiple_of(ALIGN)));

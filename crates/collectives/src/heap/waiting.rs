@@ -115,7 +115,8 @@ impl Heap {
             if let Some(cause) = its.lane.filter(is_over).and_then(|(it, _)| channels.ending(it)) {
                 self.fault = Some(context.troubles.lost(context.host, group, its.rank, cause));
             } else if now >= deadline {
-                self.fault = Some(context.troubles.late(context.host, group, its.rank));
+                self.fault =
+                    Some(context.troubles.late(context.host, group, its.rank, group.timeout));
             }
             come_back_by(deadline);
         }

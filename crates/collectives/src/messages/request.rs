@@ -207,7 +207,7 @@ fn check_rank(rank: usize, group: &GroupSpec) -> Result<()> {
 /// Says which call `error` ended.
 #[cold]
 pub(super) fn explain(error: Error, call: &dyn fmt::Display, group: &GroupSpec) -> Error {
-    error.within(format_args!("rank {}: {call} on group {:?} failed", group.rank, group.name))
+    error.within(format_args!("{}: {call} on group {:?} failed", group.own_name(), group.name))
 }
 
 impl fmt::Display for Outgoing {

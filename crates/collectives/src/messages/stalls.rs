@@ -151,15 +151,16 @@ impl Mailbox {
 
     /// The error for a rank that has made a call wait for the whole of the group's timeout.
     fn late(&self, context: &Context<'_>, rank: usize) -> Error {
+        let timeout = context.group.timeout;
         match &self.diagnosis {
             Some((traced, error)) if *traced == rank => error.clone(),
             // Only the longest wait is traced, and its cause is the best guess for the others.
             Some((_, error)) => {
-                let late = context.host.late(context.group, rank);
+                let late = context.host.late(context.group, rank, timeout);
                 let late = Error::new(ErrorKind::Deadline, format!("{late} Meanwhile, {error}"));
                 context.group.trace_to(late, error.culprits().to_vec(), Some(rank))
             }
-            None => context.troubles.late(context.host, context.group, rank),
+            None => context.troubles.late(context.host, context.group, rank, timeout),
         }
     }
 

@@ -226,8 +226,8 @@ impl Engine {
     }
 
     fn report_mismatch(&mut self, group: &GroupSpec, mismatch: Error) {
-        let (rank, name) = (group.rank, &group.name);
-        let error = mismatch.within(format!("rank {rank}: group {name:?} ended with a mismatch"));
+        let (own, name) = (group.own_name(), &group.name);
+        let error = mismatch.within(format!("{own}: group {name:?} ended with a mismatch"));
         self.report_unless_returned(group.key, &error);
     }
 
