@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Self, Unpack
 
-from . import _lifetime, _native
+from . import _lifetime, _native, _torch_store
 from ._collectives import Collectives
 from ._gpus import Gpus
 from ._heap import GpuHeap, SymmetricHeap
@@ -52,6 +52,15 @@ class Communicator(Collectives, Messages, Gpus):
     def job_ranks(self) -> list[int]:
         """Each rank's number in the whole job."""
         return self._group.job_ranks()
+
+    @property
+    def timeout(self) -> float:
+        """How many seconds a call may go without progress."""
+        return self._group.timeout()
+
+    def set_timeout(self, seconds: float) -> None:
+        """Changes the timeout on this rank, for the calls in flight too."""
+        self._group.set_timeout(seconds)
 
     @property
     def last_algorithm(self) -> str | None:
@@ -125,9 +134,10 @@ class Communicator(Collectives, Messages, Gpus):
 def init(**options: Unpack[JobOptions]) -> Communicator:
     """Joins the job that the launcher's variables describe. With none, it is a group of one.
 
-    The keywords are the options of the configuration page, with `timeout` in seconds.
+    The keywords are the options of the configuration page, with `timeout` in seconds. After torch's
+    `init_process_group`, the ranks need no launcher, and no port of their own.
     """
-    return Communicator(_native.join(options))
+    return Communicator(_native.join(_torch_store.beside_torch(options)))
 
 
 def threads(ranks: int, **options: Unpack[LinkOptions]) -> list[Communicator]:

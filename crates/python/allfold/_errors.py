@@ -36,7 +36,7 @@ class MismatchError(Error):
 
 
 class DeadlineError(Error):
-    """The call did not finish within its group's timeout."""
+    """The call did not finish within its timeout."""
 
 
 class AbortedError(Error):

@@ -10,12 +10,13 @@ use pyo3::types::PyString;
 use crate::Object;
 use crate::array::{Access, Array, Kind};
 use crate::call::{Call, Value};
-use crate::error::invalid;
+use crate::error::{OrRaise, invalid};
+use crate::options::duration;
 use crate::rank::Rank;
 use crate::stream::Stream;
 use crate::whole::{Whole, number, numbers};
 
-/// What `Group.run` and `Group.start` are given.
+/// What `Group.run`, `Group.start` and `Group.check` are given.
 pub struct Arguments<'a, 'py> {
     /// Its place in `_collectives.py`.
     pub collective: u8,
@@ -26,6 +27,7 @@ pub struct Arguments<'a, 'py> {
     pub root: Whole,
     pub counts: Option<Object<'a, 'py>>,
     pub receive_counts: Option<Object<'a, 'py>>,
+    pub timeout: Option<f64>,
 }
 
 pub struct Request {
@@ -88,6 +90,9 @@ impl Request {
         if let Some(counts) = arguments.receive_counts {
             call = call.receive_counts(&wire_counts(counts, kind, rank.size())?);
         }
+        if let Some(seconds) = arguments.timeout {
+            call = call.timeout(duration("the timeout", seconds)?);
+        }
 
         if stream.is_some() {
             rank.attach_for(array.py(), input.iter().chain([&output]))?;
@@ -117,6 +122,11 @@ impl Request {
                 || async { either!(raw, |it| Ok(rank.start(call, it).await.map(drop)?)) },
             ),
         }
+    }
+
+    pub fn check(&self, rank: &Rank) -> PyResult<()> {
+        // SAFETY: no call is given them.
+        either!(unsafe { self.raw() }, |it| rank.check(&self.call, it)).or_raise()
     }
 
     pub fn start(self, py: Python<'_>, rank: &Arc<Rank>) -> PyResult<Call> {

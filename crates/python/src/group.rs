@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 
-use allfold::{Communicator, OffloadStatus};
+use allfold::{Communicator, Launch, OffloadStatus};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -14,7 +14,7 @@ use crate::caller::Caller;
 use crate::collectives::{Arguments, Request};
 use crate::error::{OrRaise, invalid};
 use crate::messages::Filter;
-use crate::options::{Scope, parse, parse_gpu};
+use crate::options::{Scope, duration, parse, parse_gpu};
 use crate::rank::Rank;
 use crate::stream::Stream;
 use crate::whole::{Whole, number, numbers};
@@ -54,6 +54,12 @@ pub fn join(py: Python<'_>, options: Keywords) -> PyResult<Group> {
             return Err(interruption);
         }
     }
+}
+
+/// The rank and the size that a launcher has given this process.
+#[pyfunction]
+pub fn launched(py: Python<'_>) -> PyResult<Option<(usize, usize)>> {
+    Ok(py.detach(Launch::from_env).or_raise()?.map(|launch| (launch.rank, launch.size)))
 }
 
 #[pyfunction]
@@ -98,6 +104,7 @@ impl Group {
         Ok(self.open()?.backend().into())
     }
 
+    #[pyo3(signature = (collective, array, out, stream, op, root, counts, receive_counts, timeout = None))]
     fn run<'py>(
         &self,
         collective: u8,
@@ -108,13 +115,15 @@ impl Group {
         root: Whole,
         counts: Option<Object<'_, 'py>>,
         receive_counts: Option<Object<'_, 'py>>,
+        timeout: Option<f64>,
     ) -> PyResult<()> {
         let arguments =
-            Arguments { collective, array, out, stream, op, root, counts, receive_counts };
+            Arguments { collective, array, out, stream, op, root, counts, receive_counts, timeout };
         let rank = self.open()?;
         Request::new(&rank, arguments)?.run(array.py(), &rank)
     }
 
+    #[pyo3(signature = (collective, array, out, stream, op, root, counts, receive_counts, timeout = None))]
     fn start<'py>(
         &self,
         collective: u8,
@@ -125,11 +134,31 @@ impl Group {
         root: Whole,
         counts: Option<Object<'_, 'py>>,
         receive_counts: Option<Object<'_, 'py>>,
+        timeout: Option<f64>,
     ) -> PyResult<Call> {
         let arguments =
-            Arguments { collective, array, out, stream, op, root, counts, receive_counts };
+            Arguments { collective, array, out, stream, op, root, counts, receive_counts, timeout };
         let rank = self.open()?;
         Request::new(&rank, arguments)?.start(array.py(), &rank)
+    }
+
+    #[pyo3(signature = (collective, array, out, stream, op, root, counts, receive_counts, timeout = None))]
+    fn check<'py>(
+        &self,
+        collective: u8,
+        array: Object<'_, 'py>,
+        out: Option<Object<'_, 'py>>,
+        stream: Option<Object<'_, 'py>>,
+        op: Option<Object<'_, 'py>>,
+        root: Whole,
+        counts: Option<Object<'_, 'py>>,
+        receive_counts: Option<Object<'_, 'py>>,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        let arguments =
+            Arguments { collective, array, out, stream, op, root, counts, receive_counts, timeout };
+        let rank = self.open()?;
+        Request::new(&rank, arguments)?.check(&rank)
     }
 
     fn send(
@@ -252,6 +281,18 @@ impl Group {
 
     fn trim_gpu(&self, py: Python<'_>) -> PyResult<()> {
         self.open().map(|rank| py.detach(|| rank.trim_gpu()))
+    }
+
+    fn timeout(&self) -> PyResult<f64> {
+        Ok(self.open()?.timeout().as_secs_f64())
+    }
+
+    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
+        self.open()?.set_timeout(duration("the timeout", seconds)?).or_raise()
+    }
+
+    fn note_caller(&self) {
+        self.open().iter().for_each(|rank| rank.note_caller());
     }
 
     fn job_ranks(&self) -> PyResult<Vec<usize>> {

@@ -37,7 +37,7 @@ mod _native {
         call::{Call, Queue},
         command,
         exit::{end_jobs, end_program},
-        group::{Group, join, threads},
+        group::{Group, join, launched, threads},
         heap::{GpuHeap, Heap, Span},
         registration::Registration,
         sim::{Fault, Seat, Simulation, inject, now, sleep},

@@ -1,36 +1,47 @@
-"""The back end as torch 2.16 and later take it: as one part of torch's own process group."""
+"""The back end as torch 2.14 and later take it: as one part of torch's own process group."""
 
-from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from .._communicator import Communicator
+from .._errors import UnavailableError
 from .._types import GpuOptions
-from ._calls import DEVICE_TYPES, NAME, Calls
+from ._calls import NAME, Calls
+from ._dynamo import uncompiled
+
+# The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL keeps only a back end's part in C++ alive.
+_open: "set[Backend]" = set()
 
 
+@uncompiled
 class Backend(Calls, c10d.Backend):
     supports_splitting = True
 
-    def __init__(
-        self, communicator: Communicator, timeout: timedelta, gpu_options: GpuOptions
-    ) -> None:
-        c10d.Backend.__init__(self, communicator.rank, communicator.size)
-        Calls.__init__(self, communicator, gpu_options)
-        self._timeout = timeout
+    def __init__(self, comm: Communicator, gpu_options: GpuOptions, job: list[int] | None) -> None:
+        c10d.Backend.__init__(self, comm.rank, comm.size)
+        Calls.__init__(self, comm, gpu_options, job)
+        self._name = NAME
+        self._recorder: Any = None
+        self._last_split: tuple[str, Backend] | None = None
+        _open.add(self)
 
-    @property
-    def options(self) -> c10d.Backend.Options:
-        return c10d.Backend.Options(NAME, self._timeout)
+    def getBackendName(self) -> str:
+        return self._name
 
     def split(self, store: c10d.Store, ranks: list[int], opts: Any) -> "Backend | None":
         if self.communicator.rank not in ranks:
+            if torch.__version__ < "2.16.0.dev":
+                raise UnavailableError("before torch 2.16, a split must give each rank a group")
             return None
-        seconds = opts._timeout.total_seconds()
-        subset = self.communicator.subset(ranks, name=opts.group_name, timeout=seconds)
-        return Backend(subset, opts._timeout, self._gpu_options)
+        # torch asks once for each type of device.
+        if not self._last_split or self._last_split[0] != opts.group_name:
+            name = getattr(opts, "group_desc", None) or opts.group_name
+            comm = self.communicator.subset(ranks, name=name, timeout=opts._timeout.total_seconds())
+            self._last_split = opts.group_name, Backend(comm, self._gpu_options, self._errors.job)
+        return self._last_split[1]
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Ranks outside a new group take no part in making it."""
@@ -38,20 +49,17 @@ class Backend(Calls, c10d.Backend):
     def eager_connect_single_device(self, device: torch.device | None) -> None:
         """The links are there already."""
 
-    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
-        # Only a group's own deadline finds out who is missing.
-        self.communicator.duplicate(timeout=opts.timeout.total_seconds()).close()
+    def record_by_default(self, group: dist.ProcessGroup) -> None:
+        # The hook picks its recorder by the name that it is told now.
+        self._name = "gloo"
+        try:
+            self._recorder = c10d.FlightRecorderHook.attach(group)  # type: ignore[attr-defined]
+        finally:
+            self._name = NAME
 
-
-class NamedGroup(c10d.ProcessGroup):
-    """Takes the place of the empty group `unnamed`, which would call its back end "custom"."""
-
-    def __init__(self, backend: Backend, unnamed: c10d.ProcessGroup) -> None:
-        super().__init__(unnamed.get_group_store(), backend.rank(), backend.size())
-        self.bound_device_id = unnamed.bound_device_id
-        self._set_default_backend(self.BackendType.CUSTOM)
-        for name in DEVICE_TYPES:
-            self._register_backend(torch.device(name), self.BackendType.CUSTOM, backend)
-
-    def getBackendName(self) -> str:
-        return NAME
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self._recorder:
+            self._recorder.remove()
+        self._recorder = self._last_split = None
+        _open.discard(self)

@@ -1,18 +1,19 @@
 """The allfold calls behind one call of torch's, and the copies that its tensors need."""
 
-import threading
-import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._communicator import Communicator
-from .._errors import Error, InvalidArgumentError, MismatchError
-from .._native import Raw, require_memory
-from .._pending import Pending
+from .._errors import InvalidArgumentError
+from .._native import Group, Raw, require_memory
+from .._types import Op
+
+Step = Callable[[], object]
+
+CPU = torch.device("cpu")
 
 _NUMBERS = {
     getattr(torch, name): name
@@ -23,6 +24,24 @@ _NUMBERS = {
 }
 # Other subclasses may have no memory of their own.
 _CLASSES = (Tensor, torch.nn.Parameter)
+
+
+def device_of(tensor: Tensor) -> torch.device:
+    if tensor.is_cpu:
+        return CPU
+    if tensor.is_cuda:
+        return tensor.device
+    raise InvalidArgumentError(f"allfold takes CPU and CUDA tensors, not one on {tensor.device}")
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is contiguous memory that holds the values as they are."""
+    return (
+        type(tensor) in _CLASSES
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    )
 
 
 def raw(tensor: Tensor, is_reduced: bool = False, is_kept: bool = True) -> Raw:
@@ -40,27 +59,36 @@ def raw(tensor: Tensor, is_reduced: bool = False, is_kept: bool = True) -> Raw:
     return Raw(owner, address, size, name, tensor.get_device())
 
 
-def _blocks(whole: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    blocks = whole.split_with_sizes([tensor.numel() for tensor in tensors])
-    return [block.view(tensor.shape) for block, tensor in zip(blocks, tensors)]
+def take(steps: list[Step]) -> None:
+    """Takes each of `steps`, and forgets them."""
+    if steps:
+        # This mode may write to parameters and to inference tensors, on any thread.
+        with torch.inference_mode():
+            for step in steps:
+                step()
+        steps.clear()
 
 
 class Batch:
-    """Calls on host memory.
+    """Notes what must be done, and does none of it.
 
-    allfold takes contiguous memory that holds the values as they are. Any other tensor, and a list
-    of them, gets a stand-in, which is copied back once the calls have ended.
+    A tensor that is not plain, and a list of them, gets a stand-in in the memory of `home`. That is
+    filled by the steps `before` the calls, and copied back by those `after` them.
     """
 
-    def __init__(self, comm: Communicator, device: torch.device, is_async: bool) -> None:
-        self.gpus: list[torch.device] = []
-        """The devices on whose streams the results are ordered."""
-        self._comm = comm
-        self._device = device
-        self._is_async = is_async
-        self._pending: list[Pending[Any]] = []
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        self._copying = threading.Lock()
+    needs_thread = False
+    """Its later calls depend on the results of earlier ones, so it can only be `run`."""
+
+    def __init__(self, device: torch.device, timeout: float | None, home: torch.device) -> None:
+        self.device = device
+        self.before: list[Step] = []
+        self.calls: list[tuple[Any, ...]] = []
+        """The arguments of `Group.run`."""
+        self.after: list[Step] = []
+        self.tensors: list[Tensor] = []
+        """All that the calls and the steps use."""
+        self._timeout = timeout
+        self._home = home
 
     def read(self, tensor: Tensor) -> Tensor:
         """What a call reads in place of `tensor`."""
@@ -75,155 +103,85 @@ class Batch:
         if self._is_usable(tensor):
             return tensor
         stand_in = self.read_all([tensor])
-        self._copies.append((tensor, stand_in.view(tensor.shape)))
+        self.copy_back(stand_in, [tensor])
         return stand_in
 
     def read_all(self, tensors: Sequence[Tensor]) -> Tensor:
         """A copy of `tensors`, end to end."""
         whole = self._room_for(tensors)
-        with torch.no_grad():
-            for block, tensor in zip(_blocks(whole, tensors), tensors):
-                block.copy_(tensor)
+        self.before += (partial(block.copy_, it) for it, block in self._blocks(whole, tensors))
         return whole
 
     def written_all(self, tensors: Sequence[Tensor]) -> Tensor:
         """Room for `tensors`, end to end."""
         whole = self._room_for(tensors)
-        self._copies += zip(tensors, _blocks(whole, tensors))
+        self.copy_back(whole, tensors)
         return whole
 
-    def call(self, name: str, array: Tensor, out: Tensor | None = None, **arguments: Any) -> None:
-        """Makes the collective call `name` of the communicator."""
-        if out is not None:
-            if out.dtype != array.dtype:
-                raise InvalidArgumentError(f"{name} cannot turn {array.dtype} into {out.dtype}")
-            arguments["out"] = self._pass(out, False)
-        self._make(name, self._pass(array, "op" in arguments), arguments)
+    def copy_back(self, whole: Tensor, tensors: Sequence[Tensor]) -> None:
+        """Has `tensors` filled from `whole`, in which they lie end to end."""
+        if self._measure(tensors) != whole.numel() or tensors[0].dtype != whole.dtype:
+            raise InvalidArgumentError("a rank's tensors must have the same type and length")
+        self.after += (partial(it.copy_, block) for it, block in self._blocks(whole, tensors))
 
-    def barrier(self) -> None:
-        if self._is_async:
-            self._pending.append(self._comm.barrier_async())
-        else:
-            self._comm.barrier()
+    def call(
+        self,
+        collective: int,
+        array: Tensor,
+        out: Tensor | None = None,
+        *,
+        op: Op | None = None,
+        root: int = 0,
+        counts: list[int] | None = None,
+        receive_counts: list[int] | None = None,
+    ) -> None:
+        if out is not None and out.dtype != array.dtype:
+            raise InvalidArgumentError(f"a call cannot turn {array.dtype} into {out.dtype}")
+        arrays = self.use(array, op is not None), None if out is None else self.use(out, False)
+        self.calls.append(
+            (collective, *arrays, None, op, root, counts, receive_counts, self._timeout)
+        )
 
-    def end(self) -> None:
-        """Follows the last call."""
-        if self._copies and not self._is_async:
-            self._copy_back()
+    def use(self, tensor: Tensor, is_reduced: bool) -> Raw:
+        self.tensors.append(tensor)
+        # To keep GPU memory would hold every layer of a model while the host runs ahead.
+        return raw(tensor, is_reduced, self._home is CPU)
 
-    def is_done(self) -> bool:
-        return all(pending.done() for pending in self._pending)
-
-    def has_failed(self) -> bool:
-        """Unlike an error that is raised, this lets no stream go on."""
-        return any(pending._call.failed() for pending in self._pending)
-
-    def settle(self) -> None:
-        """Makes the results of calls that are done usable, and raises nothing."""
-        if not self.has_failed():
-            with suppress(Error):
-                self.wait(None)
-
-    def wait(self, deadline: float | None) -> None:
-        """Makes the results usable, or raises. Any number of threads may call it."""
-        for pending in self._pending:
-            pending.wait(None if deadline is None else max(deadline - time.monotonic(), 0))
-        if self._copies:
-            self._copy_back()
-
-    def when_ready(self, callback: Callable[[], object]) -> None:
-        """Calls `callback` once `wait` would not block."""
-        for pending in self._pending:
-            if not pending.done():
-                return pending.add_done_callback(lambda _: self.when_ready(callback))
-        callback()
-
-    def _pass(self, tensor: Tensor, is_reduced: bool) -> Raw:
-        return raw(tensor, is_reduced)
-
-    def _make(self, name: str, array: Raw, arguments: dict[str, Any]) -> None:
-        if self._is_async:
-            self._pending.append(getattr(self._comm, f"{name}_async")(array, **arguments))
-        else:
-            getattr(self._comm, name)(array, **arguments)
-
-    def _check(self, tensor: Tensor) -> None:
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            kind = "nested" if tensor.is_nested else tensor.layout
-            raise InvalidArgumentError(f"allfold takes only dense tensors, and this is {kind}")
-        if tensor.device != self._device:
-            raise InvalidArgumentError(f"a call has tensors on {self._device} and {tensor.device}")
+    def run(self, group: Group) -> None:
+        """Does it all on this thread, in host memory."""
+        take(self.before)
+        for call in self.calls:
+            group.run(*call)
+        take(self.after)
 
     def _is_usable(self, tensor: Tensor) -> bool:
-        self._check(tensor)
-        is_lazy = tensor.is_conj() or tensor.is_neg()
-        return type(tensor) in _CLASSES and tensor.is_contiguous() and not is_lazy
+        return is_plain(tensor) and tensor.device == self._home
+
+    def _measure(self, tensors: Sequence[Tensor]) -> int:
+        if not tensors:
+            raise InvalidArgumentError("a list has no tensors")
+        for tensor in tensors:
+            if tensor.layout is not torch.strided or tensor.is_nested:
+                kind = "nested" if tensor.is_nested else tensor.layout
+                raise InvalidArgumentError(f"this call takes only dense tensors, not {kind}")
+            if tensor.device != self.device:
+                both = f"{self.device} and {tensor.device}"
+                raise InvalidArgumentError(f"a call has tensors on {both}")
+            if tensor.dtype != tensors[0].dtype:
+                both = f"{tensors[0].dtype} and {tensor.dtype}"
+                raise InvalidArgumentError(f"a list has tensors of {both}")
+        return sum(tensor.numel() for tensor in tensors)
 
     def _room_for(self, tensors: Sequence[Tensor]) -> Tensor:
-        dtype = tensors[0].dtype
-        for tensor in tensors:
-            self._check(tensor)
-            if tensor.dtype != dtype:
-                raise InvalidArgumentError(f"a list has tensors of {dtype} and {tensor.dtype}")
-        return self._allocate(sum(tensor.numel() for tensor in tensors), dtype)
-
-    def _allocate(self, size: int, dtype: torch.dtype) -> Tensor:
-        if self._device.type == "cpu":
+        size = self._measure(tensors)
+        if self._home is CPU:
             # An expanded tensor may have any size.
-            require_memory(size * dtype.itemsize)
-        return torch.empty(size, dtype=dtype, device=self._device)
+            require_memory(size * tensors[0].itemsize)
+        return torch.empty(size, dtype=tensors[0].dtype, device=self._home)
 
-    def _copy_back(self) -> None:
-        # This mode may write to parameters and to inference tensors, on any thread.
-        with self._copying, torch.inference_mode():
-            for tensor, stand_in in self._copies:
-                tensor.copy_(stand_in)
-            self._copies.clear()
-
-
-class Message(Batch):
-    """A send or a receive in host memory. A CUDA tensor goes through it to have a tag."""
-
-    def __init__(self, comm: Communicator, device: torch.device) -> None:
-        super().__init__(comm, device, True)
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._expected: int | None = None
-
-    def send(self, tensor: Tensor, to: int, tag: int) -> None:
-        self._pending.append(self._comm.send_async(raw(self.read(tensor)), to, tag))
-
-    def receive(self, tensor: Tensor, source: int | None, tag: int) -> None:
-        self._expected = tensor.numel() * (2 if tensor.is_complex() else 1)
-        self._pending.append(self._comm.receive_async(raw(self.written(tensor)), source, tag))
-
-    def source(self) -> int:
-        return int(self._pending[0].wait().rank)
-
-    def wait(self, deadline: float | None) -> None:
-        timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
-        envelope = self._pending[0].wait(timeout)
-        if self._expected is not None and envelope.size != self._expected:
-            error = MismatchError(
-                f'rank {self._comm.rank}: recv on group "{self._comm.name}" failed: rank '
-                f"{envelope.rank} sent {envelope.size} elements for a tensor of {self._expected}"
-            )
-            error.blamed = (envelope.rank,)
-            raise error
-        if self._stream is None:
-            super().wait(deadline)
-        else:
-            # The copy blocks the host, so any stream may use the tensor afterwards.
-            with torch.cuda.stream(self._stream):
-                super().wait(deadline)
-
-    def when_ready(self, callback: Callable[[], object]) -> None:
-        # Nothing tells when torch's future is waited for, so its timeout runs from now.
-        self._pending[0]._call.begin_wait()
-        super().when_ready(callback)
-
-    def _is_usable(self, tensor: Tensor) -> bool:
-        return self._stream is None and super()._is_usable(tensor)
-
-    def _allocate(self, size: int, dtype: torch.dtype) -> Tensor:
-        require_memory(size * dtype.itemsize)
-        return torch.empty(size, dtype=dtype, device="cpu")
+    def _blocks(self, whole: Tensor, tensors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        blocks = whole.detach().view(-1).split_with_sizes([it.numel() for it in tensors])
+        # Only this thread can wait for the result of its functional collective.
+        ready = [it.trigger_wait() if hasattr(it, "trigger_wait") else it for it in tensors]
+        self.tensors += [*ready, whole]
+        return [(tensor, block.view(tensor.shape)) for tensor, block in zip(ready, blocks)]

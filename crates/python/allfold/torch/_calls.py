@@ -1,60 +1,101 @@
 """The methods that torch calls on a back end. Their names and arguments are torch's."""
 
+import functools
 import math
 import reprlib
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+from torch._C._profiler import _RecordFunctionFast
+from torch.autograd import profiler
 from torch.distributed import ReduceOp
 
+from .._collectives import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BARRIER,
+    BROADCAST,
+    GATHER,
+    REDUCE,
+    REDUCE_SCATTER,
+    SCATTER,
+)
 from .._communicator import Communicator
-from .._errors import InvalidArgumentError
+from .._errors import Error, InvalidArgumentError
 from .._gpus import Registration
 from .._types import GpuOptions, Op, ScaledSum
-from ._batch import Batch, Message, raw
-from ._gpu import Gpu, GpuBatch
-from ._pairs import HAS_QUEUES, GpuMessage, Pair
-from ._work import Work
+from ._batch import CPU, Batch, device_of, is_plain, raw
+from ._devices import Devices
+from ._dynamo import uncompiled
+from ._errors import Errors
+from ._host import Host
+from ._messages import Messages
+from ._monitor import Monitor
+from ._operation import Operation
+from ._sparse import SparseReduction
+from ._work import ENDED, Value, Work, is_kept_for_graphs
 
 NAME = "allfold"
 DEVICE_TYPES = ("cpu", "cuda")
 
-_CPU = torch.device("cpu")
-_OPS: dict[object, Op] = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.AVG: "average",
-    ReduceOp.PRODUCT: "product",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-    ReduceOp.BAND: "and",
-    ReduceOp.BOR: "or",
-    ReduceOp.BXOR: "xor",
-}
-_TAG_BITS = 0xFFFF_FFFF  # torch's tags are signed.
+_OPERATORS: list[tuple[Any, Op, Any]] = [
+    (ReduceOp.SUM, "sum", torch.add),
+    (ReduceOp.AVG, "average", None),
+    (ReduceOp.PRODUCT, "product", torch.mul),
+    (ReduceOp.MIN, "min", torch.minimum),
+    (ReduceOp.MAX, "max", torch.maximum),
+    (ReduceOp.BAND, "and", torch.bitwise_and),
+    (ReduceOp.BOR, "or", torch.bitwise_or),
+    (ReduceOp.BXOR, "xor", torch.bitwise_xor),
+]
+# An operator's hash is its number, and any other way to that takes a microsecond.
+_OPS = {hash(ReduceOp(kind)): op for kind, op, _ in _OPERATORS}
+_FOLDS = {op: fold for _, op, fold in _OPERATORS}
+_NO_TIME = timedelta(0)
 
+T = TypeVar("T")
 Tensors = list[Tensor]
 
 
 def _op(opts: Any) -> Op:
+    op = opts.reduceOp
     # torch 2.11 has no other way to the factor.
-    kind, factor = opts.reduceOp.__getstate__()
-    return _OPS.get(kind) or ScaledSum(float(factor))
+    return _OPS.get(hash(op)) or ScaledSum(float(op.__getstate__()[1]))
+
+
+def _timeout(opts: Any) -> float | None:
+    timeout: timedelta = opts.timeout
+    return timeout.total_seconds() if timeout > _NO_TIME else None
+
+
+def _begin(tensors: Tensors, opts: Any) -> Batch:
+    if not tensors:
+        raise InvalidArgumentError("a call needs at least one tensor")
+    device = device_of(tensors[0])
+    return Batch(device, _timeout(opts), device)
+
+
+def _folded(batch: Batch, tensors: Tensors, op: Op) -> Tensor:
+    """A stand-in for all of a rank's tensors, which holds their reduction."""
+    if not (fold := _FOLDS.get(op)):
+        raise InvalidArgumentError("an average or a scaled sum takes one tensor on each rank")
+    total, *others = (batch.read_all([tensor]) for tensor in tensors)
+    batch.before += (functools.partial(fold, total, other, out=total) for other in others)
+    for tensor in tensors:
+        batch.copy_back(total, [tensor])
+    return total
 
 
 def _only(items: Sequence[Any]) -> Any:
     if len(items) != 1:
         raise InvalidArgumentError(f"a call takes one tensor on each rank, not {len(items)}")
     return items[0]
-
-
-def _device_of(tensor: Tensor) -> torch.device:
-    if tensor.is_cpu or tensor.is_cuda:
-        return tensor.device
-    raise InvalidArgumentError(f"allfold takes CPU and CUDA tensors, not one on {tensor.device}")
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
@@ -67,163 +108,198 @@ def _apart(batch: Batch, array: Tensor, output: Tensor) -> tuple[Tensor, Tensor]
     return array, batch.written_all([output]) if _overlap(array, out) else out
 
 
+@uncompiled
 class Calls:
-    def __init__(self, communicator: Communicator, gpu_options: GpuOptions) -> None:
-        self.communicator = communicator
-        self._gpu_options = gpu_options
-        # Pairs are made at any time, so their parent must never gain a GPU.
-        self._parent_of_pairs = communicator.duplicate(
-            name=communicator.name, offload="off", algorithm="auto"
-        )
-        self._pairs: dict[int, Pair] = {}
-        self._gpu: Gpu | None = None
-        self._coalesced: list[Batch] | None = None
+    """`job` is as for `Errors`."""
 
-    def getBackendName(self) -> str:
-        return NAME
+    # torch 2.14 and 2.15 crash when they look for one of these that a back end leaves out.
+    supports_splitting = supports_coalescing = supports_shrinking = supports_window = False
+    supports_reconfigure = supports_time_estimate = _supports_time_estimate = False
+
+    def __init__(self, comm: Communicator, gpu_options: GpuOptions, job: list[int] | None) -> None:
+        self.communicator = comm
+        self._gpu_options = gpu_options
+        self._errors = Errors(comm, job)
+        # Pairs are made from this at any time, so it must never gain a GPU.
+        self._private = comm.duplicate(name=comm.name, offload="off", algorithm="auto")
+        self._host = Host(comm._group)
+        self._messages = Messages(comm, self._host.queue)
+        self._devices = Devices(comm, self._private, gpu_options)
+        self._monitor = Monitor(self._private)
+        self._coalesced: list[Work] | None = None
+        self._count = 0
+        self._timeout = timedelta(seconds=comm.timeout)
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
-        batch = self._begin(tensors, opts)
-        batch.call("all_reduce", batch.updated(_only(tensors)), op=_op(opts))
-        return self._end(batch, tensors)
+        op = _op(opts)
+        # Through a batch, the commonest call would take twice as long.
+        is_watched = profiler._is_profiler_enabled or is_kept_for_graphs()
+        is_simple = not (opts.asyncOp or self._host.queue.jobs or is_watched)
+        if is_simple and len(tensors) == 1 and tensors[0].is_cpu and is_plain(tensors[0]):
+            array, run = raw(tensors[0], True), self.communicator._group.run
+            self._count += 1
+            try:
+                run(ALL_REDUCE, array, None, None, op, 0, None, None, _timeout(opts))
+            except Error as error:
+                self._errors.prepare(error)
+                raise
+            return ENDED
+        batch = _begin(tensors, opts)
+        if tensors[0].is_sparse:
+            batch = SparseReduction(self.communicator, tensors, op, _timeout(opts))
+        elif len(tensors) == 1:
+            batch.call(ALL_REDUCE, batch.updated(tensors[0]), op=op)
+        else:
+            batch.call(ALL_REDUCE, _folded(batch, tensors, op), op=op)
+        return self._end("all_reduce", batch, opts, tensors)
+
+    allreduce_sparse = allreduce
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
-        batch, op = self._begin(tensors, opts), _op(opts)
-        for tensor in tensors:
-            batch.call("all_reduce", batch.updated(tensor), op=op)
-        return self._end(batch, tensors)
+        batch, op = _begin(tensors, opts), _op(opts)
+        # One that is listed twice is reduced once.
+        for tensor in {id(it): it for it in tensors}.values():
+            batch.call(ALL_REDUCE, batch.updated(tensor), op=op)
+        return self._end("all_reduce", batch, opts, tensors)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        batch, root = self._begin(tensors, opts), opts.rootRank
+        batch, root = _begin(tensors, opts), opts.rootRank
         use = batch.updated if root == self.communicator.rank else batch.read
-        batch.call("reduce", use(_only(tensors)), op=_op(opts), root=root)
-        return self._end(batch, tensors)
+        batch.call(REDUCE, use(_only(tensors)), op=_op(opts), root=root)
+        return self._end("reduce", batch, opts, tensors)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        batch, root = self._begin(tensors, opts), opts.rootRank
+        batch, root = _begin(tensors, opts), opts.rootRank
+        if not 0 <= (index := opts.rootTensor) < len(tensors):
+            raise InvalidArgumentError(f"the root tensor is {index}, but there are {len(tensors)}")
         use = batch.read if root == self.communicator.rank else batch.written
-        batch.call("broadcast", use(_only(tensors)), root=root)
-        return self._end(batch, tensors)
+        batch.call(BROADCAST, array := use(tensors[index]), root=root)
+        for tensor in tensors[:index] + tensors[index + 1 :]:
+            batch.copy_back(array, [tensor])
+        return self._end("broadcast", batch, opts, tensors)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
-        batch, blocks = self._begin(inputs, opts), _only(outputs)
-        counts = self._uneven_counts(blocks)
-        array, out = batch.read(_only(inputs)), batch.written_all(blocks)
-        batch.call("all_gather", array, out, counts=counts)
-        return self._end(batch, blocks)
+        batch = _begin(inputs, opts)
+        if len(outputs) != len(inputs):
+            raise InvalidArgumentError(f"there are {len(outputs)} lists for {len(inputs)} inputs")
+        if len(inputs) == 1:
+            array, counts = batch.read(inputs[0]), self._uneven_counts(outputs[0])
+        elif all(len(blocks) == len(inputs) * self.communicator.size for blocks in outputs):
+            array, counts = batch.read_all(inputs), None
+        else:
+            raise InvalidArgumentError("each list must have a tensor for each input of each rank")
+        batch.call(ALL_GATHER, array, out := batch.written_all(outputs[0]), counts=counts)
+        for blocks in outputs[1:]:
+            batch.copy_back(out, blocks)
+        return self._end("all_gather", batch, opts, outputs if outputs[1:] else outputs[0])
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
-        batch = self._begin(inputs, opts)
+        batch = _begin(inputs, opts)
         shapes = [tensor.shape for tensor in inputs]
+        if len(outputs) != (size := self.communicator.size):
+            raise InvalidArgumentError(f"there are {len(outputs)} lists for {size} ranks")
         if any([tensor.shape for tensor in of_rank] != shapes for of_rank in outputs):
             raise InvalidArgumentError("each rank's list must have the shapes of the inputs")
         results = [tensor for of_rank in outputs for tensor in of_rank]
-        batch.call("all_gather", batch.read_all(inputs), batch.written_all(results))
-        return self._end(batch, results)
+        batch.call(ALL_GATHER, batch.read_all(inputs), batch.written_all(results))
+        return self._end("all_gather", batch, opts, outputs)
 
     def all_gather_single(self, output: Tensor, array: Tensor, opts: Any) -> Work:
         return self.all_gather_single_coalesced([output], [array], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
-        batch, comm = self._begin(inputs, opts), self.communicator
+        batch, comm = _begin(inputs, opts), self.communicator
         for output, tensor in zip(outputs, inputs, strict=True):
             array, out = batch.read(tensor), batch.written(output)
             offset = array.data_ptr() - out.data_ptr()
             is_a_block = array.dtype == out.dtype and array.nbytes * comm.size == out.nbytes
             if is_a_block and offset == comm.rank * array.nbytes:
-                batch.call("all_gather", out)
+                batch.call(ALL_GATHER, out)
             else:
                 is_shared = _overlap(array, out)
-                batch.call("all_gather", batch.read_all([array]) if is_shared else array, out)
-        return self._end(batch, outputs)
+                batch.call(ALL_GATHER, batch.read_all([array]) if is_shared else array, out)
+        return self._end("all_gather", batch, opts, outputs)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
-        batch, root = self._begin(inputs, opts), opts.rootRank
+        batch, root = _begin(inputs, opts), opts.rootRank
         array = batch.read(_only(inputs))
         blocks = self._like(array, _only(outputs)) if root == self.communicator.rank else []
         out = batch.written_all(blocks) if blocks else array.new_empty(0)
-        batch.call("gather", array, out, root=root)
-        return self._end(batch, blocks)
+        batch.call(GATHER, array, out, root=root)
+        return self._end("gather", batch, opts, blocks)
 
     def gather_single(self, output: Tensor, array: Tensor, opts: Any) -> Work:
-        batch, root = self._begin([array], opts), opts.rootRank
+        batch, root = _begin([array], opts), opts.rootRank
         out = output if root == self.communicator.rank else array.new_empty(0)
-        batch.call("gather", *_apart(batch, array, out), root=root)
-        return self._end(batch, [output])
+        batch.call(GATHER, *_apart(batch, array, out), root=root)
+        return self._end("gather", batch, opts, [output])
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
-        batch, root = self._begin(outputs, opts), opts.rootRank
+        batch, root = _begin(outputs, opts), opts.rootRank
         out = batch.written(_only(outputs))
         blocks = self._like(out, _only(inputs)) if root == self.communicator.rank else []
         array = batch.read_all(blocks) if blocks else out.new_empty(0)
-        batch.call("scatter", array, out, root=root)
-        return self._end(batch, outputs)
+        batch.call(SCATTER, array, out, root=root)
+        return self._end("scatter", batch, opts, outputs)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
-        batch, blocks = self._begin(outputs, opts), _only(inputs)
+        batch, blocks = _begin(outputs, opts), _only(inputs)
         counts = self._uneven_counts(blocks)
         array, out = batch.read_all(blocks), batch.written(_only(outputs))
-        batch.call("reduce_scatter", array, out, op=_op(opts), counts=counts)
-        return self._end(batch, outputs)
+        batch.call(REDUCE_SCATTER, array, out, op=_op(opts), counts=counts)
+        return self._end("reduce_scatter", batch, opts, outputs)
 
     def reduce_scatter_single(self, output: Tensor, array: Tensor, opts: Any) -> Work:
         return self.reduce_scatter_single_coalesced([output], [array], opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
-        batch, op = self._begin(inputs, opts), _op(opts)
+        batch, op = _begin(inputs, opts), _op(opts)
         for output, array in zip(outputs, inputs, strict=True):
-            batch.call("reduce_scatter", *_apart(batch, array, output), op=op)
-        return self._end(batch, outputs)
+            batch.call(REDUCE_SCATTER, *_apart(batch, array, output), op=op)
+        return self._end("reduce_scatter", batch, opts, outputs)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
-        batch = self._begin(inputs, opts)
+        batch = _begin(inputs, opts)
         sent, received = self._counts(inputs), self._counts(outputs)
         array, out = batch.read_all(inputs), batch.written_all(outputs)
-        batch.call("all_to_all", array, out, counts=sent, receive_counts=received)
-        return self._end(batch, outputs)
+        batch.call(ALL_TO_ALL, array, out, counts=sent, receive_counts=received)
+        return self._end("all_to_all", batch, opts, outputs)
 
     def all_to_all_single(
         self, output: Tensor, array: Tensor, rows_out: list[int], rows_in: list[int], opts: Any
     ) -> Work:
-        batch = self._begin([array], opts)
+        batch = _begin([array], opts)
         sent, received = self._row_counts(array, rows_in), self._row_counts(output, rows_out)
         counts = {"counts": sent, "receive_counts": received} if rows_in or rows_out else {}
         array, out = _apart(batch, array, output)
-        batch.call("all_to_all", array, out, **counts)
-        return self._end(batch, [output])
+        batch.call(ALL_TO_ALL, array, out, **counts)
+        return self._end("all_to_all", batch, opts, [output])
 
     def barrier(self, opts: Any) -> Work:
-        for pair in list(self._pairs.values()):
-            pair.raise_any_failure(waits=not opts.asyncOp)
-        if self._gpu and not opts.asyncOp:
-            # Code that was written for NCCL counts on this. A failed call would hold the stream.
-            self._gpu.wait()
-            torch.cuda.current_stream(self._gpu.device).synchronize()
-        is_timed = opts.timeout > timedelta(0)
-        batch = Batch(self.communicator, _CPU, opts.asyncOp or is_timed)
-        batch.barrier()
-        work = self._end(batch, [])
-        if is_timed and not opts.asyncOp:
-            work.wait(opts.timeout)
-        return work
+        self._guarded("barrier", [], self._devices.before_barrier, opts.asyncOp)
+        batch = Batch(CPU, _timeout(opts), CPU)
+        batch.call(BARRIER, torch.empty(0, device=CPU))
+        if self._messages.are_expected():
+            batch.after.append(self._messages.catch_up)
+        return self._end("barrier", batch, opts, [])
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        seconds = (opts.timeout if opts.timeout >= _NO_TIME else self._timeout).total_seconds()
+        self._guarded("monitored_barrier", [], self._monitor.barrier, seconds)
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
-        if self._stays_on_gpu(_only(tensors), to, tag):
-            return self._end(GpuMessage(self._pair(to, tensors[0]), tensors[0], True), tensors)
-        message = Message(self.communicator, _device_of(tensors[0]))
-        message.send(tensors[0], to, tag & _TAG_BITS)
-        return self._end(message, tensors)
+        if self._devices.carries(tensor := _only(tensors), to, tag):
+            operation = self._guarded("send", tensors, self._devices.message, tensor, to, True)
+        else:
+            operation = self._guarded("send", tensors, self._messages.send, tensor, to, tag)
+        return self._work(operation, tensors)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
-        if self._stays_on_gpu(_only(tensors), source, tag):
-            if source is None:
-                raise InvalidArgumentError(
-                    "a recv into a CUDA tensor needs a source, or a tag other than 0"
-                )
-            return self._end(GpuMessage(self._pair(source, tensors[0]), tensors[0], False), tensors)
-        message = Message(self.communicator, _device_of(tensors[0]))
-        message.receive(tensors[0], source, tag & _TAG_BITS)
-        return self._end(message, tensors)
+        if self._devices.carries(tensor := _only(tensors), source, tag):
+            operation = self._guarded("recv", tensors, self._devices.message, tensor, source, False)
+        else:
+            operation = self._guarded("recv", tensors, self._messages.receive, tensor, source, tag)
+        return self._work(operation, tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
@@ -231,68 +307,83 @@ class Calls:
     def register(self, tensor: Tensor) -> Registration:
         if not (tensor.is_cuda and tensor.is_contiguous()):
             raise InvalidArgumentError("only a contiguous CUDA tensor can be registered")
-        self._use_gpu(tensor.device)
+        self._host.queue.drain()
+        self._devices.use(tensor.device)
         return self.communicator.register_gpu(raw(tensor))
 
-    def start_coalescing(self, device: torch.device | None = None) -> None:
+    def start_coalescing(self) -> None:
         self._coalesced = []
 
-    def end_coalescing(self, device: torch.device | None = None) -> Work:
-        batches, self._coalesced = self._coalesced, None
-        return Work(batches or [], [])
+    def end_coalescing(self) -> Work:
+        works, self._coalesced = self._coalesced or [], None
+        operations = [operation for work in works for operation in work.operations]
+        return Work(operations, [it for work in works for it in work.results], self._errors)
+
+    @property
+    def options(self) -> Any:
+        options = c10d.Backend.Options(NAME, self._timeout)
+        options.global_ranks_in_group = self._errors.global_ranks
+        return options
 
     def set_timeout(self, timeout: timedelta) -> None:
-        warnings.warn("an allfold group keeps the timeout that it was made with", stacklevel=2)
+        self.communicator.set_timeout(timeout.total_seconds())
+        self._devices.set_timeout(timeout.total_seconds())
+        self._timeout = timeout
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._count
+
+    def _set_sequence_number_for_group(self) -> None:
+        """All ranks count from zero."""
 
     def abort(self) -> None:
-        for comm in [self.communicator, *(pair.comm for pair in self._pairs.values())]:
-            comm.abort("torch aborted its process group")
-        self._gpu = None
+        for part in self.communicator, self._private, self._devices:
+            part.abort("torch aborted its process group")
         self.shutdown()
 
     def shutdown(self) -> None:
         # No barrier: programs also get here after an error, and on some ranks only.
+        self._host.queue.leave(None)
+        self._messages.close()
         self.communicator._group.release()
-        if self._gpu:
-            self._gpu.drain()
-        while self._pairs:
-            self._pairs.popitem()[1].close()
-        self._parent_of_pairs._group.release()
+        self._devices.close()
+        self._private._group.release()
 
-    def _stays_on_gpu(self, tensor: Tensor, peer: int | None, tag: int) -> bool:
-        return tensor.is_cuda and tag == 0 and peer != self.communicator.rank and HAS_QUEUES
+    def _end(self, name: str, batch: Batch, opts: Any, value: Value) -> Work:
+        self._count += 1
+        is_async = opts.asyncOp
+        operation = self._guarded(name, batch.tensors, self._start, batch, is_async)
+        is_needed = is_async or operation or is_kept_for_graphs()
+        return self._work(operation, value) if is_needed else ENDED
 
-    def _pair(self, peer: int, tensor: Tensor) -> Pair:
-        self._raise_any_failure()
-        if peer not in self._pairs or self._pairs[peer].is_spent():
-            self._pairs[peer] = Pair(self._parent_of_pairs, peer, tensor.device, self._gpu_options)
-        return self._pairs[peer]
+    def _start(self, batch: Batch, is_async: bool) -> Operation | None:
+        if batch.tensors[0].is_cuda:
+            # Only this thread knows its stream.
+            self._host.queue.drain()
+            if not batch.needs_thread:
+                return self._devices.start(batch, is_async)
+        # DETAIL checks each call as it is made, so a callback's cannot go ahead of any.
+        elif is_async and dist.get_debug_level() != dist.DebugLevel.DETAIL:
+            return self._host.start(batch)
+        self._host.run(batch)
+        return None
 
-    def _begin(self, tensors: Tensors, opts: Any) -> Batch:
-        device = _device_of(tensors[0]) if tensors else _CPU
-        if device == _CPU:
-            return Batch(self.communicator, device, opts.asyncOp)
-        return GpuBatch(self.communicator, self._use_gpu(device), opts.asyncOp)
+    def _guarded(self, name: str, tensors: Tensors, call: Callable[..., T], *arguments: Any) -> T:
+        """Shows `call` to the profiler, and prepares its error."""
+        try:
+            if not profiler._is_profiler_enabled:
+                return call(*arguments)
+            with _RecordFunctionFast(f"{NAME}:{name}", tensors[:1]):
+                return call(*arguments)
+        except Error as error:
+            self._errors.prepare(error)
+            raise
 
-    def _use_gpu(self, device: torch.device) -> Gpu:
-        if self._gpu is None:
-            if self.communicator._group.gpu() is None:
-                self.communicator.attach_gpu(device.index, **self._gpu_options)
-            self._gpu = Gpu(device)
-        self._raise_any_failure()
-        return self._gpu
-
-    def _raise_any_failure(self) -> None:
-        if self._gpu:
-            self._gpu.raise_any_failure()
-        for pair in list(self._pairs.values()):
-            pair.raise_any_failure(waits=False)
-
-    def _end(self, batch: Batch, results: Tensors) -> Work:
-        batch.end()
+    def _work(self, operation: Operation | None, value: Value) -> Work:
+        work = Work([operation] if operation else [], value, self._errors)
         if self._coalesced is not None:
-            self._coalesced.append(batch)
-        return Work((batch,), results)
+            self._coalesced.append(work)
+        return work
 
     def _counts(self, blocks: Tensors) -> list[int]:
         if len(blocks) != (size := self.communicator.size):

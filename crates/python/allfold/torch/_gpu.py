@@ -4,7 +4,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .._communicator import Communicator
 from .._errors import Error
-from .._native import Raw
 from .._pending import Pending
-from ._batch import Batch, raw
+from ._batch import Batch, Step, take
+from ._operation import Operation, seconds_until, when_all_done
 
 
 def _record(tensor: Tensor, stream: torch.cuda.Stream) -> None:
@@ -57,63 +57,70 @@ class Gpu:
             self.unchecked.popleft()._call.leave(None)
 
 
-class GpuBatch(Batch):
+class GpuCalls(Operation):
     """Calls on the current stream, or if they are async, on the group's side stream."""
 
-    def __init__(self, comm: Communicator, gpu: Gpu, is_async: bool) -> None:
-        super().__init__(comm, gpu.device, is_async)
-        self.gpus = [gpu.device]
-        self._gpu = gpu
-        self._current = torch.cuda.current_stream(gpu.device)
-        self._stream = gpu.side_stream if is_async else self._current
+    def __init__(self, gpu: Gpu, batch: Batch, is_async: bool) -> None:
+        self._gpu, self._is_async = gpu, is_async
+        self._pending: list[Pending[Any]] = []
         self._ended: torch.cuda.Event | None = None
+        current = torch.cuda.current_stream(gpu.device)
+        self._stream = gpu.side_stream if is_async else current
+        if is_async:
+            self._stream.wait_stream(current)
+            # torch's allocator reuses memory only behind the streams that it knows to use it.
+            for tensor in batch.tensors:
+                _record(tensor, self._stream)
+        self._take(batch.before)
 
-    def end(self) -> None:
-        if self._copies:
-            if self._is_async:
-                for tensor, _ in self._copies:
-                    _record(tensor, self._stream)
-            with torch.cuda.stream(self._stream):
-                self._copy_back()
-        if self._is_async:
-            self._ended = self._stream.record_event()
+    def enqueue(self, comm: Communicator, batch: Batch) -> None:
+        stream = self._stream.cuda_stream
+        starts = (comm._group.start(*it[:3], stream, *it[4:]) for it in batch.calls)
+        self._enqueue(map(Pending, starts), batch)
 
     def is_done(self) -> bool:
-        is_passed = self._ended is None or self._ended.query()
-        return super().is_done() and (is_passed or self.has_failed())
+        if not all(pending.done() for pending in self._pending):
+            return False
+        if self._ended is not None and not self._ended.query() and not self.has_failed():
+            return False
+        self._follow()
+        return True
 
-    def settle(self) -> None:
-        if self._ended is not None:
-            torch.cuda.current_stream(self._device).wait_event(self._ended)
+    def has_failed(self) -> bool:
+        return any(pending._call.failed() for pending in self._pending)
 
     def wait(self, deadline: float | None) -> None:
-        self.settle()
+        self._follow()
         # The host waits only if it is given a time.
-        if deadline is not None or super().is_done():
+        if deadline is not None or all(pending.done() for pending in self._pending):
             try:
-                super().wait(deadline)
+                for pending in self._pending:
+                    pending.wait(seconds_until(deadline))
             except Error:
                 # No later call need raise it again.
                 self._gpu.forget(self._pending)
                 raise
 
-    def when_ready(self, callback: Callable[[], object]) -> None:
-        callback()
+    def when_done(self, callback: Callable[[], object]) -> None:
+        when_all_done(self._pending, callback)
 
-    def _pass(self, tensor: Tensor, is_reduced: bool) -> Raw:
-        # torch's allocator reuses memory only behind the streams that it knows to use it. To keep
-        # the tensors as well would hold every layer of a model while the host runs ahead.
+    def complete(self, open_gate: Step, future: "torch.futures.Future[Any]") -> None:
+        open_gate()
+
+    def _enqueue(self, calls: Iterable[Pending[Any]], batch: Batch) -> None:
+        for pending in calls:
+            self._pending.append(pending)
+            self._gpu.unchecked.append(pending)
+        self._take(batch.after)
         if self._is_async:
-            _record(tensor, self._stream)
-        return raw(tensor, is_reduced, is_kept=False)
+            self._ended = self._stream.record_event()
 
-    def _make(self, name: str, array: Raw, arguments: dict[str, Any]) -> None:
-        if self._is_async:
-            self._stream.wait_stream(self._current)
-        self._enqueue(name, array, arguments)
+    def _take(self, steps: list[Step]) -> None:
+        if steps:
+            with torch.cuda.stream(self._stream):
+                take(steps)
 
-    def _enqueue(self, name: str, array: Raw, arguments: dict[str, Any]) -> None:
-        start = getattr(self._comm, f"{name}_async")
-        pending = start(array, stream=self._stream.cuda_stream, **arguments)
-        self._pending.append(pending)
-        self._gpu.unchecked.append(pending)
+    def _follow(self) -> None:
+        """Has the current stream wait for the results."""
+        if self._ended is not None:
+            torch.cuda.current_stream(self._gpu.device).wait_event(self._ended)

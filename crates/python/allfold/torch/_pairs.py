@@ -8,7 +8,6 @@ gets a group of its own when it first needs one.
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -18,10 +17,12 @@ import torch
 from torch import Tensor
 
 from .._communicator import Communicator
-from .._errors import Error, InvalidArgumentError
+from .._errors import Error
 from .._pending import Pending
 from .._types import GpuOptions
-from ._gpu import Gpu, GpuBatch
+from ._batch import Batch, take
+from ._gpu import Gpu, GpuCalls
+from ._operation import seconds_until, when_all_done
 
 # A stream that waits for a peer holds up all that share its hardware queue, and CUDA has 8 by default.
 _QUEUES = os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32").strip()
@@ -32,12 +33,17 @@ class Pair:
     """This rank's messages with one other, with a stream for each direction."""
 
     def __init__(
-        self, comm: Communicator, peer: int, device: torch.device, options: GpuOptions
+        self,
+        comm: Communicator,
+        peer: int,
+        device: torch.device,
+        options: GpuOptions,
+        timeout: float,
     ) -> None:
         self.peer = peer
         self._ranks = sorted({comm.rank, peer})
         name = f"{comm.name}, ranks {self._ranks[0]} and {self._ranks[-1]}"
-        self.comm = comm.subset(self._ranks, name=name)
+        self.comm = comm.subset(self._ranks, name=name, timeout=timeout)
         self.other = self._ranks.index(peer)
         # torch hands out 32 streams of each priority in turn, and programs seldom use these.
         self.outbound, self.inbound = Gpu(device, -1), Gpu(device, -1)
@@ -108,46 +114,43 @@ class Pair:
         return future
 
 
-class GpuMessage(GpuBatch):
+class GpuMessage(GpuCalls):
     def __init__(self, pair: Pair, tensor: Tensor, is_sent: bool) -> None:
-        lane = pair.outbound if is_sent else pair.inbound
-        super().__init__(pair.comm, lane, True)
+        batch = Batch(tensor.device, None, tensor.device)
+        array = batch.use(batch.read(tensor) if is_sent else batch.written(tensor), False)
+        # The pair's stream may be held by an earlier message.
+        take(batch.before)
+        super().__init__(pair.outbound if is_sent else pair.inbound, batch, True)
         self._pair, self._is_sent = pair, is_sent
-        usable = self.read(tensor) if is_sent else self.written(tensor)
-        self._pass(usable, False)
-        self._stream.wait_stream(self._current)
 
-        # Until it has run, this keeps the tensor, which the stream's use does not protect yet.
+        # Until it has run, this keeps the tensors, which the stream's use does not protect yet.
         def start() -> None:
-            name, arguments = (
-                ("send", {"to": pair.other}) if is_sent else ("receive", {"source": pair.other})
-            )
-            self._enqueue(name, self._pass(usable, False), arguments)
-            GpuBatch.end(self)
+            call: Any = pair.comm.send_async if is_sent else pair.comm.receive_async
+            self._enqueue([call(array, pair.other, stream=self._stream.cuda_stream)], batch)
 
         with pair.renumbering():
             self._started = pair.when_attached(start)
 
     def source(self) -> int:
-        if self._is_sent:
-            raise InvalidArgumentError("only a receive has a source")
-        return self._pair.peer
-
-    def end(self) -> None:
-        """Its start does that."""
+        return super().source() if self._is_sent else self._pair.peer
 
     def is_done(self) -> bool:
         return self._started.done() and super().is_done()
 
-    def settle(self) -> None:
+    def has_failed(self) -> bool:
+        return self._started.exception() is not None or super().has_failed()
+
+    def wait(self, deadline: float | None) -> None:
+        self._started.exception(seconds_until(deadline))
+        with self._pair.renumbering():
+            super().wait(deadline)
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        self._started.add_done_callback(lambda _: when_all_done(self._pending, callback))
+
+    def _follow(self) -> None:
         # With no call on the stream, nothing else would keep the program from reading the tensor.
         with self._pair.renumbering():
             self._started.result()
         self._pair.awaited[self._gpu] = self._pending[0]
-        super().settle()
-
-    def wait(self, deadline: float | None) -> None:
-        self._started.exception(None if deadline is None else max(deadline - time.monotonic(), 0))
-        self.settle()
-        with self._pair.renumbering():
-            super().wait(deadline)
+        super()._follow()

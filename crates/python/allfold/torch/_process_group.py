@@ -1,123 +1,211 @@
-"""The back end as torch takes it before 2.16: as a whole process group.
+"""The back end as torch takes it before 2.14: as a whole process group.
 
-Nothing of torch's stands between the caller and this, so it fills in the options that are left
-out, answers to the older names of calls, and is its own back end for every device.
+Nothing of torch's stands between the caller and this, so it does what torch's own group would: it
+takes the short forms of calls, and hands their work to C++.
 """
 
-from collections.abc import Callable
+import threading
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch.distributed.distributed_c10d import _world
 
-from .._communicator import Communicator
-from .._types import GpuOptions
-from ._calls import DEVICE_TYPES, Calls
-from ._work import Work
+from ._calls import DEVICE_TYPES, NAME, Calls, Tensors
+from ._dynamo import uncompiled
+from ._work import ENDED, Work, is_kept_for_graphs
+
+_FIELDS = {"root": "rootRank", "op": "reduceOp", "timeout": "timeout"}
 
 
-def _options(kind: type, given: Any, **fields: Any) -> Any:
-    if isinstance(given, kind):
-        return given
+class InnerBackend(Calls):
+    """What the group gives as its back end for every device."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # torch changes the timeout only of a back end that it knows.
+        return getattr(c10d, "ProcessGroupGloo", InnerBackend)
+
+    def name(self) -> str:
+        return NAME
+
+    def rank(self) -> int:
+        return self.communicator.rank
+
+    def size(self) -> int:
+        return self.communicator.size
+
+    _get_backend_name = name
+    _set_default_timeout = Calls.set_timeout
+
+
+class _Holding(dist.ProcessGroup):
+    """Puts a work into the holder that C++ makes for the work of any call.
+
+    Without one, a work that only C++ still has is collected, and a wait for it never ends.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)  # type: ignore
+        self._this_thread = threading.local()
+        self._options = c10d.BarrierOptions()
+
+    def hold(self, work: Work) -> c10d.Work:
+        self._this_thread.work = work
+        holder: c10d.Work = dist.ProcessGroup.barrier(self, self._options)
+        if is_kept_for_graphs():
+            for tensor in work.results:
+                c10d._register_work(tensor, holder)
+        return holder
+
+    def barrier(self, opts: Any) -> Any:  # type: ignore[override]
+        return vars(self._this_thread).pop("work")
+
+
+_hold = _Holding().hold
+
+
+def _long_form(
+    given: tuple[Any, ...], keywords: dict[str, Any], kind: type, count: int, fields: list[str]
+) -> list[Any]:
+    """`count` arguments that have the data, and then options of `kind`."""
+    named = {key: keywords.pop(key) for key in ["opts", *fields] if key in keywords}
+    # In all calls, outputs come before inputs, and tensors before their split sizes.
+    data = sorted(keywords, key=lambda key: ("split" in key, key.startswith("input")))
+    arguments, rest = [*given[:count], *(keywords[key] for key in data)], given[count:]
+    if len(arguments) != count or len(rest) > max(len(fields), 1):
+        raise TypeError("these are not the arguments of any form of this call")
+    if "opts" in named or (rest and isinstance(rest[0], kind)):
+        return [*arguments, named.get("opts") or rest[0]]
     opts = kind()
-    for name, value in fields.items():
+    for key, value in [*zip(fields, rest), *named.items()]:
         if value is not None:
-            setattr(opts, name, value)
-    return opts
+            setattr(opts, _FIELDS[key], value)
+    return [*arguments, opts]
 
 
-def _optional(method: Callable[..., Work], kind: type) -> Any:
-    """`method`, whose last argument is options of `kind` that may be left out."""
+def _call(method: Any, kind: type, count: int, short: str = "", has_lists: bool = False) -> Any:
+    """`short` names what its short form takes in place of options."""
 
-    def call(self: Calls, *arguments: Any, opts: Any = None) -> Work:
-        if arguments and isinstance(arguments[-1], kind):
-            return method(self, *arguments)
-        return method(self, *arguments, opts or kind())
+    def call(self: "ProcessGroup", *arguments: Any, **keywords: Any) -> c10d.Work:
+        if keywords or len(arguments) != count + 1 or type(arguments[count]) is not kind:
+            *data, opts = _long_form(arguments, keywords, kind, count, short.split())
+            is_bare = has_lists and any(isinstance(it, Tensor) for it in data)
+            arguments = (*([it] if is_bare else it for it in data), opts)
+        work = method(self._backend, *arguments)
+        return work if work is ENDED else _hold(work)
 
     return call
 
 
-def _listed(tensors: Any) -> Any:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
+class _Facts(dist.ProcessGroup):
+    """What a compiled graph may ask of a group. torch 2.11 can follow only plain Python."""
 
+    group_name: Any = ""
+    group_desc: Any = ""
 
-class ProcessGroup(Calls, dist.ProcessGroup):
-    supports_splitting = False
-    supports_coalescing = False
-
-    def __init__(
-        self, communicator: Communicator, store: c10d.Store, gpu_options: GpuOptions
-    ) -> None:
+    def __init__(self, rank: int, size: int) -> None:
         # Only the constructor without a store can be subclassed.
-        dist.ProcessGroup.__init__(self, communicator.rank, communicator.size)  # type: ignore
-        Calls.__init__(self, communicator, gpu_options)
-        self._store = store
-        self._name = self._description = ""
+        super().__init__(rank, size)  # type: ignore
+        self._rank, self._size = rank, size
 
-    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:  # type: ignore
-        opts = _options(c10d.AllreduceOptions, opts, reduceOp=op if opts is None else opts)
-        return Calls.allreduce(self, _listed(tensors), opts)
+    def rank(self) -> int:
+        return self._rank
 
-    def broadcast(self, tensors: Any, opts: Any = None, root: Any = None) -> Work:  # type: ignore
-        opts = _options(c10d.BroadcastOptions, opts, rootRank=root if opts is None else opts)
-        return Calls.broadcast(self, _listed(tensors), opts)
+    def size(self) -> int:
+        return self._size
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        if isinstance(inputs, Tensor):
-            outputs, inputs = [outputs], [inputs]
-        return Calls.allgather(self, outputs, inputs, opts or c10d.AllgatherOptions())
+    def getBackendName(self) -> str:
+        return NAME
 
-    allreduce_coalesced = _optional(Calls.allreduce_coalesced, c10d.AllreduceCoalescedOptions)
-    reduce = _optional(Calls.reduce, c10d.ReduceOptions)
-    allgather_coalesced = _optional(Calls.allgather_coalesced, c10d.AllgatherOptions)
-    all_gather_single = _allgather_base = _optional(Calls.all_gather_single, c10d.AllgatherOptions)
-    all_gather_single_coalesced = allgather_into_tensor_coalesced = _optional(
-        Calls.all_gather_single_coalesced, c10d.AllgatherOptions
+    def getGroupName(self) -> Any:
+        return self.group_name
+
+    def setGroupName(self, name: str) -> None:
+        self.group_name = name
+
+    def getGroupDesc(self) -> Any:
+        return self.group_desc
+
+    def setGroupDesc(self, description: str) -> None:
+        self.group_desc = description
+
+
+@uncompiled
+class ProcessGroup(_Facts):
+    def __init__(self, backend: InnerBackend, store: c10d.Store) -> None:
+        super().__init__(backend.rank(), backend.size())
+        self._backend, self._store = backend, store
+
+    allreduce = _call(Calls.allreduce, c10d.AllreduceOptions, 1, "op timeout", True)
+    broadcast = _call(Calls.broadcast, c10d.BroadcastOptions, 1, "root timeout", True)
+    reduce = _call(Calls.reduce, c10d.ReduceOptions, 1, "root op timeout", True)
+    allgather = _call(Calls.allgather, c10d.AllgatherOptions, 2, "timeout", True)
+    gather = _call(Calls.gather, c10d.GatherOptions, 2, "root timeout", True)
+    scatter = _call(Calls.scatter, c10d.ScatterOptions, 2, "root timeout", True)
+    reduce_scatter = _call(Calls.reduce_scatter, c10d.ReduceScatterOptions, 2, "op timeout", True)
+    alltoall = _call(Calls.alltoall, c10d.AllToAllOptions, 2)
+    barrier = _call(Calls.barrier, c10d.BarrierOptions, 0, "timeout")
+    allreduce_coalesced = _call(Calls.allreduce_coalesced, c10d.AllreduceCoalescedOptions, 1)
+    allgather_coalesced = _call(Calls.allgather_coalesced, c10d.AllgatherOptions, 2)
+    all_gather_single = _allgather_base = _call(Calls.all_gather_single, c10d.AllgatherOptions, 2)
+    all_gather_single_coalesced = allgather_into_tensor_coalesced = _call(
+        Calls.all_gather_single_coalesced, c10d.AllgatherOptions, 2
     )
-    gather = _optional(Calls.gather, c10d.GatherOptions)
-    gather_single = _optional(Calls.gather_single, c10d.GatherOptions)
-    scatter = _optional(Calls.scatter, c10d.ScatterOptions)
-    reduce_scatter = _optional(Calls.reduce_scatter, c10d.ReduceScatterOptions)
-    reduce_scatter_single = _reduce_scatter_base = _optional(
-        Calls.reduce_scatter_single, c10d.ReduceScatterOptions
+    reduce_scatter_single = _reduce_scatter_base = _call(
+        Calls.reduce_scatter_single, c10d.ReduceScatterOptions, 2
     )
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _optional(
-        Calls.reduce_scatter_single_coalesced, c10d.ReduceScatterOptions
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _call(
+        Calls.reduce_scatter_single_coalesced, c10d.ReduceScatterOptions, 2
     )
-    alltoall = _optional(Calls.alltoall, c10d.AllToAllOptions)
-    all_to_all_single = alltoall_base = _optional(Calls.all_to_all_single, c10d.AllToAllOptions)
-    barrier = _optional(Calls.barrier, c10d.BarrierOptions)
-    _start_coalescing = Calls.start_coalescing
-    _end_coalescing = Calls.end_coalescing
+    all_to_all_single = alltoall_base = _call(
+        Calls.all_to_all_single, c10d.AllToAllOptions, 4, "timeout"
+    )
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> c10d.Work:
+        return _hold(self._backend.send(tensors, dstRank, tag))
+
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> c10d.Work:
+        return _hold(self._backend.recv(tensors, srcRank, tag))
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> c10d.Work:
+        return _hold(self._backend.recv_anysource(tensors, tag))
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        opts = _long_form((timeout,), {}, c10d.BarrierOptions, 0, ["timeout"])[0]
+        self._backend.monitored_barrier(opts, wait_all_ranks)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._backend.start_coalescing()
+
+    def _end_coalescing(self, device: torch.device) -> c10d.Work:
+        return _hold(self._backend.end_coalescing())
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._backend._get_sequence_number_for_group()
+
+    def _set_sequence_number_for_group(self) -> None:
+        self._backend._set_sequence_number_for_group()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._backend.set_timeout(timeout)
+
+    def abort(self) -> None:
+        self._backend.abort()
+
+    def shutdown(self) -> None:
+        self._backend.shutdown()
 
     @property
     def _device_types(self) -> list[torch.device]:
-        # If a new group has devices, torch 2.15 attaches a recorder that needs a back end in C++.
-        is_made = self in _world.pg_map
-        return [torch.device(name) for name in DEVICE_TYPES] if is_made else []
+        return [torch.device(name) for name in DEVICE_TYPES]
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self
-
-    get_backend = _get_backend
+        return self._backend
 
     def get_group_store(self) -> c10d.Store:
         return self._store
-
-    def getGroupName(self) -> Any:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> Any:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-    group_name = property(getGroupName)
-    group_desc = property(getGroupDesc)

@@ -4,40 +4,81 @@ import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import WorkResult
+from torch._C._distributed_c10d import (
+    _allow_inflight_collective_as_graph_input as is_kept_for_graphs,
+)
+from torch._C._profiler import _RecordFunctionFast
+from torch.autograd import profiler
 from torch.futures import Future
 
 from .._errors import DeadlineError, Error, InvalidArgumentError
-from ._batch import Batch, Message
-from ._pairs import GpuMessage
+from ._dynamo import uncompiled
+from ._errors import Errors
+from ._operation import Operation
+
+HAS_FULL_HOLDER = torch.__version__ >= "2.16.0.dev"
+
+# What a future gives. As on Gloo, a call with several lists of outputs gives those lists.
+Value = list[Tensor] | list[list[Tensor]]
 
 
 class _ThisThread(threading.local):
-    runs_callbacks = False
+    asked: "list[Work] | None" = None
+    """While it is set, `get_future` only puts its work here."""
 
 
-_this_thread = _ThisThread()
+this_thread = _ThisThread()
 
 
+def _completed(value: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future
+
+
+_NOTHING, _SUCCESS = _completed([]), _completed(int(WorkResult.SUCCESS))
+
+
+@uncompiled
 class Work(dist.Work):
     """Calls in flight, or ended."""
 
-    def __init__(self, batches: Sequence[Batch], results: list[Tensor]) -> None:
+    def __init__(
+        self, operations: Sequence[Operation], value: Value, errors: Errors | None
+    ) -> None:
         super().__init__()
-        self._batches = batches
-        self._results = results
+        self.operations, self._value, self._errors = operations, value, errors
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [it for part in self._value for it in (part if isinstance(part, list) else [part])]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if self is ENDED:
+            return True
         # To torch, a timeout of zero is none.
         seconds = timeout.total_seconds() if timeout else 0
-        deadline = time.monotonic() + seconds if seconds > 0 else None
         try:
-            for batch in self._batches:
-                batch.wait(deadline)
-        except TimeoutError:
-            raise DeadlineError(f"the call has not ended after {seconds} s, and goes on") from None
+            if profiler._is_profiler_enabled:
+                with _RecordFunctionFast("allfold:wait"):
+                    self._wait(seconds)
+            else:
+                self._wait(seconds)
+        except Error as error:
+            if self._errors:
+                self._errors.prepare(error)
+            raise
+        if not HAS_FULL_HOLDER and is_kept_for_graphs():
+            # Nothing else makes torch forget the call.
+            for tensor in self.results:
+                if not tensor.is_sparse:
+                    torch.ops._c10d_functional.wait_tensor(tensor)
         return True
 
     def synchronize(self) -> None:
@@ -47,11 +88,7 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        if not all(batch.is_done() for batch in self._batches):
-            return False
-        for batch in self._batches:
-            batch.settle()
-        return True
+        return all(operation.is_done() for operation in self.operations)
 
     def exception(self) -> Error | None:
         try:
@@ -65,35 +102,70 @@ class Work(dist.Work):
         return self.exception() is None
 
     def result(self) -> list[Tensor]:
+        self._require_results()
         self.wait()
-        return self._results
+        return self.results
 
     def source_rank(self) -> int:
-        message = self._batches[0] if self._batches else None
-        if not isinstance(message, Message | GpuMessage):
+        if len(self.operations) != 1:
             raise InvalidArgumentError("only a receive has a source")
-        return message.source()
+        return self.operations[0].source()
 
     _source_rank = source_rank
 
-    def get_future(self) -> Future[list[Tensor]]:
-        gate: Future[None] = Future(devices=[gpu for each in self._batches for gpu in each.gpus])
+    def get_future(self) -> Future[Any]:
+        if this_thread.asked is not None:
+            this_thread.asked.append(self)
+            return _NOTHING
+        self._require_results()
+        gate: Future[None] = Future(devices=list({it.device for it in self.results if it.is_cuda}))
         # `set_exception` only fails a future for Python: DDP would take the error for a result.
         # On a GPU the callback's stream waits for the calls, and the future for that stream.
-        future = gate.then(lambda _: self.result())
-        if _this_thread.runs_callbacks:
-            # One thread runs all callbacks, and this one may be about to wait for the future.
-            gate.set_result(None)
-        else:
-            self._open_when_ready(gate, 0)
+        future = gate.then(lambda _: self.wait() and list(self._value))
+        self._open_gate(gate, future, 0)
         return future
 
-    def _open_when_ready(self, gate: Future[None], index: int) -> None:
-        if index < len(self._batches):
-            self._batches[index].when_ready(lambda: self._open_when_ready(gate, index + 1))
-            return
-        before, _this_thread.runs_callbacks = _this_thread.runs_callbacks, True
+    def get_future_result(self) -> Future[int]:
+        """From this, the flight recorder learns that a call has ended."""
+        if not self.operations:
+            return _SUCCESS
+        future: Future[int] = Future()
+        # The results must not be kept for it.
+        _report(list(self.operations), future)
+        return future
+
+    def _require_results(self) -> None:
+        if self is ENDED:
+            raise InvalidArgumentError("a call without asyncOp keeps no result; read its tensors")
+
+    def _wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds if seconds > 0 else None
         try:
+            for operation in self.operations:
+                operation.wait(deadline)
+        except TimeoutError:
+            raise DeadlineError(f"the call has not ended after {seconds} s, and goes on") from None
+
+    def _open_gate(self, gate: Future[None], future: Future[Any], index: int) -> None:
+        if index == len(self.operations):
             gate.set_result(None)
-        finally:
-            _this_thread.runs_callbacks = before
+        else:
+            self.operations[index].complete(
+                lambda: self._open_gate(gate, future, index + 1), future
+            )
+
+
+def _report(operations: list[Operation], future: Future[int]) -> None:
+    def look() -> None:
+        if operations.pop().has_failed():
+            future.set_result(int(WorkResult.COMM_ERROR))
+        elif operations:
+            _report(operations, future)
+        else:
+            future.set_result(int(WorkResult.SUCCESS))
+
+    operations[-1].when_done(look)
+
+
+# torch throws away the work of a blocking call, so all share this one.
+ENDED = Work((), [], None)

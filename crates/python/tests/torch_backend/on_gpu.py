@@ -11,7 +11,8 @@ import traceback
 from collections import Counter
 from unittest import SkipTest
 
-MODULES = [f"test_torch_{it}" for it in ["cuda", "values", "work", "groups", "training"]]
+TOPICS = "cuda values work completion methods errors groups tools ddp training compile"
+MODULES = [f"test_torch_{it}" for it in TOPICS.split()]
 
 
 def outcome_of(test):

@@ -59,7 +59,7 @@ def test_a_message_of_another_length_blames_ranks_of_the_group(rank, size):
 @on_gpus(2)
 def test_registered_tensors_take_one_pass_and_freed_ones_are_free(rank, size):
     attach_gpu()
-    comm = dist.group.WORLD._get_backend(DEVICE).communicator
+    comm = allfold.torch.communicator()
 
     def free_bytes():
         torch.cuda.empty_cache()

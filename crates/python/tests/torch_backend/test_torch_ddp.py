@@ -111,7 +111,7 @@ def test_built_in_hooks_copies_and_other_groups(rank, size):
     check_steps(model, rank, size, case="a new group")
     logged = model._get_ddp_logging_data()
     assert (logged["rank"], logged["world_size"]) == (rank, size)
-    assert logged["backend_name"] == dist.get_backend()
+    assert logged["backend_name"] == dist.group.WORLD.name()
 
 
 def slopes(rank, step):
@@ -170,7 +170,7 @@ def test_power_sgd_on_several_buckets(rank, size):
 
 
 # The older torch's hooks misread the value of an all-gather's future, on Gloo too.
-@on_ranks(3, needs_new_torch=True)
+@on_ranks(3, needs_torch="2.16")
 def test_quantising_hooks_on_several_buckets(rank, size):
     for hook in [
         quantization_hooks.quantization_pertensor_hook,

@@ -2,7 +2,7 @@
 
 import os
 
-import allfold
+import allfold.torch
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -13,10 +13,6 @@ from torch_ranks import DEVICE, IS_NEW_TORCH, TIMEOUT, empty, on_ranks, raises, 
 def check_sum(group=None):
     dist.all_reduce(found := values(dist.get_rank(), 8), group=group)
     same(found, sum(values(each, 8) for each in dist.get_process_group_ranks(group)))
-
-
-def communicator_of(group):
-    return group._get_backend(torch.device("cpu")).communicator
 
 
 @on_ranks(2, backend=None)
@@ -54,7 +50,7 @@ def test_options_reach_the_communicator(rank, size, folder):
     dist.init_process_group(
         "allfold", address, TIMEOUT, size, rank, pg_options=options, device_id=device
     )
-    communicator = communicator_of(dist.group.WORLD)
+    communicator = allfold.torch.communicator(dist.group.WORLD)
     assert (communicator.backend, communicator.name) == ("tcp", "all")
     check_sum()
     if hasattr(dist, "get_backend_impl"):
@@ -69,7 +65,7 @@ def test_subgroups_belong_to_the_worlds_job(rank, size):
     groups = [dist.new_group(ranks) for ranks in members]
     for ranks, group in zip(members, groups):
         if rank in ranks:
-            assert communicator_of(group).job_ranks == ranks
+            assert allfold.torch.communicator(group).job_ranks == ranks
             check_sum(group)
             dist.broadcast(found := values(rank, 8), ranks[-1], group)
             same(found, values(ranks[-1], 8))
@@ -83,14 +79,22 @@ def test_subgroups_belong_to_the_worlds_job(rank, size):
     check_sum()
 
 
-@on_ranks(4, needs_new_torch=True)
+# torch 2.14 splits only groups that are bound to a GPU.
+@on_ranks(4, needs_torch="2.15")
 def test_split_group(rank, size):
-    group = dist.split_group(split_ranks=[[0, 2], [1]])
-    if rank == 3:
-        assert group == dist.GroupMember.NON_GROUP_MEMBER
-    else:
-        assert dist.get_process_group_ranks(group) == ([1] if rank == 1 else [0, 2])
+    for parts in [[[0, 2], [1, 3]], [[0, 2], [1, 3]], [[3, 1, 0], [2]]]:
+        group = dist.split_group(split_ranks=parts, group_desc="part")
+        assert dist.get_process_group_ranks(group) in parts
+        assert dist.get_process_group_ranks(group)[dist.get_rank(group)] == rank
+        assert allfold.torch.communicator(group).job_ranks == dist.get_process_group_ranks(group)
         check_sum(group)
+    if rank == 3 and torch.__version__ < "2.16":
+        with raises(allfold.UnavailableError, "each rank"):
+            dist.split_group(split_ranks=[[0, 1, 2]])
+    elif (group := dist.split_group(split_ranks=[[0, 1, 2]])) != dist.GroupMember.NON_GROUP_MEMBER:
+        check_sum(group)
+    else:
+        assert rank == 3
 
 
 @on_ranks(3, backend="gloo")
@@ -114,11 +118,11 @@ def test_sharing_a_group_with_another_back_end(rank, size, folder):
         assert [backend.name() for backend in backends] == ["allfold", "gloo"]
         check_sum()
         group = dist.new_group([1])
-        assert rank == 0 or communicator_of(group).job_ranks == [1]
+        assert rank == 0 or allfold.torch.communicator(group).job_ranks == [1]
     else:
         start("cpu:allfold,cuda:allfold", "alone")
         check_sum()
-        with raises(allfold.UnavailableError, "needs torch 2.16"):
+        with raises(allfold.UnavailableError, "needs torch 2.14"):
             dist.new_group(backend="cpu:allfold,cuda:gloo")
 
 

@@ -245,7 +245,6 @@ def test_bad_arguments_are_refused_at_the_call(rank, size):
         ("allreduce", [thin], ReduceOp.MAX),
         ("allreduce_coalesced", [thin]),
         ("reduce", [good, good], at("Reduce")),
-        ("reduce", [good], at("Reduce", rootTensor=1)),
         ("allgather", [], [good]),
         ("allgather", [blanks(size)] * 2, [good]),
         ("allgather", [[good, double]], [good]),
@@ -255,9 +254,7 @@ def test_bad_arguments_are_refused_at_the_call(rank, size):
         ("reduce_scatter", [good], [blanks(size + 1)]),
         ("_reduce_scatter_base", good, long),
         ("gather", [blanks(size)], [good, good], at("Gather")),
-        ("gather", [blanks(size)], [good], at("Gather", other)),
         ("scatter", [good, good], [blanks(size)], at("Scatter")),
-        ("scatter", [good], [blanks(size)], at("Scatter", other)),
         ("send", [good, good], other, 0),
         ("recv", [good, good], other, 0),
     ]

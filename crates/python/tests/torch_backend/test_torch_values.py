@@ -109,7 +109,8 @@ def check_movements(rank, size, run, dtype, lay=as_it_is, rows=2):
     found = [room() for _ in ranks if rank == root]
     run(dist.gather, lay(block(rank)), found or None, root)
     same(found, everyones if rank == root else [], f"gather {case}")
-    if hasattr(dist, "gather_single"):
+    # torch 2.14 and 2.15 have it, but pass it to no back end in Python.
+    if torch.__version__ >= "2.16.0.dev":
         run(dist.gather_single, lay(block(rank)), found := room(size), root)
         same(found, joined(everyones) if rank == root else room(size), f"gather_single {case}")
     sent, received = [block(rank, each) for each in ranks], [block(each, rank) for each in ranks]
@@ -342,7 +343,7 @@ def test_the_short_forms_of_a_groups_methods(rank, size):
 def test_refusals_leave_the_group_working(rank, size):
     refused = partial(raises, allfold.InvalidArgumentError)
     with refused("only dense tensors"):
-        dist.all_reduce(values(rank, 4).to_sparse())
+        dist.all_gather([empty(4), empty(4).to_sparse()], values(rank, 4))
     with refused("cannot reduce torch.float8_e5m2"):
         dist.all_reduce(values(rank, 4, torch.float8_e5m2))
     with refused("cannot be averaged"):

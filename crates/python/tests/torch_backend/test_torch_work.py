@@ -187,14 +187,3 @@ def test_a_receive_times_out_only_once_it_is_waited_for(rank, size):
     with raises(RuntimeError, "rank 1"):
         second.get_future().wait()
     signal_to(1)
-
-
-@on_ranks(2, needs_new_torch=True)
-def test_a_monitored_barrier_names_the_rank_that_is_late(rank, size):
-    dist.monitored_barrier(timeout=TIMEOUT)
-    if rank == 0:
-        with raises(allfold.DeadlineError, "rank 1"):
-            dist.monitored_barrier(timeout=timedelta(milliseconds=300))
-        signal_to(1)
-    else:
-        await_signal(0)

@@ -20,8 +20,10 @@ import torch
 import torch.distributed as dist
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
-TIMEOUT = timedelta(seconds=120 if DEVICE.type == "cpu" else 30)
-IS_NEW_TORCH = torch.__version__ >= "2.16.0.dev"
+TIMEOUT = timedelta(
+    seconds=int(os.environ.get("TEST_SECONDS") or (120 if DEVICE.type == "cpu" else 30))
+)
+IS_NEW_TORCH = torch.__version__ >= "2.14.0.dev"
 
 _forking = multiprocessing.get_context("forkserver")
 # A process cannot use CUDA if its parent has, and torch's larger modules may look for a GPU.
@@ -65,13 +67,13 @@ def _failures(reports, dying):
     return failures + [f"rank {rank}: it still runs" for rank in waiting.values()]
 
 
-def on_ranks(size, backend="allfold", dying=(), needs_new_torch=False):
+def on_ranks(size, backend="allfold", dying=(), needs_torch="2.11"):
     """Makes a test of `body(rank, size)`. With no back end, the body gets a folder to meet in."""
 
     def make_test(body):
         def test():
-            if needs_new_torch and not IS_NEW_TORCH:
-                raise SkipTest(f"{body.__name__} needs torch 2.16")
+            if torch.__version__ < f"{needs_torch}.0.dev":
+                raise SkipTest(f"{body.__name__} needs torch {needs_torch}")
             ranks, reports = [], []
             with tempfile.TemporaryDirectory() as folder:
                 try:

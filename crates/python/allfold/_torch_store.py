@@ -1,0 +1,46 @@
+"""Meeting through a store of torch's. Nothing here imports torch."""
+
+import os
+import sys
+from typing import Any
+
+from . import _native
+from ._types import JobOptions
+
+
+class _Store:
+    """torch's store, without the waiting."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    def set(self, key: str, value: bytes, /) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str, /) -> bytes | None:
+        return self._store.get(key) if self._store.check([key]) else None
+
+
+def meeting_in(store: Any, rank: int, size: int) -> JobOptions:
+    # torch's store belongs to one job, however many of the scheduler's that spans.
+    return {"store": _Store(store), "rank": rank, "size": size, "job_id": "torch"}
+
+
+def beside_torch(options: JobOptions) -> JobOptions:
+    """Has the ranks of torch's default group meet in its store, where they have no other place."""
+    dist = sys.modules.get("torch.distributed")
+    if not (dist and dist.is_available() and dist.is_initialized()) or dist.get_backend() == "fake":
+        return options
+    given: Any = {key: value for key, value in options.items() if value is not None}
+    if "store" in given or "address" in given or os.environ.get("ALLFOLD_STORE"):
+        return options
+    is_told = "rank" in given or "size" in given
+    placed = (given.get("rank"), given.get("size")) if is_told else _native.launched()
+    # torchrun's own store serves anyone. Otherwise torch holds the port.
+    is_agents = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    is_port_taken = bool(os.environ.get("MASTER_PORT")) and not is_agents
+    if placed and not (is_port_taken and placed[1] == dist.get_world_size()):
+        return options
+    rank, size = placed or (dist.get_rank(), dist.get_world_size())
+    store = dist.PrefixStore("allfold.init", dist.distributed_c10d._get_default_store())
+    return meeting_in(store, rank, size) | given  # type: ignore[no-any-return]

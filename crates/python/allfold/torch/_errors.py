@@ -1,0 +1,65 @@
+"""Errors on their way through torch."""
+
+import copy
+from collections import deque
+
+from .._communicator import Communicator
+from .._errors import Error
+
+# When a group fails, so does each of a model's buckets, and DDP raises the first one's error.
+_recent: deque[Error] = deque(maxlen=4096)
+
+
+def cause(error: BaseException) -> Error | None:
+    """The error of allfold's behind `error`, if there is one.
+
+    A future, and so DDP, raises a plain `RuntimeError` that has only the text of that error.
+    """
+    seen: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in seen:
+        if isinstance(link, Error):
+            return link
+        text = str(link)
+        if found := next((it for it in reversed(_recent.copy()) if str(it) in text), None):
+            return copy.copy(found)
+        seen.append(link)
+        link = link.__cause__ or link.__context__
+    return None
+
+
+def name_of(comm: Communicator, rank: int) -> str:
+    """A rank, as the engine's errors name it."""
+    in_job = comm.job_ranks[rank]
+    return f"rank {rank}" if in_job == rank else f"rank {rank} (rank {in_job} of the job)"
+
+
+def blaming(error: Error, comm: Communicator, ranks: list[int]) -> Error:
+    error.blamed, in_job = tuple(ranks), comm.job_ranks
+    error.culprits = tuple(sorted(in_job[rank] for rank in ranks))
+    return error
+
+
+class Errors:
+    """Makes a group's errors ready for torch's users.
+
+    Under another default back end, a group is a job of its own. `job` then lists its ranks as torch
+    numbers them.
+    """
+
+    def __init__(self, comm: Communicator, job: list[int] | None) -> None:
+        self.job = job
+        self._comm = comm
+        self.global_ranks = [job[rank] for rank in comm.job_ranks] if job else comm.job_ranks
+
+    def prepare(self, error: Error) -> None:
+        if vars(error).get("_is_prepared"):
+            return
+        vars(error)["_is_prepared"] = True
+        if self.job and self.job != list(range(len(self.job))):
+            ranks = sorted({self._comm.rank, *error.blamed})
+            pairs = (f"rank {rank} is rank {self.global_ranks[rank]}" for rank in ranks)
+            error.args = (f"{error} (Of this group, {' and '.join(pairs)} of torch's job.)",)
+            error.culprits = tuple(sorted(self.job[rank] for rank in error.culprits))
+        # A copy has no traceback, which would keep tensors alive.
+        _recent.append(copy.copy(error))

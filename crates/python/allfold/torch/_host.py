@@ -1,0 +1,124 @@
+"""Collectives on host memory."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._native import Group
+from .._pending import Pending
+from ._batch import Batch, Step, take
+from ._operation import Operation, seconds_until, when_all_done
+from ._queue import Queue
+
+
+class Host:
+    """Starts a group's calls, or has them wait in its queue."""
+
+    def __init__(self, group: Group) -> None:
+        self.queue = Queue(group)
+        self._group = group
+        self._last: Pending[None] | None = None
+
+    def run(self, batch: Batch) -> None:
+        """Returns once it has ended, and so have all calls before it."""
+        self._order_copies(batch)
+        if self.queue.jobs and not self.queue.runs_here():
+            self._defer(batch).wait(None)
+        else:
+            self._check(batch.calls[1:])
+            batch.run(self._group)
+
+    def start(self, batch: Batch) -> Operation | None:
+        """Gives None if it has ended."""
+        if self.queue.runs_here():
+            # The callback may wait for its future, which only this thread could complete.
+            self.run(batch)
+            return None
+        self._order_copies(batch)
+        if self.queue.jobs or batch.needs_thread:
+            return self._defer(batch)
+        self._check(batch.calls)
+        take(batch.before)
+        calls = [Pending(self._group.start(*call)) for call in batch.calls]
+        self._last = calls[-1] if calls else self._last
+        started = _Started(self.queue, calls, batch.after)
+        if batch.after:
+            self.queue.push(started.finish)
+        return started
+
+    def _order_copies(self, batch: Batch) -> None:
+        """A copy must not be made of a tensor that an earlier call has yet to write."""
+        if self._last and (batch.before or batch.needs_thread) and not self._last.done():
+            self.queue.push(_Started(self.queue, [self._last], []).finish)
+
+    def _defer(self, batch: Batch) -> Operation:
+        self._check(batch.calls)
+        return _Deferred(self.queue, self.queue.submit(partial(batch.run, self._group)))
+
+    def _check(self, calls: list[tuple[Any, ...]]) -> None:
+        """A wrong argument is raised at the call, and before anything is sent."""
+        for call in calls:
+            self._group.check(*call)
+
+
+class _Queued(Operation):
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+
+    def complete(self, open_gate: Step, future: "torch.futures.Future[Any]") -> None:
+        if self.is_done():
+            open_gate()
+        else:
+            self._queue.push(lambda: (self.finish(), open_gate()), future)
+
+    def finish(self) -> None:
+        # Whoever waits raises it.
+        with suppress(Exception):
+            self.wait(None)
+
+
+class _Started(_Queued):
+    def __init__(self, queue: Queue, calls: list[Pending[None]], after: list[Step]) -> None:
+        super().__init__(queue)
+        self._calls = calls
+        self._after = after
+        self._copying = threading.Lock()
+
+    def is_done(self) -> bool:
+        if not all(call.done() for call in self._calls):
+            return False
+        if self._after:
+            self.finish()
+        return True
+
+    def wait(self, deadline: float | None) -> None:
+        for call in self._calls:
+            call.wait(seconds_until(deadline))
+        if self._after:
+            with self._copying:
+                take(self._after)
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        when_all_done(self._calls, callback)
+
+
+class _Deferred(_Queued):
+    def __init__(self, queue: Queue, outcome: Future[None]) -> None:
+        super().__init__(queue)
+        self._outcome = outcome
+
+    def is_done(self) -> bool:
+        return self._outcome.done()
+
+    def wait(self, deadline: float | None) -> None:
+        if not self._outcome.done():
+            self._queue.step_aside()
+        self._outcome.result(seconds_until(deadline))
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        self._outcome.add_done_callback(lambda _: callback())

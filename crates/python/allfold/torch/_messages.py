@@ -1,0 +1,191 @@
+"""Messages through host memory. A CUDA tensor goes that way to have a tag."""
+
+import threading
+from collections import deque
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _lifetime, _watcher
+from .._communicator import Communicator
+from .._errors import Error, MismatchError
+from .._native import Call
+from ._batch import CPU, Batch, Step, device_of, take
+from ._dynamo import uncompiled
+from ._errors import blaming, name_of
+from ._operation import Operation, seconds_until
+from ._queue import Queue
+
+_TAG_BITS = 0xFFFF_FFFF  # torch's tags are signed.
+
+Filter = tuple[int | None, int]
+
+
+class Messages:
+    """A group's messages. Each runs to its end, even if its work object is dropped.
+
+    Receives with the same source and tag also end in the order in which they were made, so a program
+    need only wait for the last.
+    """
+
+    def __init__(self, comm: Communicator, queue: Queue) -> None:
+        self.queue = queue
+        self._comm = comm
+        self._unheld: set[Call[Any]] = set()
+        self._lines: dict[Filter, deque[_Delivery]] = {}
+        """The receives that have not been seen to end."""
+        # A finaliser can get here at any point of any thread.
+        self._lock = threading.RLock()
+
+    def send(self, tensor: Tensor, to: int, tag: int) -> Operation:
+        batch = Batch(device_of(tensor), None, CPU)
+        array = batch.use(batch.read(tensor), False)
+        take(batch.before)
+        return _Message(self, self._comm._group.send(array, to, tag & _TAG_BITS, None, False))
+
+    def receive(self, tensor: Tensor, source: int | None, tag: int) -> Operation:
+        batch, wanted = Batch(device_of(tensor), None, CPU), (source, tag & _TAG_BITS)
+        array = batch.use(batch.written(tensor), False)
+        with self._lock:
+            call = self._comm._group.receive(array, *wanted, None, False)
+            delivery = _Delivery(self._comm, call, wanted, tensor, batch.after)
+            self._lines.setdefault(wanted, deque()).append(delivery)
+        if batch.after:
+            _watcher.when_done(call, lambda: self.retire(delivery))
+        return _Receive(self, delivery)
+
+    def keep(self, call: "Call[Any]", then: Step) -> None:
+        self._unheld.add(call)
+        _watcher.when_done(call, lambda: (self._unheld.discard(call), then()))
+
+    def retire(self, delivery: "_Delivery") -> "_Delivery | None":
+        """Finishes the receives of its line that have ended. Gives the first that it is behind."""
+        delivery.finish()
+        with self._lock:
+            line = self._lines.get(delivery.wanted)
+            while line and (first := line[0]).finish():
+                if not first.is_retired:
+                    line.popleft().is_retired = True
+            if not line:
+                self._lines.pop(delivery.wanted, None)
+            return line[0] if line and not delivery.is_retired else None
+
+    def are_expected(self) -> bool:
+        return bool(self._lines)
+
+    def catch_up(self) -> None:
+        """Puts the messages that have arrived into their tensors."""
+        if self._lines:
+            # Only a look at the links tells the engine of them.
+            with suppress(Error):
+                self._comm.try_probe(None, None)
+            with self._lock:
+                for first in [line[0] for line in self._lines.values()]:
+                    self.retire(first)
+
+    def close(self) -> None:
+        """Withdraws the receives that nobody can wait for, or they would keep the group open."""
+        self.catch_up()
+        for call in self._unheld.copy():
+            if not call.done():
+                call.cancel()
+
+
+class _Delivery:
+    """A receive, and what is left to do once its message has come."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        call: "Call[Any]",
+        wanted: Filter,
+        tensor: Tensor,
+        after: list[Step],
+    ) -> None:
+        self.call, self.wanted, self.is_retired = call, wanted, False
+        self._comm, self._after = comm, after
+        self._expected = tensor.numel() * (2 if tensor.is_complex() else 1)
+        self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+        self._copying = threading.RLock()
+
+    def finish(self) -> bool:
+        """Does what is left if it has ended, and says whether it has."""
+        if not self.call.done():
+            return False
+        if self._after and not self.call.failed():
+            # Whoever waits raises it.
+            with suppress(RuntimeError):
+                self.wait(None)
+        return True
+
+    def wait(self, deadline: float | None) -> None:
+        envelope, comm = self.call.wait(seconds_until(deadline)), self._comm
+        if envelope.size != self._expected:
+            error = MismatchError(
+                f'{name_of(comm, comm.rank)}: recv on group "{comm.name}" failed: '
+                f"{name_of(comm, envelope.rank)} sent {envelope.size} elements for a tensor of "
+                f"{self._expected}"
+            )
+            raise blaming(error, comm, [envelope.rank])
+        if self._after:
+            # The copy blocks the host, so any stream may use the tensor afterwards.
+            with self._copying, torch.cuda.stream(self._stream) if self._stream else nullcontext():
+                take(self._after)
+
+
+@uncompiled
+class _Message(Operation):
+    def __init__(self, messages: Messages, call: "Call[Any]") -> None:
+        self._messages, self._call = messages, call
+        _lifetime.track(call)
+
+    def __del__(self) -> None:
+        if not self._call.done():
+            self._messages.keep(self._call, lambda: None)
+
+    def is_done(self) -> bool:
+        return self._call.done()
+
+    def has_failed(self) -> bool:
+        return self._call.failed()
+
+    def wait(self, deadline: float | None) -> None:
+        self._call.wait(seconds_until(deadline))
+
+    def when_done(self, callback: Step) -> None:
+        _watcher.when_done(self._call, callback)
+
+    def complete(self, open_gate: Step, future: "torch.futures.Future[Any]") -> None:
+        if self.is_done():
+            open_gate()
+        else:
+            # Nothing tells when torch's future is waited for, so its timeout runs from now.
+            self._call.begin_wait()
+            self.when_done(lambda: self._messages.queue.spawn(open_gate))
+
+
+@uncompiled
+class _Receive(_Message):
+    def __init__(self, messages: Messages, delivery: _Delivery) -> None:
+        super().__init__(messages, delivery.call)
+        self._delivery = delivery
+
+    def __del__(self) -> None:
+        if not self._delivery.is_retired:
+            self._messages.keep(self._call, partial(self._messages.retire, self._delivery))
+
+    def is_done(self) -> bool:
+        return self._messages.retire(self._delivery) is None or self._call.failed()
+
+    def wait(self, deadline: float | None) -> None:
+        self._delivery.wait(deadline)
+        # The earlier ones have been matched too, so their messages are on the way.
+        while earlier := self._messages.retire(self._delivery):
+            with suppress(Error):
+                earlier.call.wait(seconds_until(deadline))
+
+    def source(self) -> int:
+        return int(self._call.wait(None).rank)
