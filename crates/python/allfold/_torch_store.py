@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from . import _native
+from ._errors import InvalidArgumentError
 from ._types import JobOptions
 
 
@@ -34,13 +35,24 @@ def beside_torch(options: JobOptions) -> JobOptions:
     given: Any = {key: value for key, value in options.items() if value is not None}
     if "store" in given or "address" in given or os.environ.get("ALLFOLD_STORE"):
         return options
-    is_told = "rank" in given or "size" in given
-    placed = (given.get("rank"), given.get("size")) if is_told else _native.launched()
+    if (place := _place_in(dist.get_rank(), dist.get_world_size(), given)) is None:
+        return options
+    store = dist.PrefixStore("allfold.init", dist.distributed_c10d._get_default_store())
+    return meeting_in(store, *place) | given  # type: ignore[no-any-return]
+
+
+def _place_in(rank: int, size: int, given: Any) -> tuple[int, int] | None:
+    """The rank and the size of a job that needs the store of torch's, which has these."""
     # torchrun's own store serves anyone. Otherwise torch holds the port.
     is_agents = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if "rank" in given or "size" in given:
+        return (given.get("rank"), size) if given.get("size") == size and not is_agents else None
+    try:
+        launched = _native.launched()
+    except InvalidArgumentError:
+        launched = None  # Lightning, for one, sets WORLD_SIZE and no RANK.
+    if launched is None or launched[1] < size:
+        # The program has started its ranks itself.
+        return rank, size
     is_port_taken = bool(os.environ.get("MASTER_PORT")) and not is_agents
-    if placed and not (is_port_taken and placed[1] == dist.get_world_size()):
-        return options
-    rank, size = placed or (dist.get_rank(), dist.get_world_size())
-    store = dist.PrefixStore("allfold.init", dist.distributed_c10d._get_default_store())
-    return meeting_in(store, rank, size) | given  # type: ignore[no-any-return]
+    return launched if launched[1] == size and is_port_taken else None

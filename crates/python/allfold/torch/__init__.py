@@ -23,7 +23,7 @@ def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
     Its ranks are numbered as the group's are. To make calls of your own, `duplicate` it, so that
     they cannot come between torch's.
     """
-    return _backend(group).communicator
+    return _ours(group).communicator
 
 
 def register(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> Registration:
@@ -32,10 +32,10 @@ def register(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> Re
     The processes of one host then work straight in those tensors, which saves a copy. That lasts
     until the result is closed or collected.
     """
-    return _backend(group).register(tensor)
+    return _ours(group).register(tensor)
 
 
-def _backend(group: dist.ProcessGroup | None) -> Calls:
+def _ours(group: dist.ProcessGroup | None) -> Calls:
     if group is None and (group := dist.group.WORLD) is None:
         raise InvalidArgumentError("there is no default group; call init_process_group first")
     if group == dist.GroupMember.NON_GROUP_MEMBER:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from .._communicator import Communicator
@@ -48,6 +49,16 @@ class Backend(Calls, c10d.Backend):
 
     def eager_connect_single_device(self, device: torch.device | None) -> None:
         """The links are there already."""
+
+    def supports_tensor_alloc(self, device_index: int) -> bool:
+        """DDP asks if DDP_DISABLE_COMM_MEM is 0. Only torch 2.16 can then pass the type."""
+        return device_index < 0 and torch.__version__ >= "2.16.0.dev"
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Memory that this host's ranks can map, so that calls copy nothing."""
+        if size and device.type == "cpu":
+            return torch.frombuffer(self.communicator.allocate(size * dtype.itemsize), dtype=dtype)
+        return torch.empty(size, dtype=dtype, device=device)
 
     def record_by_default(self, group: dist.ProcessGroup) -> None:
         # The hook picks its recorder by the name that it is told now.

@@ -30,7 +30,7 @@ from .._communicator import Communicator
 from .._errors import Error, InvalidArgumentError
 from .._gpus import Registration
 from .._types import GpuOptions, Op, ScaledSum
-from ._batch import CPU, Batch, device_of, is_plain, raw
+from ._batch import CPU, Batch, device_of, plain_reals, raw
 from ._devices import Devices
 from ._dynamo import uncompiled
 from ._errors import Errors
@@ -122,7 +122,7 @@ class Calls:
         self._errors = Errors(comm, job)
         # Pairs are made from this at any time, so it must never gain a GPU.
         self._private = comm.duplicate(name=comm.name, offload="off", algorithm="auto")
-        self._host = Host(comm._group)
+        self._host, self._run = Host(comm._group), comm._group.run
         self._messages = Messages(comm, self._host.queue)
         self._devices = Devices(comm, self._private, gpu_options)
         self._monitor = Monitor(self._private)
@@ -131,15 +131,17 @@ class Calls:
         self._timeout = timedelta(seconds=comm.timeout)
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
-        op = _op(opts)
+        op, host = _op(opts), self._host
         # Through a batch, the commonest call would take twice as long.
-        is_watched = profiler._is_profiler_enabled or is_kept_for_graphs()
-        is_simple = not (opts.asyncOp or self._host.queue.jobs or is_watched)
-        if is_simple and len(tensors) == 1 and tensors[0].is_cpu and is_plain(tensors[0]):
-            array, run = raw(tensors[0], True), self.communicator._group.run
+        if (
+            not (opts.asyncOp or host.queue.jobs or host.uncopied)
+            and not (profiler._is_profiler_enabled or is_kept_for_graphs())
+            and len(tensors) == 1
+            and (array := plain_reals(tensors[0]))
+        ):
             self._count += 1
             try:
-                run(ALL_REDUCE, array, None, None, op, 0, None, None, _timeout(opts))
+                self._run(ALL_REDUCE, array, None, None, op, 0, None, None, _timeout(opts))
             except Error as error:
                 self._errors.prepare(error)
                 raise
@@ -307,7 +309,7 @@ class Calls:
     def register(self, tensor: Tensor) -> Registration:
         if not (tensor.is_cuda and tensor.is_contiguous()):
             raise InvalidArgumentError("only a contiguous CUDA tensor can be registered")
-        self._host.queue.drain()
+        self._host.drain()
         self._devices.use(tensor.device)
         return self.communicator.register_gpu(raw(tensor))
 
@@ -343,6 +345,7 @@ class Calls:
 
     def shutdown(self) -> None:
         # No barrier: programs also get here after an error, and on some ranks only.
+        self._host.drain()
         self._host.queue.leave(None)
         self._messages.close()
         self.communicator._group.release()
@@ -359,7 +362,7 @@ class Calls:
     def _start(self, batch: Batch, is_async: bool) -> Operation | None:
         if batch.tensors[0].is_cuda:
             # Only this thread knows its stream.
-            self._host.queue.drain()
+            self._host.drain()
             if not batch.needs_thread:
                 return self._devices.start(batch, is_async)
         # DETAIL checks each call as it is made, so a callback's cannot go ahead of any.

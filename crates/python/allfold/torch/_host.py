@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._native import Group
+from .._native import Call, Group
 from .._pending import Pending
 from ._batch import Batch, Step, take
 from ._operation import Operation, seconds_until, when_all_done
@@ -21,17 +21,19 @@ class Host:
 
     def __init__(self, group: Group) -> None:
         self.queue = Queue(group)
+        self.uncopied: _Started | None = None
+        """The last call that was started, if it had results to copy back."""
         self._group = group
-        self._last: Pending[None] | None = None
+        self._last: Call[None] | None = None
 
     def run(self, batch: Batch) -> None:
         """Returns once it has ended, and so have all calls before it."""
-        self._order_copies(batch)
         if self.queue.jobs and not self.queue.runs_here():
-            self._defer(batch).wait(None)
-        else:
-            self._check(batch.calls[1:])
-            batch.run(self._group)
+            return self._defer(batch).wait(None)
+        self._check(batch.calls[1:])
+        if wait := self._wait_for_copies(batch):
+            wait()
+        batch.run(self._group)
 
     def start(self, batch: Batch) -> Operation | None:
         """Gives None if it has ended."""
@@ -39,26 +41,36 @@ class Host:
             # The callback may wait for its future, which only this thread could complete.
             self.run(batch)
             return None
-        self._order_copies(batch)
-        if self.queue.jobs or batch.needs_thread:
+        if self.queue.jobs or batch.needs_thread or self._wait_for_copies(batch):
             return self._defer(batch)
         self._check(batch.calls)
         take(batch.before)
         calls = [Pending(self._group.start(*call)) for call in batch.calls]
-        self._last = calls[-1] if calls else self._last
-        started = _Started(self.queue, calls, batch.after)
+        self._last, started = calls[-1]._call, _Started(self.queue, calls, batch.after)
         if batch.after:
-            self.queue.push(started.finish)
+            self.uncopied = started
+            started.when_done(started.finish)
         return started
 
-    def _order_copies(self, batch: Batch) -> None:
-        """A copy must not be made of a tensor that an earlier call has yet to write."""
-        if self._last and (batch.before or batch.needs_thread) and not self._last.done():
-            self.queue.push(_Started(self.queue, [self._last], []).finish)
+    def drain(self) -> None:
+        """Returns once the engine has all the calls, and no copy is left to make."""
+        self.queue.drain()
+        if uncopied := self.uncopied:
+            uncopied.finish()
+            self.uncopied = None
+
+    def _wait_for_copies(self, batch: Batch) -> Step | None:
+        """What `batch` must wait for: the engine knows nothing of the copies around its calls."""
+        if (uncopied := self.uncopied) and not uncopied.is_done():
+            return uncopied.finish
+        self.uncopied, last = None, self._last
+        if last and (batch.before or batch.needs_thread) and not last.done():
+            return partial(last.leave, None)
+        return None
 
     def _defer(self, batch: Batch) -> Operation:
         self._check(batch.calls)
-        return _Deferred(self.queue, self.queue.submit(partial(batch.run, self._group)))
+        return _Deferred(self.queue, self.queue.submit(partial(self.run, batch)))
 
     def _check(self, calls: list[tuple[Any, ...]]) -> None:
         """A wrong argument is raised at the call, and before anything is sent."""

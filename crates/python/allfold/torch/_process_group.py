@@ -139,7 +139,15 @@ class ProcessGroup(_Facts):
         super().__init__(backend.rank(), backend.size())
         self._backend, self._store = backend, store
 
-    allreduce = _call(Calls.allreduce, c10d.AllreduceOptions, 1, "op timeout", True)
+    def allreduce(self, tensors: Any = None, opts: Any = None, /, *more: Any, **named: Any) -> Any:
+        # Every tenth of a microsecond shows in this call.
+        if type(opts) is not c10d.AllreduceOptions or type(tensors) is not list or more or named:
+            given = [it for it in (tensors, opts) if it is not None]
+            return self._allreduce(*given, *more, **named)
+        work = self._backend.allreduce(tensors, opts)
+        return work if work is ENDED else _hold(work)
+
+    _allreduce = _call(Calls.allreduce, c10d.AllreduceOptions, 1, "op timeout", True)
     broadcast = _call(Calls.broadcast, c10d.BroadcastOptions, 1, "root timeout", True)
     reduce = _call(Calls.reduce, c10d.ReduceOptions, 1, "root op timeout", True)
     allgather = _call(Calls.allgather, c10d.AllgatherOptions, 2, "timeout", True)

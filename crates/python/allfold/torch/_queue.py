@@ -16,6 +16,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,10 +68,13 @@ class Queue:
         def run() -> None:
             try:
                 job()
+                end = partial(outcome.set_result, None)
             except BaseException as error:  # noqa: BLE001 - whoever waits raises it
-                outcome.set_exception(error)
-            else:
-                outcome.set_result(None)
+                end = partial(outcome.set_exception, error)
+            # So that the next call of whoever waits finds the queue empty.
+            if len(self.jobs) == 1:
+                self.step_aside()
+            end()
 
         self.push(run)
         return outcome

@@ -10,13 +10,43 @@ import os
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import WorkResult
+from torch.futures import Future
 
 from ._backend import Backend
+from ._dynamo import uncompiled
+from ._operation import Operation
+from ._work import Work, completed
+
+_SUCCESS = completed(int(WorkResult.SUCCESS))
+
+
+@uncompiled
+def _get_future_result(work: Work) -> Future[int]:
+    """From this, the recorder of torch 2.16 learns that a call has ended."""
+    if not work.operations:
+        return _SUCCESS
+    future: Future[int] = Future()
+    _report(list(work.operations), future)
+    return future
+
+
+def _report(operations: list[Operation], future: Future[int]) -> None:
+    def look() -> None:
+        if operations.pop().has_failed():
+            future.set_result(int(WorkResult.COMM_ERROR))
+        elif operations:
+            _report(operations, future)
+        else:
+            future.set_result(int(WorkResult.SUCCESS))
+
+    operations[-1].when_done(look)
 
 
 @functools.cache
-def _attach_at_registration() -> None:
-    # That is the last step in making or splitting a group, and torch has no hook for it.
+def _install() -> None:
+    Work.get_future_result = _get_future_result  # type: ignore
+    # Registering is the last step in making or splitting a group, and torch has no hook for it.
     module: Any = dist.distributed_c10d
     register = module._register_process_group
 
@@ -33,4 +63,4 @@ def _attach_at_registration() -> None:
 
 def watch_new_groups() -> None:
     if os.environ.get("TORCH_FR_BUFFER_SIZE", "").lstrip("0"):
-        _attach_at_registration()
+        _install()

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import WorkResult
 from torch._C._distributed_c10d import (
     _allow_inflight_collective_as_graph_input as is_kept_for_graphs,
 )
@@ -36,13 +35,13 @@ class _ThisThread(threading.local):
 this_thread = _ThisThread()
 
 
-def _completed(value: Any) -> Future[Any]:
+def completed(value: Any) -> Future[Any]:
     future: Future[Any] = Future()
     future.set_result(value)
     return future
 
 
-_NOTHING, _SUCCESS = _completed([]), _completed(int(WorkResult.SUCCESS))
+_NOTHING = completed([])
 
 
 @uncompiled
@@ -125,15 +124,6 @@ class Work(dist.Work):
         self._open_gate(gate, future, 0)
         return future
 
-    def get_future_result(self) -> Future[int]:
-        """From this, the flight recorder learns that a call has ended."""
-        if not self.operations:
-            return _SUCCESS
-        future: Future[int] = Future()
-        # The results must not be kept for it.
-        _report(list(self.operations), future)
-        return future
-
     def _require_results(self) -> None:
         if self is ENDED:
             raise InvalidArgumentError("a call without asyncOp keeps no result; read its tensors")
@@ -153,18 +143,6 @@ class Work(dist.Work):
             self.operations[index].complete(
                 lambda: self._open_gate(gate, future, index + 1), future
             )
-
-
-def _report(operations: list[Operation], future: Future[int]) -> None:
-    def look() -> None:
-        if operations.pop().has_failed():
-            future.set_result(int(WorkResult.COMM_ERROR))
-        elif operations:
-            _report(operations, future)
-        else:
-            future.set_result(int(WorkResult.SUCCESS))
-
-    operations[-1].when_done(look)
 
 
 # torch throws away the work of a blocking call, so all share this one.

@@ -1,4 +1,4 @@
-"""A last call on which the ranks disagree fails the process."""
+"""How a process ends."""
 
 import harness
 import pytest
@@ -18,3 +18,35 @@ def test_ranks_that_disagree_on_the_last_root_fail(ending, tmp_path):
     assert any(status and "root 0" in error and "root 1" in error for status, _, error in ends), (
         ends
     )
+
+
+JOINED = """
+        import os, sys, time, torch, torch.distributed as dist, allfold.torch
+        rank = int(os.environ["RANK"])
+        dist.init_process_group("allfold", f"file://{sys.argv[1]}/file", rank=rank, world_size=2)
+        dist.barrier()
+"""
+
+
+def test_an_exit_lets_the_calls_that_wait_behind_callbacks_run(tmp_path):
+    script = """
+        time.sleep(0.3 * rank)
+        show = lambda done: print(done.value()[0].item())
+        for _ in range(3):
+            dist.all_reduce(torch.ones(1), async_op=True).get_future().then(show)
+        dist.irecv(torch.ones(1), 1 - rank)
+    """
+    with harness.started(JOINED + script, 2, tmp_path) as job:
+        assert harness.outputs(job) == [(0, "2.0\n" * 3, "")] * 2
+
+
+def test_an_uncaught_exception_does_not_wait_for_those_calls(tmp_path):
+    script = """
+        if rank == 1:
+            sys.exit(input())
+        futures = [dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(3)]
+        raise ValueError("a fault of the program's")
+    """
+    with harness.started(JOINED + script, 2, tmp_path) as job:
+        ((status, _, errors),) = harness.outputs(job[:1])
+    assert status == 1 and errors.rstrip().endswith("a fault of the program's"), errors

@@ -8,6 +8,7 @@ import itertools
 import multiprocessing
 import os
 import re
+import sys
 import tempfile
 import traceback
 from contextlib import contextmanager
@@ -24,6 +25,10 @@ TIMEOUT = timedelta(
     seconds=int(os.environ.get("TEST_SECONDS") or (120 if DEVICE.type == "cpu" else 30))
 )
 IS_NEW_TORCH = torch.__version__ >= "2.14.0.dev"
+TORCHRUN = [
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"),
+    *("--local-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"),
+]
 
 _forking = multiprocessing.get_context("forkserver")
 # A process cannot use CUDA if its parent has, and torch's larger modules may look for a GPU.
