@@ -246,6 +246,14 @@ impl Call {
         result.or_raise()?.into_python(py)
     }
 
+    /// Returns when it has ended or `seconds` have passed. A message's timeout does not run meanwhile.
+    fn pass_time(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
+        match self.wait_at_most(py, Some(duration("timeout", seconds)?)) {
+            Err(error) if !error.is_instance_of::<PyTimeoutError>(py) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Counts one more who waits for it. The engine hears of that when it is next looked at.
     fn begin_wait(&self) {
         if let State::Running(running) = &mut *lock(&self.state) {

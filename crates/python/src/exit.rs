@@ -48,8 +48,7 @@ pub fn end_program() {
     allfold::end_program();
 }
 
-/// Ends the groups that are left. Gives whether any has had a mismatch that was never raised.
 #[pyfunction]
 pub fn end_jobs(py: Python<'_>) -> bool {
-    py.detach(allfold::end_jobs)
+    py.detach(crate::status::end_jobs)
 }

@@ -41,6 +41,7 @@ mod _native {
         heap::{GpuHeap, Heap, Span},
         registration::Registration,
         sim::{Fault, Seat, Simulation, inject, now, sleep},
+        status::fail_at_exit,
         turns::Stopped,
     };
 

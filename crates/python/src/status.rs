@@ -1,11 +1,28 @@
 //! Ends the process with a failure if a mismatch was never raised.
 
 use std::sync::Once;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use pyo3::prelude::*;
+
+/// The process that has printed a mismatch of its own. A forked child is another.
+static FAILING: AtomicU32 = AtomicU32::new(0);
+
+/// For a mismatch that Python code has found, and that no call has raised.
+#[pyfunction]
+pub fn fail_at_exit() {
+    FAILING.store(std::process::id(), Ordering::Relaxed);
+}
+
+/// Ends the groups that are left. Gives whether any has had a mismatch that was never raised.
+pub fn end_jobs() -> bool {
+    allfold::end_jobs() || FAILING.load(Ordering::Relaxed) == std::process::id()
+}
 
 /// Python ignores what its own exit handlers raise, so this one runs once the interpreter has ended.
 pub fn fail_after_a_mismatch() {
     extern "C" fn handler() {
-        if allfold::end_jobs() {
+        if end_jobs() {
             fail_unless_failing();
         }
     }

@@ -134,7 +134,14 @@ class Batch:
         """Has `tensors` filled from `whole`, in which they lie end to end."""
         if self._measure(tensors) != whole.numel() or tensors[0].dtype != whole.dtype:
             raise InvalidArgumentError("a rank's tensors must have the same type and length")
-        self.after += (partial(it.copy_, block) for it, block in self._blocks(whole, tensors))
+        for tensor in tensors:
+            if not tensor.is_contiguous() and any(
+                step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape)
+            ):
+                raise InvalidArgumentError("a call cannot write an expanded tensor; clone it first")
+        for tensor, block in self._blocks(whole, tensors):
+            # Through `data`, autograd sees no change, as with a tensor that a call writes itself.
+            self.after.append(partial(tensor.data.copy_, block))
 
     def call(
         self,

@@ -122,8 +122,8 @@ class Calls:
         self._errors = Errors(comm, job)
         # Pairs are made from this at any time, so it must never gain a GPU.
         self._private = comm.duplicate(name=comm.name, offload="off", algorithm="auto")
-        self._host, self._run = Host(comm._group), comm._group.run
-        self._messages = Messages(comm, self._host.queue)
+        self._host, self._run = Host(comm._group, self._errors), comm._group.run
+        self._messages = Messages(comm, self._host.queue, self._errors)
         self._devices = Devices(comm, self._private, gpu_options)
         self._monitor = Monitor(self._private)
         self._coalesced: list[Work] | None = None
@@ -134,7 +134,7 @@ class Calls:
         op, host = _op(opts), self._host
         # Through a batch, the commonest call would take twice as long.
         if (
-            not (opts.asyncOp or host.queue.jobs or host.uncopied)
+            not (opts.asyncOp or host.queue.jobs or host.queue.overtaken or host.uncopied)
             and not (profiler._is_profiler_enabled or is_kept_for_graphs())
             and len(tensors) == 1
             and (array := plain_reals(tensors[0]))
@@ -339,15 +339,17 @@ class Calls:
         """All ranks count from zero."""
 
     def abort(self) -> None:
+        reason = "torch aborted its process group"
         for part in self.communicator, self._private, self._devices:
-            part.abort("torch aborted its process group")
+            part.abort(reason)
+        self._host.queue.leave(reason)
         self.shutdown()
 
     def shutdown(self) -> None:
         # No barrier: programs also get here after an error, and on some ranks only.
-        self._host.drain()
-        self._host.queue.leave(None)
+        self._host.close()
         self._messages.close()
+        self._errors.leave(None)
         self.communicator._group.release()
         self._devices.close()
         self._private._group.release()

@@ -1,10 +1,12 @@
 """Errors on their way through torch."""
 
 import copy
+import sys
 from collections import deque
 
+from .. import _lifetime, _native
 from .._communicator import Communicator
-from .._errors import Error
+from .._errors import Error, MismatchError
 
 # When a group fails, so does each of a model's buckets, and DDP raises the first one's error.
 _recent: deque[Error] = deque(maxlen=4096)
@@ -51,8 +53,25 @@ class Errors:
         self.job = job
         self._comm = comm
         self.global_ranks = [job[rank] for rank in comm.job_ranks] if job else comm.job_ranks
+        self._has_raised_mismatch = False
+        self._unraised: str | None = None
+        _lifetime.track(self)
+
+    def note_unraised(self, error: BaseException | None) -> None:
+        """For an error that only allfold's own code has seen, so that the engine takes it as raised."""
+        if isinstance(error, MismatchError) and not self._has_raised_mismatch:
+            self._unraised = self._unraised or str(error)
+
+    def leave(self, failure: str | None, /) -> None:
+        if self._unraised:
+            print(f"allfold: no call has raised this: {self._unraised}", file=sys.stderr)
+            self._unraised = None
+            _native.fail_at_exit()
 
     def prepare(self, error: Error) -> None:
+        """For an error that is about to be raised."""
+        if isinstance(error, MismatchError):
+            self._has_raised_mismatch, self._unraised = True, None
         if vars(error).get("_is_prepared"):
             return
         vars(error)["_is_prepared"] = True

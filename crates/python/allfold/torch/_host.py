@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,15 +11,16 @@ import torch
 from .._native import Call, Group
 from .._pending import Pending
 from ._batch import Batch, Step, take
+from ._errors import Errors
 from ._operation import Operation, seconds_until, when_all_done
-from ._queue import Queue
+from ._queue import Queue, is_in_callback
 
 
 class Host:
     """Starts a group's calls, or has them wait in its queue."""
 
-    def __init__(self, group: Group) -> None:
-        self.queue = Queue(group)
+    def __init__(self, group: Group, errors: Errors) -> None:
+        self.queue, self.errors = Queue(group), errors
         self.uncopied: _Started | None = None
         """The last call that was started, if it had results to copy back."""
         self._group = group
@@ -28,7 +28,7 @@ class Host:
 
     def run(self, batch: Batch) -> None:
         """Returns once it has ended, and so have all calls before it."""
-        if self.queue.jobs and not self.queue.runs_here():
+        if self.queue.holds_back():
             return self._defer(batch).wait(None)
         self._check(batch.calls[1:])
         if wait := self._wait_for_copies(batch):
@@ -37,16 +37,18 @@ class Host:
 
     def start(self, batch: Batch) -> Operation | None:
         """Gives None if it has ended."""
-        if self.queue.runs_here():
-            # The callback may wait for its future, which only this thread could complete.
+        if self.queue.holds_back():
+            return self._defer(batch)
+        if batch.needs_thread or self._wait_for_copies(batch):
+            if not is_in_callback():
+                return self._defer(batch)
+            # In the queue it would be behind the calls that it must go ahead of.
             self.run(batch)
             return None
-        if self.queue.jobs or batch.needs_thread or self._wait_for_copies(batch):
-            return self._defer(batch)
         self._check(batch.calls)
         take(batch.before)
         calls = [Pending(self._group.start(*call)) for call in batch.calls]
-        self._last, started = calls[-1]._call, _Started(self.queue, calls, batch.after)
+        self._last, started = calls[-1]._call, _Started(self, calls, batch.after)
         if batch.after:
             self.uncopied = started
             started.when_done(started.finish)
@@ -59,6 +61,11 @@ class Host:
             uncopied.finish()
             self.uncopied = None
 
+    def close(self) -> None:
+        self.queue.leave(None)
+        if self.uncopied:
+            self.uncopied.finish()
+
     def _wait_for_copies(self, batch: Batch) -> Step | None:
         """What `batch` must wait for: the engine knows nothing of the copies around its calls."""
         if (uncopied := self.uncopied) and not uncopied.is_done():
@@ -70,7 +77,7 @@ class Host:
 
     def _defer(self, batch: Batch) -> Operation:
         self._check(batch.calls)
-        return _Deferred(self.queue, self.queue.submit(partial(self.run, batch)))
+        return _Deferred(self, self.queue.submit(partial(self.run, batch)))
 
     def _check(self, calls: list[tuple[Any, ...]]) -> None:
         """A wrong argument is raised at the call, and before anything is sent."""
@@ -79,24 +86,30 @@ class Host:
 
 
 class _Queued(Operation):
-    def __init__(self, queue: Queue) -> None:
-        self._queue = queue
+    def __init__(self, host: Host) -> None:
+        self._queue, self._errors = host.queue, host.errors
 
     def complete(self, open_gate: Step, future: "torch.futures.Future[Any]") -> None:
-        if self.is_done():
+        def job() -> None:
+            self.finish()
             open_gate()
+
+        # A callback may wait for the future, and the callbacks of that are a part of it.
+        if self.is_done() or is_in_callback():
+            job()
         else:
-            self._queue.push(lambda: (self.finish(), open_gate()), future)
+            self._queue.complete(job, future)
 
     def finish(self) -> None:
-        # Whoever waits raises it.
-        with suppress(Exception):
+        try:
             self.wait(None)
+        except Exception as error:  # noqa: BLE001 - whoever waits raises it
+            self._errors.note_unraised(error)
 
 
 class _Started(_Queued):
-    def __init__(self, queue: Queue, calls: list[Pending[None]], after: list[Step]) -> None:
-        super().__init__(queue)
+    def __init__(self, host: Host, calls: list[Pending[None]], after: list[Step]) -> None:
+        super().__init__(host)
         self._calls = calls
         self._after = after
         self._copying = threading.Lock()
@@ -120,9 +133,10 @@ class _Started(_Queued):
 
 
 class _Deferred(_Queued):
-    def __init__(self, queue: Queue, outcome: Future[None]) -> None:
-        super().__init__(queue)
-        self._outcome = outcome
+    def __init__(self, host: Host, outcome: Future[None]) -> None:
+        super().__init__(host)
+        self._outcome, errors = outcome, host.errors
+        outcome.add_done_callback(lambda ended: errors.note_unraised(ended.exception()))
 
     def is_done(self) -> bool:
         return self._outcome.done()

@@ -15,7 +15,7 @@ from .._errors import Error, MismatchError
 from .._native import Call
 from ._batch import CPU, Batch, Step, device_of, take
 from ._dynamo import uncompiled
-from ._errors import blaming, name_of
+from ._errors import Errors, blaming, name_of
 from ._operation import Operation, seconds_until
 from ._queue import Queue
 
@@ -31,9 +31,8 @@ class Messages:
     need only wait for the last.
     """
 
-    def __init__(self, comm: Communicator, queue: Queue) -> None:
-        self.queue = queue
-        self._comm = comm
+    def __init__(self, comm: Communicator, queue: Queue, errors: Errors) -> None:
+        self.comm, self.queue, self.errors = comm, queue, errors
         self._unheld: set[Call[Any]] = set()
         self._lines: dict[Filter, deque[_Delivery]] = {}
         """The receives that have not been seen to end."""
@@ -44,18 +43,25 @@ class Messages:
         batch = Batch(device_of(tensor), None, CPU)
         array = batch.use(batch.read(tensor), False)
         take(batch.before)
-        return _Message(self, self._comm._group.send(array, to, tag & _TAG_BITS, None, False))
+        return _Message(self, self.comm._group.send(array, to, tag & _TAG_BITS, None, False))
 
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Operation:
         batch, wanted = Batch(device_of(tensor), None, CPU), (source, tag & _TAG_BITS)
         array = batch.use(batch.written(tensor), False)
         with self._lock:
-            call = self._comm._group.receive(array, *wanted, None, False)
-            delivery = _Delivery(self._comm, call, wanted, tensor, batch.after)
+            call = self.comm._group.receive(array, *wanted, None, False)
+            delivery = _Delivery(self, call, wanted, tensor, batch.after)
             self._lines.setdefault(wanted, deque()).append(delivery)
         if batch.after:
             _watcher.when_done(call, lambda: self.retire(delivery))
         return _Receive(self, delivery)
+
+    def wait(self, call: "Call[Any]", deadline: float | None) -> Any:
+        """As on Gloo, a `deadline` takes the place of the group's timeout."""
+        if (seconds := seconds_until(deadline)) and not call.done():
+            # The group's timeout starts so late that it ends with the deadline.
+            call.pass_time(max(seconds - self.comm.timeout, 0))
+        return call.wait(seconds_until(deadline))
 
     def keep(self, call: "Call[Any]", then: Step) -> None:
         self._unheld.add(call)
@@ -81,7 +87,7 @@ class Messages:
         if self._lines:
             # Only a look at the links tells the engine of them.
             with suppress(Error):
-                self._comm.try_probe(None, None)
+                self.comm.try_probe(None, None)
             with self._lock:
                 for first in [line[0] for line in self._lines.values()]:
                     self.retire(first)
@@ -99,30 +105,31 @@ class _Delivery:
 
     def __init__(
         self,
-        comm: Communicator,
+        messages: Messages,
         call: "Call[Any]",
         wanted: Filter,
         tensor: Tensor,
         after: list[Step],
     ) -> None:
         self.call, self.wanted, self.is_retired = call, wanted, False
-        self._comm, self._after = comm, after
+        self._messages, self._after = messages, after
         self._expected = tensor.numel() * (2 if tensor.is_complex() else 1)
         self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
-        self._copying = threading.RLock()
+        self._copying, self._is_in_place = threading.RLock(), False
 
     def finish(self) -> bool:
         """Does what is left if it has ended, and says whether it has."""
         if not self.call.done():
             return False
-        if self._after and not self.call.failed():
-            # Whoever waits raises it.
-            with suppress(RuntimeError):
+        if not (self._is_in_place or self.call.failed()):
+            try:
                 self.wait(None)
+            except RuntimeError as error:
+                self._messages.errors.note_unraised(error)
         return True
 
     def wait(self, deadline: float | None) -> None:
-        envelope, comm = self.call.wait(seconds_until(deadline)), self._comm
+        envelope, comm = self._messages.wait(self.call, deadline), self._messages.comm
         if envelope.size != self._expected:
             error = MismatchError(
                 f'{name_of(comm, comm.rank)}: recv on group "{comm.name}" failed: '
@@ -134,6 +141,7 @@ class _Delivery:
             # The copy blocks the host, so any stream may use the tensor afterwards.
             with self._copying, torch.cuda.stream(self._stream) if self._stream else nullcontext():
                 take(self._after)
+        self._is_in_place = True
 
 
 @uncompiled
@@ -153,7 +161,7 @@ class _Message(Operation):
         return self._call.failed()
 
     def wait(self, deadline: float | None) -> None:
-        self._call.wait(seconds_until(deadline))
+        self._messages.wait(self._call, deadline)
 
     def when_done(self, callback: Step) -> None:
         _watcher.when_done(self._call, callback)
@@ -185,7 +193,7 @@ class _Receive(_Message):
         # The earlier ones have been matched too, so their messages are on the way.
         while earlier := self._messages.retire(self._delivery):
             with suppress(Error):
-                earlier.call.wait(seconds_until(deadline))
+                self._messages.wait(earlier.call, deadline)
 
     def source(self) -> int:
         return int(self._call.wait(None).rank)

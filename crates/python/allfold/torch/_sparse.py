@@ -71,6 +71,7 @@ class SparseReduction(Batch):
                 f'{name_of(comm, comm.rank)}: a sparse all_reduce on group "{comm.name}" failed: its '
                 f"operator, type or shape differs on {odd}. Here it is the {self._op} of {form}."
             )
+            group.abort(f"the ranks disagree on a sparse all_reduce of {form}")
             raise blaming(error, comm, blamed)
         return list(entries)
 

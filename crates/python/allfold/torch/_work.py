@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -121,7 +122,11 @@ class Work(dist.Work):
         # `set_exception` only fails a future for Python: DDP would take the error for a result.
         # On a GPU the callback's stream waits for the calls, and the future for that stream.
         future = gate.then(lambda _: self.wait() and list(self._value))
-        self._open_gate(gate, future, 0)
+        # The gate's callback waits for any others, which as a rule have ended before the last.
+        if last := next((it for it in reversed(self.operations) if not it.is_done()), None):
+            last.complete(partial(gate.set_result, None), future)
+        else:
+            gate.set_result(None)
         return future
 
     def _require_results(self) -> None:
@@ -135,14 +140,6 @@ class Work(dist.Work):
                 operation.wait(deadline)
         except TimeoutError:
             raise DeadlineError(f"the call has not ended after {seconds} s, and goes on") from None
-
-    def _open_gate(self, gate: Future[None], future: Future[Any], index: int) -> None:
-        if index == len(self.operations):
-            gate.set_result(None)
-        else:
-            self.operations[index].complete(
-                lambda: self._open_gate(gate, future, index + 1), future
-            )
 
 
 # torch throws away the work of a blocking call, so all share this one.

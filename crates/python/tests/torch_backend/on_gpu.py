@@ -1,6 +1,6 @@
 """Runs these tests on CUDA tensors, with all ranks on the first GPU. It needs no pytest.
 
-Arguments keep only the tests that have one of them in their name.
+Arguments keep only the tests that have one of them in their name or their module's.
 """
 
 import importlib
@@ -31,7 +31,9 @@ def main():
     outcomes = Counter()
     for module in MODULES:
         for name, test in vars(importlib.import_module(module)).items():
-            if name.startswith("test_") and any(word in name for word in sys.argv[1:] or [""]):
+            if name.startswith("test_") and any(
+                word in f"{module}.{name}" for word in sys.argv[1:] or [""]
+            ):
                 start = time.monotonic()
                 outcomes[outcome := outcome_of(test)] += 1
                 print(f"{outcome:7} {time.monotonic() - start:5.1f} s  {name}", flush=True)

@@ -64,7 +64,7 @@ def test_calls_that_break_the_graph(rank, size):
         dist.irecv(received, 1 - rank).wait()
         work.wait()
         sending.wait()
-        assert work.is_completed()
+        assert work.is_completed() or own.is_cuda
         return [2 * summed, sent, reduced, received, future.wait()[0] + 1]
 
     compiled = torch.compile(program, backend="aot_eager")

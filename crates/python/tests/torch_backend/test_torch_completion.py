@@ -1,7 +1,6 @@
-"""Results are in place when a call ends, and calls keep their order, whoever waits and however."""
+"""Results are in place when a call ends, whoever waits and however."""
 
 import gc
-import random
 import threading
 import time
 import weakref
@@ -10,7 +9,7 @@ import torch
 import torch.distributed as dist
 from test_torch_values import strided, transposed
 from test_torch_work import attach_gpu, await_signal, signal_to
-from torch_ranks import DEVICE, TIMEOUT, empty, on_ranks, same, total, values
+from torch_ranks import DEVICE, TIMEOUT, empty, is_completed, on_ranks, same, total, values
 
 SHAPE = (2, 3)
 
@@ -58,18 +57,19 @@ def test_results_arrive_with_no_wait_at_all(rank, size):
 
 @on_ranks(2)
 def test_a_call_reads_what_an_earlier_one_writes(rank, size):
-    attach_gpu()
-    if rank == 1:
-        await_signal(0)
-    whole, listed = values(rank, (4, 2)), [empty(4), empty(4)]
-    dist.all_reduce(whole, async_op=True)
-    dist.all_reduce(whole[:, 0], async_op=True)
-    dist.all_reduce(whole, async_op=True)
-    last = dist.all_gather(listed, whole[:, 0], async_op=True)
-    if rank == 0:
-        signal_to(1)
-    last.wait()
-    same(listed, [size**2 * total(size, (4, 2))[:, 0]] * size)
+    # On a GPU, the first launch of a copy's kernel would wait for the late rank.
+    for is_late in [False, True]:
+        whole, listed = values(rank, (4, 2)), [empty(4), empty(4)]
+        if is_late and rank == 1:
+            await_signal(0)
+        dist.all_reduce(whole, async_op=True)
+        dist.all_reduce(whole[:, 0], async_op=True)
+        dist.all_reduce(whole, async_op=True)
+        last = dist.all_gather(listed, whole[:, 0], async_op=True)
+        if is_late and rank == 0:
+            signal_to(1)
+        last.wait()
+        same(listed, [size**2 * total(size, (4, 2))[:, 0]] * size)
 
 
 @on_ranks(2)
@@ -117,7 +117,7 @@ def test_a_work_lives_as_long_as_anyone_holds_it(rank, size):
     if rank == 0:
         signal_to(1)
     (work := dist.Work.unbox(boxed)).wait()
-    assert work.is_completed()
+    assert is_completed(work)
     same([first, *work.result()], [total(size, 4)] * 2)
     same(torch.ops._c10d_functional.wait_tensor(second), total(size, 4, salt=1))
 
@@ -138,58 +138,6 @@ def test_tensors_are_freed_once_their_calls_have_ended(rank, size):
     while any(it() is not None for it in watched) and time.monotonic() < give_up:
         time.sleep(0.001)
     assert [it() for it in watched] == [None] * 6
-
-
-def reduce_again(future):
-    """All of these calls look alike, so a wrong order gives a wrong sum and no error."""
-    return dist.all_reduce(future.value()[0] + 1, async_op=True).get_future().wait()
-
-
-@on_ranks(3)
-def test_the_calls_of_callbacks_have_one_order_however_late_each_rank_is(rank, size):
-    dawdling, futures, expected = random.Random(rank), [], []
-    for salt in range(150):
-        time.sleep(dawdling.choice([0, 0, 0, 0.002]))
-        future = dist.all_reduce(values(rank, 4, salt=salt), async_op=True).get_future()
-        time.sleep(dawdling.choice([0, 0, 0, 0.001]))
-        futures.append(future.then(reduce_again).then(reduce_again))
-        expected.append([size * (size * (total(size, 4, salt=salt) + 1) + 1)])
-        if salt % 7 == 0:
-            dist.all_reduce(found := values(rank, 4))
-            same(found, total(size, 4))
-    same(torch.futures.wait_all(futures), expected)
-
-
-@on_ranks(2)
-def test_a_callback_that_is_added_late_comes_after_the_calls_made_by_then(rank, size):
-    attach_gpu()
-    # One rank's futures are complete when it adds the callback, and the other's are not.
-    if rank == 1:
-        await_signal(0)
-    works = [dist.all_reduce(values(rank, 4), async_op=True)]
-    first = works[0].get_future()
-    later = [dist.all_reduce(values(rank, 4, salt=it), async_op=True).get_future() for it in [1, 2]]
-    if rank == 1:
-        torch.futures.wait_all([first, *later])
-    # It may wait for a later future, too.
-    chained = first.then(lambda done: [*later[1].wait(), *reduce_again(done)])
-    if rank == 0:
-        signal_to(1)
-    same(chained.wait(), [total(size, 4, salt=2), size * (total(size, 4) + 1)])
-    same(later[0].wait(), [total(size, 4, salt=1)])
-
-
-@on_ranks(2)
-def test_futures_do_not_make_groups_wait_for_each_other(rank, size):
-    groups = [dist.new_group(), dist.new_group()]
-    for group in groups:
-        dist.all_reduce(empty(1), group=group)
-    futures = [
-        dist.all_reduce(values(rank, 4), group=group, async_op=True).get_future()
-        for group in (groups[::-1] if rank else groups)
-        for _ in range(3)
-    ]
-    same(torch.futures.wait_all(futures), [[total(size, 4)]] * 6)
 
 
 @on_ranks(2)

@@ -50,3 +50,39 @@ def test_an_uncaught_exception_does_not_wait_for_those_calls(tmp_path):
     with harness.started(JOINED + script, 2, tmp_path) as job:
         ((status, _, errors),) = harness.outputs(job[:1])
     assert status == 1 and errors.rstrip().endswith("a fault of the program's"), errors
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "dist.all_gather([torch.ones(1 + rank)] * 2, torch.ones(1 + rank), async_op=True)",
+        "dist.all_reduce(torch.ones(1 + rank).to_sparse(), async_op=True)",
+        "dist.irecv(torch.ones(8), 1) if rank == 0 else dist.send(torch.ones(4), 0); dist.barrier()",
+    ],
+    ids=["list", "sparse", "message"],
+)
+def test_a_mismatch_in_a_dropped_call_fails_the_process(calls, tmp_path):
+    script = """
+        exec(sys.argv[2])
+        time.sleep(0.3)
+    """
+    with harness.started(JOINED + script, 2, tmp_path, calls) as job:
+        status, _, errors = harness.outputs(job)[0]
+    assert status == 1 and "rank 1" in errors, errors
+
+
+def test_a_thread_goes_on_after_the_main_one(tmp_path):
+    script = """
+        import threading
+        def go_on():
+            threading.main_thread().join()
+            if rank == 1:
+                dist.recv(torch.ones(1), 0)
+            future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+            if rank == 0:
+                dist.send(torch.ones(1), 1)
+            print(future.wait()[0].item())
+        threading.Thread(target=go_on).start()
+    """
+    with harness.started(JOINED + script, 2, tmp_path) as job:
+        assert harness.outputs(job) == [(0, "2.0\n", "")] * 2

@@ -64,6 +64,9 @@ def test_a_calls_own_timeout_may_be_longer(rank, size):
     time.sleep(0.6 * rank)
     group.allreduce(found := values(rank, 4), timeout=TIMEOUT).wait()
     same(found, total(size, 4))
+    time.sleep(0.6 * rank)
+    message = (dist.isend if rank else dist.irecv)(word := torch.full((1,), rank), 1 - rank, group)
+    assert message.wait(TIMEOUT) and word.item() == 1
 
 
 @on_ranks(2)

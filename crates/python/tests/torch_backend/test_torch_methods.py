@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
-from torch_ranks import DEVICE, TIMEOUT, empty, on_ranks, raises, same, total, values
+from torch_ranks import DEVICE, TIMEOUT, empty, is_completed, on_ranks, raises, same, total, values
 
 
 def options(kind, **fields):
@@ -27,7 +27,7 @@ def gives(work, outputs, expected):
     assert isinstance(value, list)
     same(value, expected)
     same(outputs, expected)
-    assert work.wait() is True and work.is_completed()
+    assert work.wait() is True and is_completed(work)
     same(work.result(), expected)
     # DDP's hooks write to the value, and expect to find that in their bucket.
     assert [it.data_ptr() for it in value] == [it.data_ptr() for it in outputs]
@@ -169,7 +169,7 @@ def test_a_barrier_ends_after_the_calls_before_it(rank, size):
     works = [world.allreduce(tensor) for tensor in found]
     world.barrier().get_future().wait()
     assert torch.equal(torch.stack(found), expected)
-    assert all(work.is_completed() for work in works)
+    assert all(map(is_completed, works))
 
 
 @on_ranks(3)
@@ -180,7 +180,7 @@ def test_a_groups_methods_for_messages(rank, size):
     works += [world.recv([tensor], other, 0) for tensor, other in zip(found, others)]
     assert all(work.wait() for work in works)
     same(found, [values(other, 4, salt=rank) for other in others])
-    assert all(work.is_completed() for work in works)
+    assert all(map(is_completed, works))
 
     send = world.send([values(rank, 4)], (rank + 1) % size, 3)
     receive = world.recv_anysource(found := blanks(1), 3)

@@ -7,10 +7,10 @@ import time
 import allfold.torch
 import torch
 import torch.distributed as dist
-from test_torch_completion import reduce_again
+from test_torch_callbacks import reduce_again
 from test_torch_work import attach_gpu, await_signal, signal_to
 from torch._C import _distributed_c10d as c10d
-from torch_ranks import TIMEOUT, empty, on_ranks, raises, same, total, values
+from torch_ranks import TIMEOUT, empty, is_completed, on_ranks, raises, same, total, values
 
 
 @on_ranks(2)
@@ -78,7 +78,7 @@ def test_detail_checks_shapes_and_the_group_still_does_everything(rank, size):
         dist.all_reduce(empty((2, 3) if rank else (3, 2)), group=group)
     work = dist.all_gather(found := [empty(4), empty(4)], values(rank, 4), group, async_op=True)
     work.wait()
-    assert work.is_completed()
+    assert is_completed(work)
     same(found, [values(0, 4), values(1, 4)])
     dist.destroy_process_group(group)
 

@@ -177,6 +177,11 @@ def test_tensors_that_are_not_plain_memory(rank, size):
         reduce_scatter_single(found := empty(1, COMPLEX[0]), lay(values(rank, size, COMPLEX[0])))
         same(found[0], total(size, size, dtype=COMPLEX[0])[rank])
 
+    # The call must not spoil a tensor that autograd has saved.
+    saved = transposed(values(rank, (2, 3))).requires_grad_().exp()
+    dist.broadcast(saved.detach(), 0)
+    saved.sum().backward()
+
     expected = total(size, (2, 3))
     dist.all_reduce(parameter := torch.nn.Parameter(transposed(values(rank, (2, 3)))))
     same(parameter, expected)
@@ -365,6 +370,8 @@ def test_refusals_leave_the_group_working(rank, size):
     on_cpu = torch.device(DEVICE).type == "cpu"
     with raises(allfold.OutOfMemoryError if on_cpu else torch.OutOfMemoryError, "allocate"):
         dist.all_reduce(values(rank, 1).expand(1 << 50))
+    with refused("expanded"):
+        dist.all_reduce(values(rank, 1).expand(4), async_op=True)
     (freed := values(rank, 4)).untyped_storage().resize_(0)
     with refused("freed"):
         dist.all_reduce(freed)

@@ -142,6 +142,14 @@ def same(found, expected, case=""):
     assert found.cpu().tolist() == expected.cpu().tolist(), f"{case}: {found} is not {expected}"
 
 
+def is_completed(work):
+    """On a GPU, a wait only orders the streams."""
+    if DEVICE.type == "cuda":
+        work.wait(TIMEOUT)
+        torch.cuda.synchronize()
+    return work.is_completed()
+
+
 @contextmanager
 def raises(kind, pattern):
     try:
