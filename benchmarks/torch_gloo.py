@@ -17,11 +17,13 @@ from typing import Any
 import allfold.torch  # noqa: F401 - registers the back end
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 from torch.multiprocessing.spawn import spawn
 
 RANKS = 2
 SIZES = [4096 << 3 * power for power in range(6)]
 LAYERS, WIDTH, BATCH = 8, 1024, 4
+LIMITS_US = {"all-reduce, 4 KiB": 8}
 Step = Callable[[], object]
 
 
@@ -41,6 +43,8 @@ def compare(name: str, steps: list[Step], target: float, args: argparse.Namespac
     rounds = [list(map(seconds_per_step, steps, repeats)) for _ in range(args.rounds)]
     ours, gloo = (1e6 * statistics.median(times) for times in zip(*rounds))
     verdict = f"{'met' if gloo / ours >= target else 'missed'} ({target}x)"
+    if limit := LIMITS_US.get(name):
+        verdict = f"{'met' if ours <= limit else 'missed'} ({limit} us)"
     if dist.get_rank() == 0:
         print(f"{name:22} {ours:11.1f} {gloo:11.1f} {gloo / ours:6.1f}x  {verdict}", flush=True)
 
@@ -54,10 +58,18 @@ def all_reduce_step(size: int, group: dist.ProcessGroup) -> Step:
     return partial(dist.all_reduce, tensor.zero_(), group=group)
 
 
-def ddp_step(group: dist.ProcessGroup) -> Step:
+def reduce_nothing(_: None, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    future = torch.futures.Future[torch.Tensor]()
+    future.set_result(bucket.buffer())
+    return future
+
+
+def ddp_step(group: dist.ProcessGroup, reduces: bool = True) -> Step:
     """Many weights and few examples, so that reducing the gradients is much of the work."""
     layers = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     model = torch.nn.parallel.DistributedDataParallel(layers, process_group=group)
+    if not reduces:
+        model.register_comm_hook(None, reduce_nothing)
     optimiser = torch.optim.SGD(model.parameters(), lr=1e-4)
     examples = torch.randn(BATCH, WIDTH)
 
@@ -80,7 +92,9 @@ def be_rank(rank: int, folder: str, args: argparse.Namespace) -> None:
         label = f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB"
         compare(f"all-reduce, {label}", [all_reduce_step(size, it) for it in groups], 4, args)
     label = f"{4 * LAYERS * WIDTH * WIDTH >> 20} MiB"
-    compare(f"DDP step, {label}", [ddp_step(group) for group in groups], 1, args)
+    compare(f"DDP step, {label}", [ddp_step(group) for group in groups], 1.6, args)
+    # No back end can do better than this.
+    compare("the same, with no sum", [ddp_step(groups[0], False), ddp_step(groups[1])], 1.6, args)
     dist.destroy_process_group()
 
 

@@ -4,6 +4,8 @@
 >>> torch.distributed.init_process_group("allfold")
 """
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -35,7 +37,7 @@ def register(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> Re
     return _ours(group).register(tensor)
 
 
-def _ours(group: dist.ProcessGroup | None) -> Calls:
+def _ours(group: Any) -> Calls:
     if group is None and (group := dist.group.WORLD) is None:
         raise InvalidArgumentError("there is no default group; call init_process_group first")
     if group == dist.GroupMember.NON_GROUP_MEMBER:

@@ -1,5 +1,6 @@
 """The back end as torch 2.14 and later take it: as one part of torch's own process group."""
 
+import sys
 from typing import Any
 
 import torch
@@ -39,7 +40,9 @@ class Backend(Calls, c10d.Backend):
             return None
         # torch asks once for each type of device.
         if not self._last_split or self._last_split[0] != opts.group_name:
-            name = getattr(opts, "group_desc", None) or opts.group_name
+            # Before torch 2.16, the options do not show the description.
+            described = getattr(opts, "group_desc", sys._getframe(1).f_locals.get("group_desc"))
+            name = described or opts.group_name
             comm = self.communicator.subset(ranks, name=name, timeout=opts._timeout.total_seconds())
             self._last_split = opts.group_name, Backend(comm, self._gpu_options, self._errors.job)
         return self._last_split[1]
@@ -50,9 +53,9 @@ class Backend(Calls, c10d.Backend):
     def eager_connect_single_device(self, device: torch.device | None) -> None:
         """The links are there already."""
 
-    def supports_tensor_alloc(self, device_index: int) -> bool:
+    def supports_tensor_alloc(self, device_index: Any) -> bool:
         """DDP asks if DDP_DISABLE_COMM_MEM is 0. Only torch 2.16 can then pass the type."""
-        return device_index < 0 and torch.__version__ >= "2.16.0.dev"
+        return bool(device_index < 0) and torch.__version__ >= "2.16.0.dev"
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Memory that this host's ranks can map, so that calls copy nothing."""

@@ -54,7 +54,9 @@ def raw(tensor: Tensor, is_reduced: bool = False, is_kept: bool = True) -> Raw:
         name = f"uint{8 * tensor.itemsize}"
     address, size = tensor.data_ptr(), tensor.numel()
     if size and not address:
-        raise InvalidArgumentError("the tensor's storage has been freed")
+        raise InvalidArgumentError(
+            "the tensor has no memory: it has been freed, or is being traced"
+        )
     # The tensor itself may be given other storage while the call runs.
     owner = tensor.untyped_storage() if is_kept else None
     return Raw(owner, address, size, name, tensor.get_device())

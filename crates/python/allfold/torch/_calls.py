@@ -8,9 +8,11 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch._C._distributed_c10d import (
+    _allow_inflight_collective_as_graph_input as is_kept_for_graphs,
+)
 from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 from torch.distributed import ReduceOp
@@ -39,7 +41,7 @@ from ._messages import Messages
 from ._monitor import Monitor
 from ._operation import Operation
 from ._sparse import SparseReduction
-from ._work import ENDED, Value, Work, is_kept_for_graphs
+from ._work import ENDED, Value, Work
 
 NAME = "allfold"
 DEVICE_TYPES = ("cpu", "cuda")
@@ -58,6 +60,7 @@ _OPERATORS: list[tuple[Any, Op, Any]] = [
 _OPS = {hash(ReduceOp(kind)): op for kind, op, _ in _OPERATORS}
 _FOLDS = {op: fold for _, op, fold in _OPERATORS}
 _NO_TIME = timedelta(0)
+_NO_DATA = torch.empty(0, device=CPU)
 
 T = TypeVar("T")
 Tensors = list[Tensor]
@@ -272,7 +275,7 @@ class Calls:
     ) -> Work:
         batch = _begin([array], opts)
         sent, received = self._row_counts(array, rows_in), self._row_counts(output, rows_out)
-        counts = {"counts": sent, "receive_counts": received} if rows_in or rows_out else {}
+        counts: Any = {"counts": sent, "receive_counts": received} if rows_in or rows_out else {}
         array, out = _apart(batch, array, output)
         batch.call(ALL_TO_ALL, array, out, **counts)
         return self._end("all_to_all", batch, opts, [output])
@@ -280,7 +283,7 @@ class Calls:
     def barrier(self, opts: Any) -> Work:
         self._guarded("barrier", [], self._devices.before_barrier, opts.asyncOp)
         batch = Batch(CPU, _timeout(opts), CPU)
-        batch.call(BARRIER, torch.empty(0, device=CPU))
+        batch.call(BARRIER, _NO_DATA)
         if self._messages.are_expected():
             batch.after.append(self._messages.catch_up)
         return self._end("barrier", batch, opts, [])
@@ -368,7 +371,7 @@ class Calls:
             if not batch.needs_thread:
                 return self._devices.start(batch, is_async)
         # DETAIL checks each call as it is made, so a callback's cannot go ahead of any.
-        elif is_async and dist.get_debug_level() != dist.DebugLevel.DETAIL:
+        elif is_async and c10d.get_debug_level() != c10d.DebugLevel.DETAIL:
             return self._host.start(batch)
         self._host.run(batch)
         return None

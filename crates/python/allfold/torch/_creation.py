@@ -57,7 +57,7 @@ def create(group: Any, choices: Any) -> Backend | ProcessGroup:
     _holders.complete_methods()
     _half_hook.replace_where(backend_of)
     if not _TAKES_BACKEND:
-        _graphs.serve_all_gather_out(ProcessGroup)
+        _graphs.introduce(ProcessGroup)
         return ProcessGroup(InnerBackend(comm, for_gpus, job), group.store)
     _recorder.watch_new_groups()
     return Backend(comm, for_gpus, job)

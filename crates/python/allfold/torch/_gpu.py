@@ -75,8 +75,8 @@ class GpuCalls(Operation):
 
     def enqueue(self, comm: Communicator, batch: Batch) -> None:
         stream = self._stream.cuda_stream
-        starts = (comm._group.start(*it[:3], stream, *it[4:]) for it in batch.calls)
-        self._enqueue(map(Pending, starts), batch)
+        calls: Any = ((*it[:3], stream, *it[4:]) for it in batch.calls)
+        self._enqueue((Pending(comm._group.start(*call)) for call in calls), batch)
 
     def is_done(self) -> bool:
         if not all(pending.done() for pending in self._pending):

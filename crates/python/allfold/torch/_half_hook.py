@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import BuiltinCommHookType
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -18,7 +19,7 @@ def replace_where(is_ours: Callable[[dist.ProcessGroup], object]) -> None:
 
     @functools.wraps(register)
     def register_either(self: Any, comm_hook_type: Any) -> None:
-        if comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS and is_ours(self.process_group):
+        if comm_hook_type == BuiltinCommHookType.FP16_COMPRESS and is_ours(self.process_group):
             from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
             self.register_comm_hook(self.process_group, default_hooks.fp16_compress_hook)

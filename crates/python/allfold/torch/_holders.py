@@ -15,7 +15,7 @@ from torch._C import _distributed_c10d as c10d
 from ._dynamo import uncompiled
 from ._work import HAS_FULL_HOLDER, Work, this_thread
 
-_NO_KIND = int(c10d.OpType.UNKNOWN)
+_NO_KIND = int(c10d.OpType.UNKNOWN)  # type: ignore[attr-defined]
 _NEVER_PASSED_ON = ["is_success", "exception"]
 _PASSED_ON_FROM_2_16 = [
     *("is_completed", "result", "source_rank", "_source_rank"),
@@ -23,8 +23,9 @@ _PASSED_ON_FROM_2_16 = [
 ]
 
 
-def _held_by(holder: c10d.Work) -> Work | None:
-    if type(holder) is not c10d.Work or int(holder._get_op_type()) != _NO_KIND:
+def _held_by(holder: Any) -> Work | None:
+    is_plain = type(holder) is c10d.Work
+    if not is_plain or int(holder._get_op_type()) != _NO_KIND:
         return None
     this_thread.asked = found = list[Work]()
     try:

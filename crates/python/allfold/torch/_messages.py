@@ -64,8 +64,12 @@ class Messages:
         return call.wait(seconds_until(deadline))
 
     def keep(self, call: "Call[Any]", then: Step) -> None:
+        def forget() -> None:
+            self._unheld.discard(call)
+            then()
+
         self._unheld.add(call)
-        _watcher.when_done(call, lambda: (self._unheld.discard(call), then()))
+        _watcher.when_done(call, forget)
 
     def retire(self, delivery: "_Delivery") -> "_Delivery | None":
         """Finishes the receives of its line that have ended. Gives the first that it is behind."""

@@ -12,10 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch._C import _get_tracing_state as _jit_trace
+from torch._C import _len_torch_dispatch_stack as _modes
+from torch._subclasses import FakeTensor
 
+from .._errors import UnavailableError
 from ._calls import DEVICE_TYPES, NAME, Calls, Tensors
 from ._dynamo import uncompiled
-from ._work import ENDED, Work, is_kept_for_graphs
+from ._work import ENDED, Work
 
 _FIELDS = {"root": "rootRank", "op": "reduceOp", "timeout": "timeout"}
 
@@ -55,7 +59,7 @@ class _Holding(dist.ProcessGroup):
     def hold(self, work: Work) -> c10d.Work:
         self._this_thread.work = work
         holder: c10d.Work = dist.ProcessGroup.barrier(self, self._options)
-        if is_kept_for_graphs():
+        if c10d._allow_inflight_collective_as_graph_input():
             for tensor in work.results:
                 c10d._register_work(tensor, holder)
         return holder
@@ -94,54 +98,25 @@ def _call(method: Any, kind: type, count: int, short: str = "", has_lists: bool 
             *data, opts = _long_form(arguments, keywords, kind, count, short.split())
             is_bare = has_lists and any(isinstance(it, Tensor) for it in data)
             arguments = (*([it] if is_bare else it for it in data), opts)
-        work = method(self._backend, *arguments)
-        return work if work is ENDED else _hold(work)
+        return self._serve(method, *arguments)
 
     return call
 
 
-class _Facts(dist.ProcessGroup):
-    """What a compiled graph may ask of a group. torch 2.11 can follow only plain Python."""
-
+@uncompiled
+class ProcessGroup(dist.ProcessGroup):
     group_name: Any = ""
     group_desc: Any = ""
 
-    def __init__(self, rank: int, size: int) -> None:
-        # Only the constructor without a store can be subclassed.
-        super().__init__(rank, size)  # type: ignore
-        self._rank, self._size = rank, size
-
-    def rank(self) -> int:
-        return self._rank
-
-    def size(self) -> int:
-        return self._size
-
-    def getBackendName(self) -> str:
-        return NAME
-
-    def getGroupName(self) -> Any:
-        return self.group_name
-
-    def setGroupName(self, name: str) -> None:
-        self.group_name = name
-
-    def getGroupDesc(self) -> Any:
-        return self.group_desc
-
-    def setGroupDesc(self, description: str) -> None:
-        self.group_desc = description
-
-
-@uncompiled
-class ProcessGroup(_Facts):
     def __init__(self, backend: InnerBackend, store: c10d.Store) -> None:
-        super().__init__(backend.rank(), backend.size())
+        # Only the constructor without a store can be subclassed.
+        super().__init__(backend.rank(), backend.size())  # type: ignore
         self._backend, self._store = backend, store
 
     def allreduce(self, tensors: Any = None, opts: Any = None, /, *more: Any, **named: Any) -> Any:
         # Every tenth of a microsecond shows in this call.
-        if type(opts) is not c10d.AllreduceOptions or type(tensors) is not list or more or named:
+        is_usual = type(opts) is c10d.AllreduceOptions and type(tensors) is list and tensors
+        if not is_usual or more or named or tensors[0].is_meta or _modes() or _jit_trace():
             given = [it for it in (tensors, opts) if it is not None]
             return self._allreduce(*given, *more, **named)
         work = self._backend.allreduce(tensors, opts)
@@ -173,13 +148,13 @@ class ProcessGroup(_Facts):
     )
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> c10d.Work:
-        return _hold(self._backend.send(tensors, dstRank, tag))
+        return self._serve(Calls.send, tensors, dstRank, tag)
 
     def recv(self, tensors: Tensors, srcRank: int, tag: int) -> c10d.Work:
-        return _hold(self._backend.recv(tensors, srcRank, tag))
+        return self._serve(Calls.recv, tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> c10d.Work:
-        return _hold(self._backend.recv_anysource(tensors, tag))
+        return self._serve(Calls.recv_anysource, tensors, tag)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -208,6 +183,22 @@ class ProcessGroup(_Facts):
     def shutdown(self) -> None:
         self._backend.shutdown()
 
+    def _serve(self, method: Any, *arguments: Any) -> c10d.Work:
+        tracer = torch._C._TorchDispatchModeKey.PROXY
+        if _jit_trace() or (_modes() and torch._C._get_dispatch_mode(tracer)):
+            raise UnavailableError(
+                "a trace would leave this call out: before torch 2.14, only torch.compile and the "
+                "functional collectives can record allfold's calls"
+            )
+        first = outputs = arguments[0]
+        while isinstance(first, list | tuple) and first:
+            first = first[0]
+        if isinstance(first, Tensor) and (first.is_meta or isinstance(first, FakeTensor)):
+            # It has a shape and no values, so there is nothing to do.
+            return _hold(Work([], [first] if first is outputs else outputs, None))
+        work = method(self._backend, *arguments)
+        return work if work is ENDED else _hold(work)
+
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device(name) for name in DEVICE_TYPES]
@@ -217,3 +208,18 @@ class ProcessGroup(_Facts):
 
     def get_group_store(self) -> c10d.Store:
         return self._store
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> Any:
+        return self.group_name
+
+    def setGroupName(self, name: str) -> None:
+        self.group_name = name
+
+    def getGroupDesc(self) -> Any:
+        return self.group_desc
+
+    def setGroupDesc(self, description: str) -> None:
+        self.group_desc = description

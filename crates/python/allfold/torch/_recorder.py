@@ -10,7 +10,7 @@ import os
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import WorkResult
+from torch._C._distributed_c10d import WorkResult  # type: ignore[attr-defined]
 from torch.futures import Future
 
 from ._backend import Backend
@@ -53,7 +53,7 @@ def _install() -> None:
     def register_and_attach(name: str, group: dist.ProcessGroup) -> None:
         register(name, group)
         wrapped = [group._get_backend(device) for device in group._device_types]
-        backends = [getattr(it, "wrapped_pg", it) for it in wrapped]
+        backends: list[Any] = [getattr(it, "wrapped_pg", it) for it in wrapped]
         # The calls of another back end would be recorded twice.
         if backends and all(isinstance(it, Backend) for it in backends):
             backends[0].record_by_default(group)

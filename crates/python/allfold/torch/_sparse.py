@@ -47,8 +47,10 @@ class SparseReduction(Batch):
             entries = self._count_entries(group, own)
             indices = self._gather(group, own.indices().t(), entries).t()
             values = self._gather(group, own.values(), entries)
-            total = torch.sparse_coo_tensor(
-                indices, values, first.shape, device=CPU, check_invariants=False
+            # On torch 2.11, `sparse_coo_tensor` warns whatever it is told about checks.
+            layout = {"dtype": wide, "layout": torch.sparse_coo, "device": CPU}
+            total = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
+                own.sparse_dim(), own.dense_dim(), own.shape, indices, values, **layout
             ).coalesce()
             total = (total / group.size if self._op == "average" else total).to(first.dtype)
         for tensor in self.tensors:

@@ -1,5 +1,6 @@
 """`torch.compile` around DDP and around calls."""
 
+import allfold
 import torch
 import torch.distributed as dist
 from test_torch_training import check_on_ranks
@@ -8,9 +9,11 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed import _functional_collectives as functional
 from torch_ranks import (
     DEVICE,
+    IS_NEW_TORCH,
     all_gather_single,
     empty,
     on_ranks,
+    raises,
     reduce_scatter_single,
     same,
     total,
@@ -33,7 +36,7 @@ def test_calls_that_join_the_graph(rank, size):
     def program(own, group):
         summed, gathered, part = (
             2 * own,
-            own.new_empty(4 * dist.get_world_size()),
+            own.new_empty(4 * dist.get_world_size(group)),
             own.new_empty(4 // size),
         )
         swapped, listed = torch.empty_like(own), [torch.empty_like(own) for _ in range(size)]
@@ -42,7 +45,13 @@ def test_calls_that_join_the_graph(rank, size):
         reduce_scatter_single(part, own, group=group)
         dist.all_to_all_single(swapped, own, group=group)
         dist.all_gather(listed, own, group)
-        return [summed + 1, gathered, part + dist.get_rank(), swapped, *listed]
+        return [
+            summed + 1,
+            gathered,
+            part + dist.get_process_group_ranks(group or dist.group.WORLD)[rank],
+            swapped,
+            *listed,
+        ]
 
     compiled = torch.compile(program, backend=COMPILER, fullgraph=True)
     for salt, group in enumerate([None, dist.new_group(), None]):
@@ -117,3 +126,24 @@ def test_the_calls_that_inductor_emits(rank, size):
         (calls.broadcast_(own.clone(), 1, name), inputs[1]),
     ]:
         same(calls.wait_tensor(found), expected)
+
+
+@on_ranks(2)
+def test_tensors_without_values_and_traces(rank, size):
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def program(own):
+        dist.all_reduce(summed := 2 * own)
+        return summed
+
+    assert program(torch.ones(4, device="meta")).is_meta
+    with FakeTensorMode():
+        assert program(torch.ones(4)).shape == (4,)
+    if IS_NEW_TORCH:
+        assert "allreduce" in make_fx(program)(empty(4)).code
+    else:
+        for trace in [make_fx(program), lambda own: torch.jit.trace(program, own)]:
+            with raises(allfold.UnavailableError, "would leave this call out"):
+                trace(empty(4))
+    same(program(values(rank, 4)), 2 * total(size, 4))

@@ -86,7 +86,8 @@ def test_split_group(rank, size):
         group = dist.split_group(split_ranks=parts, group_desc="part")
         assert dist.get_process_group_ranks(group) in parts
         assert dist.get_process_group_ranks(group)[dist.get_rank(group)] == rank
-        assert allfold.torch.communicator(group).job_ranks == dist.get_process_group_ranks(group)
+        comm = allfold.torch.communicator(group)
+        assert (comm.name, comm.job_ranks) == ("part", dist.get_process_group_ranks(group))
         check_sum(group)
     if rank == 3 and torch.__version__ < "2.16":
         with raises(allfold.UnavailableError, "each rank"):

@@ -1,10 +1,12 @@
 """Training gives the losses of a single process."""
 
 import json
+import os
 import subprocess
 import tempfile
 from pathlib import Path
 
+import allfold.torch
 import torch
 import torch.distributed as dist
 import torch_training
@@ -92,3 +94,12 @@ def test_a_pipeline(rank, size):
         torch.testing.assert_close(part.state_dict(), whole[rank].state_dict())
         if rank == 1:
             torch.testing.assert_close(found, alone, rtol=1e-5, atol=0)
+
+
+@on_ranks(2, needs_torch="2.16")
+def test_ddp_keeps_its_gradients_in_shared_buffers(rank, size):
+    os.environ["DDP_DISABLE_COMM_MEM"] = "0"
+    check_on_ranks(nn.parallel.DistributedDataParallel(new_model(seed=rank)), rank, size)
+    big = nn.parallel.DistributedDataParallel(nn.Linear(1024, 1024))
+    big(torch.ones(1024)).sum().backward()
+    assert allfold.torch.communicator().last_algorithm == "shared-window"
