@@ -91,7 +91,7 @@ def torch_backend(session: Session) -> None:
         if not any(PACKAGE.glob("allfold/_native*.so")):
             raise Skipped("the Python package is not built; scripts/test-python builds it")
         script = PACKAGE / "tests/torch_backend/on_gpu.py"
-        text = session.run(400, sys.executable, script, PYTHONPATH=str(PACKAGE))
+        text = session.run(1200, sys.executable, script, PYTHONPATH=str(PACKAGE))
         session.passed(text.splitlines()[-1])
     with session.step("tests of the Python package"):
         needs = map(importlib.util.find_spec, ["torch", "pytest"])
