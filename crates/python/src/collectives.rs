@@ -11,6 +11,7 @@ use crate::Object;
 use crate::array::{Access, Array, Kind};
 use crate::call::{Call, Value};
 use crate::error::{OrRaise, invalid};
+use crate::interrupt;
 use crate::options::duration;
 use crate::rank::Rank;
 use crate::stream::Stream;
@@ -145,6 +146,25 @@ impl Request {
             })
         }))
     }
+}
+
+/// A blocking all-reduce in place, with none of the work of finding an array's memory.
+///
+/// # Safety
+///
+/// `len` elements of `kind` lie at `address` in host memory, writable and alive until this returns.
+#[inline]
+pub unsafe fn all_reduce_at(
+    rank: Arc<Rank>,
+    (address, len, kind): (usize, usize, Kind),
+    op: Object,
+) -> PyResult<()> {
+    let call = allfold::Call::all_reduce(kind.lower(operator(Some(op))?)?);
+    let (start, len) =
+        (std::ptr::with_exposed_provenance_mut(address), len.saturating_mul(kind.parts()));
+    // SAFETY: the caller's promise.
+    let buffer = unsafe { RawBuffer::new(start, len, kind.wire_type()) };
+    interrupt::block(op.py(), rank.clone(), || rank.run(&call, buffer))
 }
 
 fn wire_counts(counts: Object, kind: Kind, ranks: usize) -> PyResult<Vec<usize>> {

@@ -9,9 +9,10 @@ use pyo3::types::PyDict;
 
 use crate::Object;
 use crate::allocation::Allocation;
+use crate::array::Kind;
 use crate::call::Call;
 use crate::caller::Caller;
-use crate::collectives::{Arguments, Request};
+use crate::collectives::{Arguments, Request, all_reduce_at};
 use crate::error::{OrRaise, invalid};
 use crate::messages::Filter;
 use crate::options::{Scope, duration, parse, parse_gpu};
@@ -159,6 +160,12 @@ impl Group {
             Arguments { collective, array, out, stream, op, root, counts, receive_counts, timeout };
         let rank = self.open()?;
         Request::new(&rank, arguments)?.check(&rank)
+    }
+
+    /// For an adapter that vouches for the memory, as with `Raw`.
+    fn all_reduce_at(&self, address: usize, len: usize, dtype: &str, op: Object) -> PyResult<()> {
+        // SAFETY: the adapter keeps the memory while it blocks in this call.
+        unsafe { all_reduce_at(self.open()?, (address, len, Kind::named(dtype)?), op) }
     }
 
     fn send(

@@ -11,8 +11,9 @@ from torch._C import _distributed_c10d as c10d
 from .._communicator import Communicator
 from .._errors import UnavailableError
 from .._types import GpuOptions
-from ._calls import NAME, Calls
+from ._calls import DEVICE_TYPES, NAME, Calls, Tensors
 from ._dynamo import uncompiled
+from ._work import ENDED, Work
 
 # The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL keeps only a back end's part in C++ alive.
 _open: "set[Backend]" = set()
@@ -32,6 +33,12 @@ class Backend(Calls, c10d.Backend):
 
     def getBackendName(self) -> str:
         return self._name
+
+    def allreduce(self, tensors: Tensors, opts: Any) -> Work:
+        is_usual = len(tensors) == 1 and not c10d._allow_inflight_collective_as_graph_input()
+        if is_usual and self.try_allreduce(tensors[0], opts):
+            return ENDED
+        return super().allreduce(tensors, opts)
 
     def split(self, store: c10d.Store, ranks: list[int], opts: Any) -> "Backend | None":
         if self.communicator.rank not in ranks:
@@ -77,3 +84,29 @@ class Backend(Calls, c10d.Backend):
             self._recorder.remove()
         self._recorder = self._last_split = None
         _open.discard(self)
+
+
+class NamedGroup(c10d.ProcessGroup):
+    """torch's own group, except that it does not call its back end "custom".
+
+    torch takes a whole group as it is, so this does what it would have done with `backend` alone.
+    """
+
+    # C++ looks for these at each call, and stops only once it has found a method of its own.
+    getRank = getSize = getGroupName = getGroupDesc = c10d.ProcessGroup.rank
+
+    def __init__(self, backend: Backend, asked: Any) -> None:
+        unnamed, rank, size = asked.process_group, backend.rank(), backend.size()
+        super().__init__(unnamed.get_group_store(), rank, size)
+        self.bound_device_id = unnamed.bound_device_id
+        served: Any = backend
+        if c10d.get_debug_level() == c10d.DebugLevel.DETAIL and dist.is_gloo_available():
+            wrap = dist.distributed_c10d._create_process_group_wrapper
+            served = wrap(backend, asked.group_id, asked.store, rank, size, asked.timeout)
+        self._set_default_backend(self.BackendType.CUSTOM)
+        for name in DEVICE_TYPES:
+            self._register_backend(torch.device(name), self.BackendType.CUSTOM, served)
+
+    @uncompiled
+    def getBackendName(self) -> str:
+        return NAME

@@ -22,7 +22,7 @@ _NUMBERS = {
         *("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
     )
 }
-_REALS = {dtype: name for dtype, name in _NUMBERS.items() if not dtype.is_complex}
+REALS = {dtype: name for dtype, name in _NUMBERS.items() if not dtype.is_complex}
 # Other subclasses may have no memory of their own.
 _CLASSES = (Tensor, torch.nn.Parameter)
 
@@ -60,17 +60,6 @@ def raw(tensor: Tensor, is_reduced: bool = False, is_kept: bool = True) -> Raw:
     # The tensor itself may be given other storage while the call runs.
     owner = tensor.untyped_storage() if is_kept else None
     return Raw(owner, address, size, name, tensor.get_device())
-
-
-def plain_reals(tensor: Tensor) -> Raw | None:
-    """The quickest way to the memory of an ordinary CPU tensor, for a call that blocks."""
-    name = _REALS.get(tensor.dtype)
-    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    if name and is_dense and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
-        return (
-            Raw(None, address, tensor.numel(), name, -1) if (address := tensor.data_ptr()) else None
-        )
-    return None
 
 
 def take(steps: list[Step]) -> None:

@@ -32,7 +32,7 @@ from .._communicator import Communicator
 from .._errors import Error, InvalidArgumentError
 from .._gpus import Registration
 from .._types import GpuOptions, Op, ScaledSum
-from ._batch import CPU, Batch, device_of, plain_reals, raw
+from ._batch import CPU, REALS, Batch, device_of, raw
 from ._devices import Devices
 from ._dynamo import uncompiled
 from ._errors import Errors
@@ -125,7 +125,8 @@ class Calls:
         self._errors = Errors(comm, job)
         # Pairs are made from this at any time, so it must never gain a GPU.
         self._private = comm.duplicate(name=comm.name, offload="off", algorithm="auto")
-        self._host, self._run = Host(comm._group, self._errors), comm._group.run
+        self._host = Host(comm._group, self._errors)
+        self._all_reduce_at = comm._group.all_reduce_at
         self._messages = Messages(comm, self._host.queue, self._errors)
         self._devices = Devices(comm, self._private, gpu_options)
         self._monitor = Monitor(self._private)
@@ -133,23 +134,29 @@ class Calls:
         self._count = 0
         self._timeout = timedelta(seconds=comm.timeout)
 
+    def try_allreduce(self, tensor: Tensor, opts: Any) -> bool:
+        """Makes the commonest call, in half the time of a batch: one that blocks, on plain memory."""
+        host = self._host
+        if opts.asyncOp or host.queue.jobs or host.queue.overtaken or host.uncopied:
+            return False
+        name = REALS.get(tensor.dtype)
+        if not (name and type(tensor) is Tensor and tensor.is_cpu) or profiler._is_profiler_enabled:
+            return False
+        if tensor.layout is not torch.strided or not tensor.is_contiguous() or tensor.is_neg():
+            return False
+        op, address = _OPS.get(hash(opts.reduceOp)), tensor.data_ptr()
+        if not (op and address) or opts.timeout > _NO_TIME:
+            return False
+        self._count += 1
+        try:
+            self._all_reduce_at(address, tensor.numel(), name, op)
+        except Error as error:
+            self._errors.prepare(error)
+            raise
+        return True
+
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
-        op, host = _op(opts), self._host
-        # Through a batch, the commonest call would take twice as long.
-        if (
-            not (opts.asyncOp or host.queue.jobs or host.queue.overtaken or host.uncopied)
-            and not (profiler._is_profiler_enabled or is_kept_for_graphs())
-            and len(tensors) == 1
-            and (array := plain_reals(tensors[0]))
-        ):
-            self._count += 1
-            try:
-                self._run(ALL_REDUCE, array, None, None, op, 0, None, None, _timeout(opts))
-            except Error as error:
-                self._errors.prepare(error)
-                raise
-            return ENDED
-        batch = _begin(tensors, opts)
+        batch, op = _begin(tensors, opts), _op(opts)
         if tensors[0].is_sparse:
             batch = SparseReduction(self.communicator, tensors, op, _timeout(opts))
         elif len(tensors) == 1:

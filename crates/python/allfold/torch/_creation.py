@@ -11,8 +11,8 @@ from .._communicator import init
 from .._errors import UnavailableError
 from .._torch_store import meeting_in
 from .._types import GpuOptions
-from . import _graphs, _half_hook, _holders, _recorder
-from ._backend import Backend
+from . import _graphs, _half_hook, _holders, _recorder, _timed_barrier
+from ._backend import Backend, NamedGroup
 from ._calls import NAME, Calls
 from ._process_group import InnerBackend, ProcessGroup
 
@@ -28,7 +28,7 @@ def backend_of(group: dist.ProcessGroup) -> Calls | None:
     return None
 
 
-def create(group: Any, choices: Any) -> Backend | ProcessGroup:
+def create(group: Any, choices: Any) -> Backend | dist.ProcessGroup:
     # Not every torch tells a back end of the group's description, or of its other back ends.
     asked = sys._getframe(1).f_locals
     backends, description = str(asked.get("backend")).lower(), asked.get("group_desc")
@@ -58,6 +58,9 @@ def create(group: Any, choices: Any) -> Backend | ProcessGroup:
     _half_hook.replace_where(backend_of)
     if not _TAKES_BACKEND:
         _graphs.introduce(ProcessGroup)
+        if torch.__version__ < "2.12.0.dev":
+            _timed_barrier.add_for(ProcessGroup)
         return ProcessGroup(InnerBackend(comm, for_gpus, job), group.store)
     _recorder.watch_new_groups()
-    return Backend(comm, for_gpus, job)
+    backend = Backend(comm, for_gpus, job)
+    return NamedGroup(backend, group) if is_alone else backend

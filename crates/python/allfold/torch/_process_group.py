@@ -115,12 +115,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any = None, opts: Any = None, /, *more: Any, **named: Any) -> Any:
         # Every tenth of a microsecond shows in this call.
-        is_usual = type(opts) is c10d.AllreduceOptions and type(tensors) is list and tensors
-        if not is_usual or more or named or tensors[0].is_meta or _modes() or _jit_trace():
-            given = [it for it in (tensors, opts) if it is not None]
-            return self._allreduce(*given, *more, **named)
-        work = self._backend.allreduce(tensors, opts)
-        return work if work is ENDED else _hold(work)
+        is_usual = type(opts) is c10d.AllreduceOptions and type(tensors) is list
+        is_usual = (
+            is_usual and len(tensors) == 1 and not (more or named or _modes() or _jit_trace())
+        )
+        if is_usual and self._backend.try_allreduce(tensors[0], opts):
+            return ENDED
+        return self._allreduce(*(it for it in (tensors, opts) if it is not None), *more, **named)
 
     _allreduce = _call(Calls.allreduce, c10d.AllreduceOptions, 1, "op timeout", True)
     broadcast = _call(Calls.broadcast, c10d.BroadcastOptions, 1, "root timeout", True)

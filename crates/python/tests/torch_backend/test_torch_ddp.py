@@ -111,7 +111,7 @@ def test_built_in_hooks_copies_and_other_groups(rank, size):
     check_steps(model, rank, size, case="a new group")
     logged = model._get_ddp_logging_data()
     assert (logged["rank"], logged["world_size"]) == (rank, size)
-    assert logged["backend_name"] == dist.group.WORLD.name()
+    assert logged["backend_name"] == dist.get_backend()
 
 
 def slopes(rank, step):

@@ -47,7 +47,7 @@ def test_a_calls_own_timeout_may_be_shorter(rank, size):
         blocking,
         lambda group: group.allreduce(empty(4), timeout=SHORT).wait(TIMEOUT),
         lambda group: group.allgather([empty(4), empty(4)], empty(4), SHORT).wait(TIMEOUT),
-        lambda group: group.barrier(timeout=SHORT).get_future().wait(),
+        lambda group: dist.barrier(group, async_op=True, timeout=SHORT).get_future().wait(),
     ]:
         group = new_group(TIMEOUT)
         if rank == 0:
@@ -60,7 +60,7 @@ def test_a_calls_own_timeout_may_be_shorter(rank, size):
 def test_a_calls_own_timeout_may_be_longer(rank, size):
     group = new_group(SHORT)
     time.sleep(0.6 * rank)
-    group.barrier(timeout=TIMEOUT).wait()
+    dist.barrier(group, timeout=TIMEOUT)
     time.sleep(0.6 * rank)
     group.allreduce(found := values(rank, 4), timeout=TIMEOUT).wait()
     same(found, total(size, 4))
