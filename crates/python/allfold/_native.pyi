@@ -40,6 +40,7 @@ class Registration:
 
 @final
 class Queue:
+    def put(self, token: int) -> None: ...
     def take(self) -> int: ...
 
 @final

@@ -13,6 +13,8 @@ from typing import Any
 from . import _lifetime, _native
 from ._errors import InvalidArgumentError
 
+_LAST_CALLBACKS_SECONDS = 2
+
 
 class _Watcher:
     def __init__(self) -> None:
@@ -20,6 +22,8 @@ class _Watcher:
         self.tokens = itertools.count()
         self.callbacks: dict[int, Callable[[], object]] = {}
         self.unstarted = [threading.Thread(target=self.serve, name="allfold", daemon=True)]
+        # It is older than all calls, so it leaves after them.
+        _lifetime.track(self)
 
     def watch(self, call: "_native.Call[Any]", callback: Callable[[], object]) -> None:
         # A finaliser can get here at any point of any thread, so this takes no lock.
@@ -31,6 +35,14 @@ class _Watcher:
         except IndexError:
             return
         thread.start()
+
+    def leave(self, failure: str | None, /) -> None:
+        """Lets the last callbacks run. One that Python's exit stopped in a library could crash it."""
+        if not self.unstarted:
+            token, is_idle = next(self.tokens), threading.Event()
+            self.callbacks[token] = is_idle.set
+            self.queue.put(token)
+            is_idle.wait(_LAST_CALLBACKS_SECONDS)
 
     def serve(self) -> None:
         while True:

@@ -356,6 +356,10 @@ impl Queue {
         Self { sender, receiver: Mutex::new(receiver) }
     }
 
+    fn put(&self, token: u64) {
+        _ = self.sender.send(token);
+    }
+
     fn take(&self, py: Python<'_>) -> u64 {
         py.detach(|| lock(&self.receiver).recv().expect("the queue holds a sender"))
     }

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from .._communicator import Communicator
 from .._errors import InvalidArgumentError
 from .._gpus import Registration
-from ._calls import DEVICE_TYPES, NAME, Calls
+from ._calls import Calls
 from ._creation import backend_of, create
+from ._dispatch import DEVICE_TYPES, NAME
 from ._errors import cause
 
 __all__ = ["cause", "communicator", "register"]

@@ -11,7 +11,8 @@ from torch._C import _distributed_c10d as c10d
 from .._communicator import Communicator
 from .._errors import UnavailableError
 from .._types import GpuOptions
-from ._calls import DEVICE_TYPES, NAME, Calls, Tensors
+from ._calls import Calls, Tensors
+from ._dispatch import DEVICE_TYPES, NAME
 from ._dynamo import uncompiled
 from ._work import ENDED, Work
 

@@ -1,19 +1,14 @@
-"""The methods that torch calls on a back end. Their names and arguments are torch's."""
+"""The calls that torch makes on a back end, with torch's names and arguments."""
 
 import functools
 import math
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
-from torch._C._distributed_c10d import (
-    _allow_inflight_collective_as_graph_input as is_kept_for_graphs,
-)
-from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 from torch.distributed import ReduceOp
 
@@ -28,23 +23,13 @@ from .._collectives import (
     REDUCE_SCATTER,
     SCATTER,
 )
-from .._communicator import Communicator
 from .._errors import Error, InvalidArgumentError
-from .._gpus import Registration
-from .._types import GpuOptions, Op, ScaledSum
-from ._batch import CPU, REALS, Batch, device_of, raw
-from ._devices import Devices
+from .._types import Op, ScaledSum
+from ._batch import CPU, REALS, Batch, device_of
+from ._dispatch import Dispatch
 from ._dynamo import uncompiled
-from ._errors import Errors
-from ._host import Host
-from ._messages import Messages
-from ._monitor import Monitor
-from ._operation import Operation
 from ._sparse import SparseReduction
-from ._work import ENDED, Value, Work
-
-NAME = "allfold"
-DEVICE_TYPES = ("cpu", "cuda")
+from ._work import Work
 
 _OPERATORS: list[tuple[Any, Op, Any]] = [
     (ReduceOp.SUM, "sum", torch.add),
@@ -62,7 +47,6 @@ _FOLDS = {op: fold for _, op, fold in _OPERATORS}
 _NO_TIME = timedelta(0)
 _NO_DATA = torch.empty(0, device=CPU)
 
-T = TypeVar("T")
 Tensors = list[Tensor]
 
 
@@ -112,28 +96,7 @@ def _apart(batch: Batch, array: Tensor, output: Tensor) -> tuple[Tensor, Tensor]
 
 
 @uncompiled
-class Calls:
-    """`job` is as for `Errors`."""
-
-    # torch 2.14 and 2.15 crash when they look for one of these that a back end leaves out.
-    supports_splitting = supports_coalescing = supports_shrinking = supports_window = False
-    supports_reconfigure = supports_time_estimate = _supports_time_estimate = False
-
-    def __init__(self, comm: Communicator, gpu_options: GpuOptions, job: list[int] | None) -> None:
-        self.communicator = comm
-        self._gpu_options = gpu_options
-        self._errors = Errors(comm, job)
-        # Pairs are made from this at any time, so it must never gain a GPU.
-        self._private = comm.duplicate(name=comm.name, offload="off", algorithm="auto")
-        self._host = Host(comm._group, self._errors)
-        self._all_reduce_at = comm._group.all_reduce_at
-        self._messages = Messages(comm, self._host.queue, self._errors)
-        self._devices = Devices(comm, self._private, gpu_options)
-        self._monitor = Monitor(self._private)
-        self._coalesced: list[Work] | None = None
-        self._count = 0
-        self._timeout = timedelta(seconds=comm.timeout)
-
+class Calls(Dispatch):
     def try_allreduce(self, tensor: Tensor, opts: Any) -> bool:
         """Makes the commonest call, in half the time of a batch: one that blocks, on plain memory."""
         host = self._host
@@ -315,90 +278,6 @@ class Calls:
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
-
-    def register(self, tensor: Tensor) -> Registration:
-        if not (tensor.is_cuda and tensor.is_contiguous()):
-            raise InvalidArgumentError("only a contiguous CUDA tensor can be registered")
-        self._host.drain()
-        self._devices.use(tensor.device)
-        return self.communicator.register_gpu(raw(tensor))
-
-    def start_coalescing(self) -> None:
-        self._coalesced = []
-
-    def end_coalescing(self) -> Work:
-        works, self._coalesced = self._coalesced or [], None
-        operations = [operation for work in works for operation in work.operations]
-        return Work(operations, [it for work in works for it in work.results], self._errors)
-
-    @property
-    def options(self) -> Any:
-        options = c10d.Backend.Options(NAME, self._timeout)
-        options.global_ranks_in_group = self._errors.global_ranks
-        return options
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        self.communicator.set_timeout(timeout.total_seconds())
-        self._devices.set_timeout(timeout.total_seconds())
-        self._timeout = timeout
-
-    def _get_sequence_number_for_group(self) -> int:
-        return self._count
-
-    def _set_sequence_number_for_group(self) -> None:
-        """All ranks count from zero."""
-
-    def abort(self) -> None:
-        reason = "torch aborted its process group"
-        for part in self.communicator, self._private, self._devices:
-            part.abort(reason)
-        self._host.queue.leave(reason)
-        self.shutdown()
-
-    def shutdown(self) -> None:
-        # No barrier: programs also get here after an error, and on some ranks only.
-        self._host.close()
-        self._messages.close()
-        self._errors.leave(None)
-        self.communicator._group.release()
-        self._devices.close()
-        self._private._group.release()
-
-    def _end(self, name: str, batch: Batch, opts: Any, value: Value) -> Work:
-        self._count += 1
-        is_async = opts.asyncOp
-        operation = self._guarded(name, batch.tensors, self._start, batch, is_async)
-        is_needed = is_async or operation or is_kept_for_graphs()
-        return self._work(operation, value) if is_needed else ENDED
-
-    def _start(self, batch: Batch, is_async: bool) -> Operation | None:
-        if batch.tensors[0].is_cuda:
-            # Only this thread knows its stream.
-            self._host.drain()
-            if not batch.needs_thread:
-                return self._devices.start(batch, is_async)
-        # DETAIL checks each call as it is made, so a callback's cannot go ahead of any.
-        elif is_async and c10d.get_debug_level() != c10d.DebugLevel.DETAIL:
-            return self._host.start(batch)
-        self._host.run(batch)
-        return None
-
-    def _guarded(self, name: str, tensors: Tensors, call: Callable[..., T], *arguments: Any) -> T:
-        """Shows `call` to the profiler, and prepares its error."""
-        try:
-            if not profiler._is_profiler_enabled:
-                return call(*arguments)
-            with _RecordFunctionFast(f"{NAME}:{name}", tensors[:1]):
-                return call(*arguments)
-        except Error as error:
-            self._errors.prepare(error)
-            raise
-
-    def _work(self, operation: Operation | None, value: Value) -> Work:
-        work = Work([operation] if operation else [], value, self._errors)
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
 
     def _counts(self, blocks: Tensors) -> list[int]:
         if len(blocks) != (size := self.communicator.size):

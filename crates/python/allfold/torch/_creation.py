@@ -13,7 +13,8 @@ from .._torch_store import meeting_in
 from .._types import GpuOptions
 from . import _graphs, _half_hook, _holders, _recorder, _timed_barrier
 from ._backend import Backend, NamedGroup
-from ._calls import NAME, Calls
+from ._calls import Calls
+from ._dispatch import NAME
 from ._process_group import InnerBackend, ProcessGroup
 
 _TAKES_BACKEND = torch.__version__ >= "2.14.0.dev"

@@ -17,7 +17,8 @@ from torch._C import _len_torch_dispatch_stack as _modes
 from torch._subclasses import FakeTensor
 
 from .._errors import UnavailableError
-from ._calls import DEVICE_TYPES, NAME, Calls, Tensors
+from ._calls import Calls, Tensors
+from ._dispatch import DEVICE_TYPES, NAME
 from ._dynamo import uncompiled
 from ._work import ENDED, Work
 

@@ -11,7 +11,7 @@ from ._dynamo import uncompiled
 
 
 @functools.cache
-def add_for(kind: type) -> None:
+def add_for(kind: type[dist.ProcessGroup]) -> None:
     untimed: Any = dist.barrier
 
     @uncompiled
@@ -24,8 +24,8 @@ def add_for(kind: type) -> None:
     ) -> Any:
         if timeout is None or group == dist.GroupMember.NON_GROUP_MEMBER:
             return untimed(group, async_op, device_ids)
-        chosen: Any = group or dist.group.WORLD
-        if type(chosen) is not kind:
+        chosen = group or dist.group.WORLD
+        if not isinstance(chosen, kind):
             return untimed(group, async_op, device_ids, timeout=timeout)
         opts = BarrierOptions()
         opts.asyncOp, opts.timeout = async_op, timeout

@@ -86,3 +86,14 @@ def test_a_thread_goes_on_after_the_main_one(tmp_path):
     """
     with harness.started(JOINED + script, 2, tmp_path) as job:
         assert harness.outputs(job) == [(0, "2.0\n", "")] * 2
+
+
+def test_an_exit_lets_a_dropped_call_copy_its_results(tmp_path):
+    script = """
+        outputs = [torch.zeros(1 << 23) for _ in range(2)]
+        dist.all_gather(outputs, torch.ones(1 << 23), async_op=True)
+    """
+    # It runs after allfold's handler, which is registered later.
+    look = "import atexit; atexit.register(lambda: print(outputs[1][-1].item()))"
+    with harness.started(f"        {look}{JOINED}{script}", 2, tmp_path) as job:
+        assert harness.outputs(job) == [(0, "1.0\n", "")] * 2
