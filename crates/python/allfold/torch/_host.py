@@ -142,7 +142,8 @@ class _Deferred(_Queued):
         return self._outcome.done()
 
     def wait(self, deadline: float | None) -> None:
-        if not self._outcome.done():
+        # A callback that waits for it must let it begin.
+        if not (self._outcome.running() or self._outcome.done()):
             self._queue.step_aside()
         self._outcome.result(seconds_until(deadline))
 

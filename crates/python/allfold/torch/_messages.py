@@ -59,8 +59,9 @@ class Messages:
     def wait(self, call: "Call[Any]", deadline: float | None) -> Any:
         """As on Gloo, a `deadline` takes the place of the group's timeout."""
         if (seconds := seconds_until(deadline)) and not call.done():
-            # The group's timeout starts so late that it ends with the deadline.
-            call.pass_time(max(seconds - self.comm.timeout, 0))
+            # The group's timeout finds out who is late, so it runs if it can end with the deadline.
+            timeout = self.comm.timeout
+            call.pass_time(seconds if seconds < timeout else seconds - timeout)
         return call.wait(seconds_until(deadline))
 
     def keep(self, call: "Call[Any]", then: Step) -> None:

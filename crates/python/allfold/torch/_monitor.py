@@ -15,37 +15,36 @@ _GRACE_SECONDS = 1.0  # For the verdict to travel.
 
 
 class Monitor:
-    """Rank 0 says that it has come, waits for the others to say so, and tells them its verdict."""
+    """As on Gloo, rank 0 waits for word from the others, and they wait for its verdict."""
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self._count = 0
 
-    def barrier(self, seconds: float) -> None:
-        comm, deadline = self._comm, time.monotonic() + seconds
+    def barrier(self, seconds: float, patience: float) -> None:
+        """The `seconds` count from when rank 0 comes, and it has `patience` seconds to do so."""
+        comm, longest = self._comm, patience + seconds + _GRACE_SECONDS
         # Each barrier has its own tag, so a rank that comes late cannot pass for one at the next.
         self._count = tag = self._count + 1
-        comm.set_timeout(2 * (seconds + _GRACE_SECONDS))
-        peers = [0] if comm.rank else range(1, comm.size)
-        self._tell(peers, b"", tag)
-        verdict = bytearray(comm.size)
-        arrivals = [comm.receive_async(bytearray(), peer, tag) for peer in peers]
-        for peer, arrival in zip(peers, arrivals):
-            verdict[peer] = _outcome(arrival, deadline)
+        comm.set_timeout(2 * longest)
+        verdict, now = bytearray(comm.size), time.monotonic()
         if comm.rank == 0:
-            self._tell(peers, verdict, tag)
-        elif not verdict[0]:
-            heard, deadline = bytearray(comm.size), time.monotonic() + seconds + _GRACE_SECONDS
-            verdict[0] = _outcome(comm.receive_async(heard, 0, tag), deadline)
-            verdict = verdict if verdict[0] else heard
+            peers = range(1, comm.size)
+            arrivals = [comm.receive_async(bytearray(), peer, tag) for peer in peers]
+            verdict[1:] = (_outcome(arrival, now + seconds) for arrival in arrivals)
+            for peer in peers:
+                self._tell(peer, verdict, tag)
+        else:
+            self._tell(0, b"", tag)
+            if state := _outcome(comm.receive_async(verdict, 0, tag), now + longest):
+                verdict[0], seconds = state, patience
         if any(verdict):
             raise self._failure(verdict, seconds)
 
-    def _tell(self, peers: range | list[int], news: bytes | bytearray, tag: int) -> None:
-        for peer in peers:
-            # The receives find out who is lost.
-            with suppress(Error):
-                self._comm.send(news, peer, tag)
+    def _tell(self, peer: int, news: bytes | bytearray, tag: int) -> None:
+        # The receives find out who is lost.
+        with suppress(Error):
+            self._comm.send(news, peer, tag)
 
     def _failure(self, verdict: bytearray, seconds: float) -> Error:
         comm, blamed = self._comm, [rank for rank, state in enumerate(verdict) if state]

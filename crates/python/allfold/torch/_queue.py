@@ -36,7 +36,8 @@ from .._native import Group
 # Each callback that blocks holds a thread. They are started only as they are needed.
 _MOST_THREADS = 1024
 _WATCH_SECONDS = 0.05
-# Or half the group's timeout. A callback that was only slow can make no call once it is overtaken.
+# Or half the group's timeout. A callback that is only slow gets the whole timeout, since it can make no
+# call once it is overtaken.
 _LONGEST_BLOCK_SECONDS = 30.0
 
 Job = Callable[[], object]
@@ -48,6 +49,7 @@ class _Run:
 
     queue: "Queue"
     thread: int
+    cpu_clock: int
     is_late: bool = False
 
 
@@ -102,6 +104,7 @@ class Queue:
         outcome = Future[None]()
 
         def job() -> None:
+            outcome.set_running_or_notify_cancel()
             try:
                 call()
                 end = partial(outcome.set_result, None)
@@ -169,9 +172,11 @@ class Queue:
             run.is_late = True
 
     def _serve(self) -> None:
-        outer, has_more = _this_thread.run, True
+        outer, has_more, thread = _this_thread.run, True, threading.get_ident()
         while has_more:
-            self._run = _this_thread.run = run = _Run(self, threading.get_ident())
+            self._run = _this_thread.run = run = _Run(
+                self, thread, time.pthread_getcpuclockid(thread)
+            )
             try:
                 self.jobs[0]()
             finally:
@@ -189,22 +194,26 @@ class Queue:
             return bool(self.jobs)
 
     def _watch(self) -> None:
-        seen, since, is_needed = None, 0.0, True
+        watched, cpu_time, is_needed = None, 0, True
+        began = moved = time.monotonic()
         while is_needed:
             time.sleep(_WATCH_SECONDS)
             run, now = self._run, time.monotonic()
             line = run and ("late" if run.is_late else _line_of_program(run.thread))
-            if not (run and line and (run, line) == seen):
-                seen, since = (run, line), now
-            elif run.is_late or now - since > self._longest_block():
-                self._overtake(run, line, now - since)
+            if not (run and line and run is watched):
+                watched, began, moved = run, now, now
+            else:
+                # The thread may have ended, or the group been closed.
+                timeout = 0.0
+                with suppress(OSError, InvalidArgumentError):
+                    timeout = self._group.timeout()
+                    before, cpu_time = cpu_time, time.clock_gettime_ns(run.cpu_clock)
+                    moved = moved if cpu_time == before else now
+                is_blocked = now - moved > min(_LONGEST_BLOCK_SECONDS, timeout / 2)
+                if run.is_late or is_blocked or now - began > timeout:
+                    self._overtake(run, line, now - began)
             with self._lock:
                 self._is_watched = is_needed = len(self.jobs) > 1
-
-    def _longest_block(self) -> float:
-        with suppress(InvalidArgumentError):  # The group has been closed.
-            return min(_LONGEST_BLOCK_SECONDS, self._group.timeout() / 2)
-        return 0
 
     def _overtake(self, run: _Run, line: str, seconds: float) -> None:
         with self._lock:

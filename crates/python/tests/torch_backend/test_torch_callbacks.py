@@ -1,5 +1,6 @@
 """Callbacks of futures that make calls, or that block. On a GPU they run at once, so these do not."""
 
+import concurrent.futures
 import random
 import threading
 import time
@@ -10,7 +11,7 @@ import allfold
 import torch
 import torch.distributed as dist
 from test_torch_work import await_signal, signal_to
-from torch_ranks import on_ranks, raises, same, total, values
+from torch_ranks import TIMEOUT, on_ranks, raises, same, total, values
 
 
 def start(tensor, group=None):
@@ -158,3 +159,34 @@ def test_later_calls_overtake_a_callback_that_waits_for_them(rank, size):
         else:
             future.wait()
         assert found.item() == 2
+
+
+@on_ranks(2)
+def test_a_callback_that_is_only_slow_keeps_its_place(rank, size):
+    def dawdle(done):
+        for _ in range(30):
+            time.sleep(0.1)
+        return reduce_again(done)
+
+    dist.group.WORLD.set_timeout(timedelta(seconds=5.5) if rank == 0 else TIMEOUT)
+    time.sleep(0.1 * rank)
+    inner = start(torch.ones(1)).then(dawdle)
+    outer = start(torch.tensor([100.0]))
+    assert (inner.wait()[0].item(), outer.wait()[0].item()) == (6, 200)
+
+
+@on_ranks(2)
+def test_a_future_that_is_asked_for_as_its_call_ends_keeps_the_order(rank, size):
+    set_result = concurrent.futures.Future.set_result
+
+    def set_late(future, value):
+        time.sleep(0.1 * rank)
+        set_result(future, value)
+
+    concurrent.futures.Future.set_result = set_late
+    work = dist.all_reduce(torch.ones(1).to_sparse(), async_op=True)
+    time.sleep(0.05)
+    inner = work.get_future().then(lambda _: start(torch.ones(1)).wait())
+    time.sleep(0.02)
+    outer = start(torch.tensor([100.0]))
+    assert (inner.wait()[0].item(), outer.wait()[0].item()) == (2, 200)

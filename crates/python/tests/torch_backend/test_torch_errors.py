@@ -67,6 +67,17 @@ def test_a_calls_own_timeout_may_be_longer(rank, size):
     time.sleep(0.6 * rank)
     message = (dist.isend if rank else dist.irecv)(word := torch.full((1,), rank), 1 - rank, group)
     assert message.wait(TIMEOUT) and word.item() == 1
+    # Nor do short waits add up to the group's timeout.
+    if rank == 0:
+        message = dist.irecv(word, 1, group)
+        for _ in range(8):
+            with raises(allfold.DeadlineError, "goes on"):
+                message.wait(SHORT / 2)
+        signal_to(1)
+        message.wait(TIMEOUT)
+    else:
+        await_signal(0)
+        dist.send(word, 0, group)
 
 
 @on_ranks(2)
@@ -148,18 +159,24 @@ def test_a_monitored_barrier_lists_the_ranks_that_are_late(rank, size):
         else:
             dist.group.WORLD.monitored_barrier(timeout, wait_all_ranks=True)
 
-    for late, present in [((1, 3), (0, 2)), ((0,), (1, 2, 3))]:
-        barrier(TIMEOUT)
-        if rank in present:
+    # The time counts from when rank 0 comes.
+    time.sleep(0 if rank else 1.5)
+    barrier(5 * SHORT)
+    for turn in range(2):
+        # The late ranks come once the others have given up, and the group still works.
+        if rank % 2 == turn:
             error = error_of(barrier, 5 * SHORT)
-            assert isinstance(error, allfold.DeadlineError) and error.blamed == late, error
-        # The group still works.
+            assert isinstance(error, allfold.DeadlineError) and error.blamed == (1, 3), error
         dist.barrier()
-        if rank in late:
-            try:
-                barrier(SHORT)
-            except allfold.DeadlineError as error:
-                assert error.blamed == late
+    barrier(TIMEOUT)
+    dist.barrier()
+    dist.group.WORLD.set_timeout(SHORT if rank else TIMEOUT)
+    if rank > 0:
+        assert error_of(barrier, SHORT).blamed == (0,)
+        signal_to(0)
+    else:
+        for other in range(1, size):
+            await_signal(other)
 
 
 @on_ranks(2)
