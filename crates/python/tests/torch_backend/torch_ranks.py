@@ -1,6 +1,7 @@
 """Runs tests on ranks that are forked from one process, which has imported torch for all.
 
-Nothing here needs pytest, so that `on_gpu.py` can run the same tests. TEST_DEVICE names the device.
+Nothing here needs pytest, so that `on_gpu.py` can run the same tests. TEST_DEVICE names the device,
+and TEST_SECONDS sets the groups' timeout.
 """
 
 import importlib
