@@ -100,11 +100,17 @@ class _Queued(Operation):
         else:
             self._queue.complete(job, future)
 
-    def finish(self) -> None:
+    def has_failed(self) -> bool:
+        return not self.finish()
+
+    def finish(self) -> bool:
+        """Waits without raising, and says whether it has succeeded."""
         try:
             self.wait(None)
         except Exception as error:  # noqa: BLE001 - whoever waits raises it
             self._errors.note_unraised(error)
+            return False
+        return True
 
 
 class _Started(_Queued):

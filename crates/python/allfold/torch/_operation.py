@@ -44,13 +44,9 @@ class Operation(ABC):
     ) -> None:
         """Calls `open_gate` once `wait` would not block. That runs the callbacks of `future`."""
 
+    @abstractmethod
     def has_failed(self) -> bool:
         """For one that has ended. Unlike an error that is raised, this lets no stream go on."""
-        try:
-            self.wait(None)
-        except Exception:  # noqa: BLE001 - whoever waits raises it
-            return True
-        return False
 
     def source(self) -> int:
         raise InvalidArgumentError("only a receive has a source")

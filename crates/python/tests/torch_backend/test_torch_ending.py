@@ -97,3 +97,13 @@ def test_an_exit_lets_a_dropped_call_copy_its_results(tmp_path):
     look = "import atexit; atexit.register(lambda: print(outputs[1][-1].item()))"
     with harness.started(f"        {look}{JOINED}{script}", 2, tmp_path) as job:
         assert harness.outputs(job) == [(0, "1.0\n", "")] * 2
+
+
+def test_the_flight_recorder_hides_no_mismatch(tmp_path):
+    script = """
+        dist.all_reduce(torch.ones(1 + rank), async_op=True)
+        time.sleep(0.3)
+    """
+    with harness.started(JOINED + script, 2, tmp_path, TORCH_FR_BUFFER_SIZE="10") as job:
+        status, _, errors = harness.outputs(job)[0]
+    assert status == 1 and "rank 1" in errors, errors
