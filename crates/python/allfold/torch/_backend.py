@@ -20,6 +20,12 @@ from ._work import ENDED, Work
 _open: "set[Backend]" = set()
 
 
+def backends_of(group: dist.ProcessGroup) -> list[Any]:
+    """One for each type of device, without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    wrapped = map(group._get_backend, group._device_types)
+    return [getattr(it, "wrapped_pg", it) for it in wrapped]
+
+
 @uncompiled
 class Backend(Calls, c10d.Backend):
     supports_splitting = True

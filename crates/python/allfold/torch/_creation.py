@@ -12,7 +12,7 @@ from .._errors import UnavailableError
 from .._torch_store import meeting_in
 from .._types import GpuOptions
 from . import _graphs, _half_hook, _holders, _recorder, _timed_barrier
-from ._backend import Backend, NamedGroup
+from ._backend import Backend, NamedGroup, backends_of
 from ._calls import Calls
 from ._dispatch import NAME
 from ._process_group import InnerBackend, ProcessGroup
@@ -21,12 +21,7 @@ _TAKES_BACKEND = torch.__version__ >= "2.14.0.dev"
 
 
 def backend_of(group: dist.ProcessGroup) -> Calls | None:
-    for device in group._device_types:
-        backend = group._get_backend(device)
-        # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
-        if isinstance(backend := getattr(backend, "wrapped_pg", backend), Calls):
-            return backend
-    return None
+    return next((it for it in backends_of(group) if isinstance(it, Calls)), None)
 
 
 def create(group: Any, choices: Any) -> Backend | dist.ProcessGroup:

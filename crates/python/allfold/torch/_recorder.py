@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import WorkResult  # type: ignore[attr-defined]
 from torch.futures import Future
 
-from ._backend import Backend
+from ._backend import Backend, backends_of
 from ._dynamo import uncompiled
 from ._operation import Operation
 from ._work import Work, completed
@@ -52,8 +52,7 @@ def _install() -> None:
 
     def register_and_attach(name: str, group: dist.ProcessGroup) -> None:
         register(name, group)
-        wrapped = [group._get_backend(device) for device in group._device_types]
-        backends: list[Any] = [getattr(it, "wrapped_pg", it) for it in wrapped]
+        backends = backends_of(group)
         # The calls of another back end would be recorded twice.
         if backends and all(isinstance(it, Backend) for it in backends):
             backends[0].record_by_default(group)
