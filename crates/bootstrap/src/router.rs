@@ -157,6 +157,10 @@ unsafe impl Transport for Router {
         self.route(peer).abort(peer, cause);
     }
 
+    fn shun(&mut self, peer: Peer) {
+        self.route(peer).shun(peer);
+    }
+
     fn quiesce(&mut self, ticket: Ticket) {
         let (ticket, side) = untag(ticket);
         self.sides[side].quiesce(ticket);

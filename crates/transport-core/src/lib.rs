@@ -40,7 +40,7 @@ pub use clock::Clock;
 pub use error::{Error, ErrorKind, FailedCall, Reason, Result};
 pub use free_list::FreeList;
 pub use link_table::LinkTable;
-pub use member::{JobKey, Peer};
+pub use member::{JobKey, Peer, witnesses};
 pub use memory::{DmaBufExport, MemoryKind, Region, RemoteSpan, Span};
 pub use post::{Post, Ticket};
 pub use rdma::{Access, MAX_KEY_BYTES, Rdma, RdmaCaps, Remote};

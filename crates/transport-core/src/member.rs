@@ -14,6 +14,16 @@ impl Peer {
     }
 }
 
+/// In a job of up to this many ranks, all are each other's witnesses.
+const MOST_MUTUAL_WITNESSES: usize = 16;
+
+/// The ranks that have a link to `peer` from start-up, and so get proof of its end. It has theirs.
+pub fn witnesses(peer: Peer, job_size: usize) -> impl Iterator<Item = Peer> {
+    let step = if job_size <= MOST_MUTUAL_WITNESSES { 1 } else { job_size - 2 };
+    let distances = (1..job_size).step_by(step);
+    distances.map(move |distance| Peer(((peer.index() + distance) % job_size) as u32))
+}
+
 /// The secret that a job's ranks share. A connection must prove that it knows it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct JobKey(pub [u8; 32]);

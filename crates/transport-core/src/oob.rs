@@ -17,6 +17,8 @@ pub enum OobEvent {
     Failed(String),
     /// The connection has ended, with the cause and `hung_up` of [`Event::Lost`].
     Lost(String, bool),
+    /// The connection is [`Event::Interrupted`], or has [`Event::Resumed`].
+    Outage(Event),
 }
 
 /// Ordered messages to each peer. None is refused: those that have no room are queued.
@@ -67,6 +69,12 @@ impl OobChannel {
         self.is_armed = false;
     }
 
+    /// As [`Transport::shun`].
+    pub fn shun(&mut self, peer: Peer) {
+        self.transport.shun(peer);
+        self.is_armed = false;
+    }
+
     /// The next message from `peer`. It also advances that one connection, without a poll.
     pub fn receive(&mut self, peer: Peer) -> Option<OobEvent> {
         let event = self.transport.peek(peer, 0).map(|frame| {
@@ -95,7 +103,10 @@ impl OobChannel {
                 Event::Lost { peer, cause, hung_up } => {
                     (peer, Some(OobEvent::Lost(cause, hung_up)))
                 }
-                Event::SourceFree(_) => continue,
+                Event::Interrupted { peer, .. } | Event::Resumed(peer) => {
+                    (peer, Some(OobEvent::Outage(event)))
+                }
+                Event::SourceFree(_) | Event::Notice(_) => continue,
             };
             let messages = std::iter::from_fn(|| self.receive(peer));
             received.extend(messages.chain(loss).map(|event| (peer, event)));

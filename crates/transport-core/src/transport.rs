@@ -101,10 +101,24 @@ pub enum Event {
         peer: Peer,
         /// How it ended, such as "its connection closed".
         cause: String,
-        /// The far end is known to have let go of the link, as when its process ends. Otherwise
-        /// it may be alive and out of reach.
+        /// There is proof that the far end has left the job, as when its process ends. A reset or
+        /// a refused connection is no proof. Without one it may be alive, and out of reach.
         hung_up: bool,
     },
+    /// The link carries nothing for now, and the transport keeps trying to restore it. No frame is
+    /// lost meanwhile. It is reported once for an outage, and again if `is_refused` turns true.
+    Interrupted {
+        /// The far end.
+        peer: Peer,
+        /// What happened, such as "its connection was reset".
+        cause: String,
+        /// Nothing listens at the peer's address, and this end would get no proof if it had ended.
+        is_refused: bool,
+    },
+    /// A link that was interrupted carries frames again.
+    Resumed(Peer),
+    /// A change that the user should be warned of, such as a rail that has failed or returned.
+    Notice(String),
 }
 
 /// The answer to [`Transport::arm`].
@@ -185,7 +199,8 @@ impl LinkFacts {
 /// it. It holds a bounded number of frames: a receiver that releases none stops the sender. A rank
 /// has no link to itself. For speed, a warm link should neither allocate, lock nor read a clock.
 ///
-/// Links fail through [`Event::Lost`] alone, and nothing that a peer sends may cause a panic.
+/// Links fail through [`Event::Lost`] alone, and nothing that a peer sends may cause a panic. A link
+/// that can be restored is [`Event::Interrupted`] instead, for however long: calls have timeouts.
 /// Dropping a transport ends its links, and its peers are told.
 ///
 /// # Safety
@@ -248,6 +263,11 @@ pub unsafe trait Transport: Send {
 
     /// Ends the link to `peer` at once. Both ends get [`Event::Lost`], this one with `cause`.
     fn abort(&mut self, peer: Peer, cause: &str);
+
+    /// This rank may go on without `peer`, which must never take the end of this process for proof
+    /// that it did not. From now on that end reaches `peer` with `hung_up` false, or not at all,
+    /// even if the link is full or down. The link works as before.
+    fn shun(&mut self, _peer: Peer) {}
 
     /// Frees the source of a pending send now: by copying it, by driving it to its end for up to
     /// about a second, or else by ending its link.

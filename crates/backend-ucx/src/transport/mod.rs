@@ -353,6 +353,10 @@ unsafe impl Transport for UcxTransport {
         self.end(peer, cause.to_owned(), false);
     }
 
+    fn shun(&mut self, peer: Peer) {
+        self.oob.shun(peer);
+    }
+
     fn quiesce(&mut self, ticket: Ticket) {
         if !self.revoke_rendezvous(ticket) {
             self.finish_access(ticket);

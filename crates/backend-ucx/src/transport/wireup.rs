@@ -136,6 +136,7 @@ impl UcxTransport {
             (OobEvent::Failed(cause), _) => {
                 self.end_after_arrivals(peer, format!("at its end, {cause}"), false);
             }
+            (OobEvent::Outage(event), _) => self.events.push(event),
             (OobEvent::Lost(cause, hung_up), _) => self.end_after_arrivals(peer, cause, hung_up),
         }
     }

@@ -257,6 +257,10 @@ unsafe impl Transport for VerbsTransport {
         self.end(peer, cause.to_owned(), Ending::Failed);
     }
 
+    fn shun(&mut self, peer: Peer) {
+        self.oob.shun(peer);
+    }
+
     fn quiesce(&mut self, ticket: Ticket) {
         if let Some(peer) = self.user_of(ticket)
             && !self.activate(peer).0.forget_expected(ticket)

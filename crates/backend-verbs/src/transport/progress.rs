@@ -203,6 +203,10 @@ impl VerbsTransport {
                     self.activate(peer).0.handle_ready();
                     continue;
                 }
+                OobEvent::Outage(event) => {
+                    self.losses.push(event);
+                    continue;
+                }
                 OobEvent::Message(..) => ("it sent a malformed verbs hello".to_owned(), false),
                 OobEvent::Failed(cause) => (format!("its end of the link failed: {cause}"), false),
                 OobEvent::Lost(cause, hung_up) => (cause, hung_up),

@@ -41,6 +41,7 @@ impl Engine {
                 News::Arrival(key, peer) => self.handle_arrival(key, peer),
                 News::Lost(peer) if peer == aggregator => {}
                 News::Lost(peer) => self.handle_loss(peer),
+                News::Outage(_) => {}
             }
         }
     }

@@ -123,7 +123,7 @@ impl Server {
                         self.fail_session(key, "an aggregator of its tree was lost".to_owned());
                     }
                 }
-                News::Arrival(..) => {}
+                News::Arrival(..) | News::Outage(_) => {}
             }
         }
         has_news

@@ -113,6 +113,8 @@ pub enum News {
     Arrival(u64, Peer),
     /// The link ended. What the peer sent before can still be read.
     Lost(Peer),
+    /// An [`Event::Interrupted`], [`Event::Resumed`] or [`Event::Notice`].
+    Outage(Event),
 }
 
 /// All of a rank's channels. A channel is named by a peer and a non-zero key that both ends know.

@@ -191,6 +191,9 @@ impl Channels {
                     self.cancelled_tickets.extend(ended.map(|send| send.0));
                     self.news.push_back(News::Lost(peer));
                 }
+                Event::Interrupted { .. } | Event::Resumed(_) | Event::Notice(_) => {
+                    self.news.push_back(News::Outage(event))
+                }
             }
         }
         self.events = events;

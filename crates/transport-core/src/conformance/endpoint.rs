@@ -111,6 +111,7 @@ impl Endpoint {
                     let sources = self.pending.extract_if(|_, (to, _)| *to == peer.index());
                     sources.for_each(|(_, (_, source))| scribble(source));
                 }
+                Event::Interrupted { .. } | Event::Resumed(_) | Event::Notice(_) => {}
             }
         }
     }
