@@ -1,6 +1,7 @@
 //! One rank's end of a link, and the pool of slots that its links share.
 
 use std::ptr::NonNull;
+use std::sync::atomic::Ordering;
 
 use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{Claim, Frame, Header, Peer, Span};
@@ -378,10 +379,20 @@ impl Link {
         let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     }
 
+    pub fn shun(&self) {
+        self.outgoing().is_shunned.store(1, Ordering::SeqCst);
+    }
+
+    /// Whether the peer has hung up because it has left the job.
+    pub fn has_proof_of_end(&self) -> bool {
+        self.hung_up && self.incoming().is_shunned.load(Ordering::SeqCst) == 0
+    }
+
     #[cold]
     pub fn end(&mut self, cause: &str) {
         if self.is_up() {
             self.state = LinkState::Ending(cause.to_owned());
+            self.shun();
             // Reading stays open, to learn when the peer has closed its end too.
             let _ = net::shutdown(&self.socket, Shutdown::Write);
         }

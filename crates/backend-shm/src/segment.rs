@@ -8,6 +8,7 @@
 
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
 
 use allfold_transport_core::process::CloseOnFork;
 
@@ -50,6 +51,8 @@ pub struct Fifo {
     pub cells: [Cell; CELLS as usize],
     pub ack: AckLine,
     pub interest: Interest,
+    /// Not zero once the sender's hang-up proves nothing: it has shunned or cut off the receiver.
+    pub is_shunned: AtomicU32,
 }
 
 /// A mapping of one rank's segment.

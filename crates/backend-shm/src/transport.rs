@@ -208,8 +208,8 @@ unsafe impl Transport for ShmTransport {
                 events.push(Event::Readable(link.peer));
             }
             if let LinkState::Ending(cause) = &mut link.state {
-                let (peer, cause, hung_up) = (link.peer, std::mem::take(cause), link.hung_up);
-                events.push(Event::Lost { peer, cause, hung_up });
+                let (peer, cause) = (link.peer, std::mem::take(cause));
+                events.push(Event::Lost { peer, cause, hung_up: link.has_proof_of_end() });
                 link.state = LinkState::Ended;
             }
         }
@@ -238,6 +238,10 @@ unsafe impl Transport for ShmTransport {
     fn abort(&mut self, peer: Peer, cause: &str) {
         let position = self.position(peer);
         self.links[position].end(cause);
+    }
+
+    fn shun(&mut self, peer: Peer) {
+        self.links[self.position(peer)].shun();
     }
 
     fn allocate(&mut self, len: usize) -> Option<Result<Box<dyn Region>>> {

@@ -78,12 +78,13 @@ impl Fault {
         Self::new(rank, CutLink(peer))
     }
 
-    /// The link ends, as when a connection is reset. Both ends are told once it is in use.
+    /// The link ends for good, and both ends are told once it is in use. If this
+    /// [lasts](Self::lasting) only a while, it is a reset after which the link resumes.
     pub fn break_link(rank: usize, peer: usize) -> Self {
         Self::new(rank, BreakLink(peer))
     }
 
-    /// The link ends if it is first used while this lasts. One that is in use is not affected.
+    /// As [`break_link`](Self::break_link), unless the link is in use already.
     pub fn refuse_connection(rank: usize, peer: usize) -> Self {
         Self::new(rank, RefuseConnection(peer))
     }
@@ -132,7 +133,7 @@ impl Fault {
         Self { trigger: Trigger::AfterFrames(frames), ..self }
     }
 
-    /// Heals this long after it began. A crash and a broken link cannot heal.
+    /// Heals this long after it began. A crash cannot heal.
     pub fn lasting(self, duration: Duration) -> Self {
         Self { duration: Some(duration), ..self }
     }
@@ -164,7 +165,7 @@ impl Fault {
     }
 
     fn can_heal(&self) -> bool {
-        !matches!(self.kind, Crash | BreakLink(_))
+        self.kind != Crash
     }
 }
 

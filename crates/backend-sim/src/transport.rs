@@ -176,6 +176,10 @@ unsafe impl Transport for SimTransport {
         self.on_link(peer, |network, endpoint| network.abort(endpoint, cause));
     }
 
+    fn shun(&mut self, peer: Peer) {
+        self.on_link(peer, Network::shun);
+    }
+
     fn quiesce(&mut self, ticket: Ticket) {
         self.world.with(|network| network.quiesce(self.resolve(ticket)));
     }

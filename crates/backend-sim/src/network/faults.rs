@@ -3,7 +3,7 @@
 use std::mem;
 use std::time::Duration;
 
-use allfold_transport_core::{Header, Peer};
+use allfold_transport_core::{Event, Header, Peer};
 
 use super::link::EndpointId;
 use super::{Action, Carrier, Network, Rank, Status, TransportId};
@@ -64,7 +64,7 @@ impl Network {
             Crash => self.crash(rank),
             BreakLink(peer) => {
                 if let Some(near) = self.links.find(rank, Peer(peer as u32)) {
-                    self.lose_both_endpoints(near, "its connection was reset");
+                    self.break_link(near, index, "its connection was reset");
                 }
             }
             _ => {}
@@ -75,6 +75,11 @@ impl Network {
         self.faults[index].is_active = false;
         let rank = Peer(self.faults[index].fault.rank as u32);
         self.record(TraceKind::FaultHealed, rank, rank, index, Header::default());
+        if let BreakLink(peer) | RefuseConnection(peer) = self.faults[index].fault.kind
+            && let Some(near) = self.links.find(rank, Peer(peer as u32))
+        {
+            [near, near.far()].into_iter().for_each(|id| self.end_outage(id, index));
+        }
         // Actions that another fault still blocks are deferred again.
         for action in mem::take(&mut self.deferred) {
             self.dispatch(action);
@@ -103,20 +108,41 @@ impl Network {
         self.woken.extend(self.ranks[rank.index()].tasks.iter().cloned());
     }
 
-    fn lose_both_endpoints(&mut self, near: EndpointId, cause: &str) {
-        self.lose(near, cause, false);
-        self.lose(near.far(), cause, false);
+    /// Interrupts a link for as long as the fault with this `index` lasts, or ends it.
+    fn break_link(&mut self, near: EndpointId, index: usize, cause: &str) {
+        for id in [near, near.far()] {
+            if self.faults[index].fault.duration.is_none() {
+                self.lose(id, cause, false);
+                continue;
+            }
+            self.links[id].outages.push(index);
+            if self.links[id].outages.len() == 1 {
+                self.interrupt(id, cause, false);
+            }
+        }
     }
 
-    /// Ends a link that has just been made, if a fault forbids it.
+    fn end_outage(&mut self, id: EndpointId, index: usize) {
+        let endpoint = &mut self.links[id];
+        let has_resumed = endpoint.outages == [index] && !endpoint.is_lost;
+        endpoint.outages.retain(|&other| other != index);
+        if has_resumed {
+            let (transport, peer) = (endpoint.transport(), endpoint.peer);
+            self.report(transport, Event::Resumed(peer));
+        }
+    }
+
+    /// Breaks a link that has just been made, if a fault forbids it.
     pub(super) fn refuse_if_faulted(&mut self, near: EndpointId) {
         let (a, b) = (self.links[near].rank.index(), self.links[near].peer.index());
-        let is_refused = self.active().any(|fault| match fault.kind {
-            BreakLink(peer) | RefuseConnection(peer) => joins(fault.rank, peer, a, b),
-            _ => false,
-        });
-        if is_refused {
-            self.lose_both_endpoints(near, "its connection was refused");
+        for index in 0..self.faults.len() {
+            let ScheduledFault { fault, is_active, .. } = &self.faults[index];
+            if let BreakLink(peer) | RefuseConnection(peer) = fault.kind
+                && *is_active
+                && joins(fault.rank, peer, a, b)
+            {
+                self.break_link(near, index, "its connection was refused");
+            }
         }
     }
 
@@ -131,11 +157,12 @@ impl Network {
     #[inline]
     pub(super) fn is_cut(&self, endpoint: EndpointId) -> bool {
         let (a, b) = (self.links[endpoint].rank.index(), self.links[endpoint].peer.index());
-        self.active().any(|fault| match &fault.kind {
-            CutLink(peer) => joins(fault.rank, *peer, a, b),
-            Partition(side) => side.contains(&a) != side.contains(&b),
-            _ => false,
-        })
+        !self.links[endpoint].outages.is_empty()
+            || self.active().any(|fault| match &fault.kind {
+                CutLink(peer) => joins(fault.rank, *peer, a, b),
+                Partition(side) => side.contains(&a) != side.contains(&b),
+                _ => false,
+            })
     }
 
     /// A rank that freezes in the middle of a poll finishes it, but sends nothing more.

@@ -70,6 +70,10 @@ pub struct Endpoint {
     pub peer: Peer,
     pub max_payload: usize,
     pub is_lost: bool,
+    /// The faults that interrupt the link now, by their numbers.
+    pub outages: Vec<usize>,
+    /// The far end gets no proof of this one's end.
+    pub shuns: bool,
 
     pub inbox: VecDeque<QueuedFrame>,
     pub capacity: usize,
@@ -101,6 +105,8 @@ impl Endpoint {
             peer,
             max_payload,
             is_lost: false,
+            outages: Vec::new(),
+            shuns: false,
             inbox: VecDeque::new(),
             capacity,
             released: 0,

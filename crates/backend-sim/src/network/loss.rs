@@ -3,7 +3,7 @@
 use std::mem;
 use std::task::Waker;
 
-use allfold_transport_core::{Event, Header, Peer};
+use allfold_transport_core::{Event, Header, Peer, witnesses};
 
 use super::link::EndpointId;
 use super::{Action, Carrier, Network, Status, TransportId};
@@ -18,6 +18,34 @@ impl Network {
             self.record_at(TraceKind::Lost, id, 0, Header::default());
             self.report(transport, Event::Lost { peer, cause: cause.to_owned(), hung_up });
         }
+    }
+
+    pub(super) fn interrupt(&mut self, id: EndpointId, cause: &str, is_refused: bool) {
+        let endpoint = &self.links[id];
+        if !endpoint.is_lost {
+            let (transport, peer) = (endpoint.transport(), endpoint.peer);
+            self.report(
+                transport,
+                Event::Interrupted { peer, cause: cause.to_owned(), is_refused },
+            );
+        }
+    }
+
+    pub fn shun(&mut self, near: EndpointId) {
+        // A rank that has crashed within this poll is too late.
+        self.links[near].shuns |= !self.links[near].is_lost;
+    }
+
+    /// For a new link of a rank that has ended. As on a real network, only its node and its
+    /// witnesses have had a link all along, and the others find merely that nothing listens.
+    pub(super) fn refuse(&mut self, near: EndpointId) {
+        let (rank, peer) = (self.links[near].rank, self.links[near].peer);
+        let (ranks, per_node) = self.layout;
+        let has_proof = rank.index().max(peer.index()) >= ranks
+            || rank.index() / per_node == peer.index() / per_node
+            || witnesses(rank, ranks).any(|witness| witness == peer);
+        self.links[near].is_lost = true;
+        self.notify_peer(near, if has_proof { Action::Closed } else { Action::Refused });
     }
 
     /// Notifies the far endpoint, behind the frames that are on the wire.

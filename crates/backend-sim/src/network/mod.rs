@@ -46,6 +46,8 @@ enum Action {
     Aborted(EndpointId),
     /// This endpoint learns that the other's transport was dropped.
     Closed(EndpointId),
+    /// This endpoint learns that nothing listens at the other.
+    Refused(EndpointId),
     /// The transfer with this ticket takes effect, or is reported.
     Transfer(u64),
     Timer(TimerId),
@@ -126,6 +128,8 @@ pub struct Network {
     pub split: Option<(usize, usize)>,
     /// The actions that wait for a cut link to heal, in order.
     deferred: Vec<Action>,
+    /// How many ranks there are, and how many to a node.
+    layout: (usize, usize),
     wires: Wires,
     links: Links,
     event_queue: EventQueue,
@@ -145,6 +149,7 @@ impl Network {
             deferred: Vec::new(),
             clock: Arc::default(),
             noise,
+            layout: (ranks, fabric.ranks_per_node),
             wires: Wires::new(fabric, ranks),
             links: Links::default(),
             pool: Pool::default(),
@@ -177,14 +182,22 @@ impl Network {
 
     fn dispatch(&mut self, action: Action) {
         match action {
-            Action::Arrival(id) | Action::Aborted(id) | Action::Closed(id) if self.is_cut(id) => {
+            Action::Arrival(id)
+            | Action::Aborted(id)
+            | Action::Closed(id)
+            | Action::Refused(id)
+                if self.is_cut(id) =>
+            {
                 self.deferred.push(action);
             }
             Action::ReadSource(id, number) => self.finish_pending(id, number),
             Action::Arrival(id) => self.arrive(id),
             Action::Room(transport, polls) => self.notify_room(transport, polls),
             Action::Aborted(id) => self.lose(id, "it aborted the link", false),
-            Action::Closed(id) => self.lose(id, "its transport closed", true),
+            Action::Closed(id) => {
+                self.lose(id, "its transport closed", !self.links[id.far()].shuns)
+            }
+            Action::Refused(id) => self.interrupt(id, "its connection was refused", true),
             Action::Timer(id) => {
                 self.woken.extend(self.timers.remove(&id));
                 self.record(TraceKind::Timer, Peer(0), Peer(0), 0, Header::default());
@@ -234,7 +247,7 @@ impl Network {
         self.ranks[peer.index()].endpoints.push(near.far());
         for endpoint in [near, near.far()] {
             if self.has_ended(self.links[endpoint].rank) {
-                self.close(endpoint);
+                self.refuse(endpoint);
             }
         }
         self.refuse_if_faulted(near);
