@@ -1,25 +1,32 @@
 //! Starts the ranks of a job on this machine, and sees that all of them end.
 //!
-//! The ranks form a process `group`, whose output `relay` labels and which `supervise` waits for.
-//! `threads` runs them in this process instead, if the `args` say so.
+//! The `ranks` form a process `group`, whose output `relay` labels and which `supervise` waits for.
+//! After a failure it follows a policy, `fail_fast` or `keep_going`. `threads` runs the ranks in
+//! this process instead, if the `args` say so.
 
 mod args;
+mod fail_fast;
 mod group;
+mod keep_going;
+mod ranks;
 mod relay;
 mod supervise;
 mod threads;
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Command, Stdio};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::rand::{GetRandomFlags, getrandom};
 
 pub use self::args::{Backend, JobArgs};
+pub use self::fail_fast::FailFast;
 use self::group::Group;
 pub use self::group::{GUARD_COMMAND, guard};
-use self::relay::{Relay, Sink, Source};
+pub use self::keep_going::KeepGoing;
+use self::ranks::{Ranks, random_text};
+use self::relay::Relay;
+use self::supervise::Policy;
 pub use self::threads::on_threads;
 use crate::failure::{Failure, Result};
 use crate::{Invocation, variable};
@@ -36,38 +43,20 @@ pub fn parse_ranks(text: &str) -> std::result::Result<usize, String> {
 /// Runs this same command once per rank, with `--launched` and the `extra` flags.
 pub fn rerun(ranks: usize, extra: &[String]) -> Result {
     let given = Invocation::get().arguments.iter().filter(|it| *it != "--");
-    run(Invocation::get().command().args(given).arg("--launched").args(extra), ranks)
+    let mut command = Invocation::get().command();
+    run(command.args(given).arg("--launched").args(extra), ranks, FailFast::default())
 }
 
 /// Runs `command` as each rank, to its end. Standard error is labelled, and standard output if it
 /// is piped.
-pub fn run(command: &mut Command, ranks: usize) -> Result {
+pub fn run(command: &mut Command, ranks: usize, policy: impl Policy) -> Result {
     allow_open_files(ranks);
     let signals = supervise::catch_signals().map_err(Failure::cannot("catch signals"))?;
     prepare(command, ranks).map_err(Failure::cannot("prepare the job"))?;
     let group = Group::new().map_err(Failure::cannot("start the job's guard"))?;
-    group.add(command);
-
-    let program = command.get_program().to_owned();
-    let mut children = Vec::new();
-    let mut sources = Vec::new();
-    for rank in 0..ranks {
-        // Outside the foreground process group, reading a terminal would stop the rank.
-        let reads_input = rank == 0 && !io::stdin().is_terminal();
-        let mut child = command
-            .env("RANK", rank.to_string())
-            .env("LOCAL_RANK", rank.to_string())
-            .stdin(if reads_input { Stdio::inherit() } else { Stdio::null() })
-            .spawn()
-            .map_err(Failure::cannot(format_args!("start {}", program.display())))?;
-        let label = format!("[{rank:>width$}] ", width = (ranks - 1).to_string().len());
-        sources.extend(child.stdout.take().map(|pipe| Source::new(pipe, &label, Sink::Stdout)));
-        sources.extend(child.stderr.take().map(|pipe| Source::new(pipe, &label, Sink::Stderr)));
-        children.push((rank, child));
-    }
-
-    let relay = Relay::start(sources).map_err(Failure::cannot("relay the ranks' output"))?;
-    let outcome = supervise::until_all_end(children, &group, &signals);
+    let relay = Relay::start().map_err(Failure::cannot("relay the ranks' output"))?;
+    let outcome = Ranks::start(command, ranks, &group, &relay)
+        .and_then(|ranks| supervise::until_all_end(ranks, policy, &signals));
     group.end();
     // A reader that has stopped reading must not make the launcher deaf to Ctrl-C.
     signals.release();
@@ -87,9 +76,7 @@ fn prepare(command: &mut Command, ranks: usize) -> io::Result<()> {
         .env_remove("TORCHELASTIC_USE_AGENT_STORE")
         .stderr(Stdio::piped());
     if variable("ALLFOLD_TOKEN").is_none() {
-        let mut secret = [0; 16];
-        getrandom(&mut secret, GetRandomFlags::empty())?;
-        command.env("ALLFOLD_TOKEN", format!("{:032x}", u128::from_ne_bytes(secret)));
+        command.env("ALLFOLD_TOKEN", random_text()?);
     }
     // Python holds back what it prints to a pipe, and loses it when the rank is ended.
     if std::env::var_os("PYTHONUNBUFFERED").is_none() {

@@ -1,12 +1,15 @@
 //! Copies the ranks' output to the launcher's, whole lines at a time, each behind its label.
 
 use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+
+use crate::failure::say;
 
 /// A longer line is passed on in pieces, so that output without newlines cannot fill the memory.
 const MAX_LINE_BYTES: usize = 16 << 20;
@@ -75,53 +78,87 @@ impl Source {
 
 /// The copying thread. It is apart from the supervisor, which a slow reader must not hold up.
 pub struct Relay {
-    running: PipeWriter,
+    requests: Sender<Request>,
+    /// An eventfd, which is readable while there are requests.
+    wake: Arc<OwnedFd>,
     outcome: Receiver<io::Result<()>>,
 }
 
+enum Request {
+    Add(Source),
+    Say(String),
+    Stop,
+}
+
 impl Relay {
-    pub fn start(sources: Vec<Source>) -> io::Result<Self> {
-        let (stop, running) = io::pipe()?;
+    pub fn start() -> io::Result<Self> {
+        let wake = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let (requests, requested) = mpsc::channel();
         let (sender, outcome) = mpsc::channel();
+        let woken = Arc::clone(&wake);
         std::thread::Builder::new()
             .name("relay".into())
-            .spawn(move || sender.send(copy(sources, &stop)))?;
-        Ok(Self { running, outcome })
+            .spawn(move || sender.send(copy(&requested, &woken)))?;
+        Ok(Self { requests, wake, outcome })
+    }
+
+    pub fn add(&self, source: Source) {
+        self.request(Request::Add(source));
+    }
+
+    /// Writes a line of the launcher's own to standard error.
+    pub fn say(&self, message: String) {
+        self.request(Request::Say(message));
     }
 
     /// Passes on the last of the output, once the ranks have ended.
     pub fn finish(self, hurry: bool) -> io::Result<()> {
-        drop(self.running);
+        self.request(Request::Stop);
         let timeout = if hurry { HURRIED_WAIT } else { Duration::MAX };
         self.outcome.recv_timeout(timeout).map_err(io::Error::other)?
     }
+
+    fn request(&self, request: Request) {
+        // If the thread has ended, `finish` gives the reason.
+        let _ = self.requests.send(request);
+        let _ = rustix::io::write(&self.wake, &1_u64.to_ne_bytes());
+    }
 }
 
-fn copy(mut sources: Vec<Source>, stop: &PipeReader) -> io::Result<()> {
+fn copy(requests: &Receiver<Request>, wake: &OwnedFd) -> io::Result<()> {
+    let mut sources: Vec<Source> = Vec::new();
     let mut buffer = vec![0; READ_BYTES];
     let mut outcome = Ok(());
-    let mut stopping = false;
-    while !stopping {
-        let mut pipes = vec![PollFd::new(stop, PollFlags::IN)];
-        pipes.extend(sources.iter().map(|source| PollFd::new(&source.pipe, PollFlags::IN)));
+    // Closing the rank's pipe shows it what it would have seen without the launcher.
+    let mut close = |error: io::Error| {
+        if error.kind() != io::ErrorKind::BrokenPipe {
+            outcome = Err(error);
+        }
+    };
+    loop {
+        let mut pipes: Vec<_> =
+            sources.iter().map(|source| PollFd::new(&source.pipe, PollFlags::IN)).collect();
+        pipes.push(PollFd::new(wake, PollFlags::IN));
         rustix::io::retry_on_intr(|| poll(&mut pipes, None))?;
         let ready: Vec<bool> = pipes.iter().map(|pipe| !pipe.revents().is_empty()).collect();
         let mut ready = ready.into_iter();
-        stopping = ready.next() == Some(true);
+        // First, so that a rank's last words come before the launcher's word of its end.
         sources.retain_mut(|source| {
-            let open = match ready.next() {
-                _ if stopping => source.drain().map(|()| false),
-                Some(true) => source.pump(&mut buffer),
-                _ => Ok(true),
-            };
-            // Closing the rank's pipe shows it what it would have seen without the launcher.
-            open.unwrap_or_else(|error| {
-                if error.kind() != io::ErrorKind::BrokenPipe {
-                    outcome = Err(error);
-                }
-                false
-            })
+            ready.next() != Some(true) || source.pump(&mut buffer).map_err(&mut close) == Ok(true)
         });
+        if ready.next() != Some(true) {
+            continue;
+        }
+        let _ = rustix::io::read(wake, &mut [0; 8]);
+        for request in requests.try_iter() {
+            match request {
+                Request::Add(source) => sources.push(source),
+                Request::Say(message) => say(message),
+                Request::Stop => {
+                    sources.iter_mut().filter_map(|source| source.drain().err()).for_each(close);
+                    return outcome;
+                }
+            }
+        }
     }
-    outcome
 }

@@ -1,22 +1,18 @@
-//! Waits for the ranks, and ends the rest when one fails or the launcher is interrupted.
+//! Waits for the ranks, and ends the rest when a policy says so or the launcher is interrupted.
 
 use std::io;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use signal_hook::consts::{SIGABRT, SIGCHLD, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGTSTP};
-use signal_hook::low_level::{raise, signal_name};
+use signal_hook::consts::{SIGCHLD, SIGINT, SIGSTOP, SIGTERM, SIGTSTP};
+use signal_hook::low_level::raise;
 
-use super::group::Group;
-use crate::failure::{Failure, Result};
+use super::ranks::{Exit, Ranks};
+use crate::failure::Result;
 
-/// How long the other ranks have to notice a failure and report it themselves.
-const GRACE_TO_REPORT: Duration = Duration::from_secs(1);
 /// How long a rank has to clean up after SIGINT or SIGTERM.
 const GRACE_TO_EXIT: Duration = Duration::from_secs(3);
 
@@ -51,88 +47,59 @@ pub fn catch_signals() -> io::Result<Signals> {
     Ok(Signals { caught, released })
 }
 
-pub fn until_all_end(mut ranks: Vec<(usize, Child)>, group: &Group, signals: &Signals) -> Result {
-    let mut first_failure: Option<Death> = None;
+/// What the launcher makes of its ranks' exits. It hears of none once the ranks are being ended.
+pub trait Policy {
+    /// Takes one or more ranks that were found to have ended together.
+    fn handle_exits(&mut self, exits: Vec<Exit>, ranks: &mut Ranks);
+    fn deadline(&self) -> Option<Instant>;
+    fn handle_deadline(&mut self, ranks: &mut Ranks) -> Next;
+    /// `interrupt` is the signal that the launcher got, if any.
+    fn outcome(self, interrupt: Option<i32>) -> Result;
+}
+
+pub enum Next {
+    Wait,
+    EndTheRest,
+}
+
+pub fn until_all_end(mut ranks: Ranks, mut policy: impl Policy, signals: &Signals) -> Result {
     let mut interrupt = None;
-    // What the ranks get if they are still running by then.
-    let mut escalation: Option<(Instant, Signal)> = None;
+    // Set once the ranks have been asked to end.
+    let mut kill_at = None;
+    let ask_to_end = |ranks: &Ranks, signal| {
+        ranks.signal(signal);
+        // A stopped rank takes no signal until it runs.
+        ranks.signal(Signal::CONT);
+        Some(Instant::now() + GRACE_TO_EXIT)
+    };
     while !ranks.is_empty() {
-        let send = |signal| group.signal(signal, ranks.iter().map(|(_, child)| child));
-        match signals.next(escalation.map(|(at, _)| at)) {
+        match signals.next(kill_at.or(policy.deadline())) {
             Some(SIGCHLD) => {
-                let Some(death) = reap(&mut ranks).filter(|_| interrupt.is_none()) else {
-                    continue;
-                };
-                let is_in_grace = matches!(escalation, Some((_, Signal::TERM)));
-                let was_killed = death.status.signal() == Some(SIGKILL);
-                match &first_failure {
-                    None => escalation = Some((Instant::now() + GRACE_TO_REPORT, Signal::TERM)),
-                    // A killed rank's links close before it ends, so a peer may end sooner.
-                    Some(first) if is_in_grace && was_killed && !first.is_own_fault() => {}
-                    Some(_) => continue,
+                let exits = ranks.reap();
+                if kill_at.is_none() && !exits.is_empty() {
+                    policy.handle_exits(exits, &mut ranks);
                 }
-                first_failure = Some(death);
             }
             Some(SIGTSTP) => {
-                send(Signal::TSTP);
+                ranks.signal(Signal::TSTP);
                 let _ = raise(SIGSTOP);
-                send(Signal::CONT);
+                ranks.signal(Signal::CONT);
             }
             // Only a second Ctrl-C means "now": `timeout` and others send SIGTERM twice.
-            Some(SIGINT) if interrupt.is_some() => send(Signal::KILL),
+            Some(SIGINT) if interrupt.is_some() => ranks.signal(Signal::KILL),
             Some(_) if interrupt.is_some() => {}
             Some(signal) => {
                 interrupt = Some(signal);
-                send(if signal == SIGINT { Signal::INT } else { Signal::TERM });
-                escalation = Some((Instant::now() + GRACE_TO_EXIT, Signal::KILL));
+                kill_at =
+                    ask_to_end(&ranks, if signal == SIGINT { Signal::INT } else { Signal::TERM });
             }
+            None if kill_at.is_some() => kill_at = ask_to_end(&ranks, Signal::KILL),
             None => {
-                send(escalation.map_or(Signal::KILL, |(_, signal)| signal));
-                escalation = Some((Instant::now() + GRACE_TO_EXIT, Signal::KILL));
+                if let Next::EndTheRest = policy.handle_deadline(&mut ranks) {
+                    kill_at = ask_to_end(&ranks, Signal::TERM);
+                }
             }
         }
     }
-    match (first_failure, interrupt) {
-        (Some(Death { rank, pid, status }), _) => Err(Failure::Run(format!(
-            "rank {rank} (pid {pid}) failed first: it {}",
-            describe(status)
-        ))),
-        (None, Some(signal)) => Err(Failure::Signal(signal)),
-        (None, None) => Ok(()),
-    }
-}
-
-struct Death {
-    rank: usize,
-    pid: u32,
-    status: ExitStatus,
-}
-
-impl Death {
-    /// An exit or an abort may only be the answer to another rank's end.
-    fn is_own_fault(&self) -> bool {
-        self.status.signal().is_some_and(|signal| signal != SIGABRT)
-    }
-}
-
-/// Removes the ranks that have ended, and gives a failure among them.
-fn reap(ranks: &mut Vec<(usize, Child)>) -> Option<Death> {
-    let mut failed = Vec::new();
-    ranks.retain_mut(|(rank, child)| {
-        let Ok(Some(status)) = child.try_wait() else { return true };
-        if !status.success() {
-            failed.push(Death { rank: *rank, pid: child.id(), status });
-        }
-        false
-    });
-    // Of ranks found dead together, one that crashed is the likelier cause.
-    failed.into_iter().min_by_key(|death| (!death.is_own_fault(), death.status.signal().is_none()))
-}
-
-fn describe(status: ExitStatus) -> String {
-    match (status.code(), status.signal().and_then(signal_name)) {
-        (Some(code), _) => format!("exited with status {code}"),
-        (None, Some(name)) => format!("was killed by {name}"),
-        (None, None) => format!("ended with {status}"),
-    }
+    policy.outcome(interrupt)
 }

@@ -4,6 +4,7 @@ mod aggregator;
 mod bench;
 mod calibrate;
 mod info;
+mod keep_going;
 mod operations;
 mod predict;
 mod released;

@@ -25,7 +25,7 @@ const VERIFY: &str = "--report --quick --huge --filter \
 const RELEASED: &[(&str, &[&str])] = &[
     ("", &["bench run sim predict calibrate verify aggregator info --version"]),
     ("bench", &[OPERATIONS, CASES, CLUSTER, JOB, ALGORITHMS, BENCH]),
-    ("run", &["--ranks"]),
+    ("run", &["--ranks --keep-going --respawn"]),
     ("sim", &["--seeds --first --jobs --seed --trace --gpu"]),
     ("predict", &[OPERATIONS, CASES, CLUSTER, LIBRARIES, PREDICT]),
     ("calibrate", &[CLUSTER, LIBRARIES, CALIBRATE]),

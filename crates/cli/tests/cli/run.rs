@@ -13,7 +13,7 @@ fn shell(ranks: usize, script: &str) -> Command {
     command
 }
 
-fn sorted_lines(text: &str) -> Vec<&str> {
+pub fn sorted_lines(text: &str) -> Vec<&str> {
     let mut lines: Vec<_> = text.lines().collect();
     lines.sort();
     lines
@@ -28,7 +28,7 @@ fn start(script: &str) -> (Child, BufReader<ChildStdout>, [String; 2]) {
     (launcher, stdout, lines)
 }
 
-fn wait_until_dead(pid: &str) {
+pub fn wait_until_dead(pid: &str) {
     let deadline = Instant::now() + Duration::from_secs(60);
     // An orphan stays a zombie where the first process does not reap.
     while std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|s| !s.contains(") Z ")) {
