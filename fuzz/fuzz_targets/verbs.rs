@@ -1,4 +1,5 @@
-//! Verbs on a model of a NIC: hellos, immediates, headers, keys, acks and pooled rings.
+//! Verbs on a model of a NIC: offers, receipts, immediates, headers, keys, acks and pooled rings,
+//! while queue pairs and ports fail.
 #![no_main]
 
 use allfold_backend_verbs::{VerbsConfig, VerbsEndpoint, VerbsTransport, fuzzing};
@@ -22,9 +23,22 @@ enum Act {
         pair: u8,
         requests: u8,
     },
+    FailPair {
+        rank: u8,
+        peer: u8,
+        is_second_rail: bool,
+        unanswered: u8,
+    },
+    Flap {
+        rank: u8,
+        is_second_rail: bool,
+    },
+    Tick,
     /// Rank 1 writes to rank 0, and notifies it, this many more times.
     Forge {
         kind: u8,
+        /// How far it is out of order.
+        skip: Option<u8>,
         value: Value,
         written: Written,
         repeats: u8,
@@ -73,14 +87,22 @@ impl Model for Nics {
     fn act(&mut self, ranks: &mut [VerbsTransport], act: &Act) -> bool {
         match act {
             &Act::Advance { pair, requests } => fuzzing::advance_one(pair.into(), requests.into()),
-            Act::Forge { kind, value, written, repeats } => {
+            &Act::FailPair { rank, peer, is_second_rail, unanswered } => {
+                let (rank, peer) = (&ranks[usize::from(rank % 3)], Peer(u32::from(peer % 3)));
+                fuzzing::fail_pair(rank, peer, is_second_rail.into(), unanswered.into());
+            }
+            &Act::Flap { rank, is_second_rail } => {
+                fuzzing::flap(&ranks[usize::from(rank % 3)], is_second_rail.into());
+            }
+            Act::Tick => ranks.iter_mut().for_each(|rank| _ = fuzzing::tick(rank)),
+            Act::Forge { kind, skip, value, written, repeats } => {
                 let value = match *value {
                     Value::Small(value) => value.into(),
                     Value::Aligned(words) => u32::from(words) * 8,
-                    Value::Any([a, b, c]) => u32::from_le_bytes([a, b, c, 0]),
+                    Value::Any([a, b, c]) => u32::from_le_bytes([a, b, c % 16, 0]),
                 };
-                let (victim, word) =
-                    (&mut ranks[VICTIM.index()], u32::from(kind % 10) << 24 | value);
+                let word = u32::from(skip.unwrap_or(0)) << 24 | u32::from(kind % 10) << 20 | value;
+                let victim = &mut ranks[VICTIM.index()];
                 let bytes = written.bytes();
                 for _ in 0..=repeats.saturating_sub(128) {
                     fuzzing::forge(victim, FORGER, word, &bytes);
@@ -93,6 +115,10 @@ impl Model for Nics {
 
     fn deliver(&mut self) -> bool {
         fuzzing::advance_all()
+    }
+
+    fn pass_time(&mut self, ranks: &mut [VerbsTransport]) -> bool {
+        ranks.iter_mut().fold(false, |has_waited, rank| fuzzing::tick(rank) | has_waited)
     }
 
     fn may_lend(&self, start: *const u8, len: usize) -> bool {

@@ -41,6 +41,10 @@ pub trait Model {
     fn act(&mut self, ranks: &mut [Self::Transport], act: &Self::Act) -> bool;
     /// Delivers all that is on its way. Returns whether there was anything.
     fn deliver(&mut self) -> bool;
+    /// Lets the transports' timers expire. Returns whether any was set.
+    fn pass_time(&mut self, _ranks: &mut [Self::Transport]) -> bool {
+        false
+    }
     /// Whether a transport may lend these bytes.
     fn may_lend(&self, start: *const u8, len: usize) -> bool;
 }
@@ -330,6 +334,7 @@ impl<M: Model> Job<M> {
                     tickets.retain(|other| other != ticket);
                 }
                 Event::Lost { .. } if self.is_cut => {}
+                Event::Interrupted { .. } | Event::Resumed(_) | Event::Notice(_) => {}
                 _ => assert!(!self.is_true, "rank {me} reports {event:?}"),
             }
         }
@@ -342,6 +347,8 @@ impl<M: Model> Job<M> {
         let mut quiet_rounds = 0;
         for _ in 0..10_000 {
             let mut moved = self.model.deliver();
+            // A link to a rank that lies may be tried for ever.
+            moved |= self.model.pass_time(&mut self.ranks) && self.is_true;
             (0..self.ranks.len()).for_each(|me| moved |= self.poll(me));
             while work(self) {
                 moved = true;

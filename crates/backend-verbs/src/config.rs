@@ -16,6 +16,6 @@ pub struct VerbsConfig {
     /// Splits transfers at this many bytes, if that is below the port's limit. At least 256.
     pub max_message_bytes: Option<usize>,
     /// How long a packet may go unanswered before it is sent again: about a second unless set.
-    /// A link is lost after seven tries.
+    /// A rail counts as down after seven tries.
     pub ack_timeout: Option<Duration>,
 }

@@ -6,7 +6,8 @@ use crate::VerbsTransport;
 use crate::ibv::model::Fabric;
 use crate::ring_pool::RingPool;
 use crate::wire::{
-    EAGER_AREA_BYTES, EAGER_RING_BYTES, Immediate, POOLED_RING_BYTES, RTS_BYTES, RingKind,
+    EAGER_AREA_BYTES, EAGER_RING_BYTES, Immediate, NUMBER_SHIFT, POOLED_RING_BYTES, RTS_BYTES,
+    RingKind,
 };
 
 /// Has one of the busy queue pairs carry out up to `requests`.
@@ -17,6 +18,25 @@ pub fn advance_one(pair: usize, requests: usize) {
             (0..requests).all(|_| fabric.advance(busy[index]));
         }
     });
+}
+
+/// Fails the queue pair to `peer` on `rail`, after up to `unanswered` more requests have arrived.
+pub fn fail_pair(transport: &VerbsTransport, peer: Peer, rail: usize, unanswered: usize) {
+    if let Some(pair) = transport.links.find(peer).and_then(|it| it.connections.queue_pair(rail)) {
+        Fabric::with(|fabric| fabric.lose_answers(pair, unanswered));
+    }
+}
+
+/// Takes the port of `rail` down and up again, if there is one.
+pub fn flap(transport: &VerbsTransport, rail: usize) {
+    if let Some(rail) = transport.shared.rails.get(rail) {
+        Fabric::with(|fabric| [false, true].map(|is_up| fabric.set_port(rail.device.0, is_up)));
+    }
+}
+
+/// Lets the transport's timer expire. Returns whether it was set.
+pub fn tick(transport: &mut VerbsTransport) -> bool {
+    transport.tick()
 }
 
 /// Carries out all that can be. Returns whether there was anything.
@@ -43,11 +63,12 @@ pub fn keep_one_pooled_ring(transport: &mut VerbsTransport) {
 }
 
 /// Does what the NIC of `from` can: writes `bytes` where `word` points, and hands `word` over.
+/// Its number counts from the one that is expected.
 pub fn forge(transport: &mut VerbsTransport, from: Peer, word: u32, bytes: &[u8]) {
     let Some(link) = transport.links.find(from) else { return };
-    let Some(pair) = link.queue_pair(0).filter(|&it| Fabric::with(|all| all.can_notify(it))) else {
-        return;
-    };
+    let pair = link.connections.queue_pair(0);
+    let Some(pair) = pair.filter(|&it| Fabric::with(|all| all.can_notify(it))) else { return };
+    let word = word.wrapping_add(u32::from(link.sequence.expected) << NUMBER_SHIFT);
     let (base, len, offset) = match Immediate::decode(word) {
         Some(Immediate::Frame(RingKind::Pooled, offset)) => {
             (transport.shared.first_pooled_ring(), POOLED_RING_BYTES, offset)

@@ -12,28 +12,37 @@
 //! over InfiniBand", 2006. Traffic is not encrypted.
 //!
 //! - Devices: `ibv` binds the library, `select` picks ports by `config`, and `rail` opens one.
-//! - The protocol: `wire` has its formats, `link` runs it on each `qp`, and `transport` on a rank.
+//! - The protocol: `wire` has its formats, `link` runs it for a peer, and `transport` for a rank.
+//! - Rails that fail and return: a link's `connections` each have one `qp` after another, in the
+//!   rounds of `handshake`, which `ticker` paces. `work` keeps requests until they have arrived,
+//!   `sequence` keeps immediates in order, and `outage` says what to report.
 //! - Memory: `resources` holds the pools of `memory` and `ring_pool`, within `limits`. `ring` is
 //!   a sender's view of a ring.
 //!
 //! Without the `verbs` feature, [`VerbsEndpoint::open`] always fails.
 
 mod config;
+mod connections;
 mod endpoint;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod handshake;
 mod ibv;
 mod limits;
 mod link;
 mod memory;
+mod outage;
 mod qp;
 mod rail;
 mod resources;
 mod ring;
 mod ring_pool;
 mod select;
+mod sequence;
+mod ticker;
 mod transport;
 mod wire;
+mod work;
 
 pub use config::VerbsConfig;
 pub use endpoint::VerbsEndpoint;

@@ -13,6 +13,18 @@ pub(crate) fn lock_limit() -> Option<u64> {
     getrlimit(Resource::Memlock).current.filter(|_| !is_exempt)
 }
 
+/// Whether so little of that is left that it may be why a queue or a ring was refused.
+pub(crate) fn is_lock_limit_reached() -> bool {
+    /// A completion queue of the greatest size, and a queue pair.
+    const MARGIN_BYTES: u64 = 2 << 20;
+    let pinned_bytes = || {
+        let status = std::fs::read_to_string("/proc/self/status").ok()?;
+        let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
+        Some(line.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
+    };
+    lock_limit().is_some_and(|limit| pinned_bytes().unwrap_or(0) + MARGIN_BYTES > limit)
+}
+
 pub(crate) fn describe_lock_limit() -> String {
     lock_limit().map_or("unlimited".to_owned(), size)
 }

@@ -115,7 +115,7 @@ pub(crate) struct Pool {
     classes: Vec<Class>,
     slabs: Vec<Slab>,
     rights: Rights,
-    taken_bytes: usize,
+    pub taken_bytes: usize,
     /// Beyond this, only a link that has no buffer gets one.
     budget_bytes: usize,
 }

@@ -1,4 +1,4 @@
-//! One open port, and the completion queues that its queue pairs share.
+//! One open port, whether it can be used now, and the completion queues that its queue pairs share.
 
 use std::fmt::Display;
 use std::io;
@@ -6,11 +6,18 @@ use std::io;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 use crate::ibv::{Completion, CompletionQueue, Device, QueuePair};
-use crate::limits;
 use crate::select::SelectedPort;
 
 /// An overflow is fatal, so a completion queue holds all that this many queue pairs can complete.
 const QPS_PER_QUEUE: usize = 64;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum PortState {
+    Up,
+    Down,
+    /// Its device has failed for good, for this cause.
+    Failed(String),
+}
 
 pub(crate) struct Rail {
     queues: Vec<CompletionQueue>,
@@ -18,6 +25,9 @@ pub(crate) struct Rail {
     vacancies: usize,
     pub device: Device,
     pub selected: SelectedPort,
+    pub state: PortState,
+    /// For this many more ticks, it is not tried again for links that have another rail.
+    pub pause_ticks: u8,
 }
 
 impl Rail {
@@ -26,31 +36,37 @@ impl Rail {
             let context = format!("cannot open {}", selected.port);
             Error::from_source(ErrorKind::Unavailable, context, error)
         })?;
-        Ok(Self { queues: Vec::new(), vacancies: 0, device, selected })
+        let state = PortState::Up;
+        Ok(Self { queues: Vec::new(), vacancies: 0, device, selected, state, pause_ticks: 0 })
     }
 
-    /// Adds the port to the cause of a link's end.
+    /// Adds the port to the cause of a failure.
     pub fn explain(&self, what: impl Display) -> String {
         format!("{what} on RDMA port {}", self.selected.port)
     }
 
-    /// `capacity` is the sends, the receives and the inline bytes. `ranks` bounds the queue pairs.
-    pub fn queue_pair(&mut self, capacity: [usize; 3], ranks: usize) -> Result<QueuePair, String> {
-        self.try_queue_pair(capacity, ranks).map_err(|error| {
-            let limit = limits::describe_lock_limit();
-            self.explain(format_args!("no queue pair can be made ({error}; memlock limit {limit})"))
-        })
+    /// Reads the port's state and addresses again. Returns whether it can be used.
+    pub fn refresh(&mut self) -> bool {
+        let port = self.device.query_port(&self.selected.port);
+        port.is_ok_and(|port| self.selected.follow(port))
     }
 
-    fn try_queue_pair(&mut self, capacity: [usize; 3], ranks: usize) -> io::Result<QueuePair> {
-        let (port, entries) = (&self.selected.port, capacity[0] + capacity[1]);
+    /// Sets room aside for one queue pair at a time, and returns the number of the completion
+    /// queue. `ranks` bounds how often this is asked.
+    pub fn reserve_completions(&mut self, entries: usize, ranks: usize) -> io::Result<usize> {
         if self.vacancies == 0 {
-            let qps = QPS_PER_QUEUE.min(ranks).min(port.max_completions / entries).max(1);
+            let most = self.selected.port.max_completions / entries;
+            let qps = QPS_PER_QUEUE.min(ranks).min(most).max(1);
             self.queues.push(CompletionQueue::new(&self.device, qps * entries)?);
             self.vacancies = qps;
         }
         self.vacancies -= 1;
-        QueuePair::new(&self.device, port, &self.queues[self.queues.len() - 1], capacity)
+        Ok(self.queues.len() - 1)
+    }
+
+    /// `capacity` is the sends, the receives and the inline bytes.
+    pub fn queue_pair(&self, queue: usize, capacity: [usize; 3]) -> io::Result<QueuePair> {
+        QueuePair::new(&self.device, &self.selected.port, &self.queues[queue], capacity)
     }
 
     #[inline]

@@ -1,12 +1,12 @@
 //! What all of a rank's links share.
 
-use allfold_transport_core::{Error, ErrorKind, Result, Ticket};
+use allfold_transport_core::{Error, ErrorKind, Event, Peer, Result, Ticket};
 
 use crate::ibv::Rights;
 use crate::memory::{Pool, Slab};
 use crate::rail::Rail;
 use crate::ring_pool::RingPool;
-use crate::wire::{EAGER_AREA_BYTES, EAGER_BYTES, Key, POOLED_RING_BYTES, SHORT_BYTES};
+use crate::wire::{EAGER_AREA_BYTES, EAGER_BYTES, Key, Message, POOLED_RING_BYTES, SHORT_BYTES};
 use crate::{MAX_PAYLOAD, limits};
 
 /// An outgoing buffer has this much room before its payload, for a header and a key.
@@ -32,8 +32,14 @@ pub(crate) struct Resources {
     pub ring_pool: RingPool,
     /// Its first byte takes the reads whose result nobody wants.
     pub sink: Key,
+    /// Each of 256 bytes has its offset for its value.
+    pub byte_values: Key,
     /// The tickets that have ended since the last poll.
     pub freed: Vec<Ticket>,
+    /// What else the next poll reports.
+    pub events: Vec<Event>,
+    /// What is to be sent out of band, with the rail that each is about.
+    pub messages: Vec<(Peer, usize, Message)>,
     pub ranks: usize,
     pub rails: Vec<Rail>,
 }
@@ -60,14 +66,23 @@ impl Resources {
         let ring_pool = MAX_POOLED_RINGS.min(ranks - 1).min(budget / POOLED_RING_BYTES).max(1);
         let mut incoming = Pool::new(&rails, INCOMING, Rights::Destination, budget)?;
         let sink = incoming.demand(&rails, 1)?;
+        let mut outgoing = Pool::new(&rails, OUTGOING, Rights::Source, budget)?;
+        let byte_values = outgoing.demand(&rails, 256)?;
+        // SAFETY: the buffer is ours for good, and long enough.
+        unsafe {
+            (byte_values.address as *mut [u8; 256]).write(std::array::from_fn(|at| at as u8))
+        };
         Ok(Self {
-            outgoing: Pool::new(&rails, OUTGOING, Rights::Source, budget)?,
-            eager_rings: Pool::new(&rails[..1], EAGER_RINGS, Rights::Ring, 0)?,
-            pooled_memory: Slab::new(&rails[..1], ring_pool * POOLED_RING_BYTES, Rights::Ring)?,
+            byte_values: outgoing.local(byte_values),
+            outgoing,
+            eager_rings: Pool::new(&rails, EAGER_RINGS, Rights::Ring, 0)?,
+            pooled_memory: Slab::new(&rails, ring_pool * POOLED_RING_BYTES, Rights::Ring)?,
             ring_pool: RingPool::new(ring_pool),
             sink: incoming.local(sink),
             incoming,
             freed: Vec::with_capacity(256),
+            events: Vec::new(),
+            messages: Vec::new(),
             ranks,
             rails,
         })
@@ -75,7 +90,7 @@ impl Resources {
 
     /// A new link's eager ring, as its peer writes to it.
     pub fn take_eager_ring(&mut self) -> Result<Key> {
-        let buffer = self.eager_rings.demand(&self.rails[..1], EAGER_AREA_BYTES)?;
+        let buffer = self.eager_rings.demand(&self.rails, EAGER_AREA_BYTES)?;
         Ok(self.eager_rings.remote(buffer))
     }
 

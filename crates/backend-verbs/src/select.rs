@@ -21,6 +21,27 @@ pub(crate) struct SelectedPort {
     pub mtu: u32,
     pub max_message_bytes: usize,
     pub ack_timeout: Duration,
+    is_gid_named: bool,
+}
+
+impl SelectedPort {
+    /// Takes the addresses of `port`, which is this one as it is now. Returns whether it is usable.
+    ///
+    /// An interface that comes back may have its GID at another index, or have another address.
+    /// For a while it may have only GIDs of a kind that the peers do not use.
+    pub fn follow(&mut self, port: Port) -> bool {
+        let (old, gids) = (self.gid, || port.gids.iter().copied());
+        let same = gids().find(|gid| (gid.kind, gid.address) == (old.kind, old.address));
+        let gid = same.or_else(|| match self.is_gid_named {
+            true => gids().find(|gid| gid.index == old.index),
+            false => gids().find(|gid| demerit(gid) == demerit(&old)),
+        });
+        let Some(gid) = gid.filter(|_| port.is_active && port.mtu >= self.mtu) else {
+            return false;
+        };
+        (self.port, self.gid) = (port, gid);
+        true
+    }
 }
 
 pub(crate) fn select_ports(
@@ -89,7 +110,11 @@ fn configure(port: &Port, config: &VerbsConfig) -> Result<SelectedPort> {
             let valid = wording::list(&port.gids);
             invalid(format!("{port} has no GID at index {index}: the valid ones are {valid}"))
         })?,
-        None => *port.gids.iter().min_by_key(|gid| demerit(gid)).expect("the port is usable"),
+        None => *port
+            .gids
+            .iter()
+            .min_by_key(|gid| (demerit(gid), gid.index))
+            .expect("the port is usable"),
     };
     let mtu = config.mtu.unwrap_or(port.mtu);
     if mtu > port.mtu {
@@ -98,7 +123,8 @@ fn configure(port: &Port, config: &VerbsConfig) -> Result<SelectedPort> {
     let max_message_bytes =
         config.max_message_bytes.unwrap_or(usize::MAX).min(port.max_message_bytes);
     let ack_timeout = config.ack_timeout.unwrap_or(ACK_TIMEOUT);
-    Ok(SelectedPort { port: port.clone(), gid, mtu, max_message_bytes, ack_timeout })
+    let is_gid_named = config.gid_index.is_some();
+    Ok(SelectedPort { port: port.clone(), gid, mtu, max_message_bytes, ack_timeout, is_gid_named })
 }
 
 fn is_routable(gid: &Gid) -> bool {
@@ -110,9 +136,9 @@ fn is_routable(gid: &Gid) -> bool {
 }
 
 /// Both ends need the same version of RoCE and of IP, so every host prefers the same.
-fn demerit(gid: &Gid) -> impl Ord + use<> {
+fn demerit(gid: &Gid) -> [bool; 3] {
     let is_ipv6 = gid.address.to_ipv4_mapped().is_none();
-    (!is_routable(gid), gid.kind == GidKind::RoceV1, is_ipv6, gid.index)
+    [!is_routable(gid), gid.kind == GidKind::RoceV1, is_ipv6]
 }
 
 fn invalid(message: String) -> Error {
@@ -184,6 +210,24 @@ mod tests {
         let many = ["fe80::2", "::ffff:169.254.0.2", "2001:db8::2", "::ffff:192.0.2.2"];
         assert_eq!(gid(&many).index, 7);
         assert_eq!(gid(&["fe80::1"]).index, 1);
+    }
+
+    #[test]
+    fn a_port_that_comes_back_is_used_once_it_has_a_gid_like_its_last() {
+        const OLD: &str = "::ffff:192.0.2.1";
+        const NEW: &str = "::ffff:192.0.2.9";
+        let index_after = |gid_index, port: Port| {
+            let config = VerbsConfig { gid_index, ..VerbsConfig::default() };
+            let mut selected = select_ports(&roce(&[OLD]), &config).unwrap().remove(0);
+            selected.follow(port).then_some(selected.gid.index)
+        };
+        let with = |addresses| roce(addresses).ports.remove(0);
+        assert_eq!(index_after(None, with(&["fe80::1", NEW, OLD])), Some(5));
+        assert_eq!(index_after(None, with(&["fe80::1", NEW])), Some(3));
+        assert_eq!(index_after(None, with(&["fe80::1", "2001:db8::2"])), None);
+        assert_eq!(index_after(Some(1), with(&["fe80::1", NEW])), Some(1));
+        assert_eq!(index_after(None, Port { mtu: 512, ..with(&[OLD]) }), None);
+        assert_eq!(index_after(None, Port { is_active: false, ..with(&[OLD]) }), None);
     }
 
     #[test]

@@ -1,12 +1,14 @@
 //! What ranks send each other.
 //!
 //! Each event reaches the peer as an [`Immediate`]: the word of an RDMA write with immediate data
-//! on the first rail. It takes one receive, which has no buffer. A frame lands in the link's own
-//! *eager ring*, or in a larger *pooled ring* that the receiver grants to a busy link. A rendezvous
-//! transfer starts with a request to send (RTS), and ends with a FIN.
+//! on the first rail that is up. It takes one receive, which has no buffer. A frame lands in the
+//! link's own *eager ring*, or in a larger *pooled ring* that the receiver grants to a busy link. A
+//! rendezvous transfer starts with a request to send (RTS), and ends with a FIN. Queue pairs are
+//! connected and closed by [`Message`]s on the out-of-band channel.
 //!
 //! ```text
-//! a link's KiB | eager ring: 768 B | 4 RTS slots: 256 B, of which the last byte is spare |
+//! a link's KiB | eager ring: 768 B | 4 RTS slots: 256 B, whose spare bytes take marks and dummies |
+//! immediate    | number: 8 bits | kind: 4 bits | value: 20 bits |
 //! frame        | WireHeader | payload |   or, if the receiver reads it,   | WireHeader | Key |
 //! ```
 
@@ -39,7 +41,19 @@ pub(crate) const fn footprint(body_bytes: usize) -> usize {
     (HEADER_BYTES + body_bytes).next_multiple_of(32)
 }
 
-const _: () = assert!(HEADER_BYTES == 32 && size_of::<Rts>() < RTS_BYTES);
+/// Where in a link's KiB the byte lands that nobody reads.
+pub(crate) const DUMMY_OFFSET: u64 = EAGER_AREA_BYTES as u64 - 1;
+
+/// Where in a link's KiB the marks of `rail` land.
+pub(crate) const fn mark_offset(rail: usize) -> u64 {
+    (EAGER_RING_BYTES + size_of::<Rts>() + rail) as u64
+}
+
+pub(crate) const NUMBER_SHIFT: u32 = 24;
+const KIND_SHIFT: u32 = 20;
+
+const _: () = assert!(HEADER_BYTES == 32 && size_of::<Rts>() + MAX_RAILS <= RTS_BYTES);
+const _: () = assert!(POOLED_RING_BYTES <= 1 << KIND_SHIFT);
 // A receiver leaves less than a quarter of a ring unacknowledged. Any frame fits in the rest, even
 // after one that skipped the ring's end.
 const _: () = assert!(EAGER_RING_BYTES / 4 + 2 * footprint(SHORT_BYTES) <= EAGER_RING_BYTES);
@@ -98,25 +112,83 @@ pub(crate) struct Address {
     pub queue_pair: u32,
     pub initial_psn: u32,
     pub mtu: u32,
-    pub max_message_bytes: u32,
     pub lid: u16,
     pub reads_in: u8,
     pub needs_route: u8,
 }
 
-/// The kinds of out-of-band message. A [`Hello`] comes first.
-pub(crate) const HELLO: u64 = 1;
-/// The sender's queue pairs can receive.
-pub(crate) const READY: u64 = 2;
-pub(crate) const FAILURE: u64 = 3;
-
-/// All that a peer needs to connect.
+/// The least that any of an end's ports allows.
 #[derive(Debug, Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Hello {
+pub(crate) struct Limits {
+    pub max_message_bytes: u32,
+    pub mtu: u32,
+}
+
+/// All that a peer needs to connect on one rail.
+#[derive(Debug, Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Offer {
     pub eager_ring: Key,
     pub ring_pool: Key,
-    pub qps: [Address; MAX_RAILS],
+    pub limits: Limits,
+    pub address: Address,
+}
+
+/// How many immediates and marks a queue pair has taken. Both counts wrap.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Receipt {
+    pub immediates: u16,
+    pub marks: u8,
+}
+
+/// What an end says of one rail, out of band.
+#[derive(Debug, Clone)]
+pub(crate) enum Message {
+    Offer(Offer),
+    /// The sender's queue pair can receive.
+    Ready,
+    /// The sender has no queue pair any more, for this cause.
+    Closed(Receipt, String),
+}
+
+// The kinds of out-of-band message. The last ends the link.
+const OFFER: u64 = 1;
+const READY: u64 = 2;
+const CLOSED: u64 = 3;
+pub(crate) const FAILURE: u64 = 4;
+
+/// With it, a message fits the shortest frame that a link may have.
+const MAX_CAUSE_BYTES: usize = 240;
+
+impl Message {
+    /// Its kind, and its payload.
+    pub fn encode(&self, rail: usize) -> (u64, Vec<u8>) {
+        let rail = &[rail as u8][..];
+        match self {
+            Self::Offer(offer) => (OFFER, [rail, bytemuck::bytes_of(offer)].concat()),
+            Self::Ready => (READY, rail.to_vec()),
+            Self::Closed(Receipt { immediates, marks }, cause) => {
+                let cause = &cause.as_bytes()[..cause.len().min(MAX_CAUSE_BYTES)];
+                (CLOSED, [rail, &immediates.to_le_bytes(), &[*marks], cause].concat())
+            }
+        }
+    }
+
+    /// The rail, and the message.
+    pub fn decode(kind: u64, payload: &[u8]) -> Option<(usize, Self)> {
+        let (&rail, rest) = payload.split_first()?;
+        let message = match (kind, rest) {
+            (OFFER, _) => Self::Offer(bytemuck::try_pod_read_unaligned(rest).ok()?),
+            (READY, []) => Self::Ready,
+            (CLOSED, &[low, high, marks, ref cause @ ..]) => Self::Closed(
+                Receipt { immediates: u16::from_le_bytes([low, high]), marks },
+                String::from_utf8_lossy(cause).replace(char::is_control, " "),
+            ),
+            _ => return None,
+        };
+        Some((rail.into(), message))
+    }
 }
 
 /// How many frames a receiver has released, and how many it has fetched, both modulo 256.
@@ -181,6 +253,7 @@ pub(crate) enum Immediate {
 }
 
 impl Immediate {
+    /// The word without its number.
     pub fn encode(self) -> u32 {
         let (kind, value) = match self {
             Self::Frame(RingKind::Eager, offset) => (1, offset),
@@ -192,12 +265,12 @@ impl Immediate {
             Self::Recall => (7, 0),
             Self::Return => (8, 0),
         };
-        kind << 24 | value as u32
+        kind << KIND_SHIFT | value as u32
     }
 
     pub fn decode(word: u32) -> Option<Self> {
-        let value = word as usize & 0xFF_FFFF;
-        Some(match word >> 24 {
+        let value = word as usize % (1 << KIND_SHIFT);
+        Some(match (word % (1 << NUMBER_SHIFT)) >> KIND_SHIFT {
             1 => Self::Frame(RingKind::Eager, value),
             2 => Self::Frame(RingKind::Pooled, value),
             3 => Self::Ack(Ack { released: value as u8, fetched: (value >> 8) as u8 }),

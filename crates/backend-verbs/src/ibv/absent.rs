@@ -34,6 +34,7 @@ absent!(Device {
         &self, _: usize, _: usize, _: Rights, _: Option<&DmaBufExport>
     ) -> io::Result<MemoryRegion>;
     fn descriptors(&self) -> [BorrowedFd<'_>; 2];
+    fn query_port(&self, _: &Port) -> io::Result<Port>;
     fn take_wake_ups(&self);
     fn next_fault(&self) -> Option<Fault>;
 });

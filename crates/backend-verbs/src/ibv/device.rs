@@ -18,7 +18,14 @@ use sideway::ibverbs::device::{DeviceInfo, DeviceList};
 use sideway::ibverbs::device_context::DeviceContext;
 use sideway::ibverbs::protection_domain::ProtectionDomain;
 
-use super::{Fault, Rights};
+use super::{Fault, Rights, Status};
+
+const PORT_CHANGES: [EventType; 4] = [
+    EventType::IBV_EVENT_PORT_ACTIVE,
+    EventType::IBV_EVENT_GID_CHANGE,
+    EventType::IBV_EVENT_LID_CHANGE,
+    EventType::IBV_EVENT_PKEY_CHANGE,
+];
 
 /// Whether a device's objects can still be destroyed.
 #[derive(Clone)]
@@ -196,12 +203,14 @@ impl Device {
                     Some(Fault::Device("a completion queue has failed"))
                 } else if is(EventType::IBV_EVENT_PORT_ERR) {
                     Some(Fault::PortDown(event.element.port_num as u8))
+                } else if PORT_CHANGES.into_iter().any(is) {
+                    Some(Fault::PortChanged(event.element.port_num as u8))
                 } else if is(EventType::IBV_EVENT_QP_FATAL) {
-                    of_pair("its queue pair has failed")
+                    of_pair(Status::Path("a queue pair has failed"))
                 } else if is(EventType::IBV_EVENT_QP_REQ_ERR) {
-                    of_pair("it made an invalid request")
+                    of_pair(Status::Fatal("it made an invalid request"))
                 } else if is(EventType::IBV_EVENT_QP_ACCESS_ERR) {
-                    of_pair("it reached for memory that is not registered")
+                    of_pair(Status::Fatal("it reached for memory that is not registered"))
                 } else {
                     None
                 };

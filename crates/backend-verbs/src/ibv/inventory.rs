@@ -84,39 +84,53 @@ fn ports_of(device: &Device<'_>) -> io::Result<Vec<Port>> {
     let context = device.open().map_err(cause)?;
     let limits = context.query_device().map_err(cause)?.attr.orig_attr;
     let reads = |limit: c_int| u8::try_from(limit).unwrap_or(u8::MAX);
-    let port = |number| {
-        // SAFETY: zeroes are valid attributes, which an older library fills only in part.
-        let mut attributes: sys::ibv_port_attr = unsafe { std::mem::zeroed() };
-        // SAFETY: the context is open.
-        check(unsafe { sys::ibv_query_port(context.context().as_ptr(), number, &mut attributes) })?;
-        let is_active = attributes.state == sys::ibv_port_state::IBV_PORT_ACTIVE;
-        let is_infiniband = attributes.link_layer != sys::IBV_LINK_LAYER_ETHERNET;
-        // The binding's query of the whole table overflows on a NIC that shows its switch's ports,
-        // of which there can be 255.
-        let gids = (0..=u8::MAX).take(if is_active { attributes.gid_tbl_len as usize } else { 0 });
-        let partitions = 0..if is_active && is_infiniband { attributes.pkey_tbl_len } else { 0 };
-        Ok(Port {
-            device: device.name(),
-            number,
-            is_active,
-            is_infiniband,
-            lid: attributes.lid,
-            partition: first_full_partition(&context, number, partitions),
-            needs_route: attributes.flags & ROUTE_REQUIRED != 0,
-            mtu: 128 << attributes.active_mtu.clamp(1, 5),
-            megabits_per_second: megabits_per_second(&attributes),
-            max_message_bytes: attributes.max_msg_sz as usize,
-            gids: gids.filter_map(|index| gid(&context, number, index, is_infiniband)).collect(),
-            has_atomics: limits.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
-            max_reads_in: reads(limits.max_qp_rd_atom),
-            max_reads_out: reads(limits.max_qp_init_rd_atom),
-            needs_short_reads: limits.vendor_id == SOFT_ROCE_VENDOR,
-            max_queue_pairs: limits.max_qp as usize,
-            max_completions: limits.max_cqe as usize,
-            max_region_bytes: limits.max_mr_size,
-        })
+    let shared = Port {
+        device: device.name(),
+        has_atomics: limits.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
+        max_reads_in: reads(limits.max_qp_rd_atom),
+        max_reads_out: reads(limits.max_qp_init_rd_atom),
+        needs_short_reads: limits.vendor_id == SOFT_ROCE_VENDOR,
+        max_queue_pairs: limits.max_qp as usize,
+        max_completions: limits.max_cqe as usize,
+        max_region_bytes: limits.max_mr_size,
+        ..Port::default()
     };
+    let port = |number| query_port(&context, Port { number, ..shared.clone() });
     (1..=limits.phys_port_cnt).map(port).collect()
+}
+
+impl super::device::Device {
+    /// One of its ports as it is now.
+    pub fn query_port(&self, port: &Port) -> io::Result<Port> {
+        query_port(&self.context, port.clone())
+    }
+}
+
+/// Fills in all but the number of `port`, and what it shares with its device's other ports.
+fn query_port(context: &DeviceContext, port: Port) -> io::Result<Port> {
+    let number = port.number;
+    // SAFETY: zeroes are valid attributes, which an older library fills only in part.
+    let mut attributes: sys::ibv_port_attr = unsafe { std::mem::zeroed() };
+    // SAFETY: the context is open.
+    check(unsafe { sys::ibv_query_port(context.context().as_ptr(), number, &mut attributes) })?;
+    let is_active = attributes.state == sys::ibv_port_state::IBV_PORT_ACTIVE;
+    let is_infiniband = attributes.link_layer != sys::IBV_LINK_LAYER_ETHERNET;
+    // The binding's query of the whole table overflows on a NIC that shows its switch's ports,
+    // of which there can be 255.
+    let gids = (0..=u8::MAX).take(if is_active { attributes.gid_tbl_len as usize } else { 0 });
+    let partitions = 0..if is_active && is_infiniband { attributes.pkey_tbl_len } else { 0 };
+    Ok(Port {
+        is_active,
+        is_infiniband,
+        lid: attributes.lid,
+        partition: first_full_partition(context, number, partitions),
+        needs_route: attributes.flags & ROUTE_REQUIRED != 0,
+        mtu: 128 << attributes.active_mtu.clamp(1, 5),
+        megabits_per_second: megabits_per_second(&attributes),
+        max_message_bytes: attributes.max_msg_sz as usize,
+        gids: gids.filter_map(|index| gid(context, number, index, is_infiniband)).collect(),
+        ..port
+    })
 }
 
 fn gid(context: &DeviceContext, port: u8, index: u8, is_infiniband: bool) -> Option<Gid> {

@@ -36,8 +36,16 @@ pub(crate) use {
 /// The most requests that one doorbell announces.
 pub(crate) const MAX_BATCH: usize = 32;
 
-/// The outcome of work that was discarded because of some other error.
-pub(crate) const FLUSHED: &str = "its queue pair has stopped";
+/// Why a request or a queue pair has failed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Status {
+    /// It was discarded because of some other error.
+    Flushed,
+    /// The same requests may succeed on another queue pair.
+    Path(&'static str),
+    /// An end has asked for something wrong.
+    Fatal(&'static str),
+}
 
 /// What this machine has.
 #[derive(Debug, Default)]
@@ -142,8 +150,8 @@ pub(crate) struct Path {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Operation {
     Write,
-    /// A write from GPU memory. It is never inline, since the CPU would have to copy it.
-    WriteFromGpu,
+    /// A write from memory that the CPU must not read, such as a GPU's.
+    WriteNotInline,
     /// A write that takes one of the partner's receives, and hands it this word.
     Notify(u32),
     Read,
@@ -178,13 +186,15 @@ pub(crate) struct Request {
 pub(crate) struct Completion {
     pub id: u64,
     /// The word of a notification, or what went wrong. Other successes have any word.
-    pub outcome: Result<u32, &'static str>,
+    pub outcome: Result<u32, Status>,
 }
 
-/// An asynchronous error event of a device.
+/// An asynchronous event of a device.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Fault {
     Device(&'static str),
     PortDown(u8),
-    QueuePair(u32, &'static str),
+    /// The port has come up, or has other addresses.
+    PortChanged(u8),
+    QueuePair(u32, Status),
 }

@@ -17,7 +17,7 @@ use sideway::ibverbs::queue_pair::{
 };
 
 use super::device::{Device, Owned, cause, check, static_text};
-use super::{Completion, FLUSHED, MAX_BATCH, Operation, Path, Port, Request};
+use super::{Completion, MAX_BATCH, Operation, Path, Port, Request, Status};
 
 /// Soft-RoCE takes 7 to mean for ever.
 const RETRIES: u8 = 6;
@@ -55,8 +55,7 @@ impl CompletionQueue {
                         let word = &raw const (*entry).imm_data_invalidated_rkey_union.imm_data;
                         Ok(if has_word { u32::from_be(*word) } else { 0 })
                     }
-                    sys::ibv_wc_status::IBV_WC_WR_FLUSH_ERR => Err(FLUSHED),
-                    status => Err(static_text(sys::ibv_wc_status_str(status))),
+                    status => Err(classify(status)),
                 };
                 Completion { id: (*entry).wr_id, outcome }
             }));
@@ -215,6 +214,19 @@ impl QueuePair {
     }
 }
 
+#[cold]
+fn classify(status: sys::ibv_wc_status::Type) -> Status {
+    use sys::ibv_wc_status::*;
+    // SAFETY: the library names every status with a constant.
+    let what = unsafe { static_text(sys::ibv_wc_status_str(status)) };
+    match status {
+        IBV_WC_WR_FLUSH_ERR => Status::Flushed,
+        // Soft-RoCE gives the last when its interface has no route.
+        IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR | IBV_WC_LOC_QP_OP_ERR => Status::Path(what),
+        _ => Status::Fatal(what),
+    }
+}
+
 fn translate(request: &Request) -> sys::ibv_send_wr {
     // SAFETY: it holds only integers and raw pointers.
     let mut work: sys::ibv_send_wr = unsafe { std::mem::zeroed() };
@@ -226,7 +238,7 @@ fn translate(request: &Request) -> sys::ibv_send_wr {
         | if request.is_signalled { Flags::IBV_SEND_SIGNALED.0 } else { 0 };
     work.wr.rdma = sys::rdma_t { remote_addr, rkey };
     work.opcode = match request.operation {
-        Operation::Write | Operation::WriteFromGpu => opcode::IBV_WR_RDMA_WRITE,
+        Operation::Write | Operation::WriteNotInline => opcode::IBV_WR_RDMA_WRITE,
         Operation::Read => opcode::IBV_WR_RDMA_READ,
         Operation::Notify(word) => {
             work.imm_data_invalidated_rkey_union.imm_data = word.to_be();

@@ -1,8 +1,10 @@
-//! The link to one peer: its queue pairs, from the first hello to their end.
+//! The link to one peer, from its first use to its end. It outlives its queue pairs.
 //!
 //! `sending` and `receiving` move frames. `transfers` does one-sided and rendezvous transfers.
+//! `recovery` connects the rails, and replaces those that fail.
 
 mod receiving;
+mod recovery;
 mod sending;
 #[cfg(test)]
 mod tests;
@@ -11,26 +13,38 @@ mod transfers;
 use allfold_transport_core::Peer;
 
 use self::receiving::Inbox;
+use self::recovery::History;
 use self::sending::Outbox;
 use self::transfers::Transfers;
-use crate::ibv::{KeyedAddress, Operation};
-use crate::qp::{CompletionAction, Qp, Work};
+use crate::connections::Connections;
+use crate::ibv::Operation;
+use crate::outage::Outage;
 use crate::resources::Resources;
-use crate::wire::{EAGER_AREA_BYTES, Hello, Immediate, Key};
+use crate::sequence::Sequence;
+use crate::wire::{Immediate, Key};
+use crate::work::{CompletionAction, Work};
 
 /// A transfer is spread over rails only in pieces of at least this many bytes.
 const MIN_STRIPE_BYTES: usize = 64 << 10;
 
-/// Why a link must end.
+/// Why a link or a queue pair must end.
 pub(crate) type Cause = String;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Failure {
+    /// The queue pair on this rail must be replaced.
+    Rail(usize, Cause),
+    Link(Cause),
+}
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Stage {
-    /// It waits for the peer's hello.
+    /// Only its out-of-band connection has been heard of.
     #[default]
-    AwaitingHello,
-    /// It can receive, and waits to hear that the peer can.
-    Connected,
+    Unused,
+    /// No rail has been up yet.
+    Connecting,
+    /// It accepts frames, even while no rail is up.
     Open,
     /// Its queue pairs have stopped, and their last completions are being read.
     Ending,
@@ -40,18 +54,20 @@ pub(crate) enum Stage {
 #[derive(Default)]
 pub(crate) struct Link {
     peer: Peer,
+    is_loop: bool,
     pub stage: Stage,
-    qps: Vec<Qp>,
-    /// Where the next long transfer starts.
-    next_qp: usize,
+    pub connections: Connections,
+    pub sequence: Sequence,
+    max_message_bytes: usize,
+    max_read_bytes: usize,
+    /// Its address is zero until the link has one.
     pub eager_ring: Key,
-    far_eager_ring: Key,
-    /// A registered byte that never changes.
-    dummy_byte: KeyedAddress,
     far_ring_pool: Key,
     outbox: Outbox,
     inbox: Inbox,
     transfers: Transfers,
+    history: History,
+    outage: Outage,
 }
 
 impl Link {
@@ -59,59 +75,43 @@ impl Link {
         Self { peer, outbox: Outbox::new(), inbox: Inbox::new(), ..Self::default() }
     }
 
-    /// Makes the queue pairs, and returns what the peer must be told.
-    pub fn prepare(&mut self, shared: &mut Resources, rails: usize) -> Result<Hello, Cause> {
-        self.eager_ring = shared.take_eager_ring().map_err(|error| error.to_string())?;
-        self.dummy_byte = shared.sink.at(1).on(0);
-        let mut hello = Hello {
-            eager_ring: self.eager_ring,
-            ring_pool: shared.first_pooled_ring(),
-            ..Hello::default()
-        };
-        for (index, rail) in shared.rails[..rails].iter_mut().enumerate() {
-            let qp = Qp::new(rail, self.peer, index == 0, shared.ranks)?;
-            hello.qps[index] = qp.address(rail);
-            self.qps.push(qp);
-        }
-        Ok(hello)
-    }
-
-    pub fn connect(&mut self, shared: &Resources, far: &Hello) -> Result<(), Cause> {
-        for ((qp, rail), address) in self.qps.iter_mut().zip(&shared.rails).zip(&far.qps) {
-            qp.connect(rail, address)?;
-        }
-        (self.far_eager_ring, self.far_ring_pool, self.stage) =
-            (far.eager_ring, far.ring_pool, Stage::Connected);
-        Ok(())
-    }
-
-    /// The peer has shown that it can receive.
-    #[inline]
-    pub fn handle_ready(&mut self) {
-        if self.stage == Stage::Connected {
-            self.stage = Stage::Open;
-        }
-    }
-
     pub fn is_live(&self) -> bool {
         !matches!(self.stage, Stage::Ending | Stage::Ended)
     }
 
-    pub fn is_connecting(&self) -> bool {
-        matches!(self.stage, Stage::AwaitingHello | Stage::Connected)
-    }
-
-    /// The number of its queue pair on `rail`, if it has one there.
-    pub fn queue_pair(&self, rail: usize) -> Option<u32> {
-        self.qps.get(rail).map(|qp| qp.pair.number())
-    }
-
-    /// Acts on an immediate from the peer.
+    /// Takes an immediate from the peer, and acts on all whose turn has come.
     #[inline]
-    pub fn handle_immediate(&mut self, shared: &mut Resources, word: u32) -> Result<(), Cause> {
-        let Some(qp) = self.qps.first_mut() else { return Ok(()) };
-        qp.use_receive()?;
-        self.handle_ready();
+    pub fn handle_immediate(
+        &mut self,
+        shared: &mut Resources,
+        rail: usize,
+        word: u32,
+    ) -> Result<(), Cause> {
+        if self.stage == Stage::Ended {
+            return Ok(());
+        }
+        if !self.connections.use_receive(rail) {
+            return Err("it broke the verbs protocol by asking without taking answers".to_owned());
+        }
+        if self.sequence.take_in_order(word) {
+            return self.act_on(shared, word);
+        }
+        self.handle_out_of_order(shared, word)
+    }
+
+    #[cold]
+    fn handle_out_of_order(&mut self, shared: &mut Resources, word: u32) -> Result<(), Cause> {
+        if !self.sequence.keep(word) {
+            return Err(violation(word));
+        }
+        while let Some(word) = self.sequence.next_kept() {
+            self.act_on(shared, word)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn act_on(&mut self, shared: &mut Resources, word: u32) -> Result<(), Cause> {
         let handled = Immediate::decode(word).and_then(|immediate| match immediate {
             Immediate::Frame(kind, offset) => self.handle_frame(shared, kind, offset),
             Immediate::Ack(ack) => self.handle_ack(shared, ack),
@@ -121,63 +121,59 @@ impl Link {
             Immediate::Recall => self.handle_recall(),
             Immediate::Return => self.handle_return(shared),
         });
-        handled.ok_or_else(|| format!("it broke the verbs protocol with immediate {word:#010x}"))
+        handled.ok_or_else(|| violation(word))
     }
 
     /// Runs the completion actions of the requests on `rail` up to `number`.
     #[inline]
     pub fn complete(&mut self, shared: &mut Resources, rail: usize, number: u32) {
-        while let Some(action) = self.qps.get_mut(rail).and_then(|it| it.next_complete(number)) {
-            match action {
-                CompletionAction::None | CompletionAction::Signal => {}
-                CompletionAction::FreeBuffer(buffer) => shared.outgoing.give_back(buffer),
-                CompletionAction::Fetch(frame) => self.complete_fetch(frame),
-                CompletionAction::Transfer(ticket) => self.complete_piece(shared, ticket),
-            }
+        while let Some(action) = self.connections.next_complete(rail, number) {
+            self.run(shared, rail, action);
+        }
+    }
+
+    #[inline]
+    fn run(&mut self, shared: &mut Resources, rail: usize, action: CompletionAction) {
+        match action {
+            CompletionAction::None | CompletionAction::Mark | CompletionAction::Signal => {}
+            CompletionAction::Probe => self.complete_probe(shared, rail),
+            CompletionAction::FreeBuffer(buffer) => shared.outgoing.give_back(buffer),
+            CompletionAction::Fetch(frame) => self.complete_fetch(frame),
+            CompletionAction::Transfer(ticket) => self.complete_piece(shared, ticket),
         }
     }
 
     /// Starts all that can start, and rings the doorbells.
     #[inline]
-    pub fn advance(&mut self, shared: &mut Resources) -> Result<(), Cause> {
-        if self.stage != Stage::Open {
-            return Ok(());
+    pub fn advance(&mut self, shared: &mut Resources) -> Result<(), Failure> {
+        if self.stage == Stage::Open {
+            self.send_held(shared);
+            self.start_fetches(shared).map_err(Failure::Link)?;
+            self.start_transfers(shared).map_err(Failure::Link)?;
+            self.ack_if_due();
         }
-        self.send_held(shared);
-        self.start_fetches(shared)?;
-        self.start_transfers(shared)?;
-        self.ack_if_due();
-        let Resources { rails, outgoing, .. } = shared;
-        self.qps.iter_mut().zip(rails).try_for_each(|(qp, rail)| qp.post(rail, outgoing))
+        self.connections.post().map_err(|(rail, error)| {
+            let what = format_args!("work cannot be posted ({error})");
+            Failure::Rail(rail, shared.rails[rail].explain(what))
+        })
     }
 
     /// Whether something that was accepted needs another `advance`.
     pub fn has_backlog(&self) -> bool {
-        let is_waiting = self.outbox.has_held() || self.transfers.has_waiting();
-        self.is_live() && (is_waiting || self.qps.iter().any(Qp::has_queued))
+        self.outbox.has_held() || self.transfers.has_waiting() || self.connections.has_backlog()
     }
 
     /// Whether the peer has all that was sent. If nothing else would tell, this asks.
     pub fn confirm_arrival(&mut self) -> bool {
-        if self.qps.first().is_some_and(Qp::ends_unsignalled) {
-            self.push_empty(Operation::Write, CompletionAction::Signal);
-        }
-        let is_fetched = self.outbox.is_fetched() && self.transfers.are_finished();
-        !self.is_live() || is_fetched && self.qps.iter().all(Qp::is_idle)
+        self.connections.confirm_arrival()
+            && self.outbox.is_fetched()
+            && self.transfers.are_finished()
     }
 
     fn notify(&mut self, immediate: Immediate) {
-        self.push_empty(Operation::Notify(immediate.encode()), CompletionAction::None);
-    }
-
-    /// It writes a byte that nobody reads. After a write of none, Soft-RoCE fails the queue pair
-    /// when it has to answer an earlier read again.
-    fn push_empty(&mut self, operation: Operation, action: CompletionAction) {
-        let (local, remote) =
-            (self.dummy_byte, self.far_eager_ring.at(EAGER_AREA_BYTES as u64 - 1).on(0));
-        if let Some(qp) = self.qps.first_mut() {
-            qp.push(Work { operation, local, remote, len: 1, action });
-        }
+        let operation = Operation::Notify(self.sequence.number(immediate));
+        let work = self.connections.dummy_write(operation, CompletionAction::None);
+        self.connections.push(None, work);
     }
 
     /// Queues a transfer in pieces that the ports allow, over all rails if it is long. Returns how
@@ -190,27 +186,23 @@ impl Link {
         len: usize,
         action: CompletionAction,
     ) -> usize {
-        let is_short = len < MIN_STRIPE_BYTES;
-        let share = len.div_ceil(self.qps.len()).next_multiple_of(4096).max(MIN_STRIPE_BYTES);
+        let share = len.div_ceil(self.connections.rails_up().max(1));
+        let limit = share.next_multiple_of(4096).max(MIN_STRIPE_BYTES).min(match operation {
+            Operation::Read => self.max_read_bytes,
+            _ => self.max_message_bytes,
+        });
         let (mut done, mut requests) = (0, 0);
         while done < len {
-            // Atomics are short, and so all reach the target through its first device.
-            let rail = if is_short { 0 } else { self.next_qp };
-            self.next_qp = (self.next_qp + usize::from(!is_short)) % self.qps.len();
-            let qp = &mut self.qps[rail];
-            let limit = match operation {
-                Operation::Read => qp.max_read_bytes,
-                _ => qp.max_message_bytes,
-            };
-            let len = (len - done).min(share).min(limit);
-            let [local, remote] = [local, remote].map(|key| key.at(done as u64).on(rail));
-            qp.push(Work { operation, local, remote, len, action });
+            let rail = if len < MIN_STRIPE_BYTES { None } else { self.connections.next_stripe() };
+            let len = (len - done).min(limit);
+            let [local, remote] = [local, remote].map(|key| key.at(done as u64));
+            self.connections.push(rail, Work { operation, local, remote, len, action });
             (done, requests) = (done + len, requests + 1);
             // A write is acknowledged before it has crossed the target's bus. Another device or a
             // CPU there could still see the old bytes, but not after a read through the same one.
-            if matches!(operation, Operation::Write | Operation::WriteFromGpu) {
-                let local = shared.sink.on(rail);
-                qp.push(Work { operation: Operation::Read, local, remote, len: 1, action });
+            if matches!(operation, Operation::Write | Operation::WriteNotInline) {
+                let (operation, local) = (Operation::Read, shared.sink);
+                self.connections.push(rail, Work { operation, local, remote, len: 1, action });
                 requests += 1;
             }
         }
@@ -219,15 +211,26 @@ impl Link {
 
     pub fn stop(&mut self) {
         self.stage = Stage::Ending;
-        self.qps.iter_mut().for_each(|qp| qp.pair.stop());
+        (0..self.connections.rails()).for_each(|rail| _ = self.connections.stop(rail));
     }
 
     /// Lets go of all but the frames that have arrived, and a claim.
     pub fn close(&mut self, shared: &mut Resources) {
         self.stage = Stage::Ended;
-        self.qps.drain(..).for_each(|qp| qp.close(&mut shared.outgoing));
+        let mut connections = std::mem::take(&mut self.connections);
+        (0..connections.rails()).for_each(|rail| connections.destroy(rail));
+        for work in connections.work() {
+            if let CompletionAction::FreeBuffer(buffer) = work.action {
+                shared.outgoing.give_back(buffer);
+            }
+        }
         self.outbox.close(shared);
         self.close_inbox(shared);
         self.transfers = Transfers::default();
     }
+}
+
+#[cold]
+fn violation(word: u32) -> Cause {
+    format!("it broke the verbs protocol with immediate {word:#010x}")
 }

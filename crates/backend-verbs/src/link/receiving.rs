@@ -9,12 +9,12 @@ use super::{Cause, Link};
 use crate::MAX_PAYLOAD;
 use crate::ibv::Operation;
 use crate::memory::Buffer;
-use crate::qp::CompletionAction;
 use crate::resources::Resources;
 use crate::wire::{
     Ack, EAGER_RING_BYTES, HEADER_BYTES, Immediate, Key, POOLED_RING_BYTES, RingKind, WINDOW,
     WireHeader, footprint,
 };
+use crate::work::CompletionAction;
 
 struct Incoming {
     header: Header,

@@ -8,13 +8,13 @@ use allfold_transport_core::{Header, Ticket};
 use super::{Cause, Link, Stage};
 use crate::ibv::Operation;
 use crate::memory::Buffer;
-use crate::qp::{CompletionAction, Work};
 use crate::resources::{HEADROOM, Resources};
 use crate::ring::{Ring, RingSlot};
 use crate::wire::{
     Ack, EAGER_BYTES, EAGER_RING_BYTES, HEADER_BYTES, Immediate, Key, POOLED_RING_BYTES, RingKind,
     SHORT_BYTES, WINDOW, WireHeader, footprint,
 };
+use crate::work::{CompletionAction, Work};
 
 /// A frame that is not in the peer's ring yet.
 #[derive(Clone, Copy)]
@@ -113,7 +113,10 @@ impl Link {
             let Resources { outgoing, rails, .. } = shared;
             let mut buffer = outgoing.request(rails, HEADROOM + len);
             // Past the budget, a link waits only for buffers of its own that are on their way.
-            if buffer.is_none() && self.outbox.unfetched.is_empty() && !self.qps[0].has_buffers() {
+            if buffer.is_none()
+                && self.outbox.unfetched.is_empty()
+                && !self.connections.work().any(|work| work.holds_long_buffer())
+            {
                 buffer = Some(outgoing.demand(rails, HEADROOM + len).map_err(|it| it.to_string())?);
             }
             self.outbox.claim = buffer.map(|buffer| (buffer, len));
@@ -195,22 +198,23 @@ impl Link {
         unsafe { ((buffer.address + start) as *mut WireHeader).write(wire) };
         let (base, ring) = match (kind, &mut outbox.pooled) {
             (RingKind::Pooled, Some((base, ring))) => (&*base, ring),
-            _ => (&self.far_eager_ring, &mut outbox.eager_ring),
+            _ => (&self.connections.far_eager_ring, &mut outbox.eager_ring),
         };
         ring.take(slot);
         let keys = [shared.outgoing.local(buffer).at(start as u64), base.at(slot.offset as u64)];
-        let (qp, bytes) = (&mut self.qps[0], HEADER_BYTES + body_bytes);
-        let limit = qp.max_message_bytes;
+        let (bytes, limit) = (HEADER_BYTES + body_bytes, self.max_message_bytes);
+        let word = self.sequence.number(Immediate::Frame(kind, slot.offset));
         let mut push = |operation, offset: usize, action| {
-            let [local, remote] = keys.map(|key| key.at(offset as u64).on(0));
-            qp.push(Work { operation, local, remote, len: limit.min(bytes - offset), action });
+            let [local, remote] = keys.map(|key| key.at(offset as u64));
+            let len = limit.min(bytes - offset);
+            self.connections.push(None, Work { operation, local, remote, len, action });
         };
         // If it must be split, the immediate goes last, with a piece that is too long to be inline.
         // So the buffer stays ours until a completion that covers all pieces.
         (limit..bytes)
             .step_by(limit)
             .for_each(|offset| push(Operation::Write, offset, CompletionAction::None));
-        push(Operation::Notify(Immediate::Frame(kind, slot.offset).encode()), 0, action);
+        push(Operation::Notify(word), 0, action);
         outbox.unreleased.push_back(Some((kind, slot)));
         outbox.held = None;
     }

@@ -7,9 +7,9 @@ use rustc_hash::FxHashMap;
 
 use super::{Cause, Link};
 use crate::ibv::Operation;
-use crate::qp::{CompletionAction, Work};
 use crate::resources::Resources;
 use crate::wire::{EAGER_RING_BYTES, Extent, Immediate, Key, RTS_BYTES, RTS_SLOTS, Rts};
+use crate::work::{CompletionAction, Work};
 
 /// The accesses that a link holds before it refuses more.
 const MAX_ACCESSES: usize = 256;
@@ -70,6 +70,14 @@ impl Link {
         has_room
     }
 
+    /// Keeps the CPU from reading the source of any put that is queued, or may be repeated.
+    pub fn forbid_inline_puts(&mut self) {
+        self.connections.work().for_each(Work::forbid_inline);
+        for it in self.transfers.waiting.iter_mut().filter(|it| it.operation == Operation::Write) {
+            it.operation = Operation::WriteNotInline;
+        }
+    }
+
     pub fn expect_rts(&mut self, ticket: Ticket, destination: Extent) {
         self.transfers.expected.insert(ticket, destination);
     }
@@ -111,13 +119,14 @@ impl Link {
             let buffer = buffer.map_err(|error| error.to_string())?;
             // SAFETY: the buffer is ours, aligned and long enough.
             unsafe { (buffer.address as *mut Rts).write(rts) };
-            self.qps[0].push(Work {
-                operation: Operation::Notify(Immediate::Rts(slot).encode()),
-                local: shared.outgoing.local(buffer).on(0),
-                remote: self.far_eager_ring.at(rts_offset(slot)).on(0),
+            let work = Work {
+                operation: Operation::Notify(self.sequence.number(Immediate::Rts(slot))),
+                local: shared.outgoing.local(buffer),
+                remote: self.connections.far_eager_ring.at(rts_offset(slot)),
                 len: size_of::<Rts>(),
                 action: CompletionAction::FreeBuffer(buffer),
-            });
+            };
+            self.connections.push(None, work);
             announced[slot] = Some(ticket);
             unannounced.pop_front();
         }

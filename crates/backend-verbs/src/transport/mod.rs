@@ -1,7 +1,11 @@
-//! [`Transport`] over queue pairs. `progress` drives the links, and `rdma` starts transfers.
+//! [`Transport`] over queue pairs. `progress` drives the links, `recovery` keeps their rails
+//! connected, and `rdma` starts transfers.
 
 mod progress;
 mod rdma;
+mod recovery;
+#[cfg(test)]
+mod tests;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
@@ -16,13 +20,14 @@ use allfold_transport_core::{
 };
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use self::progress::{Ending, OOB};
+use self::progress::{Ending, OOB, TICKER};
 use self::rdma::Registry;
 use crate::MAX_PAYLOAD;
 use crate::ibv::Completion;
-use crate::link::{Cause, Link};
+use crate::link::{Cause, Failure, Link};
 use crate::rail::Rail;
 use crate::resources::Resources;
+use crate::ticker::Ticker;
 use crate::wire::{Capabilities, EAGER_BYTES, FAILURE};
 
 /// A MiB in flight covers 20 µs at 400 Gb/s.
@@ -42,15 +47,15 @@ pub struct VerbsTransport {
     pub(crate) registry: Registry,
     pub(crate) shared: Resources,
     pub(crate) epoll: CloseOnFork,
+    ticker: Ticker,
     pub(crate) me: Peer,
     pub(crate) capabilities: Vec<Capabilities>,
     has_atomics: bool,
     pub(crate) completions: Vec<Completion>,
-    /// Links that must end, once no completion is being handled.
-    pub(crate) failures: Vec<(Peer, Cause)>,
-    /// The same, with the rail of each, where no reason is known yet.
-    pub(crate) flushed: Vec<(Peer, usize)>,
-    pub(crate) losses: Vec<Event>,
+    /// The links and queue pairs that must end, once no completion is being handled.
+    failures: Vec<(Peer, Failure)>,
+    /// The peer and the rail of each queue pair that has stopped for no known reason yet.
+    flushed: Vec<(Peer, usize)>,
     tickets: u64,
     /// Whether anything was refused since the last poll, and whether room may have come since.
     has_refused: bool,
@@ -66,7 +71,7 @@ impl VerbsTransport {
     ) -> Result<Self> {
         let mut oob = OobChannel::new(oob, FAILURE);
         oob.arm();
-        let epoll = watch(&oob, &rails).map_err(|error| {
+        let (epoll, ticker) = watch(&oob, &rails).map_err(|error| {
             Error::from_source(ErrorKind::Unavailable, "cannot wait on RDMA devices", error)
         })?;
         Ok(Self {
@@ -75,13 +80,13 @@ impl VerbsTransport {
             registry: Registry::default(),
             shared: Resources::new(rails, capabilities.len())?,
             epoll,
+            ticker,
             me,
             has_atomics: capabilities.iter().all(|it| it.has_atomics),
             capabilities,
             completions: Vec::with_capacity(256),
             failures: Vec::new(),
             flushed: Vec::new(),
-            losses: Vec::new(),
             tickets: 0,
             has_refused: false,
             is_dirty: false,
@@ -129,16 +134,18 @@ impl VerbsTransport {
     }
 }
 
-fn watch(oob: &OobChannel, rails: &[Rail]) -> std::io::Result<CloseOnFork> {
+fn watch(oob: &OobChannel, rails: &[Rail]) -> std::io::Result<(CloseOnFork, Ticker)> {
+    let ticker = Ticker::new()?;
     let epoll = CloseOnFork::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
     let add = |descriptor, token| {
         epoll::add(&epoll, descriptor, EventData::new_u64(token), EventFlags::IN)
     };
     add(oob.transport().descriptor().ok_or(std::io::ErrorKind::Unsupported)?, OOB)?;
+    add(ticker.descriptor(), TICKER)?;
     for (rail, token) in rails.iter().zip(0..) {
         rail.device.descriptors().into_iter().try_for_each(|it| add(it, token))?;
     }
-    Ok(epoll)
+    Ok((epoll, ticker))
 }
 
 // SAFETY: lent pointers lead into slabs, which never move and are freed only with the transport. A
@@ -228,7 +235,7 @@ unsafe impl Transport for VerbsTransport {
         self.progress();
         events.extend(self.unpeeked().map(Event::Readable));
         events.extend(self.shared.freed.drain(..).map(Event::SourceFree));
-        events.append(&mut self.losses);
+        events.append(&mut self.shared.events);
     }
 
     fn arm(&mut self, _waker: &Waker) -> Arm {
@@ -236,7 +243,7 @@ unsafe impl Transport for VerbsTransport {
         self.poll_descriptors();
         for rail in 0..self.shared.rails.len() {
             if let Err(error) = self.shared.rails[rail].request_wake_up() {
-                self.fail_rail(rail, None, &format!("completions cannot be awaited ({error})"));
+                self.fail_device(rail, &format!("completions cannot be awaited ({error})"));
             }
         }
         // What completed before the request wakes nobody.
@@ -244,7 +251,7 @@ unsafe impl Transport for VerbsTransport {
         let has_work = !self.oob.is_armed()
             || self.has_refused && self.is_dirty
             || !self.shared.freed.is_empty()
-            || !self.losses.is_empty()
+            || !self.shared.events.is_empty()
             || self.unpeeked().next().is_some();
         if has_work { Arm::WorkPending } else { Arm::Armed }
     }
@@ -274,7 +281,7 @@ unsafe impl Transport for VerbsTransport {
         self.progress();
         let mut is_drained = true;
         for index in 0..self.links.peers().len() {
-            is_drained &= self.activate(self.links.peers()[index]).0.confirm_arrival();
+            is_drained &= self.links.add_to(DUE, self.links.peers()[index]).confirm_arrival();
         }
         self.advance_due();
         is_drained

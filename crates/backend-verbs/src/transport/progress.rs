@@ -1,21 +1,19 @@
-//! Moves links along: connects them, hands them their completions, and ends them.
+//! Moves links along: hands them their completions, rings their doorbells, and ends them.
 
 use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 
-use allfold_transport_core::oob::OobEvent;
 use allfold_transport_core::{Event, Peer, Ticket};
 use rustix::event::{Timespec, epoll};
 
 use super::{DUE, READABLE, VerbsTransport};
-use crate::ibv::{FLUSHED, Fault};
-use crate::link::{Cause, Link, Stage};
+use crate::link::{Cause, Failure, Link, Stage};
 use crate::resources::Resources;
-use crate::wire::{HELLO, Hello, READY};
 use crate::{MAX_RAILS, qp};
 
 /// The out-of-band channel's token in the epoll set. A device's token is its rail's number.
 pub(crate) const OOB: u64 = u64::MAX;
+pub(crate) const TICKER: u64 = OOB - 1;
 
 /// How long a transfer is driven for a caller that needs its memory back.
 const QUIESCE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -34,28 +32,10 @@ impl VerbsTransport {
     /// The link to `peer`, which starts to connect if there is none. It is due for an advance.
     #[inline]
     pub(crate) fn activate(&mut self, peer: Peer) -> (&mut Link, &mut Resources) {
-        if self.links.find(peer).is_none() {
+        if self.links.get(peer).stage == Stage::Unused {
             self.start(peer);
         }
         (self.links.add_to(DUE, peer), &mut self.shared)
-    }
-
-    #[cold]
-    fn start(&mut self, peer: Peer) {
-        let (rails, is_loop) = (self.rails_to(peer), peer == self.me);
-        let (link, shared) = (self.links.add_to(DUE, peer), &mut self.shared);
-        let prepared = link.prepare(shared, rails).and_then(|hello| {
-            if is_loop {
-                link.connect(shared, &hello)?;
-                link.handle_ready();
-            }
-            Ok(hello)
-        });
-        match prepared {
-            Ok(_) if is_loop => {}
-            Ok(hello) => self.oob.send(peer, HELLO, bytemuck::bytes_of(&hello)),
-            Err(cause) => self.end(peer, cause, Ending::Failed),
-        }
     }
 
     pub(crate) fn rails_to(&self, peer: Peer) -> usize {
@@ -80,37 +60,33 @@ impl VerbsTransport {
     }
 
     #[inline]
-    fn take_completions(&mut self) {
+    pub(super) fn take_completions(&mut self) {
         for rail in 0..self.shared.rails.len() {
             let drained = self.shared.rails[rail].drain(&mut self.completions);
             for index in 0..self.completions.len() {
                 let completion = self.completions[index];
                 let (peer, send) = qp::identify(completion.id);
-                let (link, shared) = self.activate(peer);
-                let outcome = match (completion.outcome, send) {
-                    (Ok(_), Some(number)) => {
-                        link.complete(shared, rail, number);
-                        Ok(())
-                    }
-                    (Ok(word), None) => link.handle_immediate(shared, word),
-                    (Err(FLUSHED), _) if link.is_live() => {
-                        if self.flushed.last() != Some(&(peer, rail)) {
-                            self.flushed.push((peer, rail));
+                let (link, shared) = (self.links.add_to(DUE, peer), &mut self.shared);
+                match (completion.outcome, send) {
+                    (Ok(_), Some(number)) => link.complete(shared, rail, number),
+                    (Ok(word), None) => {
+                        if let Err(cause) = link.handle_immediate(shared, rail, word) {
+                            self.failures.push((peer, Failure::Link(cause)));
                         }
+                    }
+                    (Err(status), _) => {
+                        self.fail_queue_pair(peer, rail, status);
                         continue;
                     }
-                    (Err(what), _) if link.is_live() => Err(shared.rails[rail].explain(what)),
-                    (Err(_), _) => Ok(()),
-                };
+                }
                 if link.has_frame() {
                     self.links.add_to(READABLE, peer);
                 }
-                self.failures.extend(outcome.err().map(|cause| (peer, cause)));
                 self.is_dirty = true;
             }
             self.completions.clear();
             if let Err(error) = drained {
-                self.fail_rail(rail, None, &error.to_string());
+                self.fail_device(rail, &error.to_string());
             }
         }
         while let Some(peer) = self.shared.ring_pool.recalls.pop() {
@@ -121,108 +97,42 @@ impl VerbsTransport {
     /// Returns whether no link is left with a backlog. Those that are stay due.
     #[inline]
     pub(crate) fn advance_due(&mut self) -> bool {
-        self.end_failed();
-        self.links.retain(DUE, |peer, link| {
-            if let Err(cause) = link.advance(&mut self.shared) {
-                self.failures.push((peer, cause));
+        loop {
+            if self.needs_recovery() {
+                self.recover();
             }
-            link.has_backlog()
-        });
-        self.end_failed();
-        self.links.is_empty(DUE)
-    }
-
-    #[inline]
-    fn end_failed(&mut self) {
-        while !self.failures.is_empty() || !self.flushed.is_empty() {
-            // A flush has a reason, which another completion or the device may give.
-            for (peer, rail) in std::mem::take(&mut self.flushed) {
-                self.take_faults(rail);
-                self.failures.push((peer, self.shared.rails[rail].explain(FLUSHED)));
-            }
-            for (peer, cause) in std::mem::take(&mut self.failures) {
-                self.end(peer, cause, Ending::Failed);
+            self.links.retain(DUE, |peer, link| {
+                if let Err(failure) = link.advance(&mut self.shared) {
+                    self.failures.push((peer, failure));
+                }
+                link.has_backlog()
+            });
+            if self.failures.is_empty() {
+                return self.links.is_empty(DUE);
             }
         }
     }
 
     /// Deals with whatever has made the descriptor readable.
     pub(crate) fn poll_descriptors(&mut self) {
-        let mut ready = [MaybeUninit::<epoll::Event>::uninit(); 2 * MAX_RAILS + 1];
+        let mut ready = [MaybeUninit::<epoll::Event>::uninit(); 2 * MAX_RAILS + 2];
         let ready = epoll::wait(&self.epoll, &mut ready, Some(&Timespec::default()));
         let mut is_oob_due = !self.oob.is_armed();
         for event in ready.map_or(&mut [][..], |(ready, _)| ready) {
             match { event.data }.u64() {
                 OOB => is_oob_due = true,
+                TICKER => _ = self.tick(),
                 rail => {
                     self.shared.rails[rail as usize].device.take_wake_ups();
                     self.take_faults(rail as usize);
                 }
             }
         }
+        if self.needs_recovery() {
+            self.recover();
+        }
         if is_oob_due {
             self.poll_oob();
-        }
-    }
-
-    fn take_faults(&mut self, rail: usize) {
-        let own_port = self.shared.rails[rail].selected.port.number;
-        while let Some(fault) = self.shared.rails[rail].device.next_fault() {
-            match fault {
-                Fault::Device(what) => self.fail_rail(rail, None, what),
-                Fault::QueuePair(number, what) => self.fail_rail(rail, Some(number), what),
-                Fault::PortDown(port) if port == own_port => {
-                    self.fail_rail(rail, None, "the link went down")
-                }
-                Fault::PortDown(_) => {}
-            }
-        }
-    }
-
-    /// Fails the link that has queue pair `only` on the rail, or else all that have one.
-    #[cold]
-    pub(crate) fn fail_rail(&mut self, rail: usize, only: Option<u32>, what: &str) {
-        for &peer in self.links.peers() {
-            let number = self.links.find(peer).and_then(|link| link.queue_pair(rail));
-            if number.is_some() && (only.is_none() || only == number) {
-                self.failures.push((peer, self.shared.rails[rail].explain(what)));
-            }
-        }
-    }
-
-    #[cold]
-    fn poll_oob(&mut self) {
-        for (peer, event) in self.oob.poll() {
-            self.is_dirty = true;
-            let (cause, hung_up) = match event {
-                OobEvent::Message(HELLO, hello) if hello.len() == size_of::<Hello>() => {
-                    self.handle_hello(peer, &bytemuck::pod_read_unaligned(&hello));
-                    continue;
-                }
-                OobEvent::Message(READY, _) => {
-                    self.activate(peer).0.handle_ready();
-                    continue;
-                }
-                OobEvent::Outage(event) => {
-                    self.losses.push(event);
-                    continue;
-                }
-                OobEvent::Message(..) => ("it sent a malformed verbs hello".to_owned(), false),
-                OobEvent::Failed(cause) => (format!("its end of the link failed: {cause}"), false),
-                OobEvent::Lost(cause, hung_up) => (cause, hung_up),
-            };
-            self.end(peer, cause, Ending::Reported { hung_up });
-        }
-        self.oob.arm();
-    }
-
-    fn handle_hello(&mut self, peer: Peer, hello: &Hello) {
-        let (link, shared) = self.activate(peer);
-        if link.stage == Stage::AwaitingHello {
-            match link.connect(shared, hello) {
-                Ok(()) => self.oob.send(peer, READY, &[]),
-                Err(cause) => self.end(peer, cause, Ending::Failed),
-            }
         }
     }
 
@@ -243,7 +153,7 @@ impl VerbsTransport {
             self.oob.close(peer, (ending == Ending::Failed).then_some(&cause));
         }
         let hung_up = ending == Ending::Reported { hung_up: true };
-        self.losses.push(Event::Lost { peer, cause, hung_up });
+        self.shared.events.push(Event::Lost { peer, cause, hung_up });
     }
 
     pub(crate) fn user_of(&self, ticket: Ticket) -> Option<Peer> {

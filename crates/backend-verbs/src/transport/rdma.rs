@@ -47,6 +47,9 @@ unsafe impl Rdma for VerbsTransport {
 
     fn unregister(&mut self, span: Span) {
         self.registry.own.remove(&(span.start as usize));
+        for index in 0..self.links.peers().len() {
+            self.links.get(self.links.peers()[index]).forbid_inline_puts();
+        }
     }
 
     fn can_use(&mut self, span: Span) -> bool {
@@ -71,7 +74,7 @@ unsafe impl Rdma for VerbsTransport {
         let (peer, extent) = self.registry.imported[&remote];
         let [local_key, _] = self.registry.keys(local).expect("the local side is registered");
         let operation = match access {
-            Access::Put if local.kind == MemoryKind::Device => Operation::WriteFromGpu,
+            Access::Put if local.kind == MemoryKind::Device => Operation::WriteNotInline,
             Access::Put => Operation::Write,
             Access::Get => Operation::Read,
             Access::FetchAdd(amount) => Operation::FetchAdd(amount),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allfold_backend_verbs::MAX_PAYLOAD;
 use allfold_transport_core::conformance::run_check;
-use allfold_transport_core::{Access, Peer, Post, Span};
+use allfold_transport_core::{Access, Event, Peer, Post, Span};
 
 use crate::support::*;
 
@@ -26,18 +26,50 @@ fn packet_loss_changes_no_result() {
 }
 
 #[test]
-fn a_downed_link_is_a_loss_that_names_the_port() {
-    // The second rail fails, and only one end has work on it.
+fn a_rail_that_is_cut_where_no_port_sees_it_is_left_and_used_again() {
     let mut job = job(Setup { ack_timeout: Some(Duration::from_millis(300)), ..TWO_RAILS }, 2);
-    deliver(&mut job, 0, 1, MAX_PAYLOAD);
-    let _cut = Fault::inject("ip link set sw3 down", "ip link set sw3 up; sleep 1");
-    _ = send(&mut job, 0, 1, &pattern(MAX_PAYLOAD));
-    until(&mut job, |job| job.iter().all(|rank| rank.loss().is_some()).then_some(()));
-    for (rank, other) in [(0, 1), (1, 0)] {
-        let (peer, cause) = job[rank].loss().unwrap();
-        assert!(peer == Peer(other) && cause.contains("RDMA port rxe3:1"), "{cause}");
+    use_rail(&mut job, 1);
+    let cut =
+        Fault::inject("tc qdisc add dev sw2 root netem loss 100%", "tc qdisc del dev sw2 root");
+    [8, 5000, MAX_PAYLOAD].into_iter().for_each(|len| deliver(&mut job, 0, 1, len));
+    drop(cut);
+    use_rail(&mut job, 0);
+    until(&mut job, |job| job.iter().all(|rank| rank.events.len() >= 2).then_some(()));
+    for (rank, name) in job.iter().zip(["rank 1 on RDMA port rxe0:1", "rank 0 on RDMA port rxe2:1"])
+    {
+        let [Event::Notice(down), Event::Notice(back)] = &rank.events[..] else {
+            panic!("{:?}", rank.events)
+        };
+        assert!(down.contains(&format!("{name} is down")), "{down}");
+        assert!(back.contains(&format!("{name} is back")), "{back}");
     }
-    assert!(job[1].transport.peek(Peer(0), 0).is_none(), "half a frame was delivered");
+}
+
+#[test]
+fn the_only_rail_comes_back_with_its_gid_at_another_index() {
+    let mut job = job(ONE_RAIL, 2);
+    deliver(&mut job, 0, 1, 8);
+    let payload = pattern(MAX_PAYLOAD);
+    assert_eq!(send(&mut job, 0, 1, &payload), Post::Done);
+    let _move = Fault::inject(
+        "ip link set eth1 down; ip address del 192.0.2.2/24 dev eth1",
+        "ip -4 address flush dev eth1; ip address add 192.0.2.2/24 dev eth1; ip link set eth1 up; sleep 1",
+    );
+    until(&mut job, |job| job.iter().all(|rank| !rank.events.is_empty()).then_some(()));
+    shell(
+        "ip address add 169.254.1.1/32 dev eth1; ip link set eth1 up; sleep 0.5
+         ip address add 192.0.2.2/24 dev eth1",
+    );
+    expect(&mut job, 0, 1, &payload);
+    let gid = shell("cat /sys/class/infiniband/rxe1/ports/1/gids/1");
+    assert!(!gid.contains("c000:0202"), "the GID has kept its index");
+    until(&mut job, |job| job.iter().all(|rank| rank.events.len() >= 2).then_some(()));
+    for Rank { events, .. } in &job {
+        let [Event::Interrupted { cause, .. }, Event::Resumed(_)] = &events[..] else {
+            panic!("{events:?}")
+        };
+        assert!(cause.contains("on RDMA port rxe"), "{cause}");
+    }
 }
 
 #[test]

@@ -21,6 +21,7 @@ fn two_rails_keep_the_contract() {
 #[test]
 fn both_rails_carry_bytes() {
     let mut job = job(TWO_RAILS, 2);
+    (0..2).for_each(|rail| use_rail(&mut job, rail));
     let before = [0, 1].map(sent_by);
     (0..8).for_each(|_| deliver(&mut job, 0, 1, MAX_PAYLOAD));
     for (device, [bytes, _]) in before.into_iter().enumerate() {

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use allfold_backend_verbs::{VerbsConfig, VerbsEndpoint};
+use allfold_backend_verbs::{MAX_PAYLOAD, VerbsConfig, VerbsEndpoint};
 use allfold_transport_core::conformance::Fixture;
 use allfold_transport_core::{Event, Header, Peer, Post, Span, Ticket, Transport};
 
@@ -111,6 +111,15 @@ pub fn deliver(job: &mut [Rank], from: usize, to: usize, len: usize) {
     assert_eq!(send(job, from, to, &payload), Post::Done);
     expect(job, from, to, &payload);
     job[to].transport.release(Peer(from as u32));
+}
+
+/// Has rank 0 of [`TWO_RAILS`] send long frames, until a part of one has gone over `rail`.
+pub fn use_rail(job: &mut [Rank], rail: usize) {
+    let [before, _] = sent_by(rail);
+    until(job, |job| {
+        deliver(job, 0, 1, MAX_PAYLOAD);
+        (sent_by(rail)[0] - before >= MAX_PAYLOAD / 2).then_some(())
+    });
 }
 
 /// Runs a command on the switch, and another when it is dropped.

@@ -3,6 +3,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod flap;
 mod gpu_direct;
 
 use std::path::Path;
@@ -54,4 +55,5 @@ fn a_model_of_infiniband_passes_every_check() {
     );
     conformance::run(&mut Nics);
     gpu_direct::check(&mut Nics.connect(2));
+    flap::check();
 }

@@ -3,6 +3,7 @@
 // Work is done as it is posted, and whatever a NIC would refuse ends the process. Each NIC has
 // 255 ports, of which the first is up. It has no atomics, silently grants 32 inline bytes, and is a
 // limited member of the default partition. Any file that can be mapped passes for a dma-buf.
+// `nic_set_port` takes a NIC's first port down, or brings it up with another LID.
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <stdio.h>
@@ -25,6 +26,12 @@ static struct ibv_device nics[NICS] = {
     {.name = "nic0", .transport_type = IBV_TRANSPORT_IB},
     {.name = "nic1", .transport_type = IBV_TRANSPORT_IB},
 };
+
+static int is_down[NICS];
+static uint16_t lids[NICS] = {FIRST_LID, FIRST_LID + 1};
+// The latest context of each NIC, which gets its events, and the latest of those.
+static struct ibv_context *watchers[NICS];
+static enum ibv_event_type events[NICS];
 
 struct region {
     struct ibv_mr verbs;
@@ -59,9 +66,22 @@ static unsigned next_number(void) {
     REQUIRE(objects + 1 < MAX_OBJECTS);
     return ++objects;
 }
-static uint16_t lid_of(struct ibv_context *context) {
-    return FIRST_LID + (context->device - nics);
+static int nic_of(struct ibv_context *context) { return context->device - nics; }
+static uint16_t lid_of(struct ibv_context *context) { return lids[nic_of(context)]; }
+
+void nic_set_port(int nic, int is_up) {
+    is_down[nic] = !is_up;
+    lids[nic] += is_up * NICS;
+    events[nic] = is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR;
+    eventfd_write(watchers[nic]->async_fd, 1);
 }
+
+int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) {
+    *event = (struct ibv_async_event){.element.port_num = 1, .event_type = events[nic_of(context)]};
+    return eventfd_read(context->async_fd, &(eventfd_t){0});
+}
+
+void ibv_ack_async_event(struct ibv_async_event *event) {}
 
 static int allows(struct ibv_pd *domain, uint32_t key, uint64_t start, size_t len, unsigned right) {
     struct region *region = key < MAX_OBJECTS ? regions[key] : NULL;
@@ -115,6 +135,8 @@ static enum ibv_wc_status perform(struct pair *near, struct ibv_send_wr *work) {
     if (!is_inline && !allows(near->verbs.pd, local->lkey, local->addr, local->length, local_right))
         return IBV_WC_LOC_PROT_ERR;
     if (!far || far->verbs.state == IBV_QPS_ERR) return IBV_WC_RETRY_EXC_ERR;
+    if (is_down[nic_of(near->verbs.context)] || is_down[nic_of(far->verbs.context)])
+        return IBV_WC_RETRY_EXC_ERR;
 
     REQUIRE(near->verbs.state == IBV_QPS_RTS && far->verbs.state >= IBV_QPS_RTR);
     REQUIRE(near->set.ah_attr.dlid == lid_of(far->verbs.context) && !near->set.ah_attr.is_global);
@@ -173,12 +195,12 @@ const char *ibv_wc_status_str(enum ibv_wc_status status) { return "a request has
 enum ibv_fork_status ibv_is_fork_initialized(void) { return IBV_FORK_UNNEEDED; }
 
 struct ibv_context *ibv_open_device(struct ibv_device *nic) {
-    return NEW(struct ibv_context, .device = nic, .cmd_fd = eventfd(0, 0),
-               .async_fd = eventfd(0, 0),
-               .ops = {.poll_cq = poll_queue,
-                       .req_notify_cq = arm_queue,
-                       .post_send = post_sends,
-                       .post_recv = post_receives});
+    struct ibv_context_ops calls = {.poll_cq = poll_queue,
+                                    .req_notify_cq = arm_queue,
+                                    .post_send = post_sends,
+                                    .post_recv = post_receives};
+    return watchers[nic - nics] = NEW(struct ibv_context, .device = nic, .cmd_fd = eventfd(0, 0),
+                                      .async_fd = eventfd(0, 0), .ops = calls);
 }
 
 int ibv_close_device(struct ibv_context *context) {
@@ -195,8 +217,9 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits
 }
 
 int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *state) {
+    int is_up = port == 1 && !is_down[nic_of(context)];
     *(struct ibv_port_attr *)state =
-        (struct ibv_port_attr){.state = port == 1 ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
+        (struct ibv_port_attr){.state = is_up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
                                .link_layer = IBV_LINK_LAYER_INFINIBAND,
                                .lid = lid_of(context),
                                .active_mtu = IBV_MTU_4096,
@@ -210,7 +233,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
 
 int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid) {
     *gid =
-        index ? (union ibv_gid){0} : (union ibv_gid){.raw = {0xfe, 0x80, [15] = lid_of(context)}};
+        index ? (union ibv_gid){0} : (union ibv_gid){.raw = {0xfe, 0x80, [15] = 1 + nic_of(context)}};
     return 0;
 }
 

@@ -11,6 +11,8 @@ use crate::options::{Backend, Settings};
 
 /// How long a probe waits for its frames.
 pub const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long it waits for a link that is interrupted, which may never have worked.
+const PROBE_OUTAGE: Duration = Duration::from_secs(2);
 /// This many full frames are spread over every rail that a link can have.
 const PROBE_FRAMES: usize = 2;
 
@@ -90,6 +92,7 @@ pub(crate) fn probe(transport: &mut dyn Transport, rank: usize, ranks: usize) ->
     let [next, previous] = [rank + 1, rank + ranks - 1].map(|it| Peer((it % ranks) as u32));
     let (give_up, mut events) = (Instant::now() + PROBE_TIMEOUT, Vec::new());
     let (len, mut sent, mut received) = (transport.link(next).max_payload, 0, 0);
+    let mut outages: Vec<(Peer, String, Instant)> = Vec::new();
     let cause = loop {
         if sent < PROBE_FRAMES && transport.claim(next, len, Claim::Fresh).is_some() {
             transport.commit(next, &Header::default());
@@ -103,12 +106,22 @@ pub(crate) fn probe(transport: &mut dyn Transport, rank: usize, ranks: usize) ->
             return Ok(());
         }
         transport.poll(&mut events);
-        if let Some(Event::Lost { peer, cause, .. }) =
-            events.drain(..).find(|it| matches!(it, Event::Lost { .. }))
-        {
+        let now = Instant::now();
+        for event in events.drain(..) {
+            match event {
+                Event::Lost { peer, cause, .. } => outages.push((peer, cause, now)),
+                Event::Interrupted { peer, cause, .. } => {
+                    outages.push((peer, cause, give_up.min(now + PROBE_OUTAGE)));
+                }
+                Event::Resumed(peer) => outages.retain(|it| it.0 != peer),
+                Event::Notice(text) => tracing::warn!("rank {rank}: {text}"),
+                _ => {}
+            }
+        }
+        if let Some((peer, cause, _)) = outages.iter().find(|it| now >= it.2) {
             break format!("the link to rank {} failed: {cause}", peer.0);
         }
-        if Instant::now() >= give_up {
+        if now >= give_up {
             break format!(
                 "ranks {} and {} did not both answer in {PROBE_TIMEOUT:?}",
                 previous.0, next.0

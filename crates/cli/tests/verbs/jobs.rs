@@ -15,10 +15,10 @@ fn require_the_machine() {
 }
 
 /// Dropping it kills the ranks that are left.
-struct Job(Vec<Child>);
+pub struct Job(pub Vec<Child>);
 
 impl Job {
-    fn start(ports: &[&str], rank_command: impl Fn() -> Command) -> Self {
+    pub fn start(ports: &[&str], rank_command: impl Fn() -> Command) -> Self {
         require_the_machine();
         let master = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let start = |(rank, own_ports): (usize, &&str)| {
@@ -45,7 +45,7 @@ impl Job {
     }
 
     #[track_caller]
-    fn expect(self, succeeds: bool, phrases_of_first: &[&str]) {
+    pub fn expect(self, succeeds: bool, phrases_of_first: &[&str]) {
         let outputs = self.finish();
         expect(&outputs[0], succeeds, phrases_of_first);
         outputs.iter().for_each(|output| expect(output, succeeds, &[]));
@@ -62,10 +62,10 @@ impl Drop for Job {
 }
 
 /// Runs a command on the switch, and another when it is dropped.
-struct Fault(&'static str);
+pub struct Fault(&'static str);
 
 impl Fault {
-    fn inject(line: &str, remedy: &'static str) -> Self {
+    pub fn inject(line: &str, remedy: &'static str) -> Self {
         require_the_machine();
         expect(&command(["sh", "-ec", line]).output().unwrap(), true, &[]);
         Self(remedy)
@@ -113,15 +113,6 @@ fn packet_loss_changes_no_result() {
     for (device, retries) in devices.into_iter().zip(before) {
         assert!(retries_of(device) > retries, "{device} sent nothing again");
     }
-}
-
-#[test]
-fn a_downed_link_names_the_peer_and_the_port() {
-    let job = Job::busy(&["rxe0", "rxe1"]);
-    let _cut = Fault::inject("ip link set sw1 down", "ip link set sw1 up; sleep 1");
-    let outputs = job.finish();
-    expect(&outputs[0], false, &["rank 1", "on RDMA port rxe"]);
-    expect(&outputs[1], false, &["rank 0", "on RDMA port rxe"]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! A build with verbs: without RDMA, and as jobs of real processes in the Soft-RoCE machine.
 
 mod jobs;
+mod outages;
 mod without_rdma;
 
 use std::process::{Command, Output, Stdio};
