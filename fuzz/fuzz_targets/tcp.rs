@@ -2,7 +2,7 @@
 #![no_main]
 
 use allfold_backend_tcp::fuzzing::read_frames;
-use allfold_backend_tcp::handshake::{Handshake, Member};
+use allfold_backend_tcp::handshake::{Handshake, Member, Purpose, Terms};
 use allfold_transport_core::{JobKey, Peer};
 
 #[global_allocator]
@@ -24,16 +24,18 @@ enum Input<'a> {
     },
 }
 
+const TERMS: Terms = Terms { purpose: Purpose::Lifeline, serial: 1, is_shunning: true };
+
 fn sides() -> [Handshake; 2] {
     let member = |rank| Member { me: Peer(rank), size: 2, key: JobKey([7; 32]) };
-    [Handshake::dial(member(0), Peer(1), [1; 32]), Handshake::listen(member(1), [2; 32])]
+    [Handshake::dial(member(0), Peer(1), TERMS, [1; 32]), Handshake::listen(member(1), [2; 32])]
 }
 
 fn alter_handshake(flips: &[(u8, u8)]) {
     let (mut sides, mut position, mut is_altered) = (sides(), 0, false);
     for step in 0..4 {
         if step == 3 {
-            sides[1].give_verdict(true);
+            sides[1].give_verdict(Some(TERMS));
         }
         for byte in std::mem::take(sides[step % 2].output()) {
             let flip = flips.iter().find(|flip| flip.0 == position).map_or(0, |flip| flip.1);

@@ -1,8 +1,7 @@
 //! What the fuzzer needs of this crate's insides.
 
-use crate::inbox::{Inbox, Stop};
+use crate::inbox::{Inbox, Oversized};
 use crate::pool::Pool;
-use crate::socket::Hangup;
 use crate::{MAX_PAYLOAD, frame};
 
 /// Cuts `stream` into frames, and panics unless they are the ones that it holds.
@@ -16,13 +15,12 @@ pub fn read_frames(stream: &[u8], reads: &[(u16, u32)]) {
         let read = |into: &mut [u8]| {
             assert!(!into.is_empty());
             let count = into.len().min(unread.len()).min(arrived.into());
-            let outcome = if unread.is_empty() { Err(Hangup::Closed) } else { Ok(count) };
             into[..count].copy_from_slice(unread.split_off(..count).unwrap());
-            outcome
+            count
         };
         let wire_header = frame::decode(unframed);
         match inbox.peek(expected_len as usize, &mut pool, read) {
-            Ok(None) => {}
+            Ok(None) if !unread.is_empty() => {}
             Ok(Some(lent)) => {
                 assert_eq!(wire_header, Some((lent.header, lent.len)));
                 // SAFETY: the inbox lends the payload until the release below.
@@ -32,10 +30,10 @@ pub fn read_frames(stream: &[u8], reads: &[(u16, u32)]) {
                 unframed = &unframed[frame::wire_len(lent.len)..];
                 inbox.release(&mut pool);
             }
-            Err(Stop::Oversized(len)) => {
+            Err(Oversized(len)) => {
                 return assert!(len > MAX_PAYLOAD && wire_header.unwrap().1 == len);
             }
-            Err(Stop::Hangup(_)) => {
+            Ok(None) => {
                 return assert!(
                     wire_header.is_none_or(|(_, len)| frame::wire_len(len) > unframed.len())
                 );

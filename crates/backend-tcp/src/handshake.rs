@@ -5,14 +5,14 @@
 //!    | hello: magic, version, ranks, nonce |
 //!    |------------------------------------>|
 //!    |<------------------------------------| hello
-//!    | proof                               |
+//!    | terms, proof                        |
 //!    |------------------------------------>|
-//!    |<------------------------------------| verdict, proof
+//!    |<------------------------------------| verdict and terms, proof
 //! ```
 //!
-//! Each proof covers both hellos and the prover's side, so it cannot be replayed or reflected. The
-//! dialler proves first: a stranger that calls gets nothing to guess the key from. The proofs are
-//! HMACs (RFC 2104).
+//! Each proof covers both hellos, the terms so far and the prover's side, so it cannot be replayed
+//! or reflected. The dialler proves first: a stranger that calls gets nothing to guess the key
+//! from. The proofs are HMACs (RFC 2104).
 
 use std::fmt;
 
@@ -20,7 +20,9 @@ use allfold_transport_core::{JobKey, Peer, WIRE_VERSION};
 
 const MAGIC: [u8; 8] = *b"allfoldT";
 const PROOF_LEN: usize = 32;
-const VERDICT_LEN: usize = 1 + PROOF_LEN;
+/// A byte of flags, and a serial number.
+const TERMS_LEN: usize = 9;
+const PROVEN_LEN: usize = TERMS_LEN + PROOF_LEN;
 const DIALLER: &[u8] = b"tcp dialler";
 const LISTENER: &[u8] = b"tcp listener";
 
@@ -71,6 +73,52 @@ impl Hello {
             Some(Self { from: Peer(word(12)?), to: Peer(word(16)?), nonce })
         };
         Ok(whole())
+    }
+}
+
+/// Which of a link's two connections this is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    /// It carries the frames.
+    Data,
+    /// It is idle, and its orderly close is proof that a rank has left.
+    Lifeline,
+}
+
+/// What a side that wants the connection says with its proof.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Terms {
+    /// What the dialler wants it for.
+    pub purpose: Purpose,
+    /// A rank numbers its dials. If this connection is made, those up to this number are void.
+    pub serial: u64,
+    /// The sender has [shunned](allfold_transport_core::Transport::shun) the other side.
+    pub is_shunning: bool,
+}
+
+impl Terms {
+    const IS_WANTED: u8 = 1;
+    const IS_LIFELINE: u8 = 2;
+    const IS_SHUNNING: u8 = 4;
+
+    /// `None` declines.
+    fn encode(terms: Option<Self>) -> [u8; TERMS_LEN] {
+        let mut bytes = [0; TERMS_LEN];
+        if let Some(Self { purpose, serial, is_shunning }) = terms {
+            bytes[0] = Self::IS_WANTED
+                | if purpose == Purpose::Lifeline { Self::IS_LIFELINE } else { 0 }
+                | if is_shunning { Self::IS_SHUNNING } else { 0 };
+            bytes[1..].copy_from_slice(&serial.to_le_bytes());
+        }
+        bytes
+    }
+
+    fn decode([flags, serial @ ..]: [u8; TERMS_LEN]) -> Option<Self> {
+        (flags & Self::IS_WANTED != 0).then_some(Self {
+            purpose: if flags & Self::IS_LIFELINE != 0 { Purpose::Lifeline } else { Purpose::Data },
+            serial: u64::from_le_bytes(serial),
+            is_shunning: flags & Self::IS_SHUNNING != 0,
+        })
     }
 }
 
@@ -126,18 +174,21 @@ pub struct Handshake {
     member: Member,
     awaiting: Awaiting,
     ours: Hello,
-    /// The dialler's hello, then the listener's.
+    /// What a dialler proposes.
+    proposal: Option<Terms>,
+    /// The dialler's hello, the listener's, and then their terms.
     transcript: Vec<u8>,
     input: Vec<u8>,
     output: Vec<u8>,
-    proven: bool,
+    /// The other side's terms, once it has proved itself.
+    proven: Option<Terms>,
 }
 
 impl Handshake {
     /// The side that dials `peer`.
-    pub fn dial(member: Member, peer: Peer, nonce: [u8; 32]) -> Self {
+    pub fn dial(member: Member, peer: Peer, terms: Terms, nonce: [u8; 32]) -> Self {
         let mut this = Self::listen(member, nonce);
-        this.awaiting = Awaiting::ListenerHello;
+        (this.awaiting, this.proposal) = (Awaiting::ListenerHello, Some(terms));
         this.send_hello(peer);
         this
     }
@@ -148,10 +199,11 @@ impl Handshake {
             member,
             awaiting: Awaiting::DiallerHello,
             ours: Hello { from: member.me, to: member.me, nonce },
+            proposal: None,
             transcript: Vec::new(),
             input: Vec::new(),
             output: Vec::new(),
-            proven: false,
+            proven: None,
         }
     }
 
@@ -160,8 +212,7 @@ impl Handshake {
     pub fn wanted(&self) -> usize {
         let len = match self.awaiting {
             Awaiting::DiallerHello | Awaiting::ListenerHello => Hello::LEN,
-            Awaiting::Proof => PROOF_LEN,
-            Awaiting::Verdict => VERDICT_LEN,
+            Awaiting::Proof | Awaiting::Verdict => PROVEN_LEN,
             Awaiting::Nothing => 0,
         };
         len - self.input.len()
@@ -173,8 +224,11 @@ impl Handshake {
         let outcome = match self.awaiting {
             Awaiting::DiallerHello => self.take_dialler_hello(),
             Awaiting::ListenerHello => self.take_listener_hello(),
-            Awaiting::Proof => self.take_proof(),
-            Awaiting::Verdict => self.take_verdict(),
+            Awaiting::Proof => self.take_proof(DIALLER).inspect_err(|_| {
+                // A verdict that no key verifies tells the dialler why, and gives nothing away.
+                self.output.extend([0; PROVEN_LEN]);
+            }),
+            Awaiting::Verdict => self.take_proof(LISTENER),
             Awaiting::Nothing => Ok(()),
         };
         outcome.inspect_err(|_| self.expect(Awaiting::Nothing))
@@ -185,9 +239,9 @@ impl Handshake {
         &mut self.output
     }
 
-    /// The other side, once it has proved itself. A listener then owes it a verdict.
-    pub fn peer(&self) -> Option<Peer> {
-        self.proven.then_some(self.ours.to)
+    /// The other side and its terms, once it has proved itself. A listener then owes it a verdict.
+    pub fn peer(&self) -> Option<(Peer, Terms)> {
+        self.proven.map(|terms| (self.ours.to, terms))
     }
 
     /// Whether this side has dialled and proved itself, so that the listener may have accepted.
@@ -195,13 +249,18 @@ impl Handshake {
         self.awaiting == Awaiting::Verdict
     }
 
-    /// Tells a dialler that has proved itself whether this connection becomes their link.
-    pub fn give_verdict(&mut self, accepted: bool) {
-        if self.proven {
-            let verdict = u8::from(accepted);
-            self.output.push(verdict);
-            self.output.extend(self.member.key.prove(&[LISTENER, &self.transcript, &[verdict]]));
+    /// Accepts a dialler that has proved itself, or with `None` tells it that the link has ended.
+    pub fn give_verdict(&mut self, terms: Option<Terms>) {
+        if self.proven.is_some() {
+            self.send_proof(LISTENER, terms);
         }
+    }
+
+    fn send_proof(&mut self, side: &[u8], terms: Option<Terms>) {
+        let terms = Terms::encode(terms);
+        self.transcript.extend(terms);
+        self.output.extend(terms);
+        self.output.extend(self.member.key.prove(&[side, &self.transcript]));
     }
 
     fn expect(&mut self, next: Awaiting) {
@@ -239,34 +298,19 @@ impl Handshake {
             return Err(Refusal::Ranks { from, to });
         }
         self.transcript.extend(&self.input);
-        self.output.extend(self.member.key.prove(&[DIALLER, &self.transcript]));
+        self.send_proof(DIALLER, self.proposal);
         self.expect(Awaiting::Verdict);
         Ok(())
     }
 
-    fn take_proof(&mut self) -> Result<(), Refusal> {
-        let Some(proof) = self.input.first_chunk() else { return Ok(()) };
-        if !self.member.key.verify(&[DIALLER, &self.transcript], proof) {
-            // A verdict that no key verifies tells the dialler why, and gives nothing away.
-            self.output.extend([0; VERDICT_LEN]);
+    fn take_proof(&mut self, side: &[u8]) -> Result<(), Refusal> {
+        let Some((&terms, rest)) = self.input.split_first_chunk() else { return Ok(()) };
+        let Some(proof) = rest.first_chunk() else { return Ok(()) };
+        self.transcript.extend(terms);
+        if !self.member.key.verify(&[side, &self.transcript], proof) {
             return Err(Refusal::Key);
         }
-        self.proven = true;
-        self.expect(Awaiting::Nothing);
-        Ok(())
-    }
-
-    fn take_verdict(&mut self) -> Result<(), Refusal> {
-        let Some(&[verdict, ref proof @ ..]) = self.input.first_chunk::<VERDICT_LEN>() else {
-            return Ok(());
-        };
-        if !self.member.key.verify(&[LISTENER, &self.transcript, &[verdict]], proof) {
-            return Err(Refusal::Key);
-        }
-        if verdict == 0 {
-            return Err(Refusal::Declined);
-        }
-        self.proven = true;
+        self.proven = Some(Terms::decode(terms).ok_or(Refusal::Declined)?);
         self.expect(Awaiting::Nothing);
         Ok(())
     }
@@ -276,13 +320,16 @@ impl Handshake {
 mod tests {
     use super::*;
 
+    const ASKED: Terms = Terms { purpose: Purpose::Lifeline, serial: 5, is_shunning: false };
+    const GIVEN: Terms = Terms { purpose: Purpose::Lifeline, serial: 1 << 40, is_shunning: true };
+
     fn member(me: u32) -> Member {
         Member { me: Peer(me), size: 2, key: JobKey([7; 32]) }
     }
 
     /// Runs a handshake a byte at a time, with one bit of byte number `damaged` flipped.
     fn run(damaged: usize) -> (Handshake, Handshake) {
-        let mut dialler = Handshake::dial(member(0), Peer(1), [1; 32]);
+        let mut dialler = Handshake::dial(member(0), Peer(1), ASKED, [1; 32]);
         let mut listener = Handshake::listen(member(1), [2; 32]);
         let mut position = 0;
         let mut carry = |from: &mut Handshake, to: &mut Handshake| {
@@ -293,7 +340,7 @@ mod tests {
         };
         for _ in 0..2 {
             carry(&mut dialler, &mut listener);
-            listener.give_verdict(true);
+            listener.give_verdict(Some(GIVEN));
             carry(&mut listener, &mut dialler);
         }
         (dialler, listener)
@@ -302,13 +349,16 @@ mod tests {
     #[test]
     fn both_sides_learn_their_peer() {
         let (dialler, listener) = run(usize::MAX);
-        assert_eq!((dialler.peer(), listener.peer()), (Some(Peer(1)), Some(Peer(0))));
+        assert_eq!(
+            (dialler.peer(), listener.peer()),
+            (Some((Peer(1), GIVEN)), Some((Peer(0), ASKED)))
+        );
     }
 
     #[test]
     fn every_byte_is_covered_by_a_proof() {
-        let before_verdict = 2 * Hello::LEN + PROOF_LEN;
-        for damaged in 0..before_verdict + VERDICT_LEN {
+        let before_verdict = 2 * Hello::LEN + PROVEN_LEN;
+        for damaged in 0..before_verdict + PROVEN_LEN {
             let (dialler, listener) = run(damaged);
             assert_eq!(dialler.peer(), None, "byte {damaged}");
             assert_eq!(listener.peer().is_some(), damaged >= before_verdict, "byte {damaged}");

@@ -5,7 +5,6 @@ use allfold_transport_core::Frame;
 use crate::MAX_PAYLOAD;
 use crate::frame::{self, HEADER_LEN, MAX_WIRE_LEN, wire_len};
 use crate::pool::{Buffer, Pool};
-use crate::socket::Hangup;
 
 /// Up to this many bytes wait in the link's own memory rather than in a pool buffer.
 pub(crate) const OWN_LEN: usize = 512;
@@ -15,12 +14,8 @@ const BATCH_LEN: usize = 16 << 10;
 
 const _: () = assert!(OWN_LEN < BATCH_LEN && BATCH_LEN <= MAX_WIRE_LEN);
 
-/// Why no more frames will come.
-pub(crate) enum Stop {
-    Hangup(Hangup),
-    /// A header named this payload length.
-    Oversized(usize),
-}
+/// A header named this payload length, which is too long.
+pub(crate) struct Oversized(pub usize);
 
 pub(crate) struct Inbox {
     own: Buffer,
@@ -57,15 +52,15 @@ impl Inbox {
         &mut self,
         expected_len: usize,
         pool: &mut Pool,
-        mut read: impl FnMut(&mut [u8]) -> Result<usize, Hangup>,
-    ) -> Result<Option<Frame>, Stop> {
+        mut read: impl FnMut(&mut [u8]) -> usize,
+    ) -> Result<Option<Frame>, Oversized> {
         let mut may_have_more = true;
         loop {
             self.lent = self.oldest()?;
             if self.lent.is_some() || !may_have_more {
                 return Ok(self.lent);
             }
-            may_have_more = self.fill(expected_len, pool, &mut read).map_err(Stop::Hangup)?;
+            may_have_more = self.fill(expected_len, pool, &mut read);
         }
     }
 
@@ -99,10 +94,10 @@ impl Inbox {
     }
 
     #[inline]
-    fn oldest(&self) -> Result<Option<Frame>, Stop> {
+    fn oldest(&self) -> Result<Option<Frame>, Oversized> {
         let Some((header, len)) = frame::decode(self.held()) else { return Ok(None) };
         if len > MAX_PAYLOAD {
-            return Err(Stop::Oversized(len));
+            return Err(Oversized(len));
         }
         Ok((self.start + wire_len(len) <= self.end).then(|| {
             let at = self.start + HEADER_LEN;
@@ -116,8 +111,8 @@ impl Inbox {
         &mut self,
         expected_len: usize,
         pool: &mut Pool,
-        read: &mut impl FnMut(&mut [u8]) -> Result<usize, Hangup>,
-    ) -> Result<bool, Hangup> {
+        read: &mut impl FnMut(&mut [u8]) -> usize,
+    ) -> bool {
         let len = frame::decode(self.held()).map_or(expected_len, |(_, len)| len);
         let frame_len = wire_len(len.min(MAX_PAYLOAD));
         let held_len = self.end - self.start;
@@ -133,14 +128,13 @@ impl Inbox {
                 (buffer, frame_len.max(BATCH_LEN))
             }
         };
-        let outcome = read(buffer.get_mut(self.end..limit));
-        self.end += outcome.unwrap_or(0);
+        self.end += read(buffer.get_mut(self.end..limit));
         self.borrowed = Some(buffer);
         let is_full = self.end == limit;
         if self.end - self.start <= OWN_LEN {
             self.give_back(pool);
         }
-        outcome.map(|_| is_full)
+        is_full
     }
 
     /// Returns the pool buffer, if any. What it holds must fit in the link's own memory.
@@ -182,7 +176,7 @@ mod tests {
                 let read = |into: &mut [u8]| {
                     reads += 1;
                     assert!(!rest.is_empty() && !into.is_empty());
-                    Ok((&mut rest).take(step as u64).read(into).unwrap())
+                    (&mut rest).take(step as u64).read(into).unwrap()
                 };
                 if let Some(frame) = inbox.peek(hint(len), &mut pool, read).ok().unwrap() {
                     break frame;

@@ -1,4 +1,4 @@
-//! Tells a dead link from a rank that is only stopped or slow, whose kernel still answers
+//! Tells a silent network from a rank that is only stopped or slow, whose kernel still answers
 //! keep-alives (RFC 1122, section 4.2.3.6).
 //!
 //! `TCP_USER_TIMEOUT` cannot: it also ends a connection whose peer answers with a closed window.
@@ -8,23 +8,43 @@ use std::time::Duration;
 
 use rustix::net::sockopt;
 
-/// A link ends once the peer's host has answered nothing for this long.
-pub(crate) const SILENCE_LIMIT: Duration = Duration::from_secs(30);
-/// How often the links are looked at, and how often a quiet one is probed.
-pub(crate) const CHECK_PERIOD: Duration = Duration::from_secs(5);
+/// How often the links are looked at.
+pub(crate) const CHECK_PERIOD: Duration = Duration::from_secs(1);
+/// A connection is stalled once the peer's host has answered nothing for this long.
+const SILENCE_LIMIT: Duration = Duration::from_secs(1);
 /// A closed window is probed ever more rarely, so a long silence alone proves nothing.
 const UNANSWERED_TRIES: u8 = 3;
 
-/// Has the kernel probe a quiet link, for longer than [`is_dead`] waits.
-pub(crate) fn keep_alive(socket: impl AsFd) -> rustix::io::Result<()> {
-    sockopt::set_tcp_keepidle(&socket, 2 * CHECK_PERIOD)?;
-    sockopt::set_tcp_keepintvl(&socket, CHECK_PERIOD)?;
-    sockopt::set_tcp_keepcnt(&socket, 8)?;
-    sockopt::set_socket_keepalive(&socket, true)
+/// When the kernel probes a quiet connection, and when it gives up.
+#[derive(Clone, Copy)]
+pub(crate) struct KeepAlive {
+    idle_seconds: u64,
+    interval_seconds: u64,
+    probes: u32,
 }
 
-/// Whether the kernel has tried in vain to reach the peer's host, for [`SILENCE_LIMIT`].
-pub(crate) fn is_dead(socket: impl AsFd) -> bool {
+impl KeepAlive {
+    /// A handshake waits for a rank for ever, but for a silent host only a few seconds.
+    pub const HANDSHAKE: Self = Self { idle_seconds: 1, interval_seconds: 1, probes: 2 };
+    /// An idle link is stalled after about 15 s of silence, and its connection fails after 30 s.
+    pub const DATA: Self = Self { idle_seconds: 10, interval_seconds: 2, probes: 10 };
+    /// A lifeline keeps its place in a firewall's table, and outlasts an hour of silence. Linux
+    /// allows no more probes than these.
+    pub const LIFELINE: Self = Self { idle_seconds: 30, interval_seconds: 30, probes: 127 };
+    /// The same with a probe at once, which a host that has forgotten it answers with a reset.
+    pub const DOUBTED_LIFELINE: Self = Self { idle_seconds: 1, ..Self::LIFELINE };
+
+    pub fn apply(self, socket: impl AsFd) -> rustix::io::Result<()> {
+        sockopt::set_tcp_keepcnt(&socket, self.probes)?;
+        sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(self.interval_seconds))?;
+        sockopt::set_tcp_keepidle(&socket, Duration::from_secs(self.idle_seconds))?;
+        sockopt::set_socket_keepalive(&socket, true)
+    }
+}
+
+/// Whether the kernel tries in vain to reach the peer's host. Its tries get rarer, up to two
+/// minutes apart, so a new connection will notice the end of the outage sooner.
+pub(crate) fn is_stalled(socket: impl AsFd) -> bool {
     let (socket, mut len) = (socket.as_fd(), size_of::<libc::tcp_info>() as libc::socklen_t);
     // SAFETY: the structure holds only integers, and the kernel writes at most `len` bytes of it.
     // After a failure it is all zeroes, which is a live link.
@@ -34,7 +54,6 @@ pub(crate) fn is_dead(socket: impl AsFd) -> bool {
         libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, into, &mut len);
         info
     };
-    let silence_ms = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
     info.tcpi_retransmits.max(info.tcpi_probes) >= UNANSWERED_TRIES
-        && Duration::from_millis(silence_ms.into()) >= SILENCE_LIMIT
+        && Duration::from_millis(info.tcpi_last_ack_recv.into()) >= SILENCE_LIMIT
 }

@@ -7,12 +7,12 @@ use allfold_transport_core::FreeList;
 
 use crate::frame::{HEADER_LEN, MAX_WIRE_LEN};
 
-const CACHE_LINE: usize = 64;
+pub(crate) const CACHE_LINE: usize = 64;
 /// A read of one full frame's length may end with the start of another, which is completed where
 /// it lies instead of being moved. Pages that no frame reaches cost nothing.
 pub(crate) const POOLED_LEN: usize = 2 * MAX_WIRE_LEN;
 
-/// A link holds at most two of its buffers: one to receive and one to send.
+/// A link holds at most one of its buffers to receive, and those that its backlog fills.
 pub(crate) type Pool = FreeList<Buffer>;
 
 /// Initialised bytes that never move. A frame at their start has its payload on a cache line.
@@ -35,6 +35,11 @@ impl Buffer {
         // SAFETY: `skipped` is below the `CACHE_LINE` spare bytes of the allocation.
         let start = unsafe { allocation.cast::<u8>().add(skipped) };
         Self { allocation, start, len }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
     }
 
     /// A pointer to `range`, valid until the buffer is dropped.

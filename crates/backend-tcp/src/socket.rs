@@ -13,7 +13,11 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::ioctl::{self, Getter, Opcode};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::{
+    self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt,
+};
+
+use crate::connection::{Connection, Hangup};
 
 type Result<T, E = Errno> = std::result::Result<T, E>;
 
@@ -42,51 +46,6 @@ pub(crate) fn dial(address: SocketAddr) -> Result<CloseOnFork> {
 
 pub(crate) fn accept(listener: impl AsFd) -> Result<CloseOnFork> {
     CloseOnFork::open(|| retry_on_intr(|| net::accept_with(&listener, FLAGS)))
-}
-
-/// Why a socket carries no more.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Hangup {
-    Closed,
-    Failed(Errno),
-}
-
-impl From<Errno> for Hangup {
-    fn from(error: Errno) -> Self {
-        match error {
-            // A process that ends with unread input resets its connections.
-            Errno::CONNRESET | Errno::PIPE => Self::Closed,
-            _ => Self::Failed(error),
-        }
-    }
-}
-
-impl std::fmt::Display for Hangup {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Closed => f.write_str("its connection closed"),
-            Self::Failed(error) => write!(f, "its connection failed: {error}"),
-        }
-    }
-}
-
-/// Why a link ended.
-pub(crate) struct Loss {
-    pub cause: String,
-    /// As in [`Event::Lost`](allfold_transport_core::Event::Lost).
-    pub hung_up: bool,
-}
-
-impl From<Hangup> for Loss {
-    fn from(hangup: Hangup) -> Self {
-        Self { cause: hangup.to_string(), hung_up: matches!(hangup, Hangup::Closed) }
-    }
-}
-
-impl From<String> for Loss {
-    fn from(cause: String) -> Self {
-        Self { cause, hung_up: false }
-    }
 }
 
 /// A level-triggered epoll set.
@@ -151,26 +110,6 @@ impl Socket {
         Ok(())
     }
 
-    /// Reads what has arrived, which may be nothing. `into` must not be empty.
-    #[inline]
-    pub fn read(&self, into: &mut [u8]) -> Result<usize, Hangup> {
-        match retry_on_intr(|| net::recv(&self.fd, &mut *into, RecvFlags::empty())) {
-            Ok((0, _)) => Err(Hangup::Closed),
-            outcome => progress(outcome.map(|(count, _)| count)),
-        }
-    }
-
-    /// Writes what fits, which may be nothing.
-    #[inline]
-    pub fn write(&self, bytes: &[u8]) -> Result<usize, Hangup> {
-        progress(retry_on_intr(|| net::send(&self.fd, bytes, SendFlags::NOSIGNAL)))
-    }
-
-    pub fn write_parts(&self, parts: &[IoSlice<'_>]) -> Result<usize, Hangup> {
-        let mut control = net::SendAncillaryBuffer::default();
-        progress(retry_on_intr(|| net::sendmsg(&self.fd, parts, &mut control, SendFlags::NOSIGNAL)))
-    }
-
     /// Why epoll reported a hang-up.
     pub fn hangup(&self) -> Hangup {
         match sockopt::socket_error(&self.fd) {
@@ -179,37 +118,49 @@ impl Socket {
         }
     }
 
-    /// Whether the peer's kernel holds all that was written.
-    pub fn is_acknowledged(&self) -> bool {
-        const SIOCOUTQ: Opcode = libc::TIOCOUTQ as Opcode;
-        // SAFETY: on a socket, SIOCOUTQ writes one `int`, which the getter owns during the call.
-        let queued = unsafe { ioctl::ioctl(&self.fd, Getter::<SIOCOUTQ, c_int>::new()) };
-        !queued.is_ok_and(|bytes| bytes > 0)
-    }
-
     /// Sends the acknowledgement that the kernel is holding back for a reply to carry.
     pub fn acknowledge(&self) {
         // Only the peer's wait is at stake.
         let _ = sockopt::set_tcp_quickack(&self.fd, true);
     }
+}
 
-    /// Resets the connection, and returns what had arrived: at most the kernel's receive buffer.
-    ///
-    /// An orderly close would queue behind unsent data, unseen by a peer that is not reading.
-    pub fn reset(&self) -> Vec<u8> {
-        // The count is one short if the kernel takes the connection's end for a byte.
-        let mut arrived = vec![0; rustix::io::ioctl_fionread(&self.fd).unwrap_or(0) as usize + 1];
-        let mut filled = 0;
-        while filled < arrived.len()
-            && let Ok(count @ 1..) = self.read(&mut arrived[filled..])
-        {
-            filled += count;
+impl Connection for Socket {
+    #[inline]
+    fn read(&self, into: &mut [u8]) -> Result<usize, Hangup> {
+        match retry_on_intr(|| net::recv(&self.fd, &mut *into, RecvFlags::empty())) {
+            Ok((0, _)) => Err(Hangup::Closed),
+            outcome => progress(outcome.map(|(count, _)| count)),
         }
-        arrived.truncate(filled);
+    }
+
+    #[inline]
+    fn write(&self, bytes: &[u8]) -> Result<usize, Hangup> {
+        progress(retry_on_intr(|| net::send(&self.fd, bytes, SendFlags::NOSIGNAL)))
+    }
+
+    fn write_parts(&self, parts: &[IoSlice<'_>]) -> Result<usize, Hangup> {
+        let mut control = net::SendAncillaryBuffer::default();
+        progress(retry_on_intr(|| net::sendmsg(&self.fd, parts, &mut control, SendFlags::NOSIGNAL)))
+    }
+
+    fn unacknowledged(&self) -> u64 {
+        const SIOCOUTQ: Opcode = libc::TIOCOUTQ as Opcode;
+        // SAFETY: on a socket, SIOCOUTQ writes one `int`, which the getter owns during the call.
+        let queued = unsafe { ioctl::ioctl(&self.fd, Getter::<SIOCOUTQ, c_int>::new()) };
+        // Where the kernel does not say, nothing is kept, and a reset that loses bytes ends the link.
+        queued.map_or(0, |bytes| bytes as u64)
+    }
+
+    // Linux answers data for a socket that is shut both ways with a reset, not an acknowledgement.
+    fn shut(&self) {
+        let _ = net::shutdown(&self.fd, Shutdown::Both);
+    }
+
+    fn reset(&self) {
         let _ = sockopt::set_socket_linger(&self.fd, Some(Duration::ZERO));
         // Closing alone tells the peer nothing while a child that has yet to exec holds a copy.
         let _ = net::connect_unspec(&self.fd);
-        arrived
     }
 }
 

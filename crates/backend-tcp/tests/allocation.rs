@@ -37,8 +37,11 @@ fn a_warm_link_allocates_nothing() {
     let [zero, one] = &mut ranks[..] else { unreachable!() };
     deliver(zero, one);
     let (payload, mut events) = (vec![1; MAX_PAYLOAD], Vec::with_capacity(4));
-    let before = ALLOCATED_BYTES.get();
-    for len in [0, 8, 4096, MAX_PAYLOAD].into_iter().cycle().take(80) {
+    let mut before = 0;
+    for (number, len) in [0, 8, 4096, MAX_PAYLOAD].into_iter().cycle().take(88).enumerate() {
+        if number == 8 {
+            before = ALLOCATED_BYTES.get();
+        }
         until(|| send(zero, 1, &payload[..len]).then_some(()));
         until(|| {
             for rank in [&mut *zero, &mut *one] {
@@ -48,6 +51,8 @@ fn a_warm_link_allocates_nothing() {
             one.peek(Peer(0), len)
         });
         one.release(Peer(0));
+        // Otherwise the pool would grow whenever acknowledgements are later than ever before.
+        until(|| (one.is_drained() && zero.is_drained()).then_some(()));
     }
     assert_eq!(ALLOCATED_BYTES.get(), before);
 }
@@ -56,7 +61,7 @@ fn a_warm_link_allocates_nothing() {
 fn an_oversized_frame_is_refused_without_allocating_for_it() {
     for len in [MAX_PAYLOAD as u32 + 1, u32::MAX] {
         let (mut one, address) = rank(1, KEY, &[]);
-        let mut zero = join(&mut one, address);
+        let [mut zero, _lifeline] = join(&mut one, address);
         zero.write_all(&[0; 64]).unwrap();
         assert_eq!(until(|| take(&mut one, 0)), b"");
 

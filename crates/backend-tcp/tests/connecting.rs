@@ -7,9 +7,9 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use allfold_backend_tcp::handshake::Hello;
+use allfold_backend_tcp::handshake::{Hello, Purpose};
 use allfold_backend_tcp::{TcpEndpoint, TcpTransport};
-use allfold_transport_core::{JobKey, Peer, Transport, WIRE_VERSION};
+use allfold_transport_core::{Event, JobKey, Peer, Transport, WIRE_VERSION};
 use common::*;
 use rustix::net::{self, AddressFamily, SocketType};
 
@@ -21,12 +21,16 @@ fn closed_port() -> (OwnedFd, SocketAddr) {
     (socket, address)
 }
 
-/// Has rank 0 dial rank 1, and gives the cause of its failure.
+/// Has rank 0 dial rank 1, and gives the cause of its loss or refusal.
 fn failure(zero: &mut TcpTransport, mut meanwhile: impl FnMut()) -> String {
     until(|| {
         assert!(!send(zero, 1, b""));
         meanwhile();
-        poll(zero)
+        news(zero).into_iter().find_map(|event| match event {
+            Event::Lost { cause, hung_up: false, .. } => Some(cause),
+            Event::Interrupted { cause, is_refused, .. } => is_refused.then_some(cause),
+            event => panic!("{event:?}"),
+        })
     })
 }
 
@@ -98,13 +102,13 @@ fn crossing_dials_make_one_link_in_every_order() {
         });
         for me in [0, 1] {
             assert_eq!(until(|| take(&mut ranks[me], 1 - me as u32)), [1 - me as u8]);
-            assert_eq!(poll(&mut ranks[me]), None, "order {order:08b}");
+            assert_eq!(news(&mut ranks[me]), [], "order {order:08b}");
         }
     }
 }
 
 #[test]
-fn a_loss_lists_every_address_that_was_tried() {
+fn a_refusal_lists_every_address_that_was_tried() {
     let (_closed, refusing) = closed_port();
     let (mut namesake, wrong_rank) = rank(0, KEY, &[]);
     let (mut zero, _) = rank(0, KEY, &[refusing, wrong_rank]);
@@ -128,8 +132,8 @@ fn a_listener_of_another_version_is_refused_by_name() {
     let listener = TcpListener::bind((LOOPBACK, 0)).unwrap();
     let (mut zero, _) = rank(0, KEY, &[listener.local_addr().unwrap()]);
     assert!(!send(&mut zero, 1, b""));
-    let (mut stream, _) = listener.accept().unwrap();
-    stream.write_all(&hello_of_next_version()).unwrap();
+    let streams = [(); 2].map(|()| listener.accept().unwrap().0);
+    streams.iter().for_each(|mut stream| stream.write_all(&hello_of_next_version()).unwrap());
     let cause = failure(&mut zero, || ());
     for version in [WIRE_VERSION, WIRE_VERSION + 1] {
         assert!(cause.contains(&format!("version {version}")), "{cause}");
@@ -171,4 +175,21 @@ fn a_link_aborted_before_its_first_use_is_lost_at_both_ends() {
     assert_eq!(poll(&mut one).as_deref(), Some("on purpose"));
     let cause = failure(&mut rank(0, KEY, &[address]).0, || assert_eq!(poll(&mut one), None));
     assert!(cause.contains("has ended its link"), "{cause}");
+}
+
+#[test]
+fn the_late_proof_of_an_earlier_dial_replaces_no_connection() {
+    let (mut one, address) = rank(1, KEY, &[]);
+    let first = prove(&mut one, address, Purpose::Data, 5).unwrap();
+    assert!(prove(&mut one, address, Purpose::Data, 4).is_none() && !is_closed(&first));
+    let _second = prove(&mut one, address, Purpose::Data, 6).unwrap();
+    until(|| is_closed(&first).then_some(()));
+}
+
+#[test]
+fn with_a_limit_on_outages_a_refused_first_connection_ends_the_link() {
+    let (_closed, refusing) = closed_port();
+    let mut zero = rank(0, KEY, &[refusing]).0.limiting_outages(Duration::MAX);
+    assert!(!send(&mut zero, 1, b""));
+    assert!(until(|| poll(&mut zero)).contains("Connection refused"));
 }

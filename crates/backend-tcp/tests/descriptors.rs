@@ -4,6 +4,7 @@ mod common;
 
 use std::time::{Duration, Instant};
 
+use allfold_transport_core::Event;
 use common::*;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -24,5 +25,16 @@ fn a_rank_without_descriptors_sleeps_and_then_recovers() {
     setrlimit(Resource::Nofile, limit).unwrap();
 
     assert!(wakes < 50, "woken {wakes} times");
+    deliver(&mut zero, &mut one);
+
+    let (mut one, address) = rank(1, KEY, &[]);
+    let (mut zero, _) = rank(0, KEY, &[address]);
+    setrlimit(Resource::Nofile, Rlimit { current: Some(3), ..limit }).unwrap();
+    assert!(!send(&mut zero, 1, b""));
+    let event = until(|| news(&mut zero).pop());
+    setrlimit(Resource::Nofile, limit).unwrap();
+
+    let Event::Interrupted { cause, is_refused: false, .. } = event else { panic!("{event:?}") };
+    assert!(cause.contains("Too many open files"), "{cause}");
     deliver(&mut zero, &mut one);
 }

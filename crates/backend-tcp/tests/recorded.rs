@@ -1,10 +1,12 @@
 //! The handshakes in `tests/fixtures` are repeated to the byte, or refused by their version.
 
-use allfold_backend_tcp::handshake::{Handshake, Hello, Member};
+use allfold_backend_tcp::handshake::{Handshake, Hello, Member, Purpose, Terms};
 use allfold_transport_core::{JobKey, Peer, WIRE_VERSION};
 
 const DIALLER: Peer = Peer(1);
 const LISTENER: Peer = Peer(2);
+const ASKED: Terms = Terms { purpose: Purpose::Data, serial: 1, is_shunning: false };
+const GIVEN: Terms = Terms { serial: 0, ..ASKED };
 
 fn recording(version: u32, name: &str) -> Vec<u8> {
     let crate_folder = env!("CARGO_MANIFEST_DIR");
@@ -18,7 +20,11 @@ fn sides() -> [(Handshake, &'static str, &'static str); 2] {
     let member = |me| Member { me, size: 3, key };
     let nonce = |name| Hello::decode(&recording(WIRE_VERSION, name)).unwrap().unwrap().nonce;
     [
-        (Handshake::dial(member(DIALLER), LISTENER, nonce("dialler")), "dialler", "listener"),
+        (
+            Handshake::dial(member(DIALLER), LISTENER, ASKED, nonce("dialler")),
+            "dialler",
+            "listener",
+        ),
         (Handshake::listen(member(LISTENER), nonce("listener")), "listener", "dialler"),
     ]
 }
@@ -27,9 +33,12 @@ fn sides() -> [(Handshake, &'static str, &'static str); 2] {
 fn each_side_answers_the_other_as_recorded() {
     for (mut side, own, other) in sides() {
         recording(WIRE_VERSION, other).chunks(1).try_for_each(|byte| side.receive(byte)).unwrap();
-        assert_eq!(side.peer(), Some(if own == "dialler" { LISTENER } else { DIALLER }));
+        assert_eq!(
+            side.peer(),
+            Some(if own == "dialler" { (LISTENER, GIVEN) } else { (DIALLER, ASKED) })
+        );
         if own == "listener" {
-            side.give_verdict(true);
+            side.give_verdict(Some(GIVEN));
         }
         assert_eq!(*side.output(), recording(WIRE_VERSION, own));
     }

@@ -17,7 +17,7 @@ fn frame(len: u32) -> Vec<u8> {
 fn an_oversized_frame_ends_the_link() {
     for len in [MAX_PAYLOAD as u32 + 1, u32::MAX] {
         let (mut one, address) = rank(1, KEY, &[]);
-        let mut zero = join(&mut one, address);
+        let [mut zero, _lifeline] = join(&mut one, address);
         zero.write_all(&[frame(8), frame(len), frame(8)].concat()).unwrap();
         assert_eq!(until(|| take(&mut one, 0)), b"12345678");
         let cause = until(|| {
@@ -33,11 +33,13 @@ fn an_oversized_frame_ends_the_link() {
 #[test]
 fn a_failed_write_keeps_the_whole_frames_that_arrived() {
     let (mut one, address) = rank(1, KEY, &[]);
-    let mut zero = join(&mut one, address);
+    let [mut zero, lifeline] = join(&mut one, address);
+    until(|| send(&mut one, 0, b"unread").then_some(()));
     zero.write_all(&[frame(8), frame(8), frame(16)].concat()).unwrap();
     drop(zero);
     until(|| (!send(&mut one, 0, b"anyone there?")).then_some(()));
-    assert_eq!(poll(&mut one).as_deref(), Some("its connection closed"));
+    drop(lifeline);
+    assert_eq!(until(|| poll(&mut one)), "its connection closed");
     for expected in [Some(&b"12345678"[..]), Some(b"12345678"), None] {
         assert_eq!(take(&mut one, 0).as_deref(), expected);
     }

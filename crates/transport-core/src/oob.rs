@@ -57,7 +57,7 @@ impl OobChannel {
     }
 
     /// Ends the connection, and first tells the peer of this end's `failure` if there is room.
-    /// A peer that is not told takes the closing for the end of this process.
+    /// A peer that is not told hears only that the link has ended.
     pub fn close(&mut self, peer: Peer, failure: Option<&str>) {
         self.queued.retain(|&(to, ..)| to != peer);
         if let Some(cause) = failure.map(str::as_bytes) {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use allfold_transport_core::JobKey;
 use allfold_transport_core::process::CloseOnFork;
-use allfold_transport_core::{JobKey, Peer};
 use rustix::event::epoll::EventFlags;
 use rustix::io::{self, Errno};
 
@@ -81,14 +81,14 @@ impl Acceptor {
     }
 
     /// Advances one handshake, and hands it over if its peer has proved itself.
-    pub fn advance(&mut self, token: u64) -> Option<(Peer, PendingConnection)> {
+    pub fn advance(&mut self, token: u64) -> Option<PendingConnection> {
         let pending = self.pending.get_mut(&token)?;
         if let Err(failure) = pending.advance() {
             tracing::debug!(rank = self.member.me.0, %failure, "dropped a caller");
             self.pending.remove(&token);
             return None;
         }
-        Some((pending.handshake.peer()?, self.pending.remove(&token)?))
+        pending.handshake.peer().and_then(|_| self.pending.remove(&token))
     }
 
     /// When `expire` has work.

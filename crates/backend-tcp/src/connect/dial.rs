@@ -1,7 +1,6 @@
-//! Races a peer's addresses with staggered starts: Happy Eyeballs (RFC 8305, section 5).
+//! Tries a peer's addresses until one answers. They race with staggered starts, as in Happy
+//! Eyeballs (RFC 8305, section 5), and each that fails is tried again after a pause.
 
-use std::collections::VecDeque;
-use std::fmt;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -9,130 +8,193 @@ use allfold_transport_core::{JobKey, Peer};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
+use super::outcome::{Outcome, Unreached, backoff};
 use super::pending::{Failure, PendingConnection};
-use crate::handshake::{Handshake, Member};
-use crate::socket::{self, Hangup, Loss, Poller, Socket};
+use crate::connection::{Connection, Hangup};
+use crate::handshake::{Handshake, Member, Refusal, Terms};
+use crate::liveness::{self, CHECK_PERIOD, KeepAlive};
+use crate::socket::{self, Poller, Socket};
 
 /// The RFC's Connection Attempt Delay.
 const STAGGER: Duration = Duration::from_millis(250);
 
-/// How long a host may take to accept a connection. The handshake then has no limit: a rank that
-/// is slow to answer is late, not lost, and that is for the caller's deadline to judge.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a host may take to accept a connection: the kernel's first SYN and its second, after
+/// which it would pause for longer. The handshake then has no limit while the host answers: a rank
+/// that is slow is late, not lost, and that is for the caller's deadline to judge.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A listener hangs up on a dialler that is slow to prove itself, so a hang-up earns another try.
-const REDIALS: usize = 4;
+/// A listener hangs up on a dialler that is slow to prove itself, so this many hang-ups in a row
+/// are no failure. More are taken for another program at the port.
+const HANGUPS: u32 = 4;
 
-pub(crate) struct Dial {
-    member: Member,
-    peer: Peer,
-    untried: VecDeque<SocketAddr>,
-    attempts: Vec<(SocketAddr, PendingConnection)>,
-    failures: Vec<String>,
-    /// How many of the failures say that nothing listens there. One may come from another host.
-    refusals: usize,
-    next_start: Instant,
-    redials_left: usize,
+/// What a new attempt is made of.
+pub(super) struct Caller<'a> {
+    pub member: Member,
+    pub peer: Peer,
+    /// Each attempt takes the next serial number.
+    pub terms: Terms,
+    pub poller: &'a Poller,
+    pub token: u64,
+}
+
+struct Route {
+    address: SocketAddr,
+    attempt: Option<PendingConnection>,
+    /// When to start the next attempt, or to look at this one.
+    due: Instant,
+    tries: u32,
+    hangups: u32,
+    /// Why the last attempt failed, and whether that was a refusal.
+    failure: Option<(String, bool)>,
+}
+
+pub(super) struct Dial {
+    routes: Vec<Route>,
+    /// When to say that there is no address, if there is none.
+    unaddressed: Option<Instant>,
 }
 
 impl Dial {
-    pub fn new(member: Member, peer: Peer, addresses: Vec<SocketAddr>, now: Instant) -> Self {
-        Self {
-            member,
-            peer,
-            untried: addresses.into(),
-            attempts: Vec::new(),
-            failures: Vec::new(),
-            refusals: 0,
-            next_start: now,
-            redials_left: REDIALS,
-        }
+    pub fn new(addresses: Vec<SocketAddr>, start: Instant) -> Self {
+        let unaddressed = addresses.is_empty().then_some(start);
+        let route = |(address, number)| {
+            let due = start + STAGGER * number;
+            Route { address, attempt: None, due, tries: 0, hangups: 0, failure: None }
+        };
+        Self { routes: addresses.into_iter().zip(0..).map(route).collect(), unaddressed }
     }
 
     /// Whether the peer may have accepted one of the attempts already.
     pub fn awaits_verdict(&self) -> bool {
-        self.attempts.iter().any(|(_, pending)| pending.handshake.awaits_verdict())
+        self.routes.iter().any(Route::awaits_verdict)
     }
 
     /// When `advance` has work that no socket will announce.
     pub fn deadline(&self) -> Option<Instant> {
-        let timeouts = self.attempts.iter().filter_map(|(_, pending)| connect_deadline(pending));
-        timeouts.chain(self.untried.front().map(|_| self.next_start)).min()
+        let awaits_verdict = self.awaits_verdict();
+        let running = self.routes.iter().filter(|it| it.awaits_verdict() == awaits_verdict);
+        running.map(|route| route.due).chain(self.unaddressed).min()
     }
 
-    /// Gives the winning socket or the list of failures, once there is one.
-    pub fn advance(&mut self, poller: &Poller, now: Instant) -> Option<Result<Socket, Loss>> {
-        for (address, pending) in std::mem::take(&mut self.attempts) {
-            if let Some(socket) = self.attempt(address, pending, now) {
-                return Some(Ok(socket));
+    /// Gives what has come of it. After [`Outcome::Unreached`] it goes on trying.
+    pub fn advance(&mut self, caller: &mut Caller<'_>, now: Instant) -> Option<Outcome> {
+        if self.unaddressed.take_if(|due| *due <= now).is_some() {
+            return Some(Outcome::NoAddress);
+        }
+        let mut has_failed = false;
+        for index in 0..self.routes.len() {
+            // The peer takes each proof for the end of the connection before it, so one goes at a
+            // time. The others are not read meanwhile, and must not keep waking this rank.
+            if self.awaits_verdict() && !self.routes[index].awaits_verdict() {
+                let held = self.routes[index].attempt.as_mut();
+                let _ = held.map(|it| it.socket.watch(EventFlags::ONESHOT));
+                continue;
+            }
+            match self.routes[index].advance(caller, now) {
+                Ok(None) => {}
+                Ok(connected) => return connected,
+                Err(Failure::Refused(Refusal::Declined)) => return Some(Outcome::Declined),
+                Err(failure) => {
+                    has_failed |= self.routes[index].fail(failure, now);
+                    let untried = self.routes.iter_mut().find(|route| route.tries == 0);
+                    untried.into_iter().for_each(|route| route.due = now);
+                }
             }
         }
-        while self.next_start <= now
-            && let Some(address) = self.untried.pop_front()
-        {
-            self.next_start = now + STAGGER;
-            match socket::dial(address).and_then(|fd| Socket::new(fd, poller, self.peer.0.into())) {
-                Ok(socket) => {
-                    let handshake = Handshake::dial(self.member, self.peer, JobKey::random().0);
-                    let pending = PendingConnection { socket, handshake, started: now };
-                    if let Some(socket) = self.attempt(address, pending, now) {
-                        return Some(Ok(socket));
-                    }
-                }
-                Err(error) => {
-                    self.refusals += usize::from(error == Errno::CONNREFUSED);
-                    self.fail(address, error, now);
-                }
-            }
-        }
-        self.attempts.is_empty().then(|| {
-            let cause = match &self.failures[..] {
-                [] => "it has no address to connect to".to_owned(),
-                failures => format!("it could not be reached at {}", failures.join("; or at ")),
-            };
-            Err(Loss { cause, hung_up: self.refusals > 0 && self.refusals == self.failures.len() })
+        self.unreached().filter(|_| has_failed).map(Outcome::Unreached)
+    }
+
+    /// `None` until every address has failed.
+    fn unreached(&self) -> Option<Unreached> {
+        let failures = self.routes.iter().map(|route| route.failure.as_ref());
+        let (causes, refusals): (Vec<_>, Vec<_>) =
+            failures.collect::<Option<Vec<_>>>()?.into_iter().cloned().unzip();
+        Some(Unreached {
+            cause: format!("it could not be reached at {}", causes.join("; or at ")),
+            is_refused: refusals.contains(&true),
+            is_refused_everywhere: !refusals.contains(&false),
         })
-    }
-
-    /// Advances one attempt, and keeps it unless it has won or failed.
-    fn attempt(
-        &mut self,
-        address: SocketAddr,
-        mut pending: PendingConnection,
-        now: Instant,
-    ) -> Option<Socket> {
-        match pending.advance() {
-            Ok(()) if pending.handshake.peer().is_some() => {
-                let (rank, peer) = (self.member.me.0, self.peer.0);
-                tracing::debug!(rank, peer, %address, failed = ?self.failures, "dialled a peer");
-                return Some(pending.socket);
-            }
-            Ok(()) if connect_deadline(&pending).is_some_and(|deadline| deadline <= now) => {
-                self.fail(address, format_args!("no answer in {CONNECT_TIMEOUT:?}"), now);
-            }
-            Ok(()) => self.attempts.push((address, pending)),
-            Err(Failure::Hangup(Hangup::Closed)) if self.redials_left > 0 => {
-                self.redials_left -= 1;
-                self.untried.push_back(address);
-                self.next_start = now;
-            }
-            Err(failure) => {
-                let refused =
-                    matches!(failure, Failure::Hangup(Hangup::Failed(Errno::CONNREFUSED)));
-                self.refusals += usize::from(refused);
-                self.fail(address, failure, now);
-            }
-        }
-        None
-    }
-
-    fn fail(&mut self, address: SocketAddr, why: impl fmt::Display, now: Instant) {
-        self.failures.push(format!("{address}: {why}"));
-        self.next_start = now;
     }
 }
 
-fn connect_deadline(pending: &PendingConnection) -> Option<Instant> {
-    // Only a socket that is still connecting has no room for a hello.
-    (pending.socket.interest() == EventFlags::OUT).then(|| pending.started + CONNECT_TIMEOUT)
+impl Route {
+    fn awaits_verdict(&self) -> bool {
+        self.attempt.as_ref().is_some_and(|it| it.handshake.awaits_verdict())
+    }
+
+    fn advance(
+        &mut self,
+        caller: &mut Caller<'_>,
+        now: Instant,
+    ) -> Result<Option<Outcome>, Failure> {
+        let attempt = match &mut self.attempt {
+            Some(attempt) => attempt,
+            None if now < self.due => return Ok(None),
+            None => {
+                (self.tries, self.due) = (self.tries.saturating_add(1), now + CHECK_PERIOD);
+                let attempt = caller.start(self.address, now);
+                self.attempt.insert(attempt.map_err(|error| Failure::Hangup(error.into()))?)
+            }
+        };
+        attempt.advance()?;
+        if let Some((peer, theirs)) = attempt.handshake.peer() {
+            let (rank, address, purpose) = (caller.member.me.0, self.address, caller.terms.purpose);
+            tracing::debug!(rank, peer = peer.0, %address, ?purpose, "dialled a peer");
+            return Ok(self.attempt.take().map(|it| Outcome::Connected(it.socket, theirs)));
+        }
+        if self.due <= now {
+            self.due = now + CHECK_PERIOD;
+            // Only a socket that is still connecting has no room for a hello.
+            let is_silent = match attempt.socket.interest() {
+                EventFlags::OUT => attempt.started + CONNECT_TIMEOUT <= now,
+                _ => liveness::is_stalled(&attempt.socket),
+            };
+            if is_silent {
+                return Err(Failure::Hangup(Errno::TIMEDOUT.into()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives the attempt up, and says whether that counts as a failure of the address.
+    fn fail(&mut self, failure: Failure, now: Instant) -> bool {
+        // The time that the attempt took is part of the pause.
+        self.due = self.give_up().unwrap_or(now) + backoff(self.tries);
+        let is_hangup = matches!(
+            failure,
+            Failure::Hangup(Hangup::Closed | Hangup::Failed(Errno::CONNRESET | Errno::PIPE))
+        );
+        self.hangups = if is_hangup { self.hangups.saturating_add(1) } else { 0 };
+        if (1..=HANGUPS).contains(&self.hangups) {
+            return false;
+        }
+        let is_refusal = is_hangup
+            || matches!(
+                failure,
+                Failure::Refused(_) | Failure::Hangup(Hangup::Failed(Errno::CONNREFUSED))
+            );
+        self.failure = Some((format!("{}: {failure}", self.address), is_refusal));
+        true
+    }
+
+    /// Returns when the attempt began. The peer may have taken it for a lifeline, so it is reset.
+    fn give_up(&mut self) -> Option<Instant> {
+        self.attempt.take().inspect(|it| it.socket.reset()).map(|it| it.started)
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        self.give_up();
+    }
+}
+
+impl Caller<'_> {
+    fn start(&mut self, address: SocketAddr, now: Instant) -> Result<PendingConnection, Errno> {
+        let socket = Socket::new(socket::dial(address)?, self.poller, self.token)?;
+        KeepAlive::HANDSHAKE.apply(&socket)?;
+        self.terms.serial += 1;
+        let handshake = Handshake::dial(self.member, self.peer, self.terms, JobKey::random().0);
+        Ok(PendingConnection { socket, handshake, started: now })
+    }
 }

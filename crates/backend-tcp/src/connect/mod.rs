@@ -1,15 +1,17 @@
-//! Makes at most one authenticated socket for each peer, whichever side dials.
+//! Makes authenticated connections, so that both ranks take the same one whichever side dials.
 //!
-//! The listening side decides. It accepts the first connection that authenticates, and gives up its
-//! own dial. When two proofs cross on the wire, the lower rank's dial wins: the higher rank accepts
-//! it, while the lower rank holds its answer back in case its own dial still fails. BGP resolves
-//! such collisions in a like way (RFC 4271, section 6.8).
+//! The listening side decides. It accepts a connection that authenticates, in the place of any that
+//! it has, and gives up its own dial. When two proofs cross on the wire, the lower rank's dial wins:
+//! the higher rank accepts it, while the lower rank holds its answer back in case its own dial still
+//! fails. BGP resolves such collisions in a like way (RFC 4271, section 6.8). The proof of a dial
+//! that was given up may still arrive, and is known by its serial number.
 //!
 //! `dial` makes outgoing connections, `acceptor` takes incoming ones, and `pending` runs the
-//! handshake on either.
+//! handshake on either. Each ends in an `outcome`.
 
 mod acceptor;
 mod dial;
+mod outcome;
 mod pending;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,23 +25,38 @@ use rustix::event::epoll;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use self::acceptor::Acceptor;
-use self::dial::Dial;
+use self::dial::{Caller, Dial};
+pub(crate) use self::outcome::{Outcome, Unreached, backoff};
 use self::pending::PendingConnection;
-use crate::handshake::Member;
-use crate::socket::{Loss, Poller, Socket};
+use crate::handshake::{Member, Purpose, Terms};
+use crate::socket::Poller;
 
 /// Gives the addresses at which a peer may listen, best first.
 pub type Addresses = Box<dyn Fn(Peer) -> Vec<SocketAddr> + Send>;
 
-// Tokens in the epoll set. All sockets of a dial have its peer's number, which is below these.
-const TIMER: u64 = 1 << 32;
+// Tokens in the epoll set. All sockets of a dial have its slot's token, which is below these.
+const TIMER: u64 = 1 << 33;
 const LISTENER: u64 = TIMER + 1;
 const FIRST_PENDING: u64 = TIMER + 2;
 
 const EVENTS_PER_ADVANCE: usize = 256;
 
-/// A peer's socket, or why it will have none.
-pub(crate) type Outcome = (Peer, Result<Socket, Loss>);
+/// The place of one of a link's two connections.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Slot(pub Peer, pub Purpose);
+
+impl Slot {
+    /// Its name in an epoll set.
+    pub fn token(self) -> u64 {
+        u64::from(self.0.0) << 1 | u64::from(self.1 == Purpose::Lifeline)
+    }
+
+    #[inline]
+    pub fn from_token(token: u64) -> Option<Self> {
+        let purpose = if token & 1 == 0 { Purpose::Data } else { Purpose::Lifeline };
+        Some(Self(Peer(u32::try_from(token >> 1).ok()?), purpose))
+    }
+}
 
 pub(crate) struct Connector {
     pub member: Member,
@@ -51,12 +68,16 @@ pub(crate) struct Connector {
     /// When the timer fires, if it is set.
     timer_deadline: Option<Instant>,
     acceptor: Acceptor,
-    dials: BTreeMap<Peer, Dial>,
+    dials: BTreeMap<Slot, Dial>,
+    /// The serial number of this rank's last attempt.
+    serial: u64,
+    /// The serial number up to which the peer's attempts are void.
+    void: BTreeMap<Slot, u64>,
     /// Higher ranks' connections that wait for the verdict on this rank's dial.
-    deferred: BTreeMap<Peer, PendingConnection>,
-    /// The peers that have had their outcome.
-    settled: BTreeSet<Peer>,
-    outcomes: Vec<Outcome>,
+    deferred: BTreeMap<Slot, PendingConnection>,
+    forbidden: BTreeSet<Peer>,
+    shunned: BTreeSet<Peer>,
+    outcomes: Vec<(Slot, Outcome)>,
 }
 
 impl Connector {
@@ -74,98 +95,125 @@ impl Connector {
             timer,
             timer_deadline: None,
             dials: BTreeMap::new(),
+            serial: 0,
+            void: BTreeMap::new(),
             deferred: BTreeMap::new(),
-            settled: BTreeSet::new(),
+            forbidden: BTreeSet::new(),
+            shunned: BTreeSet::new(),
             outcomes: Vec::new(),
         })
     }
 
-    /// Starts to dial `peer`, unless that has been done. Call `advance` next.
-    pub fn dial(&mut self, peer: Peer) {
-        if !self.settled.contains(&peer) && !self.dials.contains_key(&peer) {
-            let now = Instant::now();
-            self.dials.insert(peer, Dial::new(self.member, peer, (self.addresses)(peer), now));
-            self.advance_dial(peer, now);
+    /// Dials after `delay` and until there is a connection, unless it is doing so.
+    pub fn dial(&mut self, slot: Slot, delay: Duration, now: Instant) {
+        if !self.dials.contains_key(&slot) {
+            self.dials.insert(slot, Dial::new((self.addresses)(slot.0), now + delay));
+            self.wake_by(Some(now + delay), now);
+        }
+    }
+
+    /// Stops a dial, unless the peer may have accepted it.
+    pub fn cancel(&mut self, slot: Slot) {
+        if !self.dials.get(&slot).is_some_and(Dial::awaits_verdict) {
+            self.dials.remove(&slot);
         }
     }
 
     /// Gives up on `peer`, and declines its connections from now on.
     pub fn forbid(&mut self, peer: Peer) {
-        self.settled.insert(peer);
-        self.dials.remove(&peer);
-        if let Some(deferred) = self.deferred.remove(&peer) {
-            deferred.conclude(false);
+        self.forbidden.insert(peer);
+        for slot in [Purpose::Data, Purpose::Lifeline].map(|purpose| Slot(peer, purpose)) {
+            self.dials.remove(&slot);
+            self.deferred.remove(&slot).and_then(|deferred| deferred.conclude(None));
         }
     }
 
-    pub fn advance(&mut self) -> Vec<Outcome> {
+    /// Has every later connection say that `peer` is shunned, and gives up the dial for a lifeline
+    /// that would not. Returns false if that was done before.
+    pub fn shun(&mut self, peer: Peer) -> bool {
+        let is_new = self.shunned.insert(peer);
+        if is_new {
+            self.dials.remove(&Slot(peer, Purpose::Lifeline));
+            self.deferred.remove(&Slot(peer, Purpose::Lifeline));
+        }
+        is_new
+    }
+
+    pub fn advance(&mut self, now: Instant) -> Vec<(Slot, Outcome)> {
         self.poller.collect(&mut self.ready);
-        let now = Instant::now();
-        let mut has_timer_fired = false;
+        let mut is_due = self.timer_deadline.is_some_and(|deadline| deadline <= now);
         for index in 0..self.ready.len() {
-            match self.ready[index].data.u64() {
-                peer @ ..TIMER => self.advance_dial(Peer(peer as u32), now),
-                TIMER => has_timer_fired = true,
-                LISTENER => self.acceptor.accept(&self.poller, now),
-                pending => {
-                    if let Some((peer, pending)) = self.acceptor.advance(pending) {
-                        self.accept_or_decline(peer, pending);
-                    }
-                }
+            let token = self.ready[index].data.u64();
+            if let Some(slot) = Slot::from_token(token) {
+                self.advance_dial(slot, now);
+            } else if token == TIMER {
+                is_due = true;
+            } else if token == LISTENER {
+                self.acceptor.accept(&self.poller, now);
+            } else if let Some(pending) = self.acceptor.advance(token) {
+                self.accept_or_decline(pending);
             }
         }
         // Timeouts come last, so that no peer times out because this rank was slow to poll.
-        if has_timer_fired {
+        if is_due {
             self.timer_deadline = None;
             let _ = rustix::io::read(&self.timer, &mut [0; 8]);
             self.acceptor.expire(now);
-            for peer in self.dials.keys().copied().collect::<Vec<_>>() {
-                self.advance_dial(peer, now);
-            }
+            let is_due = |dial: &Dial| dial.deadline().is_some_and(|deadline| deadline <= now);
+            let due = self.dials.iter().filter(|(_, dial)| is_due(dial)).map(|(&slot, _)| slot);
+            Vec::from_iter(due).into_iter().for_each(|slot| self.advance_dial(slot, now));
+            self.wake_by(self.dials.values().filter_map(Dial::deadline).min(), now);
         }
         self.wake_by(self.acceptor.deadline(), now);
         std::mem::take(&mut self.outcomes)
     }
 
-    fn advance_dial(&mut self, peer: Peer, now: Instant) {
-        let Some(dial) = self.dials.get_mut(&peer) else { return };
-        let outcome = dial.advance(&self.poller, now);
-        let deadline = dial.deadline();
-        if let Some(Ok(socket)) = outcome {
-            return self.settle(peer, Ok(socket));
+    fn terms(&self, Slot(peer, purpose): Slot) -> Terms {
+        Terms { purpose, serial: self.serial, is_shunning: self.shunned.contains(&peer) }
+    }
+
+    fn advance_dial(&mut self, slot: Slot, now: Instant) {
+        let (member, terms, token) = (self.member, self.terms(slot), slot.token());
+        let Some(dial) = self.dials.get_mut(&slot) else { return };
+        let mut caller = Caller { member, peer: slot.0, terms, poller: &self.poller, token };
+        let outcome = dial.advance(&mut caller, now);
+        self.serial = caller.terms.serial;
+        let (deadline, awaits_verdict) = (dial.deadline(), dial.awaits_verdict());
+        self.wake_by(deadline, now);
+        if let Some(outcome) = outcome {
+            self.report(slot, outcome);
         }
-        if !dial.awaits_verdict()
-            && let Some(deferred) = self.deferred.remove(&peer)
-        {
-            self.accept_or_decline(peer, deferred);
-        }
-        match outcome {
-            Some(failure) if !self.settled.contains(&peer) => self.settle(peer, failure),
-            _ => self.wake_by(deadline, now),
+        if !awaits_verdict && let Some(deferred) = self.deferred.remove(&slot) {
+            self.accept_or_decline(deferred);
         }
     }
 
-    /// Decides on a connection that `peer` has proved.
-    fn accept_or_decline(&mut self, peer: Peer, mut pending: PendingConnection) {
-        let is_wanted = !self.settled.contains(&peer) && !self.deferred.contains_key(&peer);
-        if is_wanted
-            && self.member.me < peer
-            && self.dials.get(&peer).is_some_and(Dial::awaits_verdict)
-        {
+    /// Decides on a connection whose dialler has proved itself.
+    fn accept_or_decline(&mut self, mut pending: PendingConnection) {
+        let Some((peer, theirs)) = pending.handshake.peer() else { return };
+        let slot = Slot(peer, theirs.purpose);
+        if self.forbidden.contains(&peer) {
+            pending.conclude(None);
+        } else if self.void.get(&slot).is_some_and(|&void| theirs.serial <= void) {
+            tracing::debug!(rank = self.member.me.0, peer = peer.0, "dropped a void dial");
+        } else if self.member.me < peer && self.dials.get(&slot).is_some_and(Dial::awaits_verdict) {
             // Nothing is read from it while it waits, so its hang-up must not keep waking us.
             if pending.socket.watch(epoll::EventFlags::ONESHOT).is_ok() {
-                self.deferred.insert(peer, pending);
+                self.deferred.insert(slot, pending);
             }
-        } else if let Some(socket) = pending.conclude(is_wanted) {
-            let address = rustix::net::getpeername(&socket).ok().flatten();
-            tracing::debug!(rank = self.member.me.0, peer = peer.0, ?address, "accepted a peer");
-            self.settle(peer, Ok(socket));
+        } else if let Some(socket) = pending.conclude(Some(self.terms(slot))) {
+            let (rank, address) = (self.member.me.0, rustix::net::getpeername(&socket).ok());
+            tracing::debug!(rank, peer = peer.0, ?address, purpose = ?slot.1, "accepted a peer");
+            self.report(slot, Outcome::Connected(socket, theirs));
         }
     }
 
-    fn settle(&mut self, peer: Peer, outcome: Result<Socket, Loss>) {
-        self.forbid(peer);
-        self.outcomes.push((peer, outcome));
+    fn report(&mut self, slot: Slot, outcome: Outcome) {
+        if let Outcome::Connected(_, theirs) = &outcome {
+            self.dials.remove(&slot);
+            self.void.insert(slot, theirs.serial);
+        }
+        self.outcomes.push((slot, outcome));
     }
 
     /// Brings the timer forward to `deadline`. Firing with nothing due does no harm.

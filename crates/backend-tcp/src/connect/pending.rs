@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 
-use crate::handshake::{Handshake, Hello, Refusal};
-use crate::socket::{Hangup, Socket};
+use crate::connection::{Connection, Hangup};
+use crate::handshake::{Handshake, Hello, Refusal, Terms};
+use crate::socket::Socket;
 
 pub(super) enum Failure {
     Hangup(Hangup),
@@ -47,11 +48,16 @@ impl PendingConnection {
         Ok(())
     }
 
-    /// Gives an authenticated dialler its answer. Returns the socket if it is now their link.
-    pub fn conclude(mut self, accepted: bool) -> Option<Socket> {
-        self.handshake.give_verdict(accepted);
+    /// Gives an authenticated dialler its answer. Returns the socket if it is now their link's.
+    pub fn conclude(mut self, terms: Option<Terms>) -> Option<Socket> {
+        self.handshake.give_verdict(terms);
         // The socket's buffer has held fewer than a hundred bytes, so the verdict fits.
-        (self.write() == Ok(true) && accepted).then_some(self.socket)
+        if self.write() != Ok(true) {
+            // The dialler may have its verdict even so, and must not see a lifeline close.
+            self.socket.reset();
+            return None;
+        }
+        terms.map(|_| self.socket)
     }
 
     /// Whether all output is written.

@@ -1,12 +1,14 @@
 //! Ranks on loopback, all driven by the test's own thread.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+pub mod proxy;
+
 use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use allfold_backend_tcp::handshake::{Handshake, Member};
+use allfold_backend_tcp::handshake::{Handshake, Member, Purpose, Terms};
 use allfold_backend_tcp::{TcpEndpoint, TcpTransport};
 use allfold_transport_core::{Arm, Event, Header, JobKey, Peer, Post, Transport};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -49,11 +51,17 @@ pub fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Polls, and gives the cause if a link was lost.
-pub fn poll(transport: &mut TcpTransport) -> Option<String> {
+/// Polls, and gives what has happened to the links.
+pub fn news(transport: &mut TcpTransport) -> Vec<Event> {
     let mut events = Vec::new();
     transport.poll(&mut events);
-    events.into_iter().find_map(|event| match event {
+    events.retain(|event| !matches!(event, Event::Readable(_)));
+    events
+}
+
+/// Polls, and gives the cause if a link was lost.
+pub fn poll(transport: &mut TcpTransport) -> Option<String> {
+    news(transport).into_iter().find_map(|event| match event {
         Event::Lost { cause, .. } => Some(cause),
         _ => None,
     })
@@ -101,18 +109,34 @@ pub fn is_closed(mut stream: &TcpStream) -> bool {
     !stream.read_to_end(&mut Vec::new()).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }
 
-/// Joins rank 1 as rank 0, over a socket that the test writes to itself.
-pub fn join(one: &mut TcpTransport, address: SocketAddr) -> TcpStream {
+/// Joins rank 1 as rank 0, over a data connection and a lifeline that the test writes to itself.
+pub fn join(one: &mut TcpTransport, address: SocketAddr) -> [TcpStream; 2] {
+    let [mut data, lifeline] =
+        [Purpose::Data, Purpose::Lifeline].map(|purpose| prove(one, address, purpose, 1).unwrap());
+    data.write_all(&0u64.to_le_bytes()).unwrap();
+    [data, lifeline]
+}
+
+/// A connection to rank 1 as rank 0, unless it hangs up.
+pub fn prove(
+    one: &mut TcpTransport,
+    address: SocketAddr,
+    purpose: Purpose,
+    serial: u64,
+) -> Option<TcpStream> {
     let mut stream = call(address);
+    let terms = Terms { purpose, serial, is_shunning: false };
     let mut handshake =
-        Handshake::dial(Member { me: Peer(0), size: 2, key: KEY }, Peer(1), [1; 32]);
-    until(|| {
+        Handshake::dial(Member { me: Peer(0), size: 2, key: KEY }, Peer(1), terms, [1; 32]);
+    let is_accepted = until(|| {
         stream.write_all(&std::mem::take(handshake.output())).unwrap();
         assert_eq!(poll(one), None);
         let mut bytes = vec![0; handshake.wanted()];
-        let count = stream.read(&mut bytes).unwrap_or(0);
-        handshake.receive(&bytes[..count]).unwrap();
-        handshake.peer()
+        match stream.read(&mut bytes) {
+            Ok(0) => return Some(false),
+            count => handshake.receive(&bytes[..count.unwrap_or(0)]).unwrap(),
+        }
+        handshake.peer().map(|_| true)
     });
-    stream
+    is_accepted.then_some(stream)
 }
