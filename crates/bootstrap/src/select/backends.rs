@@ -7,8 +7,8 @@ use allfold_backend_tcp::TcpEndpoint;
 use allfold_transport_core::{JobKey, Peer, Result, Transport};
 use async_trait::async_trait;
 
-use super::rdma;
 use super::rdma::Endpoint;
+use super::{rdma, witnesses};
 use crate::net::interfaces;
 use crate::net::interfaces::{AddressBook, ListenAddresses, Scope};
 use crate::options::{Backend, Settings};
@@ -17,7 +17,7 @@ use crate::support::blocking::{BlockingCall, ask};
 pub(crate) type Connected = Result<Box<dyn Transport>>;
 
 /// All ranks are present by then, so a longer wait means that one of them has failed.
-pub(super) const SHM_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One rank's back ends. Each is first opened, which gives an endpoint and what its peers must
 /// know of it, and then connected with what they have said.
@@ -35,7 +35,14 @@ pub(crate) trait Backends: Sync {
         key: JobKey,
     ) -> Connected;
     fn open_tcp(&self, scope: Scope) -> Result<(Self::Tcp, ListenAddresses)>;
-    fn connect_tcp(&self, own: Self::Tcp, book: AddressBook, key: JobKey) -> Connected;
+    /// Returns once the links to `witnesses` are up. The others connect at their first use.
+    async fn connect_tcp(
+        &self,
+        own: Self::Tcp,
+        book: AddressBook,
+        key: JobKey,
+        witnesses: Vec<Peer>,
+    ) -> Connected;
     async fn open_rdma(&self, backend: Backend) -> Result<(Self::Rdma, u64)>;
     /// `peers` has the capabilities of every rank's endpoint.
     fn connect_rdma(&self, own: Self::Rdma, peers: &[u64], tcp: Box<dyn Transport>) -> Connected;
@@ -67,7 +74,7 @@ impl Backends for System<'_> {
         local: Vec<(Peer, ShmAddress)>,
         key: JobKey,
     ) -> Connected {
-        let (me, timeout) = (self.me, self.settings.timeout.min(SHM_TIMEOUT));
+        let (me, timeout) = (self.me, self.settings.timeout.min(CONNECT_TIMEOUT));
         Ok(Box::new(BlockingCall::start(move || own.connect(me, &local, key, timeout)).await?))
     }
 
@@ -78,11 +85,21 @@ impl Backends for System<'_> {
         Ok((own, ListenAddresses { ips, port }))
     }
 
-    fn connect_tcp(&self, own: TcpEndpoint, book: AddressBook, key: JobKey) -> Connected {
+    async fn connect_tcp(
+        &self,
+        own: TcpEndpoint,
+        book: AddressBook,
+        key: JobKey,
+        witnesses: Vec<Peer>,
+    ) -> Connected {
         let (size, at) = (book.peers.len(), &book.peers[book.me]);
         self.settings.log.info(format_args!("rank {} takes TCP connections at {at}", book.me));
         let addresses = Box::new(move |peer: Peer| book.addresses(peer.index()));
-        Ok(Box::new(own.into_transport(self.me, size, key, addresses)?))
+        let mut transport = own.into_transport(self.me, size, key, addresses)?;
+        let timeout = self.settings.timeout.min(CONNECT_TIMEOUT);
+        let connect =
+            move || witnesses::connect(&mut transport, &witnesses, timeout).map(|()| transport);
+        Ok(Box::new(BlockingCall::start(connect).await?))
     }
 
     async fn open_rdma(&self, backend: Backend) -> Result<(Endpoint, u64)> {

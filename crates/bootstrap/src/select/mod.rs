@@ -2,8 +2,9 @@
 //!
 //! Ranks first exchange their `peer_info`, which includes what `host` finds out about the machine.
 //! `layout` derives from it which ranks share a host, and `selector` then tries the `backends` in
-//! order. `rdma` opens verbs or UCX, and `no_links` is the transport of a single rank.
-//! `user_transport` skips all that, for a transport that the user has connected.
+//! order. `witnesses` makes the first TCP links, `rdma` opens verbs or UCX, and `no_links` is the
+//! transport of a single rank. `user_transport` skips all that, for a transport that the user has
+//! connected.
 
 pub(crate) mod backends;
 #[cfg(fuzzing)]
@@ -15,6 +16,7 @@ pub(crate) mod peer_info;
 pub(crate) mod rdma;
 pub(crate) mod selector;
 pub(crate) mod user_transport;
+mod witnesses;
 
 use std::sync::Arc;
 

@@ -1,13 +1,15 @@
 //! Chooses and connects the back ends, in steps that succeed on every rank or fail on every rank.
 
 use allfold_backend_shm::ShmAddress;
-use allfold_transport_core::{Error, ErrorKind, JobKey, Peer, Result, Transport, wording};
+use allfold_transport_core::{
+    Error, ErrorKind, JobKey, Peer, Result, Transport, witnesses, wording,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use super::Joined;
-use super::backends::{Backends, Connected, SHM_TIMEOUT};
+use super::backends::{Backends, CONNECT_TIMEOUT, Connected};
 use super::layout::Layout;
 use super::no_links::NoLinks;
 use super::peer_info::PeerInfo;
@@ -87,14 +89,16 @@ impl<B: Backends> Selector<'_, B> {
                 Err(error) => self.warn("the network within hosts too, which is slower", &error),
             }
         }
-        let (network, between_hosts) = self.connect_network().await?;
+        let others = self.layout.neighbours(self.rank).into_iter().filter(|&it| it != self.rank);
+        let local: Box<[_]> = others.map(|rank| Peer(rank as u32)).collect();
+        let is_remote = |peer: &Peer| shm.is_none() || !local.contains(peer);
+        let witnesses = Vec::from_iter(witnesses(Peer(self.rank as u32), size).filter(is_remote));
+        let (network, between_hosts) = self.connect_network(&witnesses).await?;
         let backend = match (shm.is_some(), between_hosts) {
             (false, _) => between_hosts.name(),
             (true, Backend::Verbs) => "shm+verbs",
             (true, _) => "shm+tcp",
         };
-        let others = self.layout.neighbours(self.rank).into_iter().filter(|&it| it != self.rank);
-        let local: Box<[_]> = others.map(|rank| Peer(rank as u32)).collect();
         let transport = match shm.filter(|_| !local.is_empty()) {
             Some(shm) => network.and_then(|it| Ok(Box::new(Router::new(shm, it, local)?) as _)),
             None => network,
@@ -103,17 +107,17 @@ impl<B: Backends> Selector<'_, B> {
     }
 
     /// The transport is connected on this rank alone, and is yet to be confirmed.
-    async fn connect_network(&mut self) -> Result<(Connected, Backend)> {
+    async fn connect_network(&mut self, witnesses: &[Peer]) -> Result<(Connected, Backend)> {
         let wanted = self.settings.backend;
         if matches!(wanted, Backend::Verbs | Backend::Ucx) {
             let opened = self.backends.open_rdma(wanted).await;
             let agreed = self.agree(opened).await??;
-            return Ok((self.connect_rdma(agreed).await?, wanted));
+            return Ok((self.connect_rdma(agreed, witnesses).await?, wanted));
         }
         if wanted == Backend::Auto && self.layout.hosts() > 1 {
             let opened = self.backends.open_rdma(Backend::Verbs).await;
             let has_verbs = opened.is_ok();
-            match self.try_verbs(opened).await? {
+            match self.try_verbs(opened, witnesses).await? {
                 Ok(verbs) => return Ok((Ok(verbs), Backend::Verbs)),
                 Err(error) if has_verbs => {
                     self.warn("TCP between hosts, which is slower than verbs", &error)
@@ -121,15 +125,16 @@ impl<B: Backends> Selector<'_, B> {
                 Err(_) => {}
             }
         }
-        Ok((self.connect_tcp().await?, Backend::Tcp))
+        Ok((self.connect_tcp(witnesses).await?, Backend::Tcp))
     }
 
     async fn try_verbs(
         &mut self,
         opened: Result<(B::Rdma, u64)>,
+        witnesses: &[Peer],
     ) -> Result<Agreed<Box<dyn Transport>>> {
         let connected = match self.agree(opened).await? {
-            Ok(agreed) => self.connect_rdma(agreed).await?,
+            Ok(agreed) => self.connect_rdma(agreed, witnesses).await?,
             Err(error) => return Ok(Err(error)),
         };
         match self.confirm(connected).await? {
@@ -138,8 +143,15 @@ impl<B: Backends> Selector<'_, B> {
         }
     }
 
-    async fn connect_rdma(&mut self, (own, peers): (B::Rdma, Vec<u64>)) -> Result<Connected> {
-        Ok(self.connect_tcp().await?.and_then(|tcp| self.backends.connect_rdma(own, &peers, tcp)))
+    async fn connect_rdma(
+        &mut self,
+        (own, peers): (B::Rdma, Vec<u64>),
+        witnesses: &[Peer],
+    ) -> Result<Connected> {
+        Ok(self
+            .connect_tcp(witnesses)
+            .await?
+            .and_then(|tcp| self.backends.connect_rdma(own, &peers, tcp)))
     }
 
     async fn connect_shm(&mut self) -> Result<Agreed<Box<dyn Transport>>> {
@@ -152,7 +164,7 @@ impl<B: Backends> Selector<'_, B> {
         self.confirm(self.backends.connect_shm(own, local, self.key).await).await
     }
 
-    async fn connect_tcp(&mut self) -> Result<Connected> {
+    async fn connect_tcp(&mut self, witnesses: &[Peer]) -> Result<Connected> {
         let is_local = self.layout.hosts() == 1 || self.peers.iter().all(|info| info.local);
         let scope = match self.rendezvous.scope() {
             _ if is_local => Scope::ThisMachine,
@@ -162,7 +174,7 @@ impl<B: Backends> Selector<'_, B> {
         let (own, peers) = self.agree(self.backends.open_tcp(scope)).await??;
         let book =
             AddressBook { me: self.rank, scope, peers, host_of: self.layout.host_of.clone() };
-        Ok(self.backends.connect_tcp(own, book, self.key))
+        Ok(self.backends.connect_tcp(own, book, self.key, witnesses.to_vec()).await)
     }
 
     /// All-gathers the second part of each rank's `outcome`, or gives every rank the same error.
@@ -172,7 +184,7 @@ impl<B: Backends> Selector<'_, B> {
     ) -> Result<Agreed<(T, Vec<Shared>)>> {
         // A rank that failed at once waits here while the others give up on it.
         let deadline =
-            Instant::now() + self.settings.timeout + self.settings.timeout.min(SHM_TIMEOUT);
+            Instant::now() + self.settings.timeout + self.settings.timeout.min(CONNECT_TIMEOUT);
         let entry = outcome.as_ref().map(|(_, shared)| shared.clone()).map_err(WireError::from);
         let outcomes = all_gather(self.rendezvous, &entry, deadline).await?;
 

@@ -373,7 +373,7 @@ impl Backends for SimulatedBackends {
         self.step(Step::OpenTcp, ((), ListenAddresses::loopback(self.rank.rank as u16)))
     }
 
-    fn connect_tcp(&self, (): (), book: AddressBook, _: JobKey) -> Connected {
+    async fn connect_tcp(&self, (): (), book: AddressBook, _: JobKey, _: Vec<Peer>) -> Connected {
         assert!((0..self.rank.size).all(|peer| book.addresses(peer)[0].port() == peer as u16));
         self.step(Step::ConnectTcp, Spy::named("tcp"))
     }
