@@ -9,7 +9,7 @@ use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use allfold_backend_tcp::TcpEndpoint;
+use allfold_backend_tcp::{OUTAGE_LIMIT, TcpEndpoint};
 use allfold_in_network::{QuotaTable, Server, Upstream};
 use allfold_transport_core::{Arm, JobKey, Peer, Result, Transport};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -68,7 +68,8 @@ impl Threads {
         let (own, size) = (Peer(id.size), id.size as usize + 1);
         // It only ever answers.
         let transport = endpoint.into_transport(own, size, key, Box::new(|_| Vec::new()));
-        let transport = Box::new(transport.map_err(io::Error::other)?);
+        let transport =
+            Box::new(transport.map_err(io::Error::other)?.limiting_outages(OUTAGE_LIMIT));
         let (shared, number) = (self.clone(), self.started.fetch_add(1, Ordering::Relaxed) + 1);
         let serve = move || {
             shared.log.info(format_args!("job {number} begins, with {} ranks", id.size));
@@ -108,8 +109,9 @@ impl Threads {
     fn serve(&self, mut server: Server, ended: &PipeReader) {
         let is_stopping = || self.is_stopping.load(Ordering::Relaxed);
         let (mut idle_since, mut has_ended) = (None, false);
-        // The ranks here may end long before a rank elsewhere takes their last data.
-        while !is_stopping() && (!has_ended || server.has_sessions() || idle_since.is_none()) {
+        // The ranks here may end long before a rank elsewhere takes their last data. And the
+        // connections by which they were admitted may have been reset, while their links resume.
+        while !is_stopping() && (!has_ended || server.is_in_use() || idle_since.is_none()) {
             if server.progress() {
                 idle_since = None;
             } else if idle_since.get_or_insert_with(Instant::now).elapsed() >= SPIN_BUDGET

@@ -4,7 +4,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use allfold_backend_tcp::{TcpEndpoint, TcpTransport};
+use allfold_backend_tcp::{OUTAGE_LIMIT, TcpEndpoint, TcpTransport};
 use allfold_in_network::{CollNetPlugin, Log, Refusal, local_link};
 use allfold_transport_core::process::CloseOnFork;
 use allfold_transport_core::{Error, ErrorKind, JobKey, Peer, Result, Transport};
@@ -107,7 +107,8 @@ async fn connect(
     let (own, size, key) = (Peer(id.rank), id.size as usize + 1, secret.link_key(&id));
     let endpoint = TcpEndpoint::bind(Ipv4Addr::LOCALHOST.into());
     let link = endpoint.and_then(|it| it.into_transport(own, size, key, addresses));
-    Ok(link.map_err(io::Error::other)?)
+    // An aggregator has no witnesses, and gives its own end of the link up after as long.
+    Ok(link.map_err(io::Error::other)?.limiting_outages(OUTAGE_LIMIT))
 }
 
 async fn dial(at: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {

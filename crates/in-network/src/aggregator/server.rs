@@ -1,6 +1,6 @@
 //! One job's sessions at one aggregator.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::BorrowedFd;
 use std::task::Waker;
 
@@ -34,6 +34,8 @@ pub struct Server {
     quota_table: QuotaTable,
     job: u64,
     sessions: BTreeMap<u64, Session>,
+    /// Those that have asked to join a session, and whose links have not ended.
+    children: BTreeSet<Peer>,
 }
 
 impl Server {
@@ -45,7 +47,8 @@ impl Server {
         job: u64,
     ) -> Self {
         let channels = Channels::new(transport);
-        Self { channels, upstream, quota_table, job, sessions: BTreeMap::new() }
+        let (sessions, children) = Default::default();
+        Self { channels, upstream, quota_table, job, sessions, children }
     }
 
     /// Does some of what can be done now, and returns whether there was anything.
@@ -76,9 +79,9 @@ impl Server {
         self.channels.transport().descriptor()
     }
 
-    /// Whether a session has members, or data of theirs to pass on.
-    pub fn has_sessions(&self) -> bool {
-        !self.sessions.is_empty()
+    /// Whether a session has members or data of theirs to pass on, or a child may begin another.
+    pub fn is_in_use(&self) -> bool {
+        !self.sessions.is_empty() || !self.children.is_empty()
     }
 
     /// Whether all that it sent would arrive if it ended now.
@@ -114,6 +117,7 @@ impl Server {
                     None => self.channels.transport().abort(peer, "it sent a malformed message"),
                 },
                 News::Lost(peer) => {
+                    self.children.remove(&peer);
                     if self.upstream == Upstream::Parent(peer) {
                         self.upstream = Upstream::Lost;
                     }
@@ -206,6 +210,7 @@ impl Server {
                 .channels
                 .send_control(peer, &Message::JoinReply(key, Err(refusal)).encode());
         }
+        self.children.insert(peer);
         let (parent, channels) = (self.parent(), &mut self.channels);
         let session =
             self.sessions.entry(key).or_insert_with(|| Session::new(params, parent, channels));

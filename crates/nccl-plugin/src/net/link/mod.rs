@@ -39,6 +39,7 @@ use self::packet::{Kind, Packet};
 use self::receiving::Receiving;
 use self::sending::Sending;
 use super::buffer::{Buffer, Id, Lengths};
+use crate::log;
 
 /// The ranks of a link's transport.
 pub(super) const SENDER: Peer = Peer(0);
@@ -99,6 +100,13 @@ impl Link {
                 Event::Readable(_) => is_readable = true,
                 Event::SourceFree(ticket) => self.transferred(ticket),
                 Event::Lost { cause, .. } => loss = Some(Error::new(ErrorKind::PeerLost, cause)),
+                Event::Interrupted { cause, .. } => {
+                    log::warn(format_args!(
+                        "a link is interrupted, and is being restored: {cause}"
+                    ));
+                }
+                Event::Resumed(_) => log::info("a link has been restored"),
+                Event::Notice(notice) => log::warn(notice),
                 _ => {}
             }
         }

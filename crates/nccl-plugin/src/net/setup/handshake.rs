@@ -43,7 +43,6 @@ impl Handshake {
     }
 
     /// Returns false until it is connected, and after a failure, which `receive` reports.
-    /// A connected socket always has room, since each side waits for the other's message.
     pub fn send(&mut self, message: &Message) -> bool {
         let payload = Span::from(bytemuck::bytes_of(message));
         // SAFETY: the message outlives the call, and TCP never leaves a send pending.
@@ -53,7 +52,8 @@ impl Handshake {
     pub fn receive(&mut self) -> Result<Option<Message>> {
         let mut events = Vec::new();
         self.transport.poll(&mut events);
-        // A peek before any event would make the listener dial.
+        events.retain(|event| matches!(event, Event::Readable(_) | Event::Lost { .. }));
+        // A peek before any frame would make the listener dial.
         if events.is_empty() && self.loss.is_none() {
             return Ok(None);
         }

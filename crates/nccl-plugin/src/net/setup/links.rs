@@ -7,7 +7,7 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, Weak};
 
 use allfold::{Backend, Error, ErrorKind, Result};
-use allfold_backend_tcp::{TcpEndpoint, TcpTransport};
+use allfold_backend_tcp::{OUTAGE_LIMIT, TcpEndpoint, TcpTransport};
 use allfold_transport_core::{JobKey, Peer, Transport};
 use bytemuck::{Pod, Zeroable};
 use rustix_futex_sync::Mutex;
@@ -97,14 +97,18 @@ pub(in crate::net) fn drop_closed_links() {
 pub(super) fn listen(device: &Device, me: Peer) -> Result<(TcpTransport, Contact)> {
     let (endpoint, secret) = (TcpEndpoint::bind(device.network.bound)?, JobKey::random());
     let contact = Contact::new(&device.network.addresses, endpoint.port(), secret);
-    Ok((endpoint.into_transport(me, 2, secret, Box::new(|_| Vec::new()))?, contact))
+    let transport = endpoint.into_transport(me, 2, secret, Box::new(|_| Vec::new()))?;
+    Ok((transport.limiting_outages(OUTAGE_LIMIT), contact))
 }
 
 /// The other rank of that transport, which connects to `peer` when it first sends.
 pub(super) fn dial(device: &Device, contact: &Contact, peer: Peer) -> Result<TcpTransport> {
     let (me, route) = (Peer(1 - peer.0), contact.route(&device.network));
     let endpoint = TcpEndpoint::bind(Ipv4Addr::LOCALHOST.into())?;
-    endpoint.into_transport(me, 2, JobKey(contact.secret), Box::new(move |_| route.clone()))
+    let addresses = Box::new(move |_| route.clone());
+    Ok(endpoint
+        .into_transport(me, 2, JobKey(contact.secret), addresses)?
+        .limiting_outages(OUTAGE_LIMIT))
 }
 
 /// One end of a link, and the info of its endpoint.

@@ -28,6 +28,8 @@ struct State {
     handshake: Handshake,
     /// The name of the caller's process, once that is known.
     peer: String,
+    /// An answer that waits for the connection to be made again.
+    unsent: Option<Message>,
     /// The latest proposal, unless it was refused.
     accepted: Option<(Backend, Channel)>,
 }
@@ -36,7 +38,8 @@ impl Listener {
     pub fn new(device: Arc<Device>) -> Result<(Self, Handle)> {
         let (transport, contact) = links::listen(&device, RECEIVER)?;
         let handshake = Handshake::new(transport, SENDER);
-        let state = State { handshake, peer: "the caller".to_owned(), accepted: None };
+        let state =
+            State { handshake, peer: "the caller".to_owned(), unsent: None, accepted: None };
         let handle = Handle::new(&device, contact);
         Ok((Self { device, contact, state: Mutex::new(Some(state)) }, handle))
     }
@@ -62,6 +65,8 @@ impl Listener {
             }
             Some(proposal) => self.answer(&mut state, &proposal)?,
         }
+        // If the caller has gone, the next `receive` says so.
+        state.unsent.take_if(|answer| state.handshake.send(answer));
         *guard = Some(state);
         Ok(None)
     }
@@ -71,8 +76,8 @@ impl Listener {
         let address = proposal.address.masked(&self.contact);
         let opened = links::channel_from(&self.device, address, proposal.channel as u32);
         let number = opened.as_ref().map_or(0, |channel| channel.number);
-        // If the caller has gone, the next `receive` says so.
-        state.handshake.send(&Message::new(&self.device, number));
+        let answer = Message::new(&self.device, number);
+        state.unsent = (!state.handshake.send(&answer)).then_some(answer);
         let backend = address.backend(&self.device);
         state.accepted =
             match opened.map_err(|it| it.within(format_args!("no link to {}", state.peer))) {
