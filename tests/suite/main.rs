@@ -14,6 +14,7 @@ mod faults;
 mod futures;
 mod gpu;
 mod groups;
+mod growth;
 mod harness;
 mod heap;
 mod hosts;

@@ -5,13 +5,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allfold_backend_shm::ShmTransport;
-use allfold_bootstrap::{self as bootstrap, Joined, Options, Settings};
+use allfold_bootstrap::growth::{Origin, join_as_newcomer};
+use allfold_bootstrap::{self as bootstrap, Cancellation, Joined, Options, Settings};
 use allfold_collectives::{Algorithm, GroupSpec, Offload, Placement, Topology};
 use allfold_engine::{Driver, Env, GroupId, Mismatches, OffloadStatus, Parts};
 use allfold_reduce::HostCompute;
 use allfold_transport_core::{Peer, Result};
 
 use crate::attachment::Attachment;
+use crate::growth::origin::{GrowthState, JobOrigin};
+use crate::growth::processes;
 use crate::subgroup_counter::SubgroupCounter;
 
 /// One rank's handle on a group of ranks.
@@ -30,6 +33,7 @@ pub struct Communicator {
     pub(crate) backend: &'static str,
     pub(crate) subgroup_counter: SubgroupCounter,
     pub(crate) gpu: Attachment,
+    pub(crate) growth: GrowthState,
     is_closed: bool,
 }
 
@@ -40,13 +44,28 @@ impl Communicator {
     }
 
     /// Joins a job, and blocks until all its ranks have. Variables fill in what `options` omit.
+    ///
+    /// A [newcomer](Options::newcomer) blocks until the running job's [`grow`](Self::grow) takes it in.
     pub fn join(options: &Options) -> Result<Self> {
-        let settings = options.resolve()?;
-        Self::complete_join(bootstrap::join(&settings)?, &settings)
+        Self::join_unless(options, Cancellation::default())
     }
 
-    fn complete_join(joined: Joined, settings: &Settings) -> Result<Self> {
-        let comm = Self::from_joined(joined, settings)?;
+    fn join_unless(options: &Options, cancellation: Cancellation) -> Result<Self> {
+        let settings = options.resolve()?;
+        if settings.is_newcomer {
+            return join_as_newcomer(&settings, cancellation, processes::complete);
+        }
+        let (joined, launch) = bootstrap::join(&settings, cancellation)?;
+        let origin = Origin::of_process(settings.clone(), launch, joined.rank, joined.key);
+        Self::complete_join(joined, &settings, origin.into())
+    }
+
+    pub(crate) fn complete_join(
+        joined: Joined,
+        settings: &Settings,
+        origin: JobOrigin,
+    ) -> Result<Self> {
+        let comm = Self::from_joined(joined, settings, origin, &Arc::default())?;
         Self::await_offload(std::slice::from_ref(&comm)).map(|()| comm)
     }
 
@@ -57,10 +76,7 @@ impl Communicator {
     /// go on waiting. If all ranks have already arrived, they lose this one.
     pub fn join_async(options: &Options) -> impl Future<Output = Result<Self>> + Send + use<> {
         let options = options.clone();
-        bootstrap::in_background(move |cancellation| {
-            let settings = options.resolve()?;
-            Self::complete_join(bootstrap::join_unless(&settings, cancellation)?, &settings)
-        })
+        bootstrap::in_background(move |cancellation| Self::join_unless(&options, cancellation))
     }
 
     /// Starts a job of `ranks` ranks within this process. Give each to a thread of its own.
@@ -84,7 +100,10 @@ impl Communicator {
         let settings = options.resolve()?;
         let joined = bootstrap::threads(ranks, &settings)?;
         let mismatches = Arc::default();
-        let ranks = joined.into_iter().map(|it| Self::sharing(it, &settings, &mismatches));
+        let ranks = joined.into_iter().map(|joined| {
+            let origin = Origin::without_rendezvous(settings.clone(), joined.rank);
+            Self::from_joined(joined, &settings, origin.into(), &mismatches)
+        });
         let ranks = ranks.collect::<Result<Vec<_>>>()?;
         Self::await_offload(&ranks).map(|()| ranks)
     }
@@ -96,12 +115,13 @@ impl Communicator {
         barriers.into_iter().try_for_each(|barrier| Ok(barrier.wait()?))
     }
 
-    pub(crate) fn from_joined(joined: Joined, settings: &Settings) -> Result<Self> {
-        Self::sharing(joined, settings, &Arc::default())
-    }
-
     /// Ranks that share `mismatches` are one program, which need be told of each only once.
-    fn sharing(joined: Joined, settings: &Settings, mismatches: &Arc<Mismatches>) -> Result<Self> {
+    pub(crate) fn from_joined(
+        joined: Joined,
+        settings: &Settings,
+        origin: JobOrigin,
+        mismatches: &Arc<Mismatches>,
+    ) -> Result<Self> {
         let Joined { rank, mut transport, backend, key, node_of, .. } = joined;
         let within_node = ShmTransport::facts();
         let remote = node_of.iter().position(|&node| node != node_of[rank]);
@@ -140,7 +160,7 @@ impl Communicator {
             env,
             world: world.clone(),
         })?;
-        Ok(Self::new(Arc::new(driver), group, world, backend))
+        Ok(Self::new(Arc::new(driver), group, world, backend, origin))
     }
 
     pub(crate) fn new(
@@ -148,9 +168,11 @@ impl Communicator {
         group: GroupId,
         spec: GroupSpec,
         backend: &'static str,
+        origin: JobOrigin,
     ) -> Self {
+        let growth = GrowthState::new(origin, &spec);
         let (subgroup_counter, gpu) = Default::default();
-        Self { driver, group, spec, backend, subgroup_counter, gpu, is_closed: false }
+        Self { driver, group, spec, backend, subgroup_counter, gpu, growth, is_closed: false }
     }
 
     /// Says that no more calls will be made.

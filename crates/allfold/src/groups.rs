@@ -13,6 +13,7 @@ use allfold_transport_core::{Error, Result};
 use bytemuck::{Pod, Zeroable};
 
 use crate::communicator::Communicator;
+use crate::growth::origin::JobOrigin;
 use crate::pending::{Failed, Pending};
 
 /// A longer name is inherited as it is, so that names do not grow with each generation.
@@ -74,7 +75,7 @@ impl Communicator {
 
     pub(crate) fn inherited_state(&self) -> InheritedState {
         let (driver, gpus) = (self.driver.clone(), self.gpu.gpus.clone());
-        InheritedState { driver, backend: self.backend, gpus }
+        InheritedState { driver, backend: self.backend, gpus, origin: self.growth.job.clone() }
     }
 
     fn customize(&self, mut spec: GroupSpec, options: &Options) -> Result<GroupSpec> {
@@ -115,12 +116,14 @@ pub(crate) struct InheritedState {
     driver: Arc<Driver>,
     backend: &'static str,
     gpus: OnceLock<Arc<AttachedGpus>>,
+    origin: JobOrigin,
 }
 
 impl InheritedState {
     pub fn open(&self, spec: GroupSpec) -> Result<Communicator> {
         let group = self.driver.open(spec.clone())?;
-        let mut child = Communicator::new(self.driver.clone(), group, spec, self.backend);
+        let mut child =
+            Communicator::new(self.driver.clone(), group, spec, self.backend, self.origin.clone());
         child.gpu.gpus = self.gpus.clone();
         Ok(child)
     }

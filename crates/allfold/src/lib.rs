@@ -29,7 +29,7 @@
 //! 0.19 in [`gpu`]. You need not depend on any of them. The futures run under any executor.
 
 // `communicator` is the handle. Its methods lie in `calls` (collectives), `messages`, `groups`,
-// `recovery`, `heap` and `gpu`. They take `buffers`, `message_buffers` or a `shared_buffer`, and
+// `recovery`, `growth`, `heap` and `gpu`. They take `buffers`, `message_buffers` or a `shared_buffer`, and
 // return the futures of `pending` and `receiving`, which `waiting` and `call_mode` wait for. `survey`
 // tries out the machine. `attachment` keeps a communicator's GPU, and `subgroup_counter` numbers its
 // subgroups. `transport`, `conformance` and `schedule` are for users who extend allfold.
@@ -41,6 +41,7 @@ mod communicator;
 pub mod conformance;
 pub mod gpu;
 mod groups;
+mod growth;
 mod heap;
 mod message_buffers;
 mod messages;

@@ -55,6 +55,7 @@ impl Communicator {
 
     async fn elect(&self, options: &Options, mode: CallMode) -> Result<Self> {
         let shrink = async {
+            self.growth.check_may_shrink()?;
             let mut template = self.spec.clone();
             template.timeout = self.timeout();
             options.or_offload(template.offload).apply_to(&mut template, self.backend)?;

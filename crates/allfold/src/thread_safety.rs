@@ -36,6 +36,7 @@ fn _async_calls_can_be_spawned(comm: Communicator, heap: SymmetricHeap, gpu_heap
     #[cfg(feature = "cuda")]
     spawn(comm.attach_gpu_async(&gpu::context(0).unwrap(), &GpuOptions::default()));
     spawn(comm.shrink_async(&Options::default()));
+    spawn(comm.grow_async(1, &Options::default()));
     spawn(comm.symmetric_heap_async(0));
     spawn(comm.gpu_heap_async(0));
     spawn(comm.close_async());

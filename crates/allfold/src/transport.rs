@@ -4,6 +4,7 @@
 //! [`conformance`](crate::conformance). [`Communicator::over`] then gives collectives, messages,
 //! groups and the naming of faults on it. The example `own_backend` does all three.
 
+use allfold_bootstrap::growth::Origin;
 use allfold_bootstrap::{self as bootstrap, Options, invalid};
 use allfold_collectives::Offload;
 use allfold_transport_core::Result;
@@ -36,6 +37,8 @@ impl Communicator {
             ));
         }
         (settings.aggregator, settings.offload) = (None, Offload::Off);
-        Self::from_joined(bootstrap::adopt(Box::new(transport), rank, size)?, &settings)
+        let joined = bootstrap::adopt(Box::new(transport), rank, size)?;
+        let origin = Origin::without_rendezvous(settings.clone(), rank);
+        Self::complete_join(joined, &settings, origin.into())
     }
 }

@@ -6,6 +6,7 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `join` | The entry points, which take a rank through the steps below. |
+//! | [`growth`] | Admits newcomers, and starts a new job of them and a group's members. |
 //! | `aggregator` | Serves in-network reduction, and links a job to it. |
 //! | [`plugin`] | Lends the choice of a network to the NCCL plugin. |
 //! | `select` | Chooses and connects the back ends, alike on all ranks. |
@@ -21,6 +22,7 @@
 
 #[cfg_attr(not(feature = "in-network"), path = "aggregator/absent.rs")]
 mod aggregator;
+pub mod growth;
 mod join;
 mod launcher;
 mod net;
@@ -33,7 +35,7 @@ mod store;
 mod support;
 
 pub use aggregator::*;
-pub use join::{join, join_unless, threads};
+pub use join::{join, threads};
 pub use launcher::Launch;
 pub use options::{Backend, Environment, LogLevel, Options, Settings, parse_timeout};
 pub use router::Router;

@@ -23,7 +23,7 @@ fn holdings() -> (BTreeSet<String>, BTreeSet<String>, usize) {
 }
 
 #[track_caller]
-fn assert_leaves_nothing(work: impl FnOnce()) {
+pub fn assert_leaves_nothing(work: impl FnOnce()) {
     let before = holdings();
     work();
     // The kernel lists a thread for a moment after it has been joined.

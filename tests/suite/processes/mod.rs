@@ -3,7 +3,7 @@
 mod containers;
 mod disagreement;
 mod forks;
-mod leftovers;
+pub mod leftovers;
 mod lost_ranks;
 mod other_jobs;
 mod signals;

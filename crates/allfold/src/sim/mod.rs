@@ -311,7 +311,8 @@ impl Simulation {
             runner.spawn_background(rank, drive(progress, world.clone()));
             (driver, group)
         };
-        Ok(Communicator::new(Arc::new(driver), group, spec, "sim"))
+        let origin = allfold_bootstrap::growth::Origin::without_rendezvous(settings.clone(), rank);
+        Ok(Communicator::new(Arc::new(driver), group, spec, "sim", origin.into()))
     }
 }
 

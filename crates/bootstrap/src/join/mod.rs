@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tracing::Instrument;
 
+use crate::launcher::Launch;
 use crate::launcher::job::Job;
 use crate::options::Settings;
 use crate::rendezvous::LocalRendezvous;
@@ -26,25 +27,26 @@ use crate::support::error::{failure, invalid};
 /// Every pair of local ranks holds descriptors, so far fewer than this fit in most processes.
 const MAX_THREADS: usize = 1024;
 
-/// Joins the job that `settings` name, and blocks until all of its ranks have.
-pub fn join(settings: &Settings) -> Result<Joined> {
-    join_unless(settings, Cancellation::default())
-}
-
-/// As [`join`], unless it is cancelled first.
-pub fn join_unless(settings: &Settings, cancellation: Cancellation) -> Result<Joined> {
+/// Joins the job that `settings` name, and blocks until all of its ranks have, or it is cancelled.
+/// Also gives what a launcher has said.
+pub fn join(settings: &Settings, cancellation: Cancellation) -> Result<(Joined, Option<Launch>)> {
     let deadline = Instant::now() + settings.timeout;
-    let (job_options, environment) = (settings.given.clone(), settings.environment.clone());
+    let (given, environment) = (settings.given.clone(), settings.environment.clone());
+    let find = move || {
+        let launch = Job::launch(&given, &environment)?;
+        Ok((Job::find(&given, &environment, launch.as_ref())?, launch))
+    };
     cancellation.run(async {
-        let job =
-            ask("the launcher", settings.timeout, move || Job::find(&job_options, &environment));
-        let Some(job) = job.await? else {
-            return Ok(join_as_tasks(vec![PeerInfo::probe(settings)], settings).await?.remove(0));
+        let (job, launch) = ask("the launcher", settings.timeout, find).await?;
+        let Some(job) = job else {
+            let mut alone = join_as_tasks(vec![PeerInfo::probe(settings)], settings).await?;
+            return Ok((alone.remove(0), launch));
         };
         let (name, rank, size) = (&settings.name, job.rank, job.size);
         let span = tracing::info_span!(target: "allfold", "start_up", group = name, rank, size);
         let joined = processes::join(&job, settings, deadline).instrument(span).await;
-        joined.map_err(|e| e.within(format_args!("rank {rank}: start-up of group {name:?} failed")))
+        let place = format_args!("rank {rank}: start-up of group {name:?} failed");
+        Ok((joined.map_err(|error| error.within(place))?, launch))
     })
 }
 

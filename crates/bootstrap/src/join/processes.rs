@@ -12,44 +12,35 @@ use crate::launcher::job::{Job, RendezvousMethod};
 use crate::launcher::pmix;
 use crate::net::address::Address;
 use crate::net::socket::Tcp;
-use crate::options::{Settings, Token};
+use crate::options::Settings;
 use crate::rendezvous::{Broadcast, Client, Connector, Locator, StoreEntry};
 use crate::select::Joined;
 use crate::select::backends::{Backends, System};
 use crate::select::peer_info::PeerInfo;
 use crate::select::selector::select_transport;
-use crate::store::{FileStore, Store, StoreClient, TorchStore};
-use crate::support::blocking::ask;
+use crate::store::StoreClient;
 
 pub(super) async fn join(job: &Job, settings: &Settings, deadline: Instant) -> Result<Joined> {
-    let token = if job.has_default_token(settings) {
-        let environment = settings.environment.clone();
-        let read = move || Token::from_file(&environment, "ALLFOLD_TOKEN");
-        ask("ALLFOLD_TOKEN is not set, and the token's file", settings.timeout, read).await?
-    } else {
-        settings.token.clone()
-    };
+    let token = job.token(settings).await?;
     let (identity, info) = (Identity::new(job, settings), PeerInfo::probe(settings));
     let (sockets, backends) = (Arc::new(Tcp), System { me: Peer(job.rank), settings });
     let process = info.process.clone();
     let connector = Connector::new(job, (&identity, token), (process, sockets), settings, deadline);
     let startup = Startup { job, identity, connector, info, backends, settings, deadline };
 
-    let (store, prefix): (Arc<dyn Store>, &str) = match &job.method {
-        RendezvousMethod::Address(address) => return startup.by_address(address).await,
+    if let Some((store, prefix)) = job.method.store() {
+        let log = settings.log;
+        let store = StoreClient::open(store, move |it| log.warn(it)).await?;
+        return startup.by_store(store, prefix).await;
+    }
+    match &job.method {
+        RendezvousMethod::Address(address) => startup.by_address(address).await,
         RendezvousMethod::Pmi(endpoint) => {
             let endpoint = endpoint.clone();
-            return startup.by_launcher(move |own| endpoint.broadcast(own, deadline.into())).await;
+            startup.by_launcher(move |own| endpoint.broadcast(own, deadline.into())).await
         }
-        RendezvousMethod::Pmix => {
-            return startup.by_launcher(move |own| pmix::broadcast(own, deadline.into())).await;
-        }
-        RendezvousMethod::Store(store) => (store.clone(), ""),
-        RendezvousMethod::Folder(folder, prefix) => (Arc::new(FileStore::new(folder)), prefix),
-        RendezvousMethod::Torchrun(at, prefix) => (Arc::new(TorchStore::new(at.clone())), prefix),
-    };
-    let log = settings.log;
-    startup.by_store(StoreClient::open(store, move |it| log.warn(it)).await?, prefix).await
+        _pmix => startup.by_launcher(move |own| pmix::broadcast(own, deadline.into())).await,
+    }
 }
 
 /// One process's start-up. It touches the machine only through its `connector` and `backends`.

@@ -28,6 +28,10 @@ struct Id {
 }
 
 impl<'a> Identity<'a> {
+    /// That of a grown job's start-up, which only those who have been told its secret can join.
+    pub(crate) const OF_GROWTH: Self =
+        Self { name: "grown", id: Id { common: String::new(), partial: String::new() } };
+
     pub(crate) fn new(job: &Job, settings: &'a Settings) -> Self {
         use RendezvousMethod::{Address, Pmi, Pmix, Torchrun};
         let environment = &*settings.environment;

@@ -9,9 +9,13 @@ use allfold_transport_core::Result;
 use super::variables::{both, check_rank};
 use super::{Launch, Launcher, pmi, slurm};
 use crate::net::address::{Address, parse_host, parse_port};
-use crate::options::{Environment, JobOptions, Settings};
-use crate::store::Store;
+use crate::options::{Environment, JobOptions, Settings, Token};
+use crate::store::{FileStore, Store, TorchStore};
+use crate::support::blocking::ask;
 use crate::support::error::invalid;
+
+const GIVE_A_PLACE: &str =
+    "set MASTER_ADDR and MASTER_PORT or ALLFOLD_STORE, or call Options::address or Options::store";
 
 /// One of several ranks, whose rendezvous rank 0 serves.
 pub(crate) struct Job {
@@ -34,6 +38,27 @@ pub(crate) enum RendezvousMethod {
 }
 
 impl RendezvousMethod {
+    fn find(
+        given: &JobOptions,
+        environment: &Environment,
+        launch: Option<&Launch>,
+    ) -> Result<Option<Self>> {
+        match (Self::chosen_by_user(given, environment)?, launch) {
+            (None, Some(launch)) => Self::offered_by(launch, environment),
+            (chosen, _) => Ok(chosen),
+        }
+    }
+
+    /// The store that it uses, if any, and the prefix of its keys.
+    pub(crate) fn store(&self) -> Option<(Arc<dyn Store>, &str)> {
+        match self {
+            Self::Store(store) => Some((store.clone(), "")),
+            Self::Folder(folder, prefix) => Some((Arc::new(FileStore::new(folder)), prefix)),
+            Self::Torchrun(at, prefix) => Some((Arc::new(TorchStore::new(at.clone())), prefix)),
+            Self::Address(_) | Self::Pmi(_) | Self::Pmix => None,
+        }
+    }
+
     fn chosen_by_user(given: &JobOptions, environment: &Environment) -> Result<Option<Self>> {
         if let Some(store) = &given.store {
             return Ok(Some(Self::Store(store.0.clone())));
@@ -84,15 +109,27 @@ impl Job {
         settings.token.0.is_empty() && matches!(self.method, RendezvousMethod::Address(_))
     }
 
+    pub(crate) async fn token(&self, settings: &Settings) -> Result<Token> {
+        if !self.has_default_token(settings) {
+            return Ok(settings.token.clone());
+        }
+        let environment = settings.environment.clone();
+        let read = move || Token::from_file(&environment, "ALLFOLD_TOKEN");
+        ask("ALLFOLD_TOKEN is not set, and the token's file", settings.timeout, read).await
+    }
+
+    /// What the launcher says, unless the options define a job, which need not be the launcher's.
+    pub(crate) fn launch(given: &JobOptions, environment: &Environment) -> Result<Option<Launch>> {
+        given.rank_and_size.map_or_else(|| Launch::find(environment), |_| Ok(None))
+    }
+
     /// `None` if this process is alone.
-    pub(crate) fn find(given: &JobOptions, environment: &Environment) -> Result<Option<Self>> {
-        // A job that the options define need not be the launcher's.
-        let launch = match given.rank_and_size {
-            Some(_) => None,
-            None => Launch::find(environment)?,
-        };
-        let told = launch.as_ref().map(|launch| (launch.rank, launch.size));
-        let Some((rank, size)) = given.rank_and_size.or(told) else {
+    pub(crate) fn find(
+        given: &JobOptions,
+        environment: &Environment,
+        launch: Option<&Launch>,
+    ) -> Result<Option<Self>> {
+        let Some((rank, size)) = rank_and_size(given, launch)? else {
             return match RendezvousMethod::chosen_by_user(given, environment)? {
                 None => Ok(None),
                 Some(_) => Err(invalid(
@@ -101,23 +138,37 @@ impl Job {
                 )),
             };
         };
-        check_rank(rank, size)?;
         if size == 1 {
             return Ok(None);
         }
-        let method = match (RendezvousMethod::chosen_by_user(given, environment)?, &launch) {
-            (None, Some(launch)) => RendezvousMethod::offered_by(launch, environment)?,
-            (chosen, _) => chosen,
-        };
-        let method = method.ok_or_else(|| {
-            invalid(format!(
-                "a job of {size} ranks needs a place to meet; set MASTER_ADDR and MASTER_PORT \
-                 or ALLFOLD_STORE, or call Options::address or Options::store"
-            ))
+        let method = RendezvousMethod::find(given, environment, launch)?.ok_or_else(|| {
+            invalid(format!("a job of {size} ranks needs a place to meet; {GIVE_A_PLACE}"))
         })?;
-        let is_local = launch.is_some_and(|launch| launch.is_local());
-        Ok(Some(Self { rank: rank as u32, size: size as u32, method, is_local }))
+        let is_local = launch.is_some_and(Launch::is_local);
+        Ok(Some(Self { rank, size, method, is_local }))
     }
+
+    /// The job in which newcomers and a running group look for each other. Its size is 0 if this
+    /// process has been given no rank.
+    pub(crate) fn of_growth(
+        given: &JobOptions,
+        environment: &Environment,
+        launch: Option<&Launch>,
+    ) -> Result<Self> {
+        let (rank, size) = rank_and_size(given, launch)?.unwrap_or_default();
+        // A launcher's own service takes no process that comes later.
+        let method = RendezvousMethod::find(given, environment, launch)?
+            .filter(|it| !matches!(it, RendezvousMethod::Pmi(_) | RendezvousMethod::Pmix));
+        let method = method.ok_or_else(|| {
+            invalid(format!("a group and its newcomers need a place to meet; {GIVE_A_PLACE}"))
+        })?;
+        Ok(Self { rank, size, method, is_local: launch.is_some_and(Launch::is_local) })
+    }
+}
+
+fn rank_and_size(given: &JobOptions, launch: Option<&Launch>) -> Result<Option<(u32, u32)>> {
+    let told = given.rank_and_size.or(launch.map(|launch| (launch.rank, launch.size)));
+    told.map(|(rank, size)| check_rank(rank, size).map(|()| (rank as u32, size as u32))).transpose()
 }
 
 #[cfg(test)]
@@ -135,7 +186,9 @@ mod tests {
             address: address.map(str::to_owned),
             ..JobOptions::default()
         };
-        Ok(Job::find(&given, &Environment::of_line(line))?.map(|job| match job.method {
+        let environment = Environment::of_line(line);
+        let launch = Job::launch(&given, &environment)?;
+        Ok(Job::find(&given, &environment, launch.as_ref())?.map(|job| match job.method {
             RendezvousMethod::Address(address) => (job.rank, job.size, job.is_local, address),
             _ => panic!("the job has no address"),
         }))

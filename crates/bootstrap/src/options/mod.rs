@@ -2,10 +2,12 @@
 //!
 //! [`Options`] are here, with those of verbs and UCX in `devices`. They resolve to `settings`, with
 //! the `environment`. `backend` and `log` hold two of the choices, and `token_file` the default token.
+//! `growth` merges them with those of a job that grows.
 
 mod backend;
 mod devices;
 mod environment;
+mod growth;
 mod log;
 mod settings;
 #[cfg(test)]
@@ -55,6 +57,7 @@ pub struct Options {
     log: Option<LogLevel>,
     name: Option<String>,
     attempt: Option<u32>,
+    newcomer: Option<bool>,
     while_waiting: Option<fn()>,
     given: JobOptions,
 }
@@ -188,6 +191,15 @@ impl Options {
         Self { attempt: Some(attempt), ..self }
     }
 
+    /// Joins a job that is already running, once its members call `grow`. Overrides
+    /// `ALLFOLD_NEWCOMER`.
+    ///
+    /// A newcomer needs the job's address or store, token, name and id, but no rank. It takes the
+    /// job's back end, algorithm and other shared options in place of its own.
+    pub fn newcomer(self, newcomer: bool) -> Self {
+        Self { newcomer: Some(newcomer), ..self }
+    }
+
     /// Has a thread that sleeps in a blocking call of this job run `hook` about every 50 ms, while
     /// the call goes on without it. An interpreter can look at its signals there, and
     /// abort the group. A simulation runs it after every step.
@@ -273,6 +285,7 @@ impl Options {
         let attempt = environment.unless(self.attempt, "ALLFOLD_ATTEMPT", |text| {
             text.parse().map_err(|_| invalid(format!("expected a number from 0 to {}", u32::MAX)))
         })?;
+        let newcomer = environment.unless(self.newcomer, "ALLFOLD_NEWCOMER", parse_flag)?;
         let token = |option: &Option<Token>, name| {
             option.clone().unwrap_or_else(|| Token(environment.bytes(name).unwrap_or(b"").into()))
         };
@@ -301,6 +314,7 @@ impl Options {
             log,
             name: self.name.clone().unwrap_or_else(|| "world".to_owned()),
             attempt: attempt.unwrap_or(0),
+            is_newcomer: newcomer.unwrap_or(false),
             while_waiting: self.while_waiting,
             given: self.given.clone(),
             environment: Arc::new(environment.clone()),
@@ -314,6 +328,14 @@ fn implied_offload(forced: Option<Algorithm>) -> Offload {
 
 fn parse_algorithm(text: &str) -> Result<Option<Algorithm>> {
     if text.eq_ignore_ascii_case("auto") { Ok(None) } else { text.parse().map(Some) }
+}
+
+fn parse_flag(text: &str) -> Result<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "on" | "yes" => Ok(true),
+        "0" | "false" | "off" | "no" => Ok(false),
+        _ => Err(invalid("expected 1 or 0")),
+    }
 }
 
 pub fn parse_timeout(text: &str) -> Result<Duration> {

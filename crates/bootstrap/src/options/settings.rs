@@ -31,6 +31,7 @@ pub struct Settings {
     pub log: LogLevel,
     pub name: String,
     pub(crate) attempt: u32,
+    pub is_newcomer: bool,
     pub while_waiting: Option<fn()>,
     /// These two name the job, once it is joined: ranks that are threads need no launcher.
     pub(crate) given: JobOptions,
@@ -44,6 +45,12 @@ pub struct JobOptions {
     pub(crate) address: Option<String>,
     pub(crate) store: Option<SharedStore>,
     pub(crate) id: Option<String>,
+}
+
+impl JobOptions {
+    pub(crate) fn has_place_to_meet(&self) -> bool {
+        self.address.is_some() || self.store.is_some()
+    }
 }
 
 /// How to reach an aggregator.

@@ -54,6 +54,7 @@ fn a_bad_value_is_shown_with_its_variable() {
         ("ALLFOLD_BACKEND", "sim", ErrorKind::InvalidArgument, "simulator's API"),
         ("ALLFOLD_BACKEND", "udp", ErrorKind::InvalidArgument, "shm, tcp, verbs or ucx"),
         ("ALLFOLD_TIMEOUT", "long", ErrorKind::InvalidArgument, "30s"),
+        ("ALLFOLD_NEWCOMER", "2", ErrorKind::InvalidArgument, "1 or 0"),
         ("ALLFOLD_LOG", "loud", ErrorKind::InvalidArgument, "off, warn or info"),
     ] {
         let error = resolve(Options::default(), &[(name, value)]).unwrap_err();
@@ -74,7 +75,8 @@ fn the_automatic_choice_wins_over_the_variable() {
 fn every_released_variable_is_still_known() {
     let released = "BACKEND ALGORITHM TIMEOUT INTERFACE TOKEN LOG STORE ATTEMPT AGGREGATOR \
         AGGREGATOR_TOKEN COLLNET_PLUGIN VERBS_PORTS VERBS_GID VERBS_MTU UCX_LIBRARY \
-        GPU_PEER_MEMORY GPU_SHARED_LAUNCH GPU_DIRECT GPU_SLOT_BYTES GPU_ERROR_GRACE JOB_ID";
+        GPU_PEER_MEMORY GPU_SHARED_LAUNCH GPU_DIRECT GPU_SLOT_BYTES GPU_ERROR_GRACE JOB_ID \
+        NEWCOMER";
     let variables = released.split(' ').map(|name| (format!("ALLFOLD_{name}"), "x".to_owned()));
     assert_eq!(Environment::new(variables).unknown_names(), []);
 }

@@ -110,6 +110,20 @@ impl<'a> Connector<'a> {
         self.start_server(listener, &published.addresses(), self.keys(&published.secret)).await
     }
 
+    /// Starts a server for the ranks of another job, which has `size` ranks and no token.
+    pub(super) fn serve_for(
+        &self,
+        listener: Box<dyn Listener>,
+        published: &PublishedAddress,
+        size: u32,
+    ) {
+        let job = Identity::OF_GROWTH.text();
+        let table =
+            MembershipTable::new(&Registration { size, job, ..self.registration.clone() }, false);
+        let keys = Keys::new(&Token::default(), &published.secret);
+        spawn_local(serve(listener, table, keys, oneshot::channel().1, self.settings.log));
+    }
+
     /// Starts the server at the address that the job was given, and registers with it.
     pub(crate) async fn serve_at(&self, address: &Address) -> Result<Client> {
         let own = [(address.loopback().unwrap_or(Ipv4Addr::LOCALHOST.into()), address.port).into()];
@@ -169,7 +183,11 @@ impl<'a> Connector<'a> {
 
     /// Registers with rank 0, and tries until the deadline if that has not appeared.
     pub(crate) async fn seek(&self, locator: &Locator<'_>) -> Result<Client> {
-        let (rank, deadline, log) = (self.registration.rank, self.deadline, self.settings.log);
+        let (deadline, log) = (self.deadline, self.settings.log);
+        let (who, whom, check) = match self.settings.is_newcomer {
+            true => ("a newcomer".to_owned(), "a growing group's rank 0", "the job calls grow"),
+            false => (format!("rank {}", self.registration.rank), "rank 0", "it is running"),
+        };
         let started = Instant::now();
         let (mut has_warned, mut look_after, mut other_job) = (false, FIRST_LOOK, None);
         let mut pause = FIRST_PAUSE;
@@ -178,7 +196,7 @@ impl<'a> Connector<'a> {
             match outcome {
                 Ok(client) => {
                     let (at, from) = (client.connection.remote, client.connection.local.ip());
-                    log.info(format_args!("rank {rank} reached rank 0 at {at} from {from}"));
+                    log.info(format_args!("{who} reached rank 0 at {at} from {from}"));
                     return Ok(client);
                 }
                 Err(ClientError::Fatal(error)) => return Err(error),
@@ -200,7 +218,7 @@ impl<'a> Connector<'a> {
             }
             let timeout = if other_job.is_some() { WARN_OF_OTHER_JOB_AFTER } else { WARN_AFTER };
             if waited >= timeout && !std::mem::replace(&mut has_warned, true) {
-                log.warn(format_args!("rank {rank} still waits for rank 0 {locator}: {cause}"));
+                log.warn(format_args!("{who} still waits for {whom} {locator}: {cause}"));
             }
             sleep_until(deadline.min(Instant::now() + pause)).await;
             if deadline <= Instant::now() {
@@ -209,8 +227,8 @@ impl<'a> Connector<'a> {
             pause = LONGEST_PAUSE.min(pause + pause / 2);
         }
         Err(failure(format!(
-            "rank 0 was not found {locator} before the timeout: {cause}. \
-             Check that it is running, and that every rank has the same address or store, name and \
+            "{whom} was not found {locator} before the timeout: {cause}. \
+             Check that {check}, and that every rank has the same address or store, name and \
              job id."
         ))
         .blaming([0]))
@@ -275,7 +293,8 @@ impl<'a> Connector<'a> {
             }
         };
         let challenge = Challenge { key, server_nonce, client_nonce };
-        let request = Message::Register(challenge.prove(Prover::Client), self.registration.clone());
+        let request = if self.settings.is_newcomer { Message::Apply } else { Message::Register };
+        let request = request(challenge.prove(Prover::Client), self.registration.clone());
         connection.send_on_drop = Some(Message::Cancel.frame());
         connection.stream.write_all(&[hello, request.frame()].concat()).await?;
         match Message::receive(&mut connection.stream).await? {
@@ -291,7 +310,11 @@ impl<'a> Connector<'a> {
         }
     }
 
-    fn keys(&self, secret: &[u8]) -> Keys {
+    pub(super) fn registration(&self) -> &Registration {
+        &self.registration
+    }
+
+    pub(super) fn keys(&self, secret: &[u8]) -> Keys {
         Keys::new(&self.token, secret)
     }
 }

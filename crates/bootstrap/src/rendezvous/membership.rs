@@ -13,7 +13,9 @@ use crate::support::error::failure;
 
 /// How long a job that cannot start waits for its other ranks, so that they too learn why.
 pub(super) const GRACE: Duration = Duration::from_secs(5);
-const MAX_NOTES: usize = 4;
+pub(super) const MAX_NOTES: usize = 4;
+const SAME_JOB: &str = "all ranks of a job need the same name, and the same ALLFOLD_JOB_ID if their \
+                        schedulers' ids differ";
 
 /// The answer to a process that registers.
 #[derive(Debug, PartialEq, Eq)]
@@ -108,17 +110,12 @@ impl MembershipTable {
     }
 
     fn refuse_other_job(&mut self, registration: &Registration) -> Error {
-        const REMEDY: &str = "all ranks of a job need the same name, and the same ALLFOLD_JOB_ID \
-                              if their schedulers' ids differ";
         let (Registration { rank, process, job: theirs, .. }, ours) =
             (registration, self.job.clone());
         self.note(format!(
-            "rank 0 of {ours} refused rank {rank} ({process}) of {theirs} ({REMEDY})"
+            "rank 0 of {ours} refused rank {rank} ({process}) of {theirs} ({SAME_JOB})"
         ));
-        failure(format!(
-            "this process belongs to {theirs}, but found rank 0 of {ours}. Give each job an address \
-             or a store of its own. If they are one job: {REMEDY}."
-        ))
+        other_job(theirs, &ours)
     }
 
     /// Ends a start-up that still waits for ranks, because they now look for another rank 0.
@@ -252,7 +249,14 @@ impl MembershipTable {
     }
 }
 
-fn outdated(old: u32, new: u32) -> Error {
+pub(super) fn other_job(theirs: &str, ours: &str) -> Error {
+    failure(format!(
+        "this process belongs to {theirs}, but found rank 0 of {ours}. Give each job an address \
+         or a store of its own. If they are one job: {SAME_JOB}."
+    ))
+}
+
+pub(super) fn outdated(old: u32, new: u32) -> Error {
     failure(format!(
         "this process belongs to attempt {old}, and the job has gone on to attempt {new}. \
          End it, or give every rank the same ALLFOLD_ATTEMPT or Options::attempt."

@@ -11,6 +11,9 @@
 //!
 //! Until the first all-gather is answered, an end whose start-up is cancelled sends `Cancel`.
 //!
+//! A newcomer sends `Apply` in place of `Register`, to the reception of a group that grows. After
+//! `Accepted` it gets `Invite` and then `Confirm`, or it leaves with `Failed`.
+//!
 //! Each hello has a nonce, and each end proves the token by an HMAC of both nonces (Krawczyk,
 //! Bellare and Canetti, "HMAC: Keyed-Hashing for Message Authentication", RFC 2104, 1997).
 
@@ -66,6 +69,12 @@ pub(super) enum Message {
     Failed(WireError),
     /// The sender leaves, and may come again.
     Cancel,
+    /// A newcomer's `Register`. Its size is 0 if no launcher has given it a rank.
+    Apply(Proof, Registration),
+    /// This many bytes follow, which tell a newcomer of the new job.
+    Invite(u32),
+    /// The members go on in the new job.
+    Confirm,
 }
 
 impl Message {

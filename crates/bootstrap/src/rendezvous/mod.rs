@@ -5,7 +5,12 @@
 //! `broadcast`. It then uses `dial`, and registers as a `client`. `message` is the protocol, with
 //! `entries` for an all-gather's result and `process` to name a rank in errors. Ranks that are
 //! threads use `local` instead of all that.
+//!
+//! Newcomers make an `application` at the `reception` of a group that grows. Both servers take their
+//! connections from the `acceptor`.
 
+mod acceptor;
+mod application;
 mod broadcast;
 mod client;
 mod connector;
@@ -18,6 +23,7 @@ mod membership;
 mod message;
 mod process;
 mod published;
+mod reception;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -28,12 +34,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
+pub(super) use self::application::Application;
 pub(super) use self::broadcast::Broadcast;
 pub(super) use self::client::Client;
 pub(super) use self::connector::{Connector, Locator};
 pub(super) use self::local::LocalRendezvous;
 pub(super) use self::process::Process;
-pub(super) use self::published::StoreEntry;
+pub(super) use self::published::{PublishedAddress, StoreEntry};
+pub(super) use self::reception::Reception;
 use crate::net::interfaces::Scope;
 use crate::support::wire;
 

@@ -21,7 +21,7 @@ const REMOVAL_WINDOW: Duration = Duration::from_secs(3);
 /// versions. Its numbers therefore have a fixed width, unlike postcard's.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct PublishedAddress {
-    pub(super) attempt: u32,
+    pub(crate) attempt: u32,
     pub(crate) secret: [u8; 32],
     /// Ranks on this host come by loopback.
     pub(super) host: [u8; 32],

@@ -1,31 +1,21 @@
 //! Rank 0's server: the sockets and the clock around a [`MembershipTable`].
 
-use std::collections::VecDeque;
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_transport_core::{Error, WIRE_VERSION};
+use allfold_transport_core::Error;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::{self, Instant};
 
+use super::acceptor::{Incident, Proven, accept};
 use super::entries;
 use super::membership::{Admission, MembershipTable};
-use super::message::{
-    Challenge, Keys, Message, Prover, Registration, SAME_TOKEN, hello_frame, receive_hello,
-};
-use crate::net::socket::{Connection, Listener};
+use super::message::{Keys, Message, Registration};
+use crate::net::socket::Listener;
 use crate::options::LogLevel;
-
-/// A connection that proves nothing in this time is dropped. A real rank then tries again.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The most connections held before they have proved the token. Others wait in the kernel's queue.
-const MAX_UNAUTHENTICATED: usize = 128;
-/// How long the oldest of them has while another waits for its slot.
-const EVICTION_TIMEOUT: Duration = Duration::from_millis(500);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Frames to write to one rank.
 type Outbox = mpsc::UnboundedReceiver<Arc<[u8]>>;
@@ -43,6 +33,15 @@ enum Input {
     Superseded,
 }
 
+impl From<Incident> for Input {
+    fn from(incident: Incident) -> Self {
+        match incident {
+            Incident::Note(note) => Self::Note(note),
+            Incident::Unproven(registration) => Self::Unproven(registration),
+        }
+    }
+}
+
 /// Serves one start-up, until every rank that was admitted has hung up.
 pub(super) async fn serve(
     listener: Box<dyn Listener>,
@@ -58,7 +57,7 @@ pub(super) async fn serve(
         replaced.await.ok()?;
         messenger.send(Input::Superseded).await.ok()
     });
-    let mut acceptor = Some(spawn_local(accept(listener, keys, inbox)));
+    let mut acceptor = Some(spawn_local(accept(listener, keys, inbox, serve_connection)));
     let mut outboxes = Vec::<mpsc::UnboundedSender<_>>::new();
     let (mut connected, mut notes_logged) = (0, 0);
 
@@ -115,45 +114,14 @@ pub(super) async fn serve(
     }
 }
 
-async fn accept(mut listener: Box<dyn Listener>, keys: Keys, inbox: Inbox) {
-    // Oldest first. Dropping a sender closes its connection, unless that has proved the token.
-    let mut pending_connections = VecDeque::<(Instant, oneshot::Sender<()>)>::new();
-    loop {
-        pending_connections.retain(|(_, slot)| !slot.is_closed());
-        if pending_connections.len() >= MAX_UNAUTHENTICATED
-            && let Some((since, mut slot)) = pending_connections.pop_front()
-        {
-            let _unproved = time::timeout_at(since + EVICTION_TIMEOUT, slot.closed()).await;
-        }
-        match listener.accept().await {
-            Ok(connection) => {
-                let (slot, evicted) = oneshot::channel();
-                pending_connections.push_back((Instant::now(), slot));
-                spawn_local(serve_connection(connection, keys, inbox.clone(), evicted));
-            }
-            Err(error) => {
-                let note = format!("rank 0 could not accept a connection: {error}");
-                let _ended = inbox.send(Input::Note(note)).await;
-                time::sleep(ACCEPT_PAUSE).await;
-            }
-        }
-    }
-}
-
 /// Serves one connection. There is nobody to tell when that fails, hence the `Option`.
-async fn serve_connection(
-    mut connection: Connection,
-    keys: Keys,
-    inbox: Inbox,
-    evicted: oneshot::Receiver<()>,
-) -> Option<()> {
-    let authenticated =
-        time::timeout(HANDSHAKE_TIMEOUT, authenticate(&mut connection, keys, &inbox));
-    let (registration, accepted) = tokio::select! {
-        biased;
-        authenticated = authenticated => authenticated.ok()??,
-        _ = evicted => return None,
-    };
+async fn serve_connection(proven: Proven, inbox: Inbox) -> Option<()> {
+    let Proven { mut connection, registration, is_newcomer, accepted } = proven;
+    if is_newcomer {
+        // It tries again until the job has started, and grows.
+        let note = format!("a newcomer ({}) waits for the job to start", registration.process);
+        return inbox.send(Input::Note(note)).await.ok();
+    }
     let rank = registration.rank;
     let (answer, admitted) = oneshot::channel();
     inbox.send(Input::Arrive(registration, answer)).await.ok()?;
@@ -196,37 +164,4 @@ async fn serve_connection(
         departure = read => departure?,
     };
     inbox.send(departure).await.ok()
-}
-
-/// The client's registration and the message that accepts it, or `None` if it proves no token.
-async fn authenticate(
-    connection: &mut Connection,
-    keys: Keys,
-    inbox: &Inbox,
-) -> Option<(Registration, Message)> {
-    let (from, stream) = (connection.remote.ip().to_canonical(), &mut connection.stream);
-    let refuse = async |reason: &str| {
-        let note = format!("rank 0 refused a process at {from} that {reason}");
-        let _ended = inbox.send(Input::Note(note)).await;
-    };
-    let server_nonce = keys.server_nonce();
-    stream.write_all(&hello_frame(&server_nonce)).await.ok()?;
-    let client_nonce = match receive_hello(stream).await.ok()? {
-        Ok(nonce) => nonce,
-        Err(other) => {
-            refuse(&format!("speaks wire version {other}, not {WIRE_VERSION}")).await;
-            return None;
-        }
-    };
-    let challenge = Challenge { key: keys.key, server_nonce, client_nonce };
-    let Message::Register(proof, registration) = Message::receive(stream).await.ok()? else {
-        return None;
-    };
-    if !challenge.verify(Prover::Client, &proof) {
-        refuse(&format!("has a different token ({SAME_TOKEN})")).await;
-        inbox.send(Input::Unproven(registration)).await.ok()?;
-        stream.write_all(&Message::Refused.frame()).await.ok()?;
-        return None;
-    }
-    Some((registration, Message::Accepted(challenge.prove(Prover::Server))))
 }

@@ -280,6 +280,11 @@ impl Driver {
         self.inspect(|engine| engine.group(group).recent_calls())
     }
 
+    /// Why the group has failed, if it has.
+    pub fn failure(&self, group: GroupId) -> Option<Error> {
+        self.inspect(|engine| engine.group(group).failure().cloned())
+    }
+
     /// What this rank has done in the group.
     pub fn counters(&self, group: GroupId) -> Counters {
         self.inspect(|engine| engine.counters(group))

@@ -24,7 +24,11 @@ use crate::support::blocking::on_own_thread;
 
 const SHORT: Duration = Duration::from_secs(4);
 
-pub(crate) fn options() -> Options {
+pub(crate) fn join(settings: &Settings) -> Result<Joined> {
+    super::join(settings, Cancellation::default()).map(|(joined, _)| joined)
+}
+
+fn options() -> Options {
     Options::default().timeout(Duration::from_secs(60)).log(LogLevel::Off).token("test")
 }
 

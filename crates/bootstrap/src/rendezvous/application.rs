@@ -1,0 +1,42 @@
+//! A newcomer's connection to the reception of a group that grows.
+
+use std::io;
+
+use allfold_transport_core::{Error, JobKey};
+use tokio::io::AsyncReadExt;
+
+use super::Rendezvous;
+use super::client::Client;
+use super::message::Message;
+
+/// It lists the newcomers, who may be almost all the ranks of the largest job.
+const MAX_INVITATION_BYTES: u32 = 8 << 20;
+
+/// Dropping it tells the group that this newcomer has left.
+pub(crate) struct Application(pub(crate) Client);
+
+impl Application {
+    /// What the reception has proved that it knows.
+    pub(crate) fn key(&self) -> JobKey {
+        self.0.key()
+    }
+
+    /// Waits until all newcomers have come, and gives what the group says of the new job.
+    pub(crate) async fn invitation(&mut self) -> io::Result<Vec<u8>> {
+        let stream = &mut self.0.connection.stream;
+        let Message::Invite(len @ ..=MAX_INVITATION_BYTES) = Message::receive(stream).await? else {
+            return Err(io::ErrorKind::InvalidData.into());
+        };
+        let mut bytes = vec![0; len as usize];
+        stream.read_exact(&mut bytes).await.map(|_| bytes)
+    }
+
+    /// Waits until the growth has ended. Returns whether the members go on in the new job.
+    pub(crate) async fn is_confirmed(&mut self) -> bool {
+        matches!(Message::receive(&mut self.0.connection.stream).await, Ok(Message::Confirm))
+    }
+
+    pub(crate) fn withdraw(mut self, cause: &Error) {
+        self.0.connection.send_on_drop = Some(Message::Failed(cause.into()).frame());
+    }
+}
