@@ -212,7 +212,7 @@ impl Job {
                 unsafe { driver.start_access(*heap, &call, &done) }?;
             }
             Action::Abort => driver.abort(group, "asked to"),
-            Action::Shrink => driver.start_shrink(group, TIMEOUT, done)?,
+            Action::Shrink => driver.start_shrink(group, (TIMEOUT, &[]), done)?,
             Action::Leave => self.ranks[rank].driver = None,
             Action::Wait { .. } => {}
         }

@@ -34,6 +34,7 @@ pub struct Communicator {
     pub(crate) subgroup_counter: SubgroupCounter,
     pub(crate) gpu: Attachment,
     pub(crate) growth: GrowthState,
+    pub(crate) last_common_call: Option<u64>,
     is_closed: bool,
 }
 
@@ -171,8 +172,18 @@ impl Communicator {
         origin: JobOrigin,
     ) -> Self {
         let growth = GrowthState::new(origin, &spec);
-        let (subgroup_counter, gpu) = Default::default();
-        Self { driver, group, spec, backend, subgroup_counter, gpu, growth, is_closed: false }
+        let (subgroup_counter, gpu, last_common_call, is_closed) = Default::default();
+        Self {
+            driver,
+            group,
+            spec,
+            backend,
+            subgroup_counter,
+            gpu,
+            growth,
+            last_common_call,
+            is_closed,
+        }
     }
 
     /// Says that no more calls will be made.

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 
 use allfold_bootstrap::Options;
 use allfold_collectives::{GroupSpec, KeyNamespace};
-use allfold_engine::{AttachedGpus, Driver, SharedOptions};
+use allfold_engine::{AttachedGpus, Driver, GroupId, SharedOptions};
 use allfold_transport_core::{Error, Result};
 use bytemuck::{Pod, Zeroable};
 
@@ -121,11 +121,15 @@ pub(crate) struct InheritedState {
 
 impl InheritedState {
     pub fn open(&self, spec: GroupSpec) -> Result<Communicator> {
-        let group = self.driver.open(spec.clone())?;
+        Ok(self.adopt(self.driver.open(spec.clone())?, spec))
+    }
+
+    /// The handle on a `group` that the driver has opened.
+    pub fn adopt(&self, group: GroupId, spec: GroupSpec) -> Communicator {
         let mut child =
             Communicator::new(self.driver.clone(), group, spec, self.backend, self.origin.clone());
         child.gpu.gpus = self.gpus.clone();
-        Ok(child)
+        child
     }
 }
 

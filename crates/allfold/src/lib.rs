@@ -125,7 +125,7 @@ pub use allfold_engine::{
     CallRecord, CallState, Counters, Envelope, OffloadStatus, Signal, Source, Tag, Until,
 };
 #[doc(hidden)]
-pub use allfold_engine::{MOST_CANDIDATES, end_jobs, end_program};
+pub use allfold_engine::{end_jobs, end_program};
 pub use allfold_reduce::{DataType, Element, bf16, f16};
 #[doc(hidden)]
 pub use allfold_transport_core::Reason;

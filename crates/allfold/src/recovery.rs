@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use allfold_bootstrap::Options;
+use allfold_bootstrap::{Options, invalid};
 use allfold_engine::{CallRecord, Counters};
 use allfold_transport_core::{Error, Result};
 
@@ -24,10 +24,12 @@ impl Communicator {
     /// Agrees with the other survivors on a new group, in which they keep their order. It fails
     /// this group if that has not failed.
     ///
-    /// Ranks that have ended, or dropped the group, are left out at once. A rank that the failure
-    /// blames for being late or lost gets a second to take part, and any other the new group's
-    /// timeout. A group has at most one successor, so this fails on a rank that was left out, and
-    /// on all if half of the ranks are missing and may be alive.
+    /// Ranks that have ended, or dropped the group, are left out at once, and so is one end of a broken
+    /// link. A rank that the failure blames for being late or silent gets a second to take part, and
+    /// any other the new group's timeout. A group has at most one successor, so this fails on a rank
+    /// that was left out, and on all while half of the ranks are missing and may be alive.
+    ///
+    /// It can be tried again. Once the successor has failed too, this shrinks that.
     ///
     /// ```
     /// use allfold::{Communicator, ErrorKind, Op, Options};
@@ -44,28 +46,57 @@ impl Communicator {
     /// # Ok::<(), allfold::Error>(())
     /// ```
     pub fn shrink(&self, options: &Options) -> Result<Self> {
-        CallMode::block(self, self.elect(options, CallMode::Blocking))
+        self.shrink_without(&[], options)
     }
 
     /// The async form of [`shrink`](Self::shrink). It starts when it is first polled. If it is
-    /// dropped after that, this rank may be counted in and never join.
+    /// dropped after that, this rank may be counted in, and must call it again to join.
     pub async fn shrink_async(&self, options: &Options) -> Result<Self> {
-        self.elect(options, CallMode::Async).await
+        self.shrink_without_async(&[], options).await
     }
 
-    async fn elect(&self, options: &Options, mode: CallMode) -> Result<Self> {
+    /// As [`shrink`](Self::shrink), and leaves out these `ranks` too, without waiting for them. Until
+    /// they end, drop the group or call `shrink`, they count among the missing.
+    pub fn shrink_without(&self, ranks: &[usize], options: &Options) -> Result<Self> {
+        CallMode::block(self, self.agree_on_successor(ranks, options, CallMode::Blocking))
+    }
+
+    /// The async form of [`shrink_without`](Self::shrink_without).
+    pub async fn shrink_without_async(&self, ranks: &[usize], options: &Options) -> Result<Self> {
+        self.agree_on_successor(ranks, options, CallMode::Async).await
+    }
+
+    /// For a group that `shrink` has made: the number of the failed group's last collective that all
+    /// its members had finished, or 0 if there is none. Some may have finished later ones.
+    pub fn last_common_call(&self) -> Option<u64> {
+        self.last_common_call
+    }
+
+    async fn agree_on_successor(
+        &self,
+        unwanted: &[usize],
+        options: &Options,
+        mode: CallMode,
+    ) -> Result<Self> {
         let shrink = async {
             self.growth.check_may_shrink()?;
+            let size = self.size();
+            if let Some(rank) = unwanted.iter().find(|&&rank| rank >= size) {
+                return Err(invalid(format!("there is no rank {rank} in a group of {size}")));
+            }
+            let unwanted =
+                Vec::from_iter(unwanted.iter().map(|&rank| self.spec.peer(rank).index()));
             let mut template = self.spec.clone();
             template.timeout = self.timeout();
             options.or_offload(template.offload).apply_to(&mut template, self.backend)?;
-            let election = Pending::start(&self.driver, (), |(), completion| {
-                self.driver.start_shrink(self.group, template.timeout, completion)
+            let agreement = Pending::start(&self.driver, (), |(), completion| {
+                self.driver.start_shrink(self.group, (template.timeout, &unwanted), completion)
             });
-            mode.finish(election).await?;
-            let mut spec = template.subgroup(&self.driver.survivors(self.group))?;
-            spec.set_key(self.spec.namespace_of_successor(), 0);
-            self.inherited_state().open(spec)
+            mode.finish(agreement).await?;
+            let shrunk = self.driver.open_successor(self.group, &template)?;
+            let mut successor = self.inherited_state().adopt(shrunk.group, shrunk.spec);
+            successor.last_common_call = Some(shrunk.last_common_call);
+            Ok(successor)
         };
         shrink.await.map_err(|error| refusal(error, &self.spec, "shrink"))
     }

@@ -45,11 +45,11 @@ mod services;
 mod stream;
 
 pub use completion::Completion;
+pub use dispatch::Shrunk;
 pub use env::{Env, Mismatches};
 pub use gpu_heap::{DirectMemory, HeapAccess, Route};
 pub use group_id::GroupId;
 pub use history::{CallRecord, CallState, Counters, SharedOptions};
-pub use membership::MOST_CANDIDATES;
 pub use offload::OffloadStatus;
 pub use p2p::{CallId, Delivery, Envelope, Outgoing, ReceiveRequest, Sink, Source, Tag};
 pub use progress::{Allocation, Driver, Parts, ProgressTask, end_jobs, end_program};

@@ -4,17 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_collectives::{Datapath, GroupSpec, doublings};
-use allfold_transport_core::{Clock, Peer};
+use allfold_transport_core::{Clock, Peer, witnesses};
 
 use crate::completion::Finished;
 use crate::context::Context;
 use crate::control::{Control, Failure};
 use crate::env::{DeferredLog, Env};
-use crate::health::FailureLog;
-
-/// Among this many ranks, the first to find a fault tells all the others itself. The failure notice
-/// then gets through however many of them have gone.
-const TOLD_DIRECTLY: usize = 64;
+use crate::health::{Activity, FailureLog, TOLD_DIRECTLY};
 
 /// The ranks to pass news on to. Doubling distances reach everyone in a few hops.
 fn listeners(rank: usize, ranks: usize, is_first: bool) -> impl Iterator<Item = usize> {
@@ -32,9 +28,12 @@ pub(crate) struct Services {
     pub finished: Finished,
     /// Something has moved or failed since the last progress call, outside one.
     pub is_dirty: bool,
+    /// The timeout that the job started with.
+    pub job_timeout: Duration,
     clock: Arc<dyn Clock>,
     own: Peer,
     job_size: usize,
+    has_said_goodbye: bool,
 }
 
 impl Services {
@@ -47,9 +46,11 @@ impl Services {
             failures,
             finished: Vec::new(),
             is_dirty: false,
+            job_timeout: world.timeout,
             clock,
             own,
             job_size,
+            has_said_goodbye: false,
         }
     }
 
@@ -112,9 +113,35 @@ impl Services {
     /// Tells a group's ranks why this rank is about to close it, if a failure may be the reason.
     /// They might otherwise blame this rank: a failure notice can arrive after the close message,
     /// and a failed send or receive causes no notice at all.
-    pub fn explain_leaving(&mut self, group: &GroupSpec) {
-        if let Some(failure) = self.failures.reason_to_leave(group).cloned() {
+    pub fn explain_leaving(&mut self, group: &GroupSpec, activity: Activity) {
+        if let Some(failure) = self.failures.reason_to_leave(activity).cloned() {
             self.spread(group, &Control::Leaving { key: group.key, failure }, true);
         }
+    }
+
+    /// Tells the ranks that will see this one leave the job that it was not killed, and why it leaves
+    /// the `groups` that it still has. It does so once.
+    pub fn say_goodbye<'a>(
+        &mut self,
+        groups: impl Iterator<Item = (&'a GroupSpec, Activity)> + Clone,
+    ) {
+        if std::mem::replace(&mut self.has_said_goodbye, true) {
+            return;
+        }
+        groups.clone().for_each(|(group, activity)| self.explain_leaving(group, activity));
+        if let Some(goodbye) = self.failures.goodbye(groups.map(|(_, activity)| activity)) {
+            let mut peers = Vec::from_iter(self.datapath.channels.peers());
+            peers.extend(witnesses(self.own, self.job_size));
+            peers.sort_unstable();
+            peers.dedup();
+            let message = Control::Goodbye(goodbye);
+            peers.into_iter().for_each(|peer| self.send(peer, &message));
+        }
+    }
+
+    /// As [`Transport::shun`](allfold_transport_core::Transport::shun).
+    pub fn shun(&mut self, peer: Peer) {
+        self.datapath.channels.transport().shun(peer);
+        self.failures.peers.note_shunned(peer);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold::{Collective, Error, ErrorKind, MOST_CANDIDATES, Reason};
+use allfold::{Collective, Error, ErrorKind, Reason};
 
 use crate::rank::Entry;
 use crate::run::Run;
@@ -221,19 +221,7 @@ impl Run {
             successor(rank).is_some_and(Result::is_err)
                 || self.histories[rank].errors().any(|(entry, _)| entry.step.is_none())
         };
-        // Only the candidates can count the votes, and all of those may have finished.
-        let fewest_with_a_candidate = self.scenario.ranks.saturating_sub(MOST_CANDIDATES - 1);
-        let is_undecided = |rank: usize| {
-            successor(rank).is_some_and(|it| {
-                it.as_ref().is_err_and(|it| it.reason() == Some(Reason::NoCandidate))
-            })
-        };
         match healthy.clone().find(has_failed) {
-            Some(rank)
-                if is_undecided(rank) && healthy.clone().count() < fewest_with_a_candidate =>
-            {
-                Ok(())
-            }
             Some(rank) if healthy.count() >= least => Err(format!("rank {rank} could not go on")),
             _ => Ok(()),
         }

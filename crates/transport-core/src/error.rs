@@ -51,8 +51,6 @@ pub struct FailedCall {
 pub enum Reason {
     /// An aggregator was lost, late or wrong.
     Aggregator,
-    /// None of the ranks that can lead a shrink took part in it.
-    NoCandidate,
 }
 
 /// A failure: its kind, its call, the ranks at fault, and a message that names the cause.

@@ -1,7 +1,6 @@
 //! Control messages for groups that this rank has yet to make.
 
 use std::collections::VecDeque;
-use std::mem::discriminant;
 
 use allfold_transport_core::Peer;
 
@@ -14,10 +13,11 @@ const MOST_KEPT: usize = 1024;
 pub(crate) struct EarlyMessages(VecDeque<(u64, Peer, Control)>);
 
 impl EarlyMessages {
-    /// The first of each kind is enough for a group.
     pub fn keep(&mut self, key: u64, peer: Peer, message: Control) {
-        let kind = discriminant(&message);
-        if !self.0.iter().any(|(its, _, it)| *its == key && discriminant(it) == kind) {
+        // Any one failure notice is enough for a group. The other messages each speak for their sender.
+        let is_notice = |it: &Control| matches!(it, Control::GroupFailed { .. });
+        let has_notice = || self.0.iter().any(|(its, _, it)| *its == key && is_notice(it));
+        if !(is_notice(&message) && has_notice()) {
             self.0.drain(..self.0.len().saturating_sub(MOST_KEPT - 1));
             self.0.push_back((key, peer, message));
         }

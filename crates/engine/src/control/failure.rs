@@ -55,6 +55,12 @@ impl Failure {
             .with_culprits(self.culprits.clone())
     }
 
+    /// Whether it names the two ends of the link between these ranks of the job.
+    pub fn is_cut_between(&self, one: usize, other: usize) -> bool {
+        self.culprits == [one.min(other), one.max(other)]
+            && matches!(self.to_error().kind(), ErrorKind::PeerLost | ErrorKind::Deadline)
+    }
+
     /// Whether a message of `group` has failed because a rank was lost.
     pub fn is_loss_in(&self, group: &GroupSpec) -> bool {
         self.key == group.key && self.to_error().kind() == ErrorKind::PeerLost

@@ -4,8 +4,10 @@
 //! none is trusted to be in range.
 //!
 //! `failure.rs` has the form in which errors travel, and `trace.rs` the result of a trace.
-//! `early.rs` keeps messages for groups that this rank has yet to make.
+//! `agreement.rs` has the messages of a shrink. `early.rs` keeps messages for groups that this rank
+//! has yet to make.
 
+mod agreement;
 mod early;
 mod failure;
 mod trace;
@@ -14,6 +16,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::agreement::{AgreementMessage, Ballot, Report, Role, Successor};
 pub(crate) use self::early::EarlyMessages;
 pub(crate) use self::failure::{Failure, clip_name};
 pub(crate) use self::trace::{Cause, Hop, RootCause, WaitId};
@@ -32,6 +35,13 @@ pub(crate) enum Control {
     Leaving {
         key: u64,
         failure: Failure,
+    },
+    /// The sender is leaving the job.
+    Goodbye(Goodbye),
+    /// A relay's answer to an indirect probe: its target has ended, with this last word.
+    Ended {
+        rank: u32,
+        goodbye: Option<Goodbye>,
     },
     /// Asks for a sign of life, and compares calls.
     Probe(ProbeBody),
@@ -58,7 +68,7 @@ pub(crate) enum Control {
     },
     Shrink {
         key: u64,
-        message: ElectionMessage,
+        message: AgreementMessage,
     },
     /// The group has ended on the sender. It may want a `History`, once the receiver has made as
     /// many calls.
@@ -93,25 +103,12 @@ pub(crate) struct ProbeBody {
     pub mark: Watermark,
 }
 
-/// A step in the choice of a failed group's successor. Ranks are numbered as in the group.
+/// A rank's last word. One that is killed, or whose program fails by itself, says none.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) enum ElectionMessage {
-    /// Asks a rank whether it takes part.
-    VoteRequest,
-    Candidacy,
-    /// The sender is one of two blamed ranks, and cannot reach the other, which is the rank given.
-    /// The sender's vote follows this message.
-    CannotReach(u32),
-    /// The sender's vote, and those that it was given.
-    Votes(Vec<u32>),
-    /// The successor has all ranks but these.
-    Decision {
-        left_out: Vec<u32>,
-    },
-    /// Only this many ranks voted for the sender, which is too few.
-    NoQuorum {
-        voters: u32,
-    },
+pub(crate) enum Goodbye {
+    Done,
+    /// It has not gone on since this failure.
+    After(Failure),
 }
 
 /// An array of a symmetric heap. All ranks must allocate the same ones.

@@ -72,6 +72,8 @@ pub(crate) struct RootCause {
     /// The rank that the last hop waits for.
     pub rank: u32,
     pub end: Cause,
+    /// Why the last hop's link to that rank is down, if it is.
+    pub outage: Option<String>,
 }
 
 impl RootCause {
@@ -117,6 +119,9 @@ impl RootCause {
         let error = match self.cycle() {
             Some(cycle) if cycle.iter().all(is_collective) || self.is_deadlock() => {
                 Error::new(ErrorKind::Mismatch, account)
+            }
+            _ if self.outage.is_some() => {
+                Error::new(ErrorKind::PeerLost, format!("after {timeout:?}, {account}"))
             }
             _ => Error::new(ErrorKind::Deadline, format!("after {timeout:?}, {account}")),
         };
@@ -166,7 +171,9 @@ impl RootCause {
             Cause::Cycle(_) | Cause::TooFar => "waits in turn, in a long line of ranks".to_owned(),
         };
         culprits.sort_unstable();
-        (format!("{waiter} waits in {} for {who}, which {state}.", last.call), culprits)
+        let outage =
+            self.outage.as_ref().map(|it| format!(" That link is down: {it}.")).unwrap_or_default();
+        (format!("{waiter} waits in {} for {who}, which {state}.{outage}", last.call), culprits)
     }
 }
 
@@ -208,7 +215,7 @@ mod tests {
             is_recent: is_recent && rank == 1,
             is_guess: false,
         };
-        RootCause { path: vec![hop(0), hop(1)], rank: 0, end: Cause::Cycle(0) }
+        RootCause { path: vec![hop(0), hop(1)], rank: 0, end: Cause::Cycle(0), outage: None }
     }
 
     #[test]

@@ -1,13 +1,11 @@
-//! How groups open, fail, shrink and close, and how the rank leaves its job.
+//! How groups open, fail and close, and how the rank leaves its job.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_collectives::GroupSpec;
-use allfold_transport_core::{Error, Result};
+use allfold_transport_core::Error;
 
 use super::Engine;
-use crate::completion::Completion;
 use crate::control::{Control, Failure};
 use crate::group_id::GroupId;
 use crate::p2p::Matcher;
@@ -114,7 +112,7 @@ impl Engine {
         }
     }
 
-    fn await_answers(&mut self, id: GroupId) {
+    pub(super) fn await_answers(&mut self, id: GroupId) {
         if !self.awaiting_answers.contains(&id) {
             self.awaiting_answers.push(id);
         }
@@ -123,8 +121,9 @@ impl Engine {
 
     /// Fails a group on all its ranks.
     pub fn abort(&mut self, id: GroupId, reason: &str) {
+        let (group, services) = (&self.groups[id], &self.services);
         let error =
-            self.services.failures.aborted(&self.services.env, self.groups[id].spec(), reason);
+            services.failures.aborted(&services.env, (group.spec(), group.activity()), reason);
         self.fail(id, error);
     }
 
@@ -144,40 +143,11 @@ impl Engine {
         }
     }
 
-    /// Fails the group if it has not failed, and starts the choice of its successor.
-    pub fn shrink(
-        &mut self,
-        id: GroupId,
-        timeout: Duration,
-        completion: Arc<dyn Completion>,
-    ) -> Result<()> {
-        self.membership.reserve(id)?;
-        let spec = self.groups[id].spec();
-        match self.services.failures.reason_to_leave(spec).filter(|it| it.is_loss_in(spec)) {
-            // The other survivors should hear of the loss, not of an abort.
-            Some(loss) => self.fail(id, loss.to_error()),
-            None => self.abort(id, "it began to shrink the group"),
-        }
-        let group = &self.groups[id];
-        let failure = group.failure().expect("it has just failed");
-        self.membership.start(
-            (id, group.spec(), failure),
-            (timeout, self.services.now()),
-            completion,
-        );
-        self.await_answers(id);
-        Ok(())
-    }
-
-    pub fn survivors(&self, id: GroupId) -> Vec<usize> {
-        self.membership.survivors(id, self.groups[id].spec())
-    }
-
     /// Frees the group, now or when its last call ends.
     pub fn close(&mut self, id: GroupId) {
         if self.matchers.get(id).is_some() {
             // The group declines messages before it is freed, so its peers need the reason now.
-            self.services.explain_leaving(self.groups[id].spec());
+            self.services.explain_leaving(self.groups[id].spec(), self.groups[id].activity());
             self.channels().flush();
             self.with_matcher(id, Matcher::close);
         }
@@ -192,7 +162,7 @@ impl Engine {
     pub fn close_all(&mut self) {
         for id in self.groups.ids() {
             let Some(group) = self.groups.get(id) else { continue };
-            self.services.explain_leaving(group.spec());
+            self.services.explain_leaving(group.spec(), group.activity());
             let is_watched = group.is_watched();
             if self.matchers.get(id).is_some() {
                 self.with_matcher(id, Matcher::close);
@@ -209,6 +179,7 @@ impl Engine {
         if self.groups[id].can_be_freed()
             && !self.matchers.get(id).is_some_and(Matcher::has_calls)
             && !self.heaps.get(id).is_some_and(Heap::has_calls)
+            && !(self.groups[id].failure().is_some() && self.membership.lineage.is_heir(id))
         {
             self.free(id);
         }
@@ -219,18 +190,18 @@ impl Engine {
         let (group, served, services) =
             (&self.groups[id], self.groups.served_by(id), &mut self.services);
         let spec = group.spec();
-        services.explain_leaving(spec);
+        services.explain_leaving(spec, group.activity());
         self.mismatches.end_group((id, group, self.heaps.get_mut(id)), services);
-        self.membership.remove(id, spec, services);
+        self.membership.remove(id, services);
         self.heaps.remove(id, &mut services.context(spec));
         self.awaiting_answers.retain(|&other| other != id);
         self.detector.forget_group(spec.key);
-        services.failures.forget_group(spec.key);
+        services.failures.peers.forget_group(spec.key);
         self.mismatches.remove(id, spec.key, services);
         self.groups.remove(id, services);
         self.matchers.remove(id);
-        if let Some(served) = served {
-            self.free_if_closed(served);
+        for kept in [served, self.membership.lineage.remove(id)].into_iter().flatten() {
+            self.free_if_closed(kept);
         }
     }
 
@@ -251,6 +222,8 @@ impl Engine {
             self.mismatches
                 .end_group((id, &self.groups[id], self.heaps.get_mut(id)), &mut self.services);
         }
+        let open = self.groups.ids().into_iter().map(|id| &self.groups[id]);
+        self.services.say_goodbye(open.map(|group| (group.spec(), group.activity())));
         self.mismatches.leave_job(&self.groups, &mut self.services);
         self.check_endings(self.services.now());
         self.channels().is_drained() && self.mismatches.endings().are_settled()

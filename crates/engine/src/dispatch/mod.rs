@@ -6,12 +6,14 @@
 //! | `calls.rs` | The program makes a call, and progress calls move it. |
 //! | `news.rs` | A peer sends a control message or a frame, or is lost. |
 //! | `timers.rs` | Time passes while calls cannot move. |
-//! | `lifecycle.rs` | A group opens, fails, shrinks or closes, or the rank leaves. |
+//! | `lifecycle.rs` | A group opens, fails or closes, or the rank leaves. |
+//! | `shrink.rs` | A failed group gets its successor. |
 //! | `view.rs` | The failure detector reads the state of the calls, or asks for an action. |
 
 mod calls;
 mod lifecycle;
 mod news;
+mod shrink;
 mod timers;
 mod view;
 
@@ -21,6 +23,7 @@ use std::time::Duration;
 use allfold_collectives::{Datapath, GroupSpec};
 use allfold_transport_core::{Channels, Clock};
 
+pub use self::shrink::Shrunk;
 use crate::control::EarlyMessages;
 use crate::env::Env;
 use crate::group::{Group, Groups};
@@ -118,6 +121,13 @@ impl Engine {
     #[inline]
     pub fn is_rma_target(&self) -> bool {
         self.heaps.is_rma_target()
+    }
+
+    /// How long a rank that leaves should wait for a link that is down, if it has a reason to.
+    pub fn outage_timeout(&self) -> Option<Duration> {
+        let failures = &self.services.failures;
+        (failures.peers.awaits_a_link() && !failures.are_recent())
+            .then_some(self.services.job_timeout)
     }
 
     /// Whether a peer may never take what this rank has yet to send.

@@ -1,10 +1,10 @@
 //! What comes from peers outside the calls' own frames.
 
 use allfold_in_network::Message;
-use allfold_transport_core::{News, Peer};
+use allfold_transport_core::{Event, News, Peer};
 
 use super::Engine;
-use crate::control::{Control, ElectionMessage};
+use crate::control::Control;
 use crate::group_id::GroupId;
 use crate::history::HistoryReport;
 
@@ -41,7 +41,13 @@ impl Engine {
                 News::Arrival(key, peer) => self.handle_arrival(key, peer),
                 News::Lost(peer) if peer == aggregator => {}
                 News::Lost(peer) => self.handle_loss(peer),
-                News::Outage(_) => {}
+                News::Outage(Event::Notice(what)) => {
+                    self.services.warn(format!("rank {}: {what}", self.services.own().0))
+                }
+                News::Outage(Event::Interrupted { peer, .. }) if peer == aggregator => {}
+                News::Outage(event) => {
+                    self.detect(self.services.now(), |it, input| it.handle_outage(input, event))
+                }
             }
         }
     }
@@ -82,14 +88,11 @@ impl Engine {
         }
         match message {
             Control::FailureInJob(failure) => self.services.spread_in_job(&failure, None, false),
-            Control::Leaving { key, failure } => {
-                if self.groups.member(key, peer).is_some() {
-                    self.services.failures.note_leaving(key, peer, failure);
-                }
-            }
+            Control::Goodbye(goodbye) => self.services.failures.peers.note_goodbye(peer, goodbye),
             Control::Probe(_)
             | Control::ProbeReply(_)
             | Control::IndirectProbe(_)
+            | Control::Ended { .. }
             | Control::Trace { .. }
             | Control::TraceResult { .. } => self
                 .detect(self.services.now(), |it, input| it.handle_message(input, peer, message)),
@@ -115,6 +118,7 @@ impl Engine {
                 endings.handle_answer(key, peer, report)
             }
             Control::GroupFailed { key, .. }
+            | Control::Leaving { key, .. }
             | Control::HistoryRequest { key }
             | Control::History { key, .. }
             | Control::Shrink { key, .. } => match self.groups.member(key, peer) {
@@ -129,6 +133,9 @@ impl Engine {
         match message {
             Control::GroupFailed { failure, .. } => {
                 self.fail_with(id, failure.to_error(), failure, false)
+            }
+            Control::Leaving { key, failure } => {
+                self.services.failures.peers.note_leaving(key, group.spec().peer(rank), failure)
             }
             Control::HistoryRequest { key } => {
                 let answer = Control::History { key, report: group.report_history() };
@@ -151,7 +158,7 @@ impl Engine {
                     .send(peer, &Control::History { key, report: HistoryReport::default() });
             }
             Control::GroupFailed { failure, .. } => _ = self.services.failures.note(failure),
-            Control::Shrink { message: ElectionMessage::Decision { .. }, .. } => {}
+            Control::Shrink { .. } | Control::Leaving { .. } => {}
             _ => return,
         }
         if !self.channels().is_closed(key) {

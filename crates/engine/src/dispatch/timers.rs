@@ -76,7 +76,7 @@ impl Engine {
             self.check_holds(now),
             self.check_messages(now),
             self.check_heaps(now, was_suspended),
-            self.detect(now, |detector, input| detector.check_lost_links(input)),
+            self.detect(now, |detector, input| detector.check_links(input)),
             self.check_answers(now),
             self.mismatches.check_unread(&self.groups, &mut self.services, self.calls_made, now),
             self.channels().has_news().then_some(now),

@@ -75,6 +75,7 @@ impl Engine {
             Action::Diagnose(key, diagnosis) => {
                 self.matchers.get_mut(self.groups.find(key)?)?.diagnosis = diagnosis
             }
+            Action::EndLink(peer, cause) => self.channels().transport().abort(peer, &cause),
             Action::Warn(message) => self.services.warn(message),
         }
         Some(())

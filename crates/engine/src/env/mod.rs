@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use allfold_collectives::GroupSpec;
 use allfold_in_network::Refusal;
-use allfold_transport_core::{Error, ErrorKind, Result};
+use allfold_transport_core::{Error, ErrorKind, Peer, Result};
 
 pub use self::mismatches::Mismatches;
 use crate::completion::Completion;
@@ -84,6 +84,10 @@ impl Env {
         let peer = group.peer(rank).index();
         let in_job = (peer != rank).then(|| format!("rank {peer} of the job"));
         self.with_place(format!("rank {rank}"), in_job, peer)
+    }
+
+    pub(crate) fn describe_peer(&self, peer: Peer) -> String {
+        self.with_place(format!("rank {}", peer.0), None, peer.index())
     }
 
     /// A rank of the job, as the errors of `group` name it.

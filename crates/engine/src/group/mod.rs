@@ -22,7 +22,7 @@ use allfold_transport_core::{Channel, Error, Result};
 use self::gpu::GpuWait;
 pub(crate) use self::table::Groups;
 use crate::completion::{Completion, Finished, keeping_op};
-use crate::health::FailureLog;
+use crate::health::{Activity, FailureLog};
 use crate::history::{
     CallRecord, CallState, Counters, History, HistoryReport, SharedOptions, Watermark,
 };
@@ -148,6 +148,10 @@ impl Group {
         &self.spec
     }
 
+    pub fn activity(&self) -> Activity {
+        Activity { opened_at: self.spec.opened_at, epoch: self.epoch }
+    }
+
     pub fn history(&self) -> &History {
         &self.history
     }
@@ -212,8 +216,7 @@ impl Group {
         let last = if self.failure.is_some() { self.succeeded } else { self.history.started() };
         let unconfirmed = self.history.confirmed(self.succeeded) + 1..=last;
         let mut report = HistoryReport::new(&self.history, &self.spec, unconfirmed);
-        let is_cut_short =
-            self.failure.is_some() || failures.may_cut_short(self.spec.opened_at, self.epoch);
+        let is_cut_short = self.failure.is_some() || failures.may_cut_short(self.activity());
         (report.is_final, report.total) = (is_final, (is_final && !is_cut_short).then_some(last));
         report
     }

@@ -30,7 +30,8 @@ impl Group {
             since,
             blocks: blocks(),
         });
-        Status { group, failure: self.failure(), mark: self.mark(), timeout, wait, collective }
+        let (failure, mark, activity) = (self.failure(), self.mark(), self.activity());
+        Status { group, failure, mark, activity, timeout, wait, collective }
     }
 
     /// `None` if it waits for nothing. `served` is the group that this one is a pair of.

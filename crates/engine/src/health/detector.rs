@@ -3,10 +3,12 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use allfold_transport_core::Peer;
+use allfold_transport_core::{Event, Peer};
 
 use super::indirect::{IndirectProbes, NO_WAIT};
 use super::log::loss_grace;
+use super::outages::Outages;
+use super::peers::End;
 use super::trace::{Next, Tracer};
 use super::watchdog::{Timer, Wait, Watchdog, Watchdogs, watch_after};
 use super::{Action, Input, Status, WaitsFor};
@@ -27,6 +29,7 @@ pub(crate) struct Detector {
     own: Peer,
     watchdogs: Watchdogs,
     indirect: IndirectProbes,
+    outages: Outages,
     /// The first thread to make a call. While there is no other, a blocked call blocks the rank.
     first_caller: Option<usize>,
     has_one_caller: bool,
@@ -43,6 +46,7 @@ impl Detector {
             own,
             watchdogs: Watchdogs::default(),
             indirect: IndirectProbes::new(own, job_size),
+            outages: Outages { own, job_size },
             first_caller: None,
             has_one_caller: true,
             expected_back: None,
@@ -109,11 +113,15 @@ impl Detector {
         let (id, peer) = (watchdog.id, watchdog.wait.peer);
         let rank = group.rank_of(peer);
         let error = if let Some(cause) = close_reason {
-            let (lost_at, is_new) = watchdog.note_loss(now);
+            // A control message that says why it left may not have been read yet.
+            if input.links.has_news() {
+                return Some(now);
+            }
+            let ((lost_at, is_new), is_lost) = (watchdog.note_loss(now), input.links.is_lost(peer));
             let due = lost_at + loss_grace(group);
-            if now < due && !input.failures.can_explain_loss(group, rank) {
-                if is_new && input.links.is_lost(peer) {
-                    self.actions.extend(self.indirect.send(peer, id, input.links));
+            if now < due && !input.failures.can_explain_loss(group, rank, !is_lost) {
+                if is_new && is_lost {
+                    self.actions.extend(self.indirect.send(peer, id, &input.failures.peers));
                 }
                 return Some(due);
             }
@@ -140,12 +148,23 @@ impl Detector {
         if input.now < watch_at { Some(watch_at) } else { self.run_timer(input, key, &status) }
     }
 
-    /// Probes the peers whose lost links hold up a message.
-    pub fn check_lost_links(&mut self, input: &mut Input) -> Option<Duration> {
-        while let Some(peer) = input.failures.next_to_probe() {
-            self.actions.extend(self.indirect.send(peer, NO_WAIT, input.links));
+    /// For the links that are down, and the lost ones that hold up a message.
+    pub fn check_links(&mut self, input: &mut Input) -> Option<Duration> {
+        while let Some(peer) = input.failures.peers.next_to_probe() {
+            self.actions.extend(self.indirect.send(peer, NO_WAIT, &input.failures.peers));
         }
-        input.failures.expire_unexplained(input.now)
+        let mut wake_at = input.failures.peers.expire_unexplained(input.now);
+        for peer in input.failures.peers.interrupted().to_vec() {
+            let due = self.outages.check(input, peer).map(|next| match next {
+                Ok(action) => {
+                    self.actions.push_back(action);
+                    input.now
+                }
+                Err(due) => due,
+            });
+            wake_at = wake_at.into_iter().chain(due).min();
+        }
+        wake_at
     }
 
     /// The watchdog of the wait that `key` has now, which is started if there is none.
@@ -177,7 +196,7 @@ impl Detector {
                 self.send(wait.peer, Control::Probe(ProbeBody { wait: id, mark: status.mark }))
             }
             Timer::IndirectProbe => {
-                self.actions.extend(self.indirect.send(wait.peer, id, input.links))
+                self.actions.extend(self.indirect.send(wait.peer, id, &input.failures.peers))
             }
             Timer::Trace => self.follow(input, self.tracer(input).start(key)),
             Timer::Warn => {
@@ -213,16 +232,52 @@ impl Detector {
             Control::TraceResult { root_cause, to } => {
                 self.follow(input, self.tracer(input).pass_back(root_cause, to))
             }
-            _ => unreachable!("no other message is for the detector"),
+            Control::Ended { rank, goodbye } if (rank as usize) < self.outages.job_size => {
+                let record = input.failures.peers.entry(Peer(rank));
+                record.end = Some(End::Proven);
+                record.goodbye = record.goodbye.take().or(goodbye);
+            }
+            _ => {}
         }
     }
 
-    /// A lost relay will never answer, so another is asked.
     pub fn handle_loss(&mut self, input: &mut Input, peer: Peer) {
-        input.failures.note_loss(peer);
+        input.failures.peers.note_loss(peer, input.links.has_hung_up(peer), input.now);
+        self.report_end(input, peer);
+        // A lost relay will never answer, so others are asked.
         for IndirectProbe { target, wait, .. } in self.indirect.take_through(peer) {
-            if self.current(input, wait).is_some() || input.failures.is_unexplained(Peer(target)) {
-                self.actions.extend(self.indirect.send(Peer(target), wait, input.links));
+            if self.current(input, wait).is_some()
+                || input.failures.peers.is_unexplained(Peer(target))
+            {
+                self.actions.extend(self.indirect.send(Peer(target), wait, &input.failures.peers));
+            }
+        }
+    }
+
+    /// Takes the news that a link is down, or has resumed.
+    pub fn handle_outage(&mut self, input: &mut Input, event: Event) {
+        match event {
+            Event::Interrupted { peer, cause, is_refused } if !input.links.is_lost(peer) => {
+                let outage = input.failures.peers.note_outage(peer, cause, input.now);
+                if is_refused && outage.refused_at.is_none() {
+                    outage.refused_at = Some(input.now);
+                    self.actions.extend(self.indirect.ask_witnesses(peer, &input.failures.peers));
+                }
+            }
+            Event::Resumed(peer) => self.actions.extend(self.outages.resume(input, peer)),
+            _ => {}
+        }
+    }
+
+    /// Tells the ranks that have asked about `target` if it is known to have ended.
+    fn report_end(&mut self, input: &Input, target: Peer) {
+        let record = input.failures.peers.get(target).filter(|it| it.lost_at.is_some());
+        if let Some(record) = record.filter(|it| it.end == Some(End::Proven)) {
+            for asker in self.indirect.take_askers(target) {
+                self.send(
+                    asker,
+                    Control::Ended { rank: target.0, goodbye: record.goodbye.clone() },
+                );
             }
         }
     }
@@ -261,20 +316,24 @@ impl Detector {
 
     fn handle_indirect_probe(&mut self, input: &mut Input, from: Peer, probe: IndirectProbe) {
         let [asker, target] = [probe.asker, probe.target].map(Peer);
+        if asker.max(target).index() >= self.outages.job_size {
+            return;
+        }
         if self.own.0 == probe.relay {
             let (origin, next) = if probe.is_answer { (target, asker) } else { (asker, target) };
             if from == origin {
                 self.send(next, Control::IndirectProbe(probe));
+                if !probe.is_answer {
+                    self.indirect.note_relayed(target, asker);
+                    self.report_end(input, target);
+                }
             }
         } else if probe.is_answer {
             self.indirect.note_answer(&probe);
-            input.failures.note_alive(target);
+            input.failures.peers.note_alive(target);
             self.current(input, probe.wait).map(Watchdog::note_indirect_answer);
         } else {
-            // A rank that has hung up may have asked before it ended.
-            if !input.links.has_hung_up(asker) {
-                input.failures.note_alive(asker);
-            }
+            input.failures.peers.note_alive(asker);
             self.send(from, Control::IndirectProbe(IndirectProbe { is_answer: true, ..probe }));
         }
     }

@@ -1,43 +1,37 @@
-//! The job's recent failures and lost links.
+//! This rank's failures, and whom to blame when a peer has gone.
 //!
 //! Ranks leave after a failure, and that fails more groups: a *cascade*. Their peers should blame its
-//! first cause, and not the ranks that left.
+//! first cause, and not the ranks that left. So such a rank says why it leaves. One that ends without
+//! a word is itself at fault, whatever else has happened lately.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_collectives::GroupSpec;
-use allfold_transport_core::{Clock, Error, ErrorKind, Peer};
-use rustc_hash::FxHashMap;
+use allfold_transport_core::{Clock, Error, ErrorKind};
 
-use crate::control::Failure;
+use super::peers::{End, PeerLog, Record};
+use crate::control::{Failure, Goodbye};
 use crate::env::Env;
 
-/// A rank that leaves within this time of a failure is taken to leave because of it.
+/// A failure is no reason to leave any later than this.
 const CASCADE: Duration = Duration::from_secs(10);
-/// How much later than a loss the news of its cause may come.
-const SLOWEST_NEWS: Duration = Duration::from_secs(1);
-const LONGEST_GRACE: Duration = Duration::from_millis(200);
+/// Among this many ranks, one that finds a fault or leaves a group tells all the others itself. The
+/// news then gets through however many of them have gone.
+pub(crate) const TOLD_DIRECTLY: usize = 64;
+pub(super) const LONGEST_GRACE: Duration = Duration::from_millis(200);
 
 /// How long a loss waits for news of a failure behind it, or for a sign that only a link is lost.
 pub(super) fn loss_grace(group: &GroupSpec) -> Duration {
     LONGEST_GRACE.min(group.timeout / 2)
 }
 
-/// A link that has ended.
-struct Loss {
-    at: Duration,
-    /// The link's peer has been heard from since, through a third rank.
-    is_cut: bool,
-    /// A message has waited for its cause.
-    has_delayed: bool,
-}
-
-/// A link that has ended, while its far end may be alive. Messages wait for the answer.
-struct UnexplainedLoss {
-    peer: Peer,
-    until: Duration,
-    is_asked: bool,
+/// When this rank has used a group. To make it, or a collective in it, is to go on after a failure.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Activity {
+    pub opened_at: Duration,
+    /// The log's epoch at its last collective.
+    pub epoch: Option<u64>,
 }
 
 pub(crate) struct FailureLog {
@@ -53,28 +47,13 @@ pub(crate) struct FailureLog {
     is_cut_short: bool,
     /// The first async send to fail since the program was last told of a failure.
     lost_send: Option<Error>,
-    losses: FxHashMap<Peer, Loss>,
-    unexplained: Vec<UnexplainedLoss>,
-    /// Why peers have said that they leave the group with this key.
-    reasons_to_leave: FxHashMap<u64, FxHashMap<Peer, Failure>>,
+    pub peers: PeerLog,
 }
 
 impl FailureLog {
     pub fn new(clock: Arc<dyn Clock>, job_size: usize) -> Self {
-        let (first, own, losses, unexplained, reasons_to_leave) = Default::default();
-        let (epoch, is_cut_short, lost_send) = Default::default();
-        Self {
-            clock,
-            job_size,
-            first,
-            own,
-            epoch,
-            is_cut_short,
-            lost_send,
-            losses,
-            unexplained,
-            reasons_to_leave,
-        }
+        let (first, own, epoch, is_cut_short, lost_send, peers) = Default::default();
+        Self { clock, job_size, first, own, epoch, is_cut_short, lost_send, peers }
     }
 
     /// Returns whether the failure begins a new cascade.
@@ -108,12 +87,9 @@ impl FailureLog {
         self.is_cut_short = true;
     }
 
-    /// Whether a failure may be why this rank gives up a group that it opened at `opened_at`. Any
-    /// failure since then counts, unless the group made a collective after it: `epoch` is the log's
-    /// epoch at the group's last collective.
-    pub fn may_cut_short(&self, opened_at: Duration, epoch: Option<u64>) -> bool {
-        self.is_cut_short
-            || epoch != Some(self.epoch) && self.earlier_failure(opened_at, Duration::MAX).is_some()
+    /// Whether a failure may be why this rank makes no more calls in a group.
+    pub fn may_cut_short(&self, activity: Activity) -> bool {
+        self.is_cut_short || self.earlier_failure(activity, Duration::MAX).is_some()
     }
 
     #[cold]
@@ -136,73 +112,33 @@ impl FailureLog {
         }
     }
 
-    pub fn note_leaving(&mut self, key: u64, peer: Peer, failure: Failure) {
-        self.reasons_to_leave.entry(key).or_default().insert(peer, failure);
-    }
-
-    pub fn forget_group(&mut self, key: u64) {
-        self.reasons_to_leave.remove(&key);
-    }
-
-    pub fn note_loss(&mut self, peer: Peer) {
-        self.losses.insert(peer, Loss { at: self.clock.now(), is_cut: false, has_delayed: false });
-    }
-
-    /// `peer` has been heard from through a third rank.
-    pub fn note_alive(&mut self, peer: Peer) {
-        if let Some(loss) = self.losses.get_mut(&peer) {
-            loss.is_cut = true;
-        }
-    }
-
     /// Whether a message should wait to learn why the link to `rank` has ended.
     #[cold]
     pub fn awaits_explanation(&mut self, group: &GroupSpec, rank: usize) -> bool {
-        let (peer, now) = (group.peer(rank), self.clock.now());
-        if self.can_explain_loss(group, rank) {
-            return false;
+        let until = self.clock.now() + loss_grace(group);
+        !self.can_explain_loss(group, rank, false) && self.peers.delay_for(group.peer(rank), until)
+    }
+
+    /// A failure of this rank's own that may be why it gives up on a group now.
+    pub fn reason_to_leave(&self, activity: Activity) -> Option<&Failure> {
+        self.earlier_failure(activity, Duration::ZERO)
+    }
+
+    /// What this rank says as it leaves the job, with these groups still open.
+    pub fn goodbye(&self, mut groups: impl Iterator<Item = Activity>) -> Option<Goodbye> {
+        match self.reason_to_leave(Activity::default()) {
+            Some(failure) if groups.all(|it| self.reason_to_leave(it).is_some()) => {
+                Some(Goodbye::After(failure.clone()))
+            }
+            _ => (!self.is_cut_short).then_some(Goodbye::Done),
         }
-        // Without a record, the engine has yet to read the news.
-        let Some(loss) = self.losses.get_mut(&peer) else { return true };
-        if !std::mem::replace(&mut loss.has_delayed, true) {
-            self.unexplained.push(UnexplainedLoss {
-                peer,
-                until: now + loss_grace(group),
-                is_asked: false,
-            });
-        }
-        self.is_unexplained(peer)
     }
 
-    pub fn is_unexplained(&self, peer: Peer) -> bool {
-        self.unexplained.iter().any(|loss| loss.peer == peer)
-    }
-
-    /// An unexplained loss that no third rank has been asked about. It counts as asked after this.
-    pub fn next_to_probe(&mut self) -> Option<Peer> {
-        let loss = self.unexplained.iter_mut().find(|loss| !loss.is_asked)?;
-        loss.is_asked = true;
-        Some(loss.peer)
-    }
-
-    /// Gives up on the losses that have gone unexplained for long enough. Returns the next deadline.
-    pub fn expire_unexplained(&mut self, now: Duration) -> Option<Duration> {
-        let wake_at = self.unexplained.iter().map(|loss| loss.until.max(now)).min();
-        self.unexplained.retain(|loss| loss.until > now);
-        wake_at
-    }
-
-    /// A failure of this rank's own that may be why it gives up on `group` now.
-    pub fn reason_to_leave(&self, group: &GroupSpec) -> Option<&Failure> {
+    /// A failure that may be why this rank has not made a call that another has `waited` for.
+    pub fn earlier_failure(&self, activity: Activity, waited: Duration) -> Option<&Failure> {
         let (failure, time) = self.own.as_ref()?;
-        (group.opened_at <= *time && self.clock.now() <= *time + CASCADE).then_some(failure)
-    }
-
-    /// A failure that may be why this rank has not made a call that another has `waited` for,
-    /// in a group that this rank opened at that time.
-    pub fn earlier_failure(&self, opened_at: Duration, waited: Duration) -> Option<&Failure> {
-        let (failure, time) = self.own.as_ref()?;
-        (opened_at <= *time && self.clock.now() - *time <= waited.saturating_add(CASCADE))
+        let has_gone_on = activity.opened_at > *time || activity.epoch == Some(self.epoch);
+        (!has_gone_on && self.clock.now() - *time <= waited.saturating_add(CASCADE))
             .then_some(failure)
     }
 
@@ -216,35 +152,57 @@ impl FailureLog {
             || self.own.as_ref().is_some_and(has_timed_out)
     }
 
-    /// The failure after which `rank` left `group`. A group that was made later is a fresh start.
+    /// The failure after which `rank` left `group`.
     fn before_loss(&self, group: &GroupSpec, rank: usize) -> Option<&Failure> {
-        let peer = group.peer(rank);
-        let lost = self.losses.get(&peer).map_or(self.clock.now(), |loss| loss.at);
-        let first = self.first.as_ref().filter(|&&(_, heard)| {
-            heard <= lost + SLOWEST_NEWS && lost <= heard + CASCADE && group.opened_at <= heard
+        let record = self.peers.get(group.peer(rank));
+        let said = record.and_then(|Record { reasons_to_leave, goodbye, .. }| {
+            reasons_to_leave.get(&group.parent_key.unwrap_or(group.key)).or(match goodbye {
+                Some(Goodbye::After(failure)) => Some(failure),
+                _ => None,
+            })
         });
-        first.map(|(failure, _)| failure).or_else(|| {
-            self.reasons_to_leave.get(&group.parent_key.unwrap_or(group.key))?.get(&peer)
+        // Where it could not tell this rank, the job's latest failure is all there is to go by.
+        let is_unheard = match record.and_then(|it| it.end.filter(|_| it.goodbye.is_none())) {
+            Some(end) => end == End::Presumed,
+            None => {
+                group.topology.ranks > TOLD_DIRECTLY && record.is_none_or(|it| it.lost_at.is_none())
+            }
+        };
+        let first = self.first.as_ref().filter(|&&(_, heard)| {
+            is_unheard && group.opened_at <= heard && self.clock.now() <= heard + CASCADE
+        });
+        said.or(first.map(|(failure, _)| failure))
+    }
+
+    /// Whether the link to `rank` has ended while both ranks were alive.
+    fn is_cut(&self, group: &GroupSpec, rank: usize) -> bool {
+        let (own, peer) = (group.peer(group.rank), group.peer(rank));
+        let is_named = |it: &(Failure, _)| it.0.is_cut_between(own.index(), peer.index());
+        self.peers.get(peer).filter(|it| it.lost_at.is_some()).is_some_and(|record| {
+            record.end.is_none() && (record.is_alive || self.first.as_ref().is_some_and(is_named))
         })
     }
 
-    fn is_cut(&self, peer: Peer) -> bool {
-        self.losses.get(&peer).is_some_and(|loss| loss.is_cut)
-    }
-
-    /// Whether waiting can bring no better account of why `rank` has gone.
-    pub fn can_explain_loss(&self, group: &GroupSpec, rank: usize) -> bool {
+    /// Whether waiting can bring no better account of why `rank` has gone, or `has_closed` the group.
+    pub fn can_explain_loss(&self, group: &GroupSpec, rank: usize, has_closed: bool) -> bool {
         self.job_size <= 2
-            || self.is_cut(group.peer(rank))
+            || has_closed && group.topology.ranks <= TOLD_DIRECTLY
+            || self.peers.get(group.peer(rank)).is_some_and(|it| it.end.is_some())
+            || self.is_cut(group, rank)
             || self.before_loss(group, rank).is_some()
     }
 
     /// The error for a `group` that this rank aborts.
-    pub fn aborted(&self, env: &Env, group: &GroupSpec, reason: &str) -> Error {
+    pub fn aborted(
+        &self,
+        env: &Env,
+        (group, activity): (&GroupSpec, Activity),
+        reason: &str,
+    ) -> Error {
         const MAX_REASON_CHARS: usize = 4096;
         let who = env.describe(group, group.rank);
         let message = format!("{who} aborted it: {reason:.MAX_REASON_CHARS$}");
-        match self.reason_to_leave(group) {
+        match self.reason_to_leave(activity) {
             Some(failure) if !failure.culprits.is_empty() => {
                 let message = format!("{}. Then {message}", failure.quote().trim_end_matches('.'));
                 let error = Error::new(ErrorKind::Aborted, message).blaming([group.rank]);
@@ -258,8 +216,14 @@ impl FailureLog {
     #[cold]
     pub fn late(&self, env: &Env, group: &GroupSpec, rank: usize, timeout: Duration) -> Error {
         let late = env.late(group, rank, timeout);
-        match self.reason_to_leave(group).filter(|failure| !failure.is_of_message) {
-            Some(failure) => {
+        if let Some(outage) = self.peers.outage(group.peer(rank)) {
+            let message = format!("{late} The link to it is down: {}.", outage.cause);
+            return group.blame(Error::new(ErrorKind::PeerLost, message), [rank]);
+        }
+        // A group that failed during the wait may be what held the rank up.
+        let began = self.clock.now().saturating_sub(timeout).max(group.opened_at);
+        match self.own.as_ref().filter(|(failure, time)| !failure.is_of_message && began <= *time) {
+            Some((failure, _)) => {
                 let message = format!("{late} Before that, {}", failure.quote());
                 let error = Error::new(ErrorKind::Deadline, message);
                 group.trace_to(error, failure.culprits.clone(), Some(rank))
@@ -271,7 +235,7 @@ impl FailureLog {
     /// The error for a rank of `group` that has gone.
     #[cold]
     pub fn lost(&self, env: &Env, group: &GroupSpec, rank: usize, cause: &str) -> Error {
-        if self.is_cut(group.peer(rank)) {
+        if self.is_cut(group, rank) {
             let ends = [rank.min(group.rank), rank.max(group.rank)];
             let [one, other] = ends.map(|end| env.describe(group, end));
             let message =

@@ -7,11 +7,15 @@
 //! - `indirect.rs`: probes through a third rank, which tell a cut link from a frozen rank.
 //! - `trace.rs`: following who waits for whom, to the root cause.
 //! - `detector.rs`: the state machine that joins those.
-//! - `log.rs`: recent failures, so that a rank which leaves because of one is not blamed for it.
+//! - `outages.rs`: links that are down, and whether their peers have ended.
+//! - `peers.rs`: what is known of such peers, and of why they left.
+//! - `log.rs`: this rank's failures, and whom to blame for a loss.
 
 mod detector;
 mod indirect;
 mod log;
+mod outages;
+mod peers;
 mod trace;
 mod watchdog;
 
@@ -21,7 +25,7 @@ use allfold_collectives::GroupSpec;
 use allfold_transport_core::{Channel, Channels, Error, Peer};
 
 pub(crate) use self::detector::Detector;
-pub(crate) use self::log::FailureLog;
+pub(crate) use self::log::{Activity, FailureLog, TOLD_DIRECTLY};
 pub(crate) use self::watchdog::{WATCH_AFTER, Wait, watch_after};
 use crate::control::Control;
 use crate::env::Env;
@@ -45,6 +49,7 @@ pub(crate) struct Status<'a> {
     pub group: &'a GroupSpec,
     pub failure: Option<&'a Error>,
     pub mark: Watermark,
+    pub activity: Activity,
     pub timeout: Duration,
     pub wait: Option<Wait>,
     /// `None` unless a collective is in flight.
@@ -85,6 +90,8 @@ pub(crate) enum Action {
     Mismatch(u64, usize),
     /// Set the error that a message gets if it times out on that rank.
     Diagnose(u64, Option<(usize, Error)>),
+    /// End a link that will not resume, for this cause.
+    EndLink(Peer, String),
     Warn(String),
 }
 

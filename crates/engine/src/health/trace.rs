@@ -82,7 +82,7 @@ impl Tracer<'_> {
         };
         match own_wait {
             Ok(key) => self.extend(path, key, waited, probe_timeout),
-            Err(end) => self.conclude(RootCause { path, rank: self.own.0, end }),
+            Err(end) => self.conclude(RootCause { path, rank: self.own.0, end, outage: None }),
         }
     }
 
@@ -100,8 +100,8 @@ impl Tracer<'_> {
         if calls.busy().into_iter().any(|key| self.collective(key) == Some(WaitsFor::Aggregator)) {
             return Cause::Aggregator;
         }
-        let opened_at = calls.status(key).map_or(Duration::ZERO, |it| it.group.opened_at);
-        failures.earlier_failure(opened_at, waited).cloned().map_or(Cause::Absent, Cause::Failed)
+        let activity = calls.status(key).map(|it| it.activity).unwrap_or_default();
+        failures.earlier_failure(activity, waited).cloned().map_or(Cause::Absent, Cause::Failed)
     }
 
     /// Adds the wait of `key` to `path`, whose last hop has `waited` for this rank.
@@ -118,10 +118,10 @@ impl Tracer<'_> {
             let in_one_group = path[first..].iter().all(|it| it.wait.key == key);
             let is_watch = in_one_group && path[first..].iter().any(|it| it.is_guess);
             let end = if is_watch { Cause::Aggregator } else { Cause::Cycle(first) };
-            return self.conclude(RootCause { path, rank, end });
+            return self.conclude(RootCause { path, rank, end, outage: None });
         }
         if path.len() >= MOST_HOPS {
-            return self.conclude(RootCause { path, rank, end: Cause::TooFar });
+            return self.conclude(RootCause { path, rank, end: Cause::TooFar, outage: None });
         }
         let (wait, now) = (watchdog.wait, self.input.now);
         let is_same_call =
@@ -133,11 +133,16 @@ impl Tracer<'_> {
             now.saturating_sub(wait.since).max(if is_older { waited } else { Duration::ZERO });
         path.push(Hop { is_recent: age < waited.mul_f64(SHORTEST_TRANSITIVE_WAIT), ..hop });
         if let Some(end) = watchdog.silence(now, probe_timeout) {
-            return self.conclude(RootCause { path, rank: wait.peer.0, end });
+            return self.conclude(self.silent(path, wait.peer, end));
         }
         let (waited_ms, probe_timeout_us) =
             (age.as_millis() as u64, probe_timeout.as_micros() as u64);
         Some(Next::Send(wait.peer, Control::Trace { path, waited_ms, probe_timeout_us }))
+    }
+
+    fn silent(&self, path: Vec<Hop>, peer: Peer, end: Cause) -> RootCause {
+        let outage = self.input.failures.peers.outage(peer).map(|outage| outage.cause.clone());
+        RootCause { path, rank: peer.0, end, outage }
     }
 
     fn conclude(&self, root_cause: RootCause) -> Option<Next> {
@@ -162,9 +167,7 @@ impl Tracer<'_> {
     pub fn best_root_cause(&self, key: u64) -> Option<RootCause> {
         let watchdog = self.watchdog(key)?;
         match watchdog.silence(self.input.now, watchdog.period()) {
-            Some(end) => {
-                Some(RootCause { path: vec![self.hop(key)?], rank: watchdog.wait.peer.0, end })
-            }
+            Some(end) => Some(self.silent(vec![self.hop(key)?], watchdog.wait.peer, end)),
             None => watchdog.root_cause().cloned(),
         }
     }

@@ -1,71 +1,90 @@
 //! Shrinking: how the survivors of a failed group form a new one, its *successor*.
 //!
 //! The operation is that of `MPI_Comm_shrink` in ULFM (Bland et al., "Post-failure recovery of MPI
-//! communication capability", 2013). The agreement is a vote: [`election`] is its state machine, and
-//! this file runs that over the control channel.
+//! communication capability", 2013). [`agreement`] is its state machine, and this file runs that
+//! over the control channel. `lineage.rs` remembers which group has followed which.
 
-mod election;
+mod agreement;
+mod lineage;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_collectives::GroupSpec;
-use allfold_transport_core::{Error, ErrorKind, Result};
+use allfold_transport_core::{Channels, Error, ErrorKind, Result};
 
-pub use self::election::MOST_CANDIDATES;
-use self::election::{Election, Outcome, Presence};
+use self::agreement::{Agreement, Links, Outcome, Output, Presence, Shortfall, Wish};
+pub(crate) use self::lineage::Lineage;
 use crate::completion::Completion;
-use crate::control::{Control, ElectionMessage};
+use crate::control::{AgreementMessage, Control, Report, Successor};
 use crate::group_id::{GroupId, PerGroup};
 use crate::services::Services;
 
-#[derive(Default)]
 struct Shrink {
-    running: Option<Box<(Election, Arc<dyn Completion>)>>,
-    /// This rank has had its one vote.
-    has_begun: bool,
-    /// The other ranks may decide before this one begins.
-    left_out: Option<Vec<u32>>,
+    agreement: Agreement,
+    /// The calls that wait for the outcome. There are several if one was dropped, and made again.
+    callers: Vec<Arc<dyn Completion>>,
 }
 
 /// The shrinks of all of a rank's groups.
 #[derive(Default)]
-pub(crate) struct Membership(PerGroup<Shrink>);
+pub(crate) struct Membership {
+    shrinks: PerGroup<Box<Shrink>>,
+    pub lineage: Lineage,
+}
+
+/// One call of `shrink`.
+pub(crate) struct Request<'a> {
+    pub timeout: Duration,
+    /// How many of the group's collectives this rank has finished.
+    pub calls: u64,
+    /// The ranks of the job that the caller wants left out.
+    pub unwanted: &'a [usize],
+    /// The group's failure, and any other that has led the caller here.
+    pub failures: [Option<Error>; 2],
+}
+
+struct GroupLinks<'a>(&'a GroupSpec, &'a mut Channels);
+
+impl Links for GroupLinks<'_> {
+    fn presence(&mut self, rank: usize) -> Presence {
+        let Self(group, channels) = self;
+        let channel = group.channel(channels, rank);
+        channels.watch(channel);
+        match channels.close_reason(channel) {
+            None => Presence::Unknown,
+            Some(_) if channels.has_left(channel) => Presence::Gone,
+            Some(_) => Presence::OutOfReach,
+        }
+    }
+
+    fn lost(&self) -> Vec<usize> {
+        self.1.lost_peers().iter().filter_map(|&peer| self.0.find(peer)).collect()
+    }
+}
 
 impl Membership {
-    fn shrink(&mut self, id: GroupId) -> &mut Shrink {
-        self.0.get_or_insert_with(id, Shrink::default)
+    fn shrink(&mut self, id: GroupId, group: &GroupSpec) -> &mut Shrink {
+        self.shrinks.get_or_insert_with(id, || {
+            let agreement = Agreement::new(group.rank, group.topology.ranks);
+            Box::new(Shrink { agreement, callers: Vec::new() })
+        })
     }
 
-    /// Takes the group's one chance to shrink.
-    pub fn reserve(&mut self, id: GroupId) -> Result<()> {
-        match std::mem::replace(&mut self.shrink(id).has_begun, true) {
-            true => Err(Error::new(ErrorKind::InvalidArgument, "a group can be shrunk only once")),
-            false => Ok(()),
-        }
-    }
-
-    /// Starts the vote in a group that has this `failure`. Ranks have `timeout` to take part.
     pub fn start(
         &mut self,
-        (id, group, failure): (GroupId, &GroupSpec, &Error),
-        (timeout, now): (Duration, Duration),
+        (id, group): (GroupId, &GroupSpec),
+        request: &Request,
+        now: Duration,
         completion: Arc<dyn Completion>,
     ) {
-        let (shrink, place) = (self.shrink(id), (group.rank, group.topology.ranks));
-        let mut election = Election::new(place, suspects(group, failure), timeout, now);
-        if let Some(left_out) = shrink.left_out.clone() {
-            (election.outcome, election.outbox) = (Some(Ok(left_out)), Vec::new());
-        }
-        shrink.running = Some(Box::new((election, completion)));
+        let shrink = self.shrink(id, group);
+        shrink.agreement.begin(wish(group, request), now);
+        shrink.callers.push(completion);
     }
 
-    /// The ranks of the successor, once the shrink has succeeded.
-    pub fn survivors(&self, id: GroupId, group: &GroupSpec) -> Vec<usize> {
-        let left_out = self.0.get(id).and_then(|it| it.left_out.as_deref()).unwrap_or_default();
-        (0..group.topology.ranks)
-            .filter(|&rank| left_out.binary_search(&(rank as u32)).is_err())
-            .collect()
+    pub fn successor(&self, id: GroupId) -> Option<&Successor> {
+        self.shrinks.get(id)?.agreement.successor()
     }
 
     pub fn handle(
@@ -73,99 +92,96 @@ impl Membership {
         (id, group): (GroupId, &GroupSpec),
         services: &mut Services,
         from: usize,
-        message: ElectionMessage,
+        message: AgreementMessage,
     ) {
-        let shrink = self.shrink(id);
-        match (&mut shrink.running, message) {
-            (Some(running), message) => running.0.handle(from, message),
-            (None, ElectionMessage::Decision { left_out }) => {
-                shrink.decide(group, services, left_out)
-            }
-            (None, _) => {}
-        }
+        let shrink = self.shrink(id, group);
+        shrink.agreement.handle(from, message, services.now());
+        shrink.carry_out(group, services);
     }
 
-    /// Returns the next deadline, unless no vote is running.
+    /// Returns the next deadline, unless no shrink is running.
     pub fn check(
         &mut self,
         (id, group): (GroupId, &GroupSpec),
         services: &mut Services,
         now: Duration,
     ) -> Option<Duration> {
-        let shrink = self.0.get_mut(id)?;
-        let (election, _) = &mut **shrink.running.as_mut()?;
-        let channels = &mut services.datapath.channels;
-        let wake_at = election.advance(now, |rank| {
-            let channel = group.channel(channels, rank);
-            channels.watch(channel);
-            match channels.close_reason(channel) {
-                None => Presence::Unknown,
-                Some(_) if channels.has_left(channel) => Presence::Left,
-                Some(_) => Presence::OutOfReach,
-            }
-        });
-        for (rank, message) in election.outbox.drain(..) {
-            services.send(group.peer(rank), &Control::Shrink { key: group.key, message });
+        let (shrink, channels) = (self.shrinks.get_mut(id)?, &mut services.datapath.channels);
+        // A rank that has gone may first have said that it shuns this one.
+        if channels.has_news() {
+            return Some(now);
         }
-        let Some(outcome) = election.outcome.take() else { return wake_at };
-        shrink.end(group, services, outcome);
-        Some(now)
+        let state = shrink.agreement.advance(&mut GroupLinks(group, channels), now)?;
+        shrink.carry_out(group, services);
+        Some(state.map_or_else(
+            |wake_at| wake_at,
+            |outcome| {
+                shrink.end(services, result_of(outcome, group));
+                now
+            },
+        ))
     }
 
     pub fn restart_clock(&mut self, id: GroupId, now: Duration) {
-        if let Some(running) = self.0.get_mut(id).and_then(|it| it.running.as_mut()) {
-            running.0.since = now;
-        }
+        self.shrinks.get_mut(id).iter_mut().for_each(|it| it.agreement.restart_clock(now));
     }
 
-    pub fn remove(&mut self, id: GroupId, group: &GroupSpec, services: &mut Services) {
-        if let Some(mut shrink) = self.0.take(id) {
-            shrink.end(
-                group,
-                services,
-                Err(Error::new(ErrorKind::PeerLost, "the group was closed")),
-            );
+    pub fn remove(&mut self, id: GroupId, services: &mut Services) {
+        if let Some(mut shrink) = self.shrinks.take(id) {
+            shrink.end(services, Err(Error::new(ErrorKind::PeerLost, "the group was closed")));
         }
     }
 }
 
 impl Shrink {
-    /// Tells the ranks that are left out. Each then hears it before it can see this rank close the
-    /// old group, which it would take for an abstention.
-    fn decide(&mut self, group: &GroupSpec, services: &mut Services, left_out: Vec<u32>) {
-        if self.left_out.is_none() {
-            for &rank in left_out.iter().filter(|&&rank| (rank as usize) < group.topology.ranks) {
-                let message = ElectionMessage::Decision { left_out: vec![rank] };
-                services
-                    .send(group.peer(rank as usize), &Control::Shrink { key: group.key, message });
+    fn carry_out(&mut self, group: &GroupSpec, services: &mut Services) {
+        for output in self.agreement.take_outputs() {
+            match output {
+                Output::Send(rank, message) => {
+                    services.send(group.peer(rank), &Control::Shrink { key: group.key, message })
+                }
+                Output::Shun(rank) => services.shun(group.peer(rank)),
             }
-            self.left_out = Some(left_out);
         }
     }
 
-    fn end(&mut self, group: &GroupSpec, services: &mut Services, outcome: Outcome) {
-        let Some(running) = self.running.take() else { return };
-        let result = outcome.and_then(|left_out| {
-            if left_out.contains(&(group.rank as u32)) {
-                let error =
-                    Error::new(ErrorKind::Aborted, "the other ranks went on without this one");
-                return Err(group.blame(error, [group.rank]));
-            }
-            self.decide(group, services, left_out);
-            Ok(())
-        });
-        services.finished.push((running.1, result));
+    fn end(&mut self, services: &mut Services, result: Result<()>) {
+        services.finished.extend(self.callers.drain(..).map(|caller| (caller, result.clone())));
     }
 }
 
-/// The members that may be lost or late, and so are not waited for long.
-fn suspects(group: &GroupSpec, failure: &Error) -> Vec<usize> {
-    let culprits: Vec<_> =
-        failure.culprits().iter().filter_map(|&it| group.find_in_job(it)).collect();
-    match failure.kind() {
-        ErrorKind::PeerLost | ErrorKind::Deadline => culprits,
-        // The group was aborted because of an earlier failure.
-        ErrorKind::Aborted if culprits != failure.blamed() => culprits,
-        _ => Vec::new(),
+fn wish(group: &GroupSpec, request: &Request) -> Wish {
+    let members =
+        |ranks: &[usize]| Vec::from_iter(ranks.iter().filter_map(|&it| group.find_in_job(it)));
+    let mut wish = Wish { timeout: request.timeout, ..Wish::default() };
+    let mut late = Vec::new();
+    for failure in request.failures.iter().flatten() {
+        let culprits = members(failure.culprits());
+        // Of the two ends of a cut link, neither has been late.
+        if failure.kind() == ErrorKind::Deadline && failure.culprits().len() == 1 {
+            late.extend(&culprits);
+        }
+        wish.suspects.extend(culprits);
     }
+    let numbers = |ranks: Vec<usize>| ranks.into_iter().map(|rank| rank as u32).collect();
+    let (late, unwanted) = (numbers(late), numbers(members(request.unwanted)));
+    Wish { report: Report { calls: request.calls, late, unwanted, ..Report::default() }, ..wish }
+}
+
+fn result_of(outcome: Outcome, group: &GroupSpec) -> Result<()> {
+    let count = match outcome {
+        Outcome::Member => return Ok(()),
+        Outcome::LeftOut => {
+            let error = Error::new(ErrorKind::Aborted, "the other ranks went on without this one");
+            return Err(group.blame(error, [group.rank]));
+        }
+        Outcome::NoQuorum(Some(Shortfall { voters, alive, .. })) => {
+            format!("only {voters} of the {alive} ranks that may be alive")
+        }
+        Outcome::NoQuorum(None) => "too few of the ranks that may be alive".to_owned(),
+    };
+    let message = format!(
+        "{count} took part, and the others may be forming a group of their own. It can be tried again."
+    );
+    Err(Error::new(ErrorKind::PeerLost, message))
 }

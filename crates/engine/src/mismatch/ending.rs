@@ -22,6 +22,7 @@ use crate::control::Control;
 use crate::env::{DeferredLog, Log};
 use crate::group::{Group, Groups};
 use crate::group_id::GroupId;
+use crate::health::Activity;
 use crate::history::{Histories, HistoryReport};
 use crate::rma::{Heap, Layout};
 use crate::services::Services;
@@ -197,8 +198,7 @@ impl MismatchFinder {
         groups: &Groups,
         services: &mut Services,
     ) -> Option<(u64, Error)> {
-        if services.failures.may_cut_short(Duration::ZERO, None)
-            || !self.endings.knows_closed_keys()
+        if services.failures.may_cut_short(Activity::default()) || !self.endings.knows_closed_keys()
         {
             return None;
         }

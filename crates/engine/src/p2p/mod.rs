@@ -10,7 +10,8 @@
 //! - `request` has the calls, `frame` the protocol, and `channel` the way to one peer.
 //! - `sending` fills a peer's `outbox`. `reading` fills its `inbox`, in `storage` if need be.
 //! - `receiving` pairs receives with messages by `matching`, and `rendezvous` moves long ones.
-//! - `stalls` checks the deadlines that `waits` keeps. `table` holds every group's matcher.
+//! - `stalls` checks the deadlines that `waits` keeps, and `wildcards` the receives from any rank.
+//! - `table` holds every group's matcher.
 
 mod channel;
 mod frame;
@@ -26,6 +27,7 @@ mod stalls;
 mod storage;
 mod table;
 mod waits;
+mod wildcards;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -45,6 +47,7 @@ use self::sending::Sending;
 use self::stalls::StallCheck;
 pub(crate) use self::table::Matchers;
 use self::waits::Need;
+use self::wildcards::Wildcards;
 use crate::completion::Completion;
 use crate::context::Context;
 
@@ -111,8 +114,7 @@ pub(crate) struct Matcher {
     posted: Posted,
     unexpected: Unexpected,
     arrivals: u64,
-    /// How many ranks in a row, from the one after this, are known to have ended.
-    ended_neighbours: usize,
+    wildcards: Wildcards,
     /// Something has moved outside a progress call.
     dirty: bool,
     stall_check: StallCheck,

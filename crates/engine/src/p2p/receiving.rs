@@ -15,7 +15,7 @@ use crate::completion::Completion;
 
 pub(super) struct Receive {
     pub handle: CallHandle,
-    wanted: ReceiveRequest,
+    pub wanted: ReceiveRequest,
     /// The receive is in the matcher's `posted`.
     is_posted: bool,
     /// The peer that it waits for, if it is in flight and waits for one.
@@ -314,7 +314,7 @@ impl Matcher {
         if std::mem::take(&mut receive.is_posted) {
             self.posted.remove(id, &receive.wanted);
             if receive.wanted.from == Source::Any && self.posted.wildcard().is_none() {
-                self.stall_check.wildcards_since = None;
+                self.wildcards.since = None;
             }
         }
     }

@@ -15,7 +15,7 @@ const CHECK_PERIOD: Duration = Duration::from_millis(1);
 #[derive(Default)]
 pub(super) struct StallCheck {
     next_check: Duration,
-    waits: Waits,
+    pub waits: Waits,
     /// Of this many calls, those that block a thread are in `waits`. They are put there late, so
     /// that one which ends soon costs nothing.
     calls_seen: u64,
@@ -25,8 +25,6 @@ pub(super) struct StallCheck {
     longest_wait: Option<(CallId, Wait)>,
     /// Since when the oldest flush has waited for the transport.
     pub flush_stalled_since: Option<Duration>,
-    /// Since when there have been receives from any rank.
-    pub wildcards_since: Option<Duration>,
 }
 
 impl StallCheck {
@@ -50,8 +48,8 @@ impl StallCheck {
 }
 
 /// One deadline check.
-struct Check {
-    now: Duration,
+pub(super) struct Check {
+    pub now: Duration,
     timeout: Duration,
     grace_deadline: Duration,
     wake_at: Option<Duration>,
@@ -59,12 +57,12 @@ struct Check {
 }
 
 impl Check {
-    fn wake_by(&mut self, time: Duration) {
+    pub fn wake_by(&mut self, time: Duration) {
         self.wake_at = Some(self.wake_at.map_or(time, |sooner| sooner.min(time)));
     }
 
     /// Whether `limit` has passed `since` then. If not, it comes back when that will be so.
-    fn has_waited(&mut self, since: Duration, limit: Duration) -> bool {
+    pub fn has_waited(&mut self, since: Duration, limit: Duration) -> bool {
         let due = since.saturating_add(limit);
         if self.now < due {
             self.wake_by(due);
@@ -275,30 +273,6 @@ impl Matcher {
         }
     }
 
-    /// Fails the receives from any rank once all others have ended.
-    fn check_wildcards(&mut self, context: &mut Context<'_>, check: &mut Check) {
-        if self.posted.wildcard().is_none()
-            || !check
-                .has_waited(*self.stall_check.wildcards_since.get_or_insert(check.now), WATCH_AFTER)
-        {
-            return;
-        }
-        self.dirty = false;
-        let close_reason = self.watch_all(context);
-        if close_reason.is_some() || self.dirty {
-            check.wake_by(check.now);
-        }
-        let own = self.index_of.get(&context.group.rank).map(|&own| &self.peers[own]);
-        let sends_to_itself = own.is_some_and(|own| {
-            own.outbox.has_frames() || own.channel.has_backlog(&context.datapath.channels)
-        });
-        if let Some(close_reason) = close_reason.filter(|_| !sends_to_itself) {
-            while let Some(id) = self.posted.wildcard() {
-                self.end_receive(context, id, Err(close_reason.clone()));
-            }
-        }
-    }
-
     /// Reads from `rank`, and returns why nothing more will come from it. If more may, it makes
     /// sure to hear when that changes.
     pub(super) fn watch(&mut self, context: &mut Context<'_>, rank: usize) -> Option<Error> {
@@ -309,18 +283,6 @@ impl Matcher {
             context.datapath.channels.watch(channel);
         }
         peer.close_reason.clone()
-    }
-
-    /// As `watch`, for all the other ranks. It is enough to watch one of them at a time.
-    pub(super) fn watch_all(&mut self, context: &mut Context<'_>) -> Option<Error> {
-        let (own, ranks) = (context.group.rank, context.group.topology.ranks);
-        while self.ended_neighbours + 1 < ranks {
-            self.watch(context, (own + 1 + self.ended_neighbours) % ranks)?;
-            self.ended_neighbours += 1;
-        }
-        let message = "every other rank has ended or closed the group.";
-        let others = (0..ranks).filter(|&rank| rank != own);
-        (ranks > 1).then(|| context.group.blame(Error::new(ErrorKind::PeerLost, message), others))
     }
 
     /// Fails every call in flight, and all later ones. Nothing touches their buffers after this.

@@ -32,8 +32,8 @@ pub(super) fn run(shared: &Arc<Shared>) {
             state = sleep(shared, state, TICK);
         }
     }
-    let give_up = shared.clock.now() + state.linger();
-    while !state.engine.drain() && shared.clock.now() < give_up {
+    let closed_at = shared.clock.now();
+    while !state.engine.drain() && shared.clock.now() < closed_at + state.linger() {
         state = sleep(shared, state, LINGER_PERIOD);
     }
     shared.unlock(state);

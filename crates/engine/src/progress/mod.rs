@@ -41,7 +41,7 @@ use self::policy::SPINS_PER_RECEIVE;
 use self::shared::{FailOnUnwind, Guard, Shared};
 pub use self::task::ProgressTask;
 use crate::completion::Completion;
-use crate::dispatch::Engine;
+use crate::dispatch::{Engine, Shrunk};
 use crate::env::Env;
 use crate::group_id::GroupId;
 use crate::history::{CallRecord, Counters};
@@ -256,23 +256,26 @@ impl Driver {
     }
 
     /// Starts to agree with a group's other survivors on who goes on. Ranks that are not known to
-    /// be gone are given `timeout` to take part.
+    /// be gone are given `timeout` to take part, except for the `unwanted` ranks of the job.
     pub fn start_shrink(
         &self,
         group: GroupId,
-        timeout: Duration,
+        (timeout, unwanted): (Duration, &[usize]),
         completion: Arc<dyn Completion>,
     ) -> Result<()> {
         let mut state = self.enter()?;
-        let started = state.engine.shrink(group, timeout, completion.clone());
+        let started = state.engine.shrink(group, (timeout, unwanted), completion.clone());
         state.engine.acknowledge_failure(group);
         self.shared.unlock_and_wake(state);
         started
     }
 
-    /// The ranks that go on, after a shrink that succeeded.
-    pub fn survivors(&self, group: GroupId) -> Vec<usize> {
-        self.inspect(|engine| engine.survivors(group))
+    /// After a shrink that succeeded. `template` has the group's ranks, and the new options.
+    pub fn open_successor(&self, group: GroupId, template: &GroupSpec) -> Result<Shrunk> {
+        let mut state = self.enter()?;
+        let shrunk = state.engine.open_successor(group, template);
+        self.shared.unlock_after_change(state);
+        shrunk
     }
 
     /// The group's latest collective calls, oldest first.

@@ -36,7 +36,8 @@ pub(super) struct State {
 
 impl State {
     pub fn linger(&self) -> Duration {
-        if self.engine.has_failures() { LINGER_AFTER_FAILURE } else { LINGER }
+        let usual = if self.engine.has_failures() { LINGER_AFTER_FAILURE } else { LINGER };
+        usual.max(self.engine.outage_timeout().unwrap_or_default())
     }
 }
 

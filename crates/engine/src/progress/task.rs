@@ -19,13 +19,13 @@ const PAUSE: Duration = Duration::from_millis(1);
 /// Advances the engine of a [`Driver::with_task`](super::Driver::with_task).
 pub struct ProgressTask {
     shared: Arc<Shared>,
-    give_up: Option<Duration>,
+    closed_at: Option<Duration>,
     linger_period: Duration,
 }
 
 impl ProgressTask {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, give_up: None, linger_period: LINGER_PERIOD }
+        Self { shared, closed_at: None, linger_period: LINGER_PERIOD }
     }
 
     /// Does all that can be done now. Call it again when `waker` wakes, or at the time that it
@@ -52,7 +52,7 @@ impl ProgressTask {
         if state.closing && !state.engine.is_busy() {
             let now = self.shared.clock.now();
             closed =
-                state.engine.drain() || now >= *self.give_up.get_or_insert(now + state.linger());
+                state.engine.drain() || now >= *self.closed_at.get_or_insert(now) + state.linger();
             let period = self.linger_period;
             (wake_at, self.linger_period) =
                 (Some(now + period), LONGEST_LINGER_PERIOD.min(2 * period));

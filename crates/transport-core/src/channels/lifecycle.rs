@@ -79,7 +79,17 @@ impl Channels {
         self.link_of.get(&peer).is_some_and(|&link| self.links[link as usize].lost.is_some())
     }
 
-    /// Whether it has ended because `peer` let go of it.
+    /// The peers that have been heard from or spoken to.
+    pub fn peers(&self) -> impl Iterator<Item = Peer> {
+        self.links.iter().map(|link| link.peer)
+    }
+
+    /// Those whose links have ended.
+    pub fn lost_peers(&self) -> &[Peer] {
+        &self.lost_peers
+    }
+
+    /// Whether the link to `peer` has ended with proof that it has left the job.
     pub fn has_hung_up(&self, peer: Peer) -> bool {
         self.link_of.get(&peer).is_some_and(|&link| self.links[link as usize].hung_up)
     }

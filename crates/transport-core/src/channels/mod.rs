@@ -128,6 +128,7 @@ pub struct Channels {
     /// Only the peers that have been heard from or spoken to.
     links: Vec<LinkState>,
     link_of: FxHashMap<Peer, u32>,
+    lost_peers: Vec<Peer>,
     unexpected: UnexpectedQueue,
     /// Links whose oldest frame blocks the reader of another channel.
     blocked: Vec<u32>,
@@ -158,6 +159,7 @@ impl Channels {
             closed: ClosedKeys::default(),
             links: Vec::new(),
             link_of: FxHashMap::default(),
+            lost_peers: Vec::new(),
             unexpected: UnexpectedQueue::default(),
             blocked: Vec::new(),
             credit_due: Vec::new(),

@@ -189,6 +189,7 @@ impl Channels {
                     (link.lost, link.hung_up) = (Some(cause), hung_up);
                     let ended = self.pending_sends.extract_if(.., |send| send.1 == peer);
                     self.cancelled_tickets.extend(ended.map(|send| send.0));
+                    self.lost_peers.push(peer);
                     self.news.push_back(News::Lost(peer));
                 }
                 Event::Interrupted { .. } | Event::Resumed(_) | Event::Notice(_) => {
