@@ -77,6 +77,11 @@ impl Connections {
         self.by_rail.get_mut(rail).is_some_and(|it| it.handshake.tick())
     }
 
+    /// Keeps this end from starting a round on `rail` for a while.
+    pub fn postpone(&mut self, rail: usize, ticks: u8) {
+        self.by_rail[rail].handshake.postpone(ticks);
+    }
+
     /// Starts a round on an idle rail, and returns the address to offer.
     pub fn open(
         &mut self,

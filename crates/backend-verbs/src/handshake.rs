@@ -66,7 +66,13 @@ impl Handshake {
     pub fn end_round(&mut self) {
         let doubled = (2 * self.backoff_ticks).clamp(1, MAX_BACKOFF_TICKS);
         let backoff_ticks = if self.was_up { 1 } else { doubled };
-        *self = Self { backoff_ticks, ticks_left: backoff_ticks, ..Self::default() };
+        let ticks_left = if self.was_up { 1 } else { doubled.max(self.ticks_left) };
+        *self = Self { backoff_ticks, ticks_left, ..Self::default() };
+    }
+
+    /// Has the next round wait for at least this long.
+    pub fn postpone(&mut self, ticks: u8) {
+        self.ticks_left = ticks;
     }
 
     /// Whether requests of either end may wait for this round to end.

@@ -26,8 +26,8 @@ pub(crate) struct Rail {
     pub device: Device,
     pub selected: SelectedPort,
     pub state: PortState,
-    /// For this many more ticks, it is not tried again for links that have another rail.
-    pub pause_ticks: u8,
+    /// Since a queue pair could not be connected. It stops at its highest value.
+    pub ticks_since_unreachable: u8,
 }
 
 impl Rail {
@@ -36,8 +36,15 @@ impl Rail {
             let context = format!("cannot open {}", selected.port);
             Error::from_source(ErrorKind::Unavailable, context, error)
         })?;
-        let state = PortState::Up;
-        Ok(Self { queues: Vec::new(), vacancies: 0, device, selected, state, pause_ticks: 0 })
+        let (state, ticks_since_unreachable) = (PortState::Up, u8::MAX);
+        Ok(Self {
+            queues: Vec::new(),
+            vacancies: 0,
+            device,
+            selected,
+            state,
+            ticks_since_unreachable,
+        })
     }
 
     /// Adds the port to the cause of a failure.

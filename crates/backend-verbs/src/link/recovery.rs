@@ -18,8 +18,9 @@ use crate::select::MIN_MESSAGE_BYTES;
 use crate::wire::{Limits, Message, Offer, Receipt, mark_offset};
 
 /// On RoCE, the kernel takes up to a second to find a GID unreachable, and no link moves meanwhile.
-/// So after that, the rail rests for this many ticks.
-const PAUSE_TICKS: u8 = 50;
+/// So after that, no link tries the port again for this many ticks: more if it has another rail.
+const REST_TICKS: u8 = 10;
+const SPARE_REST_TICKS: u8 = 50;
 
 /// What has gone wrong with a link's rails.
 #[derive(Default)]
@@ -40,9 +41,13 @@ impl Link {
 
     /// Whether `rail` may get a queue pair now.
     pub fn may_try(&self, shared: &Resources, rail: usize) -> bool {
-        let is_spare = self.connections.rails_up() > 0 && self.history.failed >> rail & 1 == 1;
-        let port = &shared.rails[rail];
-        port.state == PortState::Up && !(is_spare && port.pause_ticks > 0)
+        let (port, is_retry) = (&shared.rails[rail], self.history.failed >> rail & 1 == 1);
+        let is_resting = port.ticks_since_unreachable < self.rest_ticks();
+        port.state == PortState::Up && !(is_retry && is_resting)
+    }
+
+    fn rest_ticks(&self) -> u8 {
+        if self.connections.rails_up() == 0 { REST_TICKS } else { SPARE_REST_TICKS }
     }
 
     fn admit(&self, shared: &Resources, rail: usize) -> Result<(), Failure> {
@@ -106,7 +111,9 @@ impl Link {
         }
         let port = &mut shared.rails[rail];
         if let Err(cause) = self.connections.connect(rail, port, &far.address) {
-            port.pause_ticks = PAUSE_TICKS;
+            port.ticks_since_unreachable = 0;
+            // The port's other links get their turn first.
+            self.connections.postpone(rail, self.rest_ticks() + REST_TICKS);
             return Err(Failure::Rail(rail, cause));
         }
         if self.stage == Stage::Connecting {

@@ -152,7 +152,7 @@ impl VerbsTransport {
 
     fn set_port(&mut self, rail: usize, state: PortState, news: &str) {
         let port = &mut self.shared.rails[rail];
-        (port.state, port.pause_ticks) = (state, 0);
+        (port.state, port.ticks_since_unreachable) = (state, u8::MAX);
         let notice = format!("RDMA port {} {news}", port.selected.port);
         // The loss of an only port is reported by its links.
         if self.shared.rails.len() > 1 {
@@ -176,7 +176,7 @@ impl VerbsTransport {
                 self.set_port(rail, PortState::Up, "is back");
             }
             let port = &mut self.shared.rails[rail];
-            port.pause_ticks = port.pause_ticks.saturating_sub(1);
+            port.ticks_since_unreachable = port.ticks_since_unreachable.saturating_add(1);
             needs_another |= port.state == PortState::Down;
             for index in 0..self.links.peers().len() {
                 let peer = self.links.peers()[index];

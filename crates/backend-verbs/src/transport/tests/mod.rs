@@ -125,13 +125,23 @@ fn a_rail_that_is_out_at_first_use_takes_no_traffic_until_it_works() {
 }
 
 #[test]
-fn a_spare_rail_rests_after_a_gid_could_not_be_reached() {
-    for (ports, ticks) in [(TWO_RAILS, 50..70), (ONE_RAIL, 1..4)] {
-        let mut job = Job::new(&ports, None);
+fn a_port_rests_after_a_gid_could_not_be_reached_and_then_tries_its_other_links_first() {
+    for (ports, rest) in [("nic", 10), ("nic,soft", 50)] {
+        let mut job = Job::warm(&[ports; 3]);
+        for to in [1, 2] {
+            let pair = job.ranks[0].queue_pair(to, 0).unwrap();
+            Fabric::with(|fabric| fabric.lose_answers(pair, 0));
+        }
         Fabric::with(|fabric| fabric.nic(job.ranks[0].device(0)).unreachable_gids = 1);
-        assert!(!job.send(0, 1, 8));
-        let waited = (1..100).find(|_| job.pass_ticks(1) && job.ranks[0].has_all_rails_to(1));
-        assert!(ticks.contains(&waited.unwrap()), "{waited:?}");
+        let mut returns = [None; 2];
+        for tick in 0..100 {
+            job.pass_ticks(1);
+            for to in (1..3).filter(|&to| job.ranks[0].has_all_rails_to(to)) {
+                returns[to - 1].get_or_insert(tick);
+            }
+        }
+        let [first, second] = returns.map(Option::unwrap);
+        assert!((rest..rest + 17).contains(&second) && first >= second, "{returns:?}");
     }
 }
 
