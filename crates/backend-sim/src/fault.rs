@@ -33,6 +33,8 @@ pub(crate) enum Trigger {
 }
 
 /// Something that goes wrong. It begins at once and never heals, unless you say otherwise.
+///
+/// It names a process by the rank that it had at first, in whichever jobs it is by then.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[must_use]
 pub struct Fault {
@@ -100,7 +102,7 @@ impl Fault {
     }
 
     /// A fault of any kind among `ranks` ranks, of which there must be two or more. It begins
-    /// within its rank's first `frames` frames. Half of those that can heal do so within a second.
+    /// within its rank's first `frames` frames. Half of them heal within a second, but no crash does.
     pub fn seeded(seed: u64, ranks: usize, frames: u64) -> Self {
         let mut rng = Rng::new(seed);
         let count = ranks.clamp(2, usize::MAX / 2) as u64;
@@ -118,7 +120,7 @@ impl Fault {
             8 => Self::refuse_sends(rank),
             _ => Self::refuse_memory(rank),
         };
-        let heals = fault.can_heal() && rng.chance(0.5);
+        let heals = fault.kind != Crash && rng.chance(0.5);
         let duration = heals.then(|| Duration::from_millis(1 + rng.below(1000)));
         Self { duration, ..fault.after_frames(rng.below(frames)) }
     }
@@ -133,7 +135,8 @@ impl Fault {
         Self { trigger: Trigger::AfterFrames(frames), ..self }
     }
 
-    /// Heals this long after it began. A crash cannot heal.
+    /// Heals this long after it began. After a crash, the rank's code then starts again as a
+    /// newcomer, which gets its communicator once the others' `grow_async` admits it.
     pub fn lasting(self, duration: Duration) -> Self {
         Self { duration: Some(duration), ..self }
     }
@@ -156,16 +159,10 @@ impl Fault {
             "a partition needs a rank".to_owned()
         } else if others == [self.rank] && !matches!(self.kind, Partition(_)) {
             "a link joins two different ranks".to_owned()
-        } else if self.duration.is_some() && !self.can_heal() {
-            "it cannot heal, so leave out `lasting`".to_owned()
         } else {
             return Ok(());
         };
         Err(Error::new(ErrorKind::InvalidArgument, format!("the fault \"{self}\": {problem}")))
-    }
-
-    fn can_heal(&self) -> bool {
-        self.kind != Crash
     }
 }
 

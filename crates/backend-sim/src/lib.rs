@@ -10,6 +10,7 @@
 //! `network` holds the state of links and faults, `fabric` describes the cluster and its timing,
 //! `region` is a node's shared memory, `gpu` simulates GPUs, and `trace` records what happened.
 //! `threads` runs blocking code on coroutines, `time` has virtual time, and `rng` the seeded choices.
+//! A `job` other than the first has grown out of it.
 //!
 //! ```
 //! use std::time::Duration;
@@ -27,6 +28,7 @@ mod buffer;
 mod fabric;
 mod fault;
 mod gpu;
+mod job;
 mod network;
 mod noise;
 mod region;
@@ -43,10 +45,11 @@ pub use fabric::{
 };
 pub use fault::Fault;
 pub use gpu::{AlignedBytes, Fifo, Gpus, SimGpu, SimLaunch, Step};
+pub use job::Job;
 pub use noise::Noise;
 pub use rng::Rng;
 pub use runner::{Outcome, Runner};
-pub use threads::{block_on, spawn_thread};
+pub use threads::{block_on, spawn_task, spawn_thread};
 pub use trace::{TraceEvent, TraceKind, Traffic};
 pub use transport::{SimTransport, Transports};
 pub use world::World;

@@ -109,8 +109,13 @@ impl Runner {
         self.add(rank, true, Box::pin(future));
     }
 
+    /// Adds the tasks and threads that have been spawned without it. A run does so by itself.
+    pub fn adopt_spawned(&mut self) {
+        take_spawned().into_iter().for_each(|(rank, task)| self.add(rank, true, task));
+    }
+
     fn add(&mut self, rank: usize, is_background: bool, future: Pin<Box<dyn Future<Output = ()>>>) {
-        let ranks = self.world.peers();
+        let ranks = self.world.with(|network| network.ranks.len());
         assert!(rank < ranks, "there is no rank {rank} in a world of {ranks}");
         let (task, ready) = (self.tasks.len(), self.ready.clone());
         let task_waker = Arc::new(TaskWaker { task, is_queued: AtomicBool::new(false), ready });
@@ -143,7 +148,7 @@ impl Runner {
 
     fn drive(&mut self, mut condition: impl FnMut(&Self) -> bool) -> Outcome {
         loop {
-            take_spawned().into_iter().for_each(|(rank, thread)| self.add(rank, true, thread));
+            self.adopt_spawned();
             if condition(self) {
                 return Outcome::Done;
             }

@@ -43,6 +43,11 @@ pub(crate) fn take_spawned() -> Vec<(usize, Task)> {
     SPAWNED.take()
 }
 
+/// As [`Runner::spawn_background`](crate::Runner::spawn_background), from within a task.
+pub fn spawn_task(rank: usize, task: impl Future<Output = ()> + 'static) {
+    SPAWNED.with_borrow_mut(|spawned| spawned.push((rank, Box::pin(task))));
+}
+
 /// Runs `work` on a new simulated thread of `rank`, and gives its result. The engine tells threads
 /// apart by their `number`, and takes a rank's async code for thread 0.
 ///
@@ -74,7 +79,7 @@ pub fn spawn_thread<T: 'static, F: FnOnce() -> T + 'static>(
             CoroutineResult::Return(()) => Poll::Ready(()),
         }
     });
-    SPAWNED.with_borrow_mut(|spawned| spawned.push((rank, Box::pin(task))));
+    spawn_task(rank, task);
     poll_fn(move |context| {
         ending.1.set(Some(context.waker().clone()));
         ending.0.take().map_or(Poll::Pending, Poll::Ready)

@@ -10,9 +10,9 @@ use allfold_transport_core::{
     Post, Rdma, Region, Remote, RemoteSpan, Result, Span, Ticket, Transport,
 };
 
-use crate::World;
 use crate::network::{Carrier, EndpointId, Network, QueuedFrame, Status, TransportId, check_link};
 use crate::region::{Mapping, Regions};
+use crate::{Job, World};
 
 /// Each rank lists its node's other ranks, so larger nodes would take too much memory to split.
 const MAX_SPLIT_NODE: usize = 1024;
@@ -23,7 +23,10 @@ const MAX_SPLIT_NODE: usize = 1024;
 /// [`Event::Lost`]. Unless [`Transport::is_drained`] was true, the last frames may be missing.
 pub struct SimTransport {
     world: World,
+    job: Job,
+    /// Its number in the network, and its process's first rank.
     rank: Peer,
+    first: Peer,
     carrier: Carrier,
     has_regions: bool,
     /// The network's name for each ticket. Like a real back end, each transport counts its own.
@@ -45,41 +48,56 @@ pub struct Transports {
 impl World {
     /// Like [`transport`](Self::transport), in parts. If any rank of a world takes its links this
     /// way, all must, and no link may have been used before the first does.
-    pub fn transports(&self, rank: usize) -> Transports {
-        let (ranks, fabric, mut main) = (self.ranks(), self.fabric(), self.transport(rank));
+    pub fn transports(&self, job: &Job, rank: usize) -> Transports {
+        let (ranks, fabric, mut main) = (self.ranks(), self.fabric(), self.transport_in(job, rank));
         // RDMA within a node means that one back end carries everything.
         let is_split =
             fabric.ranks_per_node < ranks.min(MAX_SPLIT_NODE + 1) && !fabric.within_node.has_rdma;
         let size = if is_split { fabric.ranks_per_node } else { 1 };
         self.with(|network| network.split = Some((ranks, size)));
         main.has_regions &= !is_split;
-        let node = (rank / size * size..ranks).take(size).filter(|&peer| peer != rank);
-        let peers: Box<[_]> = node.map(|peer| Peer(peer as u32)).collect();
-        let node = (!peers.is_empty()).then(|| (self.open(rank, Carrier::Node), peers));
-        let switch = fabric.switch.is_some().then(|| self.open(rank, Carrier::Switch));
+        let node = job.ranks_from(job.first_rank(rank) / size * size, size, self);
+        let peers: Box<[_]> = node.filter(|&it| it != rank).map(|it| Peer(it as u32)).collect();
+        let node = (!peers.is_empty()).then(|| (self.open(job, rank, Carrier::Node), peers));
+        let switch = fabric.switch.is_some().then(|| self.open(job, rank, Carrier::Switch));
         Transports { main, node, switch }
     }
 
-    /// The transport of `rank`. Frames that were sent to it earlier are waiting. If the fabric has
-    /// a switch, the number after the last rank names that.
+    /// The transport of `rank` in the first job. Frames that were sent to it earlier are waiting. If
+    /// the fabric has a switch, the number after the last rank names that.
     ///
     /// # Panics
     ///
     /// If there is no such rank, or its transport was taken before.
     pub fn transport(&self, rank: usize) -> SimTransport {
         assert!(rank < self.peers(), "there is no rank {rank} in a world of {}", self.ranks());
-        self.with(|network| {
-            let status = &mut network.ranks[rank].status;
-            assert!(*status == Status::Unstarted, "the transport of rank {rank} was taken before");
-            *status = Status::Running;
-        });
-        self.open(rank, Carrier::Main)
+        self.transport_in(&Job::default(), rank)
     }
 
-    fn open(&self, rank: usize, carrier: Carrier) -> SimTransport {
-        let has_regions = carrier != Carrier::Switch && self.fabric().ranks_per_node > 1;
-        let (world, rank) = (self.clone(), Peer(rank as u32));
-        SimTransport { world, rank, carrier, has_regions, tickets: Vec::new(), views: Vec::new() }
+    /// As [`transport`](Self::transport), in any job.
+    pub fn transport_in(&self, job: &Job, rank: usize) -> SimTransport {
+        self.with(|network| {
+            let state = &mut network.ranks[job.on_network(Peer(rank as u32)).index()];
+            if !state.is_killed {
+                let is_new = state.status == Status::Unstarted;
+                assert!(is_new, "the transport of rank {rank} was taken before");
+                state.status = Status::Running;
+            }
+        });
+        self.open(job, rank, Carrier::Main)
+    }
+
+    fn open(&self, job: &Job, rank: usize, carrier: Carrier) -> SimTransport {
+        SimTransport {
+            world: self.clone(),
+            job: job.clone(),
+            rank: job.on_network(Peer(rank as u32)),
+            first: Peer(job.first_rank(rank) as u32),
+            carrier,
+            has_regions: carrier != Carrier::Switch && self.fabric().ranks_per_node > 1,
+            tickets: Vec::new(),
+            views: Vec::new(),
+        }
     }
 }
 
@@ -108,7 +126,7 @@ impl SimTransport {
     #[inline]
     fn on_link<T>(&self, peer: Peer, action: impl FnOnce(&mut Network, EndpointId) -> T) -> T {
         self.world.with(|network| {
-            let endpoint = network.own_endpoint(self.id(), peer);
+            let endpoint = network.own_endpoint(self.id(), self.job.on_network(peer));
             action(network, endpoint)
         })
     }
@@ -118,8 +136,9 @@ impl SimTransport {
 // and are recycled only when their claim or frame ends. `views` holds mappings until the next poll.
 unsafe impl Transport for SimTransport {
     fn link(&self, peer: Peer) -> LinkFacts {
-        check_link(self.rank, peer, self.world.peers());
-        self.world.fabric().facts(self.rank, peer, self.world.ranks())
+        let peer = Peer(self.job.first_rank(peer.index()) as u32);
+        check_link(self.first, peer, self.world.peers());
+        self.world.fabric().facts(self.first, peer, self.world.ranks())
     }
 
     unsafe fn send(&mut self, peer: Peer, header: &Header, payload: Span) -> Post {
@@ -210,7 +229,7 @@ unsafe impl Transport for SimTransport {
             return Err(fail(ErrorKind::Unavailable, "is on another node, and cannot be mapped"));
         }
         let (start, mapping) = self.world.with(|network| {
-            let owner = &network.ranks[peer.index()];
+            let owner = &network.ranks[self.job.on_network(peer).index()];
             owner.regions.view(span).ok_or_else(|| match owner.status {
                 Status::Ended => fail(ErrorKind::PeerLost, "has ended, and its region with it"),
                 _ => fail(ErrorKind::Protocol, "has no region that holds the span it named"),
@@ -267,7 +286,7 @@ unsafe impl Rdma for SimTransport {
     }
 
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
-        self.world.with(|network| network.transfers.import(peer, key))
+        self.world.with(|network| network.transfers.import(self.job.on_network(peer), key))
     }
 
     fn forget(&mut self, _: Remote) {}
@@ -283,11 +302,13 @@ unsafe impl Rdma for SimTransport {
         peer: Peer,
         destination: Span,
     ) -> Option<(Ticket, u64)> {
+        let peer = self.job.on_network(peer);
         let ticket = self.world.with(|network| network.post_receive(self.rank, peer, destination));
         ticket.map(|ticket| (self.issue(ticket), ticket.0))
     }
 
     unsafe fn send_rendezvous(&mut self, peer: Peer, tag: u64, source: Span) -> Option<Ticket> {
+        let peer = self.job.on_network(peer);
         let ticket = self.world.with(|network| network.post_send(self.rank, peer, tag, source));
         ticket.map(|ticket| self.issue(ticket))
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use allfold_transport_core::{Clock, Peer};
 use rustix_futex_sync::Mutex;
 
-use crate::network::{Network, TaskState, TimerId};
+use crate::network::{Network, TimerId};
 use crate::time::{VirtualClock, nanos};
 use crate::{Fabric, Fault, Noise, TraceEvent, Traffic};
 
@@ -94,8 +94,9 @@ impl World {
         self.with(|network| network.has_stopped(Peer(rank as u32)))
     }
 
-    pub(crate) fn has_crashed(&self, rank: usize) -> bool {
-        matches!(self.with(|it| it.task_state(Peer(rank as u32), true)), TaskState::Killed)
+    /// Whether a fault has killed `process`. One that restarts in its place has another number.
+    pub fn has_crashed(&self, process: usize) -> bool {
+        self.with(|network| network.ranks[process].is_killed)
     }
 
     /// A clock that shows virtual time.
@@ -143,7 +144,7 @@ impl World {
         self.with(|network| network.trace.recorded.as_mut().map(mem::take).unwrap_or_default())
     }
 
-    /// What `rank` has sent so far.
+    /// What `rank` has sent so far, in all its jobs.
     pub fn traffic(&self, rank: usize) -> Traffic {
         self.with(|network| network.ranks[rank].traffic)
     }

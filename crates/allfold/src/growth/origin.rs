@@ -22,6 +22,12 @@ pub(crate) trait Origin: Send + Sync {
         options: &Options,
         mode: CallMode,
     ) -> Result<Box<dyn StartUp>>;
+
+    /// Which process of a simulation this is.
+    #[cfg(feature = "sim")]
+    fn simulated_process(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// One member's part in starting the new job. No method waits for another process. Dropping it

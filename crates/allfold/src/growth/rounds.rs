@@ -10,7 +10,7 @@ use std::time::Duration;
 use allfold_bootstrap::Options;
 use allfold_bootstrap::growth::{decode_error, encode_error};
 use allfold_collectives::{Call, Offload, Op};
-use allfold_transport_core::{Error, ErrorKind, Result};
+use allfold_transport_core::{Error, ErrorKind, Result, wording};
 
 use super::origin::{IN_DOUBT, StartUp};
 use crate::call_mode::CallMode;
@@ -104,52 +104,58 @@ impl<'a> Rounds<'a> {
         self.mode.finish(self.group.broadcast_async(bytes, root)).await
     }
 
-    /// Succeeds if the members go on in the new job, which all of them have by now.
+    /// Succeeds if the members go on in the new job, which the last round has shown that all have.
     ///
-    /// A collective can succeed on some members and fail on others. So this is Skeen's three-phase
-    /// commit ("Nonblocking Commit Protocols", 1981): whoever passes the second barrier knows that all
-    /// have passed the first. Those who do not agree on the outcome by a shrink, and go on only if all
-    /// of them have passed the first. A member that the shrink leaves out goes on in neither job.
+    /// A collective can succeed on some members and fail on others, so none can decide this. A shrink
+    /// can, because a group has one successor: they go on if that has every member, and each had
+    /// finished the last round. A member whose shrink fails goes on in neither job.
     pub async fn commit(&mut self) -> Result<()> {
         let is_in_doubt = &self.old.growth.is_in_doubt;
         is_in_doubt.store(true, Ordering::Relaxed);
-        let mut passed = self.mode.finish(self.group.barrier_async()).await;
-        let has_passed_first = passed.is_ok();
-        if has_passed_first {
-            passed = self.mode.finish(self.group.barrier_async()).await;
-        }
-        if let Err(error) = passed.clone() {
-            let options = Options::default();
-            let survivors = match self.mode {
-                CallMode::Blocking => self.group.shrink(&options),
-                CallMode::Async => self.group.shrink_async(&options).await,
-            };
-            let survivors = survivors.map_err(|cause| cause.within(IN_DOUBT))?;
-            let vote = survivors.all_reduce_async([u8::from(has_passed_first)], Op::Min);
-            passed = if self.mode.finish(vote).await? == [1] { Ok(()) } else { Err(error) };
-        }
+        // A shrink fails the calls in flight, and this keeps the last round from being one.
+        let barrier = self.mode.finish(self.group.barrier_async()).await;
+        let successor = self.shrink(&Options::default()).await;
+        self.stops_together = true;
+        let successor = successor.map_err(|cause| cause.within(IN_DOUBT))?;
         is_in_doubt.store(false, Ordering::Relaxed);
-        self.stop_together();
-        passed
+
+        let is_missing = |&rank: &usize| successor.spec.find(self.group.spec.peer(rank)).is_none();
+        let missing: Vec<_> = (0..self.group.size()).filter(is_missing).collect();
+        if missing.is_empty() && successor.last_common_call() >= Some(self.calls) {
+            return Ok(());
+        }
+        // The barrier may have failed only because another member had begun to shrink.
+        let cause = barrier.err().filter(|error| missing.is_empty() || error.blamed() == missing);
+        Err(cause.unwrap_or_else(|| {
+            let who = if missing.is_empty() { "a member".into() } else { wording::ranks(&missing) };
+            let message = format!("{who} took no part in the decision to go on in the new job");
+            self.group.spec.blame(Error::new(ErrorKind::PeerLost, message), missing)
+        }))
     }
 
-    /// Gives the error that the caller should see for `error`.
-    ///
-    /// If a member is lost or late, this lets the old group find that too. Its shrink would
-    /// otherwise wait the whole timeout for one that is frozen.
+    async fn shrink(&self, options: &Options) -> Result<Communicator> {
+        match self.mode {
+            CallMode::Blocking => self.group.shrink(options),
+            CallMode::Async => self.group.shrink_async(options).await,
+        }
+    }
+
+    /// Ends the rounds after `error`, and gives the error that the caller should see.
     pub async fn fail(self, error: Error) -> Error {
         let (old, mode) = (self.old, self.mode);
         let failure = self.group.driver.failure(self.group.group).map(|it| it.kind());
-        drop(self);
         if let Some(ErrorKind::PeerLost | ErrorKind::Deadline) = failure {
-            let roll_call = Call::barrier().timeout(old.timeout().min(ROLL_CALL_TIMEOUT));
-            let _failed = mode.finish(old.start(&roll_call, ())).await;
+            let timeout = old.timeout().min(ROLL_CALL_TIMEOUT);
+            if !self.stops_together {
+                // Others may have reached the commit, and need this rank for their majority.
+                let _of_no_use_here = self.shrink(&Options::default().timeout(timeout)).await;
+            }
+            // Unless the old group finds a frozen member too, its shrink waits the whole timeout.
+            let _failed = mode.finish(old.start(&Call::barrier().timeout(timeout), ())).await;
         }
         // A member that finds the old group failed aborts the rounds, and is not to blame.
-        old.driver
-            .failure(old.group)
-            .filter(|_| error.kind() == ErrorKind::Aborted)
-            .unwrap_or(error)
+        let cause = old.driver.failure(old.group);
+        cause.filter(|_| error.kind() == ErrorKind::Aborted).unwrap_or(error)
     }
 }
 

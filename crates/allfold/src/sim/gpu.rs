@@ -43,13 +43,13 @@ impl Gpu {
     ///
     /// Outside a simulation's rank code.
     pub fn open(comm: &Communicator, ordinal: usize) -> Self {
-        Self(current::gpus().open(comm.job_ranks()[comm.rank()], ordinal, false))
+        Self(current::gpus().open(process_of(comm), ordinal, false))
     }
 
     /// The same, for a node whose ranks all count as threads of one process.
     #[doc(hidden)]
     pub fn open_as_thread(comm: &Communicator, ordinal: usize) -> Self {
-        Self(current::gpus().open(comm.job_ranks()[comm.rank()], ordinal, true))
+        Self(current::gpus().open(process_of(comm), ordinal, true))
     }
 
     /// As one of the GPUs whose kernels may see a NIC's writes late.
@@ -99,6 +99,10 @@ impl Gpu {
         let (gpu, streams) = (self.0.clone(), RefCell::default());
         Ok(GpuBuffer { gpu, address, len, streams, element: PhantomData })
     }
+}
+
+fn process_of(comm: &Communicator) -> usize {
+    comm.growth.job.origin.simulated_process().expect("only a simulated rank has a simulated GPU")
 }
 
 /// A stream of a simulated [`Gpu`]. Its methods add to it, and return at once.

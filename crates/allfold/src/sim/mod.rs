@@ -32,10 +32,16 @@
 //! ```
 
 // `current` is what rank code can ask, and `report` has the results. `compute`, `gpu` and `switch`
-// stand in for hardware, and `timing` times one collective without its data.
+// stand in for hardware, and `timing` times one collective without its data. `job` makes the ranks,
+// and with `growth` a group takes in those that wait in the `lobby` after a restart.
 mod compute;
 mod current;
 mod gpu;
+mod growth;
+#[cfg(test)]
+mod growth_tests;
+mod job;
+mod lobby;
 #[cfg(test)]
 mod reducer_tests;
 mod report;
@@ -45,28 +51,26 @@ mod switch;
 mod timing;
 
 use std::cell::RefCell;
-use std::future::poll_fn;
-use std::ops::ControlFlow;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 pub use allfold_backend_sim::{Fabric, Fault};
 #[doc(hidden)]
 pub use allfold_backend_sim::{LinkModel, SwitchModel, TraceEvent, TraceKind};
-use allfold_backend_sim::{Noise, Outcome, Runner, Transports, World};
-use allfold_bootstrap::{Options, Router, Settings, invalid};
-use allfold_collectives::{GroupSpec, Placement, Topology};
-use allfold_engine::{Driver, Mismatches, Parts, ProgressTask};
-use allfold_transport_core::{Error, ErrorKind, Peer, Result, Transport};
+use allfold_backend_sim::{Noise, Outcome, Runner, World};
+use allfold_bootstrap::{Options, Settings, invalid};
+use allfold_collectives::{GroupSpec, Placement};
+use allfold_transport_core::{Error, ErrorKind, Result};
 
-use self::compute::SimCompute;
 pub use self::current::{inject, now, sleep};
 pub use self::gpu::{Gpu, GpuBuffer, Stream};
+use self::growth::SimOrigin;
+use self::job::Job;
+use self::lobby::Lobby;
 pub use self::report::Report;
 pub use self::timing::Timing;
-use crate::communicator::{Communicator, env_of, world_of};
+use crate::communicator::Communicator;
 
 const MAX_RANKS: usize = 1 << 16;
 /// The virtual time in which groups compare their last calls, once all ranks have returned.
@@ -177,7 +181,8 @@ impl Simulation {
     }
 
     /// Runs `rank_code` once for each rank, until each has returned or a fault has stopped it for
-    /// good. A rank's panic is passed on.
+    /// good. A rank's panic is passed on. After a crash that [lasts](Fault::lasting) only a while, it
+    /// runs again for that rank if [`grow_async`](Communicator::grow_async) admits it.
     ///
     /// Fails if the simulation is ill-formed, if a rank awaits something that can never happen, at
     /// the [`time_limit`](Self::time_limit), or if a group ends with a mismatch that no call has
@@ -205,28 +210,54 @@ impl Simulation {
         runner.set_time_limit(self.time_limit);
         spawn_switch(&world, &mut runner);
         let returned = Rc::new(RefCell::new(Vec::from_iter((0..ranks).map(|_| None))));
-        let (mismatches, mut drivers) = (Arc::default(), Vec::new());
-        for rank in 0..ranks {
-            let comm = self.communicator((&world, &mut runner), rank, &settings, &mismatches)?;
-            drivers.push(Arc::downgrade(&comm.driver));
-            let (code, returned, world) = (rank_code(comm), returned.clone(), world.clone());
-            runner.spawn(rank, async move {
+        let job = Arc::new(Job::first(&world, self.has_threads.then_some(seed)));
+        let lobby = Lobby::new(&job, settings);
+        let mut spawn = |runner: &mut Runner, rank: usize, process, comm| {
+            let (code, returned) = (rank_code(comm), returned.clone());
+            let (world, lobby) = (world.clone(), lobby.clone());
+            runner.spawn(process, async move {
                 let result = code.await;
                 // A fault may have begun within this very poll.
-                if !world.has_stopped(rank) {
+                if !world.has_stopped(process) {
                     returned.borrow_mut()[rank] = Some(result);
+                    lobby.note_exit(rank);
                 }
             });
+        };
+        for rank in 0..ranks {
+            let (job, settings, lobby) =
+                (job.clone(), lobby.settings.clone(), Arc::downgrade(&lobby));
+            let origin = SimOrigin { lobby, job, rank, launch_rank: Some(rank as u32), settings };
+            let comm = origin.communicator(&[])?;
+            if !self.has_threads {
+                runner.adopt_spawned();
+            }
+            spawn(&mut runner, rank, rank, comm);
         }
         self.faults.iter().for_each(|fault| world.add_fault(fault.clone()));
-        let is_running =
-            |&rank: &usize| returned.borrow()[rank].is_none() && !world.has_stopped(rank);
-        let mut first_running = 0;
-        let outcome = runner.run_until(|| {
-            settings.while_waiting.inspect(|hook| hook());
-            first_running = (first_running..ranks).find(is_running).unwrap_or(ranks);
-            first_running == ranks
-        });
+
+        // The latest process of each rank whose code has begun.
+        let mut processes = Vec::from_iter(0..ranks);
+        let is_running = |processes: &[usize], rank: usize| {
+            returned.borrow()[rank].is_none() && !world.has_stopped(processes[rank])
+        };
+        let (outcome, first_running) = loop {
+            let mut first_running = 0;
+            let outcome = runner.run_until(|| {
+                lobby.settings.while_waiting.inspect(|hook| hook());
+                let running = (first_running..ranks).find(|&rank| is_running(&processes, rank));
+                first_running = running.unwrap_or(ranks);
+                first_running == ranks || lobby.has_admitted()
+            });
+            if !lobby.has_admitted() {
+                break (outcome, first_running);
+            }
+            for (process, comm) in lobby.take_admitted() {
+                let rank = world.first_rank(process);
+                processes[rank] = process;
+                spawn(&mut runner, rank, process, comm);
+            }
+        };
         if outcome != Outcome::Done {
             let problem = match outcome {
                 Outcome::TimedOut => {
@@ -235,9 +266,8 @@ impl Simulation {
                 _ => "awaits something that never happens in the simulation".to_owned(),
             };
             let message = format!("with seed {seed}, rank {first_running} {problem}");
-            return Err(
-                Error::new(ErrorKind::Deadline, message).blaming((0..ranks).filter(is_running))
-            );
+            let running = (0..ranks).filter(|&rank| is_running(&processes, rank));
+            return Err(Error::new(ErrorKind::Deadline, message).blaming(running));
         }
         let returned = returned.take();
         let mut report = Report {
@@ -251,12 +281,15 @@ impl Simulation {
             mismatch: None,
         };
         if self.late_mismatch != LateMismatch::Skipped {
-            // A rank may have returned its communicator, or leaked it.
-            let kept = report.by_rank().filter_map(|(rank, _)| drivers[rank].upgrade());
-            kept.for_each(|driver| driver.end_groups());
+            let has_returned = |process| {
+                let rank = world.first_rank(process);
+                processes[rank] == process && report.result(rank).is_some()
+            };
+            let jobs = lobby.jobs();
+            jobs.iter().for_each(|job| job.end_groups(has_returned));
             runner.set_time_limit(world.now().saturating_add(SHUTDOWN_TIME));
             _ = runner.run();
-            report.mismatch = mismatches.first_missed(|rank| report.result(rank).is_some());
+            report.mismatch = jobs.iter().find_map(|job| job.missed_mismatch(has_returned));
         }
         match report.mismatch.clone().filter(|_| self.late_mismatch == LateMismatch::Fails) {
             Some(mismatch) => Err(mismatch.within(format_args!("with seed {seed}"))),
@@ -277,73 +310,7 @@ impl Simulation {
     }
 
     fn group_spec(&self, rank: usize, settings: &Settings) -> Result<GroupSpec> {
-        let Self { ranks, fabric, .. } = self;
-        let placement = Placement::blocks(*ranks, fabric.ranks_per_node);
-        let topology = Topology::new(placement, fabric.link_facts(true), fabric.link_facts(false));
-        let spec = world_of(settings, rank, topology);
-        spec.check()?;
-        Ok(spec)
+        let placement = Placement::blocks(self.ranks, self.fabric.ranks_per_node);
+        job::group_spec(&self.fabric, placement, rank, settings)
     }
-
-    fn communicator(
-        &self,
-        (world, runner): (&World, &mut Runner),
-        rank: usize,
-        settings: &Settings,
-        mismatches: &Arc<Mismatches>,
-    ) -> Result<Communicator> {
-        let spec = self.group_spec(rank, settings)?;
-        let mut env = env_of(settings);
-        env.mismatches = mismatches.clone();
-        env.no_aggregator = env.no_aggregator.filter(|_| self.fabric.switch.is_none());
-        let mut parts = Parts {
-            transport: transport(world, rank)?,
-            compute: Box::new(SimCompute(world.clone())),
-            clock: world.clock(),
-            env,
-            world: spec.clone(),
-        };
-        let (driver, group) = if self.has_threads {
-            parts.env.oversubscribed = (self.seed ^ rank as u64).is_multiple_of(3);
-            Driver::with_scheduler(parts, world.scheduler(rank))?
-        } else {
-            let (driver, group, progress) = Driver::with_task(parts);
-            runner.spawn_background(rank, drive(progress, world.clone()));
-            (driver, group)
-        };
-        let origin = allfold_bootstrap::growth::Origin::without_rendezvous(settings.clone(), rank);
-        Ok(Communicator::new(Arc::new(driver), group, spec, "sim", origin.into()))
-    }
-}
-
-/// Joins a rank's links with the routers that start-up would put between its back ends.
-fn transport(world: &World, rank: usize) -> Result<Box<dyn Transport>> {
-    let Transports { main, node, switch } = world.transports(rank);
-    let mut transport: Box<dyn Transport> = Box::new(main);
-    if let Some((node, peers)) = node {
-        transport = Box::new(Router::new(Box::new(node), transport, peers)?);
-    }
-    if let Some(switch) = switch {
-        let peer = Peer(world.ranks() as u32);
-        transport = Box::new(Router::beside(transport, Box::new(switch), peer)?);
-    }
-    Ok(transport)
-}
-
-/// Does for one rank what the progress thread does in a process.
-async fn drive(mut progress: ProgressTask, world: World) {
-    let mut timer = None;
-    poll_fn(|context| {
-        let ControlFlow::Continue(deadline) = progress.poll(context.waker()) else {
-            return Poll::Ready(());
-        };
-        // A timer cannot be cancelled, so a new one is set only if it would fire first.
-        timer = timer.filter(|&timer| timer > world.now());
-        if let Some(deadline) = deadline.filter(|&time| timer.is_none_or(|timer| time < timer)) {
-            world.wake_at(deadline, context.waker().clone());
-            timer = Some(deadline);
-        }
-        Poll::Pending
-    })
-    .await;
 }

@@ -9,9 +9,11 @@ use allfold_transport_core::Error;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report<T> {
-    /// What each rank's code returned, in rank order, without the ranks in `stopped`.
+    /// What each rank's code returned, in rank order, without the ranks in `stopped`. A rank that
+    /// has restarted is listed by its first rank, with the result of its last run.
     pub results: Vec<T>,
-    /// The ranks whose code never returned, because a fault stopped it for good.
+    /// The ranks whose code never returned, because a fault stopped it for good, or because nobody
+    /// admitted them after a restart.
     pub stopped: Vec<usize>,
     /// When each fault began, if it did, in the order in which they were added.
     pub fault_times: Vec<Option<Duration>>,

@@ -8,7 +8,7 @@ use allfold_backend_sim::{Fabric, Noise, SwitchModel, World};
 use allfold_transport_core::conformance::{self, Fixture};
 use allfold_transport_core::{Arm, Header, Peer, Post, Span, Transport};
 
-use super::transport;
+use super::job::transport;
 
 /// Rank 0 reaches these by shared memory, by the network, and by its link to the switch.
 const PEERS: [Peer; 3] = [Peer(1), Peer(2), Peer(4)];
@@ -27,7 +27,7 @@ impl Fixture for Routed {
         self.1 += 1;
         // The spare rank makes even a pair part of a job on two nodes.
         self.0 = world(ranks + 1, self.0.fabric().ranks_per_node, Noise::default(), self.1);
-        (0..ranks).map(|rank| transport(&self.0, rank).unwrap()).collect()
+        (0..ranks).map(|rank| transport(&self.0, &Default::default(), rank).unwrap()).collect()
     }
 
     fn pass_time(&mut self) {
@@ -47,10 +47,11 @@ fn routed_transports_conform() {
 fn delivers(noise: Noise, peers: &[Peer], act: impl Fn(&mut dyn Transport, Post, *mut u8)) {
     for &peer in peers {
         let (world, mut byte) = (world(4, 2, noise, 0), 7);
-        let (mut sender, source) = (transport(&world, 0).unwrap(), &raw mut byte);
+        let (mut sender, source) =
+            (transport(&world, &Default::default(), 0).unwrap(), &raw mut byte);
         let mut receiver = match peer.index() {
             4 => Box::new(world.transport(4)),
-            rank => transport(&world, rank).unwrap(),
+            rank => transport(&world, &Default::default(), rank).unwrap(),
         };
         // SAFETY: `byte` outlives the transport, and changes only after its ticket has ended.
         let post = unsafe { sender.send(peer, &Header::default(), Span::host(source, 1)) };

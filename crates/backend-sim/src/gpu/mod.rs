@@ -56,7 +56,8 @@ impl Gpus {
     /// one for the whole node.
     pub fn open(&self, rank: usize, ordinal: usize, is_thread: bool) -> SimGpu {
         let per_node = self.0.world.fabric().ranks_per_node;
-        let (node, process) = (rank / per_node, rank - usize::from(is_thread) * (rank % per_node));
+        let node = self.0.world.first_rank(rank) / per_node;
+        let process = if is_thread { node * per_node } else { rank };
         let device = ((node as u128) << 64 | ordinal as u128).to_le_bytes();
         let identity = Identity { device, process: process as u64, context: ordinal as u64 };
         SimGpu { gpus: self.clone(), rank, process, identity, is_ordered: true, is_cut_off: false }
@@ -179,10 +180,10 @@ unsafe impl Gpu for SimGpu {
     }
 
     fn map(&self, owner: &Identity, export: &Export) -> Result<Box<dyn Memory>> {
-        let ranks_per_node = self.gpus.0.world.fabric().ranks_per_node;
-        let owner = owner.process as usize;
-        assert_eq!(owner / ranks_per_node, self.rank / ranks_per_node, "mapped between nodes");
-        if owner != self.process && self.gpus.0.world.has_crashed(owner) {
+        let (world, owner) = (&self.gpus.0.world, owner.process as usize);
+        let node = |process| world.first_rank(process) / world.fabric().ranks_per_node;
+        assert_eq!(node(owner), node(self.rank), "mapped between nodes");
+        if owner != self.process && world.has_crashed(owner) {
             return Err(Error::new(ErrorKind::Unavailable, "its process has ended"));
         }
         let address = self.gpus.lock().heap.map(self.process, export)?;

@@ -61,9 +61,9 @@ impl Network {
             self.event_queue.schedule(now_ns.saturating_add(nanos(duration)), Action::Heal(index));
         }
         match kind {
-            Crash => self.crash(rank),
+            Crash => self.all_of(rank).into_iter().for_each(|rank| self.crash(rank)),
             BreakLink(peer) => {
-                if let Some(near) = self.links.find(rank, Peer(peer as u32)) {
+                for near in self.links_between(rank, peer) {
                     self.break_link(near, index, "its connection was reset");
                 }
             }
@@ -75,23 +75,35 @@ impl Network {
         self.faults[index].is_active = false;
         let rank = Peer(self.faults[index].fault.rank as u32);
         self.record(TraceKind::FaultHealed, rank, rank, index, Header::default());
-        if let BreakLink(peer) | RefuseConnection(peer) = self.faults[index].fault.kind
-            && let Some(near) = self.links.find(rank, Peer(peer as u32))
-        {
-            [near, near.far()].into_iter().for_each(|id| self.end_outage(id, index));
+        match self.faults[index].fault.kind {
+            BreakLink(peer) | RefuseConnection(peer) => {
+                let ends = self.links_between(rank, peer).into_iter().flat_map(|it| [it, it.far()]);
+                ends.for_each(|id| self.end_outage(id, index));
+            }
+            Crash if self.active_on(rank).all(|fault| fault.kind != Crash) => self.restart(rank),
+            _ => {}
         }
         // Actions that another fault still blocks are deferred again.
         for action in mem::take(&mut self.deferred) {
             self.dispatch(action);
         }
-        for transport in Carrier::ALL.map(|carrier| TransportId(rank, carrier)) {
-            let polls = self.state(transport).polls;
-            self.notify_room(transport, polls);
+        for rank in self.all_of(rank) {
+            for transport in Carrier::ALL.map(|carrier| TransportId(rank, carrier)) {
+                let polls = self.state(transport).polls;
+                self.notify_room(transport, polls);
+            }
+            self.wake_tasks(rank);
         }
-        self.wake_tasks(rank);
+    }
+
+    /// The links in all jobs between two first ranks, by their endpoints at `rank`.
+    fn links_between(&self, rank: Peer, peer: usize) -> Vec<EndpointId> {
+        let own = self.all_of(rank).into_iter().flat_map(|it| &self.ranks[it.index()].endpoints);
+        own.copied().filter(|&near| self.links[near].firsts.1.index() == peer).collect()
     }
 
     fn crash(&mut self, rank: Peer) {
+        self.ranks[rank.index()].is_killed = true;
         for near in self.ranks[rank.index()].endpoints.clone() {
             let far = &mut self.links[near.far()];
             let in_flight = (far.inbox.len() - far.arrived) as u64;
@@ -127,20 +139,17 @@ impl Network {
         let has_resumed = endpoint.outages == [index] && !endpoint.is_lost;
         endpoint.outages.retain(|&other| other != index);
         if has_resumed {
-            let (transport, peer) = (endpoint.transport(), endpoint.peer);
+            let (transport, peer) = (endpoint.transport(), endpoint.peer_in_job);
             self.report(transport, Event::Resumed(peer));
         }
     }
 
     /// Breaks a link that has just been made, if a fault forbids it.
     pub(super) fn refuse_if_faulted(&mut self, near: EndpointId) {
-        let (a, b) = (self.links[near].rank.index(), self.links[near].peer.index());
+        let (a, b) = (self.links[near].firsts.0.index(), self.links[near].firsts.1.index());
         for index in 0..self.faults.len() {
             let ScheduledFault { fault, is_active, .. } = &self.faults[index];
-            if let BreakLink(peer) | RefuseConnection(peer) = fault.kind
-                && *is_active
-                && joins(fault.rank, peer, a, b)
-            {
+            if *is_active && refuses(fault, a, b) {
                 self.break_link(near, index, "its connection was refused");
             }
         }
@@ -151,18 +160,28 @@ impl Network {
     }
 
     fn active_on(&self, rank: Peer) -> impl Iterator<Item = &Fault> {
-        self.active().filter(move |fault| fault.rank == rank.index())
+        self.active().filter(move |fault| fault.rank == self.first(rank).index())
     }
 
     #[inline]
     pub(super) fn is_cut(&self, endpoint: EndpointId) -> bool {
-        let (a, b) = (self.links[endpoint].rank.index(), self.links[endpoint].peer.index());
-        !self.links[endpoint].outages.is_empty()
-            || self.active().any(|fault| match &fault.kind {
-                CutLink(peer) => joins(fault.rank, *peer, a, b),
-                Partition(side) => side.contains(&a) != side.contains(&b),
-                _ => false,
-            })
+        let (a, b) = self.links[endpoint].firsts;
+        !self.links[endpoint].outages.is_empty() || self.are_cut_apart(a.index(), b.index())
+    }
+
+    #[inline]
+    fn are_cut_apart(&self, a: usize, b: usize) -> bool {
+        self.active().any(|fault| match &fault.kind {
+            CutLink(peer) => joins(fault.rank, *peer, a, b),
+            Partition(side) => side.contains(&a) != side.contains(&b),
+            _ => false,
+        })
+    }
+
+    /// Whether a new connection between two processes would carry data now.
+    pub fn can_connect(&self, rank: Peer, peer: Peer) -> bool {
+        let (a, b) = (self.first(rank).index(), self.first(peer).index());
+        !self.are_cut_apart(a, b) && !self.active().any(|fault| refuses(fault, a, b))
     }
 
     /// A rank that freezes in the middle of a poll finishes it, but sends nothing more.
@@ -177,14 +196,15 @@ impl Network {
 
     /// Whether the rank's own code will never run again.
     pub fn has_stopped(&self, rank: Peer) -> bool {
-        self.active_on(rank).any(|fault| {
-            matches!(fault.kind, Crash | Freeze | Straggle) && fault.duration.is_none()
-        })
+        let stops = |it: &Fault| matches!(it.kind, Freeze | Straggle) && it.duration.is_none();
+        self.ranks[rank.index()].is_killed || self.active_on(rank).any(stops)
     }
 
     pub fn task_state(&self, rank: Peer, is_background: bool) -> TaskState {
+        if self.ranks[rank.index()].is_killed {
+            return TaskState::Killed;
+        }
         self.active_on(rank).fold(TaskState::Runnable, |state, fault| match (&fault.kind, state) {
-            (Crash, _) | (_, TaskState::Killed) => TaskState::Killed,
             (Freeze, _) => TaskState::Suspended,
             (Straggle, _) if !is_background => TaskState::Suspended,
             (Slow(delay), TaskState::Runnable) if !is_background => TaskState::Delayed(*delay),
@@ -195,6 +215,10 @@ impl Network {
     pub(super) fn has_ended(&self, rank: Peer) -> bool {
         self.ranks[rank.index()].status == Status::Ended
     }
+}
+
+fn refuses(fault: &Fault, a: usize, b: usize) -> bool {
+    matches!(fault.kind, BreakLink(peer) | RefuseConnection(peer) if joins(fault.rank, peer, a, b))
 }
 
 fn joins(rank: usize, peer: usize, a: usize, b: usize) -> bool {

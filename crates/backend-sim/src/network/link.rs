@@ -68,6 +68,10 @@ pub struct Endpoint {
     pub rank: Peer,
     pub carrier: Carrier,
     pub peer: Peer,
+    /// What its rank calls the peer.
+    pub peer_in_job: Peer,
+    /// The first ranks of its own process and of the peer's.
+    pub firsts: (Peer, Peer),
     pub max_payload: usize,
     pub is_lost: bool,
     /// The faults that interrupt the link now, by their numbers.
@@ -97,12 +101,20 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn new(transport: TransportId, peer: Peer, capacity: usize, max_payload: usize) -> Self {
+    pub fn new(
+        transport: TransportId,
+        (peer, peer_in_job): (Peer, Peer),
+        firsts: (Peer, Peer),
+        capacity: usize,
+        max_payload: usize,
+    ) -> Self {
         let TransportId(rank, carrier) = transport;
         Self {
             rank,
             carrier,
             peer,
+            peer_in_job,
+            firsts,
             max_payload,
             is_lost: false,
             outages: Vec::new(),

@@ -5,7 +5,7 @@ use std::task::Waker;
 
 use allfold_transport_core::{Event, Header, Peer, witnesses};
 
-use super::link::EndpointId;
+use super::link::{Endpoint, EndpointId};
 use super::{Action, Carrier, Network, Status, TransportId};
 use crate::TraceKind;
 
@@ -14,7 +14,7 @@ impl Network {
     pub(super) fn lose(&mut self, id: EndpointId, cause: &str, hung_up: bool) {
         let endpoint = &mut self.links[id];
         if !mem::replace(&mut endpoint.is_lost, true) {
-            let (transport, peer) = (endpoint.transport(), endpoint.peer);
+            let (transport, peer) = (endpoint.transport(), endpoint.peer_in_job);
             self.record_at(TraceKind::Lost, id, 0, Header::default());
             self.report(transport, Event::Lost { peer, cause: cause.to_owned(), hung_up });
         }
@@ -23,7 +23,7 @@ impl Network {
     pub(super) fn interrupt(&mut self, id: EndpointId, cause: &str, is_refused: bool) {
         let endpoint = &self.links[id];
         if !endpoint.is_lost {
-            let (transport, peer) = (endpoint.transport(), endpoint.peer);
+            let (transport, peer) = (endpoint.transport(), endpoint.peer_in_job);
             self.report(
                 transport,
                 Event::Interrupted { peer, cause: cause.to_owned(), is_refused },
@@ -39,10 +39,11 @@ impl Network {
     /// For a new link of a rank that has ended. As on a real network, only its node and its
     /// witnesses have had a link all along, and the others find merely that nothing listens.
     pub(super) fn refuse(&mut self, near: EndpointId) {
-        let (rank, peer) = (self.links[near].rank, self.links[near].peer);
-        let (ranks, per_node) = self.layout;
+        let Endpoint { rank, peer_in_job: peer, firsts: (own, theirs), .. } = self.links[near];
+        let ranks = self.ranks[rank.index()].identity.job_size as usize;
+        let (rank, per_node) = (self.in_job(rank), self.ranks_per_node);
         let has_proof = rank.index().max(peer.index()) >= ranks
-            || rank.index() / per_node == peer.index() / per_node
+            || own.index() / per_node == theirs.index() / per_node
             || witnesses(rank, ranks).any(|witness| witness == peer);
         self.links[near].is_lost = true;
         self.notify_peer(near, if has_proof { Action::Closed } else { Action::Refused });
@@ -51,7 +52,7 @@ impl Network {
     /// Notifies the far endpoint, behind the frames that are on the wire.
     fn notify_peer(&mut self, near: EndpointId, action: fn(EndpointId) -> Action) {
         let far = &self.links[near.far()];
-        let due_ns = self.clock.now_ns() + self.wires.latency_ns(far.peer, far.rank);
+        let due_ns = self.clock.now_ns() + self.wires.latency_ns(far.firsts.1, far.firsts.0);
         self.event_queue.schedule(due_ns.max(far.last_arrival_ns), action(near.far()));
     }
 

@@ -3,10 +3,12 @@
 //! A link joins two ranks and has an endpoint at each (`link`). A frame lies in the receiving
 //! endpoint's inbox from its post (`sending`) to its release, and is visible once it has arrived
 //! (`receiving`). `transfers` is RDMA, `loss` ends links, and `faults` applies the faults.
+//! `jobs` adds ranks for the jobs that come after the first.
 //!
 //! No waker is woken or dropped in here, because either can run code that takes the lock again.
 
 mod faults;
+mod jobs;
 mod link;
 mod loss;
 mod receiving;
@@ -17,12 +19,14 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 
 use allfold_transport_core::{Clock, Event, Header, Peer};
 use rustc_hash::FxHashMap;
 
 use self::faults::ScheduledFault;
 pub use self::faults::TaskState;
+use self::jobs::Identity;
 pub use self::link::{Carrier, EndpointId, QueuedFrame, TransportId};
 use self::link::{Endpoint, Links};
 use self::transfers::Transfers;
@@ -83,7 +87,12 @@ pub enum Status {
 
 #[derive(Default)]
 pub struct Rank {
+    identity: Identity,
+    /// Of a first rank: the ranks that its processes have had since.
+    later: Vec<Peer>,
+    pub is_killed: bool,
     pub status: Status,
+    /// A first rank counts that of its later ones too.
     pub traffic: Traffic,
     pub regions: Regions,
     /// The wakers of its tasks, for when a fault kills or resumes them.
@@ -128,8 +137,9 @@ pub struct Network {
     pub split: Option<(usize, usize)>,
     /// The actions that wait for a cut link to heal, in order.
     deferred: Vec<Action>,
-    /// How many ranks there are, and how many to a node.
-    layout: (usize, usize),
+    /// The processes that have restarted, and when, until they are taken.
+    pub restarts: Vec<(usize, Duration)>,
+    ranks_per_node: usize,
     wires: Wires,
     links: Links,
     event_queue: EventQueue,
@@ -138,8 +148,10 @@ pub struct Network {
 impl Network {
     pub fn new(ranks: usize, fabric: Fabric, noise: Noise, seed: u64) -> Self {
         let peers = ranks + usize::from(fabric.switch.is_some());
+        let identity = |rank| Identity { first: Peer(rank), job_start: 0, job_size: ranks as u32 };
+        let rank = |rank| Rank { identity: identity(rank), ..Rank::default() };
         Self {
-            ranks: (0..peers).map(|_| Rank::default()).collect(),
+            ranks: (0..peers as u32).map(rank).collect(),
             trace: Trace::default(),
             woken: Vec::new(),
             rng: Rng::new(seed),
@@ -149,7 +161,8 @@ impl Network {
             deferred: Vec::new(),
             clock: Arc::default(),
             noise,
-            layout: (ranks, fabric.ranks_per_node),
+            restarts: Vec::new(),
+            ranks_per_node: fabric.ranks_per_node,
             wires: Wires::new(fabric, ranks),
             links: Links::default(),
             pool: Pool::default(),
@@ -234,13 +247,14 @@ impl Network {
     #[cold]
     fn connect(&mut self, rank: Peer, peer: Peer) -> EndpointId {
         check_link(rank, peer, self.ranks.len());
-        let model = *self.wires.model(rank, peer);
+        let model = *self.wires.model(self.first(rank), self.first(peer));
         let endpoints = [(rank, peer), (peer, rank)].map(|(to, from)| {
             let capacity = self.noise.capacity(model.capacity, &mut self.rng);
             if capacity < model.capacity {
                 self.record(TraceKind::Shrunk, from, to, capacity, Header::default());
             }
-            Endpoint::new(self.transport_to(to, from), from, capacity, model.max_payload)
+            let (peer, firsts) = ((from, self.in_job(from)), (self.first(to), self.first(from)));
+            Endpoint::new(self.transport_to(to, from), peer, firsts, capacity, model.max_payload)
         });
         let near = self.links.insert(endpoints);
         self.ranks[rank.index()].endpoints.push(near);
@@ -256,9 +270,10 @@ impl Network {
 
     /// The transport by which `rank` reaches `peer`.
     fn transport_to(&self, rank: Peer, peer: Peer) -> TransportId {
-        let carrier = match self.split.filter(|&(ranks, _)| rank.index() < ranks) {
-            Some((ranks, _)) if peer.index() == ranks => Carrier::Switch,
-            Some((_, size)) if rank.index() / size == peer.index() / size => Carrier::Node,
+        let (own, theirs) = (self.first(rank).index(), self.first(peer).index());
+        let carrier = match self.split.filter(|&(ranks, _)| own < ranks) {
+            Some((ranks, _)) if theirs == ranks => Carrier::Switch,
+            Some((_, size)) if own / size == theirs / size => Carrier::Node,
             _ => Carrier::Main,
         };
         TransportId(rank, carrier)
@@ -281,13 +296,24 @@ impl Network {
 
     #[inline]
     fn record(&mut self, kind: TraceKind, from: Peer, to: Peer, len: usize, header: Header) {
+        self.trace_between(kind, (self.first(to), self.first(from)), len, header);
+    }
+
+    #[inline]
+    fn trace_between(
+        &mut self,
+        kind: TraceKind,
+        (to, from): (Peer, Peer),
+        len: usize,
+        header: Header,
+    ) {
         let (time, from, to) = (self.clock.now(), from.index(), to.index());
         self.trace.add(TraceEvent { time, kind, from, to, len, header });
     }
 
     /// Records something about the direction that leads to `endpoint`.
     fn record_at(&mut self, kind: TraceKind, endpoint: EndpointId, len: usize, header: Header) {
-        self.record(kind, self.links[endpoint].peer, self.links[endpoint].rank, len, header);
+        self.trace_between(kind, self.links[endpoint].firsts, len, header);
     }
 }
 

@@ -73,7 +73,7 @@ impl Network {
             endpoint.is_listed = endpoint.is_readable();
             endpoint.is_listed
         });
-        events.extend(state.readable.iter().map(|&id| Event::Readable(self.links[id].peer)));
+        events.extend(state.readable.iter().map(|&id| Event::Readable(self.links[id].peer_in_job)));
         events.append(&mut state.events);
         state.waker.take()
     }

@@ -115,7 +115,7 @@ impl Network {
 
     /// Decides whether a post goes ahead, and arranges the wake-up if it does not.
     fn admit(&mut self, near: EndpointId, len: usize) -> bool {
-        let Endpoint { rank, peer, max_payload, is_lost, .. } = self.links[near];
+        let Endpoint { rank, peer, firsts, max_payload, is_lost, .. } = self.links[near];
         assert!(
             len <= max_payload,
             "rank {} posted {len} bytes to rank {}, over the link's max_payload of {max_payload}",
@@ -134,7 +134,7 @@ impl Network {
             self.links[near].full_at_poll = Some(polls);
             TraceKind::Full
         } else if self.rng.chance(self.noise.refusal_chance) {
-            let delay_ns = self.rng.below(self.wires.latency_ns(rank, peer));
+            let delay_ns = self.rng.below(self.wires.latency_ns(firsts.0, firsts.1));
             let due_ns = self.clock.now_ns() + delay_ns;
             self.event_queue.schedule(due_ns, Action::Room(transport, polls));
             TraceKind::Refused
@@ -158,7 +158,7 @@ impl Network {
         let len = payload.len();
         self.record_at(TraceKind::Sent, near.far(), len, header);
         let far = &mut self.links[near.far()];
-        let sender = &mut self.ranks[far.peer.index()];
+        let sender = &mut self.ranks[far.firsts.1.index()];
         sender.traffic.frames += 1;
         sender.traffic.bytes += len as u64;
         far.inbox.push_back(QueuedFrame { header, payload, source });
@@ -169,7 +169,7 @@ impl Network {
         } else {
             self.transmit(near);
         }
-        self.fire_frame_triggers(self.links[near].rank);
+        self.fire_frame_triggers(self.links[near].firsts.0);
     }
 
     pub fn flush(&mut self, transport: TransportId) {
@@ -189,8 +189,9 @@ impl Network {
         let position = far.inbox.len() - far.held;
         far.held -= 1;
         let queued = &far.inbox[position];
-        let due_ns = self.wires.carry(far.peer, far.rank, queued.payload.len(), now_ns)
-            + self.noise.jitter_ns(self.wires.latency_ns(far.peer, far.rank), &mut self.rng);
+        let (to, from) = far.firsts;
+        let due_ns = self.wires.carry(from, to, queued.payload.len(), now_ns)
+            + self.noise.jitter_ns(self.wires.latency_ns(from, to), &mut self.rng);
         let arrival_ns = due_ns.max(far.last_arrival_ns);
         if queued.source.is_some() {
             let read_ns = now_ns + self.rng.below(arrival_ns - now_ns + 1);

@@ -152,7 +152,7 @@ impl Network {
 
     /// Real back ends differ in whether they accept unregistered memory, so the seed decides.
     fn accepts_rendezvous(&mut self, rank: Peer, peer: Peer, span: Span) -> bool {
-        self.wires.model(rank, peer).has_rdma
+        self.wires.model(self.first(rank), self.first(peer)).has_rdma
             && (self.transfers.can_use(rank, span)
                 || self.rng.chance(2.0 * self.noise.pending_chance))
     }
@@ -177,11 +177,12 @@ impl Network {
         if self.is_link_down(rank, peer) || self.refuses_sends(rank) {
             return None;
         }
-        let due_ns = self.wires.carry(rank, peer, local.len, self.clock.now_ns())
-            + self.noise.jitter_ns(self.wires.latency_ns(rank, peer), &mut self.rng);
+        let (from, to) = (self.first(rank), self.first(peer));
+        let due_ns = self.wires.carry(from, to, local.len, self.clock.now_ns())
+            + self.noise.jitter_ns(self.wires.latency_ns(from, to), &mut self.rng);
         let ticket = self.transfers.add(local, peer, operation);
         self.event_queue.schedule(due_ns, Action::Transfer(ticket.0));
-        self.ranks[rank.index()].traffic.bytes += local.len as u64;
+        self.ranks[from.index()].traffic.bytes += local.len as u64;
         Some(ticket)
     }
 
@@ -215,7 +216,8 @@ impl Network {
             let near = self.endpoint(rank, peer);
             return self.abort(near, cause);
         }
-        let due_ns = self.clock.now_ns() + self.wires.latency_ns(peer, rank);
+        let due_ns =
+            self.clock.now_ns() + self.wires.latency_ns(self.first(peer), self.first(rank));
         self.event_queue.schedule(due_ns, Action::Transfer(number));
     }
 

@@ -18,7 +18,7 @@ pub use self::admission::Admission;
 pub use self::newcomer::join_as_newcomer;
 pub use self::order::{Order, Position};
 pub use self::origin::Origin;
-pub use self::plan::{Plan, Started};
+pub use self::plan::{ARRIVAL_TIMEOUT, Plan, Started};
 pub use self::timer::Timer;
 use crate::launcher::variables::MAX_RANKS;
 use crate::support::error::{failure, invalid};

@@ -23,7 +23,7 @@ use crate::support::cancellation::Cancellation;
 use crate::support::wire;
 
 /// Every rank has just been heard from, so a longer wait means that one of them is frozen.
-const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(30);
+pub const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(30);
 const OFFLOADS: [Offload; 3] = [Offload::Off, Offload::Preferred, Offload::Required];
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
