@@ -77,9 +77,13 @@ impl Connections {
         self.by_rail.get_mut(rail).is_some_and(|it| it.handshake.tick())
     }
 
-    /// Keeps this end from starting a round on `rail` for a while.
-    pub fn postpone(&mut self, rail: usize, ticks: u8) {
-        self.by_rail[rail].handshake.postpone(ticks);
+    /// See [`Handshake::rest`].
+    pub fn rest(&mut self, rail: usize, ticks: u8) {
+        self.by_rail[rail].handshake.rest(ticks);
+    }
+
+    pub fn is_resting(&self, rail: usize) -> bool {
+        self.by_rail[rail].handshake.is_resting()
     }
 
     /// Starts a round on an idle rail, and returns the address to offer.

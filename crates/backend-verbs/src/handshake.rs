@@ -35,6 +35,7 @@ pub(crate) struct Handshake {
     was_up: bool,
     backoff_ticks: u8,
     ticks_left: u8,
+    rest_ticks: u8,
 }
 
 impl Handshake {
@@ -66,13 +67,18 @@ impl Handshake {
     pub fn end_round(&mut self) {
         let doubled = (2 * self.backoff_ticks).clamp(1, MAX_BACKOFF_TICKS);
         let backoff_ticks = if self.was_up { 1 } else { doubled };
-        let ticks_left = if self.was_up { 1 } else { doubled.max(self.ticks_left) };
-        *self = Self { backoff_ticks, ticks_left, ..Self::default() };
+        let (ticks_left, rest_ticks) = (backoff_ticks, self.rest_ticks);
+        *self = Self { backoff_ticks, ticks_left, rest_ticks, ..Self::default() };
     }
 
-    /// Has the next round wait for at least this long.
-    pub fn postpone(&mut self, ticks: u8) {
-        self.ticks_left = ticks;
+    /// Takes part in no round for `ticks`, and then for as long as other links may need to start
+    /// theirs. So one that keeps failing cannot use up their turns at a port that rests.
+    pub fn rest(&mut self, ticks: u8) {
+        self.rest_ticks = ticks + MAX_BACKOFF_TICKS + 1;
+    }
+
+    pub fn is_resting(&self) -> bool {
+        self.rest_ticks > 0
     }
 
     /// Whether requests of either end may wait for this round to end.
@@ -83,6 +89,7 @@ impl Handshake {
     /// Returns whether a round is due.
     pub fn tick(&mut self) -> bool {
         self.ticks_left = self.ticks_left.saturating_sub(1);
+        self.rest_ticks = self.rest_ticks.saturating_sub(1);
         self.phase == Phase::Idle && self.ticks_left == 0
     }
 }

@@ -42,7 +42,8 @@ impl Link {
     /// Whether `rail` may get a queue pair now.
     pub fn may_try(&self, shared: &Resources, rail: usize) -> bool {
         let (port, is_retry) = (&shared.rails[rail], self.history.failed >> rail & 1 == 1);
-        let is_resting = port.ticks_since_unreachable < self.rest_ticks();
+        let is_resting =
+            port.ticks_since_unreachable < self.rest_ticks() || self.connections.is_resting(rail);
         port.state == PortState::Up && !(is_retry && is_resting)
     }
 
@@ -112,8 +113,7 @@ impl Link {
         let port = &mut shared.rails[rail];
         if let Err(cause) = self.connections.connect(rail, port, &far.address) {
             port.ticks_since_unreachable = 0;
-            // The port's other links get their turn first.
-            self.connections.postpone(rail, self.rest_ticks() + REST_TICKS);
+            self.connections.rest(rail, self.rest_ticks());
             return Err(Failure::Rail(rail, cause));
         }
         if self.stage == Stage::Connecting {

@@ -63,6 +63,8 @@ impl VerbsTransport {
         let connections = &mut self.links.add_to(DUE, peer).connections;
         let was_up = connections.phase(rail) == Some(Phase::Up);
         if connections.stop(rail) {
+            // A device that has failed must be known of before its objects are destroyed.
+            self.take_faults(rail);
             // Some devices discard a queue pair's completions with it, and others may add to them
             // until then.
             self.take_completions();

@@ -141,7 +141,7 @@ fn a_port_rests_after_a_gid_could_not_be_reached_and_then_tries_its_other_links_
             }
         }
         let [first, second] = returns.map(Option::unwrap);
-        assert!((rest..rest + 17).contains(&second) && first >= second, "{returns:?}");
+        assert!((rest..rest + 17).contains(&second) && first >= rest + 17, "{returns:?}");
     }
 }
 
