@@ -95,9 +95,37 @@ class Communicator(Collectives, Messages, Gpus):
         """A group of the same ranks, whose calls and messages never meet this one's."""
         return self.subset(range(self.size), **options)
 
-    def shrink(self, **options: Unpack[GroupOptions]) -> "Communicator":
-        """After a failure, agrees with the other survivors on a new group."""
-        return Communicator(self._group.shrink(options))
+    def shrink(
+        self, *, without: Sequence[int] = (), **options: Unpack[GroupOptions]
+    ) -> "Communicator":
+        """Agrees with the other survivors on a new group, and fails this one if it has not failed.
+
+        The ranks in `without` are left out, and are not waited for. If it raises, it can be retried.
+        """
+        return Communicator(self._group.shrink(without, options))
+
+    @property
+    def last_common_call(self) -> int | None:
+        """After a `shrink`, the number of the old group's last collective that all survivors finished."""
+        return self._group.last_common_call()
+
+    def grow(self, newcomers: int, **options: Unpack[JobOptions]) -> "Communicator":
+        """Starts a job of this group's ranks and that many newcomers. Every rank must call it.
+
+        A newcomer calls `init` with `newcomer=True` or ALLFOLD_NEWCOMER=1. This group stays usable,
+        also if none comes within the timeout.
+        """
+        return Communicator(self._group.grow(newcomers, options))
+
+    @property
+    def newcomers(self) -> list[int]:
+        """The ranks that were new when `grow` made this job. It is empty after an ordinary start."""
+        return self._group.newcomers()
+
+    @property
+    def is_newcomer(self) -> bool:
+        """Whether this rank is one of the `newcomers`."""
+        return self.rank in self.newcomers
 
     def allocate(self, size: int) -> memoryview:
         """`size` zeroed bytes that this host's ranks can map, so that calls copy nothing.

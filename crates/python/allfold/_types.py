@@ -104,3 +104,4 @@ class JobOptions(LinkOptions, total=False):
     token: str | bytes | None
     job_id: str | None
     attempt: int | None
+    newcomer: bool | None

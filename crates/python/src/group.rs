@@ -124,10 +124,25 @@ impl Group {
         Ok(rank.subgroup(rank.subset(&ranks, &options).or_raise()?).into())
     }
 
-    fn shrink(&self, options: Keywords) -> PyResult<Self> {
+    fn shrink(&self, without: Object, options: Keywords) -> PyResult<Self> {
         let (py, rank, options) = (options.py(), self.open()?, parse(options, Scope::Group)?);
-        let comm = rank.drive(py, rank.shrink_async(&options))?;
+        let without = numbers("a rank", without, rank.size())?;
+        let comm = rank.drive(py, rank.shrink_without_async(&without, &options))?;
         Ok(rank.subgroup(comm).into())
+    }
+
+    fn last_common_call(&self) -> PyResult<Option<u64>> {
+        Ok(self.open()?.last_common_call())
+    }
+
+    fn grow(&self, newcomers: Integer, options: Keywords) -> PyResult<Self> {
+        let (py, rank, options) = (options.py(), self.open()?, parse(options, Scope::Job)?);
+        let newcomers = number("the number of newcomers", newcomers)?;
+        Ok(Rank::new(rank.drive(py, rank.grow_async(newcomers, &options))?).into())
+    }
+
+    fn newcomers(&self) -> PyResult<Vec<usize>> {
+        Ok(self.open()?.newcomers().to_vec())
     }
 
     fn allocate(&self, size: Integer) -> PyResult<Allocation> {

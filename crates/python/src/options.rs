@@ -31,7 +31,7 @@ const KEYWORDS: [(Scope, &str); 3] = [
         Scope::Links,
         "backend, interface, log, aggregator, aggregator_token, collnet_plugin, verbs_ports, verbs_gid, verbs_mtu, ucx_library",
     ),
-    (Scope::Job, "rank, size, address, store, token, job_id, attempt"),
+    (Scope::Job, "rank, size, address, store, token, job_id, attempt, newcomer"),
 ];
 const GPU_KEYWORDS: &str = "peer_memory, shared_launch, gpu_direct, slot_bytes, error_grace";
 
@@ -100,6 +100,7 @@ fn with(options: Options, key: &str, value: &Bound<'_, PyAny>) -> PyResult<Optio
         "token" => options.token(secret()?),
         "job_id" => options.job_id(text()?),
         "attempt" => options.attempt(value.extract()?),
+        "newcomer" => options.newcomer(value.extract()?),
         _ => unreachable!("every keyword has its arm"),
     })
 }

@@ -84,17 +84,41 @@ def outputs(job):
     return [(process.returncode, *text) for process, text in zip(job, texts, strict=True)]
 
 
+_CALL = """
+import pickle, runpy, sys
+import allfold
+path, name, arguments, sys.path[:] = pickle.loads(bytes.fromhex(sys.argv[1]))
+result = runpy.run_path(path)[name](allfold.init(), *arguments)
+print(pickle.dumps(result).hex())
+"""
+
+
+def _order(function, arguments):
+    return pickle.dumps((inspect.getfile(function), function.__name__, arguments, sys.path)).hex()
+
+
+def _result(output):
+    return pickle.loads(bytes.fromhex(output.split()[-1]))
+
+
 def on_processes(function, ranks, *arguments, **variables):
     """What a test module's `function(comm, *arguments)` returns on each of several processes."""
-    script = """
-        import pickle, runpy, sys
-        import allfold
-        path, name, arguments, sys.path[:] = pickle.loads(bytes.fromhex(sys.argv[1]))
-        result = runpy.run_path(path)[name](allfold.init(), *arguments)
-        print(pickle.dumps(result).hex())
-    """
-    order = (inspect.getfile(function), function.__name__, arguments, sys.path)
-    with started(script, ranks, pickle.dumps(order).hex(), **variables) as job:
+    with started(_CALL, ranks, _order(function, arguments), **variables) as job:
         ends = outputs(job)
     assert not any(status for status, _, _ in ends), "\n".join(error for _, _, error in ends)
-    return [pickle.loads(bytes.fromhex(output.split()[-1])) for _, output, _ in ends]
+    return [_result(output) for _, output, _ in ends]
+
+
+def with_respawn(function, ranks, *arguments):
+    """The same under `allfold run --respawn 1`, for the ranks that finish."""
+    launcher = [sys.executable, "-m", "allfold", "run", "--ranks", str(ranks), "--respawn", "1"]
+    ended = subprocess.run(
+        [*launcher, "--", sys.executable, "-c", _CALL, _order(function, arguments)],
+        env=os.environ | {"ALLFOLD_TIMEOUT": str(HANG_SECONDS)},
+        capture_output=True,
+        text=True,
+        timeout=2 * HANG_SECONDS,
+        check=False,
+    )
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr, ended.stderr
+    return [_result(line) for line in sorted(ended.stdout.splitlines())]

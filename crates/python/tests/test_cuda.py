@@ -2,6 +2,8 @@
 
 import asyncio
 import ctypes.util
+import os
+import signal
 
 import allfold
 import harness
@@ -67,6 +69,34 @@ def on_streams(comm):
     assert values(out) == [comm.rank + 1]
     heap.close()
     return True
+
+
+def through_a_loss(comm):
+    import torch
+
+    def check(comm):
+        tensor = torch.full([1 << 20], comm.rank + 1.0, device="cuda")
+        comm.all_reduce_async(tensor).wait()
+        assert tensor.unique().tolist() == [comm.size * (comm.size + 1) / 2]
+        comm.barrier()
+
+    if not comm.is_newcomer:
+        with pytest.raises(allfold.PeerLostError):
+            check(comm)
+            if comm.rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            check(comm)
+        comm = comm.shrink()
+        assert comm.gpu_route(1 - comm.rank) == "peer memory"
+        check(comm)
+        comm = comm.grow(1)
+    check(comm)
+    return comm.newcomers
+
+
+def test_cuda_arrays_after_a_shrink_and_a_grow():
+    pytest.importorskip("torch")
+    assert harness.with_respawn(through_a_loss, 3) == [[1]] * 3
 
 
 def test_collectives_messages_and_one_sided_calls():

@@ -13,7 +13,7 @@ RELEASED = (Path(__file__).parent / "released_names.txt").read_text().splitlines
 
 OPTIONS = """name timeout algorithm wide reproducible strict offload backend interface log aggregator
     aggregator_token collnet_plugin verbs_ports verbs_gid verbs_mtu ucx_library rank size address
-    store token job_id attempt"""
+    store token job_id attempt newcomer"""
 
 
 def still_works(line):

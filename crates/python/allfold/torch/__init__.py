@@ -4,20 +4,18 @@
 >>> torch.distributed.init_process_group("allfold")
 """
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 
 from .._communicator import Communicator
-from .._errors import InvalidArgumentError
 from .._gpus import Registration
-from ._calls import Calls
-from ._creation import backend_of, create
+from ._creation import create, ours
 from ._dispatch import DEVICE_TYPES, NAME
 from ._errors import cause
+from ._membership import grow, serve_shrink_group, shrink
+from ._newcomer import serve_rendezvous
 
-__all__ = ["cause", "communicator", "register"]
+__all__ = ["cause", "communicator", "grow", "register", "shrink"]
 
 
 def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
@@ -26,7 +24,7 @@ def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
     Its ranks are numbered as the group's are. To make calls of your own, `duplicate` it, so that
     they cannot come between torch's.
     """
-    return _ours(group).communicator
+    return ours(group).communicator
 
 
 def register(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> Registration:
@@ -35,17 +33,7 @@ def register(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> Re
     The processes of one host then work straight in those tensors, which saves a copy. That lasts
     until the result is closed or collected.
     """
-    return _ours(group).register(tensor)
-
-
-def _ours(group: Any) -> Calls:
-    if group is None and (group := dist.group.WORLD) is None:
-        raise InvalidArgumentError("there is no default group; call init_process_group first")
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise InvalidArgumentError("this rank is not in the group")
-    if not isinstance(group, dist.ProcessGroup) or (backend := backend_of(group)) is None:
-        raise InvalidArgumentError(f'the group does not have the back end "{NAME}"')
-    return backend
+    return ours(group).register(tensor)
 
 
 def _register_backend() -> None:
@@ -54,3 +42,5 @@ def _register_backend() -> None:
 
 
 _register_backend()
+serve_shrink_group()
+serve_rendezvous()

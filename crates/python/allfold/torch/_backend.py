@@ -14,6 +14,7 @@ from .._types import GpuOptions
 from ._calls import Calls, Tensors
 from ._dispatch import DEVICE_TYPES, NAME
 from ._dynamo import uncompiled
+from ._errors import Numbering
 from ._work import ENDED, Work
 
 # The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL keeps only a back end's part in C++ alive.
@@ -30,7 +31,7 @@ def backends_of(group: dist.ProcessGroup) -> list[Any]:
 class Backend(Calls, c10d.Backend):
     supports_splitting = True
 
-    def __init__(self, comm: Communicator, gpu_options: GpuOptions, job: list[int] | None) -> None:
+    def __init__(self, comm: Communicator, gpu_options: GpuOptions, job: Numbering) -> None:
         c10d.Backend.__init__(self, comm.rank, comm.size)
         Calls.__init__(self, comm, gpu_options, job)
         self._name = NAME
@@ -40,6 +41,20 @@ class Backend(Calls, c10d.Backend):
 
     def getBackendName(self) -> str:
         return self._name
+
+    def rank(self) -> int:
+        return self.communicator.rank
+
+    def size(self) -> int:
+        return self.communicator.size
+
+    def restart_on(self, comm: Communicator) -> None:
+        """Serves another job from now on. A group in C++ cannot be given another back end."""
+        recorder, self._recorder = self._recorder, None
+        self.abort()
+        Calls.__init__(self, comm, self._gpu_options, None)
+        self._recorder = recorder
+        _open.add(self)
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
         is_usual = len(tensors) == 1 and not c10d._allow_inflight_collective_as_graph_input()
@@ -58,7 +73,7 @@ class Backend(Calls, c10d.Backend):
             described = getattr(opts, "group_desc", sys._getframe(1).f_locals.get("group_desc"))
             name = described or opts.group_name
             comm = self.communicator.subset(ranks, name=name, timeout=opts._timeout.total_seconds())
-            self._last_split = opts.group_name, Backend(comm, self._gpu_options, self._errors.job)
+            self._last_split = opts.group_name, Backend(comm, self._gpu_options, self.numbering)
         return self._last_split[1]
 
     def perform_nocolor_split(self, device: torch.device) -> None:
@@ -103,7 +118,7 @@ class NamedGroup(c10d.ProcessGroup):
     getRank = getSize = getGroupName = getGroupDesc = c10d.ProcessGroup.rank
 
     def __init__(self, backend: Backend, asked: Any) -> None:
-        unnamed, rank, size = asked.process_group, backend.rank(), backend.size()
+        unnamed, rank, size = asked.process_group, asked.group_rank, asked.group_size
         super().__init__(unnamed.get_group_store(), rank, size)
         self.bound_device_id = unnamed.bound_device_id
         served: Any = backend

@@ -1,8 +1,9 @@
 """The parts of a back end, their lifetime, and which of them runs a call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
@@ -19,7 +20,7 @@ from .._types import GpuOptions
 from ._batch import Batch, raw
 from ._devices import Devices
 from ._dynamo import uncompiled
-from ._errors import Errors
+from ._errors import Errors, Numbering
 from ._host import Host
 from ._messages import Messages
 from ._monitor import Monitor
@@ -37,11 +38,14 @@ class Dispatch:
     """`job` is as for `Errors`."""
 
     # torch 2.14 and 2.15 crash when they look for one of these that a back end leaves out.
-    supports_splitting = supports_coalescing = supports_shrinking = supports_window = False
+    supports_splitting = supports_coalescing = supports_window = False
     supports_reconfigure = supports_time_estimate = _supports_time_estimate = False
+    supports_shrinking = True
 
-    def __init__(self, comm: Communicator, gpu_options: GpuOptions, job: list[int] | None) -> None:
+    def __init__(self, comm: Communicator, gpu_options: GpuOptions, job: Numbering) -> None:
         self.communicator = comm
+        self.store: c10d.Store | None = None
+        """A store in Python that torch uses for the group. C++ would not keep it alive."""
         self._gpu_options = gpu_options
         self._errors = Errors(comm, job)
         # Pairs are made from this at any time, so it must never gain a GPU.
@@ -53,6 +57,42 @@ class Dispatch:
         self._monitor = Monitor(self._private)
         self._coalesced: list[Work] | None = None
         self._count = 0
+
+    @property
+    def numbering(self) -> Numbering:
+        return self._errors.job
+
+    @property
+    def has_failed(self) -> bool:
+        return self._errors.has_failed
+
+    def shrink(self, excluded: Sequence[int], flags: int = 0, choices: Any = None) -> Self:
+        """The back end of the ranks that are left. Without a flag, healthy calls finish first."""
+        if not (flags or self.has_failed):
+            with suppress(Error):
+                self.drain()
+            self._monitor.gather_without(excluded, self.communicator.timeout)
+        self.fail("it is shrinking the group")
+        # Anything but a mapping is meant for another back end.
+        options = choices if isinstance(choices, Mapping) else {}
+        comm = self.communicator.shrink(without=excluded, **options)
+        return type(self)(comm, self._gpu_options, self.numbering)
+
+    def grow(self, newcomers: int, options: Any) -> Self:
+        """The back end of the new job. The timeout in `options` is only for the newcomers to come."""
+        self.drain()
+        comm = self.communicator.grow(newcomers, **options)
+        comm.set_timeout(self.communicator.timeout)
+        return type(self)(comm, self._gpu_options, None)
+
+    def renumber(self) -> None:
+        """Notes that torch's job now has only this group's ranks."""
+        self._errors.job = {it: rank for rank, it in enumerate(self.communicator.job_ranks)}
+
+    def drain(self) -> None:
+        """Waits for this rank's collectives."""
+        self._guarded("drain", [], self._devices.before_barrier, False)
+        self._host.finish()
 
     def register(self, tensor: Tensor) -> Registration:
         if not (tensor.is_cuda and tensor.is_contiguous()):
@@ -85,10 +125,14 @@ class Dispatch:
     def _set_sequence_number_for_group(self) -> None:
         """All ranks count from zero."""
 
-    def abort(self) -> None:
-        reason = "torch aborted its process group"
+    def fail(self, reason: str) -> None:
+        """Ends all calls, on all ranks. The group can still be shrunk."""
+        self._errors.has_failed = True
         for part in self.communicator, self._private, self._devices:
             part.abort(reason)
+
+    def abort(self) -> None:
+        self.fail(reason := "torch aborted its process group")
         self._host.queue.leave(reason)
         self.shutdown()
 

@@ -6,7 +6,9 @@ from collections import deque
 
 from .. import _lifetime, _native
 from .._communicator import Communicator
-from .._errors import Error, MismatchError
+from .._errors import Error, InvalidArgumentError, MismatchError
+
+Numbering = dict[int, int] | None
 
 # When a group fails, so does each of a model's buckets, and DDP raises the first one's error.
 _recent: deque[Error] = deque(maxlen=4096)
@@ -45,17 +47,23 @@ def blaming(error: Error, comm: Communicator, ranks: list[int]) -> Error:
 class Errors:
     """Makes a group's errors ready for torch's users.
 
-    Under another default back end, a group is a job of its own. `job` then lists its ranks as torch
-    numbers them.
+    `job` gives torch's number for each rank of the job, if the two may differ. They do after a shrink,
+    and under another default back end, where a group is a job of its own.
     """
 
-    def __init__(self, comm: Communicator, job: list[int] | None) -> None:
+    def __init__(self, comm: Communicator, job: Numbering) -> None:
         self.job = job
         self._comm = comm
-        self.global_ranks = [job[rank] for rank in comm.job_ranks] if job else comm.job_ranks
+        self._job_ranks = comm.job_ranks
+        self.has_failed = False
+        """Whether it was aborted, or a call has raised anything but a wrong argument."""
         self._has_raised_mismatch = False
         self._unraised: str | None = None
         _lifetime.track(self)
+
+    @property
+    def global_ranks(self) -> list[int]:
+        return [self.job[rank] for rank in self._job_ranks] if self.job else self._job_ranks
 
     def note_unraised(self, error: BaseException | None) -> None:
         """For an error that only allfold's own code has seen, so that the engine takes it as raised."""
@@ -70,15 +78,16 @@ class Errors:
 
     def prepare(self, error: Error) -> None:
         """For an error that is about to be raised."""
+        self.has_failed |= not isinstance(error, InvalidArgumentError)
         if isinstance(error, MismatchError):
             self._has_raised_mismatch, self._unraised = True, None
         if vars(error).get("_is_prepared"):
             return
         vars(error)["_is_prepared"] = True
-        if self.job and self.job != list(range(len(self.job))):
+        if (job := self.job) and any(ours != torchs for ours, torchs in job.items()):
             ranks = sorted({self._comm.rank, *error.blamed})
             pairs = (f"rank {rank} is rank {self.global_ranks[rank]}" for rank in ranks)
             error.args = (f"{error} (Of this group, {' and '.join(pairs)} of torch's job.)",)
-            error.culprits = tuple(sorted(self.job[rank] for rank in error.culprits))
+            error.culprits = tuple(sorted(job[rank] for rank in error.culprits if rank in job))
         # A copy has no traceback, which would keep tensors alive.
         _recent.append(copy.copy(error))

@@ -3,12 +3,14 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
 from .._collectives import CHECK, START
+from .._errors import Error
 from .._native import Call, Group
 from .._pending import Pending
 from ._batch import Batch, Step, take
@@ -61,6 +63,13 @@ class Host:
         if uncopied := self.uncopied:
             uncopied.finish()
             self.uncopied = None
+
+    def finish(self) -> None:
+        """Returns once all calls have ended, well or not."""
+        self.drain()
+        if self._last:
+            with suppress(Error):
+                self._last.leave(None)
 
     def close(self) -> None:
         self.queue.leave(None)

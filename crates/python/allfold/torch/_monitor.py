@@ -1,6 +1,7 @@
 """A barrier that lists all the ranks that have not come. Its failure leaves the group working."""
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from .._communicator import Communicator
@@ -12,6 +13,7 @@ from ._operation import seconds_until
 
 _PRESENT, _LATE, _LOST = range(3)
 _GRACE_SECONDS = 1.0  # For the verdict to travel.
+_GATHER_TAG = 0  # Those of barriers start at 1.
 
 
 class Monitor:
@@ -40,6 +42,26 @@ class Monitor:
                 verdict[0], seconds = state, timeout
         if any(verdict):
             raise self._failure(verdict, seconds)
+
+    def gather_without(self, excluded: Sequence[int], timeout: float) -> None:
+        """Returns once all but the `excluded` ranks have called this, or one never will.
+
+        The excluded ones get a moment to finish their last call, and leave the group.
+        """
+        comm = self._comm
+        comm.set_timeout(2 * (timeout + _GRACE_SECONDS))
+        first, *others = (rank for rank in range(comm.size) if rank not in excluded)
+        with suppress(Error):
+            if comm.rank != first:
+                comm.send(b"", first, _GATHER_TAG)
+                comm.receive(bytearray(), first, _GATHER_TAG)
+                return
+            for ranks, seconds in (others, timeout), (excluded, _GRACE_SECONDS):
+                deadline = time.monotonic() + seconds
+                for rank in ranks:
+                    _outcome(comm.receive_async(bytearray(), rank, _GATHER_TAG), deadline)
+            for rank in others:
+                self._tell(rank, b"", _GATHER_TAG)
 
     def _tell(self, peer: int, news: bytes | bytearray, tag: int) -> None:
         # The receives find out who is lost.

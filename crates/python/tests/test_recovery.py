@@ -1,0 +1,74 @@
+"""Shrinking and growing."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import allfold
+import harness
+import numpy as np
+import pytest
+from allfold import sim
+
+
+def sum_of_ranks(comm):
+    comm.all_reduce(total := np.array([comm.rank]))
+    return int(total[0])
+
+
+def test_a_shrink_leaves_out_the_ranks_that_are_named():
+    def play(comm):
+        assert (comm.last_common_call, comm.newcomers, comm.is_newcomer) == (None, [], False)
+        comm.barrier()
+        sum_of_ranks(comm)
+        sim.sleep(10 if comm.rank == 1 else 1)
+        if comm.rank != 1:
+            for wrong in [comm.rank], [4], [-1]:
+                with pytest.raises(allfold.InvalidArgumentError):
+                    comm.shrink(without=wrong)
+            comm = comm.shrink(without=[1], name="rest")
+            return comm.name, comm.job_ranks, comm.last_common_call, sum_of_ranks(comm)
+
+    expected = ("rest", [0, 2, 3], 2, 3)
+    assert sim.run(play, 4).results == {0: expected, 1: None, 2: expected, 3: expected}
+
+
+def replace(comm, dying):
+    if not comm.is_newcomer:
+        with pytest.raises(allfold.PeerLostError):
+            comm.barrier()
+            if comm.rank == dying:
+                os.kill(os.getpid(), signal.SIGKILL)
+            comm.barrier()
+        comm = comm.shrink().grow(1)
+    total = sum_of_ranks(comm)
+    if comm.is_newcomer:
+        # The launcher would end it by now, had it not heard that it has joined.
+        time.sleep(4)
+    return comm.rank, comm.newcomers, total
+
+
+def test_a_replacement_takes_the_place_of_rank_0_and_may_finish_last():
+    assert harness.with_respawn(replace, 3, 0) == [(rank, [0], 3) for rank in range(3)]
+
+
+def test_a_group_outlives_a_grow_that_fails_and_can_try_again(tmp_path):
+    def play(comm):
+        for wrong in 0, -1:
+            with pytest.raises(allfold.InvalidArgumentError):
+                comm.grow(wrong, store=tmp_path)
+        with pytest.raises(allfold.StartupError, match="newcomers"):
+            comm.grow(1, store=tmp_path, timeout=0.2)
+        assert sum_of_ranks(comm) == 1
+        joining = comm.rank == 0 and pool.submit(join)
+        grown = comm.grow(1, store=tmp_path)
+        return grown.newcomers, grown.is_newcomer, sum_of_ranks(grown), joining and joining.result()
+
+    def join():
+        comm = allfold.init(newcomer=True, store=tmp_path, timeout=harness.HANG_SECONDS)
+        return comm.rank, comm.is_newcomer, sum_of_ranks(comm)
+
+    with ThreadPoolExecutor(1) as pool:
+        found = harness.on_threads(play, 2)
+    assert found == [([2], False, 3, (2, True, 3)), ([2], False, 3, False)]
