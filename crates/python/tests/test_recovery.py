@@ -24,7 +24,7 @@ def test_a_shrink_leaves_out_the_ranks_that_are_named():
         sum_of_ranks(comm)
         sim.sleep(10 if comm.rank == 1 else 1)
         if comm.rank != 1:
-            for wrong in [comm.rank], [4], [-1]:
+            for wrong in [4], [-1]:
                 with pytest.raises(allfold.InvalidArgumentError):
                     comm.shrink(without=wrong)
             comm = comm.shrink(without=[1], name="rest")

@@ -12,6 +12,7 @@ use super::plan::{Plan, Started, malformed};
 use crate::launcher::Launch;
 use crate::launcher::identity::Identity;
 use crate::launcher::job::{Job, RendezvousMethod};
+use crate::launcher::notify::notify_launcher;
 use crate::net::socket::Tcp;
 use crate::options::Settings;
 use crate::rendezvous::{Application, Connector, Locator, Process, StoreEntry};
@@ -50,6 +51,7 @@ pub fn join_as_newcomer<T: Send + 'static>(
         let store = StoreClient::open(store, move |it| log.warn(it)).await?;
         newcomer.join(Locator::StoreEntry(&StoreEntry::new(&store, &group, &identity))).await
     });
+    let joined = joined.inspect(|_| notify_launcher(&settings.environment));
     let place = format!("a newcomer could not join group {:?}", settings.name);
     // It has no group in which ranks would have numbers.
     joined.map_err(|error| error.within(place).blaming([]))

@@ -14,6 +14,7 @@ use tracing::Instrument;
 
 use crate::launcher::Launch;
 use crate::launcher::job::Job;
+use crate::launcher::notify::notify_launcher;
 use crate::options::Settings;
 use crate::rendezvous::LocalRendezvous;
 use crate::select::Joined;
@@ -45,6 +46,7 @@ pub fn join(settings: &Settings, cancellation: Cancellation) -> Result<(Joined, 
         let (name, rank, size) = (&settings.name, job.rank, job.size);
         let span = tracing::info_span!(target: "allfold", "start_up", group = name, rank, size);
         let joined = processes::join(&job, settings, deadline).instrument(span).await;
+        let joined = joined.inspect(|_| notify_launcher(&settings.environment));
         let place = format_args!("rank {rank}: start-up of group {name:?} failed");
         Ok((joined.map_err(|error| error.within(place))?, launch))
     })

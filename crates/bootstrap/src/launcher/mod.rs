@@ -3,11 +3,13 @@
 //! This file reads the rank and the size, with the help of `variables`. `job` adds the user's options
 //! and chooses a rendezvous method, and `identity` tells one job from another. `pmi` and `pmix` are
 //! clients of launchers' key-value services, and `slurm` derives an address where there is none.
+//! `notify` reports to `allfold run`.
 
 #[cfg(fuzzing)]
 pub(super) mod fuzzing;
 pub(super) mod identity;
 pub(super) mod job;
+pub(super) mod notify;
 pub(super) mod pmi;
 pub(super) mod pmix;
 pub(super) mod slurm;

@@ -11,7 +11,7 @@ use allfold_transport_core::Result;
 use super::log::LogLevel;
 use crate::support::error::invalid;
 
-const KNOWN_NAMES: [&str; 22] = [
+const KNOWN_NAMES: [&str; 23] = [
     "ALLFOLD_BACKEND",
     "ALLFOLD_ALGORITHM",
     "ALLFOLD_TIMEOUT",
@@ -22,6 +22,7 @@ const KNOWN_NAMES: [&str; 22] = [
     "ALLFOLD_JOB_ID",
     "ALLFOLD_ATTEMPT",
     "ALLFOLD_NEWCOMER",
+    "ALLFOLD_NOTIFY_SOCKET",
     "ALLFOLD_AGGREGATOR",
     "ALLFOLD_AGGREGATOR_TOKEN",
     "ALLFOLD_COLLNET_PLUGIN",

@@ -76,7 +76,7 @@ fn every_released_variable_is_still_known() {
     let released = "BACKEND ALGORITHM TIMEOUT INTERFACE TOKEN LOG STORE ATTEMPT AGGREGATOR \
         AGGREGATOR_TOKEN COLLNET_PLUGIN VERBS_PORTS VERBS_GID VERBS_MTU UCX_LIBRARY \
         GPU_PEER_MEMORY GPU_SHARED_LAUNCH GPU_DIRECT GPU_SLOT_BYTES GPU_ERROR_GRACE JOB_ID \
-        NEWCOMER";
+        NEWCOMER NOTIFY_SOCKET";
     let variables = released.split(' ').map(|name| (format!("ALLFOLD_{name}"), "x".to_owned()));
     assert_eq!(Environment::new(variables).unknown_names(), []);
 }

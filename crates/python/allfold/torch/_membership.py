@@ -30,8 +30,8 @@ def shrink(*, without: Iterable[int] = (), **options: Unpack[GroupOptions]) -> d
     not waited for. All other groups are destroyed.
     """
     old, without = ours(None), list(without)
-    if not all(0 <= it < old.communicator.size and it != old.communicator.rank for it in without):
-        raise InvalidArgumentError(f"`without` must list other ranks of the group, not {without}")
+    if not all(0 <= rank < old.communicator.size for rank in without):
+        raise InvalidArgumentError(f"`without` must list ranks of the group, not {without}")
     _fail_all_groups()
     return _replace_default(old.shrink(without, choices=options))
 

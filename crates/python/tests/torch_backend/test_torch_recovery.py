@@ -136,8 +136,8 @@ def test_a_subgroup_shrinks_by_its_own_ranks_and_the_others_go_on(rank, size):
 @on_ranks(4, dying=[3])
 def test_a_shrink_fetches_ranks_that_wait_in_other_groups(rank, size):
     inner, outer = dist.new_group([2, 3]), dist.new_group([0, 1, 2])
-    with raises(allfold.InvalidArgumentError, "other ranks"):
-        allfold.torch.shrink(without=[rank])
+    with raises(allfold.InvalidArgumentError, "must list ranks"):
+        allfold.torch.shrink(without=[size])
     if rank >= 2:
         lose([3], inner)
     else:
