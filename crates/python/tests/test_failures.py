@@ -84,7 +84,6 @@ def test_a_mismatch_names_the_rank_and_survives_pickling():
         ("heap.wait_until(heap.allocate(1, 'uint64'), '!=', 0)", "fine"),
         ("comm.duplicate().symmetric_heap(64)", "fine"),
         ("comm.duplicate().shrink()", "fine"),
-        ("comm.grow(1)", "fine"),
         ("allfold.init(newcomer=True, store=sys.argv[2])", "fine"),
         ("allfold.init(rank=1, size=2, store=sys.argv[2])", "fine"),
     ],

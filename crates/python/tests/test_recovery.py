@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -72,3 +73,23 @@ def test_a_group_outlives_a_grow_that_fails_and_can_try_again(tmp_path):
     with ThreadPoolExecutor(1) as pool:
         found = harness.on_threads(play, 2)
     assert found == [([2], False, 3, (2, True, 3)), ([2], False, 3, False)]
+
+
+def interrupt_a_grow(comm, folder):
+    def interrupt():
+        # Rank 0 publishes its address once all members have come.
+        while not os.listdir(folder):
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt if comm.rank == 1 else allfold.AbortedError):
+        if comm.rank == 1:
+            threading.Thread(target=interrupt, daemon=True).start()
+        comm.grow(1, store=folder)
+    with pytest.raises(allfold.StartupError, match="newcomers"):
+        comm.grow(1, store=folder, timeout=0.1)
+    return sum_of_ranks(comm)
+
+
+def test_ctrl_c_cancels_a_grow_on_all_ranks(tmp_path):
+    assert harness.on_processes(interrupt_a_grow, 2, tmp_path) == [1, 1]
