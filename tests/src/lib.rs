@@ -23,6 +23,7 @@ pages! {
     numerics: "docs/numerics.md",
     one_sided: "docs/one-sided.md",
     readme: "README.md",
+    recovery: "docs/recovery.md",
     simulation: "docs/simulation.md",
     tutorial: "docs/tutorial.md",
 }

@@ -308,16 +308,21 @@ fn the_death_of_another_member_ends_the_wait() {
 }
 
 #[test]
-fn a_frozen_member_fails_the_old_group() {
-    on_each_backend(3, |cluster| {
+fn a_frozen_rank_0_fails_the_old_group_and_the_newcomer_finds_the_next() {
+    supervise(rank_code, || {
+        let folder = tempfile::tempdir().unwrap();
+        let mut cluster = Cluster::new(3, &[("ALLFOLD_STORE", folder.path().to_str().unwrap())]);
         cluster.job.tell(0..3, "timeout 3000");
         cluster.job.expect(0..3, "set");
-        cluster.job.tell(0..3, "grow 1 within 60000");
-        std::thread::sleep(MOMENT);
-        cluster.job.signal(2, Signal::STOP);
-        cluster.expect_error(0..2, "Deadline [2]", "grow");
-        cluster.job.tell(0..2, "shrink");
-        cluster.expect_job(0..2, "[]");
+        let waiting = cluster.add();
+        cluster.job.tell(0..3, "grow 2 within 60000");
+        std::thread::sleep(2 * MOMENT);
+        cluster.job.signal(0, Signal::STOP);
+        cluster.expect_error(1..3, "Deadline [0]", "grow");
+        cluster.job.tell(1..3, "shrink");
+        cluster.expect_job(1..3, "[]");
+        cluster.job.tell(1..3, "grow 1 within 60000");
+        cluster.expect_job([1, 2, waiting], "[2]");
     });
 }
 

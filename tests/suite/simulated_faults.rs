@@ -271,7 +271,7 @@ fn seeded_faults_never_give_a_wrong_sum_or_a_hang() {
 fn a_hang_and_an_impossible_fault_are_errors() {
     let error = job(2).time_limit(SECOND).run(|_| sleep(2 * SECOND)).unwrap_err();
     assert_eq!((error.kind(), error.blamed()), (Deadline, &[0, 1][..]));
-    for fault in [Fault::crash(2), Fault::cut_link(1, 1), Fault::crash(0).lasting(SECOND)] {
+    for fault in [Fault::crash(2), Fault::cut_link(1, 1)] {
         assert_eq!(job(2).fault(fault).run(|_| async {}).unwrap_err().kind(), InvalidArgument);
     }
 }

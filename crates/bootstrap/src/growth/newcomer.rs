@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allfold_transport_core::{Error, ErrorKind, Result};
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::order::Position;
 use super::origin::Origin;
@@ -90,12 +90,13 @@ impl<T: Send + 'static> Newcomer<'_, T> {
                     earlier = Some(error);
                 }
             }
-            sleep_until(Instant::now() + RETRY_PAUSE).await;
+            sleep(RETRY_PAUSE).await;
         }
     }
 
     async fn apply(&self, mut application: Application) -> Result<Outcome<T>> {
-        let given_up = || Outcome::TryAgain(failure("the group stopped growing"));
+        let given_up =
+            || Outcome::TryAgain(failure("the group stopped growing, or its rank 0 was lost"));
         let Ok(invitation) = timeout_at(self.deadline, application.invitation()).await else {
             return Err(failure("the group still waited for other newcomers at the timeout"));
         };
@@ -122,10 +123,7 @@ impl<T: Send + 'static> Newcomer<'_, T> {
             tokio::select! {
                 biased;
                 started = &mut start => match started {
-                    Ok(rank) => match timeout(self.settings.timeout, is_confirmed).await {
-                        Ok(is_confirmed) => Ok(is_confirmed.then_some(rank)),
-                        Err(_elapsed) => Err(failure("rank 0 stopped answering")),
-                    },
+                    Ok(rank) => Ok(is_confirmed.await.then_some(rank)),
                     Err(error) => Err(error),
                 },
                 // The members may be ready before this rank is.

@@ -12,7 +12,8 @@
 //! Until the first all-gather is answered, an end whose start-up is cancelled sends `Cancel`.
 //!
 //! A newcomer sends `Apply` in place of `Register`, to the reception of a group that grows. After
-//! `Accepted` it gets `Invite` and then `Confirm`, or it leaves with `Failed`.
+//! `Accepted` it gets `Invite` and then `Confirm`, with a `Heartbeat` each second between
+//! them, or it leaves with `Failed`.
 //!
 //! Each hello has a nonce, and each end proves the token by an HMAC of both nonces (Krawczyk,
 //! Bellare and Canetti, "HMAC: Keyed-Hashing for Message Authentication", RFC 2104, 1997).
@@ -75,6 +76,8 @@ pub(super) enum Message {
     Invite(u32),
     /// The members go on in the new job.
     Confirm,
+    /// Tells a newcomer that rank 0 still runs.
+    Heartbeat,
 }
 
 impl Message {

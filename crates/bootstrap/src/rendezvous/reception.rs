@@ -1,10 +1,11 @@
 //! Where rank 0 of a group that grows takes newcomers.
 //!
 //! Each newcomer's connection stays open until the growth has ended, so that either end learns at
-//! once when the other dies.
+//! once when the other dies. Heartbeats let a newcomer give up on a rank 0 that is frozen or cut off.
 
 use std::collections::BTreeMap;
 use std::future::ready;
+use std::time::Duration;
 
 use allfold_transport_core::{Error, JobKey, Result};
 use tokio::io::AsyncWriteExt;
@@ -22,6 +23,8 @@ use crate::launcher::identity::is_one_job;
 use crate::net::socket::{Connection, Listener};
 use crate::options::LogLevel;
 use crate::support::error::failure;
+
+const HEARTBEAT: Duration = Duration::from_secs(1);
 
 enum Input {
     Arrive(Box<Proven>),
@@ -207,7 +210,8 @@ async fn serve(
 ) -> Option<Error> {
     let (mut reader, mut writer) = tokio::io::split(&mut connection.stream);
     let write = async {
-        while let Some(frame) = frames.recv().await
+        let heartbeat = |_| Some(Message::Heartbeat.frame());
+        while let Some(frame) = timeout(HEARTBEAT, frames.recv()).await.unwrap_or_else(heartbeat)
             && writer.write_all(&frame).await.is_ok()
         {}
     };

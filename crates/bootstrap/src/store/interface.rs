@@ -10,7 +10,7 @@ use async_trait::async_trait;
 /// Start-up's keys begin with `allfold/` and the group's name. Rank 0 sets one or two to its
 /// addresses and a fresh secret, the others poll them, and rank 0 removes them before its start-up
 /// returns. Whoever can read or write them is trusted as a rank, unless the job has a
-/// [token](crate::Options::token).
+/// [token](crate::Options::token). A job keeps its store, and uses it in the same way when it grows.
 ///
 /// The methods run in a tokio 1 runtime on a thread of their own, which they may block. Their futures
 /// may be dropped, and an error fails this rank's start-up. Any method that a later version adds will
