@@ -111,18 +111,6 @@ fn a_cut_between_two_hosts_names_both_at_the_deadline() {
     a_pair_is_cut(SHORT, 10 * SHORT);
 }
 
-#[test]
-#[ignore = "waits for half a minute of silence"]
-fn a_host_whose_link_goes_down_is_named_long_before_the_deadline() {
-    a_host_goes_down(LONG, LONG / 5);
-}
-
-#[test]
-#[ignore = "waits for half a minute of silence"]
-fn a_cut_between_two_hosts_names_both_long_before_the_deadline() {
-    a_pair_is_cut(LONG, LONG / 5);
-}
-
 /// Rank 0 sends more than the sockets hold, while `hold_up` keeps it from rank 1.
 fn a_broadcast_outlasts(hold_up: impl FnOnce(&Hosts, &crate::job::Job)) {
     let rank_code = || {

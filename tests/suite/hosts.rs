@@ -129,6 +129,12 @@ impl Hosts {
         self.switch.run(&format!("ip link set port{host} {}", if is_up { "up" } else { "down" }));
     }
 
+    /// Silently drops all to and from `host`, whose link stays up, or plugs it in again.
+    pub fn set_cable(&self, host: usize, is_plugged: bool) {
+        let master = if is_plugged { "master switch" } else { "nomaster" };
+        self.switch.run(&format!("ip link set port{host} {master}"));
+    }
+
     /// Silently drops all between these hosts. Each still reaches those that are in no cut.
     pub fn cut(&self, pair: [usize; 2]) {
         for host in pair {

@@ -26,6 +26,7 @@ mod message_scale;
 mod message_waits;
 mod messages;
 mod offload;
+mod outages;
 mod precision;
 mod processes;
 mod progress;

@@ -23,7 +23,7 @@ const ALWAYS_COPY: (&str, &str) = ("UCX_RNDV_THRESH", "inf");
 /// A message so long goes to UCX as it is, where that is safe.
 const LONG: usize = 1 << 20;
 
-fn is_installed() -> bool {
+pub fn is_installed() -> bool {
     let linker = std::process::Command::new("/sbin/ldconfig").arg("-p").output();
     std::env::var_os("ALLFOLD_UCX_LIBRARY").is_some()
         || linker.is_ok_and(|it| String::from_utf8_lossy(&it.stdout).contains("libucp.so.0"))
