@@ -2,10 +2,11 @@
 
 use std::ptr::NonNull;
 
-use allfold_transport_core::{Frame, Header, Peer};
+use allfold_transport_core::{Event, Frame, Header, Peer};
 use rustix::event::epoll::EventFlags;
 
 use crate::MAX_PAYLOAD;
+use crate::backlog::Loan;
 use crate::inbox::{self, Inbox, Oversized};
 use crate::pool::Pool;
 use crate::socket::Socket;
@@ -15,6 +16,12 @@ use crate::upkeep::Upkeep;
 /// What a link's socket is watched for when nothing is lent and nothing waits to be sent.
 const IDLE_INTEREST: EventFlags = EventFlags::IN.union(EventFlags::RDHUP);
 
+/// A loan's payload is copied once the caller has polled this often without sending: then it is
+/// waiting, and the copy costs it nothing.
+const IDLE_POLLS: u32 = 2;
+/// The same for a caller that has frames to read, and may still be waiting for the loan to end.
+const BUSY_POLLS: u32 = 8;
+
 pub(crate) struct Link {
     /// Declared first, so that the lifeline closes before the data connection.
     pub upkeep: Upkeep,
@@ -22,12 +29,14 @@ pub(crate) struct Link {
     inbox: Inbox,
     /// A send or claim was refused since the last poll.
     refused: bool,
+    /// The polls since the last send, or since a loan last ended without a copy.
+    loan_polls: u32,
 }
 
 impl Link {
     pub fn new(peer: Peer) -> Self {
         let (stream, inbox) = Default::default();
-        Self { upkeep: Upkeep::new(peer), stream, inbox, refused: false }
+        Self { upkeep: Upkeep::new(peer), stream, inbox, refused: false, loan_polls: 0 }
     }
 
     /// Whether frames pass.
@@ -46,10 +55,19 @@ impl Link {
         self.is_up() && !self.stream.is_blocked()
     }
 
-    /// Whether the link took the frame.
+    /// Whether the link took the loan, if it took the frame.
     #[inline]
-    pub fn send(&mut self, header: &Header, payload: &[u8], pool: &mut Pool) -> bool {
-        self.make_room(pool).then(|| self.stream.send(header, payload, pool)).is_some()
+    pub fn send(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        loan: Loan,
+        pool: &mut Pool,
+    ) -> Option<bool> {
+        self.make_room(pool).then(|| {
+            self.loan_polls = 0;
+            self.stream.send(header, payload, loan, pool)
+        })
     }
 
     #[inline]
@@ -118,11 +136,31 @@ impl Link {
         }
     }
 
+    /// The link's part in `poll`, after epoll is asked.
+    #[inline]
+    pub fn end_loans(&mut self, is_idle: bool, events: &mut Vec<Event>) {
+        if !self.stream.has_loans() {
+            return;
+        }
+        let before = events.len();
+        events.extend(std::iter::from_fn(|| self.stream.end_loan(false)).map(Event::SourceFree));
+        if events.len() > before {
+            self.loan_polls = 0;
+        } else {
+            self.loan_polls = self.loan_polls.saturating_add(1);
+            let may_copy = self.loan_polls >= if is_idle { IDLE_POLLS } else { BUSY_POLLS };
+            events.extend(self.stream.end_loan(may_copy).map(Event::SourceFree));
+        }
+    }
+
     /// The link's part in `arm`. Returns whether the caller has work instead of sleep.
     pub fn arm(&mut self, pool: &mut Pool) -> bool {
         self.stream.drop_claim(pool);
         self.watch_for_work(pool);
-        self.stream.has_fault() || self.holds_unpeeked() || (self.refused && self.has_room())
+        self.stream.has_fault()
+            || self.stream.has_loans()
+            || self.holds_unpeeked()
+            || (self.refused && self.has_room())
     }
 
     /// Has epoll report what the link can act on now, and nothing else.
@@ -145,6 +183,7 @@ impl Link {
         !self.is_lent()
             && !self.stream.is_blocked()
             && !self.stream.has_fault()
+            && !self.stream.has_loans()
             && !self.holds_unpeeked()
             && self.stream.connection().is_none_or(|socket| socket.interest() == IDLE_INTEREST)
     }

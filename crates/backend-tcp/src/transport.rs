@@ -6,11 +6,12 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use allfold_transport_core::{
-    Arm, Claim, Event, Frame, Header, LinkFacts, LinkTable, Peer, Post, Span, Transport,
+    Arm, Claim, Event, Frame, Header, LinkFacts, LinkTable, Peer, Post, Span, Ticket, Transport,
 };
 use rustix::event::epoll::{self, EventFlags};
 
 use crate::MAX_PAYLOAD;
+use crate::backlog::Loan;
 use crate::connect::{Connector, Slot};
 use crate::handshake::{Member, Purpose};
 use crate::link::Link;
@@ -44,6 +45,7 @@ pub struct TcpTransport {
     ready: Vec<epoll::Event>,
     /// When to look for stalled links.
     next_check: Instant,
+    next_ticket: u64,
 }
 
 // SAFETY: the only pointers are in `ready`, whose event data always holds integers.
@@ -57,7 +59,14 @@ impl TcpTransport {
         let (pool, events, outage_limit) = Default::default();
         let shared = Shared { pool, connector, poller, events, outage_limit };
         let (ready, next_check) = (Vec::with_capacity(1), Instant::now());
-        Ok(Self { me, links: LinkTable::new(size, Link::new), shared, ready, next_check })
+        Ok(Self {
+            me,
+            links: LinkTable::new(size, Link::new),
+            shared,
+            ready,
+            next_check,
+            next_ticket: 0,
+        })
     }
 
     /// For a user that has no timeouts of its own: a link is lost once it has been interrupted for
@@ -221,8 +230,18 @@ unsafe impl Transport for TcpTransport {
             len => unsafe { std::slice::from_raw_parts(payload.start, len) },
         };
         self.ensure_connected(peer);
-        let is_sent = self.with_link(peer, |link, pool| link.send(header, payload, pool));
-        if is_sent { Post::Done } else { Post::TryAgain }
+        let ticket = Ticket(self.next_ticket);
+        // SAFETY: a loan that is taken is answered with `Pending`, and ends before the ticket is
+        // freed or quiesced, or the link is reported lost.
+        let loan = unsafe { Loan::new(ticket, payload) };
+        match self.with_link(peer, |link, pool| link.send(header, payload, loan, pool)) {
+            None => Post::TryAgain,
+            Some(false) => Post::Done,
+            Some(true) => {
+                self.next_ticket += 1;
+                Post::Pending(ticket)
+            }
+        }
     }
 
     // A reply that was written over the peeked frame would have to be copied to be kept.
@@ -261,10 +280,14 @@ unsafe impl Transport for TcpTransport {
             link.disarm(&mut self.shared.pool);
             true
         });
+        let before = events.len();
         self.scan(|peer| events.push(Event::Readable(peer)));
         self.handle_faults();
+        let is_idle = events.len() == before;
         self.links.retain(ACTIVE, |peer, link| {
-            events.extend(link.holds_unpeeked().then_some(Event::Readable(peer)));
+            let is_readable = link.holds_unpeeked();
+            events.extend(is_readable.then_some(Event::Readable(peer)));
+            link.end_loans(is_idle && !is_readable, events);
             !link.is_idle()
         });
         events.append(&mut self.shared.events);
@@ -297,6 +320,13 @@ unsafe impl Transport for TcpTransport {
         if self.shared.connector.shun(peer) && self.links.find(peer).is_some() {
             self.tend(peer, Instant::now(), |link, _| link.upkeep.shun());
         }
+    }
+
+    fn quiesce(&mut self, ticket: Ticket) {
+        self.links.retain(ACTIVE, |_, link| {
+            link.stream.end_loan_of(ticket);
+            true
+        });
     }
 
     // Acknowledged bytes are in the peer's kernel, which keeps them readable even after a reset.

@@ -271,6 +271,10 @@ impl Upkeep {
             shared.connector.forbid(self.peer);
             self.lifeline.abort();
             stream.close(&mut shared.pool);
+            // These frames were written whole, and a peer that has left may have had them.
+            shared
+                .events
+                .extend(std::iter::from_fn(|| stream.end_loan(true)).map(Event::SourceFree));
             (self.phase, self.outage) = (Phase::Ended, None);
             shared.events.push(Event::Lost { peer: self.peer, cause, hung_up });
         }

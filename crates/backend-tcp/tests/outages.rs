@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use allfold_backend_tcp::handshake::Purpose::{Data, Lifeline};
 use allfold_backend_tcp::{MAX_PAYLOAD, TcpTransport};
-use allfold_transport_core::{Claim, Event, Header, Peer, Transport};
+use allfold_transport_core::{Claim, Event, Header, Peer, Post, Transport};
 use common::proxy::Proxy;
 use common::*;
 
@@ -311,5 +311,29 @@ fn a_link_keeps_at_most_twice_the_send_buffer_and_a_full_window_is_no_outage() {
             until(|| take(one, 0).or_else(|| poll(zero).map(|it| panic!("{it}"))))
                 == payload(number)
         );
+    }
+}
+
+#[test]
+fn a_source_is_freed_without_an_acknowledgement_and_before_its_link_is_lost() {
+    for is_aborted in [false, true] {
+        let mut pair = Pair::warm();
+        // The send buffer grows until it takes a long frame whole.
+        pair.exchange(8);
+        pair.proxy.silence(Data);
+        let mut source = payload(pair.sent[0]);
+        // SAFETY: the source is left alone until its ticket is freed.
+        let post = unsafe { pair.rank(0).send(Peer(1), &Header::default(), source[..].into()) };
+        let Post::Pending(ticket) = post else { panic!("{post:?}") };
+        if is_aborted {
+            pair.rank(0).abort(Peer(1), "on purpose");
+        }
+        assert_eq!(until(|| news(pair.rank(0)).into_iter().next()), Event::SourceFree(ticket));
+        if !is_aborted {
+            source.fill(0);
+            pair.sent[0] += 1;
+            pair.proxy.reset(Data);
+            pair.exchange(1);
+        }
     }
 }

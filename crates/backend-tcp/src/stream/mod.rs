@@ -17,15 +17,18 @@ use std::collections::VecDeque;
 use std::io::{IoSlice, Read};
 use std::ptr::NonNull;
 
-use allfold_transport_core::Header;
+use allfold_transport_core::{Header, Ticket};
 
-use crate::backlog::{self, Backlog};
+use crate::backlog::{self, Backlog, Loan};
 use crate::connection::{Connection, Hangup};
 use crate::frame::{self, wire_len};
 use crate::pool::Pool;
 
 /// Up to this payload length, a copy is cheaper than having the kernel import a list of parts.
 const CONTIGUOUS_LEN: usize = 2 << 10;
+
+/// Below this payload length, a copy is cheaper than a loan and the poll that ends it.
+const LENT_LEN: usize = 32 << 10;
 
 /// Asking what is acknowledged costs a system call, so it waits for this many bytes or a full buffer.
 const TRIM_LEN: u64 = 32 << 10;
@@ -205,6 +208,7 @@ impl<C: Connection> Stream<C> {
 
     fn detach(&mut self, pool: &mut Pool) {
         self.trim(pool);
+        self.backlog.copy_loans();
         if let Some(connection) = &self.connection {
             connection.shut();
         }
@@ -271,25 +275,44 @@ impl<C: Connection> Stream<C> {
         count
     }
 
-    /// Sends a frame. The stream must be up, and not blocked.
+    /// Sends a frame, and returns whether it has taken the `loan` of its payload. The stream must be
+    /// up, and not blocked.
     #[inline]
-    pub fn send(&mut self, header: &Header, payload: &[u8], pool: &mut Pool) {
+    pub fn send(&mut self, header: &Header, payload: &[u8], loan: Loan, pool: &mut Pool) -> bool {
         let len = payload.len();
         let parts = [&frame::encode(header, len), payload, frame::padding(len)];
         self.backlog.drop_claim(pool);
         let Some(connection) = self.connection.as_ref().filter(|_| len > CONTIGUOUS_LEN) else {
             self.make_room(len, pool);
-            self.backlog.append(parts, pool);
-            return self.push(pool);
+            self.backlog.append(parts, None, pool);
+            self.push(pool);
+            return false;
         };
         // The frame leaves before it is copied, and what is acknowledged by then needs no copy.
         let outcome = connection.write_parts(&parts.map(IoSlice::new));
         self.written += outcome.unwrap_or(0) as u64;
         self.make_room(len, pool);
-        self.backlog.append(parts, pool);
+        let is_lent = len >= LENT_LEN && outcome == Ok(wire_len(len));
+        self.backlog.append(parts, is_lent.then_some(loan), pool);
         if let Err(hangup) = outcome {
             self.hang_up(hangup, pool);
         }
+        is_lent
+    }
+
+    #[inline]
+    pub fn has_loans(&self) -> bool {
+        self.backlog.has_loans()
+    }
+
+    /// Ends the oldest loan, if its payload was acknowledged at the last `trim` or `may_copy`.
+    pub fn end_loan(&mut self, may_copy: bool) -> Option<Ticket> {
+        self.backlog.end_loan(may_copy)
+    }
+
+    /// Ends the loan with this ticket, if there is one.
+    pub fn end_loan_of(&mut self, ticket: Ticket) {
+        self.backlog.end_loan_of(ticket);
     }
 
     /// Lends room for a payload, where it is then kept.
@@ -334,10 +357,10 @@ impl<C: Connection> Stream<C> {
         }
     }
 
-    /// Gives the pool its buffers back, as far as they are acknowledged.
+    /// Trims, if that may let it give back a buffer of the pool or a loan.
     #[inline]
     pub fn give_back(&mut self, pool: &mut Pool) {
-        if self.backlog.has_borrowed() {
+        if self.backlog.has_borrowed() || self.has_loans() {
             self.trim(pool);
         }
     }

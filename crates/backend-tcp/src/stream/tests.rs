@@ -1,6 +1,7 @@
 //! Two streams over a model of TCP whose connections are cut anywhere, any number of times.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use allfold_transport_core::PAYLOAD_ALIGN;
@@ -129,6 +130,10 @@ struct Rank {
     sent: Vec<usize>,
     claimed: Option<(usize, NonNull<u8>)>,
     received: usize,
+    /// The sources that the stream may still read, by their frames' numbers.
+    lent: BTreeMap<u64, Vec<u8>>,
+    /// Those that it may not, which are overwritten.
+    freed: Vec<Vec<u8>>,
 }
 
 fn payload(number: usize, len: usize) -> Vec<u8> {
@@ -148,9 +153,25 @@ impl Rank {
     }
 
     fn send(&mut self, len: usize) {
-        self.stream.send(&self.header(), &payload(self.sent.len(), len), &mut self.pool);
+        let (header, source) = (self.header(), payload(self.sent.len(), len));
+        // SAFETY: `lent` keeps the source until its loan has ended.
+        let loan = unsafe { Loan::new(Ticket(header.stamp), &source) };
+        if self.stream.send(&header, &source, loan, &mut self.pool) {
+            self.lent.insert(header.stamp, source);
+        }
         self.sent.push(len);
         self.claimed = None;
+    }
+
+    fn end_loan(&mut self, may_copy: bool) -> bool {
+        self.stream.end_loan(may_copy).map(|ticket| self.free(ticket)).is_some()
+    }
+
+    fn free(&mut self, ticket: Ticket) {
+        let mut source = self.lent.remove(&ticket.0).expect("it was lent");
+        source.fill(0xEE);
+        self.freed.push(source);
+        assert_eq!(self.stream.has_loans(), !self.lent.is_empty());
     }
 
     fn claim(&mut self, len: usize) {
@@ -247,6 +268,7 @@ struct Seen {
     saved: usize,
     cut_in_position: usize,
     claim_cut: usize,
+    loan_cut: usize,
     left_drained: usize,
 }
 
@@ -261,8 +283,8 @@ fn run(seed: u64, seen: &mut Seen) {
         let side = random.below(2);
         let [rank, other] = ranks.get_disjoint_mut([side, 1 - side]).unwrap();
         let wire = wires[attached[random.below(2)]].clone();
-        match random.below(16) {
-            0 | 1 if rank.has_room() => rank.send(random.len(longest)),
+        match random.below(18) {
+            0 | 1 if rank.has_room() => rank.send(random.len(longest).max(random.len(longest))),
             2 if rank.has_room() => {
                 let again = rank.claimed.filter(|_| random.below(2) == 0);
                 rank.claim(again.map_or(random.len(longest), |(len, _)| len));
@@ -285,6 +307,7 @@ fn run(seed: u64, seen: &mut Seen) {
                 seen.cut_in_position +=
                     usize::from(matches!(rank.stream.state, State::Told(_, 1..)));
                 seen.claim_cut += usize::from(rank.claimed.is_some());
+                seen.loan_cut += usize::from(rank.stream.has_loans());
                 let is_instant = random.below(2) == 0;
                 let end = End { is_instant, ..wires[attached[side]].end(side) };
                 rank.stream.attach(end, &mut rank.pool);
@@ -298,6 +321,13 @@ fn run(seed: u64, seen: &mut Seen) {
                 }
                 _ => wires.push(Wire::new(capacity)),
             },
+            16 => _ = rank.end_loan(random.below(2) == 0),
+            17 => {
+                if let Some(&ticket) = rank.lent.keys().nth(random.below(4)) {
+                    rank.stream.end_loan_of(Ticket(ticket));
+                    rank.free(Ticket(ticket));
+                }
+            }
             _ => {}
         }
         if let Some(fault) = rank.stream.take_fault() {
@@ -341,8 +371,12 @@ fn each_frame_arrives_once_however_the_connections_are_cut() {
         let run = std::panic::AssertUnwindSafe(|| run(seed, &mut seen));
         assert!(std::panic::catch_unwind(run).is_ok(), "seed {seed}");
     }
-    let Seen { resent, saved, cut_in_position, claim_cut, left_drained } = seen;
-    assert!([resent, saved, cut_in_position, claim_cut, left_drained].iter().all(|&it| it > 5));
+    let Seen { resent, saved, cut_in_position, claim_cut, loan_cut, left_drained } = seen;
+    assert!(
+        [resent, saved, cut_in_position, claim_cut, loan_cut, left_drained]
+            .iter()
+            .all(|&it| it > 5)
+    );
 }
 
 #[test]
@@ -417,4 +451,6 @@ fn only_what_is_unacknowledged_is_kept() {
     wire.carry(0, 100 + 4 * MAX_WIRE_LEN);
     zero.stream.give_back(&mut zero.pool);
     assert_eq!(zero.borrowed(), 3);
+    assert_eq!((0..11).take_while(|_| zero.end_loan(false)).count(), 5);
+    assert_eq!((0..11).take_while(|_| zero.end_loan(true)).count(), 6);
 }

@@ -77,8 +77,12 @@ pub fn sleep(transport: &mut TcpTransport, limit: Duration) -> bool {
 }
 
 pub fn send(transport: &mut TcpTransport, to: u32, payload: &[u8]) -> bool {
-    // SAFETY: `payload` is borrowed for the call, and this back end never answers `Pending`.
-    unsafe { transport.send(Peer(to), &Header::default(), payload.into()) == Post::Done }
+    // SAFETY: `payload` is borrowed until a pending send is quiesced below.
+    let post = unsafe { transport.send(Peer(to), &Header::default(), payload.into()) };
+    if let Post::Pending(ticket) = post {
+        transport.quiesce(ticket);
+    }
+    post != Post::TryAgain
 }
 
 pub fn take(transport: &mut TcpTransport, from: u32) -> Option<Vec<u8>> {

@@ -45,7 +45,7 @@ impl Handshake {
     /// Returns false until it is connected, and after a failure, which `receive` reports.
     pub fn send(&mut self, message: &Message) -> bool {
         let payload = Span::from(bytemuck::bytes_of(message));
-        // SAFETY: the message outlives the call, and TCP never leaves a send pending.
+        // SAFETY: the message outlives the call, and TCP leaves no send this short pending.
         unsafe { self.transport.send(self.peer, &Header::default(), payload) == Post::Done }
     }
 
