@@ -20,6 +20,38 @@ impl Context<'_> {
         self.failures.lost(self.env, self.group, rank, cause)
     }
 
+    /// The error for a `rank` whose `channel` has ended, as soon as it is known why.
+    #[cold]
+    pub fn explain_end(&mut self, rank: usize, channel: Channel) -> Option<Error> {
+        let channels = &self.datapath.channels;
+        let cause = channels.close_reason(channel)?;
+        // A control message that says why it left may not have been read yet.
+        let is_known = !channels.has_news()
+            && (channels.has_left(channel) || !self.failures.awaits_explanation(self.group, rank));
+        is_known.then(|| self.lost(rank, cause))
+    }
+
+    /// The error for a rank that has made a call wait for the whole of the group's timeout. A trace
+    /// may have made a `diagnosis` of the wait for some rank.
+    #[cold]
+    pub fn late(&self, rank: usize, diagnosis: &Option<(usize, Error)>) -> Error {
+        let Self { env, group, failures, .. } = self;
+        match diagnosis {
+            Some((traced, error)) if *traced == rank => error.clone(),
+            // Only the longest wait is traced, and its cause is the best guess for the others.
+            Some((_, error)) => {
+                let late = env.late(group, rank, group.timeout);
+                let late = Error::new(ErrorKind::Deadline, format!("{late} Meanwhile, {error}"));
+                group.trace_to(
+                    late.rooted_in(error.root_kind()),
+                    error.culprits().to_vec(),
+                    Some(rank),
+                )
+            }
+            None => failures.late(env, group, rank, group.timeout),
+        }
+    }
+
     /// Opens the group's channel to `rank`, and returns it with its longest payload. A rank has
     /// none to itself.
     pub fn open_channel(&mut self, rank: usize) -> Option<(Channel, usize)> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allfold::gpu::{Enqueued, GpuOptions};
 use allfold::sim::{Gpu, GpuBuffer, Stream, now, sleep};
-use allfold::{Communicator, Error, Result};
+use allfold::{Communicator, Element, Error, Result};
 use futures_lite::future::BoxedLocal;
 
 /// Every rank has attached its GPU by then, so no fault comes before.
@@ -53,10 +53,10 @@ impl fmt::Display for Gpus {
 
 /// Has `enqueue` put a call on a new stream, with buffers that hold `contents`. Gives what the first
 /// then holds. They are freed at once, so a kernel that comes late panics.
-pub fn launch<const N: usize>(
+pub fn launch<T: Element, const N: usize>(
     gpu: &Gpu,
-    contents: [&[u32]; N],
-    enqueue: impl FnOnce(&Stream, &mut [GpuBuffer<u32>; N]) -> Result<Enqueued>,
+    contents: [&[T]; N],
+    enqueue: impl FnOnce(&Stream, &mut [GpuBuffer<T>; N]) -> Result<Enqueued>,
 ) -> BoxedLocal<(Vec<u32>, Option<Error>)> {
     let stream = gpu.stream();
     let mut buffers = contents.map(|elements| {
@@ -67,6 +67,6 @@ pub fn launch<const N: usize>(
     let (call, result) = (enqueue(&stream, &mut buffers), stream.read(&buffers[0]));
     Box::pin(async {
         let error = async { call?.await }.await.err();
-        (result.await, error)
+        (bytemuck::pod_collect_to_vec(&result.await), error)
     })
 }

@@ -4,8 +4,8 @@
 //! and is no stable interface: what a seed means may change with each version.
 //!
 //! `generate` draws a `scenario` from `choices`, and `gpus` moves it to GPU memory. `run` has each
-//! `rank` execute it against the `reference` results. The `oracle` judges the ranks' histories, and
-//! `coverage` counts what ran.
+//! `rank` execute it in `memory`, against the `reference` results. The `oracle` judges each rank's
+//! `history`, and `coverage` counts what ran.
 //!
 //! ```
 //! let run = allfold_scenarios::Scenario::from_seed(7).run();
@@ -18,6 +18,8 @@ mod choices;
 mod coverage;
 mod generate;
 mod gpus;
+mod history;
+mod memory;
 mod oracle;
 mod rank;
 mod reference;

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
+use allfold::Call;
 use allfold::Collective::{self, *};
-use allfold::{Call, Op};
 
-use crate::scenario::CallSpec;
+use crate::scenario::{CallSpec, Op};
 
 /// Small enough that no sum overflows.
 pub fn element(salt: u64, rank: usize, index: usize) -> u32 {
@@ -27,8 +27,18 @@ pub struct RankData {
 
 impl CallSpec {
     pub fn plain(collective: Collective, len: usize) -> Self {
-        let (takes_maximum, root, is_uneven, is_in_place, is_shared, salt) = Default::default();
-        Self { collective, takes_maximum, root, len, is_uneven, is_in_place, is_shared, salt }
+        let (is_float, root, is_uneven, is_in_place, is_shared, salt) = Default::default();
+        Self {
+            collective,
+            op: Op::Sum,
+            is_float,
+            root,
+            len,
+            is_uneven,
+            is_in_place,
+            is_shared,
+            salt,
+        }
     }
 
     /// The length of block number `block` on `rank`.
@@ -45,22 +55,35 @@ impl CallSpec {
         start..start + self.count(rank, block)
     }
 
+    /// A float is a whole number, small enough that any order of adding gives the same bits.
+    fn value(&self, rank: usize, index: usize) -> u32 {
+        element(self.salt, rank, index) >> if self.is_float { 6 } else { 0 }
+    }
+
+    /// The bits of `value` over `divisor`.
+    fn word(&self, value: u32, divisor: usize) -> u32 {
+        if self.is_float { (value as f32 / divisor as f32).to_bits() } else { value }
+    }
+
     fn data(&self, rank: usize, indices: Range<usize>) -> impl Iterator<Item = u32> {
-        indices.map(move |index| element(self.salt, rank, index))
+        indices.map(move |index| self.word(self.value(rank, index), 1))
     }
 
     fn reduced(&self, size: usize, indices: Range<usize>) -> Vec<u32> {
-        let mut totals = vec![0; indices.len()];
-        for rank in 0..size {
-            for (total, element) in totals.iter_mut().zip(self.data(rank, indices.clone())) {
-                *total = if self.takes_maximum { element.max(*total) } else { element + *total };
-            }
-        }
-        totals
+        let total = |index| {
+            let values = (0..size).map(|rank| self.value(rank, index));
+            if self.op == Op::Max { values.max().unwrap_or(0) } else { values.sum() }
+        };
+        let divisor = if self.op == Op::Average { size } else { 1 };
+        indices.map(|index| self.word(total(index), divisor)).collect()
     }
 
     fn call(&self, rank: usize, size: usize) -> Call {
-        let op = if self.takes_maximum { Op::Max } else { Op::Sum };
+        let op = match self.op {
+            Op::Sum => allfold::Op::Sum,
+            Op::Max => allfold::Op::Max,
+            Op::Average => allfold::Op::Average,
+        };
         let call = match self.collective {
             AllReduce => Call::all_reduce(op),
             Reduce => Call::reduce(op, self.root),

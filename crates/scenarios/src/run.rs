@@ -10,7 +10,9 @@ use allfold::sim::{Fabric, Simulation, TraceEvent, sleep};
 use allfold::{Error, LogLevel, Options};
 use futures_lite::FutureExt;
 
-use crate::rank::{Entry, History, Rank};
+use crate::history::{Entry, History};
+use crate::oracle::{Verdict, judge};
+use crate::rank::{Injected, Rank};
 use crate::scenario::Scenario;
 
 /// What came of a [`Scenario`]. It prints as the scenario and what each rank got.
@@ -18,13 +20,15 @@ use crate::scenario::Scenario;
 pub struct Run {
     pub(crate) scenario: Rc<Scenario>,
     pub(crate) histories: Vec<History>,
-    /// The ranks that the fault stopped for good.
+    /// The ranks that a fault stopped for good.
     pub(crate) stopped: Vec<usize>,
-    pub(crate) fault_time: Option<Duration>,
+    /// When each fault began, if it did.
+    pub(crate) fault_times: Vec<Option<Duration>>,
     /// Why the simulation itself did not end well.
     pub(crate) simulation_error: Option<String>,
     /// The mismatch that a group ended with, if no call had returned it.
     pub(crate) late_mismatch: Option<Error>,
+    pub(crate) verdict: Verdict,
     /// A hash of every event on the fabric.
     pub trace_digest: u64,
     /// Those events, after [`Scenario::run_traced`].
@@ -59,7 +63,7 @@ impl Scenario {
 
     /// A rank that has not finished by then hangs.
     pub(crate) fn time_limit(&self) -> Duration {
-        60 * self.timeout
+        200 * self.timeout
     }
 
     fn run_with(self, adapt: impl FnOnce(Simulation) -> Simulation) -> Run {
@@ -77,14 +81,14 @@ impl Scenario {
         let scenario = Rc::new(self);
         let histories: Vec<Rc<RefCell<History>>> =
             (0..scenario.ranks).map(|_| Rc::default()).collect();
+        let injected = Injected::default();
         let simulate = || {
             simulation.run(|comm| {
                 let (rank, scenario) = (comm.rank(), scenario.clone());
                 // A hang ends here, and not at the simulation's limit, so that it has a trace.
                 let hang = sleep(scenario.time_limit());
-                Rank { scenario, rank, history: histories[rank].clone(), gpu: None }
-                    .run(comm)
-                    .or(hang)
+                let (history, injected) = (histories[rank].clone(), injected.clone());
+                Rank { scenario, rank, history, injected, gpu: None }.run(comm).or(hang)
             })
         };
         // Stalls are the point here, so their warnings are noise.
@@ -93,13 +97,14 @@ impl Scenario {
         });
         let mut histories: Vec<_> = histories.iter().map(|history| history.take()).collect();
         histories.iter_mut().for_each(History::check_returned_buffers);
-        let (stopped, fault_time, simulation_error, late_mismatch, trace_digest, trace) =
+        let (stopped, verdict, simulation_error, late_mismatch, trace_digest, trace) =
             Default::default();
         let mut run = Run {
+            fault_times: vec![None; scenario.faults.len()],
             scenario,
             histories,
             stopped,
-            fault_time,
+            verdict,
             simulation_error,
             late_mismatch,
             trace_digest,
@@ -107,8 +112,10 @@ impl Scenario {
         };
         match ended {
             Ok(Ok(report)) => {
-                let aborted_at = run.histories.iter().find_map(|history| history.aborted_at);
-                run.fault_time = report.fault_times.first().copied().unwrap_or(aborted_at);
+                let mut times = report.fault_times.into_iter();
+                for (fault, aborted_at) in injected.take() {
+                    run.fault_times[fault] = aborted_at.or_else(|| times.next().flatten());
+                }
                 (run.stopped, run.trace) = (report.stopped, report.trace);
                 (run.trace_digest, run.late_mismatch) = (report.trace_digest, report.mismatch);
             }
@@ -119,6 +126,7 @@ impl Scenario {
                 run.simulation_error = Some(format!("a panic: {text}"));
             }
         }
+        run.verdict = judge(&run);
         run
     }
 }
@@ -127,6 +135,11 @@ impl Run {
     /// The scenario that was run.
     pub fn scenario(&self) -> &Scenario {
         &self.scenario
+    }
+
+    /// The first thing that allfold got wrong in this run.
+    pub fn violation(&self) -> Option<String> {
+        self.verdict.violation.clone()
     }
 
     /// Every call of every rank.
@@ -143,7 +156,7 @@ impl Run {
     }
 
     pub(crate) fn name(&self, entry: &Entry) -> String {
-        entry.step.map_or("the successor's call".to_owned(), |number| {
+        entry.step.map_or("a successor's call".to_owned(), |number| {
             let step = &self.scenario.steps[number];
             format!("step {number} on g{}: {}", step.group, step.action)
         })
@@ -153,14 +166,14 @@ impl Run {
 impl fmt::Display for Run {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.scenario)?;
-        if let Some(time) = self.fault_time {
-            writeln!(f, "the fault began at {time:?}")?;
+        for (number, time) in self.fault_times.iter().enumerate() {
+            time.iter().try_for_each(|time| writeln!(f, "fault {number} began at {time:?}"))?;
         }
         for (rank, history) in self.histories.iter().enumerate() {
             let ended = history.entries.iter().filter_map(|entry| entry.ended.as_ref());
             let successes = ended.filter(|(_, error)| error.is_none()).count();
             let status = match history.finished_at.is_some() {
-                _ if self.stopped.contains(&rank) => ", stopped by the fault",
+                _ if self.stopped.contains(&rank) => ", stopped by a fault",
                 true => "",
                 false => ", never finished",
             };
@@ -175,12 +188,14 @@ impl fmt::Display for Run {
                     writeln!(f, "  at {time:?}, {name}: culprits {culprits:?}, {error:?}")?;
                 }
             }
-            match &history.successor {
-                Some(Ok(members)) => writeln!(f, "  went on with ranks {members:?}")?,
-                Some(Err(error)) => writeln!(f, "  did not go on: {error:?}")?,
-                None => {}
+            for (time, result) in history.shrinks.iter().filter_map(|shrink| shrink.ended.as_ref())
+            {
+                match result {
+                    Ok(it) => writeln!(f, "  at {time:?}, went on with ranks {:?}", it.members),
+                    Err(error) => writeln!(f, "  at {time:?}, did not go on: {error:?}"),
+                }?;
             }
         }
-        Ok(())
+        self.verdict.exemptions.iter().try_for_each(|it| writeln!(f, "exemption: {}", it.name()))
     }
 }

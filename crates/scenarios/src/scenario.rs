@@ -8,7 +8,7 @@ use allfold::{Algorithm, Collective};
 
 use crate::gpus::Gpus;
 
-/// A simulated job and its fault.
+/// A simulated job and its faults.
 #[derive(Debug, Clone)]
 pub struct Scenario {
     pub(crate) ranks: usize,
@@ -20,7 +20,8 @@ pub struct Scenario {
     pub(crate) groups: Vec<Group>,
     /// Each rank runs the steps of its groups, in this order.
     pub(crate) steps: Vec<Step>,
-    pub(crate) fault_plan: Option<FaultPlan>,
+    /// Up to three.
+    pub(crate) faults: Vec<FaultPlan>,
     pub(crate) reaction: Reaction,
     pub(crate) gpus: Option<Gpus>,
     /// Ranks have a progress thread, and make some calls on threads that block.
@@ -47,18 +48,37 @@ pub struct Step {
 #[derive(Debug, Clone, Copy)]
 pub enum Action {
     Collective(CallSpec),
-    /// Each rank sends `len` elements to the one `distance` after it.
-    Messages {
-        distance: usize,
+    Messages(MessageSpec),
+    /// The group makes a heap, puts and gets `len` elements, and closes it.
+    Heap {
         len: usize,
     },
+    /// The group is split in two, and each part makes a call.
+    Split,
+}
+
+/// Each rank sends `len` elements to the one `distance` after it.
+#[derive(Debug, Clone, Copy)]
+pub struct MessageSpec {
+    pub distance: usize,
+    pub len: usize,
+    /// The receives name no sender.
+    pub is_from_any: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Op {
+    Sum,
+    Max,
+    Average,
 }
 
 /// A collective call.
 #[derive(Debug, Clone, Copy)]
 pub struct CallSpec {
     pub collective: Collective,
-    pub takes_maximum: bool,
+    pub op: Op,
+    pub is_float: bool,
     pub root: usize,
     /// The elements in a block, or the most if they are uneven.
     pub len: usize,
@@ -69,13 +89,21 @@ pub struct CallSpec {
     pub salt: u64,
 }
 
-/// The fault, and the step of `rank` at which it begins.
+/// A point in a rank's program.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Moment {
+    Step(usize),
+    /// Its call of `shrink` with this number.
+    Shrink(usize),
+}
+
+/// A fault, and the moment of `rank` at which it begins.
 #[derive(Debug, Clone)]
 pub struct FaultPlan {
     pub rank: usize,
-    pub step: usize,
+    pub moment: Moment,
     pub cause: Cause,
-    /// 0 for just before the step. Otherwise the frames, or for an abort the microseconds, into it.
+    /// 0 for just before that moment. Otherwise the frames, or for an abort the microseconds, into it.
     pub depth: u64,
     pub duration: Option<Duration>,
 }
@@ -168,12 +196,24 @@ impl Scenario {
         self.ranks
     }
 
-    /// Whether every call must succeed.
-    pub(crate) fn must_succeed(&self) -> bool {
-        self.fault_plan.as_ref().is_none_or(|fault_plan| {
-            matches!(fault_plan.cause, Cause::Slow(_) | Cause::RefuseMemory)
-                || fault_plan.duration.is_some_and(|duration| duration < self.timeout)
-        })
+    /// How long ranks wait for each other in `shrink`, and in a successor.
+    pub(crate) fn shrink_timeout(&self) -> Duration {
+        10 * self.timeout
+    }
+
+    /// The group of the step at which a fault begins.
+    pub(crate) fn group_of(&self, plan: &FaultPlan) -> Option<usize> {
+        let Moment::Step(step) = plan.moment else { return None };
+        Some(self.steps[step].group)
+    }
+
+    /// Whether no call may fail because of this fault. Outages that heal may add up.
+    pub(crate) fn is_harmless(&self, plan: &FaultPlan) -> bool {
+        let is_short = |duration: &Duration| *duration < self.timeout;
+        let total: Duration =
+            self.faults.iter().filter_map(|it| it.duration.filter(is_short)).sum();
+        matches!(plan.cause, Cause::Slow(_) | Cause::RefuseMemory)
+            || plan.duration.is_some_and(|it| is_short(&it) && total <= self.timeout * 7 / 10)
     }
 }
 
@@ -188,7 +228,9 @@ impl fmt::Display for CallSpec {
             write!(f, ", root {}", self.root)?;
         }
         let notes = [
-            (self.collective.reduces() && self.takes_maximum, ", max"),
+            (self.is_float, ", floats"),
+            (self.collective.reduces() && self.op == Op::Max, ", max"),
+            (self.collective.reduces() && self.op == Op::Average, ", average"),
             (self.is_in_place, ", in place"),
             (self.is_shared, ", shared buffers"),
         ];
@@ -200,7 +242,12 @@ impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Collective(spec) => spec.fmt(f),
-            Self::Messages { distance, len } => write!(f, "messages of {len} to rank + {distance}"),
+            Self::Messages(MessageSpec { distance, len, is_from_any }) => {
+                let from = if *is_from_any { ", from any rank" } else { "" };
+                write!(f, "messages of {len} to rank + {distance}{from}")
+            }
+            Self::Heap { len } => write!(f, "a heap, with a put and a get of {len}"),
+            Self::Split => f.write_str("a split, and an all_reduce in each part"),
         }
     }
 }
@@ -228,15 +275,24 @@ impl fmt::Display for Scenario {
             }
             writeln!(f, "{}", if step.stays_in_flight { ", left in flight" } else { "" })?;
         }
-        let Some(fault_plan @ FaultPlan { rank, step, depth, .. }) = &self.fault_plan else {
+        if self.faults.is_empty() {
             return writeln!(f, "no fault");
-        };
-        write!(f, "fault, from step {step} of rank {rank}: ")?;
-        match (fault_plan.fault(), &fault_plan.cause) {
-            (Some(fault), _) => writeln!(f, "{fault}"),
-            (_, Cause::Disagreement(spec)) => writeln!(f, "it calls {spec}"),
-            _ => writeln!(f, "it aborts the group after {depth} µs"),
-        }?;
+        }
+        for (number, plan @ FaultPlan { rank, depth, .. }) in self.faults.iter().enumerate() {
+            match plan.moment {
+                Moment::Step(step) => {
+                    write!(f, "fault {number}, from step {step} of rank {rank}: ")
+                }
+                Moment::Shrink(call) => {
+                    write!(f, "fault {number}, from shrink {call} of rank {rank}: ")
+                }
+            }?;
+            match (plan.fault(), &plan.cause) {
+                (Some(fault), _) => writeln!(f, "{fault}"),
+                (_, Cause::Disagreement(spec)) => writeln!(f, "it calls {spec}"),
+                _ => writeln!(f, "it aborts the group after {depth} µs"),
+            }?;
+        }
         let reaction = match self.reaction {
             Reaction::Leave => "leaves",
             Reaction::Stay => "stays, and makes no more calls",

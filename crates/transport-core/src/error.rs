@@ -71,6 +71,8 @@ struct Details {
     group: Option<u64>,
     call: Option<FailedCall>,
     reason: Option<Reason>,
+    /// The kind of the first failure, if this one has followed from another.
+    root_kind: Option<ErrorKind>,
     source: Option<Source>,
 }
 
@@ -98,6 +100,7 @@ impl Error {
             group: None,
             call: None,
             reason: None,
+            root_kind: None,
             source: None,
         }))
     }
@@ -140,6 +143,21 @@ impl Error {
     #[doc(hidden)]
     pub fn reason(&self) -> Option<Reason> {
         self.0.reason
+    }
+
+    /// Says that it has followed from a failure of this kind.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn rooted_in(mut self, kind: ErrorKind) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.root_kind = Some(kind).filter(|&kind| kind != details.kind);
+        self
+    }
+
+    /// What the [`culprits`](Self::culprits) did: the kind of the failure that began it all.
+    #[doc(hidden)]
+    pub fn root_kind(&self) -> ErrorKind {
+        self.0.root_kind.unwrap_or(self.0.kind)
     }
 
     /// Names the ranks at fault.

@@ -3,8 +3,9 @@
 use std::mem;
 use std::time::Duration;
 
-use allfold_transport_core::{Event, Header, Peer};
+use allfold_transport_core::{Event, Header, Peer, witnesses};
 
+use super::jobs::Identity;
 use super::link::EndpointId;
 use super::{Action, Carrier, Network, Rank, Status, TransportId};
 use crate::fault::FaultKind::*;
@@ -103,6 +104,13 @@ impl Network {
     }
 
     fn crash(&mut self, rank: Peer) {
+        let Identity { job_start, job_size, .. } = self.ranks[rank.index()].identity;
+        // Links are made on first use here, but a real rank has these from the start.
+        if self.in_job(rank).0 < job_size && !self.has_ended(rank) {
+            for witness in witnesses(self.in_job(rank), job_size as usize) {
+                self.endpoint(rank, Peer(job_start + witness.0));
+            }
+        }
         self.ranks[rank.index()].is_killed = true;
         for near in self.ranks[rank.index()].endpoints.clone() {
             let far = &mut self.links[near.far()];

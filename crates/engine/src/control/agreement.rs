@@ -52,8 +52,10 @@ pub(crate) struct Report {
     pub calls: u64,
     /// The ranks that it has proof of, that they will join nothing.
     pub gone: Vec<u32>,
-    /// The other ranks that it cannot reach.
-    pub unreached: Vec<u32>,
+    /// The other ranks whose links to it have ended.
+    pub lost: Vec<u32>,
+    /// The suspects that have not answered it.
+    pub silent: Vec<u32>,
     /// The ranks that have already kept it waiting for a whole timeout.
     pub late: Vec<u32>,
     /// The ranks that its program wants left out.

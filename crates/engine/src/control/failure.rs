@@ -28,6 +28,7 @@ pub(crate) struct Failure {
     /// Only one send or receive failed.
     pub is_of_message: bool,
     kind: u8,
+    root_kind: u8,
     text: String,
     /// Numbered as in the group.
     blamed: Vec<usize>,
@@ -37,11 +38,13 @@ pub(crate) struct Failure {
 impl Failure {
     pub fn new(group: &GroupSpec, error: &Error) -> Self {
         let some = |ranks: &[usize]| ranks[..ranks.len().min(MAX_BLAMED)].to_vec();
+        let number = |kind| KINDS.iter().position(|&it| it == kind).unwrap_or(0) as u8;
         Self {
             key: group.key,
             group: clip_name(&group.name),
             is_of_message: false,
-            kind: KINDS.iter().position(|kind| *kind == error.kind()).unwrap_or(0) as u8,
+            kind: number(error.kind()),
+            root_kind: number(error.root_kind()),
             text: clip(&error.to_string(), MAX_TEXT_BYTES),
             blamed: some(error.blamed()),
             culprits: some(error.culprits()),
@@ -49,16 +52,20 @@ impl Failure {
     }
 
     pub fn to_error(&self) -> Error {
-        let kind = KINDS.get(usize::from(self.kind)).copied().unwrap_or(ErrorKind::Protocol);
-        Error::new(kind, &self.text)
+        Error::new(kind(self.kind), &self.text)
+            .rooted_in(self.root_kind())
             .blaming(self.blamed.clone())
             .with_culprits(self.culprits.clone())
+    }
+
+    pub fn root_kind(&self) -> ErrorKind {
+        kind(self.root_kind)
     }
 
     /// Whether it names the two ends of the link between these ranks of the job.
     pub fn is_cut_between(&self, one: usize, other: usize) -> bool {
         self.culprits == [one.min(other), one.max(other)]
-            && matches!(self.to_error().kind(), ErrorKind::PeerLost | ErrorKind::Deadline)
+            && matches!(self.root_kind(), ErrorKind::PeerLost | ErrorKind::Deadline)
     }
 
     /// Whether a message of `group` has failed because a rank was lost.
@@ -76,6 +83,10 @@ impl Failure {
         let what = if self.is_of_message { "a message on group" } else { "group" };
         format!("{what} {:?} had failed: {}", self.group, self.text)
     }
+}
+
+fn kind(number: u8) -> ErrorKind {
+    KINDS.get(usize::from(number)).copied().unwrap_or(ErrorKind::Protocol)
 }
 
 pub(crate) fn clip_name(name: &str) -> String {

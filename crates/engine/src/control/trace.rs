@@ -125,6 +125,13 @@ impl RootCause {
             }
             _ => Error::new(ErrorKind::Deadline, format!("after {timeout:?}, {account}")),
         };
+        let error = match &self.end {
+            Cause::Failed(failure) if !failure.culprits.is_empty() => {
+                error.rooted_in(failure.root_kind())
+            }
+            _ if self.outage.is_some() => error.rooted_in(ErrorKind::Deadline),
+            _ => error,
+        };
         let awaited = self.path.iter().map(|hop| hop.rank).chain([self.rank]).skip(1);
         let nearest = awaited.filter_map(|rank| group.find_in_job(rank as usize)).last();
         match self.end == Cause::Aggregator || self.ends_in_guesses() {

@@ -40,15 +40,15 @@ impl Engine {
     ) -> Result<()> {
         let id = self.group_to_shrink(id)?;
         let group = &self.groups[id];
-        let reason = self.services.failures.reason_to_leave(group.activity()).cloned();
-        match reason.as_ref().filter(|it| it.is_loss_in(group.spec())) {
+        let reason = self.services.failures.reason_to_leave(group.activity());
+        match reason.filter(|it| it.is_loss_in(group.spec())) {
             // The other survivors should hear of the loss, not of an abort.
             Some(loss) => self.fail(id, loss.to_error()),
             None => self.abort(id, "it began to shrink the group"),
         }
         let group = &self.groups[id];
-        let failures = [group.failure().cloned(), reason.map(|it| it.to_error())];
-        let request = Request { timeout, calls: group.counters().collectives, unwanted, failures };
+        let failure = group.failure().expect("it has just failed");
+        let request = Request { timeout, calls: group.counters().collectives, unwanted, failure };
         self.membership.start((id, group.spec()), &request, self.services.now(), completion);
         self.await_answers(id);
         Ok(())

@@ -8,6 +8,7 @@ use super::Engine;
 use crate::group_id::GroupId;
 use crate::health::Stall;
 use crate::p2p::Matcher;
+use crate::rma::Heap;
 
 /// How long frames may sit at the head of a link while nothing moves. They hide control messages
 /// and hold their sender's slots, but a frame that is left there is read without a copy.
@@ -153,6 +154,15 @@ impl Engine {
             }
             wake_at = sooner(wake_at, heap.check_stalls(context, now));
         });
+        for position in 0..self.heaps.busy().len() {
+            let key = self.groups[self.heaps.busy()[position]].spec().message_key();
+            wake_at = sooner(wake_at, self.detect(now, |it, input| it.check_messages(input, key)));
+        }
+        for id in self.heaps.with_lost_neighbours() {
+            if self.groups.get(id).is_some() && self.with_heap(id, Heap::check_neighbour) {
+                wake_at = Some(now);
+            }
+        }
         wake_at
     }
 

@@ -8,11 +8,13 @@ use super::Engine;
 use crate::group::Groups;
 use crate::health::{Action, Calls, Detector, Input, Status};
 use crate::p2p::Matchers;
+use crate::rma::Heaps;
 use crate::services::Services;
 
 struct View<'a> {
     groups: &'a Groups,
     matchers: &'a Matchers,
+    heaps: &'a Heaps,
     channels: &'a Channels,
 }
 
@@ -23,20 +25,31 @@ impl Calls for View<'_> {
         if key == group.key {
             return Some(status);
         }
-        let wait = self.matchers.get(id).and_then(|matcher| matcher.longest_wait());
+        let wait = match self.heaps.get(id) {
+            Some(heap) => heap.longest_wait(),
+            None => self.matchers.get(id).and_then(|matcher| matcher.longest_wait()),
+        };
         Some(Status { timeout: group.timeout, wait, collective: None, ..status })
     }
 
     fn describe(&self, key: u64) -> String {
         let Some(id) = self.groups.find(key & !1) else { return String::new() };
-        let matcher = self.matchers.get(id).filter(|_| key & 1 == 1);
-        matcher.map_or_else(|| self.groups[id].describe_call(), |matcher| matcher.describe_call())
+        match self.matchers.get(id) {
+            _ if key & 1 == 0 => self.groups[id].describe_call(),
+            Some(matcher) => matcher.describe_call(),
+            None => "a one-sided call".to_owned(),
+        }
+    }
+
+    fn needs_all(&self, key: u64) -> bool {
+        let group = self.groups.find(key).map(|id| &self.groups[id]);
+        group.is_some_and(|it| it.history().hears_from_all(it.mark().succeeded + 1))
     }
 
     fn busy(&self) -> Vec<u64> {
         let collectives = self.groups.busy().iter().map(|&id| self.groups[id].spec().key);
-        let messages = self.matchers.busy().iter().map(|&id| self.groups[id].spec().message_key());
-        collectives.chain(messages).collect()
+        let others = self.matchers.busy().iter().chain(self.heaps.busy());
+        collectives.chain(others.map(|&id| self.groups[id].spec().message_key())).collect()
     }
 }
 
@@ -48,8 +61,12 @@ impl Engine {
         step: impl FnOnce(&mut Detector, &mut Input) -> T,
     ) -> T {
         let Services { datapath, env, failures, .. } = &mut self.services;
-        let calls =
-            &View { groups: &self.groups, matchers: &self.matchers, channels: &datapath.channels };
+        let calls = &View {
+            groups: &self.groups,
+            matchers: &self.matchers,
+            heaps: &self.heaps,
+            channels: &datapath.channels,
+        };
         let result = step(
             &mut self.detector,
             &mut Input { calls, links: calls.channels, env, failures, now },
@@ -73,7 +90,11 @@ impl Engine {
             }
             Action::Mismatch(key, rank) => self.investigate_mismatch(self.groups.find(key)?, rank),
             Action::Diagnose(key, diagnosis) => {
-                self.matchers.get_mut(self.groups.find(key)?)?.diagnosis = diagnosis
+                let id = self.groups.find(key)?;
+                match self.heaps.get_mut(id) {
+                    Some(heap) => heap.diagnosis = diagnosis,
+                    None => self.matchers.get_mut(id)?.diagnosis = diagnosis,
+                }
             }
             Action::EndLink(peer, cause) => self.channels().transport().abort(peer, &cause),
             Action::Warn(message) => self.services.warn(message),

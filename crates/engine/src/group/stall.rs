@@ -7,7 +7,7 @@ use allfold_transport_core::{Channel, Channels, Error, ErrorKind};
 
 use super::{GpuWait, Group};
 use crate::env::Env;
-use crate::health::{Stall, Status, Wait, WaitsFor, watch_after};
+use crate::health::{FailureLog, Stall, Status, WATCH_AFTER_LOSS, Wait, WaitsFor, watch_after};
 use crate::stream::next_poll;
 
 /// A call that sends on several links may find any of them full for a moment, even of probes. That
@@ -39,16 +39,18 @@ impl Group {
         &mut self,
         served: Option<&GroupSpec>,
         channels: &mut Channels,
-        env: &Env,
+        (env, failures): (&Env, &FailureLog),
         now: Duration,
     ) -> Option<Stall> {
         let timeout = self.timeout();
         if let Some(GpuWait::Stream | GpuWait::Kernel) = self.gpu_wait {
             return Some(self.check_own_gpu(env, now));
         }
+        let has_lost = failures.first_dead(&self.spec).is_some();
         if self.offload.awaits_join_reply() {
-            let (since, is_lost) =
-                (*self.stalled_since.get_or_insert(now), channels.is_lost(self.spec.aggregator));
+            // The aggregator would wait for a lost member, which the agreement's next call will name.
+            let is_lost = has_lost || channels.is_lost(self.spec.aggregator);
+            let since = *self.stalled_since.get_or_insert(now);
             return Some(Stall::Until(self.offload.check_join(is_lost, (since, timeout), now)));
         }
         let mut channel = self.awaited?;
@@ -66,12 +68,13 @@ impl Group {
                 (&self.spec, env),
                 (channels, channel),
                 (since, timeout),
-                now,
+                (now, has_lost),
             ));
         }
         // A peer may finish and close before this end hears that its last send is over.
         let close_reason = channels.close_reason(channel).filter(|_| !channels.is_sending(channel));
-        let watch_at = since + watch_after(timeout);
+        let watch_at =
+            since + watch_after(timeout).min(if has_lost { WATCH_AFTER_LOSS } else { timeout });
         if close_reason.is_none() && now < watch_at {
             return Some(Stall::Until(watch_at));
         }

@@ -169,7 +169,8 @@ impl Groups {
         services: &mut Services,
         now: Duration,
     ) -> Option<Stall> {
-        let (channels, env) = (&mut services.datapath.channels, &services.env);
+        let (channels, env) =
+            (&mut services.datapath.channels, (&services.env, &services.failures));
         let Some(served) = self.served_by(id) else {
             return self[id].check_stall(None, channels, env, now);
         };

@@ -7,7 +7,7 @@ use allfold_transport_core::{Event, Peer};
 
 use super::indirect::{IndirectProbes, NO_WAIT};
 use super::log::loss_grace;
-use super::outages::Outages;
+use super::outages::{ENDED, Outages};
 use super::peers::End;
 use super::trace::{Next, Tracer};
 use super::watchdog::{Timer, Wait, Watchdog, Watchdogs, watch_after};
@@ -117,15 +117,21 @@ impl Detector {
             if input.links.has_news() {
                 return Some(now);
             }
-            let ((lost_at, is_new), is_lost) = (watchdog.note_loss(now), input.links.is_lost(peer));
+            let (lost_at, is_new) = watchdog.note_loss(now);
             let due = lost_at + loss_grace(group);
-            if now < due && !input.failures.can_explain_loss(group, rank, !is_lost) {
-                if is_new && is_lost {
+            if now < due && !input.failures.can_explain_loss(group, rank) {
+                if is_new && input.links.is_lost(peer) && !input.links.has_hung_up(peer) {
                     self.actions.extend(self.indirect.send(peer, id, &input.failures.peers));
                 }
                 return Some(due);
             }
             input.failures.lost(input.env, group, rank, cause)
+        } else if let Some((dead, lost_at)) = input.failures.first_dead(group)
+            && watchdog.was_peer_behind_at(lost_at)
+            && input.calls.needs_all(key)
+        {
+            // It cannot have finished a call that the awaited rank has not begun.
+            input.failures.lost(input.env, group, dead, ENDED)
         } else {
             let deadline = watchdog.deadline(*timeout, now);
             if now < deadline {
@@ -307,7 +313,8 @@ impl Detector {
         let peer_is_ahead = reply.mark.succeeded > status.mark.succeeded
             && !matches!(status.collective, Some(WaitsFor::RankBehindAggregator { .. }));
         let watchdog = self.current(input, reply.wait).filter(|it| it.id.is_collective());
-        if watchdog.is_some_and(|it| it.note_peer_ahead(peer_is_ahead)) {
+        let peer_is_behind = reply.mark.started <= status.mark.succeeded;
+        if watchdog.is_some_and(|it| it.note_progress(peer_is_ahead, peer_is_behind)) {
             self.actions.push_back(Action::Mismatch(key, rank));
         }
         self.actions.push_back(Action::Compare(key, rank, reply.mark));

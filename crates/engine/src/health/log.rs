@@ -116,7 +116,7 @@ impl FailureLog {
     #[cold]
     pub fn awaits_explanation(&mut self, group: &GroupSpec, rank: usize) -> bool {
         let until = self.clock.now() + loss_grace(group);
-        !self.can_explain_loss(group, rank, false) && self.peers.delay_for(group.peer(rank), until)
+        !self.can_explain_loss(group, rank) && self.peers.delay_for(group.peer(rank), until)
     }
 
     /// A failure of this rank's own that may be why it gives up on a group now.
@@ -174,6 +174,34 @@ impl FailureLog {
         said.or(first.map(|(failure, _)| failure))
     }
 
+    /// The members that have left `group` before their work was done, in that order. Each comes with
+    /// when its link ended, unless it has only closed the group.
+    pub fn casualties<'a>(
+        &'a self,
+        group: &'a GroupSpec,
+    ) -> impl Iterator<Item = (usize, Option<Duration>)> {
+        self.peers.casualties().iter().filter_map(|&peer| {
+            let (rank, record) = (group.find(peer)?, self.peers.get(peer)?);
+            let is_casualty =
+                record.reasons_to_leave.contains_key(&group.key) || record.is_casualty();
+            is_casualty.then_some((rank, record.lost_at))
+        })
+    }
+
+    /// The first of those whose process has ended, and when this rank saw that.
+    pub fn first_dead(&self, group: &GroupSpec) -> Option<(usize, Duration)> {
+        let has_ended = |rank| self.peers.get(group.peer(rank)).is_some_and(|it| it.end.is_some());
+        self.casualties(group)
+            .find_map(|(rank, lost_at)| Some((rank, lost_at?)).filter(|_| has_ended(rank)))
+    }
+
+    /// Whether `rank` has said that it leaves `group` because of a failure.
+    pub fn has_reason(&self, group: &GroupSpec, rank: usize) -> bool {
+        self.peers
+            .get(group.peer(rank))
+            .is_some_and(|it| it.reasons_to_leave.contains_key(&group.key))
+    }
+
     /// Whether the link to `rank` has ended while both ranks were alive.
     fn is_cut(&self, group: &GroupSpec, rank: usize) -> bool {
         let (own, peer) = (group.peer(group.rank), group.peer(rank));
@@ -183,11 +211,12 @@ impl FailureLog {
         })
     }
 
-    /// Whether waiting can bring no better account of why `rank` has gone, or `has_closed` the group.
-    pub fn can_explain_loss(&self, group: &GroupSpec, rank: usize, has_closed: bool) -> bool {
+    /// Whether waiting can bring no better account of why `rank` has gone. If it has left in good
+    /// order, the others may yet finish the calls that it made, and find the mismatch.
+    pub fn can_explain_loss(&self, group: &GroupSpec, rank: usize) -> bool {
+        let is_dead = |it: &Record| it.end.is_some() && it.goodbye != Some(Goodbye::Done);
         self.job_size <= 2
-            || has_closed && group.topology.ranks <= TOLD_DIRECTLY
-            || self.peers.get(group.peer(rank)).is_some_and(|it| it.end.is_some())
+            || self.peers.get(group.peer(rank)).is_some_and(is_dead)
             || self.is_cut(group, rank)
             || self.before_loss(group, rank).is_some()
     }
@@ -205,8 +234,7 @@ impl FailureLog {
         match self.reason_to_leave(activity) {
             Some(failure) if !failure.culprits.is_empty() => {
                 let message = format!("{}. Then {message}", failure.quote().trim_end_matches('.'));
-                let error = Error::new(ErrorKind::Aborted, message).blaming([group.rank]);
-                error.with_culprits(failure.culprits.clone())
+                following(failure, Error::new(ErrorKind::Aborted, message), group, group.rank)
             }
             _ => group.blame(Error::new(ErrorKind::Aborted, message), [group.rank]),
         }
@@ -218,15 +246,15 @@ impl FailureLog {
         let late = env.late(group, rank, timeout);
         if let Some(outage) = self.peers.outage(group.peer(rank)) {
             let message = format!("{late} The link to it is down: {}.", outage.cause);
-            return group.blame(Error::new(ErrorKind::PeerLost, message), [rank]);
+            let error = Error::new(ErrorKind::PeerLost, message).rooted_in(ErrorKind::Deadline);
+            return group.blame(error, [rank]);
         }
         // A group that failed during the wait may be what held the rank up.
         let began = self.clock.now().saturating_sub(timeout).max(group.opened_at);
         match self.own.as_ref().filter(|(failure, time)| !failure.is_of_message && began <= *time) {
             Some((failure, _)) => {
                 let message = format!("{late} Before that, {}", failure.quote());
-                let error = Error::new(ErrorKind::Deadline, message);
-                group.trace_to(error, failure.culprits.clone(), Some(rank))
+                following(failure, Error::new(ErrorKind::Deadline, message), group, rank)
             }
             None => late,
         }
@@ -248,10 +276,17 @@ impl FailureLog {
             Some(failure) if failure.is_of(group) => failure.to_error(),
             Some(failure) if failure.culprits != [group.peer(rank).index()] => {
                 let message = format!("{lost} Before that, {}", failure.quote());
-                let error = Error::new(ErrorKind::PeerLost, message);
-                group.trace_to(error, failure.culprits.clone(), Some(rank))
+                following(failure, Error::new(ErrorKind::PeerLost, message), group, rank)
             }
-            _ => group.blame(Error::new(ErrorKind::PeerLost, lost), [rank]),
+            failure => {
+                let root_kind = failure.map_or(ErrorKind::PeerLost, Failure::root_kind);
+                group.blame(Error::new(ErrorKind::PeerLost, lost).rooted_in(root_kind), [rank])
+            }
         }
     }
+}
+
+/// Has `error` blame the culprits of the `failure` that has led `rank` to cause it.
+fn following(failure: &Failure, error: Error, group: &GroupSpec, rank: usize) -> Error {
+    group.trace_to(error.rooted_in(failure.root_kind()), failure.culprits.clone(), Some(rank))
 }

@@ -26,7 +26,7 @@ use allfold_transport_core::{Channel, Channels, Error, Peer};
 
 pub(crate) use self::detector::Detector;
 pub(crate) use self::log::{Activity, FailureLog, TOLD_DIRECTLY};
-pub(crate) use self::watchdog::{WATCH_AFTER, Wait, watch_after};
+pub(crate) use self::watchdog::{WATCH_AFTER, WATCH_AFTER_LOSS, Wait, watch_after};
 use crate::control::Control;
 use crate::env::Env;
 use crate::history::Watermark;
@@ -40,6 +40,8 @@ pub(crate) trait Calls {
     fn status(&self, key: u64) -> Option<Status<'_>>;
     /// The call that waits, in words.
     fn describe(&self, key: u64) -> String;
+    /// Whether the collective that waits can succeed on no rank before all have made it.
+    fn needs_all(&self, key: u64) -> bool;
     /// The keys that have calls in flight, those of collectives first.
     fn busy(&self) -> Vec<u64>;
 }

@@ -14,6 +14,8 @@ use super::{Action, Input};
 /// A rank's end often begins as an outage, which should not be logged as one.
 const LOG_AFTER: Duration = Duration::from_secs(1);
 
+pub(super) const ENDED: &str = "its process ended or closed the job";
+
 pub(super) struct Outages {
     pub own: Peer,
     pub job_size: usize,
@@ -28,7 +30,7 @@ impl Outages {
         let has_word = record.end.is_some() && outage.refused_at.is_some();
         if has_word || presume_at.is_some_and(|time| time <= input.now) {
             let cause = match *record.end.get_or_insert(End::Presumed) {
-                End::Proven => "its process ended or closed the job".to_owned(),
+                End::Proven => ENDED.to_owned(),
                 End::Presumed => outage.cause.clone(),
             };
             input.failures.peers.end_outage(peer);

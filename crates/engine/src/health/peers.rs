@@ -40,6 +40,17 @@ pub(super) struct Record {
     pub reasons_to_leave: BTreeMap<u64, Failure>,
     /// A message has waited to learn why its link ended.
     has_delayed: bool,
+    /// It is among the casualties.
+    is_listed: bool,
+}
+
+impl Record {
+    /// Whether its link has ended before its work was done.
+    pub fn is_casualty(&self) -> bool {
+        self.lost_at.is_some()
+            && self.end != Some(End::Presumed)
+            && self.goodbye != Some(Goodbye::Done)
+    }
 }
 
 /// A link that has ended, while its far end may be alive. Messages wait for the answer.
@@ -54,7 +65,7 @@ pub(crate) struct PeerLog {
     records: BTreeMap<Peer, Record>,
     /// The peers that have an outage.
     interrupted: Vec<Peer>,
-    /// The peers that were lost before their work was done, in that order.
+    /// The peers that were lost before their work was done, or have given a reason to leave a group.
     casualties: Vec<Peer>,
     unexplained: Vec<UnexplainedLoss>,
 }
@@ -88,7 +99,7 @@ impl PeerLog {
             .is_some_and(|it| it.is_shunned || it.lost_at.is_some() || it.outage.is_some())
     }
 
-    pub fn casualties(&self) -> &[Peer] {
+    pub(super) fn casualties(&self) -> &[Peer] {
         &self.casualties
     }
 
@@ -111,7 +122,13 @@ impl PeerLog {
         let record = self.records.entry(peer).or_default();
         record.lost_at = Some(now);
         record.end = has_proof.then_some(End::Proven).or(record.end);
-        if record.end != Some(End::Presumed) && record.goodbye != Some(Goodbye::Done) {
+        if record.is_casualty() {
+            self.list_casualty(peer);
+        }
+    }
+
+    fn list_casualty(&mut self, peer: Peer) {
+        if !std::mem::replace(&mut self.entry(peer).is_listed, true) {
             self.casualties.push(peer);
         }
     }
@@ -129,6 +146,7 @@ impl PeerLog {
 
     pub fn note_leaving(&mut self, key: u64, peer: Peer, failure: Failure) {
         self.entry(peer).reasons_to_leave.insert(key, failure);
+        self.list_casualty(peer);
     }
 
     pub fn note_shunned(&mut self, peer: Peer) {

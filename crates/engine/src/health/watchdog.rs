@@ -10,6 +10,8 @@ use crate::control::{Cause, RootCause, WaitId};
 
 /// How long a call waits before it starts to ask why.
 pub(crate) const WATCH_AFTER: Duration = Duration::from_millis(100);
+/// The same, in a group that has lost a member.
+pub(crate) const WATCH_AFTER_LOSS: Duration = Duration::from_millis(20);
 const LONGEST_PERIOD: Duration = Duration::from_secs(1);
 /// When a rank that is stuck looks for a deadlock, and how much later it makes sure.
 const DEADLOCK_CHECK: Duration = Duration::from_millis(500);
@@ -69,6 +71,8 @@ pub(super) struct Watchdog {
     lost_at: Option<Duration>,
     /// The peer's last answer said that it had finished this call.
     peer_was_ahead: bool,
+    /// The peer's last answer said that it had not begun this call.
+    peer_was_behind: bool,
 }
 
 impl Watchdog {
@@ -90,6 +94,7 @@ impl Watchdog {
             root_cause: None,
             lost_at: None,
             peer_was_ahead: false,
+            peer_was_behind: false,
         }
     }
 
@@ -138,16 +143,24 @@ impl Watchdog {
         }
     }
 
+    /// Whether the peer had not begun this call by `time`. If its last answer is older, it is asked again.
+    pub fn was_peer_behind_at(&mut self, time: Duration) -> bool {
+        let is_answered = self.probe == Probe::Answered;
+        self.probed_at.take_if(|probed| is_answered && *probed < time);
+        is_answered && self.probed_at.is_some() && self.peer_was_behind
+    }
+
     pub fn note_indirect_answer(&mut self) {
         if self.probe == Probe::SentIndirectly {
             self.probe = Probe::LinkIsCut;
         }
     }
 
-    /// Notes whether a probe's reply says that the peer has finished this call. Returns whether the
-    /// previous reply said so. If it did, all the peer's frames have arrived and this rank still
+    /// Notes whether a probe's reply says that the peer has finished this call, or not begun it.
+    /// Returns whether the previous reply said that it had finished. If it did, all the peer's frames have arrived and this rank still
     /// waits, so the two ranks made different calls.
-    pub fn note_peer_ahead(&mut self, peer_is_ahead: bool) -> bool {
+    pub fn note_progress(&mut self, peer_is_ahead: bool, peer_is_behind: bool) -> bool {
+        self.peer_was_behind = peer_is_behind;
         self.lost_at.is_none() && replace(&mut self.peer_was_ahead, peer_is_ahead)
     }
 

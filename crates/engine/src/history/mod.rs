@@ -108,6 +108,11 @@ impl History {
         confirming.last().map_or(0, |(number, _)| number)
     }
 
+    /// Whether the call with this `number` has started, and needs all ranks to succeed on any.
+    pub fn hears_from_all(&self, number: u64) -> bool {
+        self.entries().any(|(at, entry)| at == number && entry.hears_from_all())
+    }
+
     /// The calls that are remembered, oldest first, with their numbers from 1.
     pub fn entries(&self) -> impl Iterator<Item = (u64, &Entry)> {
         let first = self.started - self.ring.len() as u64;

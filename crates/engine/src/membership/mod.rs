@@ -40,8 +40,7 @@ pub(crate) struct Request<'a> {
     pub calls: u64,
     /// The ranks of the job that the caller wants left out.
     pub unwanted: &'a [usize],
-    /// The group's failure, and any other that has led the caller here.
-    pub failures: [Option<Error>; 2],
+    pub failure: &'a Error,
 }
 
 struct GroupLinks<'a>(&'a GroupSpec, &'a mut Channels);
@@ -153,19 +152,22 @@ impl Shrink {
 fn wish(group: &GroupSpec, request: &Request) -> Wish {
     let members =
         |ranks: &[usize]| Vec::from_iter(ranks.iter().filter_map(|&it| group.find_in_job(it)));
-    let mut wish = Wish { timeout: request.timeout, ..Wish::default() };
-    let mut late = Vec::new();
-    for failure in request.failures.iter().flatten() {
-        let culprits = members(failure.culprits());
-        // Of the two ends of a cut link, neither has been late.
-        if failure.kind() == ErrorKind::Deadline && failure.culprits().len() == 1 {
-            late.extend(&culprits);
-        }
-        wish.suspects.extend(culprits);
+    let Request { timeout, calls, unwanted, failure } = *request;
+    let (kind, culprits) = (failure.root_kind(), failure.culprits());
+    let is_absence = matches!(kind, ErrorKind::PeerLost | ErrorKind::Deadline);
+    let suspects = members(if is_absence { culprits } else { &[] });
+    // Of the two ends of a cut link, neither has been late.
+    let late =
+        members(if kind == ErrorKind::Deadline && culprits.len() == 1 { culprits } else { &[] });
+    let [late, unwanted] =
+        [late, members(unwanted)].map(|it| it.into_iter().map(|rank| rank as u32).collect());
+    let has_timed_out = kind == ErrorKind::Deadline;
+    Wish {
+        timeout,
+        has_timed_out,
+        suspects,
+        report: Report { calls, late, unwanted, ..Report::default() },
     }
-    let numbers = |ranks: Vec<usize>| ranks.into_iter().map(|rank| rank as u32).collect();
-    let (late, unwanted) = (numbers(late), numbers(members(request.unwanted)));
-    Wish { report: Report { calls: request.calls, late, unwanted, ..Report::default() }, ..wish }
 }
 
 fn result_of(outcome: Outcome, group: &GroupSpec) -> Result<()> {

@@ -11,7 +11,7 @@ use allfold_transport_core::{Channel, Channels, ErrorKind, Peer};
 
 use super::{Session, blame_aggregator, tell_aggregator};
 use crate::env::Env;
-use crate::health::{Stall, WaitsFor, watch_after};
+use crate::health::{Stall, WATCH_AFTER_LOSS, WaitsFor, watch_after};
 
 /// How long the ranks of a group, once all have met, wait for their aggregators' verdicts.
 const LONGEST_JOIN: Duration = Duration::from_secs(10);
@@ -22,6 +22,7 @@ const LONGEST_QUERY_PERIOD: Duration = Duration::from_secs(1);
 /// What the aggregator has been asked, and has answered, during one stall.
 pub(super) struct StallQuery {
     stalled_since: Duration,
+    asked_at: Duration,
     next_at: Duration,
     is_answered: bool,
     awaited: Option<Awaited>,
@@ -73,13 +74,14 @@ impl Session {
         now
     }
 
-    /// For a call that has waited on the session's `channel`.
+    /// For a call that has waited on the session's `channel`. If the group `has_lost` a member, the
+    /// aggregator is asked sooner.
     pub fn check_call(
         &mut self,
         (group, env): (&GroupSpec, &Env),
         (channels, channel): (&mut Channels, Channel),
         (stalled_since, timeout): (Duration, Duration),
-        now: Duration,
+        (now, has_lost): (Duration, bool),
     ) -> Stall {
         if let Some(cause) =
             channels.close_reason(channel).filter(|_| channels.is_lost(group.aggregator))
@@ -91,16 +93,21 @@ impl Session {
         self.query.take_if(|query| query.stalled_since != stalled_since);
         let first = StallQuery {
             stalled_since,
+            asked_at: stalled_since,
             next_at: stalled_since + period,
             is_answered: true,
             awaited: None,
         };
         let query = self.query.get_or_insert(first);
+        if has_lost {
+            query.next_at = query.next_at.min(query.asked_at + WATCH_AFTER_LOSS);
+        }
         if now >= query.next_at && now < deadline {
             // An aggregator that has stopped answering cannot vouch for what it last said.
             query.awaited = query.awaited.filter(|_| query.is_answered);
-            query.is_answered = false;
-            query.next_at = now + ((now - stalled_since) / 8).min(LONGEST_QUERY_PERIOD).max(period);
+            (query.is_answered, query.asked_at) = (false, now);
+            let pause = ((now - stalled_since) / 8).min(LONGEST_QUERY_PERIOD).max(period);
+            query.next_at = now + pause.min(if has_lost { WATCH_AFTER_LOSS } else { pause });
             tell_aggregator(group, channels, &Message::Ask(group.session_params().key));
         }
         // The rank that aborted says more in its own message, which is given time to come.

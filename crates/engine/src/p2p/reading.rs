@@ -23,13 +23,9 @@ impl Matcher {
             let Some(frame) = channel.peek(channels, if frames == 0 { spins } else { 0 }) else {
                 if close_reason.is_none()
                     && let Some(channel) = channel.remote
-                    && let Some(cause) = channels.close_reason(channel)
-                    // A control message that says why it left may not have been read yet.
-                    && !channels.has_news()
-                    && (channels.has_left(channel) || !context.failures.awaits_explanation(context.group, *rank))
+                    && channels.close_reason(channel).is_some()
                 {
-                    *close_reason =
-                        Some(context.failures.lost(context.env, context.group, *rank, cause));
+                    *close_reason = context.explain_end(*rank, channel);
                 }
                 return self.fail_those_awaiting(context, peer) || frames > 0;
             };

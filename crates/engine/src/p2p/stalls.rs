@@ -147,21 +147,6 @@ impl Matcher {
         if is_send { "a send" } else { "a receive" }.to_owned()
     }
 
-    /// The error for a rank that has made a call wait for the whole of the group's timeout.
-    fn late(&self, context: &Context<'_>, rank: usize) -> Error {
-        let timeout = context.group.timeout;
-        match &self.diagnosis {
-            Some((traced, error)) if *traced == rank => error.clone(),
-            // Only the longest wait is traced, and its cause is the best guess for the others.
-            Some((_, error)) => {
-                let late = context.env.late(context.group, rank, timeout);
-                let late = Error::new(ErrorKind::Deadline, format!("{late} Meanwhile, {error}"));
-                context.group.trace_to(late, error.culprits().to_vec(), Some(rank))
-            }
-            None => context.failures.late(context.env, context.group, rank, timeout),
-        }
-    }
-
     /// Notes what has moved, and makes sure to hear of the end of a rank that receives are posted for.
     fn check_peers(&mut self, context: &mut Context<'_>, check: &mut Check) {
         for &peer in &self.active {
@@ -255,13 +240,13 @@ impl Matcher {
         overdue.sort_unstable();
         overdue.retain(|id| {
             let Some(send) = self.sends.get(id) else { return true };
-            self.fail_send(context, *id, self.late(context, self.peers[send.peer].rank));
+            self.fail_send(context, *id, context.late(self.peers[send.peer].rank, &self.diagnosis));
             false
         });
         // The latest go first: none of them can then be given a message that an earlier one drops.
         for id in overdue.into_iter().rev() {
             let error = match self.queue_of(id).map(|queue| queue.peer) {
-                Some(Some(peer)) => self.late(context, self.peers[peer].rank),
+                Some(Some(peer)) => context.late(self.peers[peer].rank, &self.diagnosis),
                 Some(None) => {
                     let message = format!("no such message came in {:?}.", context.group.timeout);
                     Error::new(ErrorKind::Deadline, message)

@@ -4,6 +4,7 @@
 //! fails one of them, once, and the later ones go on with the other ranks. ULFM does the same by
 //! having the program acknowledge each loss.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use allfold_transport_core::{Error, ErrorKind};
@@ -11,10 +12,7 @@ use allfold_transport_core::{Error, ErrorKind};
 use super::stalls::Check;
 use super::waits::{Need, WaitQueue};
 use super::{Context, Matcher};
-use crate::health::{TOLD_DIRECTLY, WATCH_AFTER};
-
-/// What the living have sent already should come before the news of a loss.
-const LOSS_AFTER: Duration = Duration::from_millis(20);
+use crate::health::{TOLD_DIRECTLY, WATCH_AFTER, WATCH_AFTER_LOSS};
 
 #[derive(Default)]
 pub(super) struct Wildcards {
@@ -22,8 +20,8 @@ pub(super) struct Wildcards {
     pub since: Option<Duration>,
     /// How many ranks in a row, from the one after this, are known to have ended.
     ended_neighbours: usize,
-    /// How many of the job's casualties have been reported, or are no members.
-    casualties: usize,
+    /// The ranks whose loss has failed a receive.
+    reported: BTreeSet<usize>,
     has_linked: bool,
 }
 
@@ -34,7 +32,8 @@ impl Matcher {
         }
         let since = *self.wildcards.since.get_or_insert(check.now);
         self.dirty = false;
-        if check.has_waited(since, LOSS_AFTER) {
+        // What the living have sent already should come before the news of a loss.
+        if check.has_waited(since, WATCH_AFTER_LOSS) {
             self.link_to_all(context);
             self.report_casualty(context, check);
         }
@@ -61,14 +60,12 @@ impl Matcher {
 
     /// Fails the oldest receive that is waited for, of each tag.
     fn report_casualty(&mut self, context: &mut Context<'_>, check: &mut Check) -> Option<()> {
-        let rank = loop {
-            let peer = *context.failures.peers.casualties().get(self.wildcards.casualties)?;
-            match context.group.find(peer).filter(|&rank| !has_closed(context, rank)) {
-                Some(rank) => break rank,
-                None => self.wildcards.casualties += 1,
-            }
-        };
-        let loss = self.watch(context, rank)?;
+        let casualties = context.failures.casualties(context.group).map(|(rank, _)| rank);
+        let unreported =
+            Vec::from_iter(casualties.filter(|rank| !self.wildcards.reported.contains(rank)));
+        let (rank, loss) = unreported.into_iter().find_map(|rank| {
+            Some((rank, (!has_finished(context, rank)).then(|| self.watch(context, rank))??))
+        })?;
         let (mut waiting, mut tags) = (Vec::new(), Vec::new());
         for blocks in [true, false] {
             let queue = WaitQueue { peer: None, need: Need::Message, blocks };
@@ -81,7 +78,7 @@ impl Matcher {
                 self.end_receive(context, id, Err(loss.clone()));
             }
         }
-        self.wildcards.casualties += usize::from(!tags.is_empty());
+        self.wildcards.reported.extend((!tags.is_empty()).then_some(rank));
         self.dirty |= !tags.is_empty();
         Some(())
     }
@@ -111,8 +108,9 @@ impl Matcher {
     }
 }
 
-/// A rank that has closed the group owes it nothing, however it ends later.
-fn has_closed(context: &mut Context<'_>, rank: usize) -> bool {
+/// A rank that has closed the group in good order owes it nothing, however it ends later.
+fn has_finished(context: &mut Context<'_>, rank: usize) -> bool {
     let channel = context.group.channel(&mut context.datapath.channels, rank);
     context.datapath.channels.was_closed(channel)
+        && !context.failures.has_reason(context.group, rank)
 }

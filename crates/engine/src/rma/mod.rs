@@ -117,6 +117,10 @@ pub(crate) struct Heap {
     streams: StreamOps,
     /// How the calls ended whose threads have yet to take the result.
     outcomes: BTreeMap<u64, Result<()>>,
+    /// The rank that the longest wait is for, and the error to give if that wait times out.
+    pub diagnosis: Option<(usize, Error)>,
+    /// A neighbour whose link has ended, until it is known why.
+    lost_neighbour: Option<usize>,
     /// What has gone wrong, for the engine to fail the group with.
     pub fault: Option<Error>,
     failure: Option<Error>,
@@ -153,6 +157,8 @@ impl Heap {
             sync_calls: Vec::new(),
             streams,
             outcomes: BTreeMap::new(),
+            diagnosis: None,
+            lost_neighbour: None,
             fault: None,
             failure: None,
             is_released: false,

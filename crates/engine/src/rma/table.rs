@@ -23,6 +23,12 @@ impl Heaps {
         self.open.clone()
     }
 
+    pub fn with_lost_neighbours(&self) -> Vec<GroupId> {
+        let has_one =
+            |&id: &GroupId| self.get(id).is_some_and(|heap| heap.lost_neighbour.is_some());
+        self.open.iter().copied().filter(has_one).collect()
+    }
+
     #[inline]
     pub fn busy(&self) -> &[GroupId] {
         &self.busy

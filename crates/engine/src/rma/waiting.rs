@@ -8,6 +8,7 @@ use allfold_transport_core::{Error, ErrorKind};
 use super::request::OneSided;
 use super::{Heap, MAX_TRANSFERS, SyncCall, explain, memory};
 use crate::context::Context;
+use crate::health::Wait;
 
 /// Nothing tells a rank that its memory has changed, so a wait polls again after this share of the
 /// time that it has lasted, within these bounds.
@@ -71,15 +72,30 @@ impl Heap {
         if (own + 1) % ranks != rank && (rank + 1) % ranks != own {
             return;
         }
+        self.lost_neighbour.get_or_insert(rank);
+        self.check_neighbour(context);
+    }
+
+    /// Notes a fault if a neighbour has been lost, once it is known why. Returns whether it did.
+    pub fn check_neighbour(&mut self, context: &mut Context<'_>) -> bool {
+        let Some(rank) = self.lost_neighbour.take() else { return false };
         let channel = self.index_of.get(&rank).and_then(|&peer| self.peers[peer].channel);
-        let channels = &context.datapath.channels;
-        if let Some((channel, _)) = channel
-            && !self.is_released
-            && !channels.was_closed(channel)
-            && let Some(cause) = channels.close_reason(channel)
-        {
-            self.fault = Some(context.lost(rank, cause));
-        }
+        let is_needed = |&(channel, _): &(_, _)| {
+            !self.is_released && !context.datapath.channels.was_closed(channel)
+        };
+        let Some((channel, _)) = channel.filter(is_needed) else { return false };
+        let loss = context.explain_end(rank, channel);
+        self.lost_neighbour = loss.is_none().then_some(rank);
+        self.fault = self.fault.take().or(loss);
+        self.lost_neighbour.is_none()
+    }
+
+    /// The wait for another rank that most deserves a watchdog.
+    pub fn longest_wait(&self) -> Option<Wait> {
+        let peers = self.active.iter().map(|&peer| &self.peers[peer]);
+        let (since, peer) = peers.filter_map(|it| Some((it.stalled_since?, it.id))).min()?;
+        // Nothing says whether a thread waits for the call, and a put needs none.
+        Some(Wait { peer, since, blocks: false })
     }
 
     /// Gives every call its whole timeout again.
@@ -92,7 +108,7 @@ impl Heap {
     /// Notes a fault if a call has waited too long or in vain. Returns the time of the next check.
     pub fn check_stalls(&mut self, context: &mut Context<'_>, now: Duration) -> Option<Duration> {
         let mut wake_at = self.check_streams(context, now);
-        let (group, channels) = (context.group, &context.datapath.channels);
+        let group = context.group;
         let mut wake_by = |time| wake_at = wake_at.into_iter().chain([time]).min();
         for &peer in &self.active {
             let its = &mut self.peers[peer];
@@ -107,18 +123,19 @@ impl Heap {
             let deadline = *its.stalled_since.get_or_insert(now) + group.timeout;
             // A rank that has dropped the heap serves no more calls, but its memory is still there.
             let is_unchecked = |id: &u64| self.calls[id].request.reach() > its.agreed_bytes;
+            let channels = &context.datapath.channels;
             let is_over = |&(channel, _): &(_, _)| {
                 channels.is_lost(its.id)
                     || its.queue.front().is_some_and(is_unchecked)
                     || !its.unanswered.is_empty() && !channels.has_unexpected(channel)
             };
-            if let Some(cause) =
-                its.channel.filter(is_over).and_then(|(it, _)| channels.close_reason(it))
+            let ended = its.channel.filter(is_over);
+            if let Some(loss) =
+                ended.and_then(|(channel, _)| context.explain_end(its.rank, channel))
             {
-                self.fault = Some(context.lost(its.rank, cause));
+                self.fault = Some(loss);
             } else if now >= deadline {
-                self.fault =
-                    Some(context.failures.late(context.env, group, its.rank, group.timeout));
+                self.fault = Some(context.late(its.rank, &self.diagnosis));
             }
             wake_by(deadline);
         }

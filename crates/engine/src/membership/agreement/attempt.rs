@@ -24,9 +24,11 @@ const MOST_SUSPECTS: usize = 4;
 pub(crate) struct Wish {
     /// How long a rank that nothing speaks against may take to join in.
     pub timeout: Duration,
+    /// The group has failed by a timeout, so an outage has had its time to heal.
+    pub has_timed_out: bool,
     /// The ranks that may be lost, or at one end of a broken link.
     pub suspects: Vec<usize>,
-    /// Its `gone` and `unreached` are filled in as the attempt goes on.
+    /// What it says of links is filled in as the attempt goes on.
     pub report: Report,
 }
 
@@ -111,16 +113,16 @@ impl Attempt {
         for &rank in &self.wish.suspects {
             if self.contacts.get(&rank).is_some_and(|it| it.heard.is_none()) && step.can_reach(rank)
             {
-                report.unreached.push(rank as u32);
+                report.silent.push(rank as u32);
             }
         }
-        if !report.unreached.is_empty() && step.now < self.report_due() {
+        if !report.silent.is_empty() && step.now < self.report_due() {
             return None;
         }
         for rank in step.links.lost() {
             match step.presence(rank) {
                 Presence::Gone => report.gone.push(rank as u32),
-                _ => report.unreached.push(rank as u32),
+                _ => report.lost.push(rank as u32),
             }
         }
         Some(report)

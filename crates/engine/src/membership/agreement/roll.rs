@@ -23,11 +23,13 @@ pub(crate) struct Shortfall {
     pub can_grow: bool,
 }
 
+/// After a timeout, this many graces of silence are enough for a rank that was not blamed.
+const SILENT_GRACES: u32 = 3;
+
 pub(super) struct Roll {
+    wish: Wish,
+    /// When the leader began, or heard again from ranks that had been silent.
     since: Duration,
-    timeout: Duration,
-    grace: Duration,
-    suspects: Vec<usize>,
     /// Each rank that has answered. If it takes part: its report, and when its timeout ends.
     answers: BTreeMap<usize, Option<(Report, Duration)>>,
     /// Those times, with their ranks. The first holds for all.
@@ -35,15 +37,18 @@ pub(super) struct Roll {
     /// The ranks that a report has called late, and those that one has called gone or unwanted.
     late: BTreeSet<u32>,
     unawaited: BTreeSet<u32>,
+    /// When a report last came that names a link as silent.
+    silence_reported_at: Duration,
     /// No rank below this number is waited for.
     settled: usize,
 }
 
 impl Roll {
     pub fn new(wish: &Wish, now: Duration) -> Self {
-        let (answers, deadlines, late, unawaited, settled) = Default::default();
-        let (timeout, grace, suspects) = (wish.timeout, wish.grace(), wish.suspects.clone());
-        Self { since: now, timeout, grace, suspects, answers, deadlines, late, unawaited, settled }
+        let (answers, deadlines, late, unawaited, silence_reported_at, settled) =
+            Default::default();
+        let (wish, since) = (wish.clone(), now);
+        Self { wish, since, answers, deadlines, late, unawaited, silence_reported_at, settled }
     }
 
     pub fn restart_clock(&mut self, now: Duration) {
@@ -53,14 +58,21 @@ impl Roll {
 
     /// When every rank has had time to answer.
     pub fn grace_ends(&self) -> Duration {
-        self.since + self.grace
+        self.since + self.wish.grace()
     }
 
     pub fn note(&mut self, rank: usize, report: Option<(Report, Duration)>, now: Duration) {
+        // An outage may just have ended, and then other ranks are about to answer too.
+        let is_in_time = now < self.deadline() + 2 * self.wish.grace();
+        if !self.answers.contains_key(&rank) && now >= self.grace_ends() && is_in_time {
+            (self.since, self.settled) = (now, 0);
+        }
         self.forget(rank);
         let entry = report.map(|(report, time_left)| {
             let deadline = now.saturating_add(time_left);
             self.deadlines.insert((deadline, rank));
+            self.silence_reported_at =
+                if report.silent.is_empty() { self.silence_reported_at } else { now };
             self.late.extend(&report.late);
             self.unawaited.extend(report.gone.iter().chain(&report.unwanted));
             (report, deadline)
@@ -76,16 +88,27 @@ impl Roll {
         }
     }
 
+    fn deadline(&self) -> Duration {
+        self.deadlines.first().map_or(self.since + self.wish.timeout, |first| first.0)
+    }
+
+    /// Until when to wait for a `rank` that takes no part yet.
+    fn deadline_for(&self, rank: usize) -> Duration {
+        let is_silent = !self.answers.contains_key(&rank);
+        // A suspect that answers is not at fault for being busy, unless it was late before.
+        if self.late.contains(&(rank as u32)) || is_silent && self.wish.suspects.contains(&rank) {
+            return self.grace_ends();
+        }
+        let silence_ends = self.since + SILENT_GRACES * self.wish.grace();
+        let until = self.deadline().max(self.grace_ends());
+        if is_silent && self.wish.has_timed_out { until.min(silence_ends) } else { until }
+    }
+
     /// Until when to wait for the next rank that has yet to take part, if there is one.
     pub fn awaits_until(&mut self, step: &mut Step) -> Option<Duration> {
-        let deadline = self.deadlines.first().map_or(self.since + self.timeout, |first| first.0);
         while self.settled < step.ranks {
-            let (rank, answer) = (self.settled, self.answers.get(&self.settled));
-            // A suspect that answers is not at fault for being busy, unless it was late before.
-            let is_blamed = self.late.contains(&(rank as u32))
-                || answer.is_none() && self.suspects.contains(&rank);
-            let until = self.grace_ends().max(if is_blamed { Duration::ZERO } else { deadline });
-            let is_awaited = !matches!(answer, Some(Some(_)))
+            let (rank, until) = (self.settled, self.deadline_for(self.settled));
+            let is_awaited = !matches!(self.answers.get(&rank), Some(Some(_)))
                 && !self.unawaited.contains(&(rank as u32))
                 && step.now < until;
             if is_awaited && step.can_reach(rank) {
@@ -93,7 +116,12 @@ impl Roll {
             }
             self.settled += 1;
         }
-        None
+        // After an outage, the links do not all come back at once.
+        let until = self.silence_reported_at + self.wish.grace();
+        let is_heard = |&rank: &u32| matches!(self.answers.get(&(rank as usize)), Some(Some(_)));
+        let mut reports = self.answers.values().flatten().map(|(report, _)| report);
+        (step.now < until && reports.any(|report| report.silent.iter().any(is_heard)))
+            .then_some(until)
     }
 
     pub fn propose(&self, step: &mut Step) -> Result<Proposal, Shortfall> {
@@ -139,7 +167,7 @@ fn connected_part(voters: &Reports) -> BTreeSet<usize> {
         BTreeSet::from_iter(voters.keys().copied().filter(|it| !unwanted.contains(it)));
     let mut broken = BTreeSet::new();
     for (&rank, report) in voters {
-        let others = report.unreached.iter().map(|&other| other as usize);
+        let others = report.lost.iter().chain(&report.silent).map(|&other| other as usize);
         broken.extend(others.map(|other| [rank.min(other), rank.max(other)]));
     }
     loop {

@@ -128,6 +128,28 @@ fn a_rank_is_waited_for_unless_it_has_been_late_or_is_a_silent_suspect() {
 }
 
 #[test]
+fn after_a_timeout_no_silent_rank_is_waited_for_long() {
+    let wish = Wish { has_timed_out: true, ..suspecting(&[3]) };
+    case(5, |it| it.partition(0, &[3, 4]).begin(0, 0..5, &wish).expect(&[3, 4], 3000..3050));
+    case(5, |it| {
+        it.add(AtMs(0), Freeze(3)).begin(0, 0..3, &wish).begin(9000, [4], &wish);
+        it.expect(&[3], 9000..9050)
+    });
+}
+
+#[test]
+fn all_come_back_from_a_partition_that_heals_before_a_decision() {
+    case(6, |it| {
+        for (rank, blamed) in [2, 3, 4, 5, 0, 1].into_iter().enumerate() {
+            let report = Report { late: vec![blamed as u32], ..Report::default() };
+            it.begin(0, [rank], &Wish { has_timed_out: true, report, ..suspecting(&[blamed]) });
+        }
+        it.partition(0, &[0, 1]).partition(0, &[2, 3]).add(AtMs(8000), Heal);
+        it.expect(&[], 8000..8050)
+    });
+}
+
+#[test]
 fn the_first_timeout_to_end_holds_for_a_leader_that_comes_late() {
     case(4, |it| {
         it.add(AtMs(0), Freeze(3)).begin(0, [1, 2], &wish()).begin(300, [0], &wish());
@@ -161,7 +183,7 @@ fn the_last_common_call_is_the_least_among_the_members() {
 fn one_end_of_a_broken_link_is_left_out() {
     case(4, |it| it.add(AtMs(0), Break(1, 2)).begin(0, 0..4, &wish()).expect(&[2], AT_ONCE));
     case(4, |it| {
-        it.add(AtMs(0), Cut(1, 3)).begin(0, 0..4, &suspecting(&[1, 3])).expect(&[3], 500..550)
+        it.add(AtMs(0), Cut(1, 3)).begin(0, 0..4, &suspecting(&[1, 3])).expect(&[3], 1500..1550)
     });
     case(4, |it| it.begin(0, 0..4, &suspecting(&[1, 3])).expect(&[], AT_ONCE));
     case(5, |it| {

@@ -1,0 +1,180 @@
+//! An error must have the kind of a fault that has begun, and name that fault's ranks.
+
+use std::time::Duration;
+
+use allfold::{Error, ErrorKind, Reason};
+
+use super::{Check, Exemption, Judge, require};
+use crate::history::Entry;
+use crate::scenario::{Action, Cause, FaultPlan, MessageSpec, Reaction};
+
+impl FaultPlan {
+    /// The far end, if it is the fault of one link.
+    pub(super) fn peer(&self) -> Option<usize> {
+        match self.cause {
+            Cause::CutLink(peer) | Cause::BreakLink(peer) | Cause::RefuseConnection(peer) => {
+                Some(peer)
+            }
+            _ => None,
+        }
+    }
+
+    fn is_of_kind(&self, kind: ErrorKind) -> bool {
+        match self.cause {
+            Cause::Crash => kind == ErrorKind::PeerLost,
+            // While a link is down, the ranks that wait behind its ends may time out first.
+            Cause::BreakLink(_) | Cause::RefuseConnection(_) => {
+                kind == ErrorKind::PeerLost
+                    || kind == ErrorKind::Deadline && self.duration.is_some()
+            }
+            Cause::Disagreement(_) => kind == ErrorKind::Mismatch,
+            Cause::Abort => kind == ErrorKind::Aborted,
+            _ => kind == ErrorKind::Deadline,
+        }
+    }
+}
+
+impl Judge<'_> {
+    pub(super) fn check_error(
+        &self,
+        rank: usize,
+        entry: &Entry,
+        (time, error): (Duration, &Error),
+    ) -> Check {
+        let faults = self.faults.iter().filter(|(_, began)| *began <= time).map(|fault| fault.0);
+        let (kind, culprits) = (error.kind(), error.culprits());
+        require(faults.clone().next().is_some(), || format!("{kind:?} without a lasting fault"))?;
+        require(faults.clone().any(|plan| self.is_right_kind(plan, entry, kind)), || {
+            format!("{kind:?} is the wrong kind")
+        })?;
+        let are_right = faults.clone().any(|plan| self.are_right_culprits(plan, rank, culprits))
+            || faults.clone().any(|plan| self.are_exempt_culprits(plan, rank, culprits))
+            || self.exempt(Exemption::FromAny, self.is_from_any(entry, culprits))
+            || self.exempt(Exemption::Passing, self.are_passing_culprits(rank, time, culprits));
+        require(are_right, || format!("wrong culprits: {culprits:?}"))?;
+        check_blamed(&entry.members, error)
+    }
+
+    fn is_right_kind(&self, plan: &FaultPlan, entry: &Entry, kind: ErrorKind) -> bool {
+        let group = self.group(entry);
+        // A fault in the use of one group must reach all of that group as what it is, unless a
+        // member that has not heard of it leaves first, over an error in another group.
+        let has_left_unaware = |&member: &usize| {
+            let errors = Vec::from_iter(self.run.histories[member].errors());
+            let is_elsewhere = |it: &Entry| self.group(it) != group || self.is_in_own_group(it);
+            !errors.is_empty() && errors.iter().all(|(entry, _)| is_elsewhere(entry))
+        };
+        let is_direct = plan.fault().is_none()
+            && group == self.scenario.group_of(plan)
+            && !self.is_in_own_group(entry)
+            && !(kind == ErrorKind::PeerLost && entry.members.iter().any(has_left_unaware));
+        // Elsewhere a call may fail because of what a rank did after an error of its own.
+        let follows_reaction = match (self.scenario.reaction, kind) {
+            (_, ErrorKind::PeerLost) => true,
+            (Reaction::Stay, ErrorKind::Deadline) => true,
+            // A member may never hear that it was counted in, across a link that is lost.
+            // Nor does a member that shrinks ever make a group that the others wait in.
+            (Reaction::Shrink, ErrorKind::Deadline) => {
+                group.is_none() || self.is_in_own_group(entry)
+            }
+            (Reaction::Shrink, ErrorKind::Aborted) => group == Some(0),
+            _ => false,
+        };
+        let has_precedent = || self.errors().any(|(.., error)| plan.is_of_kind(error.kind()));
+        plan.is_of_kind(kind) || !is_direct && follows_reaction && has_precedent()
+    }
+
+    /// Whether the step makes a group of its own, which fails by itself.
+    pub(super) fn is_in_own_group(&self, entry: &Entry) -> bool {
+        matches!(self.action(entry), Some(Action::Heap { .. } | Action::Split))
+    }
+
+    fn are_right_culprits(&self, plan: &FaultPlan, rank: usize, culprits: &[usize]) -> bool {
+        let are_pair = |peer: usize| culprits == [plan.rank.min(peer), plan.rank.max(peer)];
+        let members = self.scenario.group_of(plan).map(|it| &self.scenario.groups[it].members[..]);
+        match (&plan.cause, members) {
+            // Two ranks have no majority.
+            (Cause::Disagreement(_), Some(&[one, other])) => are_pair(one) || are_pair(other),
+            (Cause::Partition(side), _) => {
+                let is_beyond = |culprit| side.contains(culprit) != side.contains(&rank);
+                !culprits.is_empty() && culprits.iter().all(is_beyond)
+            }
+            // To a rank that cannot send, all others are silent.
+            (Cause::RefuseSends, _) if rank == plan.rank => !culprits.is_empty(),
+            _ => plan.peer().map_or(culprits == [plan.rank], are_pair),
+        }
+    }
+
+    fn are_exempt_culprits(&self, plan: &FaultPlan, rank: usize, culprits: &[usize]) -> bool {
+        let is_switch_blamed =
+            || self.errors().any(|(.., it)| it.reason() == Some(Reason::Aggregator));
+        match (&plan.cause, plan.peer(), culprits) {
+            (_, Some(peer), &[end]) if end == plan.rank || end == peer => {
+                self.exempt(Exemption::OneEnd, !self.can_prove_cut([plan.rank, peer]))
+            }
+            (Cause::Partition(side), ..) if side.contains(&rank) => {
+                self.exempt(Exemption::Switch, is_switch_blamed())
+            }
+            (Cause::RefuseSends, ..) if rank == plan.rank => {
+                self.exempt(Exemption::Switch, is_switch_blamed())
+            }
+            (Cause::Freeze | Cause::Straggler, _, &[culprit]) if rank == plan.rank => self
+                .exempt(Exemption::WokeLate, self.run.histories[culprit].errors().next().is_some()),
+            (Cause::Straggler, _, &[culprit]) => {
+                self.exempt(Exemption::AsyncMessage, self.awaits_a_message(culprit))
+            }
+            (Cause::Disagreement(_), ..) => self.exempt(
+                Exemption::HiddenMismatch,
+                self.has_several_faults() && culprits.contains(&plan.rank),
+            ),
+            _ => false,
+        }
+    }
+
+    /// Whether they are the ranks of a fault that is harmless by itself, and had begun by `time`.
+    fn are_passing_culprits(&self, rank: usize, time: Duration, culprits: &[usize]) -> bool {
+        self.scenario.faults.iter().zip(&self.run.fault_times).any(|(plan, began)| {
+            let is_an_end = |&peer: &usize| culprits == [peer] || culprits == [plan.rank];
+            plan.duration.is_some()
+                && self.scenario.is_harmless(plan)
+                && began.is_some_and(|began| began <= time)
+                && (self.are_right_culprits(plan, rank, culprits)
+                    || plan.peer().iter().any(is_an_end))
+        })
+    }
+
+    fn is_from_any(&self, entry: &Entry, culprits: &[usize]) -> bool {
+        let is_from_any = |it: &Entry| {
+            matches!(self.action(it), Some(Action::Messages(MessageSpec { is_from_any: true, .. })))
+        };
+        let has_waited =
+            |&rank: &usize| self.run.histories[rank].errors().any(|(it, _)| is_from_any(it));
+        is_from_any(entry) || !culprits.is_empty() && culprits.iter().all(has_waited)
+    }
+
+    fn can_prove_cut(&self, ends: [usize; 2]) -> bool {
+        let has_stayed = |rank: usize| self.run.histories[rank].errors().next().is_some();
+        let mut thirds = (0..self.scenario.ranks).filter(|rank| !ends.contains(rank));
+        !self.has_several_faults() && ends.into_iter().all(has_stayed) && thirds.any(has_stayed)
+    }
+
+    fn awaits_a_message(&self, rank: usize) -> bool {
+        self.run.histories[rank].entries.iter().any(|entry| {
+            let waited =
+                entry.ended.as_ref().map_or(Duration::ZERO, |(time, _)| *time - entry.began);
+            matches!(self.action(entry), Some(Action::Messages(_)))
+                && waited > self.scenario.timeout / 2
+        })
+    }
+}
+
+/// The culprits that are `members` are blamed. If none is, one member answers for them.
+fn check_blamed(members: &[usize], error: &Error) -> Check {
+    let (blamed, culprits) = (error.blamed(), error.culprits());
+    let expected = Vec::from_iter((0..members.len()).filter(|&it| culprits.contains(&members[it])));
+    let is_right = match blamed {
+        &[one] if expected.is_empty() => one < members.len() && !culprits.is_empty(),
+        _ => blamed == expected && blamed.is_empty() == culprits.is_empty(),
+    };
+    require(is_right, || format!("the culprits {culprits:?} do not fit the blamed {blamed:?}"))
+}

@@ -1,0 +1,37 @@
+//! What the oracle lets pass although it is not plainly right.
+
+macro_rules! exemptions {
+    ($($(#[$why:meta])* $exemption:ident => $name:literal,)*) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Exemption {
+            $($(#[$why])* $exemption,)*
+        }
+
+        impl Exemption {
+            pub const ALL: &[Self] = &[$(Self::$exemption,)*];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$exemption => $name,)*
+                }
+            }
+        }
+    };
+}
+
+exemptions! {
+    /// Proving that a link is cut takes both of its ranks, and a third that can reach them.
+    OneEnd => "one end of a cut link is blamed",
+    /// A rank that is cut off from the switch has no rank to blame.
+    Switch => "the switch is blamed",
+    /// It may never hear why the others gave up.
+    WokeLate => "a rank that was stopped blames one that had left",
+    /// A trace does not follow a late async message, since its rank may not be waiting for it.
+    AsyncMessage => "a rank that waits for an async message is blamed",
+    /// Such a receive cannot know whom it waits for.
+    FromAny => "a receive from any rank blames nobody, or is blamed",
+    /// The other fault may fail the group first, or keep the ranks from comparing their calls.
+    HiddenMismatch => "another fault hides a disagreement, or its majority",
+    /// At a timeout, a rank that is silent may not be the one that began the wait.
+    Passing => "a passing fault is blamed for the timeout of another",
+}
