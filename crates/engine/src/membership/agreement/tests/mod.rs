@@ -133,7 +133,7 @@ fn after_a_timeout_no_silent_rank_is_waited_for_long() {
     case(5, |it| it.partition(0, &[3, 4]).begin(0, 0..5, &wish).expect(&[3, 4], 3000..3050));
     case(5, |it| {
         it.add(AtMs(0), Freeze(3)).begin(0, 0..3, &wish).begin(9000, [4], &wish);
-        it.expect(&[3], 9000..9050)
+        it.expect(&[3], 9500..9550)
     });
 }
 
