@@ -1,20 +1,21 @@
 //! A rank's handle on its group: how to get one, and what it knows.
 
+pub(crate) mod origin;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allfold_backend_shm::ShmTransport;
-use allfold_bootstrap::growth::{Origin, join_as_newcomer};
+use allfold_bootstrap::growth::{Origin, Started, join_as_newcomer};
 use allfold_bootstrap::{self as bootstrap, Cancellation, Joined, Options, Settings};
 use allfold_collectives::{Algorithm, GroupSpec, Offload, Placement, Topology};
 use allfold_engine::{Driver, Env, GroupId, Mismatches, OffloadStatus, Parts};
 use allfold_reduce::HostCompute;
 use allfold_transport_core::{Peer, Result};
 
+use self::origin::{GrowthState, JobOrigin};
 use crate::attachment::Attachment;
-use crate::growth::origin::{GrowthState, JobOrigin};
-use crate::growth::processes;
 use crate::subgroup_counter::SubgroupCounter;
 
 /// One rank's handle on a group of ranks.
@@ -54,11 +55,20 @@ impl Communicator {
     fn join_unless(options: &Options, cancellation: Cancellation) -> Result<Self> {
         let settings = options.resolve()?;
         if settings.is_newcomer {
-            return join_as_newcomer(&settings, cancellation, processes::complete);
+            return join_as_newcomer(&settings, cancellation, Self::from_started);
         }
         let (joined, launch) = bootstrap::join(&settings, cancellation)?;
         let origin = Origin::of_process(settings.clone(), launch, joined.rank, joined.key);
         Self::complete_join(joined, &settings, origin.into())
+    }
+
+    /// Gives a rank of a grown job its engine.
+    pub(crate) fn from_started(started: Started) -> Result<Self> {
+        let Started { joined, origin, name, newcomers } = started;
+        let mut settings = origin.settings.clone();
+        settings.name = name;
+        let origin = JobOrigin { newcomers: newcomers.into(), ..origin.into() };
+        Self::complete_join(joined, &settings, origin)
     }
 
     pub(crate) fn complete_join(

@@ -13,7 +13,7 @@ use allfold_transport_core::{Error, Result};
 use bytemuck::{Pod, Zeroable};
 
 use crate::communicator::Communicator;
-use crate::growth::origin::JobOrigin;
+use crate::communicator::origin::JobOrigin;
 use crate::pending::{Failed, Pending};
 
 /// A longer name is inherited as it is, so that names do not grow with each generation.

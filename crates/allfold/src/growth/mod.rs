@@ -1,10 +1,9 @@
 //! Growth: a group and some newcomers become a new job.
 //!
 //! The members take every step together, in `rounds` of collectives. What each does by itself is
-//! behind the traits of `origin`, which `processes` and the simulator implement.
+//! behind the traits in `communicator/origin.rs`, which `processes` and the simulator implement.
 
-pub(crate) mod origin;
-pub(crate) mod processes;
+mod processes;
 mod rounds;
 
 use std::sync::atomic::Ordering;
@@ -15,9 +14,9 @@ use allfold_engine::SharedOptions;
 use allfold_transport_core::{Error, ErrorKind, Result};
 use bytemuck::{Pod, Zeroable};
 
-use self::origin::{Members, StartUp};
 use self::rounds::Rounds;
 use crate::call_mode::CallMode;
+use crate::communicator::origin::{Members, StartUp};
 use crate::communicator::{Communicator, world_of};
 use crate::groups::refusal;
 
@@ -81,7 +80,11 @@ impl Communicator {
             self.driver.check_process()?;
             let mut group = self.spec.clone();
             group.timeout = self.timeout();
-            let mut start_up = self.growth.job.origin.prepare(&group, options, mode)?;
+            let mut start_up = self.growth.job.origin.prepare(
+                &group,
+                options,
+                matches!(mode, CallMode::Blocking),
+            )?;
             let mut rounds = Rounds::open(self, mode)?;
             let grown = self.grow_in(&mut rounds, &mut *start_up, count).await;
             // The newcomers need not wait for what follows.

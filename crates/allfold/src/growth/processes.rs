@@ -6,14 +6,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use allfold_bootstrap::growth::{self, Admission, Plan, Started, Timer};
+use allfold_bootstrap::growth::{self, Admission, Plan, Timer};
 use allfold_bootstrap::{Options, Settings, in_background};
 use allfold_collectives::GroupSpec;
 use allfold_transport_core::{Result, host};
 
-use super::origin::{JobOrigin, Members, Origin, StartUp};
-use crate::call_mode::CallMode;
 use crate::communicator::Communicator;
+use crate::communicator::origin::{JobOrigin, Members, Origin, StartUp};
 
 type Starting = Pin<Box<dyn Future<Output = Result<Communicator>> + Send>>;
 
@@ -28,10 +27,10 @@ impl Origin for growth::Origin {
         &self,
         group: &GroupSpec,
         options: &Options,
-        mode: CallMode,
+        is_blocking: bool,
     ) -> Result<Box<dyn StartUp>> {
         let (origin, name) = (self.for_growth(group, options)?, options.name_or(&group.name));
-        let timer = matches!(mode, CallMode::Async).then(Timer::default);
+        let timer = (!is_blocking).then(Timer::default);
         Ok(Box::new(ProcessStartUp { origin, name, timer, admission: None, starting: None }))
     }
 }
@@ -69,7 +68,9 @@ impl StartUp for ProcessStartUp {
 
     fn start(&mut self, plan: Plan, rank: usize) {
         let (origin, name) = (self.origin.clone(), self.name.clone());
-        let start = move |cancellation| complete(plan.start(origin, (rank, name), cancellation)?);
+        let start = move |cancellation| {
+            Communicator::from_started(plan.start(origin, (rank, name), cancellation)?)
+        };
         self.starting = Some(Box::pin(in_background(start)));
     }
 
@@ -96,13 +97,4 @@ impl StartUp for ProcessStartUp {
         self.origin.settings.while_waiting.inspect(|hook| hook());
         Box::pin(ready(()))
     }
-}
-
-/// Gives a rank of a grown job its engine.
-pub(crate) fn complete(started: Started) -> Result<Communicator> {
-    let Started { joined, origin, name, newcomers } = started;
-    let mut settings = origin.settings.clone();
-    settings.name = name;
-    let origin = JobOrigin { newcomers: newcomers.into(), ..origin.into() };
-    Communicator::complete_join(joined, &settings, origin)
 }

@@ -12,9 +12,9 @@ use allfold_bootstrap::growth::{decode_error, encode_error};
 use allfold_collectives::{Call, Offload, Op};
 use allfold_transport_core::{Error, ErrorKind, Result, wording};
 
-use super::origin::{IN_DOUBT, StartUp};
 use crate::call_mode::CallMode;
 use crate::communicator::Communicator;
+use crate::communicator::origin::{IN_DOUBT, StartUp};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(40);

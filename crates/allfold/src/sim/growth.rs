@@ -16,9 +16,8 @@ use rustix_futex_sync::Mutex;
 use super::job::Job;
 use super::lobby::{GroupName, Lobby, NewJob};
 use super::switch;
-use crate::call_mode::CallMode;
 use crate::communicator::Communicator;
-use crate::growth::origin::{JobOrigin, Members, Origin, StartUp};
+use crate::communicator::origin::{JobOrigin, Members, Origin, StartUp};
 
 /// How one process came into one job.
 pub(super) struct SimOrigin {
@@ -42,7 +41,7 @@ impl Origin for SimOrigin {
         &self,
         group: &GroupSpec,
         options: &Options,
-        mode: CallMode,
+        is_blocking: bool,
     ) -> Result<Box<dyn StartUp>> {
         let mut settings = options.resolve_over(&self.settings, group)?;
         settings.name = options.name_or(&group.name);
@@ -54,7 +53,7 @@ impl Origin for SimOrigin {
             members: members.into_iter().map(|rank| self.job.ranks.process(rank)).collect(),
             launch_rank: self.launch_rank,
             settings: Arc::new(settings),
-            mode,
+            is_blocking,
             admission: Admission::None,
             starting: None,
         }))
@@ -73,7 +72,7 @@ struct SimStartUp {
     members: Vec<usize>,
     launch_rank: Option<u32>,
     settings: Arc<Settings>,
-    mode: CallMode,
+    is_blocking: bool,
     admission: Admission,
     /// With this rank's communicator, and when it gives up on the others.
     starting: Option<Result<(Arc<NewJob>, Communicator, Duration)>>,
@@ -228,13 +227,11 @@ impl StartUp for SimStartUp {
 
     fn pause(&mut self, duration: Duration) -> Pin<Box<dyn Future<Output = ()> + Send>> {
         let sleep = self.old_job.world.sleep_until(self.old_job.world.now() + duration);
-        match self.mode {
-            CallMode::Async => Box::pin(sleep),
-            CallMode::Blocking => {
-                block_on(sleep);
-                Box::pin(ready(()))
-            }
+        if self.is_blocking {
+            block_on(sleep);
+            return Box::pin(ready(()));
         }
+        Box::pin(sleep)
     }
 }
 

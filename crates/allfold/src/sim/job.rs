@@ -14,8 +14,8 @@ use rustix_futex_sync::Mutex;
 
 use super::Fabric;
 use super::compute::SimCompute;
+use crate::communicator::origin::JobOrigin;
 use crate::communicator::{Communicator, env_of, world_of};
-use crate::growth::origin::JobOrigin;
 
 pub(super) struct Job {
     pub world: World,

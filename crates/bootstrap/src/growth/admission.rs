@@ -53,12 +53,13 @@ impl Admission {
             (mpsc::unbounded_channel(), oneshot::channel());
         let group = Group { origin, name, launch_ranks, is_local };
         let thread = BlockingCall::start(move || {
-            let _ended = on_own_thread(async {
+            // The future is not `Send`, so it runs as a local task.
+            let ended = on_own_thread(async {
                 let outcome =
                     tokio::task::spawn_local(group.admit(count, report.clone(), confirmed));
                 outcome.await.unwrap_or_else(|error| Err(failure(error.to_string())))
-            })
-            .map_err(|error| report.send(Err(error)));
+            });
+            let _cancelled = ended.err().map(|error| report.send(Err(error)).is_err());
             Ok(())
         });
         Self { news, confirm: Some(confirm), thread }

@@ -10,8 +10,7 @@ use allfold_bootstrap::{Options, Settings};
 use allfold_collectives::GroupSpec;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
-use crate::call_mode::CallMode;
-use crate::communicator::Communicator;
+use super::Communicator;
 
 /// How a rank came into its job.
 pub(crate) trait Origin: Send + Sync {
@@ -20,7 +19,7 @@ pub(crate) trait Origin: Send + Sync {
         &self,
         group: &GroupSpec,
         options: &Options,
-        mode: CallMode,
+        is_blocking: bool,
     ) -> Result<Box<dyn StartUp>>;
 
     /// Which process of a simulation this is.
@@ -99,5 +98,5 @@ impl GrowthState {
     }
 }
 
-pub(super) const IN_DOUBT: &str = "this rank missed the end of a grow, so the others may have gone on \
+pub(crate) const IN_DOUBT: &str = "this rank missed the end of a grow, so the others may have gone on \
                                    in a new job. Start it again, as a newcomer.";
