@@ -63,6 +63,16 @@ fn nor_does_a_second_crash_during_the_recovery() {
     assert!(replaced > seeds().count() / 3, "only {replaced} pairs were replaced");
 }
 
+/// A newcomer sends no frame before it is admitted, so this crashes it at a time instead.
+#[test]
+fn nor_does_the_crash_of_a_newcomer_on_its_way_in() {
+    for seed in seeds() {
+        let crash = Fault::crash(seed as usize % ranks(seed)).lasting(Duration::from_millis(1));
+        let again = crash.clone().at(Duration::from_micros(draw(seed, 0, 5000)));
+        check(seed, &[crash, again]);
+    }
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     let faults = [crash(7, 0, 20)];

@@ -86,7 +86,7 @@ impl StartUp for ProcessStartUp {
     }
 
     fn confirm(&mut self) {
-        self.admission.take().map(Admission::confirm);
+        self.admission.take().into_iter().for_each(Admission::confirm);
     }
 
     fn pause(&mut self, duration: Duration) -> Pin<Box<dyn Future<Output = ()> + Send>> {
