@@ -16,19 +16,20 @@ use allfold_transport_core::{
 };
 use tokio::net::TcpSocket;
 
-use super::{join, threads};
+use super::threads;
 use crate::options::{Backend, LogLevel, Options};
 use crate::select::Joined;
 use crate::select::peer_info::PeerInfo;
 use crate::support::blocking::on_own_thread;
+use crate::{Cancellation, Settings};
 
 const SHORT: Duration = Duration::from_secs(4);
 
-pub(crate) fn join(settings: &Settings) -> Result<Joined> {
+fn join(settings: &Settings) -> Result<Joined> {
     super::join(settings, Cancellation::default()).map(|(joined, _)| joined)
 }
 
-fn options() -> Options {
+pub(crate) fn options() -> Options {
     Options::default().timeout(Duration::from_secs(60)).log(LogLevel::Off).token("test")
 }
 
