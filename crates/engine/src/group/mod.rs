@@ -80,8 +80,7 @@ pub(crate) struct Group {
     gpu_wait: Option<GpuWait>,
     flags: Option<AccessFlags>,
     offload: Session,
-    /// The failure log's epoch when the group's last collective was made.
-    epoch: Option<u64>,
+    activity: Activity,
     /// No more calls will be made on it.
     is_closing: bool,
     /// How many open groups are its pairs.
@@ -89,7 +88,7 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    fn new(mut spec: GroupSpec) -> Self {
+    fn new(mut spec: GroupSpec, activity: Activity) -> Self {
         spec.topology.grant = None;
         Self {
             history: History::new(SharedOptions::of(&spec)),
@@ -114,7 +113,7 @@ impl Group {
             gpu_wait: None,
             flags: None,
             offload: Session::default(),
-            epoch: None,
+            activity,
             is_closing: false,
             pairs: 0,
         }
@@ -149,7 +148,7 @@ impl Group {
     }
 
     pub fn activity(&self) -> Activity {
-        Activity { opened_at: self.spec.opened_at, epoch: self.epoch }
+        self.activity
     }
 
     pub fn history(&self) -> &History {
@@ -260,10 +259,10 @@ impl Group {
         &mut self,
         request: Request,
         completion: Option<Arc<dyn Completion>>,
-        epoch: u64,
+        activity: Activity,
     ) -> Result<u64> {
         let sequence = self.admit(&request.signature)?;
-        self.epoch = Some(epoch);
+        self.activity = activity;
         let completion = completion.map(|completion| keeping_op(&request, completion));
         self.queue.push_back(Queued { request, completion, gpu: None });
         Ok(sequence)

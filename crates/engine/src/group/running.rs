@@ -24,7 +24,7 @@ impl Group {
         let medium = &mut OnHost { datapath, outstanding: &mut self.outstanding, spec: &self.spec };
         match self.execution.try_now(medium, self.plans.current()) {
             Ok(Some(algorithm)) => {
-                (self.last_algorithm, self.epoch) = (Some(algorithm), Some(failures.epoch()));
+                (self.last_algorithm, self.activity) = (Some(algorithm), failures.activity());
                 (self.succeeded, self.has_started) = (self.succeeded + 1, false);
                 return true;
             }

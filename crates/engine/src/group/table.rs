@@ -75,9 +75,11 @@ impl Groups {
 
     pub fn open(&mut self, mut spec: GroupSpec, services: &mut Services) -> GroupId {
         spec.opened_at = services.now();
+        let mut activity = services.failures.activity();
         if let Some(served) = spec.parent_key.and_then(|key| self.find(key)) {
             self[served].pairs += 1;
             // What has failed since then may be why its peer leaves.
+            activity = self[served].activity;
             (spec.opened_at, spec.timeout) =
                 (self[served].spec.opened_at, self[served].spec.timeout);
         }
@@ -89,7 +91,7 @@ impl Groups {
         });
         self.by_key.insert(spec.key, id);
         self.busy.reserve(4);
-        let group = self.slots[id.0].insert(Group::new(spec));
+        let group = self.slots[id.0].insert(Group::new(spec, activity));
         group.ask_for_offload(services);
         self.busy.extend(group.is_busy().then_some(id));
         id
@@ -124,7 +126,8 @@ impl Groups {
     ) -> Result<u64> {
         let was_busy = self[id].is_busy();
         // SAFETY: the caller's promise is the group's.
-        let sequence = unsafe { self[id].submit(request, completion, services.failures.epoch()) }?;
+        let sequence =
+            unsafe { self[id].submit(request, completion, services.failures.activity()) }?;
         if !was_busy {
             self.busy.push(id);
         }

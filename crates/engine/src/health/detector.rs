@@ -340,7 +340,7 @@ impl Detector {
             input.failures.peers.note_alive(target);
             self.current(input, probe.wait).map(Watchdog::note_indirect_answer);
         } else {
-            input.failures.peers.note_alive(asker);
+            input.failures.peers.note_asked(asker);
             self.send(from, Control::IndirectProbe(IndirectProbe { is_answer: true, ..probe }));
         }
     }

@@ -26,13 +26,10 @@ pub(super) fn loss_grace(group: &GroupSpec) -> Duration {
     LONGEST_GRACE.min(group.timeout / 2)
 }
 
-/// When this rank has used a group. To make it, or a collective in it, is to go on after a failure.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Activity {
-    pub opened_at: Duration,
-    /// The log's epoch at its last collective.
-    pub epoch: Option<u64>,
-}
+/// The log's epoch when this rank made a group, or its last collective in it. To do either once it
+/// has been told of a failure is to go on from that.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Activity(u64);
 
 pub(crate) struct FailureLog {
     clock: Arc<dyn Clock>,
@@ -79,8 +76,8 @@ impl FailureLog {
     }
 
     #[inline]
-    pub fn epoch(&self) -> u64 {
-        self.epoch
+    pub fn activity(&self) -> Activity {
+        Activity(self.epoch)
     }
 
     pub fn note_cut_short(&mut self) {
@@ -137,7 +134,7 @@ impl FailureLog {
     /// A failure that may be why this rank has not made a call that another has `waited` for.
     pub fn earlier_failure(&self, activity: Activity, waited: Duration) -> Option<&Failure> {
         let (failure, time) = self.own.as_ref()?;
-        let has_gone_on = activity.opened_at > *time || activity.epoch == Some(self.epoch);
+        let has_gone_on = activity == self.activity();
         (!has_gone_on && self.clock.now() - *time <= waited.saturating_add(CASCADE))
             .then_some(failure)
     }
@@ -202,12 +199,16 @@ impl FailureLog {
             .is_some_and(|it| it.reasons_to_leave.contains_key(&group.key))
     }
 
-    /// Whether the link to `rank` has ended while both ranks were alive.
-    fn is_cut(&self, group: &GroupSpec, rank: usize) -> bool {
+    /// Whether the link to `rank` has ended while both ranks were alive. Unless the answer `is_final`,
+    /// only sure signs count.
+    fn is_cut(&self, group: &GroupSpec, rank: usize, is_final: bool) -> bool {
         let (own, peer) = (group.peer(group.rank), group.peer(rank));
         let is_named = |it: &(Failure, _)| it.0.is_cut_between(own.index(), peer.index());
         self.peers.get(peer).filter(|it| it.lost_at.is_some()).is_some_and(|record| {
-            record.end.is_none() && (record.is_alive || self.first.as_ref().is_some_and(is_named))
+            record.end.is_none()
+                && (record.is_alive
+                    || record.has_asked && is_final
+                    || self.first.as_ref().is_some_and(is_named))
         })
     }
 
@@ -217,7 +218,7 @@ impl FailureLog {
         let is_dead = |it: &Record| it.end.is_some() && it.goodbye != Some(Goodbye::Done);
         self.job_size <= 2
             || self.peers.get(group.peer(rank)).is_some_and(is_dead)
-            || self.is_cut(group, rank)
+            || self.is_cut(group, rank, false)
             || self.before_loss(group, rank).is_some()
     }
 
@@ -263,7 +264,7 @@ impl FailureLog {
     /// The error for a rank of `group` that has gone.
     #[cold]
     pub fn lost(&self, env: &Env, group: &GroupSpec, rank: usize, cause: &str) -> Error {
-        if self.is_cut(group, rank) {
+        if self.is_cut(group, rank, true) {
             let ends = [rank.min(group.rank), rank.max(group.rank)];
             let [one, other] = ends.map(|end| env.describe(group, end));
             let message =

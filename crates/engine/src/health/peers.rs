@@ -32,8 +32,10 @@ pub(super) struct Record {
     pub lost_at: Option<Duration>,
     pub end: Option<End>,
     pub goodbye: Option<Goodbye>,
-    /// It has been heard of through a third rank, since its link last worked.
+    /// It has answered through a third rank, since its link last worked.
     pub is_alive: bool,
+    /// A probe of its own has come that way since the link ended. It may have sent that long before.
+    pub has_asked: bool,
     /// This rank may have gone on without it.
     pub is_shunned: bool,
     /// Why it has said that it leaves the groups with these keys.
@@ -121,7 +123,7 @@ impl PeerLog {
         self.end_outage(peer);
         let record = self.records.entry(peer).or_default();
         record.lost_at = Some(now);
-        record.end = has_proof.then_some(End::Proven).or(record.end);
+        record.end = (has_proof || record.goodbye.is_some()).then_some(End::Proven).or(record.end);
         if record.is_casualty() {
             self.list_casualty(peer);
         }
@@ -133,7 +135,11 @@ impl PeerLog {
         }
     }
 
-    /// `peer` has been heard of through a third rank.
+    pub(super) fn note_asked(&mut self, peer: Peer) {
+        self.records.get_mut(&peer).into_iter().for_each(|it| it.has_asked = it.lost_at.is_some());
+    }
+
+    /// `peer` has answered through a third rank.
     pub(super) fn note_alive(&mut self, peer: Peer) {
         let record = self.entry(peer);
         record.is_alive |=

@@ -134,12 +134,12 @@ impl Judge<'_> {
     /// Whether they are the ranks of a fault that is harmless by itself, and had begun by `time`.
     fn are_passing_culprits(&self, rank: usize, time: Duration, culprits: &[usize]) -> bool {
         self.scenario.faults.iter().zip(&self.run.fault_times).any(|(plan, began)| {
-            let is_an_end = |&peer: &usize| culprits == [peer] || culprits == [plan.rank];
+            let is_named =
+                [Some(plan.rank), plan.peer()].iter().flatten().any(|it| culprits.contains(it));
             plan.duration.is_some()
                 && self.scenario.is_harmless(plan)
                 && began.is_some_and(|began| began <= time)
-                && (self.are_right_culprits(plan, rank, culprits)
-                    || plan.peer().iter().any(is_an_end))
+                && (self.are_right_culprits(plan, rank, culprits) || is_named)
         })
     }
 

@@ -117,7 +117,7 @@ impl Roll {
             self.settled += 1;
         }
         // After an outage, the links do not all come back at once.
-        let until = self.silence_reported_at + self.wish.grace();
+        let until = self.silence_reported_at.max(self.since) + self.wish.grace();
         let is_heard = |&rank: &u32| matches!(self.answers.get(&(rank as usize)), Some(Some(_)));
         let mut reports = self.answers.values().flatten().map(|(report, _)| report);
         (step.now < until && reports.any(|report| report.silent.iter().any(is_heard)))
