@@ -30,6 +30,7 @@ mod outages;
 mod precision;
 mod processes;
 mod progress;
+mod recovery;
 mod reproducible;
 mod simulated_faults;
 mod simulator;

@@ -29,6 +29,31 @@ fn a_killed_rank_is_named_and_the_survivors_go_on() {
     });
 }
 
+#[test]
+fn the_survivors_go_on_when_the_rank_that_leads_their_shrink_is_killed_too() {
+    let rank_code = || {
+        let comm = join();
+        assert_blames(&reduce_until_failure(&comm), ErrorKind::PeerLost, 2);
+        say("named");
+        if comm.rank() == 3 {
+            listen();
+        }
+        let survivors = comm.shrink(&Options::default()).unwrap();
+        assert_eq!(survivors.job_ranks(), [1, 3]);
+        reduce(&survivors, 100_000).unwrap();
+    };
+    on_each_backend(4, rank_code, |job| {
+        job.expect(0..4, "reducing");
+        job.signal(2, Signal::KILL);
+        job.expect(SURVIVORS, "named");
+        std::thread::sleep(SECOND / 10);
+        job.signal(0, Signal::KILL);
+        std::thread::sleep(SECOND / 10);
+        job.tell([3], "shrink");
+        job.finish([1, 3]);
+    });
+}
+
 /// Rank 2 runs `ending` while the others are in a call. They leave as soon as they have named it.
 fn an_ending_is_named(ending: fn(&Communicator)) {
     let rank_code = || {

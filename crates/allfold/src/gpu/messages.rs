@@ -76,7 +76,10 @@ impl Communicator {
             let send = to.map(|rank| format!("send to rank {rank}"));
             let receive = from.map(|rank| format!("receive from rank {rank}"));
             let call = Vec::from_iter(send.into_iter().chain(receive)).join(" and ");
-            spec.failed(spec.renumber(error), call, None, "on group")
+            // If no culprit is a member, the rank at the other end answers for them.
+            let culprits = error.culprits().to_vec();
+            let nearest = from.or(to).filter(|_| !culprits.is_empty());
+            spec.failed(spec.trace_to(error, culprits, nearest), call, None, "on group")
         };
         let mut requests = self.pair_requests(send, receive).map_err(&explain)?;
         // Threads must lock them in one order.

@@ -50,6 +50,7 @@ impl Judge<'_> {
         let are_right = faults.clone().any(|plan| self.are_right_culprits(plan, rank, culprits))
             || faults.clone().any(|plan| self.are_exempt_culprits(plan, rank, culprits))
             || self.exempt(Exemption::FromAny, self.is_from_any(entry, culprits))
+            || self.exempt(Exemption::WentOn, matches!(culprits, &[it] if self.has_gone_on(it)))
             || self.exempt(Exemption::Passing, self.are_passing_culprits(rank, time, culprits));
         require(are_right, || format!("wrong culprits: {culprits:?}"))?;
         check_blamed(&entry.members, error)
@@ -141,6 +142,12 @@ impl Judge<'_> {
                 && began.is_some_and(|began| began <= time)
                 && (self.are_right_culprits(plan, rank, culprits) || is_named)
         })
+    }
+
+    fn has_gone_on(&self, rank: usize) -> bool {
+        let entries = self.run.histories[rank].entries.iter();
+        let mut later = entries.skip_while(|it| it.error().is_none()).skip(1);
+        self.scenario.gpus.is_some() && later.any(|it| !matches!(self.action(it), Some(Action::Messages(_))))
     }
 
     fn is_from_any(&self, entry: &Entry, culprits: &[usize]) -> bool {

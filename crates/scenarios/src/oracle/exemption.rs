@@ -30,6 +30,8 @@ exemptions! {
     AsyncMessage => "a rank that waits for an async message is blamed",
     /// Such a receive cannot know whom it waits for.
     FromAny => "a receive from any rank blames nobody, or is blamed",
+    /// A call on a GPU may fail as it is made, and the scenario looks only later.
+    WentOn => "a rank that made a collective after its error is blamed",
     /// The other fault may fail the group first, or keep the ranks from comparing their calls.
     HiddenMismatch => "another fault hides a disagreement, or its majority",
     /// At a timeout, a rank that is silent may not be the one that began the wait.
