@@ -13,11 +13,17 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 fn jobs(ranks: usize) -> impl Iterator<Item = Simulation> {
     let options = Options::default().timeout(TIMEOUT).log(allfold::LogLevel::Off);
     (0..6).map(move |seed| {
-        Simulation::new(ranks).seed(seed).ranks_per_node(1 + seed as usize % 2).options(options.clone())
+        Simulation::new(ranks)
+            .seed(seed)
+            .ranks_per_node(1 + seed as usize % 2)
+            .options(options.clone())
     })
 }
 
-fn run<T: 'static>(job: Simulation, code: impl AsyncFn(Communicator) -> T + Copy + 'static) -> Vec<T> {
+fn run<T: 'static>(
+    job: Simulation,
+    code: impl AsyncFn(Communicator) -> T + Copy + 'static,
+) -> Vec<T> {
     job.run(move |comm| async move { code(comm).await }).unwrap().results
 }
 
@@ -164,24 +170,27 @@ fn witnesses_tell_of_ranks_that_ended_before_they_were_ever_spoken_to() {
 #[test]
 fn a_receive_from_any_rank_reports_each_lost_sender_once() {
     for job in jobs(5) {
-        let results = run(job.fault(Fault::crash(2)).fault(Fault::crash(4).at(2 * SECOND)), async |comm| {
-            let mut seen = Vec::new();
-            match comm.rank() {
-                0 => {
-                    for _ in 0..4 {
-                        let received = comm.receive_async([0u8], Source::Any, Tag::Any).await;
-                        let outcome = received.map(|(_, it)| it.rank).map_err(|it| it.error.blamed().to_vec());
-                        seen.push((outcome, now().as_millis() / 100));
+        let results =
+            run(job.fault(Fault::crash(2)).fault(Fault::crash(4).at(2 * SECOND)), async |comm| {
+                let mut seen = Vec::new();
+                match comm.rank() {
+                    0 => {
+                        for _ in 0..4 {
+                            let received = comm.receive_async([0u8], Source::Any, Tag::Any).await;
+                            let outcome = received
+                                .map(|(_, it)| it.rank)
+                                .map_err(|it| it.error.blamed().to_vec());
+                            seen.push((outcome, now().as_millis() / 100));
+                        }
                     }
+                    1 | 3 => {
+                        sleep(comm.rank() as u32 * SECOND).await;
+                        comm.send_async([0u8], 0, 0).await.unwrap();
+                    }
+                    _ => sleep(TIMEOUT).await,
                 }
-                1 | 3 => {
-                    sleep(comm.rank() as u32 * SECOND).await;
-                    comm.send_async([0u8], 0, 0).await.unwrap();
-                }
-                _ => sleep(TIMEOUT).await,
-            }
-            seen
-        });
+                seen
+            });
         assert_eq!(results[0], [(Err(vec![2]), 0), (Ok(1), 10), (Err(vec![4]), 20), (Ok(3), 30)]);
     }
 }
@@ -196,7 +205,9 @@ fn an_outage_is_ridden_out_up_to_the_timeout() {
     }
     for job in jobs(2) {
         let outage = Fault::break_link(0, 1).lasting(2 * TIMEOUT);
-        for (error, time) in run(job.fault(outage), async |comm| (barrier(&comm).await.unwrap_err(), now())) {
+        for (error, time) in
+            run(job.fault(outage), async |comm| (barrier(&comm).await.unwrap_err(), now()))
+        {
             assert!(error.kind() == PeerLost && error.to_string().contains("is down"), "{error}");
             assert!((TIMEOUT..TIMEOUT + SECOND).contains(&time), "{time:?}");
         }

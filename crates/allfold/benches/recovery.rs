@@ -20,7 +20,8 @@ fn rank() {
     let (comm, mut data) = (Communicator::from_env().unwrap(), [0f32; 1024]);
     comm.barrier().unwrap();
     println!("ready");
-    let error = std::iter::repeat_with(|| comm.all_reduce(&mut data, Op::Sum)).find_map(Result::err);
+    let error =
+        std::iter::repeat_with(|| comm.all_reduce(&mut data, Op::Sum)).find_map(Result::err);
     let named_at = now_ms();
     let survivors = comm.shrink(&Options::default()).unwrap();
     survivors.all_reduce(&mut data, Op::Sum).unwrap();
@@ -34,7 +35,10 @@ fn round(backend: &str, victim: usize) -> [f64; 2] {
     let start = |rank: usize| {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.envs([("MASTER_ADDR", "127.0.0.1"), ("ALLFOLD_BACKEND", backend)]);
-        command.envs([("RANK", rank), ("WORLD_SIZE", RANKS), ("MASTER_PORT", port.into())].map(|(name, it)| (name, it.to_string())));
+        command.envs(
+            [("RANK", rank), ("WORLD_SIZE", RANKS), ("MASTER_PORT", port.into())]
+                .map(|(name, it)| (name, it.to_string())),
+        );
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         (BufReader::new(child.stdout.take().unwrap()).lines(), child)
     };
@@ -60,10 +64,15 @@ fn main() {
     if std::env::var_os("RANK").is_some() {
         return rank();
     }
-    println!("ms from the kill, on the slowest of {} survivors: median and worst of {ROUNDS}", RANKS - 1);
+    println!(
+        "ms from the kill, on the slowest of {} survivors: median and worst of {ROUNDS}",
+        RANKS - 1
+    );
     for backend in ["shm", "tcp"] {
         let rounds = Vec::from_iter((0..ROUNDS).map(|number| round(backend, number % RANKS)));
-        for (at, what) in ["has named the rank", "has finished its next all-reduce"].iter().enumerate() {
+        for (at, what) in
+            ["has named the rank", "has finished its next all-reduce"].iter().enumerate()
+        {
             let mut times = Vec::from_iter(rounds.iter().map(|round| round[at]));
             times.sort_by(f64::total_cmp);
             println!("{backend} {:7.1} {:7.1}  {what}", times[ROUNDS / 2], times[ROUNDS - 1]);

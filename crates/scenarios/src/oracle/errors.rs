@@ -147,7 +147,8 @@ impl Judge<'_> {
     fn has_gone_on(&self, rank: usize) -> bool {
         let entries = self.run.histories[rank].entries.iter();
         let mut later = entries.skip_while(|it| it.error().is_none()).skip(1);
-        self.scenario.gpus.is_some() && later.any(|it| !matches!(self.action(it), Some(Action::Messages(_))))
+        self.scenario.gpus.is_some()
+            && later.any(|it| !matches!(self.action(it), Some(Action::Messages(_))))
     }
 
     fn is_from_any(&self, entry: &Entry, culprits: &[usize]) -> bool {
