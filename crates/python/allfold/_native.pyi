@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Literal, TypeVar, final, overload
 
 from ._types import Array, Counts, Envelope, Op, Stream
@@ -201,9 +201,9 @@ class Simulation:
         time_limit: float | None,
         options: Mapping[str, Any],
     ) -> Simulation: ...
-    @property
-    def threads(self) -> list[RankThread]: ...
-    def run(self) -> tuple[list[int], float, int]: ...
+    def run(
+        self, start: Callable[[int, RankThread], int]
+    ) -> tuple[list[tuple[int, int]], float, int]: ...
 
 class Stopped(BaseException): ...
 

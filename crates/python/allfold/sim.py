@@ -37,9 +37,12 @@ class Report(Generic[T]):
     """What a simulation did."""
 
     results: dict[int, T]
-    """What the function returned, by rank, without the ranks in `stopped`."""
+    """What the function returned, by rank, without the ranks in `stopped`.
+
+    A rank that has restarted is listed by its first number, with the result of its last run.
+    """
     stopped: list[int]
-    """The ranks that a fault stopped for good."""
+    """The ranks that a fault stopped for good, or that nobody admitted after a restart."""
     elapsed: float
     """The virtual time, in seconds, at which the last rank returned or stopped."""
     trace_digest: int
@@ -59,6 +62,8 @@ def run(
 ) -> Report[T]:
     """Calls `function` with each rank's communicator, and returns once all have ended.
 
+    After a crash that lasts only a while, it is called again for that rank, once `grow` admits it.
+
     The first exception of any rank is raised here, with a note of the rank and the seed. `fabric`
     names a preset or a file, and `time_limit` is the virtual seconds after which the run counts as
     hung. No `ALLFOLD_*` variable affects a simulation.
@@ -68,54 +73,75 @@ def run(
     simulation = _native.Simulation(
         ranks, seed, faults, fabric, ranks_per_node, time_limit, options
     )
-    results: dict[int, T] = {}
-    errors: list[tuple[int, BaseException]] = []
+    processes: list[_Process] = []
+    errors: list[tuple[_Process, BaseException]] = []
 
-    def run_rank(rank: int, handle: _native.RankThread) -> None:
-        kept = _lifetime.this_thread.kept = []
-        failure = None
-        with suppress(_native.Stopped):
-            try:
-                results[rank] = cast(T, _finish(function(Communicator(handle.take()))))
-            except _native.Stopped:
-                raise
-            except BaseException as error:  # noqa: BLE001 - `run` raises it
-                failure = error
-                errors.append((rank, error))
-            finally:
-                try:
-                    _lifetime.leave(kept, failure)
-                finally:
-                    handle.leave()
+    def start(rank: int, handle: _native.RankThread) -> int:
+        processes.append(process := _Process(function, rank, handle, errors))
+        process.thread.start()
+        return len(processes) - 1
 
-    handles = simulation.threads
-    threads = [threading.Thread(target=run_rank, args=it, daemon=True) for it in enumerate(handles)]
     # When the collector drops a receive would otherwise change the run.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        for thread in threads:
-            thread.start()
-        stopped, elapsed, trace_digest = simulation.run()
+        numbers, elapsed, trace_digest = simulation.run(start)
+        returned = {processes[number]: rank for rank, number in numbers}
     except Exception:
         # A rank's own error says more than the hang that it caused.
         if not errors:
             raise
-        stopped = []
+        returned = {process: process.rank for process in processes}
     finally:
         raised = list(errors)
-        for handle, thread in zip(handles, threads, strict=True):
-            handle.end()
-            if thread.is_alive():
-                thread.join(1)
+        for process in processes:
+            process.end()
         if was_collecting:
             gc.enable()
-    for rank, error in raised:
-        if rank not in stopped:
-            error.add_note(f"on simulated rank {rank} of {ranks}, with seed {seed}")
+    for process, error in raised:
+        if process in returned:
+            error.add_note(f"on simulated rank {returned[process]} of {ranks}, with seed {seed}")
             raise error
-    returned = {rank: results[rank] for rank in range(ranks) if rank not in stopped}
-    return Report(results=returned, stopped=stopped, elapsed=elapsed, trace_digest=trace_digest)
+    results = {rank: cast(T, process.result) for process, rank in returned.items()}
+    stopped = [rank for rank in range(ranks) if rank not in results]
+    return Report(results=results, stopped=stopped, elapsed=elapsed, trace_digest=trace_digest)
+
+
+class _Process:
+    """One run of the function, on a thread. Its exception goes to `errors`."""
+
+    def __init__(
+        self,
+        function: Callable[[Communicator], object],
+        rank: int,
+        handle: _native.RankThread,
+        errors: "list[tuple[_Process, BaseException]]",
+    ) -> None:
+        self.rank, self._handle = rank, handle
+        self.result: object = None
+        self.thread = threading.Thread(target=self._run, args=(function, errors), daemon=True)
+
+    def end(self) -> None:
+        self._handle.end()
+        if self.thread.is_alive():
+            self.thread.join(1)
+
+    def _run(self, function: Callable[[Communicator], object], errors: list[Any]) -> None:
+        kept = _lifetime.this_thread.kept = []
+        failure = None
+        with suppress(_native.Stopped):
+            try:
+                self.result = _finish(function(Communicator(self._handle.take())))
+            except _native.Stopped:
+                raise
+            except BaseException as error:  # noqa: BLE001 - `run` raises it
+                failure = error
+                errors.append((self, error))
+            finally:
+                try:
+                    _lifetime.leave(kept, failure)
+                finally:
+                    self._handle.leave()
 
 
 def _finish(result: object) -> object:

@@ -59,9 +59,8 @@ pub struct Handoff {
 }
 
 impl Handoff {
-    /// What the simulator runs as the rank's code.
-    pub async fn rank_task(self: Arc<Self>, comm: Communicator) {
-        let peers = comm.size();
+    /// What the simulator runs as the rank's code. Faults may name any of the first job's `peers`.
+    pub async fn rank_task(self: Arc<Self>, comm: Communicator, peers: usize) {
         *self.comm.lock() = Some(comm);
         loop {
             let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;

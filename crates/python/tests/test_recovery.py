@@ -35,6 +35,42 @@ def test_a_shrink_leaves_out_the_ranks_that_are_named():
     assert sim.run(play, 4).results == {0: expected, 1: None, 2: expected, 3: expected}
 
 
+def test_a_simulated_rank_restarts_as_a_newcomer():
+    def play(comm):
+        starts.append((comm.rank, comm.is_newcomer))
+        if not comm.is_newcomer:
+            with pytest.raises(allfold.PeerLostError):
+                while True:
+                    sum_of_ranks(comm)
+            comm = comm.shrink().grow(1)
+        return comm.rank, comm.newcomers, sum_of_ranks(comm)
+
+    # Rank 0 stays away, so the ranks of the new job are not the first ones.
+    faults = [sim.Fault.crash(0), sim.Fault.crash(2).lasting(1)]
+    for seed in range(5):
+        starts = []
+        report = sim.run(play, 4, seed=seed, faults=faults)
+        assert report.results == {rank: (rank - 1, [1], 3) for rank in (1, 2, 3)}
+        assert report.stopped == [0] and starts[-1] == (1, True)
+        assert report == sim.run(play, 4, seed=seed, faults=faults)
+
+
+def test_a_simulated_newcomers_error_is_raised_and_one_that_nobody_admits_is_stopped():
+    def play(comm, grows):
+        assert not comm.is_newcomer, "it has no state"
+        with pytest.raises(allfold.PeerLostError):
+            comm.barrier()
+        comm = comm.shrink()
+        return comm.grow(1).size if grows else comm.size
+
+    faults = [sim.Fault.crash(1).lasting(1)]
+    with pytest.raises(AssertionError, match="it has no state") as caught:
+        sim.run(lambda comm: play(comm, True), 3, faults=faults)
+    assert "rank 1 of 3" in caught.value.__notes__[0]
+    report = sim.run(lambda comm: play(comm, False), 3, faults=faults)
+    assert (report.results, report.stopped) == ({0: 2, 2: 2}, [1])
+
+
 def replace(comm, dying):
     if not comm.is_newcomer:
         with pytest.raises(allfold.PeerLostError):

@@ -67,6 +67,13 @@ def serve(listener: socket.socket) -> c10d.TCPStore:
     )
 
 
+def _forwarded(name: str) -> Any:
+    def call(self: "LazyStore", *arguments: Any) -> Any:
+        return getattr(self._client, name)(*arguments)
+
+    return call
+
+
 class LazyStore(c10d.Store):
     """A client that connects at its first use. Without an address, it raises `failure` then."""
 
@@ -82,16 +89,9 @@ class LazyStore(c10d.Store):
         (host, port), timeout = self._place, self.timeout  # type: ignore[attr-defined]
         return c10d.PrefixStore(self._prefix, c10d.TCPStore(host, port, timeout=timeout))
 
-
-def _forward(name: str) -> None:
-    def call(self: LazyStore, *arguments: Any) -> Any:
-        return getattr(self._client, name)(*arguments)
-
-    setattr(LazyStore, name, call)
-
-
-for _name in "set get add compare_set delete_key num_keys check wait clone".split():
-    _forward(_name)
+    set, get, add, compare_set = map(_forwarded, ["set", "get", "add", "compare_set"])
+    check, wait, delete_key = map(_forwarded, ["check", "wait", "delete_key"])
+    num_keys, clone = map(_forwarded, ["num_keys", "clone"])
 
 
 def store_for(comm: Communicator) -> LazyStore:

@@ -16,7 +16,7 @@ pub struct Fault(pub sim::Fault);
 
 #[pymethods]
 impl Fault {
-    /// The rank is killed.
+    /// The rank is killed. With `lasting`, it then starts again as a newcomer.
     #[staticmethod]
     fn crash(rank: Integer) -> PyResult<Self> {
         Ok(Self(sim::Fault::crash(number("the rank", rank)?)))

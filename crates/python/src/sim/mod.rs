@@ -11,6 +11,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use allfold::Communicator;
 use allfold::sim::Fabric;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -19,7 +20,7 @@ pub use self::fault::Fault;
 pub use self::thread::{RankThread, inject, sleep};
 use crate::Object;
 use crate::error::{OrRaise, invalid};
-use crate::handoff::answer_signals;
+use crate::handoff::{Handoff, answer_signals};
 use crate::integer::{Integer, number};
 use crate::options::{Scope, duration, parse};
 
@@ -28,11 +29,13 @@ const MOST_RANKS: usize = 4096;
 const MOST_FAULTS: usize = 1 << 20;
 const MOST_FABRIC_BYTES: u64 = 1 << 20;
 
+/// The ranks that have returned, each with its last process; the virtual seconds; the trace's digest.
+type Outcome = (Vec<(usize, usize)>, f64, u64);
+
 #[pyclass(frozen, module = "allfold._native")]
 pub struct Simulation {
     plan: allfold::sim::Simulation,
-    #[pyo3(get)]
-    threads: Vec<RankThread>,
+    ranks: usize,
 }
 
 #[pymethods]
@@ -75,18 +78,31 @@ impl Simulation {
             }
             plan = plan.fault(fault?.extract::<Fault>()?.0);
         }
-        Ok(Self { plan, threads: (0..ranks).map(|_| RankThread(Arc::default())).collect() })
+        Ok(Self { plan, ranks })
     }
 
-    /// Gives the ranks that were stopped, the virtual seconds, and the trace's digest.
-    fn run(&self, py: Python<'_>) -> PyResult<(Vec<usize>, f64, u64)> {
-        let run = || self.plan.run(|comm| self.threads[comm.rank()].0.clone().rank_task(comm));
+    /// Calls `start` with the rank and the handle of each process, to give it a thread and a number.
+    /// A rank that restarts has a further process.
+    fn run(&self, py: Python<'_>, start: Py<PyAny>) -> PyResult<Outcome> {
+        let process = |comm: Communicator| {
+            let handoff = Arc::new(Handoff::default());
+            let arguments = (comm.rank(), RankThread(handoff.clone()));
+            let started = Python::attach(|py| start.call1(py, arguments)?.extract::<usize>(py));
+            let number = started.unwrap_or_else(|error| resume_unwind(Box::new(error)));
+            let task = handoff.rank_task(comm, self.ranks);
+            async move {
+                task.await;
+                number
+            }
+        };
+        let run = || self.plan.run(process);
         let report = match py.detach(|| catch_unwind(AssertUnwindSafe(run))) {
             Ok(report) => report.or_raise()?,
-            // The run unwinds with what a signal handler has raised.
+            // The run unwinds with what a signal handler, or `start`, has raised.
             Err(payload) => return Err(*payload.downcast().unwrap_or_else(|it| resume_unwind(it))),
         };
-        Ok((report.stopped, report.elapsed.as_secs_f64(), report.trace_digest))
+        let returned = report.by_rank().map(|(rank, &process)| (rank, process)).collect();
+        Ok((returned, report.elapsed.as_secs_f64(), report.trace_digest))
     }
 }
 

@@ -25,7 +25,6 @@ pub fn inject(py: Python<'_>, fault: Fault) -> PyResult<()> {
 }
 
 #[pyclass(frozen, module = "allfold._native")]
-#[derive(Clone)]
 pub struct RankThread(pub Arc<Handoff>);
 
 #[pymethods]
