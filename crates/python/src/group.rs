@@ -14,7 +14,7 @@ use crate::error::{OrRaise, invalid};
 use crate::integer::{Integer, number, numbers};
 use crate::options::{Scope, duration, parse, parse_gpu};
 use crate::rank::Rank;
-use crate::{Object, interrupt};
+use crate::{Object, handoff, interrupt};
 
 type Keywords<'a, 'py> = &'a Bound<'py, PyDict>;
 
@@ -138,7 +138,14 @@ impl Group {
     fn grow(&self, newcomers: Integer, options: Keywords) -> PyResult<Self> {
         let (py, rank, options) = (options.py(), self.open()?, parse(options, Scope::Job)?);
         let newcomers = number("the number of newcomers", newcomers)?;
-        Ok(Rank::new(rank.drive(py, rank.grow_async(newcomers, &options))?).into())
+        let comm = if rank.is_simulated {
+            let rank = rank.clone();
+            let grow = async move { rank.grow_async(newcomers, &options).await };
+            handoff::run_on_simulator(py, grow)?.or_raise()?
+        } else {
+            rank.drive(py, rank.grow_async(newcomers, &options))?
+        };
+        Ok(Rank::new(comm).into())
     }
 
     fn newcomers(&self) -> PyResult<Vec<usize>> {

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::panic::resume_unwind;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -31,6 +31,8 @@ thread_local! {
 enum Pause {
     /// Until its waker is woken, or at most until this time.
     Wait(Option<Duration>),
+    /// Until the simulator's thread has run this.
+    Run(Pin<Box<dyn Future<Output = ()> + Send>>),
     Inject(sim::Fault),
     Returned,
 }
@@ -66,6 +68,7 @@ impl Handoff {
             let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
             match self.run_rank(Resumption { waker, now: sim::now(), peers }) {
                 Pause::Returned => return,
+                Pause::Run(work) => work.await,
                 Pause::Inject(fault) => sim::inject(fault).await,
                 Pause::Wait(until) => {
                     let mut alarm = until.map(|until| sim::sleep(until.saturating_sub(sim::now())));
@@ -170,6 +173,17 @@ pub fn inject(py: Python<'_>, fault: sim::Fault) -> PyResult<()> {
     let handoff = own_handoff()?;
     fault.validate(handoff.resume(py, None)?.peers).or_raise()?;
     handoff.resume(py, Some(Pause::Inject(fault))).map(drop)
+}
+
+/// For a call that starts tasks, which only the simulator's own thread can do.
+pub fn run_on_simulator<T: Send + 'static>(
+    py: Python<'_>,
+    call: impl Future<Output = T> + Send + 'static,
+) -> PyResult<T> {
+    let (handoff, (sender, output)) = (own_handoff()?, mpsc::channel());
+    handoff.resume(py, None)?;
+    handoff.resume(py, Some(Pause::Run(Box::pin(async move { _ = sender.send(call.await) }))))?;
+    output.try_recv().map_err(|_| Stopped::new_err(ENDED))
 }
 
 /// Gives `None` after `limit` of virtual time.

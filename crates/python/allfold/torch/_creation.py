@@ -100,8 +100,9 @@ def create(group: Any, choices: Any) -> Backend | dist.ProcessGroup:
         backend = new_backend(unconfigured(options), for_gpus, None)
     elif not ranks and is_newcomer(options):
         raise InvalidArgumentError(
-            "a newcomer learns its rank from the group that it joins, so init_process_group cannot "
-            'take a store. To meet in a store of your own, give pg_options={"store": ...}.'
+            "a newcomer must import allfold.torch before init_process_group, and give that no store, "
+            "since it learns its rank from the group that it joins. To meet in a store of your own, "
+            'give pg_options={"store": ...}.'
         )
     else:
         rendezvous = rendezvous_in(group.store, group.group_rank, group.group_size)

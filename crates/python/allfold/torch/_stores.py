@@ -13,12 +13,15 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import torch
 from torch._C import _distributed_c10d as c10d
 
 from .._communicator import Communicator
 from .._errors import Error
 
 _LOOPBACK = "127.0.0.1"
+# Older builds may lack it.
+_HAS_ONLY_LIBUV = torch.__version__ >= "2.16.0.dev"
 # The port, a name for the keys of one group, and the host.
 _ANNOUNCEMENT = struct.Struct("<H16s255p")
 
@@ -63,7 +66,7 @@ def serve(listener: socket.socket) -> c10d.TCPStore:
         is_master=True,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
-        use_libuv=False,
+        use_libuv=_HAS_ONLY_LIBUV,
     )
 
 
