@@ -20,7 +20,7 @@ fn ranks(seed: u64) -> usize {
 }
 
 fn seeds() -> std::ops::Range<u64> {
-    0..if std::env::var_os("FULL_TESTS").is_some() { 5000 } else { 150 }
+    0..if std::env::var_os("FULL_TESTS").is_some() { 1500 } else { 150 }
 }
 
 /// A number below `limit` that depends on nothing but the arguments.

@@ -117,6 +117,8 @@ impl<'a> Rounds<'a> {
         let successor = self.shrink(&Options::default()).await;
         self.stops_together = true;
         let successor = successor.map_err(|cause| cause.within(IN_DOUBT))?;
+        // A member that has missed the outcome learns it from the others, so they must not leave yet.
+        let _has_lost_one = self.mode.finish(successor.barrier_async()).await;
         is_in_doubt.store(false, Ordering::Relaxed);
 
         let is_missing = |&rank: &usize| successor.spec.find(self.group.spec.peer(rank)).is_none();

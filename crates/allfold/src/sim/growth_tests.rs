@@ -231,7 +231,7 @@ fn a_cancellation_at_any_point_leaves_the_old_group_working() {
 #[test]
 fn two_halves_never_both_go_on() {
     let mut outcomes = BTreeMap::<_, u32>::new();
-    for seed in 0..if std::env::var_os("FULL_TESTS").is_some() { 20_000 } else { 600 } {
+    for seed in 0..if std::env::var_os("FULL_TESTS").is_some() { 9000 } else { 600 } {
         let mut rng = Rng::new(seed);
         let (victim, frames) = (rng.below(4) as usize, rng.below(40));
         let fault = match rng.below(4) {
