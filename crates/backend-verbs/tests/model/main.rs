@@ -3,7 +3,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
-mod flap;
+mod failures;
 mod gpu_direct;
 
 use std::path::Path;
@@ -55,5 +55,6 @@ fn a_model_of_infiniband_passes_every_check() {
     );
     conformance::run(&mut Nics);
     gpu_direct::check(&mut Nics.connect(2));
-    flap::check();
+    failures::a_port_comes_back_with_another_lid();
+    failures::a_memlock_limit_that_is_reached_ends_a_new_link();
 }

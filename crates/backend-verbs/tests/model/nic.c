@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #undef ibv_query_port
@@ -297,6 +298,9 @@ int ibv_destroy_cq(struct ibv_cq *queue) {
 }
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wish) {
+    // A queue pair pins its queues.
+    struct rlimit memlock;
+    if (getrlimit(RLIMIT_MEMLOCK, &memlock) || memlock.rlim_cur == 0) return errno = ENOMEM, NULL;
     if (wish->cap.max_inline_data > MAX_INLINE) wish->cap.max_inline_data = MAX_INLINE;
     struct ibv_qp pair = {.context = domain->context,
                           .pd = domain,

@@ -26,14 +26,14 @@ pub(crate) struct Fabric {
 }
 
 pub(crate) struct Nic {
-    pub(super) is_down: bool,
+    pub is_down: bool,
     /// Its cable is out beyond a switch, which no port sees.
     pub is_cut: bool,
     /// How many more queue pairs it refuses to make.
     pub refusals: usize,
     /// How many more it fails to connect.
     pub unreachable_gids: usize,
-    pub(super) gid_index: u8,
+    pub gid_index: u8,
     pub(super) faults: VecDeque<Fault>,
     /// Readable while there are any.
     pub(super) fault_signal: OwnedFd,
@@ -118,7 +118,7 @@ impl Fabric {
         assert!(completions.len() <= *capacity, "a completion queue has overflowed");
     }
 
-    pub(super) fn stop(&mut self, number: u32) {
+    pub fn stop(&mut self, number: u32) {
         self.pair(number).is_stopped = true;
         while let Some((request, _)) = self.pair(number).sends.pop_front() {
             self.complete(number, request.id, Err(Status::Flushed));

@@ -39,6 +39,7 @@ impl Rank {
                 Event::Interrupted { peer, is_refused, .. } => {
                     self.interrupted.insert(peer, is_refused) < Some(is_refused)
                         && !self.lost.contains_key(&peer)
+                        && peer != self.transport.me
                 }
                 Event::Resumed(peer) => self.interrupted.remove(&peer).is_some(),
                 Event::Lost { peer, cause, .. } => self.lost.insert(peer, cause).is_none(),
@@ -111,14 +112,18 @@ impl Job {
         Fabric::with(|fabric| fabric.nic(self.ranks[rank].device(rail)).is_cut = !is_in);
     }
 
-    /// Delivers what is on its way, and polls every rank.
-    pub fn step(&mut self) {
+    /// Delivers what is on its way.
+    pub fn carry(&mut self) {
         if !self.is_oob_out {
             self.oob.network().deliver_all();
         }
         Fabric::with(|fabric| {
             fabric.busy_pairs().into_iter().for_each(|pair| while fabric.advance(pair) {});
         });
+    }
+
+    pub fn step(&mut self) {
+        self.carry();
         self.ranks.iter_mut().for_each(Rank::poll);
     }
 

@@ -2,6 +2,7 @@
 
 mod job;
 mod oob;
+mod ports;
 mod seeded;
 mod traffic;
 
@@ -191,6 +192,9 @@ fn a_death_is_reported_with_its_proof_whatever_the_link_was_doing() {
     job.deliver(0, 1, 8);
     job.set_port(0, 0, false);
     job.settle();
+    // Its offer comes together with its end.
+    assert!(!job.send(2, 0, 8));
+    job.carry();
     for rank in [1, 2] {
         let death = Event::Lost { peer: peer(rank), cause: "it ended".to_owned(), hung_up: true };
         job.oob.network().tell(0, death);

@@ -1,4 +1,4 @@
-//! A port that comes back with another LID, while both ranks sleep between their wake-ups.
+//! Failures, while both ranks sleep between their wake-ups.
 
 use std::ffi::{c_int, c_void};
 use std::task::Waker;
@@ -6,6 +6,8 @@ use std::task::Waker;
 use allfold_backend_verbs::{VerbsConfig, VerbsEndpoint};
 use allfold_transport_core::{Arm, Event, Header, Peer, Post, Transport};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 fn set_port(nic: c_int, is_up: bool) {
     // SAFETY: the model is loaded, and that is the type of its function.
@@ -32,18 +34,37 @@ fn next_events(job: &mut [Box<dyn Transport>]) -> [Vec<Event>; 2] {
     events
 }
 
-pub fn check() {
+fn two_ranks() -> Vec<Box<dyn Transport>> {
     let open = |name: &str| {
         let mut config = VerbsConfig::default();
         config.ports = Some(name.to_owned());
         VerbsEndpoint::open(&config).unwrap()
     };
-    let endpoints = ["nic0", "nic1"].map(open);
-    let mut job = crate::common::join(endpoints.into());
+    crate::common::join(["nic0", "nic1"].map(open).into())
+}
+
+fn send(rank: &mut dyn Transport) -> bool {
     // SAFETY: the payload is a constant.
-    let send = |rank: &mut dyn Transport| unsafe {
-        rank.send(Peer(1), &Header::default(), b"payload"[..].into()) == Post::Done
-    };
+    unsafe { rank.send(Peer(1), &Header::default(), b"payload"[..].into()) == Post::Done }
+}
+
+/// It leaves the process unable to pin memory.
+pub fn a_memlock_limit_that_is_reached_ends_a_new_link() {
+    let mut job = two_ranks();
+    let mut rights = capabilities(None).unwrap();
+    rights.effective.remove(CapabilitySet::IPC_LOCK);
+    set_capabilities(None, rights).unwrap();
+    let limit = Rlimit { current: Some(0), ..getrlimit(Resource::Memlock) };
+    setrlimit(Resource::Memlock, limit).unwrap();
+    assert!(!send(&mut *job[0]));
+    let mut events = Vec::new();
+    job[0].poll(&mut events);
+    let [Event::Lost { cause, .. }] = &events[..] else { panic!("{events:?}") };
+    assert!(cause.contains("memlock limit 0 bytes"), "{cause}");
+}
+
+pub fn a_port_comes_back_with_another_lid() {
+    let mut job = two_ranks();
     set_port(1, false);
     assert!(!send(&mut *job[0]));
     for events in next_events(&mut job) {
