@@ -117,7 +117,7 @@ pub(crate) struct Pool {
     rights: Rights,
     pub taken_bytes: usize,
     /// Beyond this, only a link that has no buffer gets one.
-    budget_bytes: usize,
+    pub budget_bytes: usize,
 }
 
 impl Pool {

@@ -3,6 +3,7 @@
 mod job;
 mod oob;
 mod ports;
+mod requests;
 mod seeded;
 mod traffic;
 

@@ -80,10 +80,10 @@ fn a_caller_that_only_peeks_reads_the_out_of_band_channel_just_while_a_link_wait
     assert_eq!(peek_only(&mut job), None);
     assert!(job.ranks[0].has_all_rails_to(1));
 
-    assert!(job.send(1, 0, 8));
+    assert!(job.send(1, 0, 8) && job.send(0, 1, 9));
     Fabric::with(|fabric| fabric.stop(job.ranks[0].queue_pair(1, 0).unwrap()));
     assert_eq!(peek_only(&mut job), Some(8));
-    assert!(job.ranks[0].transport.is_drained());
+    assert_eq!((peek_only(&mut job), job.take(0, 1)), (None, Some(9)));
 
     // To look there takes a system call.
     let death = Event::Lost { peer: peer(1), cause: String::new(), hung_up: true };

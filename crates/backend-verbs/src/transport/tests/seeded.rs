@@ -2,7 +2,7 @@
 
 use std::panic::catch_unwind;
 
-use allfold_transport_core::{Event, Transport};
+use allfold_transport_core::{Event, Rdma, Span, Transport};
 
 use super::job::{Job, peer};
 use super::traffic::{Flow, Kind};
@@ -88,12 +88,14 @@ impl Run {
         let Self { job, random, .. } = self;
         let [rank, other] = random.pick(&FLOWS);
         let rail = random.below(job.ranks[rank].transport.shared.rails.len());
-        match random.below(12) {
+        match random.below(13) {
             0 => job.set_port(rank, rail, false),
             1 => job.set_cable(rank, rail, false),
             2 => Fabric::with(|fabric| fabric.nic(job.ranks[rank].device(rail)).refusals = 2),
             3 => self.set_oob(false),
             4..7 => self.heal(),
+            // This looks at all that is queued, whatever the memory.
+            7 => job.ranks[rank].transport.unregister(Span::from(&[0u8][..])),
             _ => {
                 let Some(pair) = job.ranks[rank].queue_pair(other, rail) else { return };
                 let most = random.pick(&[4, 64]);
