@@ -76,6 +76,8 @@ pub(super) struct Outbox {
     granted_goes_next: bool,
     /// Sent, but perhaps still being read by the transport.
     draining: Vec<Send>,
+    /// The empty list of a send that has ended, so that the next allocates none.
+    spare_tickets: Vec<Ticket>,
     /// The number of the next message.
     pub count: u64,
     /// The part of the budget that has not been returned as credit.
@@ -98,9 +100,13 @@ impl Outbox {
 
     /// Takes on a send. If `send_eager_now` has posted it, the transport still reads its source.
     pub fn push(&mut self, handle: CallHandle, message: Outgoing, post: Post) {
-        let send = Send { handle, message, number: None, sent_bytes: 0, tickets: Vec::new() };
+        let tickets = std::mem::take(&mut self.spare_tickets);
+        let mut send = Send { handle, message, number: None, sent_bytes: 0, tickets };
         match post {
-            Post::Pending(ticket) => self.draining.push(Send { tickets: vec![ticket], ..send }),
+            Post::Pending(ticket) => {
+                send.tickets.push(ticket);
+                self.draining.push(send);
+            }
             _ => _ = self.queued.insert(send.handle.id, send),
         }
     }
@@ -226,6 +232,7 @@ impl Outbox {
             send.tickets.is_empty()
         };
         let position = self.draining.iter_mut().position(is_free)?;
+        self.spare_tickets = std::mem::take(&mut self.draining[position].tickets);
         Some(self.draining.remove(position))
     }
 
