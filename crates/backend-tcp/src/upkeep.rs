@@ -18,8 +18,13 @@ use crate::stream::{Fault, Stream};
 const HEAD_START: Duration = Duration::from_millis(250);
 
 /// The kernel of a peer that has left goes on sending what it holds, and then closes the data
-/// connection. The link waits for that only while no pause is longer than this.
-const LAST_BYTES_PAUSE: Duration = Duration::from_millis(50);
+/// connection. The link waits for that only while no pause is longer than this, which allows for a
+/// lost packet.
+const LAST_BYTES_PAUSE: Duration = Duration::from_millis(300);
+
+/// A peer may take this many checks to see that a stalled connection works again. If it replaces the
+/// connection meanwhile, that is no new outage.
+const SETTLING_CHECKS: u32 = 3;
 
 /// What all links of a rank share.
 pub(crate) struct Shared {
@@ -52,6 +57,8 @@ pub(crate) struct Upkeep {
     outage: Option<Outage>,
     /// At the last check, the data connection got no answers.
     is_stalled: bool,
+    /// Counts down from the last check that found it stalled.
+    settling_checks: u32,
     /// How many connections have failed since the link last worked at a check.
     breaks: u32,
 }
@@ -59,7 +66,15 @@ pub(crate) struct Upkeep {
 impl Upkeep {
     pub fn new(peer: Peer) -> Self {
         let lifeline = Lifeline::default();
-        Self { peer, phase: Phase::Unused, lifeline, outage: None, is_stalled: false, breaks: 0 }
+        Self {
+            peer,
+            phase: Phase::Unused,
+            lifeline,
+            outage: None,
+            is_stalled: false,
+            settling_checks: 0,
+            breaks: 0,
+        }
     }
 
     #[inline]
@@ -216,11 +231,11 @@ impl Upkeep {
         } else if is_lifeline {
             self.lifeline.attach(socket, theirs.is_shunning);
         } else {
-            if stream.is_up() {
+            if stream.is_up() && (self.is_stalled || self.settling_checks == 0) {
                 self.interrupt("its connection had to be made again".to_owned(), now);
             }
             stream.attach(socket, &mut shared.pool);
-            self.is_stalled = false;
+            (self.is_stalled, self.settling_checks) = (false, 0);
         }
     }
 
@@ -239,6 +254,10 @@ impl Upkeep {
     pub fn check(&mut self, stream: &mut Stream<Socket>, shared: &mut Shared) {
         stream.give_back(&mut shared.pool);
         self.is_stalled = stream.connection().is_some_and(liveness::is_stalled);
+        self.settling_checks = match self.is_stalled {
+            true => SETTLING_CHECKS + 1,
+            false => self.settling_checks.saturating_sub(1),
+        };
         if self.carries(stream) {
             self.breaks = 0;
         } else if let (Some(outage), Some(limit)) = (&mut self.outage, shared.outage_limit)

@@ -1,125 +1,16 @@
 //! Two streams over a model of TCP whose connections are cut anywhere, any number of times.
 
-use std::cell::RefCell;
+mod wire;
+
 use std::collections::BTreeMap;
-use std::rc::Rc;
 
 use allfold_transport_core::PAYLOAD_ALIGN;
-use rustix::io::Errno;
 
+use self::wire::{End, RESET, Wire};
 use super::*;
 use crate::MAX_PAYLOAD;
 use crate::frame::{HEADER_LEN, MAX_WIRE_LEN};
 use crate::inbox::Inbox;
-
-/// One end's socket.
-#[derive(Default)]
-struct Kernel {
-    capacity: usize,
-    /// Written and not acknowledged. The first `delivered` of them have reached the far end.
-    sent: VecDeque<u8>,
-    delivered: usize,
-    arrived: VecDeque<u8>,
-    is_shut: bool,
-    is_reset: bool,
-    writes: usize,
-    queries: usize,
-}
-
-#[derive(Clone)]
-struct Wire(Rc<RefCell<[Kernel; 2]>>);
-
-impl Wire {
-    fn new(capacity: usize) -> Self {
-        Self(Rc::new(RefCell::new([(); 2].map(|()| Kernel { capacity, ..Kernel::default() }))))
-    }
-
-    fn end(&self, side: usize) -> End {
-        End { wire: self.clone(), side, is_instant: false }
-    }
-
-    fn kernel<T>(&self, side: usize, look: impl FnOnce(&mut Kernel) -> T) -> T {
-        look(&mut self.0.borrow_mut()[side])
-    }
-
-    fn deliver(&self, from: usize, most: usize) {
-        let mut kernels = self.0.borrow_mut();
-        let [from, to] = kernels.get_disjoint_mut([from, 1 - from]).unwrap();
-        if !to.is_shut && !to.is_reset {
-            let room = to.capacity - to.arrived.len();
-            let count = most.min(room).min(from.sent.len() - from.delivered);
-            to.arrived.extend(&from.sent.make_contiguous()[from.delivered..][..count]);
-            from.delivered += count;
-        }
-    }
-
-    fn acknowledge(&self, side: usize, most: usize) {
-        self.kernel(side, |kernel| {
-            let count = most.min(kernel.delivered);
-            kernel.sent.drain(..count);
-            kernel.delivered -= count;
-        });
-    }
-
-    fn carry(&self, from: usize, most: usize) {
-        self.deliver(from, most);
-        self.acknowledge(from, most);
-    }
-}
-
-struct End {
-    wire: Wire,
-    side: usize,
-    /// Bytes travel during the calls, as they do on loopback.
-    is_instant: bool,
-}
-
-const RESET: Hangup = Hangup::Failed(Errno::CONNRESET);
-
-impl Connection for End {
-    fn read(&self, into: &mut [u8]) -> Result<usize, Hangup> {
-        assert!(!into.is_empty());
-        self.wire.kernel(self.side, |kernel| match kernel.arrived.read(into).unwrap() {
-            0 if kernel.is_reset => Err(RESET),
-            0 if kernel.is_shut => Err(Hangup::Closed),
-            count => Ok(count),
-        })
-    }
-
-    fn write(&self, bytes: &[u8]) -> Result<usize, Hangup> {
-        assert!(!bytes.is_empty());
-        let count = self.wire.kernel(self.side, |kernel| {
-            let count = bytes.len().min(kernel.capacity - kernel.sent.len());
-            kernel.writes += 1;
-            (!kernel.is_reset).then(|| kernel.sent.extend(&bytes[..count])).map(|()| count)
-        });
-        if self.is_instant {
-            self.wire.carry(self.side, bytes.len() - bytes.len() % 100);
-        }
-        count.ok_or(RESET)
-    }
-
-    fn write_parts(&self, parts: &[IoSlice<'_>]) -> Result<usize, Hangup> {
-        self.write(&Vec::from_iter(parts.iter().map(|part| &part[..])).concat())
-    }
-
-    fn unacknowledged(&self) -> u64 {
-        self.wire.kernel(self.side, |kernel| {
-            kernel.queries += 1;
-            kernel.sent.len() as u64
-        })
-    }
-
-    fn shut(&self) {
-        self.wire.kernel(self.side, |kernel| kernel.is_shut = true);
-    }
-
-    fn reset(&self) {
-        // What can still arrive is acknowledged at the worst moment.
-        self.wire.carry(1 - self.side, usize::MAX);
-        self.wire.kernel(self.side, |kernel| (kernel.is_reset, kernel.arrived) = (true, [].into()));
-    }
-}
 
 #[derive(Default)]
 struct Rank {
@@ -226,7 +117,7 @@ fn connect(ranks: &mut [Rank; 2], capacity: usize) -> Wire {
     let wire = Wire::new(capacity);
     for (side, rank) in ranks.iter_mut().enumerate() {
         rank.stream.attach(wire.end(side), &mut rank.pool);
-        assert!(rank.stream.is_held() && !rank.stream.is_up());
+        assert!(rank.stream.is_held() && rank.stream.connection().is_some());
         rank.stream.resume(&mut rank.pool);
         assert!(!rank.stream.is_held() && !rank.stream.is_up());
     }
@@ -453,4 +344,26 @@ fn only_what_is_unacknowledged_is_kept() {
     assert_eq!(zero.borrowed(), 3);
     assert_eq!((0..11).take_while(|_| zero.end_loan(false)).count(), 5);
     assert_eq!((0..11).take_while(|_| zero.end_loan(true)).count(), 6);
+}
+
+#[test]
+fn only_a_long_frame_is_lent_and_one_that_is_acknowledged_at_once_leaves_nothing() {
+    let ([mut zero, _], _) = pair(1 << 20);
+    zero.stream.connection_mut().unwrap().is_instant = true;
+    zero.send(48_000 - HEADER_LEN);
+    assert!(!zero.stream.backlog.has_room(0) && zero.end_loan(false));
+    zero.send((32 << 10) - 1);
+    assert!(!zero.stream.has_loans());
+}
+
+#[test]
+fn a_failed_write_lets_go_of_the_connection_and_keeps_its_frame() {
+    for len in [8, MAX_PAYLOAD] {
+        let ([mut zero, _], wire) = pair(1 << 20);
+        wire.kernel(0, |kernel| kernel.is_reset = true);
+        zero.send(len);
+        assert_eq!(zero.stream.take_fault(), Some(Fault::Hangup(RESET)));
+        assert!(zero.stream.connection().is_none() && !zero.stream.has_saved());
+        assert_eq!(zero.kept(), wire_len(len));
+    }
 }
