@@ -165,7 +165,7 @@ def init(**options: Unpack[JobOptions]) -> Communicator:
     The keywords are the options of the configuration page, with `timeout` in seconds. After torch's
     `init_process_group`, the ranks need no launcher, and no port of their own.
     """
-    return Communicator(_native.join(_torch_store.beside_torch(options)))
+    return Communicator(_torch_store.join(options))
 
 
 def threads(ranks: int, **options: Unpack[LinkOptions]) -> list[Communicator]:

@@ -16,10 +16,30 @@ class _Store:
         self._store = store
 
     def set(self, key: str, value: bytes, /) -> None:
-        self._store.set(key, value)
+        (self._store or _default_store()).set(key, value)
 
     def get(self, key: str, /) -> bytes | None:
-        return self._store.get(key) if self._store.check([key]) else None
+        store = self._store or _default_store()
+        return store.get(key) if store.check([key]) else None
+
+    def let_go(self) -> None:
+        """From now on it is the store of whichever default group torch has."""
+        self._store = None
+
+
+def _default_store() -> Any:
+    dist = sys.modules["torch.distributed"]
+    return dist.PrefixStore("allfold.init", dist.distributed_c10d._get_default_store())
+
+
+def join(options: JobOptions) -> _native.Group:
+    options = _beside_torch(options)
+    try:
+        return _native.join(options)
+    finally:
+        # A job keeps its store for `grow`, and torch's would then keep its port.
+        if isinstance(store := options.get("store"), _Store):
+            store.let_go()
 
 
 def rendezvous_in(store: Any, rank: int, size: int) -> JobOptions:
@@ -27,7 +47,7 @@ def rendezvous_in(store: Any, rank: int, size: int) -> JobOptions:
     return {"store": _Store(store), "rank": rank, "size": size, "job_id": "torch"}
 
 
-def beside_torch(options: JobOptions) -> JobOptions:
+def _beside_torch(options: JobOptions) -> JobOptions:
     """Has the ranks of torch's default group meet in its store, where they have no other place."""
     dist = sys.modules.get("torch.distributed")
     if not (dist and dist.is_available() and dist.is_initialized()) or dist.get_backend() == "fake":
@@ -37,8 +57,7 @@ def beside_torch(options: JobOptions) -> JobOptions:
         return options
     if (found := _rank_and_size(dist.get_rank(), dist.get_world_size(), given)) is None:
         return options
-    store = dist.PrefixStore("allfold.init", dist.distributed_c10d._get_default_store())
-    return rendezvous_in(store, *found) | given  # type: ignore[no-any-return]
+    return rendezvous_in(_default_store(), *found) | given  # type: ignore[no-any-return]
 
 
 def _rank_and_size(rank: int, size: int, given: Any) -> tuple[int, int] | None:
