@@ -98,8 +98,8 @@ def torch_backend(session: Session) -> None:
         if not all(needs) or not any(PACKAGE.glob("allfold/_native*.so")):
             raise Skipped("they need PyTorch, pytest and the built package")
         tests = ["-m", "pytest", "-q", PACKAGE / "tests/test_cuda.py"]
-        text = session.run(120, sys.executable, *tests, PYTHONPATH=str(PACKAGE))
-        session.passed(find(r"1 passed.*", text))
+        text = session.run(240, sys.executable, *tests, PYTHONPATH=str(PACKAGE))
+        session.passed(find(r"2 passed.*", text))
 
 
 def memcheck() -> list[str]:
