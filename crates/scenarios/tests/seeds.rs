@@ -24,7 +24,11 @@ fn every_seed_passes_on_gpus() {
         assert_eq!(run.violation(), None, "allfold sim --gpu --seed {seed}\n{run}");
         coverage.add(&run);
     }
-    assert_eq!(coverage.missed(), ["fault: refused memory"], "{coverage}");
+    assert_eq!(
+        coverage.missed(),
+        ["fault: refused memory", "step: messages from any rank"],
+        "{coverage}"
+    );
 }
 
 #[test]

@@ -93,6 +93,8 @@ pub(crate) struct IndirectProbe {
     pub relay: u32,
     pub target: u32,
     pub wait: WaitId,
+    /// The asker's link to the target has ended.
+    pub is_lost: bool,
     pub is_answer: bool,
 }
 

@@ -340,7 +340,9 @@ impl Detector {
             input.failures.peers.note_alive(target);
             self.current(input, probe.wait).map(Watchdog::note_indirect_answer);
         } else {
-            input.failures.peers.note_asked(asker);
+            if probe.is_lost {
+                input.failures.peers.note_outlived_link(asker);
+            }
             self.send(from, Control::IndirectProbe(IndirectProbe { is_answer: true, ..probe }));
         }
     }

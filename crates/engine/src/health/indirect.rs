@@ -38,7 +38,8 @@ impl IndirectProbes {
         let next =
             (1..self.job_size).map(|step| Peer(((self.own.index() + step) % self.job_size) as u32));
         let relays = witnesses(target, self.job_size).chain(next);
-        let probes = self.probes(target, wait, relays.filter(|&it| !peers.is_doubtful(it)));
+        let probes =
+            self.probes((target, peers), wait, relays.filter(|&it| !peers.is_doubtful(it)));
         self.unanswered.extend(&probes);
         probes.into_iter().map(action).collect()
     }
@@ -46,18 +47,19 @@ impl IndirectProbes {
     /// Pings a `target` that refuses connections. Any other relay would be refused too.
     pub fn ask_witnesses(&self, target: Peer, peers: &PeerLog) -> Vec<Action> {
         let relays = witnesses(target, self.job_size).filter(|&it| !peers.is_doubtful(it));
-        self.probes(target, NO_WAIT, relays).into_iter().map(action).collect()
+        self.probes((target, peers), NO_WAIT, relays).into_iter().map(action).collect()
     }
 
     fn probes(
         &self,
-        target: Peer,
+        (target, peers): (Peer, &PeerLog),
         wait: WaitId,
         relays: impl Iterator<Item = Peer>,
     ) -> Vec<IndirectProbe> {
+        let is_lost = peers.get(target).is_some_and(|it| it.lost_at.is_some());
         let (asker, target, mut probes) = (self.own.0, target.0, Vec::new());
         for Peer(relay) in relays.filter(|it| ![asker, target].contains(&it.0)) {
-            let probe = IndirectProbe { asker, relay, target, wait, is_answer: false };
+            let probe = IndirectProbe { asker, relay, target, wait, is_lost, is_answer: false };
             probes.extend((!probes.contains(&probe)).then_some(probe));
             if probes.len() == RELAYS {
                 break;

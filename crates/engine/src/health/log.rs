@@ -199,16 +199,12 @@ impl FailureLog {
             .is_some_and(|it| it.reasons_to_leave.contains_key(&group.key))
     }
 
-    /// Whether the link to `rank` has ended while both ranks were alive. Unless the answer `is_final`,
-    /// only sure signs count.
-    fn is_cut(&self, group: &GroupSpec, rank: usize, is_final: bool) -> bool {
+    /// Whether the link to `rank` has ended while both ranks were alive.
+    fn is_cut(&self, group: &GroupSpec, rank: usize) -> bool {
         let (own, peer) = (group.peer(group.rank), group.peer(rank));
         let is_named = |it: &(Failure, _)| it.0.is_cut_between(own.index(), peer.index());
         self.peers.get(peer).filter(|it| it.lost_at.is_some()).is_some_and(|record| {
-            record.end.is_none()
-                && (record.is_alive
-                    || record.has_asked && is_final
-                    || self.first.as_ref().is_some_and(is_named))
+            record.end.is_none() && (record.is_alive || self.first.as_ref().is_some_and(is_named))
         })
     }
 
@@ -218,7 +214,7 @@ impl FailureLog {
         let is_dead = |it: &Record| it.end.is_some() && it.goodbye != Some(Goodbye::Done);
         self.job_size <= 2
             || self.peers.get(group.peer(rank)).is_some_and(is_dead)
-            || self.is_cut(group, rank, false)
+            || self.is_cut(group, rank)
             || self.before_loss(group, rank).is_some()
     }
 
@@ -264,7 +260,7 @@ impl FailureLog {
     /// The error for a rank of `group` that has gone.
     #[cold]
     pub fn lost(&self, env: &Env, group: &GroupSpec, rank: usize, cause: &str) -> Error {
-        if self.is_cut(group, rank, true) {
+        if self.is_cut(group, rank) {
             let ends = [rank.min(group.rank), rank.max(group.rank)];
             let [one, other] = ends.map(|end| env.describe(group, end));
             let message =

@@ -32,10 +32,8 @@ pub(super) struct Record {
     pub lost_at: Option<Duration>,
     pub end: Option<End>,
     pub goodbye: Option<Goodbye>,
-    /// It has answered through a third rank, since its link last worked.
+    /// It has been heard of through a third rank, since its link last worked.
     pub is_alive: bool,
-    /// A probe of its own has come that way since the link ended. It may have sent that long before.
-    pub has_asked: bool,
     /// This rank may have gone on without it.
     pub is_shunned: bool,
     /// Why it has said that it leaves the groups with these keys.
@@ -135,8 +133,9 @@ impl PeerLog {
         }
     }
 
-    pub(super) fn note_asked(&mut self, peer: Peer) {
-        self.records.get_mut(&peer).into_iter().for_each(|it| it.has_asked = it.lost_at.is_some());
+    /// `peer` has said through a third rank that its link to this one has ended.
+    pub(super) fn note_outlived_link(&mut self, peer: Peer) {
+        self.entry(peer).is_alive = true;
     }
 
     /// `peer` has answered through a third rank.

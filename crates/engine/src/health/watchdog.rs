@@ -81,7 +81,9 @@ impl Watchdog {
         let (period, since) = (period(timeout), wait.since);
         let warn_at = (WARN_AFTER < timeout).then_some(since + WARN_AFTER);
         let needs = [Some(since + timeout), warn_at].into_iter().flatten();
-        let traces = needs.map(|need| need.saturating_sub(period));
+        // A fault that begins late in the wait may swallow the last trace, before any probe shows it.
+        let spare = since + timeout.saturating_sub(3 * period);
+        let traces = needs.map(|need| need.saturating_sub(period)).chain([spare]);
         Self {
             id,
             wait,

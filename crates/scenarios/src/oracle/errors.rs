@@ -48,9 +48,14 @@ impl Judge<'_> {
             format!("{kind:?} is the wrong kind")
         })?;
         let are_right = faults.clone().any(|plan| self.are_right_culprits(plan, rank, culprits))
-            || faults.clone().any(|plan| self.are_exempt_culprits(plan, rank, culprits))
+            || faults.clone().any(|plan| self.are_exempt_culprits(plan, (rank, entry), culprits))
             || self.exempt(Exemption::FromAny, self.is_from_any(entry, culprits))
             || self.exempt(Exemption::WentOn, matches!(culprits, &[it] if self.has_gone_on(it)))
+            || self.exempt(
+                Exemption::Unheard,
+                matches!(culprits, &[it] if self.has_left_unheard(it, time)),
+            )
+            || self.exempt(Exemption::SpreadLate, self.were_right_elsewhere(time, culprits))
             || self.exempt(Exemption::Passing, self.are_passing_culprits(rank, time, culprits));
         require(are_right, || format!("wrong culprits: {culprits:?}"))?;
         check_blamed(&entry.members, error)
@@ -66,6 +71,7 @@ impl Judge<'_> {
             !errors.is_empty() && errors.iter().all(|(entry, _)| is_elsewhere(entry))
         };
         let is_direct = plan.fault().is_none()
+            && !self.has_several_faults()
             && group == self.scenario.group_of(plan)
             && !self.is_in_own_group(entry)
             && !(kind == ErrorKind::PeerLost && entry.members.iter().any(has_left_unaware));
@@ -76,7 +82,10 @@ impl Judge<'_> {
             // A member may never hear that it was counted in, across a link that is lost.
             // Nor does a member that shrinks ever make a group that the others wait in.
             (Reaction::Shrink, ErrorKind::Deadline) => {
-                group.is_none() || self.is_in_own_group(entry)
+                group.is_none()
+                    || self
+                        .errors()
+                        .any(|(_, it, _, error)| self.is_in_own_group(it) && error.kind() == kind)
             }
             (Reaction::Shrink, ErrorKind::Aborted) => group == Some(0),
             _ => false,
@@ -106,12 +115,17 @@ impl Judge<'_> {
         }
     }
 
-    fn are_exempt_culprits(&self, plan: &FaultPlan, rank: usize, culprits: &[usize]) -> bool {
+    fn are_exempt_culprits(
+        &self,
+        plan: &FaultPlan,
+        (rank, entry): (usize, &Entry),
+        culprits: &[usize],
+    ) -> bool {
         let is_switch_blamed =
             || self.errors().any(|(.., it)| it.reason() == Some(Reason::Aggregator));
         match (&plan.cause, plan.peer(), culprits) {
             (_, Some(peer), &[end]) if end == plan.rank || end == peer => {
-                self.exempt(Exemption::OneEnd, !self.can_prove_cut([plan.rank, peer]))
+                self.exempt(Exemption::OneEnd, !self.can_prove_cut([plan.rank, peer], entry))
             }
             (Cause::Partition(side), ..) if side.contains(&rank) => {
                 self.exempt(Exemption::Switch, is_switch_blamed())
@@ -144,10 +158,40 @@ impl Judge<'_> {
         })
     }
 
+    /// Whether `rank` has left after an error, when a link or a rank may have taken no more frames.
+    fn has_left_unheard(&self, rank: usize, time: Duration) -> bool {
+        let history = &self.run.histories[rank];
+        let mut begun =
+            self.scenario.faults.iter().zip(&self.run.fault_times).filter(|it| it.1.is_some());
+        self.has_several_faults()
+            && history.errors().next().is_some()
+            && history.finished_at.is_some_and(|finished| finished <= time)
+            && begun.any(|(plan, _)| {
+                plan.peer().is_some()
+                    || matches!(
+                        plan.cause,
+                        Cause::Freeze | Cause::RefuseSends | Cause::Partition(_)
+                    )
+            })
+    }
+
+    /// Whether a rank has rightly blamed them while a fault cut it off, which has healed.
+    fn were_right_elsewhere(&self, time: Duration, culprits: &[usize]) -> bool {
+        let mut healed = self
+            .faults
+            .iter()
+            .filter(|(plan, began)| plan.duration.is_some_and(|it| *began + it <= time));
+        healed.any(|(plan, _)| {
+            self.errors().any(|(rank, _, _, error)| {
+                error.culprits() == culprits && self.are_right_culprits(plan, rank, culprits)
+            })
+        })
+    }
+
     fn has_gone_on(&self, rank: usize) -> bool {
         let entries = self.run.histories[rank].entries.iter();
         let mut later = entries.skip_while(|it| it.error().is_none()).skip(1);
-        self.scenario.gpus.is_some()
+        (self.scenario.gpus.is_some() || self.scenario.has_threads)
             && later.any(|it| !matches!(self.action(it), Some(Action::Messages(_))))
     }
 
@@ -160,8 +204,13 @@ impl Judge<'_> {
         is_from_any(entry) || !culprits.is_empty() && culprits.iter().all(has_waited)
     }
 
-    fn can_prove_cut(&self, ends: [usize; 2]) -> bool {
-        let has_stayed = |rank: usize| self.run.histories[rank].errors().next().is_some();
+    /// A rank has stayed if it was still there to fail, in the same stage as `entry`.
+    fn can_prove_cut(&self, ends: [usize; 2], entry: &Entry) -> bool {
+        let has_stayed = |rank: usize| {
+            self.run.histories[rank]
+                .errors()
+                .any(|(it, _)| it.step.is_none() == entry.step.is_none())
+        };
         let mut thirds = (0..self.scenario.ranks).filter(|rank| !ends.contains(rank));
         !self.has_several_faults() && ends.into_iter().all(has_stayed) && thirds.any(has_stayed)
     }

@@ -30,10 +30,18 @@ exemptions! {
     AsyncMessage => "a rank that waits for an async message is blamed",
     /// Such a receive cannot know whom it waits for.
     FromAny => "a receive from any rank blames nobody, or is blamed",
-    /// A call on a GPU may fail as it is made, and the scenario looks only later.
+    /// A GPU call, or another thread, may take an error that the scenario looks at only later.
     WentOn => "a rank that made a collective after its error is blamed",
+    /// Its goodbye was still waiting for room when it left.
+    Unheard => "a rank that could not say why it left is blamed",
+    /// It cannot know that it was the one who was cut off.
+    SpreadLate => "a rank that was cut off spreads its blame once it is back",
     /// The other fault may fail the group first, or keep the ranks from comparing their calls.
     HiddenMismatch => "another fault hides a disagreement, or its majority",
     /// At a timeout, a rank that is silent may not be the one that began the wait.
     Passing => "a passing fault is blamed for the timeout of another",
+    /// Blame that one of the above has let pass shortens the wait for that rank.
+    LeftOutForBlame => "a healthy rank that was blamed is left out",
+    /// After a timeout, `shrink` gives a silent rank only a few seconds.
+    LeftOutInPassing => "a passing fault during a recovery costs its rank",
 }

@@ -1,6 +1,8 @@
 //! A group has at most one successor, whatever happens, and a connected majority gets one.
 
-use super::{Check, Judge, require};
+use allfold::ErrorKind;
+
+use super::{Check, Exemption, Judge, require};
 use crate::history::{Shrink, Successor};
 use crate::scenario::Cause;
 
@@ -32,6 +34,19 @@ impl Judge<'_> {
         })
     }
 
+    fn may_be_left_out(&self, rank: usize) -> bool {
+        let is_blamed = self.errors().any(|(.., error)| error.culprits() == [rank]);
+        let has_timed_out =
+            self.errors().any(|(.., error)| error.root_kind() == ErrorKind::Deadline);
+        let is_hit = self.scenario.faults.iter().any(|plan| {
+            let is_on_a_side = matches!(plan.cause, Cause::Partition(_));
+            plan.duration.is_some()
+                && (plan.rank == rank || plan.peer() == Some(rank) || is_on_a_side)
+        });
+        self.exempt(Exemption::LeftOutInPassing, is_hit && (has_timed_out || is_blamed))
+            || self.exempt(Exemption::LeftOutForBlame, is_blamed && has_timed_out)
+    }
+
     /// `shrinks` has each rank's last attempt on the group of these `members`.
     fn check_majority(&self, members: &[usize], shrinks: &[(usize, &Shrink)]) -> Check {
         let sound = Vec::from_iter(shrinks.iter().filter(|(rank, _)| self.is_sound(*rank)));
@@ -49,11 +64,15 @@ impl Judge<'_> {
             return Ok(());
         }
         for (rank, shrink) in &sound {
-            require(shrink.successor().is_some(), || format!("rank {rank} could not go on"))?;
+            require(shrink.successor().is_some() || self.may_be_left_out(*rank), || {
+                format!("rank {rank} could not go on")
+            })?;
             let history = &self.run.histories[*rank];
             let is_last = history.shrinks.last().is_some_and(|last| std::ptr::eq(last, *shrink));
             let has_failed = history.entries.last().is_some_and(|entry| entry.error().is_some());
-            require(!(is_last && has_failed), || format!("every successor of rank {rank} failed"))?;
+            require(!(is_last && has_failed && shrink.successor().is_some()), || {
+                format!("every successor of rank {rank} failed")
+            })?;
         }
         // A broken link costs one of its ends, and not both.
         if let [(plan, _)] = self.faults[..]

@@ -5,6 +5,7 @@ use std::time::Duration;
 use allfold::{Algorithm, ErrorKind};
 
 use super::{Check, Judge, require};
+use crate::history::Entry;
 use crate::scenario::{Action, Cause};
 
 const AT_ONCE: Duration = Duration::from_millis(100);
@@ -44,9 +45,10 @@ impl Judge<'_> {
             _ => timeout + (timeout / 8).min(Duration::from_secs(1)),
         };
         let entries = self.run.histories.iter().flat_map(|history| &history.entries);
-        let moves =
-            entries.flat_map(|it| [Some(it.began), it.awaited, it.ended.as_ref().map(|end| end.0)]);
-        let last_move = moves.flatten().filter(|&time| time < first).fold(began, Duration::max);
+        let succeeded =
+            |it: &Entry| it.ended.as_ref().filter(|end| end.1.is_none()).map(|end| end.0);
+        let moves = entries.flat_map(|it| [Some(it.began), it.awaited, succeeded(it)]).flatten();
+        let last_move = moves.filter(|&time| time <= first).fold(began, Duration::max);
         require(first <= last_move + limit, || {
             format!("the first error took {:?}", first - last_move)
         })?;
