@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use allfold_collectives::{Datapath, GroupSpec, doublings};
 use allfold_transport_core::{Clock, Peer, witnesses};
+use rustc_hash::FxHashSet;
 
 use crate::completion::Finished;
 use crate::context::Context;
@@ -33,6 +34,8 @@ pub(crate) struct Services {
     clock: Arc<dyn Clock>,
     own: Peer,
     job_size: usize,
+    /// The keys of the open groups that have been told why this rank leaves them.
+    explained: FxHashSet<u64>,
     has_said_goodbye: bool,
 }
 
@@ -50,6 +53,7 @@ impl Services {
             clock,
             own,
             job_size,
+            explained: FxHashSet::default(),
             has_said_goodbye: false,
         }
     }
@@ -114,9 +118,16 @@ impl Services {
     /// They might otherwise blame this rank: a failure notice can arrive after the close message,
     /// and a failed send or receive causes no notice at all.
     pub fn explain_leaving(&mut self, group: &GroupSpec, activity: Activity) {
-        if let Some(failure) = self.failures.reason_to_leave(activity).cloned() {
+        if let Some(failure) = self.failures.reason_to_leave(activity).cloned()
+            && self.explained.insert(group.key)
+        {
             self.spread(group, &Control::Leaving { key: group.key, failure }, true);
         }
+    }
+
+    pub fn forget_group(&mut self, key: u64) {
+        self.explained.remove(&key);
+        self.failures.peers.forget_group(key);
     }
 
     /// Tells the ranks that will see this one leave the job that it was not killed, and why it leaves

@@ -216,6 +216,8 @@ impl Scenario {
                     + Duration::from_secs(1)
                     + Duration::from_micros(choices.below(40) as u64),
             ),
+            // The first attempts to shrink may find no majority.
+            4 if can_heal && choices.one_in(2) => Some(self.shrink_timeout() * 3 / 2),
             _ => None,
         };
         let is_before = matches!(kind, 7 | 9..=11) || choices.one_in(4);

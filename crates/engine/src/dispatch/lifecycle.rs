@@ -196,7 +196,7 @@ impl Engine {
         self.heaps.remove(id, &mut services.context(spec));
         self.awaiting_answers.retain(|&other| other != id);
         self.detector.forget_group(spec.key);
-        services.failures.peers.forget_group(spec.key);
+        services.forget_group(spec.key);
         self.mismatches.remove(id, spec.key, services);
         self.groups.remove(id, services);
         self.matchers.remove(id);

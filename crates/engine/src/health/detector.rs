@@ -338,7 +338,9 @@ impl Detector {
         } else if probe.is_answer {
             self.indirect.note_answer(&probe);
             input.failures.peers.note_alive(target);
-            self.current(input, probe.wait).map(Watchdog::note_indirect_answer);
+            self.current(input, probe.wait)
+                .into_iter()
+                .for_each(|it| it.note_indirect_answer(input.now));
         } else {
             if probe.is_lost {
                 input.failures.peers.note_outlived_link(asker);

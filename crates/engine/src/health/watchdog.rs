@@ -42,8 +42,8 @@ enum Probe {
     Sent,
     /// There was no answer, so one has gone through a third rank too.
     SentIndirectly,
-    /// Only that one was answered.
-    LinkIsCut,
+    /// Only that one was answered, at this time. It is repeated, since the peer may freeze too.
+    AnsweredIndirectly(Duration),
 }
 
 #[derive(Clone, Copy)]
@@ -60,6 +60,8 @@ pub(super) struct Watchdog {
     /// Only one is out at a time, so that none pile up behind a frozen rank.
     probe: Probe,
     probed_at: Option<Duration>,
+    /// Until then, the peer's last answer through a third rank shows that only the link is cut.
+    cut_until: Duration,
     period: Duration,
     /// When to trace. Each is a little before its root cause is needed.
     traces: Vec<Duration>,
@@ -89,6 +91,7 @@ impl Watchdog {
             wait,
             probe: Probe::Answered,
             probed_at: None,
+            cut_until: Duration::ZERO,
             period,
             traces: traces.chain(is_stuck.then_some(since + DEADLOCK_CHECK)).collect(),
             trace_due: Duration::ZERO,
@@ -114,7 +117,7 @@ impl Watchdog {
         let is_overdue = |probed: Duration| now >= probed.saturating_add(probe_timeout);
         let is_silent = self.lost_at.is_some()
             || self.probe != Probe::Answered && self.probed_at.is_some_and(is_overdue);
-        is_silent.then_some(if self.probe == Probe::LinkIsCut { Cause::Cut } else { Cause::Silent })
+        is_silent.then_some(if now < self.cut_until { Cause::Cut } else { Cause::Silent })
     }
 
     /// The call may not time out before this, so that a trace which leaves late can come back.
@@ -141,7 +144,7 @@ impl Watchdog {
 
     pub fn note_answer(&mut self) {
         if self.lost_at.is_none() {
-            self.probe = Probe::Answered;
+            (self.probe, self.cut_until) = (Probe::Answered, Duration::ZERO);
         }
     }
 
@@ -152,9 +155,9 @@ impl Watchdog {
         is_answered && self.probed_at.is_some() && self.peer_was_behind
     }
 
-    pub fn note_indirect_answer(&mut self) {
+    pub fn note_indirect_answer(&mut self, now: Duration) {
         if self.probe == Probe::SentIndirectly {
-            self.probe = Probe::LinkIsCut;
+            (self.probe, self.cut_until) = (Probe::AnsweredIndirectly(now), now + 2 * self.period);
         }
     }
 
@@ -184,7 +187,8 @@ impl Watchdog {
         let probe = match self.probe {
             Probe::Answered => Some((next_probe, Timer::Probe)),
             Probe::Sent => Some((next_probe, Timer::IndirectProbe)),
-            Probe::SentIndirectly | Probe::LinkIsCut => None,
+            Probe::AnsweredIndirectly(time) => Some((time + self.period, Timer::IndirectProbe)),
+            Probe::SentIndirectly => None,
         };
         let traces = self.traces.iter().map(|&time| (time, Timer::Trace));
         probe.into_iter().chain(traces).chain(self.warn_at.map(|time| (time, Timer::Warn)))

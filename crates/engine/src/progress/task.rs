@@ -53,7 +53,9 @@ impl ProgressTask {
             let now = self.shared.clock.now();
             closed =
                 state.engine.drain() || now >= *self.closed_at.get_or_insert(now) + state.linger();
-            let period = self.linger_period;
+            // Draining has disarmed the transport, and the last frames may wait for room.
+            let has_work = state.engine.channels().transport().arm(waker) == Arm::WorkPending;
+            let period = if has_work { LINGER_PERIOD } else { self.linger_period };
             (wake_at, self.linger_period) =
                 (Some(now + period), LONGEST_LINGER_PERIOD.min(2 * period));
         }
