@@ -10,7 +10,7 @@ const SECOND: Duration = Duration::from_secs(1);
 const MS: Duration = Duration::from_millis(1);
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-fn jobs(ranks: usize) -> impl Iterator<Item = Simulation> {
+fn jobs(ranks: usize) -> impl Iterator<Item = Simulation> + Clone {
     let options = Options::default().timeout(TIMEOUT).log(allfold::LogLevel::Off);
     (0..6).map(move |seed| {
         Simulation::new(ranks)

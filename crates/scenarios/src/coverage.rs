@@ -5,9 +5,9 @@ use std::fmt;
 
 use allfold::{Algorithm, ErrorKind};
 
-use crate::oracle::Exemption;
 use crate::run::Run;
 use crate::scenario::{Action, Cause, Moment};
+use crate::verdict::Exemption;
 
 const ERROR_KINDS: [ErrorKind; 4] =
     [ErrorKind::PeerLost, ErrorKind::Deadline, ErrorKind::Mismatch, ErrorKind::Aborted];

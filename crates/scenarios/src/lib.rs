@@ -3,9 +3,9 @@
 //! This crate serves `allfold sim`, the tests and the fuzzer. It uses allfold as any program does,
 //! and is no stable interface: what a seed means may change with each version.
 //!
-//! `generate` draws a `scenario` from `choices`, and `gpus` moves it to GPU memory. `run` has each
-//! `rank` execute it in `memory`, against the `reference` results. The `oracle` judges each rank's
-//! `history`, and `coverage` counts what ran.
+//! `generate` draws a `scenario` from `choices`, and `gpus` moves it to GPU memory. The `runner` has each
+//! `rank` execute it in `memory`, against the `reference` results. The `run` then holds each rank's
+//! `history`, and the `oracle`'s `verdict`. `coverage` counts what ran.
 //!
 //! ```
 //! let run = allfold_scenarios::Scenario::from_seed(7).run();
@@ -24,7 +24,9 @@ mod oracle;
 mod rank;
 mod reference;
 mod run;
+mod runner;
 mod scenario;
+mod verdict;
 
 pub use coverage::Coverage;
 pub use run::{Run, Span};

@@ -196,6 +196,11 @@ impl Scenario {
         self.ranks
     }
 
+    /// A rank that has not finished by then hangs.
+    pub(crate) fn time_limit(&self) -> Duration {
+        200 * self.timeout
+    }
+
     /// How long ranks wait for each other in `shrink`, and in a successor.
     pub(crate) fn shrink_timeout(&self) -> Duration {
         10 * self.timeout

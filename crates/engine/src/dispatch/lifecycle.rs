@@ -179,7 +179,7 @@ impl Engine {
         if self.groups[id].can_be_freed()
             && !self.matchers.get(id).is_some_and(Matcher::has_calls)
             && !self.heaps.get(id).is_some_and(Heap::has_calls)
-            && !(self.groups[id].failure().is_some() && self.membership.lineage.is_heir(id))
+            && !self.is_kept_as_heir(id)
         {
             self.free(id);
         }

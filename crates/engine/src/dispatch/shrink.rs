@@ -31,6 +31,11 @@ impl Engine {
         })
     }
 
+    /// Whether a shrink of an earlier group may yet need this one.
+    pub(super) fn is_kept_as_heir(&self, id: GroupId) -> bool {
+        self.groups[id].failure().is_some() && self.membership.lineage.is_heir(id)
+    }
+
     /// Fails the group if it has not failed, and starts the choice of its successor.
     pub fn shrink(
         &mut self,

@@ -2,11 +2,10 @@
 //! cause. It reads only typed facts, never a message.
 //!
 //! This file checks results. `errors.rs` checks kinds and blame, `times.rs` the times that the manual
-//! promises, and `successors.rs` recovery. Whatever they let pass that is not plainly right is one of
-//! the `exemption`s, which are counted.
+//! promises, and `successors.rs` recovery. Whatever they let pass that is not plainly right is an
+//! [`Exemption`], and is counted.
 
 mod errors;
-mod exemption;
 mod successors;
 mod times;
 
@@ -16,16 +15,10 @@ use std::time::Duration;
 
 use allfold::{Collective, Error, ErrorKind};
 
-pub use self::exemption::Exemption;
 use crate::history::Entry;
 use crate::run::Run;
 use crate::scenario::{Action, Cause, FaultPlan, Moment, Scenario};
-
-#[derive(Debug, Default)]
-pub struct Verdict {
-    pub violation: Option<String>,
-    pub exemptions: BTreeSet<Exemption>,
-}
+use crate::verdict::{Exemption, Verdict};
 
 type Check = Result<(), String>;
 

@@ -9,34 +9,13 @@ use std::time::Duration;
 use allfold_collectives::doublings;
 
 use super::leader::Leader;
-use super::{Presence, Shortfall, Step};
+use super::{Presence, Shortfall, Step, Wish};
 use crate::control::{AgreementMessage as Message, Report, Role};
 
-/// How long a running engine may take to answer, and a blamed rank to take part.
-const GRACE: Duration = Duration::from_secs(1);
 /// After its timeout an attempt goes on for this many graces, so that leaders can take over.
 const LAST_GRACES: u32 = 8;
 /// Every rank tries its links to the suspects, so only a few can be.
 const MOST_SUSPECTS: usize = 4;
-
-/// What a rank brings to an attempt.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Wish {
-    /// How long a rank that nothing speaks against may take to join in.
-    pub timeout: Duration,
-    /// The group has failed by a timeout, so an outage has had its time to heal.
-    pub has_timed_out: bool,
-    /// The ranks that may be lost, or at one end of a broken link.
-    pub suspects: Vec<usize>,
-    /// What it says of links is filled in as the attempt goes on.
-    pub report: Report,
-}
-
-impl Wish {
-    pub(super) fn grace(&self) -> Duration {
-        GRACE.min(self.timeout)
-    }
-}
 
 #[derive(Default)]
 struct Contact {

@@ -13,21 +13,22 @@
 //! gone. Of two sets of voters that share no rank, each therefore counts all of the other as alive,
 //! and only one can be a quorum. No part of this depends on a timeout.
 //!
-//! This file is a voter. `attempt.rs` is one call of `shrink`, which decides whether to lead.
-//! `leader.rs` runs the ballots, and `roll.rs` chooses their voters and what they propose.
+//! This file is a voter. `attempt.rs` is one call of `shrink`, with its `wish`, and decides whether
+//! to lead. `leader.rs` runs the ballots, and `roll.rs` chooses their voters and what they propose.
 
 mod attempt;
 mod leader;
 mod roll;
 #[cfg(test)]
 mod tests;
+mod wish;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use self::attempt::Attempt;
-pub(crate) use self::attempt::Wish;
 pub(crate) use self::roll::Shortfall;
+pub(crate) use self::wish::Wish;
 use crate::control::{AgreementMessage as Message, Ballot, Report, Role, Successor};
 
 /// What this rank's links say of another.

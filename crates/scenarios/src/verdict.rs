@@ -1,4 +1,12 @@
-//! What the oracle lets pass although it is not plainly right.
+//! What the oracle finds: a violation, and what it has let pass although it is not plainly right.
+
+use std::collections::BTreeSet;
+
+#[derive(Debug, Default)]
+pub struct Verdict {
+    pub violation: Option<String>,
+    pub exemptions: BTreeSet<Exemption>,
+}
 
 macro_rules! exemptions {
     ($($(#[$why:meta])* $exemption:ident => $name:literal,)*) => {
