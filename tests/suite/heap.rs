@@ -285,7 +285,7 @@ fn a_call_across_a_cut_link_and_a_wait_in_vain_meet_the_deadline() {
                 let error = heap.get_async([0], word, 3).await.unwrap_err().error;
                 assert_eq!(
                     (error.kind(), error.blamed()),
-                    (ErrorKind::Deadline, &[3][..]),
+                    (ErrorKind::Deadline, &[0, 3][..]),
                     "{error}"
                 );
             }

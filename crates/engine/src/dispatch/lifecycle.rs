@@ -226,6 +226,9 @@ impl Engine {
         self.services.say_goodbye(open.map(|group| (group.spec(), group.activity())));
         self.mismatches.leave_job(&self.groups, &mut self.services);
         self.check_endings(self.services.now());
+        // A link to a peer that has ended may refuse this rank's last frames for ever.
+        self.detect(self.services.now(), |detector, input| detector.check_links(input));
+        self.channels().flush();
         self.channels().is_drained() && self.mismatches.endings().are_settled()
     }
 

@@ -52,11 +52,11 @@ impl Outages {
         let Outage { since, cause, is_logged, .. } = input.failures.peers.end_outage(peer)?;
         input.failures.peers.entry(peer).is_alive = false;
         let (link, lasted) = (self.describe(input, peer), input.now.saturating_sub(since));
-        let cause =
-            if is_logged { String::new() } else { format!(" It was down because {cause}.") };
-        Some(Action::Warn(format!(
-            "{link} has resumed after {lasted:.1?}, with nothing lost.{cause}"
-        )))
+        // A transport reports a short outage only once it is over, so its length is not known.
+        Some(Action::Warn(match is_logged {
+            true => format!("{link} has resumed after {lasted:.1?}, with nothing lost."),
+            false => format!("{link} has resumed, with nothing lost. It was down because {cause}."),
+        }))
     }
 
     fn describe(&self, input: &Input, peer: Peer) -> String {
