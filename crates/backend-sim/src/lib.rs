@@ -53,3 +53,6 @@ pub use threads::{block_on, spawn_task, spawn_thread};
 pub use trace::{TraceEvent, TraceKind, Traffic};
 pub use transport::{SimTransport, Transports};
 pub use world::World;
+
+/// One thread runs a simulation, so its locks are taken very often, and are hardly ever contended.
+type Mutex<T> = spin::mutex::SpinMutex<T, spin::relax::Yield>;

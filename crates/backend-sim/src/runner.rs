@@ -7,12 +7,11 @@ use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use allfold_transport_core::Peer;
-use rustix_futex_sync::Mutex;
 
 use crate::network::TaskState;
 use crate::threads::take_spawned;
 use crate::time::nanos;
-use crate::{Noise, Rng, World};
+use crate::{Mutex, Noise, Rng, World};
 
 /// Tasks run in no time, so one that keeps waking itself would stop the clock. After this many
 /// polls of one task at one moment, each further poll costs `SPIN_NS`.

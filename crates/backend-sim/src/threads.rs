@@ -14,16 +14,17 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use allfold_transport_core::{Leader, Scheduler};
+use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
-use rustix_futex_sync::Mutex;
 
-use crate::World;
+use crate::{Mutex, World};
 
 /// The number of each rank's progress thread.
 const BACKGROUND: usize = usize::MAX;
 /// The most that a yield takes, and how often a thread is preempted just before it sleeps.
 const LONGEST_YIELD_NS: u64 = 40_000;
 const PREEMPTION_CHANCE: f64 = 0.25;
+const MOST_SPARE_STACKS: usize = 128;
 
 type Task = Pin<Box<dyn Future<Output = ()>>>;
 
@@ -37,6 +38,8 @@ thread_local! {
     static RUNNING: RefCell<Option<Running>> = const { RefCell::new(None) };
     /// New threads with their ranks, until the runner takes them.
     static SPAWNED: RefCell<Vec<(usize, Task)>> = const { RefCell::new(Vec::new()) };
+    /// Those of threads that have ended. Mapping a stack costs more than many a thread's whole life.
+    static SPARE_STACKS: RefCell<Vec<DefaultStack>> = const { RefCell::new(Vec::new()) };
 }
 
 pub(crate) fn take_spawned() -> Vec<(usize, Task)> {
@@ -58,7 +61,8 @@ pub fn spawn_thread<T: 'static, F: FnOnce() -> T + 'static>(
     work: F,
 ) -> impl Future<Output = T> + use<T, F> {
     let ending = Rc::new((Cell::new(None), Cell::new(None::<Waker>)));
-    let mut coroutine = Coroutine::new({
+    let stack = SPARE_STACKS.with_borrow_mut(Vec::pop).unwrap_or_default();
+    let mut coroutine = Coroutine::with_stack(stack, {
         let ending = ending.clone();
         move |yielder, waker| {
             RUNNING.set(Some(Running { number, yielder, waker }));
@@ -66,20 +70,26 @@ pub fn spawn_thread<T: 'static, F: FnOnce() -> T + 'static>(
             ending.1.take().into_iter().for_each(Waker::wake);
         }
     });
-    let task = poll_fn(move |context| {
-        struct Stopped;
-        impl Drop for Stopped {
-            fn drop(&mut self) {
-                RUNNING.take();
+    spawn_task(rank, async move {
+        let task = poll_fn(|context| {
+            struct Stopped;
+            impl Drop for Stopped {
+                fn drop(&mut self) {
+                    RUNNING.take();
+                }
             }
-        }
-        let _stopped = Stopped;
-        match coroutine.resume(context.waker().clone()) {
-            CoroutineResult::Yield(()) => Poll::Pending,
-            CoroutineResult::Return(()) => Poll::Ready(()),
-        }
+            let _stopped = Stopped;
+            match coroutine.resume(context.waker().clone()) {
+                CoroutineResult::Yield(()) => Poll::Pending,
+                CoroutineResult::Return(()) => Poll::Ready(()),
+            }
+        });
+        task.await;
+        SPARE_STACKS.with_borrow_mut(|spares| {
+            spares.push(coroutine.into_stack());
+            spares.truncate(MOST_SPARE_STACKS);
+        });
     });
-    spawn_task(rank, task);
     poll_fn(move |context| {
         ending.1.set(Some(context.waker().clone()));
         ending.0.take().map_or(Poll::Pending, Poll::Ready)

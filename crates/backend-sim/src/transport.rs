@@ -29,6 +29,8 @@ pub struct SimTransport {
     first: Peer,
     carrier: Carrier,
     has_regions: bool,
+    /// Since the last flush. Most flushes have nothing to do, and the world's lock is not free.
+    has_posted: bool,
     /// The network's name for each ticket. Like a real back end, each transport counts its own.
     tickets: Vec<Ticket>,
     /// Keeps what `view` returned valid until the next poll.
@@ -95,6 +97,7 @@ impl World {
             first: Peer(job.first_rank(rank) as u32),
             carrier,
             has_regions: carrier != Carrier::Switch && self.fabric().ranks_per_node > 1,
+            has_posted: false,
             tickets: Vec::new(),
             views: Vec::new(),
         }
@@ -142,6 +145,7 @@ unsafe impl Transport for SimTransport {
     }
 
     unsafe fn send(&mut self, peer: Peer, header: &Header, payload: Span) -> Post {
+        self.has_posted = true;
         // SAFETY: the caller lends `payload` on the same terms.
         match self.on_link(peer, |network, id| unsafe { network.send(id, *header, payload) }) {
             Post::Pending(ticket) => Post::Pending(self.issue(ticket)),
@@ -154,6 +158,7 @@ unsafe impl Transport for SimTransport {
     }
 
     fn commit(&mut self, peer: Peer, header: &Header) {
+        self.has_posted = true;
         self.on_link(peer, |network, endpoint| network.commit(endpoint, *header));
     }
 
@@ -166,7 +171,9 @@ unsafe impl Transport for SimTransport {
     }
 
     fn flush(&mut self) -> bool {
-        self.world.with(|network| network.flush(self.id()));
+        if std::mem::take(&mut self.has_posted) {
+            self.world.with(|network| network.flush(self.id()));
+        }
         true
     }
 

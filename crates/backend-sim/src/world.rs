@@ -7,11 +7,10 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use allfold_transport_core::{Clock, Peer};
-use rustix_futex_sync::Mutex;
 
 use crate::network::{Network, TimerId};
 use crate::time::{VirtualClock, nanos};
-use crate::{Fabric, Fault, Noise, TraceEvent, Traffic};
+use crate::{Fabric, Fault, Mutex, Noise, TraceEvent, Traffic};
 
 /// A simulated cluster. Clones are handles to the same one.
 ///

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use allfold_gpu_core::{Address, Arithmetic, Command, Launch, Shape};
 use allfold_reduce::{Compute, DataType, Finish, HostCompute, Kernel, Operands};
-use rustix_futex_sync::Mutex;
 
-use crate::Rng;
+use crate::{Mutex, Rng};
 
 struct Waiting {
     number: u64,

@@ -21,14 +21,14 @@ use allfold_gpu_core::{
     Shape, Stream,
 };
 use allfold_transport_core::{DmaBufExport, Error, ErrorKind, Result};
-use rustix_futex_sync::{Mutex, MutexGuard};
+use spin::mutex::SpinMutexGuard;
 
 pub use self::launch::{Fifo, SimLaunch, Step};
 pub use self::memory::AlignedBytes;
 use self::memory::{Block, Heap};
 use self::rma::Running;
 use self::stream::{Queue, Reading, Work};
-use crate::{Rng, World};
+use crate::{Mutex, Rng, World};
 
 /// All the GPUs of a [`World`]. Clones are handles to the same ones.
 #[derive(Clone)]
@@ -63,7 +63,7 @@ impl Gpus {
         SimGpu { gpus: self.clone(), rank, process, identity, is_ordered: true, is_cut_off: false }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> SpinMutexGuard<'_, State> {
         self.0.state.lock()
     }
 }

@@ -6,11 +6,11 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use allfold_gpu_core::{Address, Stream};
-use rustix_futex_sync::Mutex;
 
 use super::launch::{Fifo, Step};
 use super::rma::Running;
 use super::{Gpus, Shared, State};
+use crate::Mutex;
 
 /// The least time that a stream takes for anything.
 const STEP_NS: u64 = 1000;

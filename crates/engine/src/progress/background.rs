@@ -7,14 +7,12 @@ use std::time::Duration;
 
 use allfold_transport_core::Leader;
 
-use super::policy::TICK;
+use super::policy::{LINGER_PERIOD, LONGEST_LINGER_PERIOD, TICK};
 use super::shared::{FailOnUnwind, Guard, Shared, State};
 use super::wait::Lead;
 
 /// While it leads, it reads the clock once in this many progress calls.
 const CALLS_PER_CLOCK_READ: u32 = 16;
-/// A transport gives no signal when its last frames have left.
-const LINGER_PERIOD: Duration = Duration::from_millis(1);
 
 pub(super) fn run(shared: &Arc<Shared>) {
     let on_unwind = FailOnUnwind(shared);
@@ -34,7 +32,8 @@ pub(super) fn run(shared: &Arc<Shared>) {
     }
     let closed_at = shared.clock.now();
     while !state.engine.drain() && shared.clock.now() < closed_at + state.linger() {
-        state = sleep(shared, state, LINGER_PERIOD);
+        let waited = shared.clock.now() - closed_at;
+        state = sleep(shared, state, (waited / 16).clamp(LINGER_PERIOD, LONGEST_LINGER_PERIOD));
     }
     shared.unlock(state);
     std::mem::forget(on_unwind);

@@ -8,10 +8,8 @@ use std::time::Duration;
 use allfold_transport_core::Arm;
 
 use super::Shared;
+use super::policy::{LINGER_PERIOD, LONGEST_LINGER_PERIOD};
 
-/// How often a closing rank checks whether its last frames have left, at first.
-const LINGER_PERIOD: Duration = Duration::from_millis(1);
-const LONGEST_LINGER_PERIOD: Duration = Duration::from_millis(100);
 /// After this many progress calls in one poll, the task lets time pass and others run.
 const MOST_CALLS: u32 = 1 << 20;
 const PAUSE: Duration = Duration::from_millis(1);

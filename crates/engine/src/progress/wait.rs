@@ -136,6 +136,10 @@ impl<'a> Lead<'a> {
                 if self.shared.oversubscribed {
                     return self.yield_core(state);
                 }
+                // On the simulator, nothing can arrive while a thread spins.
+                if self.shared.is_simulated {
+                    self.idle.poll_next();
+                }
             }
             WaitAction::Moved => {}
         }
@@ -186,7 +190,8 @@ impl<'a> Lead<'a> {
         if state.leadership.is_led_by(leader) {
             state.leadership.set_asleep(false);
             state.engine.poll();
-            self.idle.note_woken();
+            // Unless something moves now, it goes straight back to sleep.
+            self.idle.poll_next();
         }
         state
     }

@@ -1,6 +1,6 @@
 //! Frames that wait for a flush: credit, signals and control messages.
 
-use super::{CONTINUED, CONTROL, Channels, Signal};
+use super::{CONTINUED, CONTROL, Channels, LinkState, Signal};
 use crate::transport::send_copy;
 use crate::{Header, Peer};
 
@@ -24,7 +24,7 @@ impl Channels {
     /// Sends the credit and control messages that are due, and wakes the peers that wait.
     #[inline]
     pub fn flush(&mut self) {
-        if !self.credit_due.is_empty() || !self.control_outbox.is_empty() {
+        if self.has_queued() {
             self.send_queued();
         }
         self.flushed = self.transport.flush();
@@ -33,7 +33,12 @@ impl Channels {
     /// Whether the last `flush` left something that only further polling will send.
     #[inline]
     pub fn has_backlog(&self) -> bool {
-        !self.flushed || !self.credit_due.is_empty() || !self.control_outbox.is_empty()
+        !self.flushed || self.has_queued()
+    }
+
+    #[inline]
+    fn has_queued(&self) -> bool {
+        self.credit_due.len() | self.control_outbox.len() | self.full_links.len() != 0
     }
 
     #[inline(never)]
@@ -49,23 +54,32 @@ impl Channels {
             state.owed = if sent { 0 } else { state.owed };
             !sent
         });
-        let mut full = Vec::new();
-        self.control_outbox.retain(|(peer, header, message)| {
-            if links[link_of[peer] as usize].lost.is_some() {
-                return false;
+        self.full_links.retain(|&link| {
+            let LinkState { peer, lost, held_back, .. } = &mut links[link as usize];
+            while let Some((header, message)) = held_back.front()
+                && (lost.is_some() || send_copy(&mut **transport, *peer, header, message))
+            {
+                held_back.pop_front();
             }
-            let kept = full.contains(peer) || !send_copy(&mut **transport, *peer, header, message);
-            if kept && !full.contains(peer) {
-                full.push(*peer);
-            }
-            kept
+            !held_back.is_empty()
         });
-        *congested |= !self.credit_due.is_empty() || !full.is_empty();
+        for (peer, header, message) in self.control_outbox.drain(..) {
+            let link = link_of[&peer];
+            let LinkState { lost, held_back, .. } = &mut links[link as usize];
+            if held_back.is_empty() {
+                if lost.is_some() || send_copy(&mut **transport, peer, &header, &message) {
+                    continue;
+                }
+                self.full_links.push(link);
+            }
+            held_back.push_back((header, message));
+        }
+        *congested |= !self.credit_due.is_empty() || !self.full_links.is_empty();
     }
 
     /// Whether all that was sent would still arrive if this process ended now.
     pub fn is_drained(&mut self) -> bool {
         self.flush();
-        self.control_outbox.is_empty() && self.transport.is_drained()
+        self.full_links.is_empty() && self.transport.is_drained()
     }
 }

@@ -101,6 +101,8 @@ struct LinkState {
     hung_up: bool,
     /// The start of a control message that takes several frames.
     control: Vec<u8>,
+    /// The control frames that it has had no room for.
+    held_back: VecDeque<(Header, Vec<u8>)>,
 }
 
 /// Something that happened on the channels, from [`Channels::next_news`].
@@ -135,6 +137,8 @@ pub struct Channels {
     /// Channels that must return credit at the next flush.
     credit_due: Vec<Channel>,
     control_outbox: VecDeque<(Peer, Header, Vec<u8>)>,
+    /// Links that hold back control frames.
+    full_links: Vec<u32>,
     pending_sends: Vec<(Ticket, Peer)>,
     /// The tickets that were pending when their link ended.
     cancelled_tickets: Vec<Ticket>,
@@ -164,6 +168,7 @@ impl Channels {
             blocked: Vec::new(),
             credit_due: Vec::new(),
             control_outbox: VecDeque::new(),
+            full_links: Vec::new(),
             pending_sends: Vec::new(),
             cancelled_tickets: Vec::new(),
             news: VecDeque::new(),

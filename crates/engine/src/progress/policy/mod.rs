@@ -24,6 +24,10 @@ const MOST_SKIPS: u32 = 127;
 /// A caller wakes this often, for the sake of its signals and its own time limit. The progress thread
 /// checks as often on an engine that callers are using.
 pub(super) const TICK: Duration = Duration::from_millis(50);
+/// How often a closing rank checks whether its last frames have left, at first and after a long wait.
+/// A transport gives no signal for that.
+pub(super) const LINGER_PERIOD: Duration = Duration::from_millis(1);
+pub(super) const LONGEST_LINGER_PERIOD: Duration = Duration::from_millis(100);
 
 /// What a leader does after a progress call.
 #[derive(Debug, PartialEq, Eq)]
@@ -60,8 +64,8 @@ impl Idleness {
         self.since = None;
     }
 
-    /// Unless something moves now, the leader goes straight back to sleep.
-    pub fn note_woken(&mut self) {
+    /// Has the leader poll if its next progress call moves nothing.
+    pub fn poll_next(&mut self) {
         self.calls = CALLS_PER_POLL - 1;
     }
 }

@@ -56,7 +56,7 @@ fn a_leader_polls_once_in_sixteen_idle_calls_and_at_once_after_a_sleep() {
         )
     };
     assert_eq!(polls(&mut idle, 40), [16, 32]);
-    idle.note_woken();
+    idle.poll_next();
     assert_eq!(polls(&mut idle, 17), [1, 17]);
     assert_eq!(policy.decide(&mut idle, Caller, true, true), WaitAction::Moved);
     assert_eq!(
