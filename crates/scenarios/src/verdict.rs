@@ -48,6 +48,8 @@ exemptions! {
     HiddenMismatch => "another fault hides a disagreement, or its majority",
     /// At a timeout, a rank that is silent may not be the one that began the wait.
     Passing => "a passing fault is blamed for the timeout of another",
+    /// A trace stops at a rank whose own wait is short, and cannot see the wait before that one.
+    HeldUp => "a rank that one fault after another has held up is blamed",
     /// Blame that one of the above has let pass shortens the wait for that rank.
     LeftOutForBlame => "a healthy rank that was blamed is left out",
     /// After a timeout, `shrink` gives a silent rank only a few seconds.

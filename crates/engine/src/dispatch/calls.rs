@@ -25,6 +25,7 @@ impl Engine {
     #[inline]
     pub fn note_call(&mut self) {
         self.calls_made += 1;
+        self.services.failures.note_call();
     }
 
     /// As [`Group::try_now`](crate::group::Group::try_now), if no other call is in flight.

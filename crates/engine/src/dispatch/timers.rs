@@ -70,6 +70,9 @@ impl Engine {
             self.for_busy_matchers(Matcher::restart_clocks);
             self.awaiting_answers.iter().for_each(|&id| self.membership.restart_clock(id, now));
         }
+        if self.is_busy() {
+            self.services.failures.note_waiting(now);
+        }
         let wake_at = [
             // First, since a rank that has left after other calls is not just lost.
             self.check_endings(now),

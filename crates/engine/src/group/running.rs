@@ -92,6 +92,7 @@ impl Group {
                 if has_moved
                     || self.stalled_since.is_none()
                     || self.awaited.is_none_or(|it| it == channel)
+                    || channels.close_reason(channel).is_some()
                 {
                     (self.awaited, self.brief_stall) = (Some(channel), None);
                 } else if self.brief_stall.is_none_or(|(other, _)| other != channel) {

@@ -14,7 +14,7 @@ use super::peers::{End, PeerLog, Record};
 use crate::control::{Failure, Goodbye};
 use crate::env::Env;
 
-/// A failure is no reason to leave any later than this.
+/// A failure is no reason to leave any later than this, counted from when the program can act on it.
 const CASCADE: Duration = Duration::from_secs(10);
 /// Among this many ranks, one that finds a fault or leaves a group tells all the others itself. The
 /// news then gets through however many of them have gone.
@@ -38,6 +38,10 @@ pub(crate) struct FailureLog {
     first: Option<(Failure, Duration)>,
     /// The last failure of one of this rank's own groups or messages.
     own: Option<(Failure, Duration)>,
+    /// When the program was last told of that, or still waited for the calls that it had made before.
+    told_at: Duration,
+    /// The program has made no call since then.
+    has_paused: bool,
     /// Grows with each such failure, and whenever the program is told of one.
     epoch: u64,
     /// The program is ending early, because of a failure that is not allfold's.
@@ -49,8 +53,20 @@ pub(crate) struct FailureLog {
 
 impl FailureLog {
     pub fn new(clock: Arc<dyn Clock>, job_size: usize) -> Self {
-        let (first, own, epoch, is_cut_short, lost_send, peers) = Default::default();
-        Self { clock, job_size, first, own, epoch, is_cut_short, lost_send, peers }
+        let (first, own, told_at, has_paused, epoch, is_cut_short, lost_send, peers) =
+            Default::default();
+        Self {
+            clock,
+            job_size,
+            first,
+            own,
+            told_at,
+            has_paused,
+            epoch,
+            is_cut_short,
+            lost_send,
+            peers,
+        }
     }
 
     /// Returns whether the failure begins a new cascade.
@@ -65,13 +81,30 @@ impl FailureLog {
 
     pub fn note_own(&mut self, failure: Failure) {
         self.own = Some((failure, self.clock.now()));
-        self.epoch += 1;
+        self.begin_epoch();
     }
 
     /// A call has returned `error`. The program may only now act on a failure that came earlier.
     pub fn note_returned(&mut self, error: &Error) {
         if error.kind() != ErrorKind::InvalidArgument {
-            (self.epoch, self.lost_send) = (self.epoch + 1, None);
+            self.lost_send = None;
+            self.begin_epoch();
+        }
+    }
+
+    fn begin_epoch(&mut self) {
+        (self.epoch, self.told_at, self.has_paused) = (self.epoch + 1, self.clock.now(), true);
+    }
+
+    #[inline]
+    pub fn note_call(&mut self) {
+        self.has_paused = false;
+    }
+
+    /// Calls are in flight. A program may wait for all that it has made before it acts on an error.
+    pub fn note_waiting(&mut self, now: Duration) {
+        if self.has_paused {
+            self.told_at = now;
         }
     }
 
@@ -132,11 +165,17 @@ impl FailureLog {
     }
 
     /// A failure that may be why this rank has not made a call that another has `waited` for.
-    pub fn earlier_failure(&self, activity: Activity, waited: Duration) -> Option<&Failure> {
-        let (failure, time) = self.own.as_ref()?;
+    fn earlier_failure(&self, activity: Activity, waited: Duration) -> Option<&Failure> {
+        let (failure, _) = self.own.as_ref()?;
         let has_gone_on = activity == self.activity();
-        (!has_gone_on && self.clock.now() - *time <= waited.saturating_add(CASCADE))
+        (!has_gone_on && self.clock.now() - self.told_at <= waited.saturating_add(CASCADE))
             .then_some(failure)
+    }
+
+    /// The same, for a rank that is asked why it is late. One that has made no call at all since a
+    /// failure has that reason however long ago it was.
+    pub fn reason_to_be_late(&self, activity: Activity, waited: Duration) -> Option<&Failure> {
+        self.earlier_failure(activity, if self.has_paused { Duration::MAX } else { waited })
     }
 
     /// Whether some rank may be unable to take what this one sends.

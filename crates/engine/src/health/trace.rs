@@ -101,7 +101,7 @@ impl Tracer<'_> {
             return Cause::Aggregator;
         }
         let activity = calls.status(key).map(|it| it.activity).unwrap_or_default();
-        failures.earlier_failure(activity, waited).cloned().map_or(Cause::Absent, Cause::Failed)
+        failures.reason_to_be_late(activity, waited).cloned().map_or(Cause::Absent, Cause::Failed)
     }
 
     /// Adds the wait of `key` to `path`, whose last hop has `waited` for this rank.

@@ -161,6 +161,10 @@ impl Outbox {
         while let Some(head) = self.answers.first() {
             let has_room = match head {
                 Head::TransferCts { tag, .. } => to.send_copy(channels, head, &tag.to_le_bytes()),
+                // The reason for it must arrive first.
+                Head::Decline(_) if to.remote.is_some_and(|it| channels.holds_back_control(it)) => {
+                    false
+                }
                 _ => to.send_copy(channels, head, &[]),
             };
             if !has_room {

@@ -56,7 +56,9 @@ impl Judge<'_> {
                 matches!(culprits, &[it] if self.has_left_unheard(it, time)),
             )
             || self.exempt(Exemption::SpreadLate, self.were_right_elsewhere(time, culprits))
-            || self.exempt(Exemption::Passing, self.are_passing_culprits(rank, time, culprits));
+            || self.exempt(Exemption::Passing, self.are_passing_culprits(rank, time, culprits))
+            || self
+                .exempt(Exemption::HeldUp, matches!(culprits, &[it] if self.was_held_up(it, time)));
         require(are_right, || format!("wrong culprits: {culprits:?}"))?;
         check_blamed(&entry.members, error)
     }
@@ -158,6 +160,22 @@ impl Judge<'_> {
         })
     }
 
+    /// Whether one of several faults has kept `rank` in a call for much of a timeout, and had passed
+    /// by `time`.
+    fn was_held_up(&self, rank: usize, time: Duration) -> bool {
+        let (timeout, entries) = (self.scenario.timeout, &self.run.histories[rank].entries);
+        let faults = self.scenario.faults.iter().zip(&self.run.fault_times);
+        let mut ends = faults.filter_map(|(plan, &began)| Some(began? + plan.duration?));
+        self.has_several_faults()
+            && ends.any(|healed| {
+                let waited_it_out = |it: &Entry| {
+                    it.began + timeout / 4 < healed
+                        && it.ended.as_ref().is_some_and(|end| healed <= end.0)
+                };
+                healed <= time && entries.iter().any(waited_it_out)
+            })
+    }
+
     /// Whether `rank` has left after an error, when a link or a rank may have taken no more frames.
     fn has_left_unheard(&self, rank: usize, time: Duration) -> bool {
         let history = &self.run.histories[rank];
@@ -201,7 +219,12 @@ impl Judge<'_> {
         };
         let has_waited =
             |&rank: &usize| self.run.histories[rank].errors().any(|(it, _)| is_from_any(it));
-        is_from_any(entry) || !culprits.is_empty() && culprits.iter().all(has_waited)
+        // To a trace that rank is a straggler, and so is one whose async message waits behind it.
+        let is_behind_one = |&rank: &usize| {
+            self.awaits_a_message(rank) && (0..self.scenario.ranks).any(|it| has_waited(&it))
+        };
+        is_from_any(entry)
+            || !culprits.is_empty() && culprits.iter().all(|it| has_waited(it) || is_behind_one(it))
     }
 
     /// A rank has stayed if it was still there to fail, in the same stage as `entry`.

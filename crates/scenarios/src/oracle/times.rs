@@ -11,9 +11,13 @@ use crate::scenario::{Action, Cause};
 const AT_ONCE: Duration = Duration::from_millis(100);
 const BROKEN_LINK: Duration = Duration::from_millis(300);
 const MISMATCH: Duration = Duration::from_secs(1);
+/// A group's first call may wait this long for its aggregator, before it waits for a rank.
+const AGGREGATOR_JOIN: Duration = Duration::from_secs(10);
 
 impl Judge<'_> {
     pub(super) fn check_times(&self) -> Check {
+        let has_offload =
+            self.scenario.groups.iter().any(|it| it.algorithm == Some(Algorithm::InNetwork));
         for (rank, entry, time, error) in
             self.errors().filter(|it| it.3.kind() == ErrorKind::Deadline)
         {
@@ -23,8 +27,6 @@ impl Judge<'_> {
                 waited_until >= it.began + self.scenario.timeout
             });
             // A group's agreement on offload waits from the moment that the group is made.
-            let has_offload =
-                self.scenario.groups.iter().any(|it| it.algorithm == Some(Algorithm::InNetwork));
             require(!is_early || has_offload && time >= self.scenario.timeout, || {
                 format!("rank {rank} timed out early in {}: {error}", self.run.name(entry))
             })?;
@@ -35,6 +37,7 @@ impl Judge<'_> {
         };
         let Some(first) = self.errors().map(|(_, _, time, _)| time).min() else { return Ok(()) };
         let timeout = self.scenario.timeout;
+        let join = if has_offload { AGGREGATOR_JOIN.min(timeout / 2) } else { Duration::ZERO };
         let limit = match plan.cause {
             Cause::Crash | Cause::Abort => AT_ONCE,
             Cause::BreakLink(_) | Cause::RefuseConnection(_) if plan.duration.is_none() => {
@@ -42,7 +45,7 @@ impl Judge<'_> {
             }
             Cause::Disagreement(_) => MISMATCH,
             // A trace that has left late may add the time between two probes.
-            _ => timeout + (timeout / 8).min(Duration::from_secs(1)),
+            _ => timeout + (timeout / 8).min(Duration::from_secs(1)) + join,
         };
         let entries = self.run.histories.iter().flat_map(|history| &history.entries);
         let succeeded =

@@ -1,6 +1,6 @@
 //! Frames that wait for a flush: credit, signals and control messages.
 
-use super::{CONTINUED, CONTROL, Channels, LinkState, Signal};
+use super::{CONTINUED, CONTROL, Channel, Channels, LinkState, Signal};
 use crate::transport::send_copy;
 use crate::{Header, Peer};
 
@@ -34,6 +34,12 @@ impl Channels {
     #[inline]
     pub fn has_backlog(&self) -> bool {
         !self.flushed || self.has_queued()
+    }
+
+    /// Whether a control message has found no room on the link of `channel`, so that a frame might
+    /// overtake it.
+    pub fn holds_back_control(&self, channel: Channel) -> bool {
+        self.full_links.contains(&self.channels[channel.0 as usize].link)
     }
 
     #[inline]
