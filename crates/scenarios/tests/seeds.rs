@@ -6,7 +6,8 @@ use allfold_scenarios::{Coverage, Scenario};
 fn every_seed_passes_and_every_branch_runs() {
     let seeds = if std::env::var_os("FULL_TESTS").is_some() { 100_000 } else { 2000 };
     let mut coverage = Coverage::default();
-    for seed in 0..seeds {
+    // In the last four, a reason to leave is old or is overtaken, or a lost rank hides behind full links.
+    for seed in (0..seeds).chain([11_197, 72_666, 60_381, 50_408]) {
         let run = Scenario::from_seed(seed).run();
         assert_eq!(run.violation(), None, "allfold sim --seed {seed}\n{run}");
         coverage.add(&run);
@@ -18,8 +19,8 @@ fn every_seed_passes_and_every_branch_runs() {
 fn every_seed_passes_on_gpus() {
     let seeds = if std::env::var_os("FULL_TESTS").is_some() { 30_000 } else { 1000 };
     let mut coverage = Coverage::default();
-    // In the last, a peer freezes in the slots of the call before one that offers windows.
-    for seed in (0..seeds).chain([21_586]) {
+    // In the last two, a peer withdraws its window, and cannot say why.
+    for seed in (0..seeds).chain([12_215, 12_828]) {
         let run = Scenario::from_seed(seed).on_gpus().run();
         assert_eq!(run.violation(), None, "allfold sim --gpu --seed {seed}\n{run}");
         coverage.add(&run);

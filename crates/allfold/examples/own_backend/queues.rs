@@ -38,11 +38,13 @@ struct End {
     /// This end has found the other's inbox full since its rank last polled.
     was_refused: bool,
     is_lost: bool,
+    /// The peer may go on without this rank, so its end must prove nothing here.
+    is_shunned: bool,
 }
 
 /// What a rank's peers can reach of it.
 #[derive(Default)]
-struct DeviceContext {
+struct Mailbox {
     ends: Vec<End>,
     /// The losses that have yet to be reported.
     losses: Vec<Event>,
@@ -51,7 +53,7 @@ struct DeviceContext {
     waker: Option<Waker>,
 }
 
-impl DeviceContext {
+impl Mailbox {
     fn readable(&self) -> impl Iterator<Item = Peer> {
         let ends = (0..).map(Peer).zip(&self.ends);
         ends.filter(|(_, end)| !end.inbox.is_empty() && !end.is_peeked).map(|(peer, _)| peer)
@@ -67,9 +69,11 @@ impl DeviceContext {
         }
     }
 
-    fn lose(&mut self, peer: Peer, cause: &str) {
-        if !std::mem::replace(&mut self.ends[peer.index()].is_lost, true) {
-            self.losses.push(Event::Lost { peer, cause: cause.to_owned(), hung_up: true });
+    fn lose(&mut self, peer: Peer, cause: &str, has_ended: bool) {
+        let end = &mut self.ends[peer.index()];
+        if !std::mem::replace(&mut end.is_lost, true) {
+            let hung_up = has_ended && !end.is_shunned;
+            self.losses.push(Event::Lost { peer, cause: cause.to_owned(), hung_up });
             self.wake_for_news();
         }
     }
@@ -78,7 +82,7 @@ impl DeviceContext {
 /// One rank's endpoint.
 pub struct Queues {
     rank: Peer,
-    device_contexts: Arc<Mutex<Vec<DeviceContext>>>,
+    mailboxes: Arc<Mutex<Vec<Mailbox>>>,
     /// The slot that was last claimed for each peer.
     slots: Vec<Option<Payload>>,
     /// What the link to each peer reports.
@@ -89,20 +93,19 @@ impl Queues {
     /// The endpoints of a new job, in rank order.
     pub fn connect(ranks: usize) -> Vec<Self> {
         let ends = || (0..ranks).map(|_| End::default()).collect();
-        let device_contexts =
-            (0..ranks).map(|_| DeviceContext { ends: ends(), ..DeviceContext::default() });
-        let device_contexts = Arc::new(Mutex::new(Vec::from_iter(device_contexts)));
+        let mailboxes = (0..ranks).map(|_| Mailbox { ends: ends(), ..Mailbox::default() });
+        let mailboxes = Arc::new(Mutex::new(Vec::from_iter(mailboxes)));
         let endpoint = |rank| Self {
             rank: Peer(rank),
-            device_contexts: device_contexts.clone(),
+            mailboxes: mailboxes.clone(),
             slots: (0..ranks).map(|_| None).collect(),
             facts: vec![LinkFacts::new("queues", 4096); ranks],
         };
         (0..ranks as u32).map(endpoint).collect()
     }
 
-    fn at<T>(&self, rank: Peer, work: impl FnOnce(&mut DeviceContext) -> T) -> T {
-        work(&mut self.device_contexts.lock().unwrap()[rank.index()])
+    fn at<T>(&self, rank: Peer, work: impl FnOnce(&mut Mailbox) -> T) -> T {
+        work(&mut self.mailboxes.lock().unwrap()[rank.index()])
     }
 }
 
@@ -122,9 +125,9 @@ unsafe impl Transport for Queues {
     }
 
     fn claim(&mut self, peer: Peer, len: usize, _: Claim) -> Option<NonNull<u8>> {
-        let mut device_contexts = self.device_contexts.lock().unwrap();
-        let is_full = device_contexts[peer.index()].ends[self.rank.index()].inbox.len() == CAPACITY;
-        let end = &mut device_contexts[self.rank.index()].ends[peer.index()];
+        let mut mailboxes = self.mailboxes.lock().unwrap();
+        let is_full = mailboxes[peer.index()].ends[self.rank.index()].inbox.len() == CAPACITY;
+        let end = &mut mailboxes[self.rank.index()].ends[peer.index()];
         if is_full || end.is_lost {
             end.was_refused = true;
             return None;
@@ -136,18 +139,18 @@ unsafe impl Transport for Queues {
 
     fn commit(&mut self, peer: Peer, header: &Header) {
         let payload = self.slots[peer.index()].take().expect("a commit follows a claim");
-        self.at(peer, |device_context| {
-            let end = &mut device_context.ends[self.rank.index()];
+        self.at(peer, |mailbox| {
+            let end = &mut mailbox.ends[self.rank.index()];
             if !end.is_lost {
                 end.inbox.push_back((*header, payload));
-                device_context.wake_for_news();
+                mailbox.wake_for_news();
             }
         });
     }
 
     fn peek(&mut self, peer: Peer, _: usize) -> Option<Frame> {
-        self.at(self.rank, |device_context| {
-            let end = &mut device_context.ends[peer.index()];
+        self.at(self.rank, |mailbox| {
+            let end = &mut mailbox.ends[peer.index()];
             let (header, payload) = end.inbox.front_mut()?;
             end.is_peeked = true;
             Some(Frame { header: *header, payload: payload.start(), len: payload.len })
@@ -155,14 +158,14 @@ unsafe impl Transport for Queues {
     }
 
     fn release(&mut self, peer: Peer) {
-        self.at(self.rank, |device_context| {
-            let end = &mut device_context.ends[peer.index()];
+        self.at(self.rank, |mailbox| {
+            let end = &mut mailbox.ends[peer.index()];
             end.inbox.pop_front();
             end.is_peeked = false;
         });
-        self.at(peer, |device_context| {
-            device_context.has_room |= device_context.ends[self.rank.index()].was_refused;
-            device_context.wake_for_news();
+        self.at(peer, |mailbox| {
+            mailbox.has_room |= mailbox.ends[self.rank.index()].was_refused;
+            mailbox.wake_for_news();
         });
     }
 
@@ -171,18 +174,18 @@ unsafe impl Transport for Queues {
     }
 
     fn poll(&mut self, events: &mut Vec<Event>) {
-        self.at(self.rank, |device_context| {
-            (device_context.waker, device_context.has_room) = (None, false);
-            device_context.ends.iter_mut().for_each(|end| end.was_refused = false);
-            events.extend(device_context.readable().map(Event::Readable));
-            events.append(&mut device_context.losses);
+        self.at(self.rank, |mailbox| {
+            (mailbox.waker, mailbox.has_room) = (None, false);
+            mailbox.ends.iter_mut().for_each(|end| end.was_refused = false);
+            events.extend(mailbox.readable().map(Event::Readable));
+            events.append(&mut mailbox.losses);
         });
     }
 
     fn arm(&mut self, waker: &Waker) -> Arm {
-        self.at(self.rank, |device_context| {
-            device_context.waker = Some(waker.clone());
-            if device_context.has_news() { Arm::WorkPending } else { Arm::Armed }
+        self.at(self.rank, |mailbox| {
+            mailbox.waker = Some(waker.clone());
+            if mailbox.has_news() { Arm::WorkPending } else { Arm::Armed }
         })
     }
 
@@ -191,15 +194,19 @@ unsafe impl Transport for Queues {
     }
 
     fn abort(&mut self, peer: Peer, cause: &str) {
-        self.at(self.rank, |device_context| device_context.lose(peer, cause));
-        self.at(peer, |device_context| device_context.lose(self.rank, "it closed its queue"));
+        self.at(self.rank, |mailbox| mailbox.lose(peer, cause, false));
+        self.at(peer, |mailbox| mailbox.lose(self.rank, "it ended the link", false));
+    }
+
+    fn shun(&mut self, peer: Peer) {
+        self.at(peer, |mailbox| mailbox.ends[self.rank.index()].is_shunned = true);
     }
 }
 
 impl Drop for Queues {
     fn drop(&mut self) {
-        let own = self.rank;
-        let peers = (0..self.slots.len() as u32).map(Peer).filter(|&peer| peer != own);
-        peers.for_each(|peer| self.abort(peer, "this rank has ended"));
+        for peer in (0..self.slots.len() as u32).map(Peer).filter(|&peer| peer != self.rank) {
+            self.at(peer, |mailbox| mailbox.lose(self.rank, "it closed its queue", true));
+        }
     }
 }

@@ -113,6 +113,11 @@ impl Engine {
                 self.fail(id, error);
                 Some(now)
             }
+            Stall::Suspect { channel, error } => {
+                self.channels().watch(channel);
+                let key = self.groups[id].spec().key;
+                self.detect(now, |it, input| it.check_suspect(input, key, error))
+            }
             Stall::Watch { channel, close_reason, wake_at } => {
                 self.channels().watch(channel);
                 let (key, close_reason) = (self.groups[id].spec().key, close_reason.as_deref());

@@ -82,7 +82,7 @@ impl Group {
             close_reason.map(str::to_owned).or_else(|| parent_closed(served?, channels, channel));
         Some(match &self.gpu_wait {
             Some(GpuWait::Explanation(error)) if close_reason.is_none() => {
-                Stall::Failed(error.clone())
+                Stall::Suspect { channel, error: error.clone() }
             }
             _ => Stall::Watch { channel, close_reason, wake_at: None },
         })

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use allfold_transport_core::{Event, Peer};
+use allfold_transport_core::{Error, Event, Peer};
 
 use super::indirect::{IndirectProbes, NO_WAIT};
 use super::log::loss_grace;
@@ -145,6 +145,15 @@ impl Detector {
         };
         self.actions.push_back(Action::Fail(key, error));
         Some(now)
+    }
+
+    /// For a collective that fails with `error` if the rank that it waits for answers a probe.
+    pub fn check_suspect(&mut self, input: &mut Input, key: u64, error: Error) -> Option<Duration> {
+        if !self.watch(key, &input.calls.status(key)?)?.has_answer() {
+            return self.check_collective(input, key, None);
+        }
+        self.actions.push_back(Action::Fail(key, error));
+        Some(input.now)
     }
 
     /// For a group's messages. Their matcher keeps their deadlines, and this only finds the cause.

@@ -102,6 +102,12 @@ pub(crate) enum Stall {
     /// Nothing is wrong before this time.
     Until(Duration),
     Failed(Error),
+    /// The rank on `channel` has caused this `error`, unless it has had a failure of its own. It would
+    /// tell of that before it answers a probe.
+    Suspect {
+        channel: Channel,
+        error: Error,
+    },
     /// The detector should watch the rank on `channel`. With a `close_reason`, that rank will send
     /// no more.
     Watch {

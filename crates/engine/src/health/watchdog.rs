@@ -148,11 +148,16 @@ impl Watchdog {
         }
     }
 
+    /// Whether the peer has been probed, and has answered.
+    pub fn has_answer(&self) -> bool {
+        self.probe == Probe::Answered && self.probed_at.is_some()
+    }
+
     /// Whether the peer had not begun this call by `time`. If its last answer is older, it is asked again.
     pub fn was_peer_behind_at(&mut self, time: Duration) -> bool {
         let is_answered = self.probe == Probe::Answered;
         self.probed_at.take_if(|probed| is_answered && *probed < time);
-        is_answered && self.probed_at.is_some() && self.peer_was_behind
+        self.has_answer() && self.peer_was_behind
     }
 
     pub fn note_indirect_answer(&mut self, now: Duration) {

@@ -206,7 +206,7 @@ impl Judge<'_> {
         })
     }
 
-    fn has_gone_on(&self, rank: usize) -> bool {
+    pub(super) fn has_gone_on(&self, rank: usize) -> bool {
         let entries = self.run.histories[rank].entries.iter();
         let mut later = entries.skip_while(|it| it.error().is_none()).skip(1);
         (self.scenario.gpus.is_some() || self.scenario.has_threads)

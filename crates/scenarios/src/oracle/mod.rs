@@ -111,7 +111,12 @@ impl<'a> Judge<'a> {
                 )
             }
             (Some(_), _) | (_, None) => Ok(()),
-            (_, Some(mismatch)) => Err(format!("no ranks disagreed, but {mismatch}")),
+            (_, Some(mismatch)) => {
+                let has_gone_on = (0..self.scenario.ranks).any(|rank| self.has_gone_on(rank));
+                require(self.exempt(Exemption::WentOn, has_gone_on), || {
+                    format!("no ranks disagreed, but {mismatch}")
+                })
+            }
         }
     }
 
