@@ -21,6 +21,14 @@ const LEN_SHIFT: u32 = 14;
 /// The longest payload that a header can describe.
 pub const MAX_LEN: usize = (1 << (32 - LEN_SHIFT)) - 1;
 
+/// The cell of the frame with this number. Triangular numbers visit each cell once, with no two steps
+/// alike. At a fixed stride, the receiver's CPU would prefetch the cell that the sender has just taken.
+#[inline(always)]
+fn cell_of(frame: u32) -> usize {
+    let turn = frame % CELLS;
+    (turn * (turn + 1) / 2 % CELLS) as usize
+}
+
 /// The first 32 bytes of a cell. All zeroes is an empty cell.
 #[derive(Default)]
 #[repr(C)]
@@ -96,13 +104,13 @@ impl Ring {
     /// The outgoing cell that the next frame goes in.
     #[inline]
     pub fn outgoing_cell(&self) -> usize {
-        (self.sent % CELLS) as usize
+        cell_of(self.sent)
     }
 
     /// The incoming cell that the next frame arrives in.
     #[inline]
     pub fn incoming_cell(&self) -> usize {
-        (self.ours.cells % CELLS) as usize
+        cell_of(self.ours.cells)
     }
 
     #[inline]

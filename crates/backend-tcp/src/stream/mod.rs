@@ -28,7 +28,7 @@ use crate::pool::Pool;
 const CONTIGUOUS_LEN: usize = 2 << 10;
 
 /// Below this payload length, a copy is cheaper than a loan and the poll that ends it.
-const LENT_LEN: usize = 32 << 10;
+const LENT_LEN: usize = 128 << 10;
 
 /// Asking what is acknowledged costs a system call, so it waits for this many bytes or a full buffer.
 const TRIM_LEN: u64 = 32 << 10;
