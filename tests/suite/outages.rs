@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allfold::{Communicator, ErrorKind, Op};
 use rustix::process::Signal;
@@ -158,7 +158,10 @@ fn a_pair_is_first_used_during_an_outage() {
         job.tell(0..SIZE, "go");
         sleep(LONG);
         hosts.run(1, "ip link set eth0 up");
+        // No rank may linger for a link to one that has ended meanwhile.
+        let healed_at = Instant::now();
         job.finish(0..SIZE);
+        assert!(healed_at.elapsed() < 8 * LONG);
     });
 }
 

@@ -196,6 +196,36 @@ fn a_receive_from_any_rank_reports_each_lost_sender_once() {
 }
 
 #[test]
+fn a_receive_from_any_rank_tells_a_strangers_good_end_from_its_death() {
+    // Of the ranks that have never spoken to rank 0, some end before it waits, and some as it begins to.
+    for (job, per_node) in jobs(24).zip([24, 1, 24, 1, 8, 8]) {
+        let results = run(job.ranks_per_node(per_node).fault(Fault::crash(12)), async |comm| {
+            let (rank, mut seen) = (comm.rank() as u32, Vec::new());
+            match rank {
+                0 => {
+                    for _ in 0..2 {
+                        let received = comm.receive_async([0u8], Source::Any, Tag::Any).await;
+                        seen.push(
+                            received.map(|it| it.1.rank).map_err(|it| it.error.blamed().to_vec()),
+                        );
+                    }
+                }
+                5 | 13 => {
+                    sleep(3 * SECOND).await;
+                    if rank == 5 {
+                        comm.send_async([0u8], 0, 0).await.unwrap();
+                    }
+                }
+                _ if rank % 2 == 0 => sleep(20 * MS + rank * Duration::from_nanos(300)).await,
+                _ => {}
+            }
+            seen
+        });
+        assert_eq!(results[0], [Err(vec![12]), Ok(5)]);
+    }
+}
+
+#[test]
 fn an_outage_is_ridden_out_up_to_the_timeout() {
     for outage in [Fault::break_link(1, 2).after_frames(5), Fault::refuse_connection(2, 0)] {
         for job in jobs(3) {
@@ -298,8 +328,10 @@ fn a_shrink_leaves_out_the_ranks_that_it_is_told_to_at_once() {
     for job in jobs(4) {
         run(job, async |comm| {
             let options = Options::default();
-            let error = comm.shrink_without_async(&[4], &options).await.unwrap_err();
-            assert_eq!(error.kind(), InvalidArgument);
+            for wrong in [&[4][..], &[3, 2, 1, 0]] {
+                let error = comm.shrink_without_async(wrong, &options).await.unwrap_err();
+                assert_eq!(error.kind(), InvalidArgument);
+            }
             barrier(&comm).await.unwrap();
             if comm.rank() == 1 {
                 sleep(SECOND).await;

@@ -84,6 +84,9 @@ impl Communicator {
             if let Some(rank) = unwanted.iter().find(|&&rank| rank >= size) {
                 return Err(invalid(format!("there is no rank {rank} in a group of {size}")));
             }
+            if (0..size).all(|rank| unwanted.contains(&rank)) {
+                return Err(invalid("it would leave out every rank"));
+            }
             let unwanted =
                 Vec::from_iter(unwanted.iter().map(|&rank| self.spec.peer(rank).index()));
             let mut template = self.spec.clone();

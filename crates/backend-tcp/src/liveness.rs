@@ -44,7 +44,9 @@ impl KeepAlive {
 
 /// Whether the kernel tries in vain to reach the peer's host. Its tries get rarer, up to two
 /// minutes apart, so a new connection will notice the end of the outage sooner.
-pub(crate) fn is_stalled(socket: impl AsFd) -> bool {
+///
+/// If it `was_stalled`, only an answer ends that. Packets may still arrive in the other direction.
+pub(crate) fn is_stalled(socket: impl AsFd, was_stalled: bool) -> bool {
     let (socket, mut len) = (socket.as_fd(), size_of::<libc::tcp_info>() as libc::socklen_t);
     // SAFETY: the structure holds only integers, and the kernel writes at most `len` bytes of it.
     // After a failure it is all zeroes, which is a live link.
@@ -55,5 +57,5 @@ pub(crate) fn is_stalled(socket: impl AsFd) -> bool {
         info
     };
     info.tcpi_retransmits.max(info.tcpi_probes) >= UNANSWERED_TRIES
-        && Duration::from_millis(info.tcpi_last_ack_recv.into()) >= SILENCE_LIMIT
+        && (was_stalled || Duration::from_millis(info.tcpi_last_ack_recv.into()) >= SILENCE_LIMIT)
 }

@@ -253,7 +253,8 @@ impl Upkeep {
     /// Looks for a silent network. Call it every [`CHECK_PERIOD`].
     pub fn check(&mut self, stream: &mut Stream<Socket>, shared: &mut Shared) {
         stream.give_back(&mut shared.pool);
-        self.is_stalled = stream.connection().is_some_and(liveness::is_stalled);
+        self.is_stalled =
+            stream.connection().is_some_and(|it| liveness::is_stalled(it, self.is_stalled));
         self.settling_checks = match self.is_stalled {
             true => SETTLING_CHECKS + 1,
             false => self.settling_checks.saturating_sub(1),

@@ -21,7 +21,7 @@ struct Pair {
 }
 
 fn payload(number: usize) -> Vec<u8> {
-    let len = [8, 3000, MAX_PAYLOAD, 0, 70_001][number % 5];
+    let len = [8, 3000, MAX_PAYLOAD, 0, 140_001][number % 5];
     (0..len).map(|at| (at % 251 + number) as u8).collect()
 }
 

@@ -36,7 +36,8 @@ pub(crate) struct Services {
     job_size: usize,
     /// The keys of the open groups that have been told why this rank leaves them.
     explained: FxHashSet<u64>,
-    has_said_goodbye: bool,
+    /// What this rank says as it leaves, once it has begun to, and the peers that have been told.
+    goodbye: Option<(Option<Control>, FxHashSet<Peer>)>,
 }
 
 impl Services {
@@ -54,7 +55,7 @@ impl Services {
             own,
             job_size,
             explained: FxHashSet::default(),
-            has_said_goodbye: false,
+            goodbye: None,
         }
     }
 
@@ -131,22 +132,21 @@ impl Services {
     }
 
     /// Tells the ranks that will see this one leave the job that it was not killed, and why it leaves
-    /// the `groups` that it still has. It does so once.
+    /// the `groups` that it still has. Each is told once.
     pub fn say_goodbye<'a>(
         &mut self,
         groups: impl Iterator<Item = (&'a GroupSpec, Activity)> + Clone,
     ) {
-        if std::mem::replace(&mut self.has_said_goodbye, true) {
-            return;
+        if self.goodbye.is_none() {
+            groups.clone().for_each(|(group, activity)| self.explain_leaving(group, activity));
+            let goodbye = self.failures.goodbye(groups.map(|(_, activity)| activity));
+            self.goodbye = Some((goodbye.map(Control::Goodbye), FxHashSet::default()));
         }
-        groups.clone().for_each(|(group, activity)| self.explain_leaving(group, activity));
-        if let Some(goodbye) = self.failures.goodbye(groups.map(|(_, activity)| activity)) {
-            let mut peers = Vec::from_iter(self.datapath.channels.peers());
-            peers.extend(witnesses(self.own, self.job_size));
-            peers.sort_unstable();
-            peers.dedup();
-            let message = Control::Goodbye(goodbye);
-            peers.into_iter().for_each(|peer| self.send(peer, &message));
+        if let Some((Some(message), told)) = &mut self.goodbye {
+            let peers = self.datapath.channels.peers().chain(witnesses(self.own, self.job_size));
+            let untold = Vec::from_iter(peers.filter(|&peer| told.insert(peer)));
+            let message = message.clone();
+            untold.into_iter().for_each(|peer| self.send(peer, &message));
         }
     }
 

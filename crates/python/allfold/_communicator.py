@@ -30,6 +30,7 @@ class Communicator(Collectives, Messages, Gpus):
         """What errors call the group."""
         self.backend = group.backend
         """What carries the job's data, such as "shm", "tcp", "shm+tcp" or "sim"."""
+        self._is_replaced = False
         _lifetime.track_group(group)
 
     def __repr__(self) -> str:
@@ -42,11 +43,16 @@ class Communicator(Collectives, Messages, Gpus):
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         error = _lifetime.failure_in(error)
-        if error is None:
-            self.close()
-        else:
+        if error is not None:
             self.abort(_lifetime.describe(error))
-            self._group.release()
+        elif not self._is_replaced:
+            self.close()
+        self._group.release()
+
+    def _replace_with(self, group: _native.Group) -> "Communicator":
+        """Ranks of this group may be lost from now on, so the end of a `with` waits for none."""
+        self._is_replaced = True
+        return Communicator(group)
 
     @property
     def job_ranks(self) -> list[int]:
@@ -102,7 +108,7 @@ class Communicator(Collectives, Messages, Gpus):
 
         The ranks in `without` are left out, and are not waited for. If it raises, it can be retried.
         """
-        return Communicator(self._group.shrink(without, options))
+        return self._replace_with(self._group.shrink(without, options))
 
     @property
     def last_common_call(self) -> int | None:
@@ -115,7 +121,7 @@ class Communicator(Collectives, Messages, Gpus):
         A newcomer calls `init` with `newcomer=True` or ALLFOLD_NEWCOMER=1. This group stays usable,
         also if none comes within the timeout.
         """
-        return Communicator(self._group.grow(newcomers, options))
+        return self._replace_with(self._group.grow(newcomers, options))
 
     @property
     def newcomers(self) -> list[int]:

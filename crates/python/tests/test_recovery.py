@@ -35,6 +35,16 @@ def test_a_shrink_leaves_out_the_ranks_that_are_named():
     assert sim.run(play, 4).results == {0: expected, 1: None, 2: expected, 3: expected}
 
 
+def test_a_with_block_ends_well_after_a_recovery_within_it():
+    def play(comm):
+        with comm:
+            with pytest.raises(allfold.PeerLostError):
+                sum_of_ranks(comm)
+            return sum_of_ranks(comm.shrink())
+
+    assert sim.run(play, 3, faults=[sim.Fault.crash(2)]).results == {0: 1, 1: 1}
+
+
 def test_a_simulated_rank_restarts_as_a_newcomer():
     def play(comm):
         starts.append((comm.rank, comm.is_newcomer))

@@ -54,6 +54,25 @@ fn the_survivors_go_on_when_the_rank_that_leads_their_shrink_is_killed_too() {
     });
 }
 
+#[test]
+fn ranks_that_end_without_ever_speaking_to_a_collector_fail_none_of_its_receives() {
+    let rank_code = || {
+        let comm = join();
+        if comm.rank() == 0 {
+            assert_eq!(comm.receive(&mut [0u8], allfold::Source::Any, 0).unwrap().rank, 1);
+        } else if comm.rank() == 1 {
+            listen();
+            comm.send(&[1u8], 0, 0).unwrap();
+        }
+    };
+    on_each_backend(18, rank_code, |mut job| {
+        assert!((2..18).all(|rank| job.wait(rank).success()));
+        std::thread::sleep(SECOND / 5);
+        job.tell([1], "send");
+        job.finish([0, 1]);
+    });
+}
+
 /// Rank 2 runs `ending` while the others are in a call. They leave as soon as they have named it.
 fn an_ending_is_named(ending: fn(&Communicator)) {
     let rank_code = || {

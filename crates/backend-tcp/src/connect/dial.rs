@@ -147,7 +147,7 @@ impl Route {
             // Only a socket that is still connecting has no room for a hello.
             let is_silent = match attempt.socket.interest() {
                 EventFlags::OUT => attempt.started + CONNECT_TIMEOUT <= now,
-                _ => liveness::is_stalled(&attempt.socket),
+                _ => liveness::is_stalled(&attempt.socket, false),
             };
             if is_silent {
                 return Err(Failure::Hangup(Errno::TIMEDOUT.into()));

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use allfold_transport_core::{Error, Event, Peer};
+use allfold_transport_core::{Error, Event, Peer, witnesses};
 
 use super::indirect::{IndirectProbes, NO_WAIT};
 use super::log::loss_grace;
@@ -168,6 +168,9 @@ impl Detector {
         while let Some(peer) = input.failures.peers.next_to_probe() {
             self.actions.extend(self.indirect.send(peer, NO_WAIT, &input.failures.peers));
         }
+        while let Some(peer) = input.failures.peers.to_ask_about.pop() {
+            self.actions.extend(self.indirect.ask_witnesses(peer, &input.failures.peers));
+        }
         let mut wake_at = input.failures.peers.expire_unexplained(input.now);
         for peer in input.failures.peers.interrupted().to_vec() {
             let due = self.outages.check(input, peer).map(|next| match next {
@@ -249,7 +252,7 @@ impl Detector {
             }
             Control::Ended { rank, goodbye } if (rank as usize) < self.outages.job_size => {
                 let record = input.failures.peers.entry(Peer(rank));
-                record.end = Some(End::Proven);
+                (record.end, record.is_stranger) = (Some(End::Proven), false);
                 record.goodbye = record.goodbye.take().or(goodbye);
             }
             _ => {}
@@ -257,7 +260,12 @@ impl Detector {
     }
 
     pub fn handle_loss(&mut self, input: &mut Input, peer: Peer) {
-        input.failures.peers.note_loss(peer, input.links.has_hung_up(peer), input.now);
+        let has_proof = input.links.has_hung_up(peer);
+        let knows_this_rank = input.links.has_spoken(peer)
+            || witnesses(self.own, self.outages.job_size).any(|witness| witness == peer);
+        let record = input.failures.peers.entry(peer);
+        record.is_stranger = has_proof && !knows_this_rank && record.end.is_none();
+        input.failures.peers.note_loss(peer, has_proof, input.now);
         self.report_end(input, peer);
         // A lost relay will never answer, so others are asked.
         for IndirectProbe { target, wait, .. } in self.indirect.take_through(peer) {

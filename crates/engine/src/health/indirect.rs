@@ -12,8 +12,8 @@ use super::Action;
 use super::peers::PeerLog;
 use crate::control::{Control, IndirectProbe, WaitId};
 
-/// Stands for the messages that wait to learn why a link ended. No group has this key.
-pub(super) const NO_WAIT: WaitId = WaitId { key: 0, number: 0 };
+/// For a probe that belongs to no watchdog. No group has this key.
+pub(crate) const NO_WAIT: WaitId = WaitId { key: 0, number: 0 };
 /// A relay may be frozen or cut off too.
 const RELAYS: usize = 3;
 
@@ -44,7 +44,7 @@ impl IndirectProbes {
         probes.into_iter().map(action).collect()
     }
 
-    /// Pings a `target` that refuses connections. Any other relay would be refused too.
+    /// Pings a `target` that may have ended. Other relays might know no more than this rank.
     pub fn ask_witnesses(&self, target: Peer, peers: &PeerLog) -> Vec<Action> {
         let relays = witnesses(target, self.job_size).filter(|&it| !peers.is_doubtful(it));
         self.probes((target, peers), NO_WAIT, relays).into_iter().map(action).collect()

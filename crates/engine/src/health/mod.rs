@@ -25,6 +25,7 @@ use allfold_collectives::GroupSpec;
 use allfold_transport_core::{Channel, Channels, Error, Peer};
 
 pub(crate) use self::detector::Detector;
+pub(crate) use self::indirect::NO_WAIT;
 pub(crate) use self::log::{Activity, FailureLog, TOLD_DIRECTLY};
 pub(crate) use self::watchdog::{WATCH_AFTER, WATCH_AFTER_LOSS, Wait, watch_after};
 use crate::control::Control;

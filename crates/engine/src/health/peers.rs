@@ -32,6 +32,10 @@ pub(super) struct Record {
     pub lost_at: Option<Duration>,
     pub end: Option<End>,
     pub goodbye: Option<Goodbye>,
+    /// Its link has ended, and it may not have known of that link, and so said no goodbye.
+    pub is_stranger: bool,
+    /// Its witnesses have been asked for that goodbye.
+    is_asked_about: bool,
     /// It has been heard of through a third rank, since its link last worked.
     pub is_alive: bool,
     /// This rank may have gone on without it.
@@ -68,6 +72,8 @@ pub(crate) struct PeerLog {
     /// The peers that were lost before their work was done, or have given a reason to leave a group.
     casualties: Vec<Peer>,
     unexplained: Vec<UnexplainedLoss>,
+    /// The strangers whose witnesses should be asked.
+    pub(super) to_ask_about: Vec<Peer>,
 }
 
 impl PeerLog {
@@ -125,6 +131,15 @@ impl PeerLog {
         if record.is_casualty() {
             self.list_casualty(peer);
         }
+    }
+
+    /// Whether a casualty is sure to be one. If not, its witnesses are asked.
+    pub fn confirm_casualty(&mut self, peer: Peer) -> bool {
+        let record = self.records.entry(peer).or_default();
+        if record.is_stranger && !std::mem::replace(&mut record.is_asked_about, true) {
+            self.to_ask_about.push(peer);
+        }
+        !record.is_stranger
     }
 
     fn list_casualty(&mut self, peer: Peer) {

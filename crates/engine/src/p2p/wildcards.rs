@@ -12,7 +12,8 @@ use allfold_transport_core::{Error, ErrorKind};
 use super::stalls::Check;
 use super::waits::{Need, WaitQueue};
 use super::{Context, Matcher};
-use crate::health::{TOLD_DIRECTLY, WATCH_AFTER, WATCH_AFTER_LOSS};
+use crate::control::{Control, ProbeBody};
+use crate::health::{NO_WAIT, TOLD_DIRECTLY, WATCH_AFTER, WATCH_AFTER_LOSS};
 
 #[derive(Default)]
 pub(super) struct Wildcards {
@@ -54,6 +55,12 @@ impl Matcher {
             for rank in (0..group.topology.ranks).filter(|&rank| rank != group.rank) {
                 let channel = group.channel(channels, rank);
                 channels.watch(channel);
+                // The answer shows that it will say goodbye, unless it is killed.
+                if !channels.has_spoken(group.peer(rank)) {
+                    let probe =
+                        Control::Probe(ProbeBody { wait: NO_WAIT, mark: Default::default() });
+                    channels.send_control(group.peer(rank), &probe.encode());
+                }
             }
         }
     }
@@ -64,7 +71,9 @@ impl Matcher {
         let unreported =
             Vec::from_iter(casualties.filter(|rank| !self.wildcards.reported.contains(rank)));
         let (rank, loss) = unreported.into_iter().find_map(|rank| {
-            Some((rank, (!has_finished(context, rank)).then(|| self.watch(context, rank))??))
+            let is_casualty = !has_finished(context, rank)
+                && context.failures.peers.confirm_casualty(context.group.peer(rank));
+            Some((rank, is_casualty.then(|| self.watch(context, rank))??))
         })?;
         let (mut waiting, mut tags) = (Vec::new(), Vec::new());
         for blocks in [true, false] {

@@ -94,6 +94,11 @@ impl Channels {
         self.link_of.get(&peer).is_some_and(|&link| self.links[link as usize].hung_up)
     }
 
+    /// Whether any frame has come from `peer`.
+    pub fn has_spoken(&self, peer: Peer) -> bool {
+        self.link_of.get(&peer).is_some_and(|&link| self.links[link as usize].has_spoken)
+    }
+
     pub(super) fn find_or_add(&mut self, key: u64, peer: Peer) -> Channel {
         if let Some(&channel) = self.by_name.get(&(key, peer)) {
             return channel;

@@ -99,6 +99,8 @@ struct LinkState {
     parked: bool,
     lost: Option<String>,
     hung_up: bool,
+    /// A frame has come, so the far end knows of the link.
+    has_spoken: bool,
     /// The start of a control message that takes several frames.
     control: Vec<u8>,
     /// The control frames that it has had no room for.
@@ -331,7 +333,8 @@ impl Channels {
         let state = &mut self.channels[channel.0 as usize];
         if state.queued.is_empty() {
             state.spent = state.spent.saturating_sub(state.peeked_credit);
-            self.links[state.link as usize].parked = false;
+            let link = &mut self.links[state.link as usize];
+            (link.parked, link.has_spoken) = (false, true);
             self.transport.release(state.peer);
         } else {
             self.unexpected.pop(&mut state.queued);

@@ -25,6 +25,7 @@ impl Channels {
             let frame = self.transport.peek(peer, 0);
             self.links[link as usize].parked = frame.is_some();
             let frame = frame?;
+            self.links[link as usize].has_spoken = true;
             if frame.header.channel == CONTROL {
                 // SAFETY: the frame is lent until the release below.
                 self.handle_control(link, unsafe { frame.bytes() }, frame.header.stamp);

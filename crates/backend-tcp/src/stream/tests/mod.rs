@@ -350,9 +350,9 @@ fn only_what_is_unacknowledged_is_kept() {
 fn only_a_long_frame_is_lent_and_one_that_is_acknowledged_at_once_leaves_nothing() {
     let ([mut zero, _], _) = pair(1 << 20);
     zero.stream.connection_mut().unwrap().is_instant = true;
-    zero.send(48_000 - HEADER_LEN);
+    zero.send(160_000 - HEADER_LEN);
     assert!(!zero.stream.backlog.has_room(0) && zero.end_loan(false));
-    zero.send((32 << 10) - 1);
+    zero.send((128 << 10) - 1);
     assert!(!zero.stream.has_loans());
 }
 
