@@ -345,3 +345,98 @@ fn a_shrink_leaves_out_the_ranks_that_it_is_told_to_at_once() {
         });
     }
 }
+
+#[test]
+fn after_a_timeout_a_late_rank_gets_one_second_and_a_silent_one_three() {
+    for (job, has_frozen) in jobs(5).zip([false, true].repeat(3)) {
+        let job = if has_frozen { job.fault(Fault::freeze(3).at(TIMEOUT - MS)) } else { job };
+        let results = run(job, async |comm| {
+            if comm.rank() == 4 {
+                sleep(3 * TIMEOUT).await;
+                return None;
+            }
+            barrier(&comm).await.unwrap_err();
+            Some((shrink(&comm).await.unwrap().size(), (now() - TIMEOUT).as_secs()))
+        });
+        assert_eq!(results[0], Some(if has_frozen { (3, 3) } else { (4, 1) }));
+    }
+}
+
+#[test]
+fn a_busy_rank_is_waited_for_although_it_is_blamed_for_an_abort_or_a_cut_link() {
+    for (job, is_cut) in jobs(3).zip([false, true].repeat(3)) {
+        let outage = Fault::cut_link(1, 2).lasting(TIMEOUT + 100 * MS);
+        let results = run(if is_cut { job.fault(outage) } else { job }, async move |comm| {
+            if comm.rank() == 2 && !is_cut {
+                comm.abort("on purpose");
+            }
+            barrier(&comm).await.and(barrier(&comm).await).unwrap_err();
+            sleep(if comm.rank() == 2 { 5 * SECOND } else { MS }).await;
+            shrink(&comm).await.unwrap().size()
+        });
+        assert_eq!(results, [3; 3]);
+    }
+}
+
+#[test]
+fn ranks_that_have_dropped_a_failed_group_do_not_count_and_its_shrink_is_then_forgotten() {
+    for job in jobs(3) {
+        run(job, async |comm| {
+            for last in 0..3 {
+                let side = comm.duplicate(&Options::default()).unwrap();
+                side.abort("on purpose");
+                if comm.rank() == last {
+                    assert_eq!(shrink(&side).await.unwrap().job_ranks(), [last]);
+                }
+                drop(side);
+                barrier(&comm).await.unwrap();
+            }
+            for _ in 0..3 {
+                let side = comm.duplicate(&Options::default()).unwrap();
+                barrier(&shrink(&side).await.unwrap()).await.unwrap();
+            }
+            assert!(now() < SECOND);
+        });
+    }
+}
+
+#[test]
+fn a_job_that_is_stopped_during_a_shrink_has_its_timeout_again() {
+    for job in jobs(3) {
+        let stop = |rank| Fault::freeze(rank).at(SECOND).lasting(2 * TIMEOUT);
+        let results = run((0..3).map(stop).fold(job, Simulation::fault), async |comm| {
+            sleep(if comm.rank() == 2 { 2 * TIMEOUT + 5 * SECOND } else { MS }).await;
+            shrink(&comm).await.unwrap().size()
+        });
+        assert_eq!(results, [3; 3]);
+    }
+}
+
+#[test]
+fn a_receive_from_any_rank_minds_only_how_its_own_groups_members_have_left_it() {
+    for job in jobs(4) {
+        run(job, async |comm| {
+            let (rank, options) = (comm.rank(), Options::default());
+            let side = comm.duplicate(&options).unwrap();
+            if rank > 0 {
+                sleep(rank as u32 * SECOND).await;
+                if rank == 2 {
+                    comm.subset(&[2], &options).unwrap().abort("on purpose");
+                }
+                drop(side);
+                sleep(MS).await;
+                if rank == 1 {
+                    inject(Fault::crash(1)).await;
+                }
+                return sleep(TIMEOUT).await;
+            }
+            for (blamed, seconds) in [(&[2][..], 2), (&[1, 2, 3], 3)] {
+                let error = side.receive_async([0u8], Source::Any, 0).await.unwrap_err().error;
+                assert_eq!((error.blamed(), now().as_secs()), (blamed, seconds));
+            }
+            let alone = comm.subset(&[0], &options).unwrap();
+            let error = alone.receive_async([0u8], Source::Any, 0).await.unwrap_err().error;
+            assert_eq!(error.kind(), Deadline);
+        });
+    }
+}

@@ -59,3 +59,21 @@ pub(crate) fn is_stalled(socket: impl AsFd, was_stalled: bool) -> bool {
     info.tcpi_retransmits.max(info.tcpi_probes) >= UNANSWERED_TRIES
         && (was_stalled || Duration::from_millis(info.tcpi_last_ack_recv.into()) >= SILENCE_LIMIT)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn a_quiet_connection_is_probed_and_is_not_stalled() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        KeepAlive::DATA.apply(&socket).unwrap();
+        assert!(sockopt::socket_keepalive(&socket).unwrap());
+        assert_eq!(sockopt::tcp_keepidle(&socket), Ok(Duration::from_secs(10)));
+        std::thread::sleep(SILENCE_LIMIT * 11 / 10);
+        assert!(!is_stalled(&socket, false) && !is_stalled(&socket, true));
+    }
+}

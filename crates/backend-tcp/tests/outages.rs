@@ -2,7 +2,7 @@
 
 mod common;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allfold_backend_tcp::handshake::Purpose::{Data, Lifeline};
 use allfold_backend_tcp::{MAX_PAYLOAD, TcpTransport};
@@ -203,6 +203,16 @@ fn an_end_is_proved_while_the_data_connection_is_reset_or_silent() {
         cut(&mut pair.proxy, Data);
         pair.end(1, "left");
     }
+}
+
+#[test]
+fn an_end_waits_a_moment_for_last_bytes_that_may_have_been_lost() {
+    let mut pair = Pair::warm();
+    pair.proxy.silence(Data);
+    let ended_at = Instant::now();
+    pair.end(1, "left");
+    assert!(ended_at.elapsed() >= Duration::from_millis(300));
+    assert_eq!(pair.news[0], ["left"]);
 }
 
 #[test]

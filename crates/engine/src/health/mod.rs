@@ -16,6 +16,8 @@ mod indirect;
 mod log;
 mod outages;
 mod peers;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod trace;
 mod watchdog;
 

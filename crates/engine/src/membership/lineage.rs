@@ -34,3 +34,20 @@ impl Lineage {
         self.0.iter_mut().filter(|(_, heir)| *heir == Some(old)).for_each(|it| it.1 = new);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_ancestor_has_the_latest_successor_as_its_heir_until_that_is_closed() {
+        let ([first, second, third], mut lineage) = ([0, 1, 2].map(GroupId), Lineage::default());
+        lineage.add(first, second);
+        lineage.add(second, third);
+        assert_eq!([first, second, third].map(|it| lineage.heir(it)), [Some(third); 3]);
+        assert_eq!([first, second, third].map(|it| lineage.is_heir(it)), [false, false, true]);
+        assert_eq!(lineage.remove(second), Some(third));
+        assert_eq!(lineage.heir(second), Some(second));
+        assert_eq!((lineage.remove(third), lineage.heir(first)), (None, None));
+    }
+}

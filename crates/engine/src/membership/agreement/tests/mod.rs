@@ -1,6 +1,7 @@
 //! What the agreement promises, case by case, and then under seeded faults.
 
 mod model;
+mod steps;
 
 use std::ops::Range;
 use std::time::Duration;
