@@ -131,7 +131,8 @@ fn an_abort_after_a_failure_without_culprits_blames_the_rank_that_aborts() {
     let mut rank = Rank::of(4);
     let (group, before) = (rank.group(), rank.failures.activity());
     rank.failures.note_own(rank.failure(Deadline, &[]));
-    assert_eq!(rank.failures.aborted(&Env::default(), (&group, before), "why").culprits(), [2]);
+    let error = rank.failures.aborted(&Env::default(), (&group, before), "why");
+    assert_eq!((error.culprits(), error.root_kind()), (&[2][..], Aborted));
 }
 
 #[test]

@@ -100,11 +100,10 @@ fn a_stranger_is_a_casualty_only_on_a_witnesss_word() {
     for peer in [3, 9] {
         rank.lose(peer, true);
     }
-    assert_eq!(
-        [3, 9, 9].map(|it| rank.failures.peers.confirm_casualty(Peer(it))),
-        [true, false, false]
-    );
-    assert_eq!(relays(&rank.check()), [10, 8]);
+    for expected in [&[10, 8][..], &[]] {
+        assert_eq!([3, 9].map(|it| rank.failures.peers.confirm_casualty(Peer(it))), [true, false]);
+        assert_eq!(relays(&rank.check()), expected);
+    }
     rank.hear(8, Control::Ended { rank: 9, goodbye: None });
     assert!(rank.failures.peers.confirm_casualty(Peer(9)));
 }
