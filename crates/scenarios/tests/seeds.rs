@@ -6,8 +6,9 @@ use allfold_scenarios::{Coverage, Scenario};
 fn every_seed_passes_and_every_branch_runs() {
     let seeds = if std::env::var_os("FULL_TESTS").is_some() { 100_000 } else { 2000 };
     let mut coverage = Coverage::default();
-    // In the last four, a reason to leave is old or is overtaken, or a lost rank hides behind full links.
-    for seed in (0..seeds).chain([11_197, 72_666, 60_381, 50_408]) {
+    // A reason to leave is old, or is overtaken. A lost rank hides behind full links, or a switch.
+    let rare = [11_197, 72_666, 394_131, 60_381, 50_408, 272_404];
+    for seed in (0..seeds).chain(rare) {
         let run = Scenario::from_seed(seed).run();
         assert_eq!(run.violation(), None, "allfold sim --seed {seed}\n{run}");
         coverage.add(&run);

@@ -121,9 +121,9 @@ impl Session {
             Some(Awaited { rank, has_left, is_guess }) => {
                 let channel = group.channel(channels, group.rank_of(Peer(rank)));
                 // A rank whose channel has ended may just have finished early, so it counts as missing
-                // only once the aggregator says that it has left. A plugin never says so. Behind one, a
-                // rank counts as missing unless it has closed its channel in good order.
-                let is_missed = has_left || is_guess && !channels.was_closed(channel);
+                // only once the aggregator says that it has left. A plugin never says so. Behind one, or
+                // after a death, a rank counts as missing unless it has closed its channel in good order.
+                let is_missed = has_left || (is_guess || has_lost) && !channels.was_closed(channel);
                 let close_reason =
                     channels.close_reason(channel).filter(|_| is_missed).map(str::to_owned);
                 Stall::Watch { channel, close_reason, wake_at }

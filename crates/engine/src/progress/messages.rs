@@ -7,6 +7,7 @@ use allfold_transport_core::Result;
 use super::{Driver, Guard};
 use crate::completion::Completion;
 use crate::context::Context;
+use crate::dispatch::Engine;
 use crate::group_id::GroupId;
 use crate::p2p::{CallId, Delivery, Envelope, Matcher, Outgoing, ReceiveRequest};
 
@@ -100,7 +101,9 @@ impl Driver {
         completion: &Arc<dyn Completion>,
     ) -> Result<Option<CallId>> {
         // SAFETY: the caller's promise is the matcher's.
-        self.change(group, |it, context| unsafe { it.send(context, message, Some(completion)) })?
+        self.start_call(group, |it, context| unsafe {
+            it.send(context, message, Some(completion))
+        })?
     }
 
     /// Starts a receive or a probe. Unless this fails, the caller must `collect` or `withdraw` it.
@@ -117,7 +120,9 @@ impl Driver {
     ) -> Result<CallId> {
         let completion = Some(completion.clone());
         // SAFETY: the caller's promise is the matcher's.
-        self.change(group, |matcher, context| unsafe { matcher.post(context, wanted, completion) })?
+        self.start_call(group, |matcher, context| unsafe {
+            matcher.post(context, wanted, completion)
+        })?
     }
 
     /// Says whether somebody waits for a send or receive that was started. Its timeout runs only
@@ -135,7 +140,7 @@ impl Driver {
 
     /// Starts a `flush`.
     pub fn start_flush(&self, group: GroupId, completion: &Arc<dyn Completion>) -> Result<()> {
-        self.change(group, |it, context| it.flush(context, Some(completion.clone())))?.map(drop)
+        self.start_call(group, |it, context| it.flush(context, Some(completion.clone())))?.map(drop)
     }
 
     /// Hands over the message of a receive whose completion has been called.
@@ -144,25 +149,32 @@ impl Driver {
     ///
     /// If that receive is in flight.
     pub fn collect(&self, group: GroupId, id: CallId) -> Result<Delivery> {
-        self.change(group, |it, context| it.collect(context, id))?.expect("the receive has ended")
+        self.change(|engine| engine.with_matcher(group, |it, context| it.collect(context, id)))?
+            .expect("the receive has ended")
     }
 
     /// Undoes a receive that has not been collected. Its message, if it has one, goes back in line.
     pub fn withdraw(&self, group: GroupId, id: CallId) {
-        let _ = self.change(group, |matcher, context| {
-            let completion = matcher.withdraw(context, id);
-            matcher.progress(context, 0);
-            completion
+        let _ = self.change(|engine| {
+            engine.with_matcher(group, |matcher, context| {
+                let completion = matcher.withdraw(context, id);
+                matcher.progress(context, 0);
+                completion
+            })
         });
     }
 
-    fn change<T>(
+    fn start_call<T>(
         &self,
         group: GroupId,
-        work: impl FnOnce(&mut Matcher, &mut Context) -> T,
+        call: impl FnOnce(&mut Matcher, &mut Context) -> T,
     ) -> Result<T> {
+        self.change(|engine| engine.call_matcher(group, call))
+    }
+
+    fn change<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let mut state = self.enter()?;
-        let result = state.engine.call_matcher(group, work);
+        let result = work(&mut state.engine);
         self.shared.unlock_after_change(state);
         Ok(result)
     }

@@ -55,7 +55,7 @@ impl Judge<'_> {
                 Exemption::Unheard,
                 matches!(culprits, &[it] if self.has_left_unheard(it, time)),
             )
-            || self.exempt(Exemption::SpreadLate, self.were_right_elsewhere(time, culprits))
+            || self.exempt(Exemption::SpreadLate, self.were_right_elsewhere(entry, time, culprits))
             || self.exempt(Exemption::Passing, self.are_passing_culprits(rank, time, culprits))
             || self
                 .exempt(Exemption::HeldUp, matches!(culprits, &[it] if self.was_held_up(it, time)));
@@ -193,15 +193,16 @@ impl Judge<'_> {
             })
     }
 
-    /// Whether a rank has rightly blamed them while a fault cut it off, which has healed.
-    fn were_right_elsewhere(&self, time: Duration, culprits: &[usize]) -> bool {
-        let mut healed = self
-            .faults
-            .iter()
-            .filter(|(plan, began)| plan.duration.is_some_and(|it| *began + it <= time));
-        healed.any(|(plan, _)| {
-            self.errors().any(|(rank, _, _, error)| {
-                error.culprits() == culprits && self.are_right_culprits(plan, rank, culprits)
+    /// Whether some rank could rightly blame them while a fault cut it off, which has healed.
+    fn were_right_elsewhere(&self, entry: &Entry, time: Duration, culprits: &[usize]) -> bool {
+        let has_healed = |(plan, began): &&(&FaultPlan, Duration)| {
+            matches!(plan.cause, Cause::Partition(_) | Cause::RefuseSends)
+                && plan.duration.is_some_and(|it| *began + it <= time)
+        };
+        self.faults.iter().filter(has_healed).any(|(plan, _)| {
+            (0..self.scenario.ranks).any(|rank| {
+                self.are_right_culprits(plan, rank, culprits)
+                    || self.are_exempt_culprits(plan, (rank, entry), culprits)
             })
         })
     }
