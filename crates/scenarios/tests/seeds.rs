@@ -7,7 +7,8 @@ fn every_seed_passes_and_every_branch_runs() {
     let seeds = if std::env::var_os("FULL_TESTS").is_some() { 100_000 } else { 2000 };
     let mut coverage = Coverage::default();
     // A reason to leave is old, or is overtaken. A lost rank hides behind full links, or a switch.
-    let rare = [11_197, 72_666, 394_131, 60_381, 50_408, 272_404];
+    // A rank ends over a receive from any rank. A link is cut, and then its far end falls silent.
+    let rare = [11_197, 72_666, 394_131, 60_381, 50_408, 272_404, 641_471, 767_510];
     for seed in (0..seeds).chain(rare) {
         let run = Scenario::from_seed(seed).run();
         assert_eq!(run.violation(), None, "allfold sim --seed {seed}\n{run}");

@@ -46,6 +46,8 @@ pub(crate) struct FailureLog {
     epoch: u64,
     /// The program is ending early, because of a failure that is not allfold's.
     is_cut_short: bool,
+    /// A receive from any rank has timed out. That blames nobody, but the program may end over it.
+    has_waited_in_vain: bool,
     /// The first async send to fail since the program was last told of a failure.
     lost_send: Option<Error>,
     pub peers: PeerLog,
@@ -64,6 +66,7 @@ impl FailureLog {
             has_paused,
             epoch,
             is_cut_short,
+            has_waited_in_vain: false,
             lost_send,
             peers,
         }
@@ -119,7 +122,9 @@ impl FailureLog {
 
     /// Whether a failure may be why this rank makes no more calls in a group.
     pub fn may_cut_short(&self, activity: Activity) -> bool {
-        self.is_cut_short || self.earlier_failure(activity, Duration::MAX).is_some()
+        self.is_cut_short
+            || self.has_waited_in_vain && activity != self.activity()
+            || self.earlier_failure(activity, Duration::MAX).is_some()
     }
 
     #[cold]
@@ -139,6 +144,9 @@ impl FailureLog {
             let mut failure = Failure::new(group, error);
             failure.is_of_message = true;
             self.note_own(failure);
+        } else if error.kind() == ErrorKind::Deadline {
+            self.has_waited_in_vain = true;
+            self.begin_epoch();
         }
     }
 

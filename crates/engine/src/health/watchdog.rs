@@ -183,6 +183,10 @@ impl Watchdog {
         if is_deadlock && !is_sure {
             self.traces.push(now + DEADLOCK_CHECK);
         }
+        // A message keeps its last root cause, which must not outlast the sign that the link is cut.
+        if root_cause.end == Cause::Cut && root_cause.path.len() == 1 && !self.id.is_collective() {
+            self.traces.push(self.cut_until);
+        }
         (self.root_cause, self.trace_due) = (Some(root_cause), Duration::ZERO);
         is_sure
     }

@@ -44,9 +44,12 @@ impl Judge<'_> {
         let faults = self.faults.iter().filter(|(_, began)| *began <= time).map(|fault| fault.0);
         let (kind, culprits) = (error.kind(), error.culprits());
         require(faults.clone().next().is_some(), || format!("{kind:?} without a lasting fault"))?;
-        require(faults.clone().any(|plan| self.is_right_kind(plan, entry, kind)), || {
-            format!("{kind:?} is the wrong kind")
-        })?;
+        let hides_a_mismatch = kind == ErrorKind::Deadline
+            && self.has_several_faults()
+            && self.disagreement().is_some();
+        let is_right_kind = faults.clone().any(|plan| self.is_right_kind(plan, entry, kind))
+            || self.exempt(Exemption::HiddenMismatch, hides_a_mismatch);
+        require(is_right_kind, || format!("{kind:?} is the wrong kind"))?;
         let are_right = faults.clone().any(|plan| self.are_right_culprits(plan, rank, culprits))
             || faults.clone().any(|plan| self.are_exempt_culprits(plan, (rank, entry), culprits))
             || self.exempt(Exemption::FromAny, self.is_from_any(entry, culprits))

@@ -36,6 +36,7 @@ impl Judge<'_> {
 
     fn may_be_left_out(&self, rank: usize) -> bool {
         let is_blamed = self.errors().any(|(.., error)| error.culprits() == [rank]);
+        let is_named = self.errors().any(|(.., error)| error.culprits().contains(&rank));
         let has_timed_out =
             self.errors().any(|(.., error)| error.root_kind() == ErrorKind::Deadline);
         let is_hit = self.scenario.faults.iter().any(|plan| {
@@ -43,7 +44,7 @@ impl Judge<'_> {
             plan.duration.is_some()
                 && (plan.rank == rank || plan.peer() == Some(rank) || is_on_a_side)
         });
-        self.exempt(Exemption::LeftOutInPassing, is_hit && (has_timed_out || is_blamed))
+        self.exempt(Exemption::LeftOutInPassing, is_hit && (has_timed_out || is_named))
             || self.exempt(Exemption::LeftOutForBlame, is_blamed && has_timed_out)
     }
 
@@ -81,9 +82,12 @@ impl Judge<'_> {
             )
             && ends.len() == 2
         {
-            require(ends.iter().any(|(_, shrink)| shrink.successor().is_some()), || {
-                "both ends of a link were left out".to_owned()
-            })?;
+            let has_gone_on = ends.iter().any(|(_, shrink)| shrink.successor().is_some());
+            let may_be_left_out = |it: &&(usize, _)| self.may_be_left_out(it.0);
+            require(
+                has_gone_on || self.has_several_faults() && ends.iter().any(may_be_left_out),
+                || "both ends of a link were left out".to_owned(),
+            )?;
         }
         Ok(())
     }

@@ -90,6 +90,9 @@ fn a_failed_message_is_a_reason_only_if_a_rank_was_missing() {
         let (group, before) = (rank.group(), rank.failures.activity());
         rank.failures.note_failed_message(&group, &group.blame(Error::new(kind, ""), blamed));
         assert_eq!(rank.failures.reason_to_leave(before).is_some(), expected);
+        // Any timeout excuses the calls that were not made, until the program goes on.
+        let excuses = [before, rank.failures.activity()].map(|it| rank.failures.may_cut_short(it));
+        assert_eq!(excuses, [kind != Mismatch, false]);
     }
 }
 
