@@ -28,6 +28,8 @@ pub(super) struct LinkIo {
     queue: VecDeque<(Packet, Buffer)>,
     /// The channel and the request of each payload in the queue.
     queued_payloads: FxHashSet<(u32, Id)>,
+    /// The same for each frame that has left the queue, and that the transport may still read.
+    pub pending: Vec<(Ticket, (u32, Id))>,
     /// The channel and the sender's request of each RDMA transfer under way.
     pub transfers: FxHashMap<Ticket, (u32, Id)>,
     /// The length and the users of each registration, by its start.
@@ -46,6 +48,7 @@ impl LinkIo {
             loss: None,
             queue: VecDeque::new(),
             queued_payloads: FxHashSet::default(),
+            pending: Vec::new(),
             transfers: FxHashMap::default(),
             pins: BTreeMap::new(),
         }
@@ -80,6 +83,20 @@ impl LinkIo {
             |kind| matches!(kind, Kind::Eager | Kind::Rts | Kind::RtsRdma | Kind::Fragment);
         self.queue.retain(|(packet, _)| packet.channel != channel || !is_message(packet.kind));
         self.queued_payloads.retain(|&(its, _)| its != channel);
+        self.reclaim(|(its, _)| its == channel);
+    }
+
+    /// Makes the transport let go of the frames of these requests, each a channel and an id.
+    pub fn reclaim(&mut self, is_wanted: impl Fn((u32, Id)) -> bool) {
+        for (ticket, _) in self.pending.extract_if(.., |&mut (_, request)| is_wanted(request)) {
+            if self.loss.is_none() {
+                self.transport.quiesce(ticket);
+            }
+        }
+    }
+
+    pub fn note_source_free(&mut self, ticket: Ticket) {
+        self.pending.retain(|&(its, _)| its != ticket);
     }
 
     /// Sends what there is room for.
@@ -119,10 +136,12 @@ impl LinkIo {
         }
         // The kernel copies straight from NCCL's buffer.
         let source = Span::host(payload.start, len);
-        // SAFETY: NCCL lends the payload while it is queued, and a pending send is quiesced below.
+        // SAFETY: NCCL lends the payload until its request ends, and that reclaims pending frames.
         let post = unsafe { self.transport.send(self.peer, &packet.encode(), source) };
-        if let Post::Pending(ticket) = post {
-            self.transport.quiesce(ticket);
+        if let Post::Pending(ticket) = post
+            && len > 0
+        {
+            self.pending.push((ticket, (packet.channel, packet.id)));
         }
         post != Post::TryAgain
     }

@@ -98,7 +98,10 @@ impl Link {
         for event in events.drain(..) {
             match event {
                 Event::Readable(_) => is_readable = true,
-                Event::SourceFree(ticket) => self.transferred(ticket),
+                Event::SourceFree(ticket) => {
+                    self.io.note_source_free(ticket);
+                    self.transferred(ticket);
+                }
                 Event::Lost { cause, .. } => loss = Some(Error::new(ErrorKind::PeerLost, cause)),
                 Event::Interrupted { cause, .. } => {
                     log::warn(format_args!(

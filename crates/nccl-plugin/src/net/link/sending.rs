@@ -38,6 +38,7 @@ impl End for Sending {
         let send = self.0.slot(packet.id).as_mut().ok_or_else(|| packet.protocol_error())?;
         match (packet.kind, send.announced.take()) {
             (Kind::Ack, None | Some(Kind::Eager)) if !io.will_read(packet.channel, packet.id) => {
+                io.reclaim(|request| request == (packet.channel, packet.id));
                 send.is_acked = true;
             }
             (Kind::Cts, Some(Kind::Rts | Kind::RtsRdma)) => {

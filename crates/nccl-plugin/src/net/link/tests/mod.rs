@@ -104,6 +104,12 @@ fn run(seed: u64, fault: Option<Fault>, closed_early: Option<u64>) -> BTreeSet<&
             ends.swap_remove(at);
         }
         seen.extend((!sending.lock().io.transfers.is_empty()).then_some("a buffer went by RDMA"));
+        let link = sending.lock();
+        for (_, (channel, _)) in &link.io.pending {
+            assert!(matches!(link.ends.get(channel), Some((_, None))), "seed {seed}");
+            seen.insert("a frame was pending");
+        }
+        drop(link);
         if closed_early.is_some() {
             // The close message goes out only with the link's later calls.
             let _ = (sending.lock().is_open(), receiving.lock().is_open());
@@ -120,7 +126,7 @@ fn seeds() -> std::ops::Range<u64> {
 #[test]
 fn every_message_reaches_its_own_buffer() {
     let seen: BTreeSet<_> = seeds().flat_map(|seed| run(seed, None, None)).collect();
-    assert_eq!(seen, ["a buffer went by RDMA"].into());
+    assert_eq!(seen, ["a buffer went by RDMA", "a frame was pending"].into());
 }
 
 #[test]
