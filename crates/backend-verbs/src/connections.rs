@@ -97,6 +97,7 @@ impl Connections {
         let connection = &mut self.by_rail[rail];
         let qp = Qp::new(port, peer, &mut connection.completion_queue, ranks)?;
         connection.handshake.step_to(Phase::Offered);
+        connection.sends.has_write_fence = port.selected.port.needs_write_fence;
         Ok(connection.qp.insert(qp).address(port))
     }
 
@@ -182,15 +183,22 @@ impl Connections {
         // Atomics exclude each other only within one device, so all go through the target's first.
         let rail = if work.is_atomic() { lowest(self.up & 1) } else { rail.or(lowest(self.up)) };
         let Some(rail) = rail else { return self.stranded.push(work) };
-        let sends = &mut self.by_rail[rail].sends;
-        if !work.is_atomic() && !work.is_word_put() {
-            return sends.push(work);
+        if !work.is_fetch() && !work.is_word_put() {
+            return self.by_rail[rail].sends.push(work);
         }
-        let mark = self.far_eager_ring.at(mark_offset(rail));
-        sends.push_mark(self.byte_values, mark);
+        let signal = self.dummy_write(Operation::Write, CompletionAction::Signal);
+        let (sends, mark) =
+            (&mut self.by_rail[rail].sends, self.far_eager_ring.at(mark_offset(rail)));
+        if work.is_atomic() || work.is_word_put() {
+            sends.push_mark(self.byte_values, mark);
+        }
+        // The writes that it waits for may have no completion of their own.
+        if work.is_fetch() && sends.would_hold_fetch() {
+            sends.push(signal);
+        }
         sends.push(work);
-        // To know that an atomic has arrived would not bring back its result.
-        if !work.is_atomic() {
+        // An atomic needs no second mark: to know that it has arrived would not bring back its result.
+        if work.is_word_put() {
             sends.push_mark(self.byte_values, mark);
         }
     }

@@ -68,6 +68,12 @@ impl Work {
         matches!(self.operation, Operation::FetchAdd(_) | Operation::CompareSwap { .. })
     }
 
+    /// Whether its answer brings data.
+    #[inline]
+    pub fn is_fetch(&self) -> bool {
+        self.is_atomic() || matches!(self.operation, Operation::Read)
+    }
+
     /// A put of one word may be a signal, which its target has already seen and reset.
     #[inline]
     pub fn is_word_put(&self) -> bool {
@@ -113,6 +119,8 @@ pub(crate) struct SendQueue {
     confirmed: Receipt,
     /// The value of the latest mark.
     mark: u8,
+    /// A fetch is posted only once the writes before it are complete.
+    pub has_write_fence: bool,
 }
 
 impl SendQueue {
@@ -150,6 +158,11 @@ impl SendQueue {
         !self.has_unposted() && self.unsignalled > 0
     }
 
+    /// Whether a fetch that is pushed now would wait for a write.
+    pub fn would_hold_fetch(&self) -> bool {
+        self.has_write_fence && self.work.back().is_some_and(|last| !last.is_fetch())
+    }
+
     /// The requests for one doorbell, if there are any that have room. They count as posted.
     #[inline]
     pub fn next_batch(
@@ -159,7 +172,11 @@ impl SendQueue {
         max_inline: usize,
     ) -> Option<impl Iterator<Item = Request>> {
         let start = self.posted;
-        let end = self.work.len().min(SEND_DEPTH).min(start + MAX_BATCH);
+        let mut end = self.work.len().min(SEND_DEPTH).min(start + MAX_BATCH);
+        if self.has_write_fence {
+            let is_held = |&at: &usize| self.work[at].is_fetch() && !self.work[at - 1].is_fetch();
+            end = (start.max(1)..end).find(is_held).unwrap_or(end);
+        }
         (start < end).then_some(())?;
         self.posted = end;
         let mut is_awaited = false;

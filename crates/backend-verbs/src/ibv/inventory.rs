@@ -90,6 +90,7 @@ fn ports_of(device: &Device<'_>) -> io::Result<Vec<Port>> {
         max_reads_in: reads(limits.max_qp_rd_atom),
         max_reads_out: reads(limits.max_qp_init_rd_atom),
         needs_short_reads: limits.vendor_id == SOFT_ROCE_VENDOR,
+        needs_write_fence: limits.vendor_id == SOFT_ROCE_VENDOR,
         max_queue_pairs: limits.max_qp as usize,
         max_completions: limits.max_cqe as usize,
         max_region_bytes: limits.max_mr_size,

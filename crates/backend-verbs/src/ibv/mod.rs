@@ -79,6 +79,9 @@ pub(crate) struct Port {
     /// Soft-RoCE loses its place in a read of several packets if an old acknowledgement comes
     /// between them, as after a loss. It reports the partial read as done, and stops the queue pair.
     pub needs_short_reads: bool,
+    /// Soft-RoCE can take the acknowledgement of a repeated write for the lost answer to a later
+    /// read or atomic, which then completes without its data.
+    pub needs_write_fence: bool,
     pub max_queue_pairs: usize,
     pub max_completions: usize,
     pub max_region_bytes: u64,

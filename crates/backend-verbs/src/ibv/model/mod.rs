@@ -17,9 +17,9 @@ use super::{Completion, Fault, Gid, GidKind, Inventory, MAX_BATCH, Path, Port, R
 
 const MAX_INLINE: usize = 128;
 
-/// Two NICs. The second reads one packet at a time, as Soft-RoCE must.
+/// Two NICs. The second has the needs of Soft-RoCE.
 pub(crate) fn inventory() -> Result<Inventory> {
-    let port = |(device, needs_short_reads): (&str, _)| Port {
+    let port = |(device, is_soft): (&str, _)| Port {
         device: device.to_owned(),
         number: 1,
         is_active: true,
@@ -30,7 +30,8 @@ pub(crate) fn inventory() -> Result<Inventory> {
         has_atomics: true,
         max_reads_in: 16,
         max_reads_out: 16,
-        needs_short_reads,
+        needs_short_reads: is_soft,
+        needs_write_fence: is_soft,
         max_completions: 1 << 16,
         ..Port::default()
     };

@@ -98,3 +98,21 @@ fn only_the_requests_that_must_be_are_signalled() {
     assert_eq!(signalled(&[short, short, idle]), [2]);
     assert_eq!(signalled(&[long, atomic, idle]), [0, 1]);
 }
+
+#[test]
+fn on_soft_roce_a_fetch_waits_for_the_writes_before_it() {
+    let work = |operation| {
+        let (key, action) = (Key::default(), CompletionAction::Signal);
+        Work { operation, local: key, remote: key, len: 8, action }
+    };
+    let mut queue = SendQueue::new();
+    queue.has_write_fence = true;
+    let (write, add) = (Operation::Write, Operation::FetchAdd(1));
+    [write, Operation::Read, add, write, add].into_iter().for_each(|it| queue.push(work(it)));
+    for (count, last) in [(1, 0), (3, 3), (1, 4)] {
+        assert_eq!(queue.next_batch(0, 0, 0).unwrap().count(), count);
+        assert!(queue.next_batch(0, 0, 0).is_none());
+        while queue.next_complete(last).is_some() {}
+    }
+    assert!(queue.is_empty());
+}
