@@ -24,7 +24,8 @@ enum Input<'a> {
     },
 }
 
-const TERMS: Terms = Terms { purpose: Purpose::Lifeline, serial: 1, is_shunning: true };
+const TERMS: Terms =
+    Terms { purpose: Purpose::Lifeline, serial: 1, is_shunning: true, dialler_port: 40_000 };
 
 fn sides() -> [Handshake; 2] {
     let member = |rank| Member { me: Peer(rank), size: 2, key: JobKey([7; 32]) };

@@ -20,8 +20,8 @@ use allfold_transport_core::{JobKey, Peer, WIRE_VERSION};
 
 const MAGIC: [u8; 8] = *b"allfoldT";
 const PROOF_LEN: usize = 32;
-/// A byte of flags, and a serial number.
-const TERMS_LEN: usize = 9;
+/// A byte of flags, a port and a serial number.
+const TERMS_LEN: usize = 11;
 const PROVEN_LEN: usize = TERMS_LEN + PROOF_LEN;
 const DIALLER: &[u8] = b"tcp dialler";
 const LISTENER: &[u8] = b"tcp listener";
@@ -94,6 +94,8 @@ pub struct Terms {
     pub serial: u64,
     /// The sender has [shunned](allfold_transport_core::Transport::shun) the other side.
     pub is_shunning: bool,
+    /// The dialler's port, as the sender sees it. A proxy between them calls from another.
+    pub dialler_port: u16,
 }
 
 impl Terms {
@@ -104,20 +106,22 @@ impl Terms {
     /// `None` declines.
     fn encode(terms: Option<Self>) -> [u8; TERMS_LEN] {
         let mut bytes = [0; TERMS_LEN];
-        if let Some(Self { purpose, serial, is_shunning }) = terms {
+        if let Some(Self { purpose, serial, is_shunning, dialler_port }) = terms {
             bytes[0] = Self::IS_WANTED
                 | if purpose == Purpose::Lifeline { Self::IS_LIFELINE } else { 0 }
                 | if is_shunning { Self::IS_SHUNNING } else { 0 };
-            bytes[1..].copy_from_slice(&serial.to_le_bytes());
+            bytes[1..3].copy_from_slice(&dialler_port.to_le_bytes());
+            bytes[3..].copy_from_slice(&serial.to_le_bytes());
         }
         bytes
     }
 
-    fn decode([flags, serial @ ..]: [u8; TERMS_LEN]) -> Option<Self> {
+    fn decode([flags, low, high, serial @ ..]: [u8; TERMS_LEN]) -> Option<Self> {
         (flags & Self::IS_WANTED != 0).then_some(Self {
             purpose: if flags & Self::IS_LIFELINE != 0 { Purpose::Lifeline } else { Purpose::Data },
             serial: u64::from_le_bytes(serial),
             is_shunning: flags & Self::IS_SHUNNING != 0,
+            dialler_port: u16::from_le_bytes([low, high]),
         })
     }
 }
@@ -320,8 +324,9 @@ impl Handshake {
 mod tests {
     use super::*;
 
-    const ASKED: Terms = Terms { purpose: Purpose::Lifeline, serial: 5, is_shunning: false };
-    const GIVEN: Terms = Terms { purpose: Purpose::Lifeline, serial: 1 << 40, is_shunning: true };
+    const ASKED: Terms =
+        Terms { purpose: Purpose::Lifeline, serial: 5, is_shunning: false, dialler_port: 40_000 };
+    const GIVEN: Terms = Terms { serial: 1 << 40, is_shunning: true, dialler_port: 258, ..ASKED };
 
     fn member(me: u32) -> Member {
         Member { me: Peer(me), size: 2, key: JobKey([7; 32]) }

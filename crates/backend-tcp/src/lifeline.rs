@@ -2,7 +2,9 @@
 //!
 //! The kernel sends that FIN when a process ends, and never queues it behind frames. A rank that
 //! stays in the job resets a lifeline that it gives up, or first sends a byte that voids the proof.
+//! A proxy sends FINs of its own, so a lifeline that passes one proves nothing.
 
+use crate::connect::Connected;
 use crate::connection::{Connection, Hangup};
 use crate::liveness::KeepAlive;
 use crate::socket::Socket;
@@ -25,6 +27,8 @@ pub(crate) enum End {
 pub(crate) struct Lifeline {
     socket: Option<Socket>,
     is_shunned: bool,
+    is_proxied: bool,
+    is_closed_by_proxy: bool,
 }
 
 impl Lifeline {
@@ -37,10 +41,16 @@ impl Lifeline {
         self.is_shunned
     }
 
-    pub fn attach(&mut self, socket: Socket, is_shunned: bool) {
+    /// Whether a proxy has closed it, as it would at the peer's end or for reasons of its own.
+    pub fn is_closed_by_proxy(&self) -> bool {
+        self.is_closed_by_proxy
+    }
+
+    pub fn attach(&mut self, Connected { socket, theirs, is_proxied }: Connected) {
         self.give_up();
         self.socket = Some(socket);
-        self.is_shunned |= is_shunned;
+        self.is_shunned |= theirs.is_shunning;
+        (self.is_proxied, self.is_closed_by_proxy) = (is_proxied, false);
     }
 
     /// Reads what has come, and lets go of the connection if it has ended.
@@ -52,6 +62,10 @@ impl Lifeline {
                 Ok(1) if bytes[0] == SHUN => self.is_shunned = true,
                 // A peer shuns only once, so anything else ends with `ABORT`.
                 Ok(_) => break End::Aborted,
+                Err(Hangup::Closed) if self.is_proxied => {
+                    self.is_closed_by_proxy = true;
+                    break End::Broken;
+                }
                 Err(Hangup::Closed) => break End::Closed,
                 Err(Hangup::Failed(_)) => break End::Broken,
             }

@@ -110,6 +110,15 @@ impl Socket {
         Ok(())
     }
 
+    pub fn local_port(&self) -> Result<u16> {
+        Ok(SocketAddr::try_from(net::getsockname(&self.fd)?)?.port())
+    }
+
+    /// Fails once the connection has been reset.
+    pub fn peer_port(&self) -> Result<u16> {
+        Ok(SocketAddr::try_from(net::getpeername(&self.fd)?.ok_or(Errno::NOTCONN)?)?.port())
+    }
+
     /// Why epoll reported a hang-up.
     pub fn hangup(&self) -> Hangup {
         match sockopt::socket_error(&self.fd) {

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use allfold_transport_core::{Event, Peer};
 
-use crate::connect::{Connector, Outcome, Slot, Unreached, backoff};
+use crate::connect::{Connected, Connector, Outcome, Slot, Unreached, backoff};
 use crate::connection::{Connection, Hangup};
-use crate::handshake::{Purpose, Refusal, Terms};
+use crate::handshake::{Purpose, Refusal};
 use crate::lifeline::{End, Lifeline};
 use crate::liveness::{self, CHECK_PERIOD, KeepAlive};
 use crate::outage::Outage;
@@ -181,11 +181,9 @@ impl Upkeep {
     ) {
         const NO_ADDRESS: &str = "it has no address to connect to";
         match outcome {
-            Outcome::Connected(socket, _) if self.is_over() => socket.reset(),
+            Outcome::Connected(connected) if self.is_over() => connected.socket.reset(),
             _ if self.is_over() => {}
-            Outcome::Connected(socket, theirs) => {
-                self.adopt(socket, Terms { purpose, ..theirs }, stream, shared, now);
-            }
+            Outcome::Connected(connected) => self.adopt(purpose, connected, stream, shared, now),
             Outcome::Declined => {
                 self.begin_ending(Refusal::Declined.to_string(), false, shared, now)
             }
@@ -199,6 +197,13 @@ impl Upkeep {
                 if shared.outage_limit.is_some() && !self.is_open() =>
             {
                 self.end(cause, false, stream, shared);
+            }
+            // No proof will come, and to wait for the timeout would only delay the error.
+            Outcome::Unreached(Unreached { cause, is_refused: true, .. })
+                if self.lifeline.is_closed_by_proxy() =>
+            {
+                let cause = format!("its connection through a proxy closed, and {cause}");
+                self.begin_ending(cause, false, shared, now);
             }
             Outcome::Unreached(Unreached { cause, is_refused, .. }) => {
                 let has_lifeline = self.lifeline.socket().is_some();
@@ -214,27 +219,27 @@ impl Upkeep {
 
     fn adopt(
         &mut self,
-        mut socket: Socket,
-        theirs: Terms,
+        purpose: Purpose,
+        mut connected: Connected,
         stream: &mut Stream<Socket>,
         shared: &mut Shared,
         now: Instant,
     ) {
         self.expect_dial();
-        let is_lifeline = theirs.purpose == Purpose::Lifeline;
+        let (socket, is_lifeline) = (&mut connected.socket, purpose == Purpose::Lifeline);
         let keep_alive = if is_lifeline { KeepAlive::LIFELINE } else { KeepAlive::DATA };
-        let moved = socket.move_to(&shared.poller, Slot(self.peer, theirs.purpose).token());
+        let moved = socket.move_to(&shared.poller, Slot(self.peer, purpose).token());
         if let Err(error) = moved.and_then(|()| keep_alive.apply(&socket)) {
             socket.reset();
             self.breaks += 1;
             self.interrupt(Hangup::Failed(error).to_string(), now);
         } else if is_lifeline {
-            self.lifeline.attach(socket, theirs.is_shunning);
+            self.lifeline.attach(connected);
         } else {
             if stream.is_up() && (self.is_stalled || self.settling_checks == 0) {
                 self.interrupt("its connection had to be made again".to_owned(), now);
             }
-            stream.attach(socket, &mut shared.pool);
+            stream.attach(connected.socket, &mut shared.pool);
             (self.is_stalled, self.settling_checks) = (false, 0);
         }
     }

@@ -40,6 +40,14 @@ impl Pair {
         pair
     }
 
+    /// A warm pair that can tell that it has a proxy between.
+    fn proxied() -> Self {
+        let mut pair = Self::cold();
+        pair.proxy.changes_ports = true;
+        pair.exchange(1);
+        pair
+    }
+
     fn rank(&mut self, me: usize) -> &mut TcpTransport {
         self.ranks[me].as_mut().unwrap()
     }
@@ -277,6 +285,39 @@ fn a_lifeline_is_made_again_without_an_outage() {
     pair.exchange(2);
     pair.end(1, "left");
     assert!(pair.news[1].is_empty());
+}
+
+#[test]
+fn a_link_outlasts_a_proxy_that_closes_its_idle_connections() {
+    let mut pair = Pair::proxied();
+    for _ in 0..3 {
+        pair.proxy.close(Lifeline);
+        pair.until(|pair| pair.proxy.has(Lifeline) || !pair.causes.is_empty());
+        assert!(pair.news.iter().all(Vec::is_empty), "{:?}", pair.news);
+        pair.exchange(2);
+    }
+    [Lifeline, Data].into_iter().for_each(|purpose| pair.proxy.close(purpose));
+    pair.exchange(2);
+    (0..2).for_each(|me| pair.expect(me, &["interrupted", "resumed"]));
+}
+
+#[test]
+fn a_proxy_that_ends_proves_nothing_of_the_ranks() {
+    let mut pair = Pair::proxied();
+    pair.proxy.is_refusing = true;
+    [Lifeline, Data].into_iter().for_each(|purpose| pair.proxy.close(purpose));
+    pair.until(|pair| !pair.causes.is_empty() && !pair.news[1].is_empty());
+    assert_eq!((pair.news[0].last(), &pair.news[1][..]), (Some(&"lost"), &["interrupted"][..]));
+    assert!(pair.causes[0].contains("a proxy"), "{:?}", pair.causes);
+}
+
+#[test]
+fn a_rank_that_ends_behind_a_proxy_is_lost_without_proof_and_its_frames_arrive() {
+    let mut pair = Pair::proxied();
+    pair.until(|pair| pair.send(1));
+    pair.until(|pair| pair.rank(1).is_drained());
+    pair.end(1, "lost");
+    assert!(pair.receive(0));
 }
 
 #[test]

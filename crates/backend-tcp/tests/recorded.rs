@@ -5,7 +5,8 @@ use allfold_transport_core::{JobKey, Peer, WIRE_VERSION};
 
 const DIALLER: Peer = Peer(1);
 const LISTENER: Peer = Peer(2);
-const ASKED: Terms = Terms { purpose: Purpose::Data, serial: 1, is_shunning: false };
+const ASKED: Terms =
+    Terms { purpose: Purpose::Data, serial: 1, is_shunning: false, dialler_port: 40_000 };
 const GIVEN: Terms = Terms { serial: 0, ..ASKED };
 
 fn recording(version: u32, name: &str) -> Vec<u8> {

@@ -57,9 +57,11 @@ impl Acceptor {
             let token = self.next_token;
             match socket::accept(&self.listener).and_then(|fd| Socket::new(fd, poller, token)) {
                 Ok(socket) => {
+                    let Ok(dialler_port) = socket.peer_port() else { continue };
                     let handshake = Handshake::listen(self.member, JobKey::random().0);
-                    self.pending
-                        .insert(token, PendingConnection { socket, handshake, started: now });
+                    let pending =
+                        PendingConnection { socket, handshake, dialler_port, started: now };
+                    self.pending.insert(token, pending);
                     self.next_token += 1;
                     self.is_failing = false;
                 }

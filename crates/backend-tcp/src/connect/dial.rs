@@ -31,7 +31,7 @@ const HANGUPS: u32 = 4;
 pub(super) struct Caller<'a> {
     pub member: Member,
     pub peer: Peer,
-    /// Each attempt takes the next serial number.
+    /// Each attempt takes the next serial number, and gives its own port.
     pub terms: Terms,
     pub poller: &'a Poller,
     pub token: u64,
@@ -137,10 +137,11 @@ impl Route {
             }
         };
         attempt.advance()?;
-        if let Some((peer, theirs)) = attempt.handshake.peer() {
+        if let Some((peer, _)) = attempt.handshake.peer() {
             let (rank, address, purpose) = (caller.member.me.0, self.address, caller.terms.purpose);
             tracing::debug!(rank, peer = peer.0, %address, ?purpose, "dialled a peer");
-            return Ok(self.attempt.take().map(|it| Outcome::Connected(it.socket, theirs)));
+            let connected = self.attempt.take().and_then(PendingConnection::into_connected);
+            return Ok(connected.map(Outcome::Connected));
         }
         if self.due <= now {
             self.due = now + CHECK_PERIOD;
@@ -194,7 +195,9 @@ impl Caller<'_> {
         let socket = Socket::new(socket::dial(address)?, self.poller, self.token)?;
         KeepAlive::HANDSHAKE.apply(&socket)?;
         self.terms.serial += 1;
-        let handshake = Handshake::dial(self.member, self.peer, self.terms, JobKey::random().0);
-        Ok(PendingConnection { socket, handshake, started: now })
+        let dialler_port = socket.local_port()?;
+        let terms = Terms { dialler_port, ..self.terms };
+        let handshake = Handshake::dial(self.member, self.peer, terms, JobKey::random().0);
+        Ok(PendingConnection { socket, handshake, dialler_port, started: now })
     }
 }

@@ -26,7 +26,7 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 
 use self::acceptor::Acceptor;
 use self::dial::{Caller, Dial};
-pub(crate) use self::outcome::{Outcome, Unreached, backoff};
+pub(crate) use self::outcome::{Connected, Outcome, Unreached, backoff};
 use self::pending::PendingConnection;
 use crate::handshake::{Member, Purpose, Terms};
 use crate::socket::Poller;
@@ -168,12 +168,13 @@ impl Connector {
         std::mem::take(&mut self.outcomes)
     }
 
-    fn terms(&self, Slot(peer, purpose): Slot) -> Terms {
-        Terms { purpose, serial: self.serial, is_shunning: self.shunned.contains(&peer) }
+    fn terms(&self, Slot(peer, purpose): Slot, dialler_port: u16) -> Terms {
+        let is_shunning = self.shunned.contains(&peer);
+        Terms { purpose, serial: self.serial, is_shunning, dialler_port }
     }
 
     fn advance_dial(&mut self, slot: Slot, now: Instant) {
-        let (member, terms, token) = (self.member, self.terms(slot), slot.token());
+        let (member, terms, token) = (self.member, self.terms(slot, 0), slot.token());
         let Some(dial) = self.dials.get_mut(&slot) else { return };
         let mut caller = Caller { member, peer: slot.0, terms, poller: &self.poller, token };
         let outcome = dial.advance(&mut caller, now);
@@ -192,6 +193,7 @@ impl Connector {
     fn accept_or_decline(&mut self, mut pending: PendingConnection) {
         let Some((peer, theirs)) = pending.handshake.peer() else { return };
         let slot = Slot(peer, theirs.purpose);
+        let ours = self.terms(slot, pending.dialler_port);
         if self.forbidden.contains(&peer) {
             pending.conclude(None);
         } else if self.void.get(&slot).is_some_and(|&void| theirs.serial <= void) {
@@ -201,15 +203,16 @@ impl Connector {
             if pending.socket.watch(epoll::EventFlags::ONESHOT).is_ok() {
                 self.deferred.insert(slot, pending);
             }
-        } else if let Some(socket) = pending.conclude(Some(self.terms(slot))) {
-            let (rank, address) = (self.member.me.0, rustix::net::getpeername(&socket).ok());
+        } else if let Some(connected) = pending.conclude(Some(ours)) {
+            let (rank, address) =
+                (self.member.me.0, rustix::net::getpeername(&connected.socket).ok());
             tracing::debug!(rank, peer = peer.0, ?address, purpose = ?slot.1, "accepted a peer");
-            self.report(slot, Outcome::Connected(socket, theirs));
+            self.report(slot, Outcome::Connected(connected));
         }
     }
 
     fn report(&mut self, slot: Slot, outcome: Outcome) {
-        if let Outcome::Connected(_, theirs) = &outcome {
+        if let Outcome::Connected(Connected { theirs, .. }) = &outcome {
             self.dials.remove(&slot);
             self.void.insert(slot, theirs.serial);
         }

@@ -13,14 +13,21 @@ pub(crate) fn backoff(failures: u32) -> Duration {
 }
 
 pub(crate) enum Outcome {
-    /// With the peer's terms. It takes the place of any earlier connection for its purpose.
-    Connected(Socket, Terms),
+    /// It takes the place of any earlier connection for its purpose.
+    Connected(Connected),
     /// The dial goes on.
     Unreached(Unreached),
     /// Only the peer can dial.
     NoAddress,
     /// The peer has proved itself, and wants no link.
     Declined,
+}
+
+pub(crate) struct Connected {
+    pub socket: Socket,
+    pub theirs: Terms,
+    /// The sides see different ports, so the far end of the socket may not be the peer's kernel.
+    pub is_proxied: bool,
 }
 
 /// Every address of the peer has failed.

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 
+use super::outcome::Connected;
 use crate::connection::{Connection, Hangup};
 use crate::handshake::{Handshake, Hello, Refusal, Terms};
 use crate::socket::Socket;
@@ -27,6 +28,8 @@ impl fmt::Display for Failure {
 pub(super) struct PendingConnection {
     pub socket: Socket,
     pub handshake: Handshake,
+    /// As this side sees it.
+    pub dialler_port: u16,
     pub started: Instant,
 }
 
@@ -48,8 +51,8 @@ impl PendingConnection {
         Ok(())
     }
 
-    /// Gives an authenticated dialler its answer. Returns the socket if it is now their link's.
-    pub fn conclude(mut self, terms: Option<Terms>) -> Option<Socket> {
+    /// Gives an authenticated dialler its answer. Returns the connection if it is now their link's.
+    pub fn conclude(mut self, terms: Option<Terms>) -> Option<Connected> {
         self.handshake.give_verdict(terms);
         // The socket's buffer has held fewer than a hundred bytes, so the verdict fits.
         if self.write() != Ok(true) {
@@ -57,7 +60,14 @@ impl PendingConnection {
             self.socket.reset();
             return None;
         }
-        terms.map(|_| self.socket)
+        terms.and_then(|_| self.into_connected())
+    }
+
+    /// `None` unless the peer has proved itself.
+    pub fn into_connected(self) -> Option<Connected> {
+        let (_, theirs) = self.handshake.peer()?;
+        let is_proxied = theirs.dialler_port != self.dialler_port;
+        Some(Connected { socket: self.socket, theirs, is_proxied })
     }
 
     /// Whether all output is written.

@@ -129,7 +129,8 @@ pub fn prove(
     serial: u64,
 ) -> Option<TcpStream> {
     let mut stream = call(address);
-    let terms = Terms { purpose, serial, is_shunning: false };
+    let dialler_port = stream.local_addr().unwrap().port();
+    let terms = Terms { purpose, serial, is_shunning: false, dialler_port };
     let mut handshake =
         Handshake::dial(Member { me: Peer(0), size: 2, key: KEY }, Peer(1), terms, [1; 32]);
     let is_accepted = until(|| {

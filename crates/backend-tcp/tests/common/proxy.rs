@@ -1,17 +1,19 @@
 //! A middlebox on loopback, which the test's own thread drives.
 //!
 //! Its kernel acknowledges what it has yet to pass on, as no router does. So bytes are lost only
-//! as on a real network if it is idle when it resets, or has been silent since it was.
+//! as on a real network if it is idle when it resets, or has been silent since it was. It keeps each
+//! dialler's port unless it is told not to, so that the ranks take it for a router.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use allfold_backend_tcp::handshake::{Hello, Purpose};
-use rustix::net::sockopt;
+use rustix::net::{self, AddressFamily, SocketType, sockopt};
 
-use super::{LOOPBACK, call};
+use super::LOOPBACK;
 
 /// Has the kernel drop every packet for `socket`, or no longer.
 fn deafen(socket: &impl AsRawFd, is_deaf: bool) {
@@ -25,6 +27,17 @@ fn deafen(socket: &impl AsRawFd, is_deaf: bool) {
     assert!(status == 0 || !is_deaf);
 }
 
+/// Calls `target` from `port`, on a loopback address that no other relay has.
+fn call_from(port: u16, target: SocketAddr) -> TcpStream {
+    static CALLS: AtomicU16 = AtomicU16::new(1);
+    let [high, low] = CALLS.fetch_add(1, Ordering::Relaxed).to_be_bytes();
+    let socket = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    sockopt::set_socket_reuseaddr(&socket, true).unwrap();
+    net::bind(&socket, &SocketAddr::from((Ipv4Addr::new(127, 1, high, low), port))).unwrap();
+    net::connect(&socket, &target).unwrap();
+    socket.into()
+}
+
 struct Relay {
     /// To the dialler, and to the listener.
     ends: [TcpStream; 2],
@@ -33,6 +46,8 @@ struct Relay {
     /// The dialler's first bytes.
     opening: Vec<u8>,
     is_deaf: bool,
+    /// It ends with FINs, not resets.
+    is_closing: bool,
 }
 
 impl Relay {
@@ -63,7 +78,7 @@ impl Relay {
 impl Drop for Relay {
     fn drop(&mut self) {
         for end in &self.ends {
-            sockopt::set_socket_linger(end, Some(Duration::ZERO)).unwrap();
+            sockopt::set_socket_linger(end, (!self.is_closing).then_some(Duration::ZERO)).unwrap();
         }
     }
 }
@@ -74,13 +89,15 @@ pub struct Proxy {
     relays: Vec<Relay>,
     /// It resets each new connection.
     pub is_refusing: bool,
+    /// It calls from ports of its own, as real proxies do.
+    pub changes_ports: bool,
 }
 
 impl Proxy {
     pub fn new(target: SocketAddr) -> Self {
         let listener = TcpListener::bind((LOOPBACK, 0)).unwrap();
         listener.set_nonblocking(true).unwrap();
-        Self { listener, target, relays: Vec::new(), is_refusing: false }
+        Self { listener, target, relays: Vec::new(), is_refusing: false, changes_ports: false }
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -88,15 +105,19 @@ impl Proxy {
     }
 
     pub fn pump(&mut self) {
-        while let Ok((dialler, _)) = self.listener.accept() {
+        while let Ok((dialler, from)) = self.listener.accept() {
             sockopt::set_socket_linger(&dialler, self.is_refusing.then_some(Duration::ZERO))
                 .unwrap();
             if !self.is_refusing {
-                dialler.set_nonblocking(true).unwrap();
-                let ends = [dialler, call(self.target)];
-                ends.iter().for_each(|end| end.set_nodelay(true).unwrap());
+                // Below the ports that the kernel gives diallers.
+                let port = if self.changes_ports { from.port() / 2 } else { from.port() };
+                let ends = [dialler, call_from(port, self.target)];
+                for end in &ends {
+                    end.set_nonblocking(true).unwrap();
+                    end.set_nodelay(true).unwrap();
+                }
                 let (held, opening) = Default::default();
-                self.relays.push(Relay { ends, held, opening, is_deaf: false });
+                self.relays.push(Relay { ends, held, opening, is_deaf: false, is_closing: false });
             }
         }
         self.relays.retain_mut(|relay| relay.is_deaf || relay.pump());
@@ -108,6 +129,14 @@ impl Proxy {
 
     pub fn reset(&mut self, purpose: Purpose) {
         self.relays.retain(|relay| relay.purpose() != Some(purpose));
+    }
+
+    /// Closes the connections for `purpose` in good order, as after a limit on idle time.
+    pub fn close(&mut self, purpose: Purpose) {
+        self.relays.retain_mut(|relay| {
+            relay.is_closing = relay.purpose() == Some(purpose);
+            !relay.is_closing
+        });
     }
 
     /// Drops every packet of the present connections for `purpose`, for good.
