@@ -31,7 +31,6 @@ jobs:
       options: --privileged --init --shm-size 2g --ulimit memlock=-1 --ulimit nofile=65536
     env:
       FULL: ${{ github.event_name == 'schedule' || inputs.full == true }}
-      CARGO_INCREMENTAL: 0 # to fit the runner's disk
       CARGO_TERM_COLOR: always
     steps:
       - uses: actions/checkout@v4
