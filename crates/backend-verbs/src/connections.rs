@@ -97,7 +97,7 @@ impl Connections {
         let connection = &mut self.by_rail[rail];
         let qp = Qp::new(port, peer, &mut connection.completion_queue, ranks)?;
         connection.handshake.step_to(Phase::Offered);
-        connection.sends.has_write_fence = port.selected.port.needs_write_fence;
+        connection.sends.has_write_fence = port.selected.port.is_soft_roce;
         Ok(connection.qp.insert(qp).address(port))
     }
 
@@ -186,21 +186,24 @@ impl Connections {
         if !work.is_fetch() && !work.is_word_put() {
             return self.by_rail[rail].sends.push(work);
         }
-        let signal = self.dummy_write(Operation::Write, CompletionAction::Signal);
-        let (sends, mark) =
-            (&mut self.by_rail[rail].sends, self.far_eager_ring.at(mark_offset(rail)));
         if work.is_atomic() || work.is_word_put() {
-            sends.push_mark(self.byte_values, mark);
+            self.push_mark(rail);
         }
         // The writes that it waits for may have no completion of their own.
-        if work.is_fetch() && sends.would_hold_fetch() {
-            sends.push(signal);
+        if work.is_fetch() && self.by_rail[rail].sends.would_hold_fetch() {
+            let signal = self.dummy_write(Operation::Write, CompletionAction::Signal);
+            self.by_rail[rail].sends.push(signal);
         }
-        sends.push(work);
+        self.by_rail[rail].sends.push(work);
         // An atomic needs no second mark: to know that it has arrived would not bring back its result.
         if work.is_word_put() {
-            sends.push_mark(self.byte_values, mark);
+            self.push_mark(rail);
         }
+    }
+
+    fn push_mark(&mut self, rail: usize) {
+        let mark = self.far_eager_ring.at(mark_offset(rail));
+        self.by_rail[rail].sends.push_mark(self.byte_values, mark);
     }
 
     /// Counts an immediate. Returns false if more wait to be sent than a peer that keeps to the

@@ -76,12 +76,12 @@ pub(crate) struct Port {
     /// Reads and atomics in flight on a queue pair, as their target and as their origin.
     pub max_reads_in: u8,
     pub max_reads_out: u8,
-    /// Soft-RoCE loses its place in a read of several packets if an old acknowledgement comes
-    /// between them, as after a loss. It reports the partial read as done, and stops the queue pair.
-    pub needs_short_reads: bool,
-    /// Soft-RoCE can take the acknowledgement of a repeated write for the lost answer to a later
-    /// read or atomic, which then completes without its data.
-    pub needs_write_fence: bool,
+    /// After a loss, Soft-RoCE can complete a request without its data, in two ways:
+    /// - It loses its place in a read of several packets if an old acknowledgement comes between
+    ///   them, and then stops the queue pair. So reads must be short.
+    /// - It takes the acknowledgement of a repeated write for the lost answer to a later read or
+    ///   atomic. So those must wait for earlier writes.
+    pub is_soft_roce: bool,
     pub max_queue_pairs: usize,
     pub max_completions: usize,
     pub max_region_bytes: u64,

@@ -129,7 +129,7 @@ impl Link {
         let far_limit = far.limits.max_message_bytes.max(MIN_MESSAGE_BYTES as u32);
         self.max_message_bytes = own.max_message_bytes.min(far_limit) as usize;
         let mtu = own.mtu.min(far.limits.mtu.max(MIN_MTU)) as usize;
-        self.max_read_bytes = match rails.iter().any(|it| it.selected.port.needs_short_reads) {
+        self.max_read_bytes = match rails.iter().any(|it| it.selected.port.is_soft_roce) {
             true => self.max_message_bytes.min(mtu),
             false => self.max_message_bytes,
         };

@@ -19,7 +19,7 @@ const MAX_INLINE: usize = 128;
 
 /// Two NICs. The second has the needs of Soft-RoCE.
 pub(crate) fn inventory() -> Result<Inventory> {
-    let port = |(device, is_soft): (&str, _)| Port {
+    let port = |(device, is_soft_roce): (&str, _)| Port {
         device: device.to_owned(),
         number: 1,
         is_active: true,
@@ -30,8 +30,7 @@ pub(crate) fn inventory() -> Result<Inventory> {
         has_atomics: true,
         max_reads_in: 16,
         max_reads_out: 16,
-        needs_short_reads: is_soft,
-        needs_write_fence: is_soft,
+        is_soft_roce,
         max_completions: 1 << 16,
         ..Port::default()
     };
