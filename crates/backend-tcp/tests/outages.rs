@@ -371,6 +371,9 @@ fn a_source_is_freed_without_an_acknowledgement_and_before_its_link_is_lost() {
         let mut pair = Pair::warm();
         // The send buffer grows until it takes a long frame whole.
         pair.exchange(8);
+        while payload(pair.sent[0]).len() < MAX_PAYLOAD {
+            pair.exchange(1);
+        }
         pair.proxy.silence(Data);
         let mut source = payload(pair.sent[0]);
         // SAFETY: the source is left alone until its ticket is freed.

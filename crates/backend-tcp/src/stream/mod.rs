@@ -19,6 +19,7 @@ use std::ptr::NonNull;
 
 use allfold_transport_core::{Header, Ticket};
 
+use crate::MAX_PAYLOAD;
 use crate::backlog::{self, Backlog, Loan};
 use crate::connection::{Connection, Hangup};
 use crate::frame::{self, wire_len};
@@ -26,9 +27,6 @@ use crate::pool::Pool;
 
 /// Up to this payload length, a copy is cheaper than having the kernel import a list of parts.
 const CONTIGUOUS_LEN: usize = 2 << 10;
-
-/// Below this payload length, a copy is cheaper than a loan and the poll that ends it.
-const LENT_LEN: usize = 128 << 10;
 
 /// Asking what is acknowledged costs a system call, so it waits for this many bytes or a full buffer.
 const TRIM_LEN: u64 = 32 << 10;
@@ -292,7 +290,9 @@ impl<C: Connection> Stream<C> {
         let outcome = connection.write_parts(&parts.map(IoSlice::new));
         self.written += outcome.unwrap_or(0) as u64;
         self.make_room(len, pool);
-        let is_lent = len >= LENT_LEN && outcome == Ok(wire_len(len));
+        // A loan pays only in a run of frames, which are full. The sender of a lone one would just
+        // wait for it, and might meanwhile read a reply whose receive is not yet posted.
+        let is_lent = len == MAX_PAYLOAD && outcome == Ok(wire_len(len));
         self.backlog.append(parts, is_lent.then_some(loan), pool);
         if let Err(hangup) = outcome {
             self.hang_up(hangup, pool);

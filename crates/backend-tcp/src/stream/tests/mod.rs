@@ -8,7 +8,6 @@ use allfold_transport_core::PAYLOAD_ALIGN;
 
 use self::wire::{End, RESET, Wire};
 use super::*;
-use crate::MAX_PAYLOAD;
 use crate::frame::{HEADER_LEN, MAX_WIRE_LEN};
 use crate::inbox::Inbox;
 
@@ -347,13 +346,15 @@ fn only_what_is_unacknowledged_is_kept() {
 }
 
 #[test]
-fn only_a_long_frame_is_lent_and_one_that_is_acknowledged_at_once_leaves_nothing() {
+fn only_a_full_frame_is_lent_and_one_that_is_acknowledged_at_once_leaves_nothing() {
     let ([mut zero, _], _) = pair(1 << 20);
     zero.stream.connection_mut().unwrap().is_instant = true;
     zero.send(160_000 - HEADER_LEN);
-    assert!(!zero.stream.backlog.has_room(0) && zero.end_loan(false));
-    zero.send((128 << 10) - 1);
-    assert!(!zero.stream.has_loans());
+    assert!(!zero.stream.backlog.has_room(0));
+    for (len, is_lent) in [(MAX_PAYLOAD - 1, false), (MAX_PAYLOAD, true)] {
+        zero.send(len);
+        assert!(zero.kept() > 0 && zero.stream.has_loans() == is_lent);
+    }
 }
 
 #[test]
