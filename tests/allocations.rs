@@ -5,7 +5,7 @@ use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use allfold::{Algorithm, Backend, Communicator, Op, Options, Source, Tag};
-use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+use allfold_test_support::keep_to_cores;
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -133,9 +133,7 @@ fn a_repeated_call_allocates_nothing() {
     }
 
     // On one core, a reply comes as soon as its sender waits for anything.
-    let mut core = CpuSet::new();
-    core.set(sched_getcpu());
-    sched_setaffinity(None, &core).unwrap();
+    keep_to_cores(1);
     for backend in [Backend::Shm, Backend::Tcp] {
         let options = Options::default().backend(backend);
         assert_eq!(count(ping_pong, 2, &options, false), 0, "{backend}, messages on one core");

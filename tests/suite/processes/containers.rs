@@ -3,9 +3,9 @@
 use std::io::{Error, Read};
 
 use allfold::Op;
+use allfold_test_support::keep_to_cores;
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
 
-use super::waiting::keep_to_cores;
 use super::{BACKENDS, join, reduce};
 use crate::harness::is_full;
 use crate::hosts::Hosts;

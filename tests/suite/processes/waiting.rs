@@ -2,19 +2,11 @@
 
 use std::time::Instant;
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use allfold_test_support::keep_to_cores;
 
 use super::{SECOND, join, on_each_backend};
 use crate::harness::{cpu_time, is_full};
 use crate::job::say;
-
-/// Binds this thread, and those that it starts, to the first `count` of its cores.
-pub fn keep_to_cores(count: usize) {
-    let (allowed, mut kept) = (sched_getaffinity(None).unwrap(), CpuSet::new());
-    let cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
-    cores.take(count).for_each(|core| kept.set(core));
-    sched_setaffinity(None, &kept).unwrap();
-}
 
 #[test]
 fn a_rank_that_waits_for_a_late_one_sleeps() {
