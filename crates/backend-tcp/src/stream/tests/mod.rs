@@ -347,7 +347,7 @@ fn only_what_is_unacknowledged_is_kept() {
 
 #[test]
 fn only_a_full_frame_is_lent_and_one_that_is_acknowledged_at_once_leaves_nothing() {
-    let ([mut zero, _], _) = pair(1 << 20);
+    let ([mut zero, _], wire) = pair(1 << 20);
     zero.stream.connection_mut().unwrap().is_instant = true;
     zero.send(160_000 - HEADER_LEN);
     assert!(!zero.stream.backlog.has_room(0));
@@ -355,6 +355,9 @@ fn only_a_full_frame_is_lent_and_one_that_is_acknowledged_at_once_leaves_nothing
         zero.send(len);
         assert!(zero.kept() > 0 && zero.stream.has_loans() == is_lent);
     }
+    wire.carry(0, usize::MAX);
+    zero.stream.trim(&mut zero.pool);
+    assert!(zero.kept() == 0 && zero.end_loan(false));
 }
 
 #[test]
