@@ -126,7 +126,7 @@ pub use allfold_engine::{
 };
 #[doc(hidden)]
 pub use allfold_engine::{end_jobs, end_program};
-pub use allfold_reduce::{DataType, Element, bf16, f16};
+pub use allfold_reduce::{DataType, Element, bf16, f8e4m3, f8e5m2, f16};
 #[doc(hidden)]
 pub use allfold_transport_core::Reason;
 pub use allfold_transport_core::{Error, ErrorKind, FailedCall, Result};

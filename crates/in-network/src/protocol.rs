@@ -166,6 +166,8 @@ pub struct Grant {
     pub has_roots: bool,
 }
 
+const _: () = assert!(DataType::ALL.len() <= u16::BITS as usize);
+
 impl Grant {
     /// Every call.
     pub const UNLIMITED: Self = Self {

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::num::NonZeroU32;
 use std::time::Instant;
 
-use allfold_reduce::DataType::{BF16, F16, F32};
+use allfold_reduce::DataType::{BF16, F8E4M3, F16, F32};
 use allfold_reduce::{
     Compute, Conversion, DataType, Finish, HostCompute, Isa, Kernel, Operands, Operator,
 };
@@ -57,7 +57,7 @@ fn main() {
         reduce(data_type, Operator::Sum, (2, 1), 0);
         reduce(data_type, Operator::Max, (2, 1), 0);
     }
-    for data_type in [F32, F16, BF16] {
+    for data_type in [F32, F16, BF16, F8E4M3] {
         for shape in [(2, 2), (4, 1), (8, 1)] {
             reduce(data_type, Operator::Sum, shape, 0);
         }
@@ -69,7 +69,8 @@ fn main() {
             HostCompute.copy(operands);
         });
     }
-    for (from, to) in [(F32, F32), (F16, F32), (F32, F16), (BF16, F32), (F32, BF16)] {
+    let both_ways = [F16, BF16, F8E4M3].into_iter().flat_map(|it| [(it, F32), (F32, it)]);
+    for (from, to) in [(F32, F32)].into_iter().chain(both_ways) {
         let conversion = Conversion::Scale { from, to, factor: 0.5 };
         row(&format!("convert {from} to {to}"), 1, 1, |operands| {
             let (source, destination) = (operands.sources[0], operands.destinations[0]);

@@ -13,7 +13,7 @@ use crate::{DataType, MAX_OPERANDS, Operands, copy};
 /// |---|---|
 /// | Integers of up to 32 bits | An i32 if that is enough, or else an i64 |
 /// | Integers of 64 bits | Two i64: the sum of the high halves, and that of the low halves |
-/// | f16 and bf16 | An f32, times the [`headroom`](Self::headroom) |
+/// | fp8, f16 and bf16 | An f32, times the [`headroom`](Self::headroom) |
 /// | f32 and f64 | Two of them: the sum, and that times the headroom in case it overflows |
 ///
 /// Scaling alone would do for large floats, but would drop the last bits of the smallest.

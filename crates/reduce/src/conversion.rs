@@ -4,12 +4,12 @@ use half::{bf16, f16};
 
 use crate::convert::{ConvertFn, Factors};
 use crate::targets::{Entries, for_isa};
-use crate::{Average, DataType, Isa};
+use crate::{Average, DataType, Isa, f8e4m3, f8e5m2};
 
 /// A map of each element by itself. NaN becomes canonical.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Conversion {
-    /// Widens, scales and rounds. The types are equal, or one is f32 and the other f16 or bf16.
+    /// Widens, scales and rounds. The types are equal, or one is f32 and the other a shorter float.
     Scale {
         /// The type of the source.
         from: DataType,
@@ -94,6 +94,10 @@ fn choose<V: Entries>(from: DataType, to: DataType) -> Option<ConvertFn> {
         (F32, F16) => V::convert::<f32, f16>(),
         (BF16, F32) => V::convert::<bf16, f32>(),
         (F32, BF16) => V::convert::<f32, bf16>(),
+        (F8E4M3, F32) => V::convert::<f8e4m3, f32>(),
+        (F32, F8E4M3) => V::convert::<f32, f8e4m3>(),
+        (F8E5M2, F32) => V::convert::<f8e5m2, f32>(),
+        (F32, F8E5M2) => V::convert::<f32, f8e5m2>(),
         _ if from != to => return None,
         (I8 | U8, _) => V::convert::<u8, u8>(),
         (I16 | U16, _) => V::convert::<u16, u16>(),
@@ -103,5 +107,7 @@ fn choose<V: Entries>(from: DataType, to: DataType) -> Option<ConvertFn> {
         (BF16, _) => V::convert::<bf16, bf16>(),
         (F32, _) => V::convert::<f32, f32>(),
         (F64, _) => V::convert::<f64, f64>(),
+        (F8E4M3, _) => V::convert::<f8e4m3, f8e4m3>(),
+        (F8E5M2, _) => V::convert::<f8e5m2, f8e5m2>(),
     })
 }

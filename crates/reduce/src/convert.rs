@@ -1,4 +1,4 @@
-//! Scaling, and conversion between f32 and the 16-bit floats.
+//! Scaling, and conversion between f32 and the shorter floats.
 
 use crate::format::Format;
 use crate::lanes::{self, Combine, Lane, Product};

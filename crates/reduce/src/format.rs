@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
+use crate::fp8::{Fp8, f8e4m3, f8e5m2};
 use crate::lanes::{self, Combine, Lane};
 use crate::vector::Vector;
 
@@ -132,6 +133,72 @@ impl Format for bf16 {
         });
         isa.in_register(padded::<V>(lanes::resize(rounded, |bits: u32| (bits >> 16) as u16)))
     }
+}
+
+/// They widen by way of f16, for which CPUs have an instruction. Narrowing that way would round twice.
+macro_rules! fp8 {
+    ($($element:ty),*) => {$(
+        impl Format for $element {
+            type Lane = f32;
+            type Unpacked<V: Vector> = [V::Register; 4];
+
+            /// The even elements, and then the odd ones.
+            #[inline(always)]
+            fn unpack<V: Vector>(isa: V, elements: V::Register) -> [V::Register; 4] {
+                let even = lanes::map(isa, elements, |two: u16| Self::to_scaled_f16(two << 8));
+                let odd = lanes::map(isa, elements, Self::to_scaled_f16);
+                let ([a, b], [c, d]) = (f16::unpack(isa, even), f16::unpack(isa, odd));
+                let unscale = unscale::<V, Self>;
+                [unscale(isa, a), unscale(isa, b), unscale(isa, c), unscale(isa, d)]
+            }
+
+            #[inline(always)]
+            fn pack<V: Vector>(isa: V, [a, b, c, d]: [V::Register; 4]) -> V::Register {
+                bytemuck::cast([interleave::<V, Self>(isa, a, c), interleave::<V, Self>(isa, b, d)])
+            }
+
+            #[inline(always)]
+            fn widen<V: Vector>(isa: V, elements: V::Register) -> V::Register {
+                let elements = first_half::<V>(isa.in_register(elements));
+                let shorts = lanes::resize(elements, |bits: u8| u16::from(bits));
+                let halves = lanes::map(isa, shorts, |bits: u16| Self::to_scaled_f16(bits << 8));
+                unscale::<V, Self>(isa, f16::widen(isa, halves))
+            }
+
+            #[inline(always)]
+            fn narrow<V: Vector>(isa: V, lanes: V::Register) -> V::Register {
+                let shorts = lanes::resize(round::<V, Self>(isa, lanes), |bits: u32| bits as u16);
+                let shorts = isa.in_register(padded::<V>(shorts));
+                isa.in_register(padded::<V>(lanes::resize(shorts, |bits: u16| bits as u8)))
+            }
+        }
+    )*};
+}
+
+fp8!(f8e4m3, f8e5m2);
+
+#[inline(always)]
+fn unscale<V: Vector, F: Fp8>(isa: V, lanes: V::Register) -> V::Register {
+    if F::F16_SCALE == 1.0 { lanes } else { lanes::map(isa, lanes, |x: f32| x * F::F16_SCALE) }
+}
+
+#[inline(always)]
+fn round<V: Vector, F: Fp8>(isa: V, lanes: V::Register) -> V::Register {
+    lanes::map(
+        isa,
+        lanes,
+        #[inline(always)]
+        |bits| F::round(f32::from_bits(bits)),
+    )
+}
+
+/// Rounds both, and takes an element from each in turn.
+#[inline(always)]
+fn interleave<V: Vector, F: Fp8>(isa: V, even: V::Register, odd: V::Register) -> V::Half {
+    let (even, odd) = (round::<V, F>(isa, even), round::<V, F>(isa, odd));
+    lanes::resize(lanes::zip(isa, even, odd, |even: u32, odd| even | odd << 8), |two: u32| {
+        two as u16
+    })
 }
 
 #[inline(always)]

@@ -8,7 +8,7 @@ use crate::lanes::{And, Max, Min, Or, Product, Sum, Xor};
 use crate::pair::PairFn;
 use crate::targets::{Entries, for_isa};
 use crate::tree::TreeFn;
-use crate::{Average, DataType, Finish, Isa, MAX_OPERANDS, Operands, Operator};
+use crate::{Average, DataType, Finish, Isa, MAX_OPERANDS, Operands, Operator, f8e4m3, f8e5m2};
 
 /// One operator on one type, ready to be run by a [`Compute`](crate::Compute).
 #[derive(Clone, Copy, Debug)]
@@ -109,6 +109,8 @@ fn choose_average<V: Entries>(data_type: DataType) -> Option<TreeFn> {
         DataType::BF16 => Some(V::average::<bf16>()),
         DataType::F32 => Some(V::average::<f32>()),
         DataType::F64 => Some(V::average::<f64>()),
+        DataType::F8E4M3 => Some(V::average::<f8e4m3>()),
+        DataType::F8E5M2 => Some(V::average::<f8e5m2>()),
         _ => None,
     }
 }
@@ -130,6 +132,8 @@ fn choose_tree<V: Entries>(data_type: DataType, operator: Operator) -> Option<Tr
                 DataType::BF16 => V::tree::<bf16, $combine>(),
                 DataType::F32 => V::tree::<f32, $combine>(),
                 DataType::F64 => V::tree::<f64, $combine>(),
+                DataType::F8E4M3 => V::tree::<f8e4m3, $combine>(),
+                DataType::F8E5M2 => V::tree::<f8e5m2, $combine>(),
             }
         };
     }

@@ -21,8 +21,9 @@
 //!
 //! - Sources combine in one tree, whose left side holds the largest power of two below their
 //!   count: `(s0 + s1) + s2`, `(s0 + s1) + (s2 + s3)`, `((s0 + s1) + (s2 + s3)) + s4`.
-//! - f16 and bf16 go through the whole tree in f32 and are rounded once, to nearest even.
+//! - fp8, f16 and bf16 go through the whole tree in f32 and are rounded once, to nearest even.
 //! - An [`Average`] is right even where its sum would overflow.
+//! - Floats do not saturate: they overflow to infinity, or to NaN if they have none.
 //! - Otherwise integers wrap. Nothing is fused. min and max propagate NaN and order -0 below +0.
 //! - Every NaN that a reduction or conversion stores is the positive quiet NaN without a payload.
 //!   A copy keeps all bits.
@@ -34,8 +35,8 @@
 //! `compute` is the entry. `kernel`, `conversion` and `copy` choose a loop: `pair`, `tree` or
 //! `convert`. Those do their arithmetic in `evaluate`, `format` and `lanes`, on a `vector` for
 //! which `targets` compiles them. `average` has the averages that are not done in vectors.
-//! `data_type`, `operator` and `operands` describe a call, `isa` names the instruction sets, and
-//! `read_ahead` prefetches.
+//! `data_type`, `operator` and `operands` describe a call, `isa` names the instruction sets,
+//! `fp8` defines the 8-bit floats, and `read_ahead` prefetches.
 
 mod average;
 mod compute;
@@ -45,6 +46,7 @@ mod copy;
 mod data_type;
 mod evaluate;
 mod format;
+mod fp8;
 mod isa;
 mod kernel;
 mod lanes;
@@ -60,6 +62,7 @@ pub use average::Average;
 pub use compute::{Compute, HostCompute};
 pub use conversion::Conversion;
 pub use data_type::{DataType, Element};
+pub use fp8::{f8e4m3, f8e5m2};
 pub use half::{bf16, f16};
 pub use isa::Isa;
 pub use kernel::Kernel;

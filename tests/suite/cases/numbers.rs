@@ -3,7 +3,7 @@
 //! Only a reproducible group promises an order of additions. So its floats are rough, and betray
 //! any other order. Other groups get floats whose result is exact in every order.
 
-use allfold::{DataType, Element, Op, bf16, f16};
+use allfold::{DataType, Element, Op, bf16, f8e4m3, f8e5m2, f16};
 
 use super::{Mode, hash};
 
@@ -60,6 +60,8 @@ impl Numbers {
     pub fn input(&self, rank: usize, index: usize) -> u64 {
         let noise = hash(self.seed, rank, index);
         let few_ranks = (rank + index) % self.ranks < 8;
+        let is_fp8 = self.data_type.is_float() && self.data_type.size() == 1;
+        let whole = |most: u64| (noise % (2 * most + 1)) as f64 - most as f64;
         match self.operator {
             // These keep the result from being the same for every element.
             Product if !self.data_type.is_float() => noise | 1,
@@ -74,20 +76,18 @@ impl Numbers {
             Product => self.encode([1.0, -1.0][noise as usize % 2]),
             Min | Max => self.encode(self.decode(self.rough(noise))),
             Average if self.mode == Mode::Plain => {
-                self.encode(((noise % 2001) as f64 - 1000.0) * self.unit(index))
+                self.encode(whole(if is_fp8 { 400 } else { 1000 }) * self.unit(index))
             }
+            // Greater sums would mostly overflow.
+            _ if is_fp8 && self.mode == Mode::Plain => self.encode(whole(100)),
+            _ if is_fp8 => self.encode(whole(((rank + index) % self.ranks < 4).into())),
             // The partial sums of these fit f32, but not f16 or bf16.
-            _ if self.mode == Mode::Plain || self.data_type.size() > 2 => {
-                self.encode((noise % 2001) as f64 - 1000.0)
-            }
-            _ => {
-                let most = (128 / self.ranks as u64).max(1);
-                self.encode((noise % (2 * most + 1)) as f64 - most as f64)
-            }
+            _ if self.mode == Mode::Plain || self.data_type.size() > 2 => self.encode(whole(1000)),
+            _ => self.encode(whole((128 / self.ranks as u64).max(1))),
         }
     }
 
-    /// One, the least float, or so much that a thousand of it barely fit the type.
+    /// One, the least float, or so much that the greatest inputs barely fit the type.
     fn unit(&self, index: usize) -> f64 {
         let largest = self.decode(self.encode(f64::INFINITY) - 1);
         let huge = f64::from_bits(largest.to_bits() & f64::INFINITY.to_bits()) / 512.0;
@@ -176,6 +176,8 @@ impl Numbers {
         match self.data_type {
             DataType::F16 => f16::from_bits(bits as u16).to_f64(),
             DataType::BF16 => bf16::from_bits(bits as u16).to_f64(),
+            DataType::F8E4M3 => f8e4m3::from_bits(bits as u8).to_f32().into(),
+            DataType::F8E5M2 => f8e5m2::from_bits(bits as u8).to_f32().into(),
             DataType::F32 => f32::from_bits(bits as u32).into(),
             _ => f64::from_bits(bits),
         }
@@ -187,6 +189,8 @@ impl Numbers {
             (DataType::F16, false) => f16::from_f32(value as f32).to_bits().into(),
             (DataType::BF16, true) => 0x7fc0,
             (DataType::BF16, false) => bf16::from_f32(value as f32).to_bits().into(),
+            (DataType::F8E4M3, _) => f8e4m3::from_f32(value as f32).to_bits().into(),
+            (DataType::F8E5M2, _) => f8e5m2::from_f32(value as f32).to_bits().into(),
             (DataType::F32, true) => 0x7fc0_0000,
             (DataType::F32, false) => (value as f32).to_bits().into(),
             (_, true) => 0x7ff8 << 48,
@@ -244,6 +248,6 @@ fn custom_op(data_type: DataType, mode: Mode) -> Op {
     macro_rules! each {
         ($($element:ty),*) => { [$((<$element>::TYPE, typed::<$element> as fn(Mode) -> Op)),*] };
     }
-    let makers = each!(i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64);
+    let makers = each!(i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64, f8e4m3, f8e5m2);
     makers.iter().find(|(each, _)| *each == data_type).unwrap().1(mode)
 }

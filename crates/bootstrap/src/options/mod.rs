@@ -79,7 +79,7 @@ impl Options {
     }
 
     /// Whether partial results of floats travel in a wider form, which is the default. Sums and
-    /// products of f16 and bf16 are then rounded once, and no average overflows on its way.
+    /// products of fp8, f16 and bf16 are then rounded once, and no average overflows on its way.
     ///
     /// `false` sends the fewest bytes: partial results are rounded to the caller's type at each hop,
     /// where they can stall or overflow. All ranks must choose the same.

@@ -100,7 +100,8 @@ impl Arena {
     }
 }
 
-/// The landmarks of a type's bits. For an integer, `infinity` is its greatest value.
+/// The landmarks of a type's bits. For an integer, `infinity` is its greatest value. For
+/// e4m3 it is 256, and the greatest fraction makes that NaN.
 struct Fields {
     fraction_bits: u32,
     sign: u64,
@@ -112,6 +113,8 @@ struct Fields {
 impl Fields {
     fn of(data_type: DataType) -> Self {
         let fraction_bits = match data_type {
+            DataType::F8E4M3 => 3,
+            DataType::F8E5M2 => 2,
             DataType::F16 => 10,
             DataType::BF16 => 7,
             DataType::F32 => 23,

@@ -1,17 +1,19 @@
 //! Every instruction set of this CPU against a scalar reference, bit for bit.
 
 mod arena;
+mod fp8_table;
 mod reference;
 
 use std::io::Write;
 use std::num::NonZeroU32;
 
-use allfold_reduce::DataType::{BF16, F16, F32};
+use allfold_reduce::DataType::{BF16, F8E4M3, F8E5M2, F16, F32};
 use allfold_reduce::{
     Average, Compute, Conversion, DataType, Finish, HostCompute, Isa, Kernel, MAX_OPERANDS,
-    Operands, Operator,
+    Operands, Operator, f8e4m3, f8e5m2,
 };
 use arena::{Arena, Layout, Place, edges, elements, layout, misalignment};
+use fp8_table::Table;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
@@ -81,7 +83,7 @@ fn check_convert(
     let count = input.len() / from.size();
     for isa in available_isas() {
         println!("{conversion:?} with {isa}");
-        Arena::new(&layout, &[input], 2 * input.len()).check(&expected, |operands| {
+        Arena::new(&layout, &[input], 4 * input.len()).check(&expected, |operands| {
             let (source, destination) = (operands.sources[0], operands.destinations[0]);
             // SAFETY: the arena lends both buffers, with room for either type.
             unsafe { conversion.run_with_isa(isa, source, destination, count) }
@@ -187,7 +189,8 @@ fn copies_keep_every_bit() {
 #[test]
 fn conversions_match_the_reference() {
     let same = DataType::ALL.map(|data_type| (data_type, data_type));
-    for (from, to) in same.into_iter().chain([(F16, F32), (F32, F16), (BF16, F32), (F32, BF16)]) {
+    let short = DataType::ALL.into_iter().filter(|it| it.is_short_float());
+    for (from, to) in same.into_iter().chain(short.flat_map(|it| [(it, F32), (F32, it)])) {
         let scale = prop_oneof![Just(1.0), -300.0..300.0, any::<f64>()];
         let places = (misalignment(), misalignment(), any::<bool>());
         let cases = (scale, 0..200usize, places, any::<u64>());
@@ -270,6 +273,62 @@ fn every_half_widens_and_every_tie_rounds_to_even() {
         check_convert((half, F32, 1.0), &halves, 0, Place::Apart(0));
         check_convert((F32, half, 1.0), &ties, 0, Place::Apart(0));
     }
+}
+
+#[test]
+fn every_pair_of_8_bit_floats_matches_the_reference() {
+    let pairs = (0..=u16::MAX).map(u16::to_le_bytes);
+    let all = Vec::from_iter([0, 1].into_iter().flat_map(|i| pairs.clone().map(move |it| it[i])));
+    let layout = Layout { sources: vec![0, 0], destinations: vec![Place::Apart(0)], streamed: 0 };
+    for kernel in kernels().filter(|it| [F8E4M3, F8E5M2].contains(&it.data_type())) {
+        for divisor in [0, 2, 3].map(NonZeroU32::new) {
+            check_reduce_of(kernel, &layout, &all, Finish { divisor });
+        }
+    }
+}
+
+/// Every f32 that could be a tie of an 8-bit float, and its two neighbours.
+fn ties_of_8_bit_floats() -> impl Iterator<Item = f32> {
+    (0..1u32 << 13)
+        .flat_map(|high| [u32::MAX, 0, 1].map(|nudge| (high << 19).wrapping_add(nudge)))
+        .map(f32::from_bits)
+}
+
+#[test]
+fn every_8_bit_float_widens_and_every_tie_rounds_to_even() {
+    let ties = Vec::from_iter(ties_of_8_bit_floats().flat_map(f32::to_le_bytes));
+    for fp8 in [F8E4M3, F8E5M2] {
+        check_convert((fp8, F32, 1.0), &Vec::from_iter(0..=u8::MAX), 0, Place::Apart(0));
+        check_convert((F32, fp8, 1.0), &ties, 0, Place::Apart(0));
+    }
+}
+
+#[test]
+fn single_8_bit_floats_convert_as_the_kernels_do() {
+    let (e4m3, e5m2) = (Table::of(F8E4M3), Table::of(F8E5M2));
+    let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
+    for bits in 0..=u8::MAX {
+        assert!(same(f8e4m3::from_bits(bits).to_f32(), e4m3.value(bits)), "{bits:#x}");
+        assert!(same(f8e5m2::from_bits(bits).to_f32(), e5m2.value(bits)), "{bits:#x}");
+    }
+    for value in ties_of_8_bit_floats() {
+        assert_eq!(f8e4m3::from_f32(value).to_bits(), e4m3.nearest(value), "{value}");
+        assert_eq!(f8e5m2::from_f32(value).to_bits(), e5m2.nearest(value), "{value}");
+    }
+}
+
+#[test]
+fn the_8_bit_floats_have_the_limits_of_the_standard_and_do_not_saturate() {
+    let e4m3 = [f8e4m3::MIN, f8e4m3::ZERO, f8e4m3::from_bits(1), f8e4m3::ONE, f8e4m3::MAX];
+    assert_eq!(e4m3.map(f32::from), [-448.0, 0.0, 1.0 / 512.0, 1.0, 448.0]);
+    let e5m2 = [f8e5m2::MIN, f8e5m2::ZERO, f8e5m2::from_bits(1), f8e5m2::ONE, f8e5m2::MAX];
+    assert_eq!(e5m2.map(f32::from), [-57344.0, 0.0, 1.0 / 65536.0, 1.0, 57344.0]);
+
+    assert_eq!(f8e4m3::from_f32(464.0), f8e4m3::MAX);
+    assert_eq!(f8e4m3::from_f32(-465.0).to_bits(), f8e4m3::NAN.to_bits());
+    assert_eq!(f8e5m2::from_f32(61439.0), f8e5m2::MAX);
+    assert_eq!(f8e5m2::from_f32(61440.0), f8e5m2::INFINITY);
+    assert_eq!(f8e5m2::from_f32(-1e9), f8e5m2::NEG_INFINITY);
 }
 
 #[test]

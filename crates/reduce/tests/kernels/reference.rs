@@ -2,6 +2,8 @@
 
 use allfold_reduce::{DataType, Finish, Operator, bf16, f16};
 
+use crate::fp8_table::Table;
+
 /// An element, exactly. Floats narrower than f64 hold an f32.
 #[derive(Clone, Copy)]
 enum Value {
@@ -111,6 +113,7 @@ fn decode(data_type: DataType, bytes: &[u8]) -> Value {
     match data_type {
         DataType::F16 => Single(f16::from_bits(bits as u16).to_f32_const()),
         DataType::BF16 => Single(bf16::from_bits(bits as u16).to_f32_const()),
+        DataType::F8E4M3 | DataType::F8E5M2 => Single(Table::of(data_type).value(bits as u8)),
         DataType::F32 => Single(f32::from_bits(bits as u32)),
         DataType::F64 => Double(f64::from_bits(bits)),
         _ => Integer(wrap(data_type, bits.into())),
@@ -126,6 +129,7 @@ fn encode(data_type: DataType, value: Value, into: &mut Vec<u8>) {
         (DataType::F16, Single(x)) => f16::from_f32_const(x).to_bits().into(),
         (DataType::BF16, Single(x)) if x.is_nan() => 0x7fc0,
         (DataType::BF16, Single(x)) => bf16::from_f32_const(x).to_bits().into(),
+        (DataType::F8E4M3 | DataType::F8E5M2, Single(x)) => Table::of(data_type).nearest(x).into(),
         (_, Single(x)) if x.is_nan() => 0x7fc0_0000,
         (_, Single(x)) => x.to_bits().into(),
     };
