@@ -153,49 +153,102 @@ template <class P> struct Float : FloatLanes<P, 16 / sizeof(typename P::Word)> {
     }
 };
 
+// A short float widens the element with a given index in a word. It narrows to nearest even, and
+// makes NaN canonical.
 struct Half {
-    static constexpr u16 QUIET_NAN = 0x7e00;
+    static constexpr u32 BYTES = 2;
 
-    static INLINE u32 widen(u16 element) {
+    static INLINE u32 widen(u32 word, int index) {
         float wide;
-        asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(element));
+        asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(u16(word >> 16 * index)));
         return Single::bits(wide);
     }
 
-    static INLINE u16 round(u32 wide) {
+    static INLINE u32 narrow(u32 wide) {
         u16 element;
         asm("cvt.rn.f16.f32 %0, %1;" : "=h"(element) : "f"(Single::value(wide)));
-        return element;
+        return Float<Single>::is_nan(wide) ? 0x7e00 : element;
     }
 };
 
 struct Brain {
-    static constexpr u16 QUIET_NAN = 0x7fc0;
-    static INLINE u32 widen(u16 element) { return u32(element) << 16; }
-    static INLINE u16 round(u32 wide) { return (wide + 0x7fff + (wide >> 16 & 1)) >> 16; }
+    static constexpr u32 BYTES = 2;
+    static INLINE u32 widen(u32 word, int index) { return word >> 16 * index << 16; }
+
+    static INLINE u32 narrow(u32 wide) {
+        return Float<Single>::is_nan(wide) ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+    }
 };
 
-// f16 and bf16 go through the whole tree as f32.
-template <class P> struct ShortFloat : FloatLanes<Single, 8> {
-    static constexpr u32 BYTES = 2;
+// The code of an 8-bit float's magnitude, as in src/fp8.rs of allfold-reduce. NaN gets the code of
+// `overflow`. The instructions for these types need sm_89, and saturate.
+template <u32 FRACTION_BITS> INLINE u32 round_fp8(u32 wide, float least_normal, float overflow) {
+    constexpr u32 LOST_BITS = 23 - FRACTION_BITS;
+    float magnitude = fminf(fabsf(Single::value(wide)), overflow);
+    u32 exponent = Single::bits(fmaxf(magnitude, least_normal)) & 0x7f800000;
+    // From `base` on, floats are as far apart as elements with this exponent.
+    u32 base = exponent + (LOST_BITS << 23);
+    u32 significand = Single::bits(magnitude + Single::value(base)) - base;
+    return ((exponent - Single::bits(least_normal)) >> LOST_BITS) + significand;
+}
 
-    static INLINE u32 narrow(u32 wide) { return is_nan(wide) ? P::QUIET_NAN : P::round(wide); }
+// The high byte of an f16.
+struct E5M2 {
+    static constexpr u32 BYTES = 1;
+
+    static INLINE u32 widen(u32 word, int index) {
+        return Half::widen((index % 2 ? word : word << 8) & 0xff00ff00, index / 2);
+    }
+
+    static INLINE u32 narrow(u32 wide) {
+        u32 code = round_fp8<2>(wide, 0x1p-14f, 65536);
+        return Float<Single>::is_nan(wide) ? 0x7e : (wide >> 24 & 0x80) | code;
+    }
+};
+
+// It has no infinity, and overflows to NaN.
+struct E4M3 {
+    static constexpr u32 BYTES = 1;
+
+    // Two elements at once become f16s of 1/256 their value. Only NaN, whose bits are all ones,
+    // carries into the top bit of the exponent.
+    static INLINE u32 widen(u32 word, int index) {
+        u32 high = index % 2 ? word : word << 8, magnitudes = high >> 1 & 0x3f803f80;
+        u32 halves = (high & 0x80008000) | ((magnitudes + 0x00800080) & 0x40004000) | magnitudes;
+        return Single::bits(Single::value(Half::widen(halves, index / 2)) * 256);
+    }
+
+    static INLINE u32 narrow(u32 wide) {
+        u32 code = round_fp8<3>(wide, 0x1p-6f, 480);
+        return code == 0x7f ? code : (wide >> 24 & 0x80) | code;
+    }
+};
+
+// The first `COUNT` elements of a unit go through the whole tree as f32.
+template <class P, int COUNT = 8> struct ShortFloat : FloatLanes<Single, COUNT> {
+    using Lanes = Array<u32, COUNT>;
+    static constexpr u32 BYTES = P::BYTES, PER_WORD = 4 / BYTES;
 
     static INLINE Lanes unpack(Unit unit) {
         Array<u32, 4> words;
         split(unit, words);
         Lanes lanes;
 #pragma unroll
-        for (int i = 0; i < 8; i++) lanes.at[i] = P::widen(words.at[i / 2] >> i % 2 * 16);
+        for (int i = 0; i < COUNT; i++) lanes.at[i] = P::widen(words.at[i / PER_WORD], i % PER_WORD);
         return lanes;
     }
 
     static INLINE Unit pack(Lanes lanes) {
-        Array<u32, 4> words;
+        Array<u32, 4> words = {};
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            words.at[i] = narrow(lanes.at[2 * i]) | narrow(lanes.at[2 * i + 1]) << 16;
+        for (int i = 0; i < COUNT; i++) {
+            words.at[i / PER_WORD] |= P::narrow(lanes.at[i]) << i % PER_WORD * 8 * BYTES;
         }
         return merge(words);
     }
 };
+
+// The widest unit that a format unpacks. Sixteen 8-bit floats would take too many registers, and too
+// much shared memory.
+template <class F> constexpr u32 UNIT_BYTES = 16;
+template <class P, int COUNT> constexpr u32 UNIT_BYTES<ShortFloat<P, COUNT>> = COUNT * P::BYTES;

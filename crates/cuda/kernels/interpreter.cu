@@ -7,6 +7,7 @@
 // device memory for the rest.
 
 #include "pass.cuh"
+#include "types.cuh"
 
 constexpr u32 WARPS = THREADS / 32, ALL_LANES = ~0u;
 
@@ -184,15 +185,4 @@ template <class F> INLINE void interpret(const KernelArgs& args) {
     }
 
 ENTRY(copy, Bytes)
-ENTRY(i8, Integer<u32, 1, true>)
-ENTRY(u8, Integer<u32, 1, false>)
-ENTRY(i16, Integer<u32, 2, true>)
-ENTRY(u16, Integer<u32, 2, false>)
-ENTRY(i32, Integer<u32, 4, true>)
-ENTRY(u32, Integer<u32, 4, false>)
-ENTRY(i64, Integer<u64, 8, true>)
-ENTRY(u64, Integer<u64, 8, false>)
-ENTRY(f16, ShortFloat<Half>)
-ENTRY(bf16, ShortFloat<Brain>)
-ENTRY(f32, Float<Single>)
-ENTRY(f64, Float<Double>)
+FOR_EACH_TYPE(ENTRY)

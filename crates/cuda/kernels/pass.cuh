@@ -6,7 +6,7 @@
 
 constexpr u32 THREADS = 512;
 
-enum Flag : u8 { ENDS_KERNEL = 1, STOPS = 2, REDUCES = 4, SCALES = 8, WIDENS = 16, NARROWS = 32, IS_BRAIN = 64, HAS_SUMS = 128 };
+enum Flag : u8 { ENDS_KERNEL = 1, STOPS = 2, REDUCES = 4, SCALES = 8, WIDENS = 16, NARROWS = 32, HAS_LONG_EXPONENT = 64, HAS_SUMS = 128 };
 
 // As in src/slot.rs.
 struct alignas(16) Slot {
@@ -122,10 +122,17 @@ template <class F> INLINE void store_everywhere(const Slot& slot, Share share, U
     });
 }
 
+// No sum of 8-bit floats overflows an f32, so their average needs no loop of its own.
+template <class F> constexpr bool IS_FP8 = F::IS_FLOAT && F::BYTES == 1;
+
 template <class F> INLINE void reduce(const Slot& slot, Share share) {
     for (; share.at < share.end; share.at += share.stride) {
         auto result = tree<F>(slot, slot.op, share, [](auto leaf) { return leaf; });
         if (slot.flags & SCALES) result = F::scale(result, slot.factor);
+        if constexpr (IS_FP8<F>) {
+            auto average = [&](u32 sum) { return F::average(sum, slot.divisor, F::ONE); };
+            if (slot.divisor != 0) result = result.map(average);
+        }
         store_everywhere<F>(slot, share, F::pack(result));
     }
 }
@@ -181,15 +188,15 @@ template <class F> INLINE void add_pair(const Slot& slot, Share share) {
 #pragma unroll
         for (u32 i = 0; i < BATCH; i++) {
             if (i * share.stride < left) {
-                units[i] = load<16>(first + i * share.stride);
-                others[i] = load<16>(second + i * share.stride);
+                units[i] = load<UNIT_BYTES<F>>(first + i * share.stride);
+                others[i] = load<UNIT_BYTES<F>>(second + i * share.stride);
             }
         }
 #pragma unroll
         for (u32 i = 0; i < BATCH; i++) {
             units[i] = F::pack(F::combine(SUM, F::unpack(units[i]), F::unpack(others[i])));
         }
-        scatter<16>(slot, share, left, units);
+        scatter<UNIT_BYTES<F>>(slot, share, left, units);
     }
 }
 
@@ -197,23 +204,22 @@ template <class F> INLINE void add_pair(const Slot& slot, Share share) {
 // elements or one.
 template <class P> INLINE void convert(const Slot& slot, Share share) {
     using Wide = Float<Single>;
+    using Short = ShortFloat<P, 4>;
     bool is_whole = share.unit_bytes == 16;
     for (; share.at < share.end; share.at += share.stride) {
         if (slot.flags & WIDENS) {
-            u64 from = slot.sources[0] + share.at / 2, to = slot.destinations[0] + share.at;
-            Unit in = is_whole ? load<8>(from) : load<2>(from);
-            Wide::Lanes lanes = {P::widen(in.x), P::widen(in.x >> 16), P::widen(in.y), P::widen(in.y >> 16)};
-            Unit out = Wide::pack(Wide::scale(lanes, slot.factor));
+            u64 from = slot.sources[0] + share.at / Short::PER_WORD, to = slot.destinations[0] + share.at;
+            Unit in = is_whole ? load<UNIT_BYTES<Short>>(from) : load<P::BYTES>(from);
+            Unit out = Wide::pack(Wide::scale(Short::unpack(in), slot.factor));
             is_whole ? store<16>(to, out) : store<4>(to, out);
         } else {
-            u64 from = slot.sources[0] + share.at, to = slot.destinations[0] + share.at / 2;
+            u64 from = slot.sources[0] + share.at, to = slot.destinations[0] + share.at / Short::PER_WORD;
             Unit in = is_whole ? load<16>(from) : load<4>(from);
             auto average = [&](u32 sum) { return Wide::average(sum, slot.divisor, slot.factor); };
             auto lanes = Wide::unpack(in);
             lanes = slot.divisor != 0 ? lanes.map(average) : Wide::scale(lanes, slot.factor);
-            lanes = lanes.map(ShortFloat<P>::narrow);
-            Unit out = {lanes.at[0] | lanes.at[1] << 16, lanes.at[2] | lanes.at[3] << 16};
-            is_whole ? store<8>(to, out) : store<2>(to, out);
+            Unit out = Short::pack(lanes);
+            is_whole ? store<UNIT_BYTES<Short>>(to, out) : store<P::BYTES>(to, out);
         }
     }
 }
@@ -259,25 +265,29 @@ struct Bytes {
 
 // Does the share of the thread that is number `rank` of `threads`.
 template <class F> INLINE void run(const Slot& slot, u32 rank, u32 threads) {
-    if (rank >= slot.busy_threads) return;
+    // A format with narrower units than the slot's has work for more threads.
+    if (rank / (16 / UNIT_BYTES<F>) >= slot.busy_threads) return;
     bool reduces = F::BYTES != 0 && slot.flags & REDUCES;
 #pragma unroll 1
     for (u32 part = 0; part < 3; part++) {
         u32 unit_bytes = part == 1 ? slot.body_unit_bytes : reduces ? F::BYTES : 1;
+        if (UNIT_BYTES<F> < 16 && reduces) unit_bytes = min(unit_bytes, UNIT_BYTES<F>);
         Share share = {slot.bounds[part] + rank * unit_bytes, slot.bounds[part + 1],
                        threads * unit_bytes, unit_bytes};
         if (!reduces) {
             copy(slot, share);
         } else if constexpr (F::BYTES != 0) {
-            bool is_pair = slot.source_count == 2 && slot.op == SUM;
+            bool is_pair = slot.source_count == 2 && slot.op == SUM && slot.divisor == 0;
             if (F::BYTES >= 4 && slot.flags & HAS_SUMS) {
                 if constexpr (F::BYTES >= 4) convert_sums<F>(slot, share);
             } else if (CONVERTS<F> && slot.flags & (WIDENS | NARROWS)) {
-                slot.flags & IS_BRAIN ? convert<Brain>(slot, share) : convert<Half>(slot, share);
-            } else if (slot.divisor != 0) {
+                bool is_long = slot.flags & HAS_LONG_EXPONENT;
+                if (slot.element_bytes == 1) is_long ? convert<E5M2>(slot, share) : convert<E4M3>(slot, share);
+                else is_long ? convert<Brain>(slot, share) : convert<Half>(slot, share);
+            } else if (!IS_FP8<F> && slot.divisor != 0) {
                 if constexpr (F::IS_FLOAT) average_floats<F>(slot, share);
                 else average_integers<F>(slot, share);
-            } else if (is_pair && unit_bytes == 16) {
+            } else if (is_pair && unit_bytes == UNIT_BYTES<F>) {
                 add_pair<F>(slot, share);
             } else {
                 reduce<F>(slot, share);

@@ -12,7 +12,8 @@ const REDUCES: u8 = 4;
 const SCALES: u8 = 8;
 const WIDENS: u8 = 16;
 const NARROWS: u8 = 32;
-const IS_BRAIN: u8 = 64;
+/// The short float that it converts is bf16 and not f16, or e5m2 and not e4m3.
+const HAS_LONG_EXPONENT: u8 = 64;
 /// It starts or ends an average of anything but short floats.
 const HAS_SUMS: u8 = 128;
 
@@ -40,7 +41,7 @@ pub(crate) struct Slot {
     after: u64,
     /// A scale, or the headroom of an average, in the bits of the type that it is multiplied in.
     factor: u64,
-    /// The integers of an average.
+    /// The elements of an average, or the short floats that are converted.
     element_bytes: u32,
     is_signed: u32,
     unused: [u64; 21],
@@ -80,7 +81,8 @@ impl Slot {
     /// The widest unit to which all operands are aligned alike, and where the first starts.
     fn widest_unit(&self) -> (u64, u64) {
         // A short float that is converted counts as lying where its f32 would.
-        let shift = |flag| u32::from(self.flags & flag != 0);
+        let doublings = if self.element_bytes == 1 { 2 } else { 1 };
+        let shift = |flag| if self.flags & flag != 0 { doublings } else { 0 };
         let sources = self.sources[..self.source_count.into()].iter();
         let destinations = self.destinations[..self.destination_count.into()].iter();
         let starts = (sources.map(|it| it << shift(WIDENS)))
@@ -95,7 +97,10 @@ impl Slot {
 
     /// Returns the size of an element if the kernel must take them one at a time.
     fn set_arithmetic(&mut self, arithmetic: Arithmetic, data_type: DataType) -> Option<usize> {
-        let brain = |it| if it == DataType::BF16 { IS_BRAIN } else { 0 };
+        let exponent = |it| match it {
+            DataType::BF16 | DataType::F8E5M2 => HAS_LONG_EXPONENT,
+            _ => 0,
+        };
         self.flags |= REDUCES;
         match arithmetic {
             Arithmetic::Reduce { operator, divisor } => {
@@ -105,7 +110,8 @@ impl Slot {
                 (!data_type.is_float()).then_some(data_type.size())
             }
             Arithmetic::Convert(Conversion::Scale { from, to, factor }) => {
-                self.flags |= brain(from) | brain(to);
+                self.flags |= exponent(from) | exponent(to);
+                self.element_bytes = from.size().min(to.size()) as u32;
                 self.flags |= match (from == data_type, to == data_type) {
                     (true, true) => SCALES,
                     (true, false) => NARROWS,
@@ -120,7 +126,7 @@ impl Slot {
                 let has_sums = !average.data_type.is_short_float();
                 self.flags |=
                     if way == Conversion::StartAverage(average) { WIDENS } else { NARROWS };
-                self.flags |= if has_sums { HAS_SUMS } else { brain(average.data_type) };
+                self.flags |= if has_sums { HAS_SUMS } else { exponent(average.data_type) };
                 self.set_average(average);
                 has_sums.then(|| average.sum_bytes())
             }
@@ -194,16 +200,20 @@ mod tests {
 
     #[test]
     fn a_conversion_has_whole_units_only_where_both_types_allow_them() {
-        let layout = |to, from| {
-            let widen = Conversion::Scale { from: DataType::F16, to: DataType::F32, factor: 1.0 };
+        use DataType::{F8E4M3, F16};
+        let layout = |short, to, from| {
+            let widen = Conversion::Scale { from: short, to: DataType::F32, factor: 1.0 };
             let arithmetic = Some(Arithmetic::Convert(widen));
             let command = Command { arithmetic, ..Command::copy(to, from, 64) };
             let slot = Slot::new(&command, Some(DataType::F32), 0);
             (slot.body_unit_bytes, slot.bounds)
         };
-        assert_eq!(layout(0x1000, 0x2008), (16, [0, 0, 64, 64]));
-        assert_eq!(layout(0x1004, 0x2002), (16, [0, 12, 60, 64]));
-        assert_eq!(layout(0x1000, 0x2004), (4, [0, 0, 64, 64]));
+        assert_eq!(layout(F16, 0x1000, 0x2008), (16, [0, 0, 64, 64]));
+        assert_eq!(layout(F16, 0x1004, 0x2002), (16, [0, 12, 60, 64]));
+        assert_eq!(layout(F16, 0x1000, 0x2004), (4, [0, 0, 64, 64]));
+        assert_eq!(layout(F8E4M3, 0x1000, 0x2004), (16, [0, 0, 64, 64]));
+        assert_eq!(layout(F8E4M3, 0x1004, 0x2001), (16, [0, 12, 60, 64]));
+        assert_eq!(layout(F8E4M3, 0x1000, 0x2002), (4, [0, 0, 64, 64]));
     }
 
     #[test]

@@ -77,6 +77,8 @@ impl Case {
 fn value(random: &mut Random, data_type: DataType, rarity: usize) -> u64 {
     let sign = 1 << (8 * data_type.size() - 1);
     let fraction_bits = match data_type {
+        DataType::F8E4M3 => 3,
+        DataType::F8E5M2 => 2,
         DataType::F16 => 10,
         DataType::BF16 => 7,
         DataType::F32 => 23,
@@ -155,12 +157,13 @@ fn every_type_and_operator_gives_the_bits_of_the_cpu() {
 
 #[test]
 fn every_conversion_gives_the_bits_of_the_cpu() {
-    use DataType::{BF16, F16, F32};
+    use DataType::F32;
     let Some(fixture) = Fixture::new() else { return };
     let arena = fixture.gpu.allocate(1 << 20).unwrap();
     let pairs = DataType::ALL.map(|it| (it, it)).into_iter();
-    let pairs = pairs.chain([(F16, F32), (BF16, F32), (F32, F16), (F32, BF16)]).cycle();
-    for (seed, (from, to)) in (0..if is_small() { 32 } else { 1600 }).zip(pairs) {
+    let short = DataType::ALL.into_iter().filter(|it| it.is_short_float());
+    let pairs = pairs.chain(short.flat_map(|it| [(it, F32), (F32, it)])).cycle();
+    for (seed, (from, to)) in (0..if is_small() { 44 } else { 2200 }).zip(pairs) {
         let (random, wider) = (&mut Random(seed), if from == to { from } else { F32 });
         let mut case = Case::new(random, from, 1);
         let scales = [1.0, -3.0, 0.1, 1.7, 257.0, 0.0, 1e-6, 5e9];
@@ -177,11 +180,57 @@ fn every_conversion_gives_the_bits_of_the_cpu() {
 }
 
 #[test]
+fn every_pair_of_8_bit_floats_gives_the_bits_of_the_cpu() {
+    use Operator::{Max, Min, Product, Sum};
+    const PAIRS: usize = 1 << 16;
+    let Some(fixture) = Fixture::new() else { return };
+    let arena = fixture.gpu.allocate(1 << 20).unwrap();
+    let mut bytes =
+        Vec::from_iter([0, 8].iter().flat_map(|by| (0..PAIRS).map(move |it| (it >> by) as u8)));
+    bytes.resize(3 * PAIRS + GUARD_BYTES, 0);
+    let mut case = Case { arena: bytes, command: Command::copy(2 * PAIRS as u64, 0, PAIRS) };
+    case.command.sources.push(PAIRS as u64);
+    for data_type in [DataType::F8E4M3, DataType::F8E5M2] {
+        for (operator, divisor) in [(Sum, 0), (Sum, 2), (Sum, 3), (Product, 0), (Min, 0), (Max, 0)]
+        {
+            let divisor = NonZeroU32::new(divisor);
+            case.command.arithmetic = Some(Arithmetic::Reduce { operator, divisor });
+            let gpu = case.on_gpu(&fixture, arena.address(), Some(data_type));
+            assert_same(data_type as u64, &case, &gpu, &case.on_cpu(data_type));
+        }
+    }
+}
+
+#[test]
+fn every_8_bit_float_widens_and_every_tie_rounds_as_on_the_cpu() {
+    use DataType::{F8E4M3, F8E5M2, F32};
+    let Some(fixture) = Fixture::new() else { return };
+    let arena = fixture.gpu.allocate(1 << 20).unwrap();
+    let codes = Vec::from_iter(0..=u8::MAX);
+    // Every f32 that could be a tie, and its two neighbours.
+    let ties: Vec<_> = (0..1u32 << 13)
+        .flat_map(|high| [u32::MAX, 0, 1].map(|nudge| (high << 19).wrapping_add(nudge)))
+        .flat_map(u32::to_le_bytes)
+        .collect();
+    for fp8 in [F8E4M3, F8E5M2] {
+        for (from, to, source) in [(fp8, F32, &codes), (F32, fp8, &ties)] {
+            let bytes = source.len() / from.size() * F32.size();
+            let arithmetic = Some(Arithmetic::Convert(Conversion::Scale { from, to, factor: 1.0 }));
+            let command = Command { arithmetic, ..Command::copy(source.len() as u64, 0, bytes) };
+            let case =
+                Case { arena: [&source[..], &vec![0; bytes + GUARD_BYTES]].concat(), command };
+            let gpu = case.on_gpu(&fixture, arena.address(), Some(F32));
+            assert_same(fp8 as u64, &case, &gpu, &case.on_cpu(F32));
+        }
+    }
+}
+
+#[test]
 fn averages_start_and_end_with_the_bits_of_the_cpu() {
     let Some(fixture) = Fixture::new() else { return };
     let arena = fixture.gpu.allocate(1 << 20).unwrap();
     for (seed, data_type) in
-        (0..if is_small() { 24 } else { 600 }).zip(DataType::ALL.iter().cycle())
+        (0..if is_small() { 28 } else { 700 }).zip(DataType::ALL.iter().cycle())
     {
         let random = &mut Random(seed);
         let count = NonZeroU32::new(random.pick(&[2, 3, 16, 300, 1 << 20])).unwrap();
@@ -219,7 +268,7 @@ fn every_kernel_copies_all_bits_at_any_alignment() {
     let Some(fixture) = Fixture::new() else { return };
     let arena = fixture.gpu.allocate(1 << 20).unwrap();
     let kernels = [None].into_iter().chain(DataType::ALL.map(Some)).cycle();
-    for (seed, kernel) in (0..if is_small() { 52 } else { 1300 }).zip(kernels) {
+    for (seed, kernel) in (0..if is_small() { 60 } else { 1500 }).zip(kernels) {
         let case = Case::new(&mut Random(seed), DataType::U8, 1);
         let gpu = case.on_gpu(&fixture, arena.address(), kernel);
         assert_same(seed, &case, &gpu, &case.on_cpu(DataType::U8));
