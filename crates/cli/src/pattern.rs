@@ -102,16 +102,19 @@ fn value<T: Number>(reduction: Reduction, rank: usize, ranks: usize, position: u
     let sign = if T::SIGNED && noise & (1 << 55) != 0 { -1 } else { 1 };
     let middle = if T::SIGNED { 0 } else { 64 };
     let bits = if order < 3 { noise & (T::EXACT_UP_TO - 1) } else { 0 };
+    let distance = noise % T::EXACT_UP_TO.min(64);
     match reduction {
         Reduction::Sum | Reduction::Avg | Reduction::Mulsum => {
             let contributors = (ranks as i64).min(T::EXACT_UP_TO / 4);
             let share = T::EXACT_UP_TO / contributors / reduction.factor(rank);
             if order < contributors { 1 + noise % share } else { 0 }
         }
+        // At most 2 x 2 x 2, which an 8-bit float holds.
+        Reduction::Prod if T::EXACT_UP_TO < 125 => sign * if order < 3 { 1 + noise % 2 } else { 1 },
         // At most 5 x 5 x 5, which fits an i8.
         Reduction::Prod => sign * if order < 3 { 2 + noise % 4 } else { 1 },
-        Reduction::Max => middle + if order == 0 { noise % 64 } else { -(noise % 64) },
-        Reduction::Min => middle + if order == 0 { -(noise % 64) } else { noise % 64 },
+        Reduction::Max => middle + if order == 0 { distance } else { -distance },
+        Reduction::Min => middle + if order == 0 { -distance } else { distance },
         Reduction::And => (T::EXACT_UP_TO - 1) & !bits,
         Reduction::Or | Reduction::Xor => bits,
     }

@@ -1,6 +1,6 @@
 //! Element types and operators, under the names that nccl-tests gives them.
 
-use allfold::{DataType, Element, Op, bf16, f16};
+use allfold::{DataType, Element, Op, bf16, f8e4m3, f8e5m2, f16};
 use allfold_reduce::Operator;
 use bytemuck::Pod;
 use clap::ValueEnum;
@@ -31,6 +31,10 @@ pub enum Type {
     Double,
     #[value(alias = "bf16")]
     Bfloat16,
+    #[value(alias = "float8_e4m3fn")]
+    F8e4m3,
+    #[value(alias = "float8_e5m2")]
+    F8e5m2,
 }
 
 /// Evaluates `$body` with `$T` standing for the Rust type that a [`Type`] names.
@@ -38,7 +42,8 @@ macro_rules! with_type {
     ($type:expr, $T:ident => $body:expr) => {
         $crate::types::with_type!(@match $type, $T, $body,
             Int8 i8, Uint8 u8, Int16 i16, Uint16 u16, Int32 i32, Uint32 u32, Int64 i64, Uint64 u64,
-            Half allfold::f16, Float f32, Double f64, Bfloat16 allfold::bf16)
+            Half allfold::f16, Float f32, Double f64, Bfloat16 allfold::bf16,
+            F8e4m3 allfold::f8e4m3, F8e5m2 allfold::f8e5m2)
     };
     (@match $type:expr, $T:ident, $body:expr, $($variant:ident $rust:ty),*) => {
         match $type {
@@ -61,7 +66,7 @@ impl Type {
     }
 
     pub fn is_float(self) -> bool {
-        matches!(self, Self::Half | Self::Float | Self::Double | Self::Bfloat16)
+        self.data_type().is_float()
     }
 }
 
@@ -97,6 +102,8 @@ numbers! {
     u32: 1 << 31, false, |value| value as u32;
     i64: 1 << 48, true, |value| value as i64;
     u64: 1 << 48, false, |value| value as u64;
+    f8e4m3: 1 << 4, true, |value| f8e4m3::from_f32(value as f32);
+    f8e5m2: 1 << 3, true, |value| f8e5m2::from_f32(value as f32);
     f16: 1 << 11, true, |value| f16::from_f32(value as f32);
     bf16: 1 << 8, true, |value| bf16::from_f32(value as f32);
     f32: 1 << 24, true, |value| value as f32;

@@ -46,9 +46,9 @@ impl fmt::Display for Status {
 pub struct DataTypeCode(pub c_int);
 
 impl DataTypeCode {
-    const IN_ORDER: [DataType; 10] = {
+    const IN_ORDER: [DataType; 12] = {
         use DataType::*;
-        [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16]
+        [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2]
     };
 
     /// `None` if NCCL lacks the type.

@@ -70,7 +70,7 @@ fn sizes_step_and_round_to_whole_elements() {
 fn every_type_and_operator_is_right() {
     for ranks in ["--ranks 3", "--ranks 1", "--backend sim --nodes 3 --ranks-per-node 2"] {
         let text = stdout_of(&mut bench(&format!("{ranks} -b 5000 -e 5000 -d all -o all -c 2")));
-        assert_eq!(table(&text).len(), 12 * 6);
+        assert_eq!(table(&text).len(), 14 * 6);
     }
     for operator in ["and", "or", "xor"] {
         assert_eq!(rows(&format!("--ranks 4 -b 1K -e 1K -d all -o {operator}")).len(), 8);
@@ -79,7 +79,7 @@ fn every_type_and_operator_is_right() {
 
 #[test]
 fn narrow_types_are_exact_on_many_ranks() {
-    for element in ["int8", "bfloat16"] {
+    for element in ["int8", "bfloat16", "f8e4m3", "f8e5m2"] {
         rows(&format!("--backend sim --ranks 70 -b 1K -e 1K -d {element} -o all"));
     }
 }

@@ -76,7 +76,7 @@ fn every_reduction_is_right_in_every_mode() {
         for ranks in ["--ranks 2 --backend shm", "--ranks 5 --backend sim"] {
             for mode in ["", "--wide=false", "--reproducible", "--wide --reproducible"] {
                 let flags = format!("{ranks} {mode} -b 5000 -e 5000 -d all -o all -r 1");
-                assert_eq!(verified(operation, &flags).len(), 12 * 6);
+                assert_eq!(verified(operation, &flags).len(), 14 * 6);
             }
         }
     }

@@ -6,7 +6,7 @@ const OPERATIONS: &str = "all-reduce reduce-scatter all-gather all-to-all broadc
     scatter barrier ping-pong put get";
 const CASES: &str = "-b --minbytes -e --maxbytes -f --stepfactor -i --stepbytes -r --root \
     -d --datatype int8 uint8 int16 uint16 int32 uint32 int64 uint64 half float double bfloat16 all \
-    -o --op sum prod max min avg mulsum and or xor";
+    f8e4m3 f8e5m2 -o --op sum prod max min avg mulsum and or xor";
 const CLUSTER: &str = "--fabric --nodes --ranks-per-node";
 const JOB: &str = "--ranks --threads --backend auto shm tcp verbs ucx sim \
     --memory host shared cuda --own-kernels --registered";
