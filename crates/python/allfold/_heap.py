@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 Comparison: TypeAlias = Literal["==", "!=", ">=", "<="]
 _Native = TypeVar("_Native", _native.Heap, _native.GpuHeap)
 
+# NumPy lacks these types.
+_SHOWN_AS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+
 
 @dataclass(frozen=True)
 class Symmetric:
@@ -59,7 +62,7 @@ class _Heap(Generic[_Native]):
         """Sets aside `size` zeros. Every rank must allocate the same arrays in the same order."""
         import numpy
 
-        name = "bfloat16" if dtype == "bfloat16" else str(numpy.dtype(dtype))
+        name = dtype if isinstance(dtype, str) and dtype in _SHOWN_AS else str(numpy.dtype(dtype))
         return Symmetric(self._heap.allocate(size, name), size, name)
 
     def barrier(self) -> None:
@@ -82,10 +85,13 @@ class SymmetricHeap(_Heap[_native.Heap]):
     """
 
     def local(self, array: Symmetric) -> "NDArray[Any]":
-        """This rank's own copy of `array`, as a view. NumPy shows bfloat16 as uint16."""
+        """This rank's own copy of `array`, as a view.
+
+        NumPy shows bfloat16 as uint16, and the 8-bit floats as uint8.
+        """
         import numpy
 
-        dtype = "uint16" if array.dtype == "bfloat16" else array.dtype
+        dtype = _SHOWN_AS.get(array.dtype, array.dtype)
         return numpy.frombuffer(memoryview(self._heap.local(array._span)), dtype)
 
     def put(
@@ -165,7 +171,7 @@ class GpuHeap(_Heap[_native.GpuHeap]):
         import numpy
 
         address, owner = self._heap.local(array._span)
-        typestr = numpy.dtype("uint16" if array.dtype == "bfloat16" else array.dtype).str
+        typestr = numpy.dtype(_SHOWN_AS.get(array.dtype, array.dtype)).str
         interface = {"version": 3, "shape": (array.size,), "typestr": typestr}
         return _DeviceView({**interface, "data": (address, False)}, owner)
 

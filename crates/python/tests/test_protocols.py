@@ -154,6 +154,18 @@ def test_a_buffer_in_use_cannot_be_resized():
     buffer.clear()
 
 
+@pytest.mark.parametrize(("name", "overflow"), [("float8_e4m3fn", "nan"), ("float8_e5m2", "inf")])
+def test_8_bit_floats_go_by_dlpack_and_do_not_saturate(name, overflow):
+    torch = pytest.importorskip("torch")
+    dtype = getattr(torch, name)
+    first, second = allfold.threads(2)
+    own, other = (torch.tensor([-1.5, torch.finfo(dtype).max]).to(dtype) for _ in range(2))
+    pending = first.all_reduce_async(own)
+    second.all_reduce(other)
+    pending.wait()
+    assert str(own.tolist()) == str(other.tolist()) == f"[-3.0, {overflow}]"
+
+
 def test_tensors_go_by_dlpack():
     torch = pytest.importorskip("torch")
     first, second = allfold.threads(2)

@@ -21,6 +21,7 @@ _NUMBERS = {
     for name in (
         *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
         *("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+        *("float8_e4m3fn", "float8_e5m2"),
     )
 }
 REALS = {dtype: name for dtype, name in _NUMBERS.items() if not dtype.is_complex}

@@ -72,6 +72,8 @@ def _folded(batch: Batch, tensors: Tensors, op: Op) -> Tensor:
     """A bounce buffer for all of a rank's tensors, which holds their reduction."""
     if not (fold := _FOLDS.get(op)):
         raise InvalidArgumentError("an average or a scaled sum takes one tensor on each rank")
+    if tensors[0].is_floating_point() and tensors[0].itemsize == 1:
+        raise InvalidArgumentError("a reduction of 8-bit floats takes one tensor on each rank")
     total, *others = (batch.read_all([tensor]) for tensor in tensors)
     batch.before += (functools.partial(fold, total, other, out=total) for other in others)
     for tensor in tensors:

@@ -31,6 +31,11 @@ class SparseReduction(Batch):
         first = tensors[0]
         if any(not it.is_sparse or _form(it) != _form(first) for it in tensors):
             raise InvalidArgumentError("a rank's tensors must have the same layout, type and shape")
+        # PyTorch would do the rounding, and some of its versions saturate.
+        if first.is_floating_point() and first.itemsize == 1:
+            raise InvalidArgumentError(
+                f"allfold cannot reduce sparse {first.dtype}; convert it first"
+            )
         is_integer = not (first.is_floating_point() or first.is_complex())
         if op != "sum" and (op != "average" or is_integer):
             raise InvalidArgumentError("sparse tensors can only be summed, or averaged if floats")

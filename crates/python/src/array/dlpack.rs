@@ -144,6 +144,8 @@ fn kind_of(&Tensor { type_code, bits, lanes, .. }: &Tensor) -> PyResult<Kind> {
             return Err(invalid(format_args!("elements of {bits} bits are not whole bytes")));
         }
         (4, 16, 1) => return Ok(Kind::Number(DataType::BF16)),
+        (10, 8, 1) => return Ok(Kind::Number(DataType::F8E4M3)),
+        (12, 8, 1) => return Ok(Kind::Number(DataType::F8E5M2)),
         (0, _, 1) => b'i',
         (1, _, 1) => b'u',
         (2, _, 1) => b'f',

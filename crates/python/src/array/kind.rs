@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::error::invalid;
 
-const NAMES: [(&str, DataType); 12] = [
+const NAMES: [(&str, DataType); 14] = [
     ("float32", DataType::F32),
     ("bfloat16", DataType::BF16),
     ("float16", DataType::F16),
@@ -20,6 +20,8 @@ const NAMES: [(&str, DataType); 12] = [
     ("uint16", DataType::U16),
     ("uint32", DataType::U32),
     ("uint64", DataType::U64),
+    ("float8_e4m3fn", DataType::F8E4M3),
+    ("float8_e5m2", DataType::F8E5M2),
 ];
 
 pub fn type_name(data_type: DataType) -> &'static str {
@@ -123,7 +125,8 @@ impl Kind {
                  with array.astype(array.dtype.newbyteorder('='))"
             }
             (Self::Opaque { .. }, _) => {
-                "only integers, booleans, and floats of 16 to 64 bits or pairs of them can be reduced"
+                "only integers, booleans, floats of 16 to 64 bits or pairs of them, float8_e4m3fn \
+                 and float8_e5m2 can be reduced"
             }
         };
         Err(invalid(refusal))

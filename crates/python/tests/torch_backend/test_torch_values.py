@@ -160,8 +160,30 @@ def test_averages_and_scaled_sums(rank, size):
 
 
 @on_ranks(3)
+def test_8_bit_floats_are_reduced_in_float32(rank, size):
+    folds = {op: partial(functools.reduce, it) for op, it in FOLDS.items() if op not in BITWISE}
+    folds[ReduceOp.AVG] = lambda inputs: sum(inputs) / size
+    folds[dist._make_nccl_premul_sum(0.75)] = lambda inputs: sum(inputs) * 0.75
+    runs = itertools.cycle([blocking, awaited])
+    for dtype, (op, fold) in itertools.product(BYTE_FLOATS, folds.items()):
+
+        def rounded_once(inputs, dtype=dtype, fold=fold):
+            return fold([each.float() for each in inputs]).to(dtype)
+
+        check_reductions(rank, size, next(runs), op, dtype, rounded_once)
+
+
+@on_ranks(3)
 def test_every_type_moves(rank, size):
-    types = [*INTEGERS, *UNSIGNED, torch.bool, *FLOATS, *COMPLEX, *BYTE_FLOATS]
+    types = [
+        *INTEGERS,
+        *UNSIGNED,
+        torch.bool,
+        *FLOATS,
+        *COMPLEX,
+        *BYTE_FLOATS,
+        torch.float8_e5m2fnuz,
+    ]
     for dtype, run in zip(types, itertools.cycle([blocking, awaited])):
         check_movements(rank, size, run, dtype)
 
@@ -349,8 +371,12 @@ def test_refusals_leave_the_group_working(rank, size):
     refused = partial(raises, allfold.InvalidArgumentError)
     with refused("only dense tensors"):
         dist.all_gather([empty(4), empty(4).to_sparse()], values(rank, 4))
-    with refused("cannot reduce torch.float8_e5m2"):
-        dist.all_reduce(values(rank, 4, torch.float8_e5m2))
+    with refused("cannot reduce torch.float8_e5m2fnuz"):
+        dist.all_reduce(values(rank, 4, torch.float8_e5m2fnuz))
+    with refused("cannot reduce sparse torch.float8_e5m2"):
+        dist.all_reduce(values(rank, 4).to_sparse().to(torch.float8_e5m2))
+    with refused("8-bit floats takes one tensor"):
+        dist.group.WORLD.allreduce([values(rank, 4, torch.float8_e5m2) for _ in range(2)])
     with refused("cannot be averaged"):
         dist.all_reduce(values(rank, 4, torch.bool), ReduceOp.AVG)
     with refused("integers"):
