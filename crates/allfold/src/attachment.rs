@@ -11,9 +11,19 @@ use rustix_futex_sync::Mutex;
 #[derive(Default)]
 pub(crate) struct Attachment {
     pub gpus: OnceLock<Arc<AttachedGpus>>,
-    pub groups: Mutex<BTreeMap<Pair, Arc<Mutex<GpuGroup>>>>,
+    pub groups: Mutex<BTreeMap<Purpose, Arc<Mutex<GpuGroup>>>>,
+    /// Whether kernels can do its calls alone, once that has been asked.
+    pub is_device_driven: OnceLock<bool>,
     /// How many buffers it has registered.
     pub registrations: AtomicU64,
+}
+
+/// Which of a communicator's calls on GPU memory a group is for. The default is its own group.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Purpose {
+    pub pair: Pair,
+    /// For captured calls: whether they are device-driven.
+    pub replays: Option<bool>,
 }
 
 /// A sender and a receiver, or `None` for the collectives.
@@ -25,7 +35,8 @@ impl Attachment {
             // A forked child can neither call CUDA nor take its parent's locks.
             return std::mem::forget(std::mem::take(self));
         }
-        let pairs = self.groups.lock().split_off(&Some((0, 0)));
-        pairs.values().for_each(|pair| driver.close(pair.lock().id()));
+        let mut groups = std::mem::take(self.groups.get_mut());
+        groups.remove(&Purpose::default());
+        groups.values().for_each(|group| driver.close(group.lock().id()));
     }
 }

@@ -92,7 +92,8 @@ impl RawBuffer {
     /// and an async receive ends only when its future is awaited, waited for or dropped.
     ///
     /// For a call on a [stream](crate::gpu) it is GPU memory, and the same holds from when that
-    /// stream reaches the call until it has passed it.
+    /// stream reaches the call until it has passed it. If a graph captures the call, it holds for
+    /// each replay.
     pub unsafe fn new(start: *mut u8, len: usize, data_type: DataType) -> Self {
         Self { start, len, data_type }
     }

@@ -123,6 +123,10 @@ impl<B> Pending<B> {
         self.take().expect("the call has ended")
     }
 
+    pub(crate) fn driver(&self) -> &Driver {
+        &self.driver
+    }
+
     fn note_wait(&mut self, is_awaited: bool) {
         if let Some(Message { group_key, id, is_awaited: ref mut was_awaited }) = self.message
             && std::mem::replace(was_awaited, is_awaited) != is_awaited
@@ -139,7 +143,7 @@ impl<B> Pending<B> {
         }
     }
 
-    fn take(&self) -> Option<Result<B, Failed<B>>> {
+    pub(crate) fn take(&self) -> Option<Result<B, Failed<B>>> {
         let result = self.result()?;
         let buffers = self.shared.buffers.lock().take().expect("a call gives its result once");
         Some(match result {

@@ -44,7 +44,7 @@ pub use fabric::{
     Fabric, FatTree, Field, Key, Library, LibraryKind, LinkModel, Protocol, SwitchModel, Wires,
 };
 pub use fault::Fault;
-pub use gpu::{AlignedBytes, Fifo, Gpus, SimGpu, SimLaunch, Step};
+pub use gpu::{AlignedBytes, Fifo, Gpus, Graph, SimGpu, SimLaunch, Step};
 pub use job::Job;
 pub use noise::Noise;
 pub use rng::Rng;

@@ -41,7 +41,7 @@ pub struct GroupSpec {
     /// Names the channels of the group's collectives, and the group for good: its id may go to
     /// another once it has ended. It is even, and not zero.
     pub key: u64,
-    /// The key of the group that it is a [pair](Self::pair) of.
+    /// The key of the group that it is a [pair](Self::pair) of, or runs the [replays](Self::replays) of.
     pub parent_key: Option<u64>,
     /// `None` if the group has all the job's ranks, in their order.
     members: Option<Arc<Members>>,
@@ -143,6 +143,16 @@ impl GroupSpec {
         pair.set_key(KeyNamespace(mix(!self.namespace_of(ranks).0)), 0);
         pair.name = format!("{}/{from}>{to}", self.name);
         Ok(Self { algorithm: None, offload: Offload::Off, parent_key: Some(self.key), ..pair })
+    }
+
+    /// The group in which this one's captured calls run. The host never learns when a graph is
+    /// launched, so they can have no place in the order of the other calls.
+    pub fn replays(&self, is_proxied: bool) -> Self {
+        let mut replays = self.clone();
+        replays.set_key(KeyNamespace(mix(self.key.rotate_left(16))), is_proxied.into());
+        replays.name = format!("{}/graphs", self.name);
+        let offload = if is_proxied { self.offload } else { Offload::Off };
+        Self { offload, parent_key: self.parent_key.or(Some(self.key)), ..replays }
     }
 
     /// Has the error of another group blame the same ranks, by their numbers in this one.

@@ -64,4 +64,8 @@ template <u32 LEAST, class Body> INLINE void with_width(u32 bytes, Body body) {
     }
 }
 
+// Lighter than `__threadfence`, which also orders all fences among themselves.
+INLINE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
 INLINE u64 join(u32 low, u32 high) { return u64(high) << 32 | low; }

@@ -69,6 +69,20 @@ INLINE void copy(const Slot& slot, Share share) {
     }
 }
 
+// The tree of four units, or of `count` if that is less.
+template <class F, class Leaf>
+INLINE typename F::Lanes combine_four(Operator op, const Unit* units, u32 count, Leaf prepare) {
+    auto leaf = [&](u32 i) { return prepare(F::unpack(units[i])); };
+    auto left = leaf(0);
+    if (count > 1) left = F::combine(op, left, leaf(1));
+    if (count > 2) {
+        auto right = leaf(2);
+        if (count > 3) right = F::combine(op, right, leaf(3));
+        left = F::combine(op, left, right);
+    }
+    return left;
+}
+
 // The subtree of the four sources from `first` on, or of as many as there are.
 template <class F, class Leaf>
 INLINE typename F::Lanes subtree(const Slot& slot, Operator op, u32 first, Share share, Leaf prepare) {
@@ -82,15 +96,7 @@ INLINE typename F::Lanes subtree(const Slot& slot, Operator op, u32 first, Share
             }
         }
     });
-    auto leaf = [&](u32 i) { return prepare(F::unpack(units[i])); };
-    auto left = leaf(0);
-    if (count > 1) left = F::combine(op, left, leaf(1));
-    if (count > 2) {
-        auto right = leaf(2);
-        if (count > 3) right = F::combine(op, right, leaf(3));
-        left = F::combine(op, left, right);
-    }
-    return left;
+    return combine_four<F>(op, units, count, prepare);
 }
 
 // For the subtree of the first eight sources. Registers would spill to local memory.

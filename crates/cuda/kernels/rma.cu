@@ -29,13 +29,13 @@ struct RmaOp {
 };
 
 // Makes this block's share of a copy.
-INLINE void copy_share(const Memcpy& copy, u32 blocks) {
+INLINE void copy_share(const Memcpy& copy, u32 block, u32 blocks) {
     u32 difference = u32(copy.to ^ copy.from) | 16;
     with_width<1>(difference & -difference, [&](auto width) {
         constexpr u32 BYTES = width.bytes;
         u64 head = min(-copy.from % BYTES, copy.bytes), units = (copy.bytes - head) / BYTES;
         u64 from = copy.from + head, to = copy.to + head;
-        for (u64 first = u64(blockIdx.x) * TILE_UNITS + threadIdx.x; first < units;
+        for (u64 first = u64(block) * TILE_UNITS + threadIdx.x; first < units;
              first += u64(blocks) * TILE_UNITS) {
             Unit held[UNITS_PER_THREAD];
 #pragma unroll
@@ -50,16 +50,25 @@ INLINE void copy_share(const Memcpy& copy, u32 blocks) {
             }
         }
         u64 edge = threadIdx.x < head ? threadIdx.x : threadIdx.x + units * BYTES;
-        if (blockIdx.x == 0 && edge < copy.bytes) {
+        if (block == 0 && edge < copy.bytes) {
             store<1>(copy.to + edge, load<1>(copy.from + edge));
         }
     });
-    __syncthreads();
 }
 
-// Lighter than `__threadfence`, which also orders all fences among themselves.
-INLINE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
-INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+extern "C" __global__ void __launch_bounds__(THREADS) copy_one(const Memcpy copy) {
+    copy_share(copy, blockIdx.x, gridDim.x);
+}
+
+// As in src/rma.rs.
+struct Copies {
+    Memcpy at[80];
+};
+
+// Each row of blocks makes one copy.
+extern "C" __global__ void __launch_bounds__(THREADS) copy_many(const __grid_constant__ Copies copies) {
+    copy_share(copies.at[blockIdx.y], blockIdx.x, gridDim.x);
+}
 
 INLINE void await(const RmaOp& op) {
     constexpr u32 LOOKS_PER_STOP_CHECK = 32;
@@ -76,7 +85,8 @@ INLINE void await(const RmaOp& op) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) rma_op(const RmaOp op) {
     const CompletionFlags& flags = op.flags;
-    copy_share(op.copy, gridDim.x);
+    copy_share(op.copy, blockIdx.x, gridDim.x);
+    __syncthreads();
     if (threadIdx.x != 0) return;
     if (gridDim.x > 1) {
         fence_device();
@@ -158,7 +168,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_worker(const Worker a
             store<16>(args.relay + 16, request.halves[1]);
         }
         if (blocks == 0) break;
-        if (blockIdx.x < blocks) copy_share(copy, blocks);
+        if (blockIdx.x < blocks) copy_share(copy, blockIdx.x, blocks);
+        __syncthreads();
         if (leads) {
             if (blocks > 1) {
                 while (*(volatile u32*)args.counter != blocks - 1) {}

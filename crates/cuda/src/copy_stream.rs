@@ -108,7 +108,7 @@ impl CudaCopyStream {
             let _restore = self.shared.context.enter()?;
             let RmaKernels { worker, worker_blocks, .. } = self.shared.rma;
             // SAFETY: the caller lends the copy's ranges, and our blocks outlive the kernel.
-            unsafe { worker.launch(self.stream.0, worker_blocks, THREADS, &args) }?;
+            unsafe { worker.launch(self.stream.0, [worker_blocks, 1], THREADS, &args) }?;
             self.worker_first = Some(self.number);
         }
         Ok(is_done)

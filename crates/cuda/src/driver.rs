@@ -1,14 +1,14 @@
-//! The driver's errors, and the thread's current context.
+//! The driver's errors, the thread's current context, and what streams do without a kernel.
 
 use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use allfold_gpu_core::Stream;
+use allfold_gpu_core::{Address, Stream};
 use allfold_transport_core::{Error, ErrorKind, Result};
 use cudarc::driver::result::ctx;
 use cudarc::driver::result::stream::{self, StreamKind};
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUresult, CUstreamBatchMemOpParams, CUstreamBatchMemOpType};
 use cudarc::driver::{CudaContext, DriverError};
 
 /// Turns the driver's status into an error that says what could not be done.
@@ -139,6 +139,7 @@ impl OwnStream {
     }
 
     pub fn synchronize(&self) -> Result<()> {
+        let _despite = DespiteCaptures::new();
         // SAFETY: the stream lives until `self` is dropped.
         unsafe { sys::cuStreamSynchronize(handle(self.0)) }.or_cannot("wait for a stream")
     }
@@ -149,4 +150,55 @@ impl Drop for OwnStream {
         // SAFETY: the stream is ours, and is not used again.
         unsafe { sys::cuStreamDestroy_v2(handle(self.0)) };
     }
+}
+
+/// While it lasts, this thread may allocate and wait even though some stream is capturing.
+pub(crate) struct DespiteCaptures(sys::CUstreamCaptureMode);
+
+impl DespiteCaptures {
+    pub fn new() -> Self {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the driver swaps one local with this thread's mode.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        Self(mode)
+    }
+}
+
+impl Drop for DespiteCaptures {
+    fn drop(&mut self) {
+        // SAFETY: as above.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+    }
+}
+
+/// Stores `value` once all earlier work of the stream is visible.
+pub(crate) fn write(address: Address, value: u32) -> CUstreamBatchMemOpParams {
+    let mut operation = CUstreamBatchMemOpParams { pad: [0; 6] };
+    operation.writeValue.operation = CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WRITE_VALUE_32;
+    operation.writeValue.address = address;
+    operation.writeValue.__bindgen_anon_1.value = value;
+    operation
+}
+
+/// Waits until the word has reached `value`, counting cyclically.
+pub(crate) fn wait_for(address: Address, value: u32) -> CUstreamBatchMemOpParams {
+    let mut operation = CUstreamBatchMemOpParams { pad: [0; 6] };
+    operation.waitValue.operation = CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WAIT_VALUE_32;
+    operation.waitValue.address = address;
+    operation.waitValue.__bindgen_anon_1.value = value;
+    operation.waitValue.flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+    operation
+}
+
+/// # Safety
+///
+/// The words that the operations name stay valid until the stream has passed them.
+pub(crate) unsafe fn submit(
+    stream: Stream,
+    operations: &mut [CUstreamBatchMemOpParams],
+) -> Result<()> {
+    let count = operations.len() as u32;
+    // SAFETY: the driver copies the operations, and the caller keeps their words.
+    unsafe { sys::cuStreamBatchMemOp_v2(handle(stream), count, operations.as_mut_ptr(), 0) }
+        .or_cannot("make a stream wait")
 }

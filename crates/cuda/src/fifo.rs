@@ -2,7 +2,7 @@
 //!
 //! A *gate* is a value of a pinned word that the stream waits for, and a *tag* is a slot's sequence
 //! number. Both only count up, so nothing is cleared between launches, and a stream that has yet to
-//! pass an old gate still finds it open.
+//! pass an old gate still finds it open. Only a graph, whose values are fixed, starts over each time.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
@@ -93,6 +93,26 @@ impl Fifo {
         self.last_gate = self.first_gate.wrapping_add(kernels);
     }
 
+    /// Has `stream` forget the kernels of the last replay.
+    pub fn clear(&self, stream: Stream) -> Result<()> {
+        self.device.clear(stream)
+    }
+
+    /// Makes the host's side as new, for a launch with so many kernels. None may be running.
+    pub fn rewind(&mut self, kernels: u32) {
+        (self.last_gate, self.posted, self.completed) = (0, 1, 1);
+        self.begin(kernels);
+        let Addresses { ring, done, .. } = self.addresses();
+        // SAFETY: these words lie in our pinned block, and the stream waits for a gate.
+        unsafe {
+            AtomicU32::from_ptr(self.arrived() as _).store(0, Relaxed);
+            for at in 0..self.slots {
+                (ring as *mut Slot).add(at).cast::<u64>().write_volatile(0);
+                (done as *mut u64).add(at).write_volatile(0);
+            }
+        }
+    }
+
     pub fn arrived(&self) -> Address {
         self.pinned.address + ARRIVED_AT as u64
     }
@@ -162,6 +182,8 @@ impl Fifo {
 pub(crate) struct FifoPool {
     free: Vec<Fifo>,
     retiring: Vec<Fifo>,
+    /// Of graphs that are gone. Their words count from anywhere, so only graphs can use them again.
+    saved: Vec<Fifo>,
     /// Of launches that failed halfway, so that nothing tells when the device has done with them.
     abandoned: Vec<Block>,
     /// How many launches have not been dropped.
@@ -179,26 +201,35 @@ impl FifoPool {
         self.live > 0
     }
 
-    /// Counts a new launch, which must end in `retire` or `fail`, and finds it a FIFO.
-    pub fn admit(&mut self, slots: usize) -> Option<Fifo> {
+    /// Counts a new launch of any kind, which must end in `dismiss`, `retire` or `fail`.
+    pub fn admit(&mut self) {
         self.live += 1;
-        let index = self.free.iter().rposition(|fifo| fifo.slots == slots)?;
-        Some(self.free.swap_remove(index))
     }
 
-    pub fn retire(&mut self, fifo: Fifo) {
+    pub fn dismiss(&mut self) {
         self.live -= 1;
-        self.retiring.push(fifo);
+    }
+
+    pub fn take(&mut self, slots: usize, is_saved: bool) -> Option<Fifo> {
+        let kept = if is_saved { &mut self.saved } else { &mut self.free };
+        let index = kept.iter().rposition(|fifo| fifo.slots == slots)?;
+        Some(kept.swap_remove(index))
+    }
+
+    pub fn retire(&mut self, fifo: Fifo, is_saved: bool) {
+        self.dismiss();
+        if is_saved { self.saved.push(fifo) } else { self.retiring.push(fifo) }
     }
 
     pub fn fail(&mut self, blocks: impl IntoIterator<Item = Block>) {
-        self.live -= 1;
+        self.dismiss();
         self.abandoned.extend(blocks);
     }
 
     /// The blocks that may be freed once the device is idle.
     pub fn take_unused(&mut self) -> Vec<Block> {
         self.reap();
-        self.free.drain(..).flat_map(Fifo::into_blocks).chain(self.abandoned.drain(..)).collect()
+        let fifos = self.free.drain(..).chain(self.saved.drain(..));
+        fifos.flat_map(Fifo::into_blocks).chain(self.abandoned.drain(..)).collect()
     }
 }

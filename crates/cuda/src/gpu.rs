@@ -1,22 +1,24 @@
 //! One instance for each context.
 
 use std::mem::ManuallyDrop;
-use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
 
+use allfold_gpu_core::device::{DeviceLaunch, Section};
 use allfold_gpu_core::{
-    Address, Allocation, CopyStream, Export, Gpu, Identity, Launch, Memory, RmaOp, Shape, Stream,
+    Address, Allocation, CheckedStream, CopyStream, Event, Export, Gpu, Identity, Launch, Memcpy,
+    Memory, RmaOp, SavedLaunch, Shape, Stream,
 };
 use allfold_transport_core::{DmaBufExport, Result, ram};
-use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{self, CUresult, CUstreamCaptureStatus};
+use cudarc::driver::{CudaContext, sys};
 use rustix_futex_sync::Mutex;
 
 use crate::copy_stream::CudaCopyStream;
-use crate::driver::{Context, Status, handle, invalid};
+use crate::device_launch::CudaDeviceLaunch;
+use crate::driver::{Context, Status, handle};
 use crate::export::{describe, export};
+use crate::graph::{self, CudaEvent};
 use crate::import::Imported;
-use crate::launch::CudaLaunch;
+use crate::launch::{CudaLaunch, CudaSavedLaunch};
 use crate::memory::Pooled;
 use crate::pools::Place;
 use crate::rma::shares_atomics;
@@ -93,30 +95,12 @@ unsafe impl Gpu for CudaGpu {
         self.shared.identity
     }
 
-    fn check_stream(&self, stream: Stream) -> Result<()> {
-        if stream.simulation.is_some() {
-            return Err(invalid("the stream is a simulated one, and this rank's GPU is real"));
-        }
-        let _restore = self.shared.context.enter()?;
-        let not_capturing = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let (mut capture, mut context) = (not_capturing, null_mut());
-        // SAFETY: the stream is the caller's, and the driver writes one local.
-        let status = unsafe { sys::cuStreamIsCapturing(handle(stream), &mut capture) };
-        if capture != not_capturing || status == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT {
-            return Err(invalid(
-                "the stream is being captured into a CUDA graph, which cannot hold allfold's calls",
-            ));
-        }
-        status.or_cannot("use the stream")?;
-        // SAFETY: as above.
-        unsafe { sys::cuStreamGetCtx(handle(stream), &mut context) }.or_cannot("use the stream")?;
-        if context != self.shared.context.cu_ctx() {
-            let ordinal = self.shared.context.ordinal();
-            return Err(invalid(format!(
-                "the stream belongs to another CUDA context than this rank's on GPU {ordinal}"
-            )));
-        }
-        Ok(())
+    fn multiprocessors(&self) -> u32 {
+        self.shared.multiprocessors
+    }
+
+    fn check_stream(&self, stream: Stream) -> Result<CheckedStream> {
+        graph::check_stream(&self.shared.context, stream)
     }
 
     fn describe(&self, address: Address, bytes: usize) -> Result<Allocation> {
@@ -146,6 +130,37 @@ unsafe impl Gpu for CudaGpu {
 
     fn launch(&self, stream: Stream, shape: &Shape) -> Result<Box<dyn Launch>> {
         Ok(Box::new(CudaLaunch::new(&self.shared, stream, shape)?))
+    }
+
+    // An event would report from a second stream, which may share a hardware queue with a peer's.
+    unsafe fn report(&self, stream: Stream, word: Address, value: u64) -> Result<()> {
+        let _restore = self.shared.context.enter()?;
+        // SAFETY: the caller keeps the word, and the stream is its own.
+        unsafe { sys::cuStreamWriteValue64_v2(handle(stream), word, value, 0) }
+            .or_cannot("have a stream report")
+    }
+
+    fn save_launch(&self, stream: Stream, shape: &Shape) -> Result<Box<dyn SavedLaunch>> {
+        Ok(Box::new(CudaSavedLaunch::new(&self.shared, stream, shape)?))
+    }
+
+    fn keep_with_graph(&self, stream: Stream, value: Box<dyn Send>) -> Result<()> {
+        let _restore = self.shared.context.enter()?;
+        graph::keep(stream, value)
+    }
+
+    fn event(&self) -> Result<Box<dyn Event>> {
+        Ok(Box::new(CudaEvent::new(&self.shared.context)?))
+    }
+
+    fn prepare(&self, on: CheckedStream, sections: Vec<Section>) -> Result<Box<dyn DeviceLaunch>> {
+        Ok(Box::new(CudaDeviceLaunch::new(&self.shared, on, &sections)?))
+    }
+
+    unsafe fn enqueue_copies(&self, stream: Stream, copies: &[Memcpy]) -> Result<()> {
+        let _restore = self.shared.context.enter()?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.shared.rma.enqueue_copies(stream, copies) }
     }
 
     unsafe fn enqueue_rma(&self, stream: Stream, op: &RmaOp) -> Result<()> {

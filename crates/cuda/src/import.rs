@@ -7,12 +7,15 @@ use allfold_transport_core::Result;
 use cudarc::driver::sys::{self, CUresult};
 
 use crate::driver::{Context, Status, unavailable};
+use crate::memory::Pooled;
 use crate::shared::Shared;
 
 /// A peer's memory, which stays mapped until this is dropped.
 pub(crate) struct Imported {
     address: Address,
     _holder: Option<Arc<()>>,
+    /// Within a process nothing is mapped, so this keeps the memory as a mapping would.
+    _pooled: Option<Pooled>,
     _shared: Arc<Shared>,
 }
 
@@ -38,7 +41,8 @@ impl Imported {
             let (address, holder) = shared.imports.map(&shared.context, owner.process, export)?;
             (address, Some(holder))
         };
-        Ok(Self { address, _holder: holder, _shared: Arc::clone(shared) })
+        let _pooled = holder.is_none().then(|| Pooled::at(export.base)).flatten();
+        Ok(Self { address, _holder: holder, _pooled, _shared: Arc::clone(shared) })
     }
 }
 

@@ -12,7 +12,7 @@ use cudarc::driver::sys::{self, CUresult};
 use rustc_hash::FxHashMap;
 use rustix_futex_sync::Mutex;
 
-use crate::driver::{Context, Status, unavailable};
+use crate::driver::{Context, DespiteCaptures, Status, unavailable};
 
 #[derive(Default)]
 pub(crate) struct Imports {
@@ -50,7 +50,7 @@ impl Imports {
             return found(mapping);
         }
 
-        let _restore = context.enter()?;
+        let (_restore, _despite) = (context.enter()?, DespiteCaptures::new());
         let handle = sys::CUipcMemHandle { reserved: bytemuck::cast(export.handle) };
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let mut base = 0;

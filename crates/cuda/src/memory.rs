@@ -1,9 +1,12 @@
 //! Memory that is taken from the pools, and goes back when dropped.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use allfold_gpu_core::{Address, Memory};
 use allfold_transport_core::{Error, ErrorKind, Result};
+use rustix_futex_sync::Mutex;
 
 use crate::pools::{Block, Place};
 use crate::shared::Shared;
@@ -12,10 +15,17 @@ const SMALLEST_BYTES: usize = 512;
 /// The driver's own granularity.
 const PAGE_BYTES: usize = 2 << 20;
 
-/// Memory that goes back to its pool when dropped.
-pub(crate) struct Pooled {
+/// The device memory that is in use in this process, by its address.
+static IN_USE: Mutex<BTreeMap<Address, Weak<Held>>> = Mutex::new(BTreeMap::new());
+
+/// Memory that goes back to its pool once all clones are dropped.
+#[derive(Clone)]
+pub(crate) struct Pooled(Arc<Held>);
+
+struct Held {
     shared: Arc<Shared>,
     block: Option<Block>,
+    is_abandoned: AtomicBool,
 }
 
 impl Pooled {
@@ -33,14 +43,24 @@ impl Pooled {
             }
             block => block?,
         };
-        Ok(Self { shared: Arc::clone(shared), block: Some(block) })
+        let (address, shared, is_abandoned) = (block.address, Arc::clone(shared), false.into());
+        let held = Arc::new(Held { shared, block: Some(block), is_abandoned });
+        if place == Place::Device {
+            IN_USE.lock().insert(address, Arc::downgrade(&held));
+        }
+        Ok(Self(held))
+    }
+
+    /// The device memory that starts at `address`, if a pool of this process has given it out.
+    pub fn at(address: Address) -> Option<Self> {
+        IN_USE.lock().get(&address)?.upgrade().map(Self)
     }
 
     /// Device memory that holds zeros.
     pub fn zeroed(shared: &Arc<Shared>, bytes: usize) -> Result<Self> {
         let _restore = shared.context.enter()?;
         let pooled = Self::new(shared, Place::Device, bytes)?;
-        pooled.block.iter().try_for_each(|block| block.clear(shared.stream.0))?;
+        pooled.0.block.iter().try_for_each(|block| block.clear(shared.stream.0))?;
         shared.stream.synchronize().map(|()| pooled)
     }
 }
@@ -48,13 +68,20 @@ impl Pooled {
 // SAFETY: the block goes back to its pool only on the drop.
 unsafe impl Memory for Pooled {
     fn address(&self) -> Address {
-        self.block.as_ref().expect("only the drop takes it").address
+        self.0.block.as_ref().expect("only the drop takes it").address
+    }
+
+    fn abandon(&self) {
+        self.0.is_abandoned.store(true, Ordering::Relaxed);
     }
 }
 
-impl Drop for Pooled {
+impl Drop for Held {
     fn drop(&mut self) {
-        self.shared.pools.lock().extend(self.block.take());
+        let Some(block) = self.block.take() else { return };
+        IN_USE.lock().remove(&block.address);
+        let Shared { pools, abandoned, .. } = &*self.shared;
+        if *self.is_abandoned.get_mut() { abandoned } else { pools }.lock().push(block);
     }
 }
 

@@ -1,8 +1,10 @@
 //! Loading PTX, and launching its kernels.
 
 use std::ffi::{CString, c_void};
+use std::sync::Arc;
 
 use allfold_gpu_core::Stream;
+use allfold_reduce::DataType;
 use allfold_transport_core::Result;
 use cudarc::driver::result::occupancy::max_active_block_per_multiprocessor;
 use cudarc::driver::result::{launch_kernel, module};
@@ -66,15 +68,43 @@ impl Function {
     pub unsafe fn launch<P>(
         self,
         stream: Stream,
-        blocks: u32,
+        [blocks, rows]: [u32; 2],
         threads: u32,
         parameter: &P,
     ) -> Result<()> {
         let mut parameters = [std::ptr::from_ref(parameter).cast_mut().cast::<c_void>()];
-        let (grid, block) = ((blocks, 1, 1), (threads, 1, 1));
+        let (grid, block) = ((blocks, rows, 1), (threads, 1, 1));
         // SAFETY: the caller vouches for the parameter, which the driver copies.
         unsafe { launch_kernel(self.0, grid, block, 0, handle(stream), &mut parameters) }
             .or_cannot("launch a kernel")
+    }
+}
+
+/// A module's kernels: one that only copies, and one for each type.
+pub(crate) struct Typed {
+    /// Each with how many blocks fill the device.
+    functions: Vec<(Function, u32)>,
+    _module: Arc<Module>,
+}
+
+impl Typed {
+    /// Those of `module` whose names start with `prefix`. `context` is current.
+    pub fn new(context: &Context, module: Arc<Module>, prefix: &str, threads: u32) -> Result<Self> {
+        let names = ["copy"].into_iter().chain(DataType::ALL.map(DataType::name));
+        let functions = names.map(|name| {
+            let function = module.function(&format!("{prefix}_{name}"))?;
+            Ok((function, function.resident_blocks(context, threads)?))
+        });
+        Ok(Self { functions: functions.collect::<Result<_>>()?, _module: module })
+    }
+
+    pub fn of(&self, data_type: Option<DataType>) -> (Function, u32) {
+        self.functions[data_type.map_or(0, |it| it as usize + 1)]
+    }
+
+    /// How many blocks of any of them fit on the device.
+    pub fn resident_blocks(&self) -> u32 {
+        self.functions.iter().map(|it| it.1).min().unwrap_or(1)
     }
 }
 

@@ -4,7 +4,7 @@ use allfold_gpu_core::{Address, Stream};
 use allfold_transport_core::Result;
 use cudarc::driver::{result, sys};
 
-use crate::driver::{Status, handle};
+use crate::driver::{DespiteCaptures, Status, handle};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Place {
@@ -21,6 +21,7 @@ pub(crate) struct Block {
 
 impl Block {
     pub fn new(place: Place, bytes: usize) -> Result<Self> {
+        let _despite = DespiteCaptures::new();
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
         // SAFETY: nothing takes the new memory for initialised.
         let address = unsafe {
@@ -38,13 +39,21 @@ impl Block {
     /// Has `stream` fill the block with zeros.
     pub fn clear(&self, stream: Stream) -> Result<()> {
         // SAFETY: the block is ours, and is freed only after the device has been idle.
-        unsafe { sys::cuMemsetD8Async(self.address, 0, self.bytes, handle(stream)) }
-            .or_cannot("clear GPU memory")
+        unsafe { clear(stream, self.address, self.bytes) }
     }
+}
+
+/// # Safety
+///
+/// The range is device memory, which nothing else uses until `stream` has filled it with zeros.
+pub(crate) unsafe fn clear(stream: Stream, address: Address, bytes: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { sys::cuMemsetD8Async(address, 0, bytes, handle(stream)) }.or_cannot("clear GPU memory")
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
+        let _despite = DespiteCaptures::new();
         // SAFETY: the allocation is ours, and is not used again.
         unsafe {
             match self.place {

@@ -14,6 +14,10 @@ const TILE_BYTES: u64 = 16 << 10;
 const MOST_WORKER_BLOCKS: u32 = 64;
 /// From here on, the driver's own copy is faster by more than a second launch costs.
 const DRIVER_COPY_BYTES: u64 = 64 << 20;
+/// As in kernels/rma.cu.
+const COPIES_PER_KERNEL: usize = 80;
+/// A longer copy gets a kernel of its own, or its neighbours would each get as many idle blocks.
+const LONGEST_SHARED_BYTES: u64 = 1 << 20;
 
 /// The parameter of the kernel, as in kernels/rma.cu.
 #[repr(C)]
@@ -28,6 +32,8 @@ struct Parameter {
 
 pub(crate) struct RmaKernels {
     op: Function,
+    copy_one: Function,
+    copy_many: Function,
     pub worker: Function,
     pub worker_blocks: u32,
     _module: Module,
@@ -42,7 +48,34 @@ impl RmaKernels {
         // waiting.
         let resident = worker.resident_blocks(context, THREADS)?;
         let worker_blocks = (resident / 2).clamp(1, MOST_WORKER_BLOCKS);
-        Ok(Self { op, worker, worker_blocks, _module: module })
+        let (copy_one, copy_many) = (module.function("copy_one")?, module.function("copy_many")?);
+        Ok(Self { op, copy_one, copy_many, worker, worker_blocks, _module: module })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Gpu::enqueue_copies`](allfold_gpu_core::Gpu::enqueue_copies). The context is current.
+    pub unsafe fn enqueue_copies(&self, stream: Stream, copies: &[Memcpy]) -> Result<()> {
+        let is_short = |copy: &Memcpy| copy.bytes <= LONGEST_SHARED_BYTES;
+        let runs = copies.chunk_by(|one, next| is_short(one) && is_short(next));
+        runs.flat_map(|run| run.chunks(COPIES_PER_KERNEL)).try_for_each(|copies| {
+            let blocks = blocks_for(copies.iter().map(|copy| copy.bytes).max().unwrap_or(0));
+            // SAFETY: the caller lends the ranges.
+            unsafe {
+                match *copies {
+                    [Memcpy { to, from, bytes: bytes @ DRIVER_COPY_BYTES.. }] => {
+                        sys::cuMemcpyAsync(to, from, bytes as usize, handle(stream))
+                            .or_cannot(format_args!("copy {bytes} bytes"))
+                    }
+                    [copy] => self.copy_one.launch(stream, [blocks, 1], THREADS, &copy),
+                    _ => {
+                        let mut all = [Memcpy::default(); COPIES_PER_KERNEL];
+                        all[..copies.len()].copy_from_slice(copies);
+                        self.copy_many.launch(stream, [blocks, copies.len() as u32], THREADS, &all)
+                    }
+                }
+            }
+        })
     }
 
     /// # Safety
@@ -58,16 +91,17 @@ impl RmaKernels {
             Some((word, Action::Await { low, span })) => (3, word, low, span),
         };
         if copy.bytes >= DRIVER_COPY_BYTES {
-            let Memcpy { to, from, bytes } = std::mem::take(&mut copy);
             // SAFETY: the caller lends both ranges until the kernel that follows has ended.
-            unsafe { sys::cuMemcpyAsync(to, from, bytes as usize, handle(stream)) }
-                .or_cannot(format_args!("copy {bytes} bytes"))?;
+            unsafe { self.enqueue_copies(stream, &[std::mem::take(&mut copy)]) }?;
         }
-        let blocks = copy.bytes.div_ceil(TILE_BYTES).max(1) as u32;
         let parameter = Parameter { copy, flags, action, word, value, span };
         // SAFETY: the caller lends all that the parameter points to.
-        unsafe { self.op.launch(stream, blocks, THREADS, &parameter) }
+        unsafe { self.op.launch(stream, [blocks_for(copy.bytes), 1], THREADS, &parameter) }
     }
+}
+
+fn blocks_for(bytes: u64) -> u32 {
+    bytes.div_ceil(TILE_BYTES).max(1) as u32
 }
 
 /// As [`Gpu::shares_atomics`](allfold_gpu_core::Gpu::shares_atomics). Nothing is known of a GPU

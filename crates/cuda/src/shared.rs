@@ -11,17 +11,29 @@ use rustix_futex_sync::Mutex;
 
 use crate::device::check_driver;
 use crate::driver::{Context, OwnStream, Status, uuid};
-use crate::fifo::{Fifo, FifoPool};
-use crate::interpreters::Interpreters;
+use crate::fifo::FifoPool;
+use crate::interpreters::THREADS;
 use crate::mappings::Imports;
+use crate::module::{Module, Typed};
 use crate::pools::Block;
 use crate::reservations::Reservations;
 use crate::rma::RmaKernels;
 
+/// As in kernels/calls.cu.
+const SHORT_THREADS: u32 = 288;
+
+/// Kernels that spin leave room for this many other kernels of one thread block each. No more can run
+/// at once, because a context has only this many hardware queues.
+const SPARE_BLOCKS: u32 = 32;
+
 /// Dropped with its context current.
 pub(crate) struct Shared {
     pub identity: Identity,
-    pub interpreters: Interpreters,
+    pub multiprocessors: u32,
+    /// The kernels of proxied calls, and those of device-driven ones.
+    pub interpreters: Typed,
+    pub calls: Typed,
+    pub short_calls: Typed,
     pub rma: RmaKernels,
     pub stream: OwnStream,
     /// Held while we wait for the device. A launch that began meanwhile would be waited for too,
@@ -30,6 +42,8 @@ pub(crate) struct Shared {
     pub fifos: Mutex<FifoPool>,
     pub reservations: Mutex<Reservations>,
     pub pools: Mutex<Vec<Block>>,
+    /// Blocks that a peer may still write to. A mapping keeps them alive once they are freed.
+    pub abandoned: Mutex<Vec<Block>>,
     pub imports: Imports,
     pub context: Context,
 }
@@ -42,30 +56,47 @@ impl Shared {
         let (device, mut id) = (uuid(context.cu_device())?, 0);
         // SAFETY: the context is alive, and the driver writes one local.
         unsafe { sys::cuCtxGetId(context.cu_ctx(), &mut id) }.or_cannot("identify the context")?;
+        let typed = |module, prefix, threads| Typed::new(&context, module, prefix, threads);
+        let interpreters = Arc::new(Module::load(include_str!("../kernels/interpreter.ptx"))?);
+        let calls = Arc::new(Module::load(include_str!("../kernels/calls.ptx"))?);
         Ok(Self {
             identity: Identity { device, process: process(), context: id },
-            interpreters: Interpreters::load(&context)?,
+            multiprocessors: context.multiprocessors()?,
+            interpreters: typed(interpreters, "interpret", THREADS)?,
+            calls: typed(calls.clone(), "calls", THREADS)?,
+            short_calls: typed(calls, "short", SHORT_THREADS)?,
             rma: RmaKernels::load(&context)?,
             stream: OwnStream::new()?,
             admission: Mutex::default(),
             fifos: Mutex::default(),
             reservations: Mutex::default(),
             pools: Mutex::default(),
+            abandoned: Mutex::default(),
             imports: Imports::default(),
             context,
         })
     }
 
     /// As [`FifoPool::admit`], but first does an [`unmap`](Self::unmap) that was put off.
-    pub fn admit(&self, slots: usize) -> Option<Fifo> {
+    pub fn admit(&self, is_captured: bool) {
         let _admission = self.admission.lock();
         let mut fifos = self.fifos.lock();
-        if fifos.reap() && self.imports.is_postponed() {
+        if fifos.reap() && self.imports.is_postponed() && !is_captured {
             drop(fifos);
             self.imports.close();
             fifos = self.fifos.lock();
         }
-        fifos.admit(slots)
+        fifos.admit();
+    }
+
+    /// How many blocks a kernel that spins may have, beside others that have `taken` some.
+    ///
+    /// It spins until others have made progress, here or on another rank. So all that can run at once
+    /// must fit on the device together.
+    pub fn room(&self, taken: u32) -> u32 {
+        let all = [&self.interpreters, &self.calls, &self.short_calls];
+        let resident = all.map(Typed::resident_blocks).into_iter().fold(u32::MAX, u32::min);
+        resident.saturating_sub(SPARE_BLOCKS + taken)
     }
 
     /// As [`Gpu::unmap`](allfold_gpu_core::Gpu::unmap).
@@ -87,7 +118,7 @@ impl Shared {
         // SAFETY: it takes no argument. Every launch has been dropped, so none holds a stream.
         unsafe { sys::cuCtxSynchronize() };
         let fifos = self.fifos.lock().take_unused();
-        drop((fifos, pools));
+        drop((fifos, pools, std::mem::take(&mut *self.abandoned.lock())));
         self.imports.close();
         true
     }

@@ -1,5 +1,7 @@
 //! A command, in the form that a kernel reads.
 
+use std::mem::offset_of;
+
 use allfold_gpu_core::{Arithmetic, Command};
 use allfold_reduce::{Average, Conversion, DataType, MAX_OPERANDS, Operator};
 use bytemuck::{Pod, Zeroable};
@@ -76,6 +78,17 @@ impl Slot {
         slot.busy_threads =
             (bytes >> unit.ilog2()).clamp(WIDEST_UNIT_BYTES, u32::MAX.into()) as u32;
         slot
+    }
+
+    /// The words that `arithmetic` sets, and the size of an element if the kernel must take them one
+    /// at a time. See `fill_slot` in kernels/calls.cu.
+    pub fn arithmetic(arithmetic: Arithmetic, data_type: DataType) -> ([u64; 3], Option<usize>) {
+        let mut slot = Self::zeroed();
+        let only_unit = slot.set_arithmetic(arithmetic, data_type);
+        let words: &[u64; SLOT_WORDS] = bytemuck::cast_ref(&slot);
+        let fields =
+            [offset_of!(Self, divisor), offset_of!(Self, factor), offset_of!(Self, element_bytes)];
+        (fields.map(|at| words[at / 8]), only_unit)
     }
 
     /// The widest unit to which all operands are aligned alike, and where the first starts.

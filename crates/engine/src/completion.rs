@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use allfold_collectives::{Op, Request};
 use allfold_transport_core::Result;
+use rustix_futex_sync::Mutex;
 
 /// Hears how a call that nobody blocks on ended. It keeps that call's buffers alive.
 pub trait Completion: Send + Sync {
@@ -35,4 +36,13 @@ pub(crate) fn keeping_op(
         Some(op @ Op::Custom(_)) => Arc::new(Keeping(completion, op.clone())),
         _ => completion,
     }
+}
+
+/// A completion that only keeps `value`, whose drop must not run while the engine is locked.
+pub(crate) fn dropping<T: Send + 'static>(value: T) -> Arc<dyn Completion> {
+    struct Dropping<T>(Mutex<T>);
+    impl<T: Send> Completion for Dropping<T> {
+        fn complete(self: Arc<Self>, _: Result<()>) {}
+    }
+    Arc::new(Dropping(Mutex::new(value)))
 }

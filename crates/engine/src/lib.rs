@@ -12,6 +12,7 @@
 //! | `mismatch` | `MismatchFinder` | Finds the ranks that have made different calls |
 //! | `membership` | `Membership` | Shrinks a failed group |
 //! | `group` | `Groups` | Queues and runs collectives |
+//! | `replay` | `Replays` | The calls that graphs have captured |
 //! | `offload` | `Session` | A group's session with its aggregator |
 //! | `rma` | `Heaps` | One-sided calls |
 //! | `stream` | `StreamHolds` | Collectives on GPU memory, and the streams of failed ones |
@@ -40,6 +41,7 @@ mod mismatch;
 mod offload;
 mod p2p;
 mod progress;
+mod replay;
 mod rma;
 mod services;
 mod stream;
@@ -55,6 +57,6 @@ pub use p2p::{CallId, Delivery, Envelope, Outgoing, ReceiveRequest, Sink, Source
 pub use progress::{Allocation, Driver, Parts, ProgressTask, end_jobs, end_program};
 pub use rma::{Atomic, HeapDescriptor, OneSided, Signal, Until};
 pub use stream::{
-    AttachedGpus, GpuConfig, GpuGroup, GpuInfo, Pool, Registered, Route as GpuRoute,
+    AttachedGpus, GpuConfig, GpuGroup, GpuInfo, Launching, Pool, Registered, Route as GpuRoute,
     caller_is_blocked, without_acknowledging,
 };

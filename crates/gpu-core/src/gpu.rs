@@ -1,10 +1,13 @@
 //! A GPU's memory and streams.
 
+use std::task::Waker;
 use std::time::Duration;
 
 use allfold_transport_core::{DmaBufExport, Result};
 use bytemuck::{Pod, Zeroable};
 
+use crate::device::{DeviceLaunch, Section};
+use crate::graph::{CheckedStream, Event, SavedLaunch};
 use crate::handles::{Address, Stream};
 use crate::launch::{Launch, Shape};
 use crate::rma::{CopyStream, Memcpy, RmaOp};
@@ -64,6 +67,9 @@ pub struct Export {
 pub unsafe trait Memory: Send + Sync {
     /// Its first byte, aligned to 256 bytes.
     fn address(&self) -> Address;
+
+    /// Says that a peer may write to it even after the drop, so that it must not be used again.
+    fn abandon(&self) {}
 }
 
 /// One GPU, as one rank sees it.
@@ -81,8 +87,11 @@ pub unsafe trait Gpu: Send + Sync {
     /// Which GPU this is.
     fn identity(&self) -> Identity;
 
-    /// Refuses a stream that is not this GPU's, or is being captured into a graph.
-    fn check_stream(&self, stream: Stream) -> Result<()>;
+    /// How many multiprocessors it has.
+    fn multiprocessors(&self) -> u32;
+
+    /// Refuses a stream that is not this GPU's.
+    fn check_stream(&self, stream: Stream) -> Result<CheckedStream>;
 
     /// What holds `bytes` at `address`, which is not 0. Refuses a range that kernels cannot use.
     fn describe(&self, address: Address, bytes: usize) -> Result<Allocation>;
@@ -104,6 +113,50 @@ pub unsafe trait Gpu: Send + Sync {
 
     /// Puts a launch on `stream`. This blocks only while the stream's own queue is full.
     fn launch(&self, stream: Stream, shape: &Shape) -> Result<Box<dyn Launch>>;
+
+    /// As [`launch`](Self::launch), for a stream that is capturing.
+    fn save_launch(&self, stream: Stream, shape: &Shape) -> Result<Box<dyn SavedLaunch>>;
+
+    /// Has the graph that `stream` is capturing keep `value`. It is dropped, on any thread, once that
+    /// graph and its copies have been destroyed and their last replay has ended.
+    fn keep_with_graph(&self, stream: Stream, value: Box<dyn Send>) -> Result<()>;
+
+    /// Makes an event that has not been recorded.
+    fn event(&self) -> Result<Box<dyn Event>>;
+
+    /// Has `value` stored in a pinned word, once the CPU can see all that is on `stream` now. That stream
+    /// is not capturing.
+    ///
+    /// # Safety
+    ///
+    /// The word is valid until then.
+    unsafe fn report(&self, stream: Stream, word: Address, value: u64) -> Result<()> {
+        let mut event = self.event()?;
+        event.record(stream)?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { event.report(word, value) }
+    }
+
+    /// Gets all that the kernel of `sections` needs. All their programs that reduce have one type.
+    ///
+    /// If `stream` is capturing, this clears any new endpoint at once, and waits for a stream of its own.
+    fn prepare(
+        &self,
+        stream: CheckedStream,
+        sections: Vec<Section>,
+    ) -> Result<Box<dyn DeviceLaunch>>;
+
+    /// What to wake after a change to the board of the endpoint with this memory. A real GPU polls.
+    fn doorbell(&self, _memory: Address) -> Waker {
+        Waker::noop().clone()
+    }
+
+    /// Puts copies on `stream` that run in any order, and tell nobody of their end.
+    ///
+    /// # Safety
+    ///
+    /// Their ranges are valid for kernels while the stream is at them.
+    unsafe fn enqueue_copies(&self, stream: Stream, copies: &[Memcpy]) -> Result<()>;
 
     /// Puts an RMA operation on `stream`. This blocks only while the stream's own queue is full.
     ///

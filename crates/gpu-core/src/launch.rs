@@ -22,6 +22,8 @@ pub struct Shape {
     /// posted, and commands may wait for each other. Such kernels use `1 / n` of the device. With
     /// `None`, a kernel uses all of it.
     pub share: Option<u32>,
+    /// Whatever its share, a kernel has no more thread blocks than this.
+    pub most_blocks: Option<u32>,
     /// The first kernel may start with the stream's arrival and spin, unless it takes the whole
     /// device. That hides the time that a kernel takes to start, and keeps other processes from the
     /// GPU.

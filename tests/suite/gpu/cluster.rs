@@ -75,6 +75,12 @@ impl Cluster {
         ]
     }
 
+    /// Whether its kernels do their calls without the host.
+    pub fn is_device_driven(self) -> bool {
+        let shares_gpus = !self.threads && self.gpus_per_node < self.ranks;
+        self.per_node >= self.ranks && (self.ranks == 1 || self.peer_memory && !shares_gpus)
+    }
+
     pub fn simulation(self, seed: u64) -> Simulation {
         let mut fabric = switched_fabric();
         for link in [&mut fabric.within_node, &mut fabric.between_nodes] {

@@ -5,9 +5,10 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread::Thread;
 
 use allfold_backend_sim::{AlignedBytes, Fifo, Rng, SimLaunch, Step};
+use allfold_gpu_core::device::{DeviceLaunch, Section};
 use allfold_gpu_core::{
-    Address, Allocation, CopyStream, Export, Gpu, Identity, Launch, Memory, RmaOp, Scope, Shape,
-    Stream,
+    Address, Allocation, CheckedStream, CopyStream, Event, Export, Gpu, Identity, Launch, Memcpy,
+    Memory, RmaOp, SavedLaunch, Scope, Shape, Stream,
 };
 use allfold_transport_core::{DmaBufExport, Error, ErrorKind, Result};
 
@@ -65,8 +66,12 @@ unsafe impl Gpu for EmulatedGpu {
         self.identity
     }
 
-    fn check_stream(&self, _: Stream) -> Result<()> {
-        Ok(())
+    fn multiprocessors(&self) -> u32 {
+        1
+    }
+
+    fn check_stream(&self, stream: Stream) -> Result<CheckedStream> {
+        Ok(CheckedStream { stream, is_capturing: false, id: 0 })
     }
 
     fn describe(&self, _: Address, _: usize) -> Result<Allocation> {
@@ -98,6 +103,26 @@ unsafe impl Gpu for EmulatedGpu {
         *self.unpassed.0.lock().unwrap() += 1;
         self.launches.send(fifo.clone()).or_else(|_| lacks("go on after a panic"))?;
         Ok(Box::new(SimLaunch { fifo, wake_stream: move || stream.unpark() }))
+    }
+
+    fn save_launch(&self, _: Stream, _: &Shape) -> Result<Box<dyn SavedLaunch>> {
+        lacks("capture a graph")
+    }
+
+    fn keep_with_graph(&self, _: Stream, _: Box<dyn Send>) -> Result<()> {
+        lacks("capture a graph")
+    }
+
+    fn event(&self) -> Result<Box<dyn Event>> {
+        lacks("record an event")
+    }
+
+    fn prepare(&self, _: CheckedStream, _: Vec<Section>) -> Result<Box<dyn DeviceLaunch>> {
+        lacks("drive a call")
+    }
+
+    unsafe fn enqueue_copies(&self, _: Stream, _: &[Memcpy]) -> Result<()> {
+        lacks("make one-sided calls")
     }
 
     unsafe fn enqueue_rma(&self, _: Stream, _: &RmaOp) -> Result<()> {

@@ -1,8 +1,12 @@
 //! Calls on GPU memory. Those on `real` need a GPU, and `tests/gpu` runs them.
 
+mod batches;
 mod cluster;
+mod device_driven;
 mod emulated;
 mod emulated_gpu;
+mod graphs;
+mod graphs_real;
 mod heap_real;
 mod heap_simulated;
 mod real;

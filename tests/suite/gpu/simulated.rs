@@ -89,8 +89,10 @@ fn long_calls_pass_through_their_slots_many_times() {
 #[test]
 fn threads_and_registered_buffers_take_one_pass_unless_something_forbids_it() {
     let is_one_pass = |cluster, algorithm, operator, registers| {
-        let case =
-            Case { seed: 1, ..Case::plain(Collective::AllReduce, DataType::I32, operator, 100) };
+        let case = Case {
+            seed: 1,
+            ..Case::plain(Collective::AllReduce, DataType::I32, operator, 100_000)
+        };
         let ran = simulate(cluster, Setting { algorithm, mode: Mode::Plain }, &[case], registers);
         ran[0].0 == Algorithm::SharedWindow
     };
@@ -256,7 +258,8 @@ fn subgroups_have_their_parents_gpus() {
         stream.write(&mut data, &[comm.rank() as u8]);
         pair.all_reduce_on(&stream, &mut data, Op::Max).unwrap().await.unwrap();
         assert_eq!(stream.read(&data).await, [comm.rank() as u8 | 1]);
-        assert_eq!(pair.last_algorithm(), Some(Algorithm::SharedWindow));
+        // The job spans two hosts, but each pair's kernels need none.
+        assert_eq!(pair.last_algorithm(), Some(Algorithm::OneShot));
     });
 }
 

@@ -50,10 +50,12 @@ fn nothing_behind_a_failed_call_runs_before_its_error_is_taken_and_no_kernel_out
         // A thread cannot end or stop alone.
         let fault_plan = if cluster.threads { FaultPlan::Abort } else { fault_plan };
         let (victim, moment) = (pick(5, ranks), Duration::from_nanos(pick(6, 400_000) as u64));
+        // A device-driven call uses windows only if it is long.
+        let len = if cluster.is_device_driven() { [500, 17_000][pick(8, 2)] } else { 500 };
         let setting = Setting { algorithm: forced[pick(7, forced.len())], mode: Mode::Plain };
         let simulation = cluster.simulation(seed).options(setting.options().timeout(TIMEOUT));
         let errors = cluster.run(simulation, move |comm, gpu, stream| async move {
-            let mut buffers = Vec::from_iter((0..60).map(|_| gpu.allocate::<u32>(500).unwrap()));
+            let mut buffers = Vec::from_iter((0..60).map(|_| gpu.allocate::<u32>(len).unwrap()));
             let mut registrations = Vec::new();
             for data in buffers.iter().filter(|_| registers).take(10) {
                 registrations.push(comm.register_gpu_async(data).await.unwrap());
@@ -62,7 +64,7 @@ fn nothing_behind_a_failed_call_runs_before_its_error_is_taken_and_no_kernel_out
             // Every rank has left the barrier by then.
             sim::sleep(Duration::from_millis(50) - sim::now()).await;
             let calls = buffers.drain(..).map(|mut data| {
-                stream.write(&mut data, &[1; 500]);
+                stream.write(&mut data, &vec![1; len]);
                 (comm.all_reduce_on(&stream, &mut data, Op::Sum).unwrap(), stream.read(&data))
             });
             let calls: Vec<_> = calls.collect();
@@ -87,19 +89,22 @@ fn nothing_behind_a_failed_call_runs_before_its_error_is_taken_and_no_kernel_out
                         None
                     };
                     if let Some(sums) = or(async { Some(sums.as_mut().await) }, gives_up).await {
-                        assert_eq!(
-                            (sums, call.await),
-                            (vec![ranks as u32; 500], Ok(())),
-                            "seed {seed}"
-                        );
+                        assert_eq!(sums, vec![ranks as u32; len], "seed {seed}");
+                        // A kernel that needs no host may end well just after its group has failed.
+                        failure = call.await.err();
+                        assert!(failure.is_none() || cluster.is_device_driven(), "seed {seed}");
                         continue;
                     }
                 }
                 failure = call.await.err().or(failure);
                 sums.await;
             }
-            assert!(comm.barrier_on(&stream).is_err());
-            failure.expect("some call has failed")
+            // Device-driven calls may all have ended before the fault.
+            let refusal = match comm.barrier_on(&stream) {
+                Ok(call) if failure.is_none() && cluster.is_device_driven() => call.await,
+                other => other.map(drop),
+            };
+            failure.unwrap_or(refusal.unwrap_err())
         });
         // A rank that wakes to find the others gone may never hear why.
         let sleeper = matches!(fault_plan, FaultPlan::Pause).then_some(victim);

@@ -14,6 +14,8 @@ use crate::communicator::Communicator;
 const DEFAULT_SLOT_BYTES: usize = 64 << 20;
 /// Each refill of the slots then costs two switches between processes.
 const TIME_SLICED_SLOT_BYTES: usize = 128 << 20;
+/// Enough to fill the links of a GPU.
+const DEFAULT_MAX_BLOCKS: u32 = 32;
 
 /// What each rank has, and what it asks for.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -25,6 +27,9 @@ struct Proposal {
     peer_memory: u16,
     shared_launch: u16,
     gpu_direct: u32,
+    /// 0 if this rank has not set it.
+    max_blocks: u32,
+    multiprocessors: u32,
 }
 
 /// What each rank has found that it can reach.
@@ -72,6 +77,8 @@ impl Communicator {
             peer_memory: settings.peer_memory.into(),
             shared_launch: settings.shared_launch.into(),
             gpu_direct: settings.gpu_direct.into(),
+            max_blocks: settings.max_blocks.unwrap_or(0),
+            multiprocessors: gpu.multiprocessors(),
         });
         let proposals = self.gather_or_fail(proposal, WHAT, mode).await?;
         let (gpu, settings) = own?;
@@ -119,7 +126,11 @@ impl Communicator {
             bit: if may_map { self.bit_of(rank) } else { 0 },
             mapped: reaches[rank].mapped,
         };
+        let multiprocessors = proposals.iter().map(|it| it.multiprocessors).min().unwrap_or(1);
+        let max_blocks = proposals.iter().map(|it| it.max_blocks).filter(|&it| it > 0).min();
         let config = GpuConfig {
+            max_blocks: max_blocks.unwrap_or((multiprocessors / 4).clamp(1, DEFAULT_MAX_BLOCKS)),
+            multiprocessors,
             shared_launch: proposals.iter().all(|it| it.shared_launch != 0),
             allows_gpu_direct: settings.gpu_direct,
             no_gpu_direct,

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use allfold_bootstrap::{Environment, invalid};
 use allfold_engine::{AttachedGpus, GpuGroup};
+use allfold_gpu_core::CheckedStream;
 use allfold_transport_core::{Error, ErrorKind, Result};
 use rustix_futex_sync::Mutex;
 
 use super::buffers::{Device, Stream};
 use super::{GpuOptions, Route};
-use crate::attachment::Pair;
+use crate::attachment::Purpose;
 use crate::call_mode::CallMode;
 use crate::communicator::Communicator;
 use crate::groups::refusal;
@@ -31,7 +32,7 @@ impl Communicator {
 
     /// Frees the memory that is kept for later calls, but for what `attach_gpu` has set aside.
     ///
-    /// It waits for all work on the device. While a call is on a stream, it frees nothing. Slots that
+    /// It waits for all work on the device. While a call is on a stream or in a graph, it frees nothing. Slots that
     /// a rank of this host has written to are freed once that rank has called it too.
     pub fn trim_gpu(&self) {
         if let Ok(gpus) = self.gpus() {
@@ -62,26 +63,42 @@ impl Communicator {
         })
     }
 
-    /// The group of `pair`, which is made when it is first needed.
-    pub(super) fn gpu_group(&self, pair: Pair) -> Result<Arc<Mutex<GpuGroup>>> {
+    /// The group for `purpose`, which is made when it is first needed.
+    pub(super) fn gpu_group(&self, purpose: Purpose) -> Result<Arc<Mutex<GpuGroup>>> {
         let gpus = self.gpus()?;
         let mut groups = self.gpu.groups.lock();
-        if let Some(group) = groups.get(&pair) {
+        if let Some(group) = groups.get(&purpose) {
             return Ok(group.clone());
         }
-        let group = match pair {
-            None => GpuGroup::new(gpus, self.group, &self.spec),
-            Some((from, to)) => {
-                let spec = self.spec.pair(from, to)?;
-                GpuGroup::new(gpus, self.driver.open(spec.clone())?, &spec)
-            }
+        let spec = purpose
+            .pair
+            .map_or_else(|| Ok(self.spec.clone()), |(from, to)| self.spec.pair(from, to))?;
+        let spec = purpose
+            .replays
+            .map_or(spec.clone(), |is_device_driven| spec.replays(!is_device_driven));
+        let id = if purpose == Purpose::default() {
+            self.group
+        } else {
+            self.driver.open(spec.clone())?
         };
-        Ok(groups.entry(pair).or_insert(Arc::new(Mutex::new(group))).clone())
+        let group = GpuGroup::new(gpus, (id, &spec), purpose.pair.is_some());
+        Ok(groups.entry(purpose).or_insert(Arc::new(Mutex::new(group))).clone())
     }
 
-    /// This comes before the buffers are lent, whose events would spoil a capture.
-    pub(crate) fn check_stream(&self, stream: &impl Stream) -> Result<()> {
-        self.gpus()?.gpu().check_stream(stream.handle())
+    /// This comes before the buffers are lent, whose events would spoil a capture. `suit_graphs` says
+    /// whether those can be captured.
+    pub(crate) fn check_stream(
+        &self,
+        stream: &impl Stream,
+        suit_graphs: bool,
+    ) -> Result<CheckedStream> {
+        let on = self.gpus()?.gpu().check_stream(stream.handle())?;
+        if on.is_capturing && !suit_graphs {
+            return Err(invalid(
+                "the stream is capturing a graph, which could outlive a cudarc slice; pass a RawBuffer",
+            ));
+        }
+        Ok(on)
     }
 
     async fn attach(

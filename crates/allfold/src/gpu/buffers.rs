@@ -1,5 +1,7 @@
 //! What calls on a GPU accept as their devices, streams and buffers.
 
+use allfold_collectives::RawBuffers;
+
 use crate::buffers::RawBuffer;
 
 /// A GPU: an `Arc<CudaContext>`, or a [`sim::Gpu`](crate::sim::Gpu).
@@ -17,7 +19,7 @@ impl<S: sealed::Stream> Stream for S {}
 /// On a cudarc stream these are cudarc's slices and views, whose events then keep them alive and
 /// order other streams' use of them. A call that only reads a slice of another stream also holds
 /// that stream until it ends, because cudarc could otherwise free the slice under it. Any stream
-/// takes a [`RawBuffer`] of device memory, or a pair.
+/// takes a [`RawBuffer`] of device memory, or a pair. Only those can be captured in a graph.
 pub trait Buffers<S>: sealed::Lend<S> {}
 
 impl<S, B: sealed::Lend<S>> Buffers<S> for B {}
@@ -53,6 +55,43 @@ impl RawStream {
     }
 }
 
+/// Lends some buffers, of any type, to what it is given.
+pub(super) type Lender<'a, S> = Box<dyn FnOnce(&S, &mut dyn FnMut(RawBuffers)) + 'a>;
+
+/// Has `enqueue` use the buffers of all `lenders` at once.
+pub(super) fn lend_all<S, R>(
+    stream: &S,
+    lenders: Vec<Lender<'_, S>>,
+    enqueue: impl FnOnce(Vec<RawBuffers>) -> R,
+) -> R {
+    fn nest<S>(
+        stream: &S,
+        lenders: &mut std::vec::IntoIter<Lender<'_, S>>,
+        lent: &mut Vec<RawBuffers>,
+        last: &mut dyn FnMut(Vec<RawBuffers>),
+    ) {
+        let Some(lend) = lenders.next() else { return last(std::mem::take(lent)) };
+        lend(stream, &mut |buffers| {
+            lent.push(buffers);
+            nest(stream, lenders, lent, last);
+        });
+    }
+    let (mut enqueue, mut result) = (Some(enqueue), None);
+    let last = &mut |lent| result = enqueue.take().map(|enqueue| enqueue(lent));
+    nest(stream, &mut lenders.into_iter(), &mut Vec::new(), last);
+    result.expect("each lender calls back")
+}
+
+/// Whether the buffers of this type can be captured in a graph.
+pub(super) fn suit_graphs<S, B: sealed::Lend<S>>(_: &B) -> bool {
+    B::SUITS_GRAPHS
+}
+
+/// As `suit_graphs`, for a buffer that is only read.
+pub(super) fn suits_graphs<S, B: sealed::LendReadOnly<S>>(_: &B) -> bool {
+    B::SUITS_GRAPHS
+}
+
 pub(crate) mod sealed {
     use std::any::Any;
     use std::sync::{Arc, OnceLock};
@@ -82,6 +121,8 @@ pub(crate) mod sealed {
     /// Elements on a GPU. They stay valid for all that `enqueue` puts on `stream`.
     pub trait Readable<S> {
         type Element: Element;
+        /// Whether a graph may use them, although nothing keeps them for it.
+        const SUITS_GRAPHS: bool;
 
         fn read_on<R>(&self, stream: &S, enqueue: impl FnOnce(Address, usize) -> R) -> R;
     }
@@ -93,11 +134,15 @@ pub(crate) mod sealed {
 
     /// Gives buffers that are valid for all that `enqueue` puts on `stream`.
     pub trait Lend<S> {
+        const SUITS_GRAPHS: bool = true;
+
         fn lend<R>(self, stream: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R;
     }
 
     /// As `Lend`, for one buffer in `output` that may only be read.
     pub trait LendReadOnly<S> {
+        const SUITS_GRAPHS: bool = true;
+
         fn lend_read_only<R>(self, stream: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R;
     }
 
@@ -134,18 +179,24 @@ pub(crate) mod sealed {
     }
 
     impl<S, B: Writable<S>> Lend<S> for &mut B {
+        const SUITS_GRAPHS: bool = B::SUITS_GRAPHS;
+
         fn lend<R>(self, stream: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R {
             self.write_on(stream, |start, len| enqueue(one(B::Element::TYPE, start, len)))
         }
     }
 
     impl<S, B: Readable<S>> LendReadOnly<S> for &B {
+        const SUITS_GRAPHS: bool = B::SUITS_GRAPHS;
+
         fn lend_read_only<R>(self, stream: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R {
             self.read_on(stream, |start, len| enqueue(one(B::Element::TYPE, start, len)))
         }
     }
 
     impl<S, I: Readable<S>, O: Writable<S, Element = I::Element>> Lend<S> for (&I, &mut O) {
+        const SUITS_GRAPHS: bool = I::SUITS_GRAPHS && O::SUITS_GRAPHS;
+
         fn lend<R>(self, stream: &S, enqueue: impl FnOnce(RawBuffers) -> R) -> R {
             self.0.lend_read_only(stream, |RawBuffers { output: (start, len), .. }| {
                 let input = Some((start.cast_const(), len));

@@ -1,8 +1,9 @@
 //! The collective calls on GPU memory.
 
-use allfold_collectives::{Call, Op, RawBuffers};
+use allfold_collectives::{Call, Op};
 use allfold_transport_core::Result;
 
+use super::buffers::suit_graphs;
 use super::{Buffers, Enqueued, Stream};
 use crate::communicator::Communicator;
 
@@ -94,31 +95,43 @@ impl Communicator {
     /// Puts any collective on a stream, in its even or its uneven form.
     ///
     /// It takes its place in the group's order now, among the calls on host memory too. An error
-    /// here means that it has not.
+    /// here means that it has not, or that the group has failed.
     pub fn enqueue<S: Stream>(
         &self,
         stream: &S,
         call: &Call,
         buffers: impl Buffers<S>,
     ) -> Result<Enqueued> {
-        self.check_stream(stream).map_err(|error| self.refusal(call, &error))?;
-        // SAFETY: the buffers are lent for what is put on this stream.
-        buffers.lend(stream, |buffers| unsafe { self.enqueue_raw(stream.handle(), call, buffers) })
+        let on = self.check_stream(stream, suit_graphs(&buffers));
+        let on = on.map_err(|error| self.refusal(call, &error))?;
+        buffers.lend(stream, |buffers| {
+            let parts = vec![(None, self.request(call, buffers)?)];
+            // SAFETY: the buffers are lent for what is put on this stream.
+            unsafe { self.launch(on, parts, |error| error) }
+        })
     }
 
-    /// # Safety
+    /// Returns a call that ends once `stream` has passed all that is on it now. No other rank takes part.
     ///
-    /// The buffers are valid, and used by nothing else, while the stream is at this call.
-    unsafe fn enqueue_raw(
-        &self,
-        stream: allfold_gpu_core::Stream,
-        call: &Call,
-        buffers: RawBuffers,
-    ) -> Result<Enqueued> {
-        let (group, request) = (self.gpu_group(None)?, self.request(call, buffers)?);
-        let calls = vec![(group.lock(), request)];
-        // SAFETY: the caller's promise is the driver's.
-        let start = |completion: &_| unsafe { self.driver.enqueue(stream, calls, completion) };
-        Enqueued::start(self, 1, |error| error, start)
+    /// Wait for it after you replay a graph, and before you synchronize the stream. It fails if this group
+    /// has failed, or if any failed call of this rank blocks a stream, which then goes on. It has no
+    /// timeout of its own, since the calls ahead of it have theirs.
+    pub fn check_on<S: Stream>(&self, stream: &S) -> Result<Enqueued> {
+        let (on, spec) = (self.check_stream(stream, true)?, self.spec.clone());
+        let explain = move |error| spec.failed(spec.renumber(error), "check", None, "on group");
+        let gpu = &**self.gpus()?.gpu();
+        Enqueued::start(self, usize::from(!on.is_capturing), explain, |completion| {
+            if on.is_capturing {
+                return Ok(());
+            }
+            self.driver.check(self.group, (gpu, on.stream), completion)
+        })
+    }
+
+    /// For a binding that owns the buffers of calls that have failed: gives what tells whether kernels may
+    /// yet use those.
+    #[doc(hidden)]
+    pub fn late_kernels(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        self.driver.late_kernels()
     }
 }

@@ -67,6 +67,7 @@ macro_rules! readable {
     ($($buffer:ty),*) => {$(
         impl<T: Element> Readable<Arc<CudaStream>> for $buffer {
             type Element = T;
+            const SUITS_GRAPHS: bool = false;
 
             fn read_on<R>(&self, stream: &Arc<CudaStream>, enqueue: impl FnOnce(Address, usize) -> R) -> R {
                 [stream, self.stream()].map(|it| it.context()).into_iter().for_each(keep_event_tracking);

@@ -19,6 +19,8 @@ use crate::pending::Pending;
 /// once this rank has been given the error, by this or by any later call that fails for the same
 /// cause. A rank that takes no error within its [grace](super::GpuOptions::error_grace) is aborted.
 /// Dropping this changes nothing.
+///
+/// A call that a graph has captured ends at once. [`check_on`](Communicator::check_on) tells of replays.
 pub struct Enqueued(Pending<()>);
 
 impl Enqueued {
@@ -34,6 +36,9 @@ impl Enqueued {
         let pending = Pending::start(&comm.driver, (), |(), outer| {
             let join = Arc::new(Join { outer, explain, left: Mutex::new((parts, Ok(()))), _gpus });
             started = start(&(join.clone() as _)).map_err(&join.explain);
+            if parts == 0 {
+                join.outer.clone().complete(Ok(()));
+            }
             started.clone()
         });
         started.map(|()| Self(pending)).inspect_err(|error| comm.driver.acknowledge(error))
@@ -41,12 +46,24 @@ impl Enqueued {
 
     /// Whether the call has ended, so that awaiting it would not wait.
     pub fn is_finished(&self) -> bool {
+        if !self.0.is_finished() {
+            self.0.driver().look_at_streams(false);
+        }
         self.0.is_finished()
     }
 
     /// Blocks until the call ends. It panics where [`Pending::wait`] does.
     pub fn wait(self) -> Result<()> {
-        Ok(self.0.wait()?)
+        self.hurry();
+        // To lead the engine for a moment would cost as much as the call's launch.
+        Ok(self.0.take().unwrap_or_else(|| self.0.wait())?)
+    }
+
+    /// The engine only looks now and then at a kernel that nobody waits for.
+    fn hurry(&self) {
+        if !self.is_finished() {
+            self.0.driver().look_at_streams(true);
+        }
     }
 }
 
@@ -54,6 +71,7 @@ impl Future for Enqueued {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        self.hurry();
         Pin::new(&mut self.0).poll(context).map_err(Error::from)
     }
 }

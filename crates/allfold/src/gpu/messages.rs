@@ -2,8 +2,11 @@
 
 use allfold_bootstrap::invalid;
 use allfold_collectives::{Call, RawBuffers, Request};
+use allfold_gpu_core::CheckedStream;
 use allfold_transport_core::{Error, Result};
 
+use super::buffers::{suit_graphs, suits_graphs};
+use super::launching::Part;
 use super::{Destination, Enqueued, Source, Stream};
 use crate::communicator::Communicator;
 
@@ -22,10 +25,10 @@ impl Communicator {
         data: impl Source<S>,
         to: usize,
     ) -> Result<Enqueued> {
-        self.check_stream(stream)?;
+        let on = self.check_stream(stream, suits_graphs(&data))?;
         // SAFETY: the buffer is lent for what is put on this stream.
         data.lend_read_only(stream, |data| unsafe {
-            self.enqueue_directions(stream.handle(), Some((data, to)), None)
+            self.enqueue_directions(on, Some((data, to)), None)
         })
     }
 
@@ -36,10 +39,10 @@ impl Communicator {
         buffer: impl Destination<S>,
         from: usize,
     ) -> Result<Enqueued> {
-        self.check_stream(stream)?;
+        let on = self.check_stream(stream, suit_graphs(&buffer))?;
         // SAFETY: the buffer is lent for what is put on this stream.
         buffer.lend(stream, |buffer| unsafe {
-            self.enqueue_directions(stream.handle(), None, Some((buffer, from)))
+            self.enqueue_directions(on, None, Some((buffer, from)))
         })
     }
 
@@ -53,11 +56,11 @@ impl Communicator {
         buffer: impl Destination<S>,
         from: usize,
     ) -> Result<Enqueued> {
-        self.check_stream(stream)?;
+        let on = self.check_stream(stream, suits_graphs(&data) && suit_graphs(&buffer))?;
         data.lend_read_only(stream, |data| {
             // SAFETY: both buffers are lent for what is put on this stream.
             buffer.lend(stream, |buffer| unsafe {
-                self.enqueue_directions(stream.handle(), Some((data, to)), Some((buffer, from)))
+                self.enqueue_directions(on, Some((data, to)), Some((buffer, from)))
             })
         })
     }
@@ -67,7 +70,7 @@ impl Communicator {
     /// The buffers are valid, and used by nothing else, while the stream is at this call.
     unsafe fn enqueue_directions(
         &self,
-        stream: allfold_gpu_core::Stream,
+        on: CheckedStream,
         send: Direction,
         receive: Direction,
     ) -> Result<Enqueued> {
@@ -81,25 +84,13 @@ impl Communicator {
             let nearest = from.or(to).filter(|_| !culprits.is_empty());
             spec.failed(spec.trace_to(error, culprits, nearest), call, None, "on group")
         };
-        let mut requests = self.pair_requests(send, receive).map_err(&explain)?;
-        // Threads must lock them in one order.
-        requests.sort_by_key(|&(pair, _)| pair);
-        let groups = requests.iter().map(|&(pair, _)| self.gpu_group(Some(pair)));
-        let groups = groups.collect::<Result<Vec<_>>>()?;
-        let calls: Vec<_> =
-            groups.iter().zip(requests).map(|(group, it)| (group.lock(), it.1)).collect();
-        let parts = calls.len();
-        // SAFETY: the caller's promise is the driver's.
-        let start = |completion: &_| unsafe { self.driver.enqueue(stream, calls, completion) };
-        Enqueued::start(self, parts, explain, start)
+        let parts = self.pair_requests(send, receive).map_err(&explain)?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.launch(on, parts, explain) }
     }
 
     /// The broadcasts, each with its sender and its receiver.
-    fn pair_requests(
-        &self,
-        send: Direction,
-        receive: Direction,
-    ) -> Result<Vec<((usize, usize), Request)>> {
+    pub(super) fn pair_requests(&self, send: Direction, receive: Direction) -> Result<Vec<Part>> {
         let (own, size, call) = (self.rank(), self.size(), Call::broadcast(0));
         let peers = || [send, receive].into_iter().flatten().map(|(_, peer)| peer);
         if let Some(rank) = peers().find(|&rank| rank >= size) {
@@ -110,15 +101,15 @@ impl Communicator {
         {
             let input = Some((data.output.0.cast_const(), data.output.1));
             let both = RawBuffers { input, unchecked: Some(data.data_type), ..buffer };
-            return Ok(vec![((own, own), Request::new(&call, both, (0, 1))?)]);
+            return Ok(vec![(Some((own, own)), Request::new(&call, both, (0, 1))?)]);
         }
         if peers().any(|rank| rank == own) {
             let cause = "a rank can send to itself only if the same call receives from itself";
             return Err(invalid(cause.to_owned()));
         }
-        let send = send.map(|(data, to)| Ok(((own, to), Request::new(&call, data, (0, 2))?)));
-        let receive =
-            receive.map(|(buffer, from)| Ok(((from, own), Request::new(&call, buffer, (1, 2))?)));
+        let send = send.map(|(data, to)| Ok((Some((own, to)), Request::new(&call, data, (0, 2))?)));
+        let receive = receive
+            .map(|(buffer, from)| Ok((Some((from, own)), Request::new(&call, buffer, (1, 2))?)));
         send.into_iter().chain(receive).collect()
     }
 }

@@ -30,16 +30,19 @@
 //! All of that needs the cargo feature `cuda`, which is on by default. With or without it, the same
 //! calls take the streams and buffers of a [simulated GPU](crate::sim::Gpu).
 
-// `attaching` and `agreement` set up the GPUs by `options`. `calls`, `messages`, `heap` and
-// `registration` are the calls, which take `buffers` (cudarc's in `cuda`) and return an `enqueued`.
+// `attaching` and `agreement` set up the GPUs by `options`. `calls`, `messages`, `batch`, `heap` and
+// `registration` are the calls, which take `buffers` (cudarc's in `cuda`), go through `launching`, and
+// return an `enqueued`.
 mod agreement;
 pub(crate) mod attaching;
+mod batch;
 pub(crate) mod buffers;
 mod calls;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod enqueued;
 mod heap;
+mod launching;
 mod messages;
 mod options;
 mod registration;
@@ -50,9 +53,10 @@ pub use allfold_engine::GpuRoute as Route;
 #[doc(hidden)]
 pub use allfold_engine::without_acknowledging;
 
+pub use self::batch::Batch;
 pub use self::buffers::{Buffers, Destination, Device, RawStream, Registrable, Source, Stream};
 pub use self::enqueued::Enqueued;
-pub use self::heap::{BlockingDestination, BlockingSource, GpuHeap};
+pub use self::heap::{BlockingDestination, BlockingSource, GpuHeap, HeapBatch};
 pub use self::options::GpuOptions;
 pub use self::registration::Registration;
 #[cfg(doc)]

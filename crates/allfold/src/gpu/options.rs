@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use allfold_bootstrap::{Environment, invalid, parse_timeout};
+use allfold_gpu_core::device::Rings;
 use allfold_transport_core::Result;
 
 const SLOT_BYTES: std::ops::RangeInclusive<usize> = 4 << 10..=4 << 30;
@@ -19,6 +20,7 @@ pub struct GpuOptions {
     gpu_direct: Option<bool>,
     slot_bytes: Option<usize>,
     error_grace: Option<Duration>,
+    max_blocks: Option<u32>,
 }
 
 impl GpuOptions {
@@ -54,11 +56,19 @@ impl GpuOptions {
         Self { error_grace: Some(grace), ..self }
     }
 
+    /// The most thread blocks that a call's kernel has, from 1 to 128. Each has 512 threads. The least
+    /// that any rank sets holds for all. It is a quarter of the GPU's multiprocessors by default, and at
+    /// most 32. `ALLFOLD_GPU_MAX_BLOCKS`.
+    pub fn max_blocks(self, blocks: u32) -> Self {
+        Self { max_blocks: Some(blocks), ..self }
+    }
+
     pub(super) fn resolve(&self, environment: &Environment) -> Result<GpuSettings> {
         let switch = |option, name| {
             environment.unless(option, name, parse_switch).map(|set| set.unwrap_or(true))
         };
         let slot_bytes = self.slot_bytes.map(usable).transpose()?;
+        let max_blocks = self.max_blocks.map(usable_blocks).transpose()?;
         let error_grace =
             environment.unless(self.error_grace, "ALLFOLD_GPU_ERROR_GRACE", parse_timeout)?;
         if error_grace.is_some_and(|grace| grace.is_zero()) {
@@ -70,6 +80,7 @@ impl GpuOptions {
             gpu_direct: switch(self.gpu_direct, "ALLFOLD_GPU_DIRECT")?,
             slot_bytes: environment.unless(slot_bytes, "ALLFOLD_GPU_SLOT_BYTES", parse_size)?,
             error_grace: error_grace.unwrap_or(DEFAULT_ERROR_GRACE),
+            max_blocks: environment.unless(max_blocks, "ALLFOLD_GPU_MAX_BLOCKS", parse_blocks)?,
         })
     }
 }
@@ -82,6 +93,7 @@ pub(super) struct GpuSettings {
     pub gpu_direct: bool,
     pub slot_bytes: Option<usize>,
     pub error_grace: Duration,
+    pub max_blocks: Option<u32>,
 }
 
 fn parse_switch(text: &str) -> Result<bool> {
@@ -104,6 +116,17 @@ fn usable(bytes: usize) -> Result<usize> {
     }
 }
 
+fn parse_blocks(text: &str) -> Result<u32> {
+    usable_blocks(text.parse().map_err(|_| invalid("expected a number of blocks from 1 to 128"))?)
+}
+
+fn usable_blocks(blocks: u32) -> Result<u32> {
+    match blocks {
+        1..=Rings::MOST_WORKERS => Ok(blocks),
+        _ => Err(invalid(format!("max_blocks must be from 1 to 128, not {blocks}"))),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -115,10 +138,10 @@ mod tests {
     #[test]
     fn every_option_has_a_variable_and_wins_over_it() {
         let line = "ALLFOLD_GPU_PEER_MEMORY=0 ALLFOLD_GPU_SHARED_LAUNCH=Off ALLFOLD_GPU_DIRECT=false \
-                    ALLFOLD_GPU_SLOT_BYTES=8MiB ALLFOLD_GPU_ERROR_GRACE=2m";
+                    ALLFOLD_GPU_SLOT_BYTES=8MiB ALLFOLD_GPU_ERROR_GRACE=2m ALLFOLD_GPU_MAX_BLOCKS=7";
         let none = GpuOptions::default;
         let off = none().peer_memory(false).shared_launch(false).gpu_direct(false);
-        let set = off.slot_bytes(8 << 20).error_grace(Duration::from_secs(120));
+        let set = off.slot_bytes(8 << 20).error_grace(Duration::from_secs(120)).max_blocks(7);
         assert_eq!(resolve(none(), line), resolve(set.clone(), ""));
         assert_eq!(resolve(set.clone(), &line.replace('=', "=x")), resolve(set, ""));
         assert_ne!(resolve(none(), line), resolve(none(), ""));
@@ -131,6 +154,8 @@ mod tests {
             ("ALLFOLD_GPU_SLOT_BYTES=64", "from 4 KiB to 4 GiB, not 64"),
             ("ALLFOLD_GPU_SLOT_BYTES=99999999999G", "from 4 KiB to 4 GiB"),
             ("ALLFOLD_GPU_SLOT_BYTES=-1M", "a whole number of bytes"),
+            ("ALLFOLD_GPU_MAX_BLOCKS=0", "from 1 to 128, not 0"),
+            ("ALLFOLD_GPU_MAX_BLOCKS=many", "a number of blocks"),
             ("ALLFOLD_GPU_ERROR_GRACE=0", "seconds above zero"),
         ] {
             let error = resolve(GpuOptions::default(), line).unwrap_err().to_string();

@@ -57,9 +57,10 @@ impl Communicator {
             });
             let exports = self.gather_or_fail(export, "register a buffer", mode).await?;
             let registered = Registered::new(gpus, (&self.spec, nth), &exports, place?.1);
-            let outcome = registered.as_ref().map(|_| 0u64).map_err(Clone::clone);
-            self.gather_or_fail(outcome, "map the buffers", mode).await?;
-            Ok(Registration { registered: ManuallyDrop::new(registered?), origin: Origin::here() })
+            let own = registered.as_ref().map(|it| it.mappings(&self.spec)).map_err(Clone::clone);
+            let mappings = self.gather_or_fail(own, "map the buffers", mode).await?;
+            let registered = registered.inspect(|it| it.confirm(&self.spec, &mappings))?;
+            Ok(Registration { registered: ManuallyDrop::new(registered), origin: Origin::here() })
         };
         register.await.map_err(|error| refusal(error, &self.spec, "register_gpu"))
     }

@@ -133,10 +133,32 @@ impl Stream {
         async { bytemuck::pod_collect_to_vec(&bytes.await) }
     }
 
+    /// Returns a graph of the delays, writes and calls that `work` puts on the stream, with what `work`
+    /// returns. None of those runs until the graph is [replayed](Self::replay).
+    pub fn capture<R>(&self, work: impl FnOnce() -> R) -> (Graph, R) {
+        self.gpu.begin_capture(self.handle);
+        let result = work();
+        (Graph(self.gpu.end_capture(self.handle).expect("captures do not nest")), result)
+    }
+
+    /// Puts all that `graph` has captured on the stream. Its buffers must still exist when that runs.
+    pub fn replay(&self, graph: &Graph) {
+        self.gpu.replay(self.handle, &graph.0);
+    }
+
     /// Finishes when the stream gets here.
     pub fn synchronize(&self) -> impl Future<Output = ()> + use<> {
         let nothing = self.gpu.read(self.handle, 0, 0);
         async { drop(nothing.await) }
+    }
+}
+
+/// What a [`Stream`] has [captured](Stream::capture), as a CUDA graph does.
+pub struct Graph(allfold_backend_sim::Graph);
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").finish_non_exhaustive()
     }
 }
 
@@ -199,6 +221,8 @@ impl sealed::Stream for Stream {
 
 impl<T: Element> sealed::Readable<Stream> for GpuBuffer<T> {
     type Element = T;
+    // A kernel panics if it touches memory that has been freed.
+    const SUITS_GRAPHS: bool = true;
 
     fn read_on<R>(&self, stream: &Stream, enqueue: impl FnOnce(Address, usize) -> R) -> R {
         enqueue(self.used_on(stream), self.len)

@@ -64,7 +64,7 @@ use allfold_collectives::{GroupSpec, Placement};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 pub use self::current::{inject, now, sleep};
-pub use self::gpu::{Gpu, GpuBuffer, Stream};
+pub use self::gpu::{Gpu, GpuBuffer, Graph, Stream};
 use self::growth::SimOrigin;
 use self::job::Job;
 use self::lobby::Lobby;

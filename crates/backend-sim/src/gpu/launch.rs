@@ -60,6 +60,13 @@ impl Fifo {
         Self(Arc::new(Mutex::new(Progress { shape, ..Progress::default() })))
     }
 
+    /// One that its stream has reached.
+    pub(super) fn arrived(shape: Shape) -> Self {
+        let fifo = Self::new(shape);
+        fifo.0.lock().has_arrived = true;
+        fifo
+    }
+
     /// Has the stream do the next thing that it can.
     ///
     /// # Safety
@@ -166,7 +173,7 @@ impl<F: Fn()> Drop for SimLaunch<F> {
 /// # Safety
 ///
 /// `locate` gives where the CPU can read and write so many bytes at an address.
-unsafe fn run_command(
+pub(super) unsafe fn run_command(
     command: &Command,
     data_type: Option<DataType>,
     mut locate: impl FnMut(Address, usize) -> *mut u8,

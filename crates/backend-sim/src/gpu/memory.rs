@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::Weak;
 
-use allfold_gpu_core::{Address, Allocation, Export, Memory, Scope};
+use allfold_gpu_core::{Address, Allocation, Export, Memcpy, Memory, Scope};
 use allfold_transport_core::{Error, ErrorKind, Result, ram};
 use rustc_hash::FxHashMap;
 
@@ -66,7 +66,8 @@ pub(super) struct Heap {
     pub limits: FxHashMap<usize, [usize; 2]>,
 }
 
-fn key(address: Address) -> u64 {
+/// The same for all processes.
+pub(super) fn key(address: Address) -> u64 {
     match address & ON_DEVICE {
         0 => address,
         _ => ON_DEVICE | address & ((1 << PLACE_BITS) - 1),
@@ -187,6 +188,17 @@ impl Heap {
 
     pub fn store(&mut self, process: usize, word: Address, value: u64) {
         self.bytes(process, word, 8).copy_from_slice(&value.to_ne_bytes());
+    }
+
+    pub fn copy(&mut self, process: usize, Memcpy { to, from, bytes }: Memcpy) {
+        let contents = self.bytes(process, from, bytes as usize).to_vec();
+        self.bytes(process, to, contents.len()).copy_from_slice(&contents);
+    }
+
+    /// A page that has never been written stays without memory.
+    pub fn clear(&mut self, process: usize, address: Address, bytes: usize) {
+        let pages = self.bytes(process, address, bytes).chunks_mut(4096);
+        pages.filter(|page| **page != [0; 4096][..page.len()]).for_each(|page| page.fill(0));
     }
 
     /// A range that a kernel of `process` touches, as a slice.

@@ -3,8 +3,11 @@
 //! The CPU cannot reach their memory, and a kernel panics if it touches memory that has been freed
 //! or that its process has not mapped.
 //!
-//! `stream` runs the work: a `launch` or an `rma` operation. `memory` checks each address.
+//! `stream` runs the work: a `device` kernel, a `launch` or an `rma` operation, perhaps from a
+//! `graph`. `memory` checks each address.
 
+mod device;
+mod graph;
 mod launch;
 mod memory;
 mod rma;
@@ -13,22 +16,29 @@ mod stream;
 use std::future::poll_fn;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use allfold_gpu_core::device::{DeviceLaunch, Section};
 use allfold_gpu_core::{
-    Address, Allocation, CopyStream, Export, Gpu, Identity, Launch, Memcpy, Memory, RmaOp, Scope,
-    Shape, Stream,
+    Address, Allocation, CheckedStream, CopyStream, Event, Export, Gpu, Identity, Launch, Memcpy,
+    Memory, RmaOp, SavedLaunch, Scope, Shape, Stream,
 };
 use allfold_transport_core::{DmaBufExport, Error, ErrorKind, Result};
+use rustc_hash::FxHashMap;
 use spin::mutex::SpinMutexGuard;
 
+use self::graph::{SimDeviceLaunch, SimEvent, SimSavedLaunch};
 pub use self::launch::{Fifo, SimLaunch, Step};
 pub use self::memory::AlignedBytes;
 use self::memory::{Block, Heap};
 use self::rma::Running;
-use self::stream::{Queue, Reading, Work};
+pub use self::stream::Graph;
+use self::stream::{Doorbell, Queue, Reading, Work};
 use crate::{Mutex, Rng, World};
+
+/// Few, so that small calls already give each worker several stripes.
+const MULTIPROCESSORS: u32 = 12;
 
 /// All the GPUs of a [`World`]. Clones are handles to the same ones.
 #[derive(Clone)]
@@ -43,12 +53,16 @@ struct State {
     rng: Rng,
     heap: Heap,
     streams: Vec<Queue>,
+    /// By the memory of an endpoint: the streams whose kernels wait for a change to it.
+    waiting: FxHashMap<u64, Vec<Stream>>,
+    captures: u64,
 }
 
 impl Gpus {
     /// As many on each node as are opened.
     pub fn new(world: &World, seed: u64) -> Self {
-        let state = State { rng: Rng::new(!seed), heap: Heap::default(), streams: Vec::new() };
+        let (heap, streams, waiting) = Default::default();
+        let state = State { rng: Rng::new(!seed), heap, streams, waiting, captures: 0 };
         Self(Arc::new(Shared { world: world.clone(), state: Mutex::new(state) }))
     }
 
@@ -124,12 +138,32 @@ impl SimGpu {
 
     /// Keeps `stream` busy, as a kernel would.
     pub fn delay(&self, stream: Stream, duration: Duration) {
-        self.gpus.push(stream, Work::Delay(duration));
+        self.gpus.add(stream, move || Work::Delay(duration));
     }
 
     /// Has `stream` store `bytes`.
     pub fn write(&self, stream: Stream, to: Address, bytes: Vec<u8>) {
-        self.gpus.push(stream, Work::Write(to, bytes));
+        self.gpus.add(stream, move || Work::Write(to, bytes.clone()));
+    }
+
+    /// Has a graph take all that `stream` is given from now on, but for reads and frees.
+    pub fn begin_capture(&self, stream: Stream) {
+        let State { streams, captures, .. } = &mut *self.gpus.lock();
+        let capture = &mut streams[stream.handle as usize].capture;
+        *captures += 1;
+        capture.get_or_insert((*captures, Graph::default()));
+    }
+
+    /// `None` if `stream` is not capturing.
+    pub fn end_capture(&self, stream: Stream) -> Option<Graph> {
+        self.gpus.lock().streams[stream.handle as usize].capture.take().map(|(_, graph)| graph)
+    }
+
+    /// Gives `stream` all that `graph` has captured.
+    pub fn replay(&self, stream: Stream, graph: &Graph) {
+        let nodes = Vec::from_iter(graph.0.lock().nodes.iter().map(|make| make()));
+        nodes.into_iter().for_each(|work| self.gpus.push(stream, work));
+        self.gpus.push(stream, Work::Keep(graph.clone()));
     }
 
     /// Has `stream` load `bytes`, and gives them once it has.
@@ -160,7 +194,11 @@ unsafe impl Gpu for SimGpu {
         self.identity
     }
 
-    fn check_stream(&self, stream: Stream) -> Result<()> {
+    fn multiprocessors(&self) -> u32 {
+        MULTIPROCESSORS
+    }
+
+    fn check_stream(&self, stream: Stream) -> Result<CheckedStream> {
         let owner = self.gpus.lock().streams.get(stream.handle as usize).map(|queue| queue.rank);
         if stream.simulation != self.simulation() || owner != Some(self.rank) {
             return Err(Error::new(
@@ -168,7 +206,13 @@ unsafe impl Gpu for SimGpu {
                 "the stream is not one of this GPU",
             ));
         }
-        Ok(())
+        let capture =
+            self.gpus.lock().streams[stream.handle as usize].capture.as_ref().map(|it| it.0);
+        Ok(CheckedStream {
+            stream,
+            is_capturing: capture.is_some(),
+            id: capture.unwrap_or(stream.handle),
+        })
     }
 
     fn describe(&self, address: Address, bytes: usize) -> Result<Allocation> {
@@ -210,8 +254,44 @@ unsafe impl Gpu for SimGpu {
         Ok(Box::new(SimLaunch { fifo, wake_stream }))
     }
 
-    unsafe fn enqueue_rma(&self, stream: Stream, op: &RmaOp) -> Result<()> {
-        self.gpus.push(stream, Work::RmaOp(Running { op: *op, since: None }));
+    fn save_launch(&self, stream: Stream, shape: &Shape) -> Result<Box<dyn SavedLaunch>> {
+        Ok(Box::new(SimSavedLaunch::new(&self.gpus, stream, *shape)))
+    }
+
+    fn keep_with_graph(&self, stream: Stream, value: Box<dyn Send>) -> Result<()> {
+        let capture = self.gpus.lock().streams[stream.handle as usize].capture.clone();
+        capture.expect("the stream is capturing").1.0.lock().kept.push(value);
+        Ok(())
+    }
+
+    fn event(&self) -> Result<Box<dyn Event>> {
+        let (gpus, process) = (self.gpus.clone(), self.process);
+        Ok(Box::new(SimEvent { gpus, process, point: Arc::default() }))
+    }
+
+    fn prepare(&self, _: CheckedStream, sections: Vec<Section>) -> Result<Box<dyn DeviceLaunch>> {
+        for Section { endpoint, .. } in sections.iter().filter(|it| it.is_new) {
+            self.gpus.lock().heap.clear(
+                self.process,
+                endpoint.memory,
+                endpoint.rings.zeroed_bytes(),
+            );
+        }
+        Ok(Box::new(SimDeviceLaunch(self.gpus.clone(), sections.into())))
+    }
+
+    fn doorbell(&self, memory: Address) -> Waker {
+        Arc::new(Doorbell(Arc::downgrade(&self.gpus.0), memory)).into()
+    }
+
+    unsafe fn enqueue_copies(&self, stream: Stream, copies: &[Memcpy]) -> Result<()> {
+        let copies = copies.to_vec();
+        self.gpus.add(stream, move || Work::Copies(copies.clone()));
+        Ok(())
+    }
+
+    unsafe fn enqueue_rma(&self, stream: Stream, &op: &RmaOp) -> Result<()> {
+        self.gpus.add(stream, move || Work::RmaOp(Running { op, since: None, is_waiting: false }));
         Ok(())
     }
 

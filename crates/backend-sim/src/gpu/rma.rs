@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold_gpu_core::{Action, Memcpy, RmaOp};
+use allfold_gpu_core::{Action, RmaOp};
 
 use super::memory::Heap;
 
@@ -13,15 +13,15 @@ pub(super) struct Running {
     pub op: RmaOp,
     /// When its copy was made.
     pub since: Option<Duration>,
+    pub is_waiting: bool,
 }
 
 impl Running {
     /// Returns the pause before its next step, unless it has ended.
     pub fn step(&mut self, process: usize, heap: &mut Heap, now: Duration) -> Option<Duration> {
-        let RmaOp { copy: Memcpy { to, from, bytes }, action, flags } = self.op;
+        let RmaOp { copy, action, flags } = self.op;
         let Some(since) = self.since else {
-            let contents = heap.bytes(process, from, bytes as usize).to_vec();
-            heap.bytes(process, to, bytes as usize).copy_from_slice(&contents);
+            heap.copy(process, copy);
             self.since = Some(now);
             return Some(Duration::ZERO);
         };
@@ -30,7 +30,9 @@ impl Running {
             Some((word, Action::Await { low, span }))
                 if heap.load(process, word).wrapping_sub(low) <= span => {}
             Some((_, Action::Await { .. })) if heap.load(process, flags.stop) == 0 => {
-                heap.store(process, flags.status, flags.done - 1);
+                if !std::mem::replace(&mut self.is_waiting, true) {
+                    heap.store(process, flags.status, flags.done - 1);
+                }
                 return Some((now - since) / PAUSE_SHARE);
             }
             Some((_, Action::Await { .. })) => heap.store(process, flags.has_stopped, 1),

@@ -5,15 +5,36 @@ use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use allfold_gpu_core::{Address, Stream};
+use allfold_gpu_core::{Address, Memcpy, Shape, Stream};
 
+use super::device::{Kernel, Machine};
 use super::launch::{Fifo, Step};
+use super::memory::key;
 use super::rma::Running;
 use super::{Gpus, Shared, State};
 use crate::Mutex;
 
 /// The least time that a stream takes for anything.
 const STEP_NS: u64 = 1000;
+
+/// Gives one replay its work.
+pub(super) type Node = Box<dyn Fn() -> Work + Send>;
+
+/// What a capture has recorded. It is dropped once its last replay has ended too.
+#[derive(Clone, Default)]
+pub struct Graph(pub(super) Arc<Mutex<Recording>>);
+
+#[derive(Default)]
+pub(super) struct Recording {
+    pub nodes: Vec<Node>,
+    pub kept: Vec<Box<dyn Send>>,
+}
+
+/// The replay of a launch that has arrived, and its stream, until the host takes it.
+pub(super) type Arrival = Arc<Mutex<Option<(Fifo, Stream)>>>;
+
+/// The words to set when a stream gets there. `None` once it has.
+pub(super) type Point = Arc<Mutex<Option<Vec<(Address, u64)>>>>;
 
 pub(super) enum Work {
     Delay(Duration),
@@ -22,7 +43,15 @@ pub(super) enum Work {
     /// The last stream to get here frees it.
     Free(Arc<Address>),
     Launch(Fifo),
+    /// A launch in a graph.
+    Replay(Shape, Arrival),
+    Kernel(Kernel),
     RmaOp(Running),
+    /// They run in any order.
+    Copies(Vec<Memcpy>),
+    Reach(Point),
+    /// Keeps a graph until its replay has ended.
+    Keep(Graph),
 }
 
 /// Bytes on their way to the host.
@@ -38,6 +67,19 @@ pub(super) struct Queue {
     pub process: usize,
     pub work: VecDeque<Work>,
     pub has_timer: bool,
+    /// The number of the capture that it is in, and what that has recorded.
+    pub capture: Option<(u64, Graph)>,
+}
+
+/// Wakes the streams whose kernels wait for a change to an endpoint with this memory.
+pub(super) struct Doorbell(pub Weak<Shared>, pub Address);
+
+impl Wake for Doorbell {
+    fn wake(self: Arc<Self>) {
+        if let Some(shared) = self.0.upgrade() {
+            Gpus(shared).ring(self.1);
+        }
+    }
 }
 
 struct Timer(Weak<Shared>, Stream);
@@ -56,6 +98,24 @@ impl Gpus {
         self.wake_stream(stream, Duration::ZERO);
     }
 
+    /// Gives `stream` the work that `make` gives, or each replay if it is capturing.
+    pub(super) fn add(&self, stream: Stream, make: impl Fn() -> Work + Send + 'static) {
+        let capture = self.lock().streams[stream.handle as usize].capture.clone();
+        match capture {
+            Some((_, graph)) => graph.0.lock().nodes.push(Box::new(make)),
+            None => self.push(stream, make()),
+        }
+    }
+
+    pub(super) fn is_capturing(&self, stream: Stream) -> bool {
+        self.lock().streams[stream.handle as usize].capture.is_some()
+    }
+
+    fn ring(&self, memory: Address) {
+        let waiting = self.lock().waiting.remove(&key(memory));
+        waiting.into_iter().flatten().for_each(|it| self.wake_stream(it, Duration::ZERO));
+    }
+
     /// Has `stream` look at its work soon after `pause`, unless it is about to anyway.
     pub(super) fn wake_stream(&self, stream: Stream, pause: Duration) {
         let State { rng, streams, .. } = &mut *self.lock();
@@ -71,16 +131,16 @@ impl Gpus {
 
     fn step(&self, stream: Stream) {
         let mut state = self.lock();
-        let State { rng, heap, streams } = &mut *state;
-        let Queue { rank, process, work, has_timer } = &mut streams[stream.handle as usize];
+        let State { rng, heap, streams, waiting, .. } = &mut *state;
+        let Queue { rank, process, work, has_timer, .. } = &mut streams[stream.handle as usize];
         *has_timer = false;
         if self.0.world.has_stopped(*rank) {
             return;
         }
-        let mut pause = Duration::ZERO;
+        let (mut pause, mut touched, mut kept) = (Some(Duration::ZERO), Vec::new(), None);
         match work.pop_front() {
             None => return,
-            Some(Work::Delay(duration)) => pause = duration,
+            Some(Work::Delay(duration)) => pause = Some(duration),
             Some(Work::Write(to, bytes)) => {
                 heap.bytes(*process, to, bytes.len()).copy_from_slice(&bytes)
             }
@@ -94,8 +154,36 @@ impl Gpus {
             }
             Some(Work::RmaOp(mut op)) => {
                 if let Some(next) = op.step(*process, heap, self.0.world.now()) {
-                    pause = next;
+                    pause = Some(next);
                     work.push_front(Work::RmaOp(op));
+                }
+            }
+            Some(Work::Copies(mut copies)) => {
+                while !copies.is_empty() {
+                    let copy = copies.swap_remove(rng.below(copies.len() as u64) as usize);
+                    heap.copy(*process, copy);
+                }
+            }
+            Some(Work::Reach(point)) => {
+                let words = point.lock().take().into_iter().flatten();
+                words.for_each(|(word, value)| heap.store(*process, word, value));
+            }
+            Some(Work::Keep(graph)) => kept = Some(graph),
+            Some(Work::Replay(shape, arrival)) => {
+                let fifo = Fifo::arrived(shape);
+                *arrival.lock() = Some((fifo.clone(), stream));
+                work.push_front(Work::Launch(fifo));
+            }
+            Some(Work::Kernel(mut kernel)) => {
+                let mut machine = Machine { heap, process: *process, touched };
+                let step = kernel.step(&mut machine, rng);
+                touched = machine.touched;
+                if matches!(step, Step::Held) {
+                    kernel.memory().for_each(|it| waiting.entry(key(it)).or_default().push(stream));
+                    pause = None;
+                }
+                if !matches!(step, Step::Passed) {
+                    work.push_front(Work::Kernel(kernel));
                 }
             }
             Some(Work::Launch(fifo)) => {
@@ -108,6 +196,9 @@ impl Gpus {
             }
         }
         drop(state);
-        self.wake_stream(stream, pause);
+        // What a graph keeps may use the GPU as it is dropped.
+        drop(kept);
+        touched.into_iter().for_each(|memory| self.ring(memory));
+        pause.into_iter().for_each(|pause| self.wake_stream(stream, pause));
     }
 }

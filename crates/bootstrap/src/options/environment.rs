@@ -11,7 +11,7 @@ use allfold_transport_core::Result;
 use super::log::LogLevel;
 use crate::support::error::invalid;
 
-const KNOWN_NAMES: [&str; 23] = [
+const KNOWN_NAMES: [&str; 24] = [
     "ALLFOLD_BACKEND",
     "ALLFOLD_ALGORITHM",
     "ALLFOLD_TIMEOUT",
@@ -35,6 +35,7 @@ const KNOWN_NAMES: [&str; 23] = [
     "ALLFOLD_GPU_DIRECT",
     "ALLFOLD_GPU_SLOT_BYTES",
     "ALLFOLD_GPU_ERROR_GRACE",
+    "ALLFOLD_GPU_MAX_BLOCKS",
 ];
 
 /// A copy of some environment variables. An empty variable counts as unset.

@@ -75,7 +75,7 @@ fn the_automatic_choice_wins_over_the_variable() {
 fn every_released_variable_is_still_known() {
     let released = "BACKEND ALGORITHM TIMEOUT INTERFACE TOKEN LOG STORE ATTEMPT AGGREGATOR \
         AGGREGATOR_TOKEN COLLNET_PLUGIN VERBS_PORTS VERBS_GID VERBS_MTU UCX_LIBRARY \
-        GPU_PEER_MEMORY GPU_SHARED_LAUNCH GPU_DIRECT GPU_SLOT_BYTES GPU_ERROR_GRACE JOB_ID \
+        GPU_PEER_MEMORY GPU_SHARED_LAUNCH GPU_DIRECT GPU_SLOT_BYTES GPU_ERROR_GRACE GPU_MAX_BLOCKS JOB_ID \
         NEWCOMER NOTIFY_SOCKET";
     let variables = released.split(' ').map(|name| (format!("ALLFOLD_{name}"), "x".to_owned()));
     assert_eq!(Environment::new(variables).unknown_names(), []);

@@ -48,6 +48,9 @@ pub struct Args {
     /// How put and get are made on GPU memory [default: stream]
     #[arg(long)]
     pub issue: Option<Issue>,
+    /// Capture the timed calls in a CUDA graph, and time its replay
+    #[arg(long)]
+    pub graph: bool,
     /// Rewrite the input and meet before each call; time only the call
     #[arg(long)]
     pub fresh_input: bool,

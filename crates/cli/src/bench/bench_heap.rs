@@ -2,6 +2,7 @@
 
 use std::ptr::{NonNull, slice_from_raw_parts_mut};
 use std::rc::Rc;
+use std::time::Duration;
 
 use allfold::gpu::GpuHeap;
 use allfold::{Buffer, Communicator, DataType, Element, RawBuffer, Symmetric, SymmetricHeap};
@@ -12,6 +13,7 @@ use crate::memory::{Allocator, Gpu, Region, Span};
 
 /// The rank whose heap is acted on.
 pub const TARGET: usize = 1;
+const BATCH_CALLS: u64 = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -27,6 +29,8 @@ pub enum Issue {
     Stream,
     /// Each as a blocking call
     Host,
+    /// Put on a stream, in batches of 64
+    Batch,
 }
 
 pub enum Heap {
@@ -134,13 +138,30 @@ impl Transfer<'_> {
             Heap::Gpu(heap, gpu) => {
                 // SAFETY: it stays borrowed until the stream has passed every call.
                 let local = unsafe { self.local.raw(DataType::U8) };
-                let mode = (access, self.bench_heap.issue);
-                let made =
-                    (0..times).try_for_each(|_| issue(heap, gpu, mode, local, array, TARGET));
+                let made = issue(
+                    heap,
+                    gpu,
+                    (access, self.bench_heap.issue),
+                    local,
+                    (array, TARGET),
+                    times,
+                );
                 gpu.synchronize()?;
                 Ok(made.and_then(|()| heap.quiet())?)
             }
         }
+    }
+
+    pub fn time_in_graph(self, comm: &Communicator, times: u64) -> Result<Duration> {
+        let BenchHeap { heap: Heap::Gpu(ref heap, ref gpu), array, issue: way, .. } =
+            *self.bench_heap
+        else {
+            unreachable!("a graph needs GPU memory");
+        };
+        // SAFETY: it stays borrowed until the graph is gone.
+        let (mode, local) = ((self.access, way), unsafe { self.local.raw(DataType::U8) });
+        let enqueue = |calls| Ok(issue(heap, gpu, mode, local, (array, TARGET), calls)?);
+        gpu.time_in_graph((comm, times), enqueue, || Ok(()))
     }
 
     /// # Safety
@@ -164,21 +185,32 @@ impl Transfer<'_> {
     }
 }
 
-/// Makes one call between `local` and `remote`, which is on `rank`.
+/// Makes a call between `local` and `remote`, which is on `rank`, so many `times`.
 pub fn issue(
     heap: &GpuHeap,
     gpu: &Gpu,
-    mode: (Access, Issue),
+    (access, way): (Access, Issue),
     local: RawBuffer,
-    remote: Symmetric<u8>,
-    rank: usize,
+    (remote, rank): (Symmetric<u8>, usize),
+    times: u64,
 ) -> allfold::Result<()> {
-    match mode {
+    let at_once = if way == Issue::Batch { BATCH_CALLS } else { 1 };
+    (0..times).step_by(at_once as usize).try_for_each(|made| match (access, way) {
         (Access::Put, Issue::Stream) => heap.put_on(&gpu.stream, local, remote, rank),
         (Access::Get, Issue::Stream) => heap.get_on(&gpu.stream, local, remote, rank),
         (Access::Put, Issue::Host) => heap.put(local, remote, rank),
         (Access::Get, Issue::Host) => heap.get(local, remote, rank),
-    }
+        (_, Issue::Batch) => {
+            let mut batch = heap.batch_on(&gpu.stream);
+            for _ in made..times.min(made + at_once) {
+                match access {
+                    Access::Put => batch.put(local, remote, rank),
+                    Access::Get => batch.get(local, remote, rank),
+                };
+            }
+            batch.enqueue()
+        }
+    })
 }
 
 /// Borrowed bytes, for an async call that is awaited before the borrow ends.

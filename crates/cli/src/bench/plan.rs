@@ -65,6 +65,9 @@ impl Plan {
         let fabric = fabric.map(input::fabric).transpose()?.unwrap_or_default();
         let (layout, runner) = match backend {
             Backend::Sim => (simulated(&args, &fabric)?, Runner::Simulated),
+            _ if args.graph => {
+                (live(&args)?, Runner::Graph { meets: !args.cases.operation.is_one_sided() })
+            }
             _ => (live(&args)?, Runner::Live),
         };
         if !args.cases.operation.is_collective() {
@@ -81,6 +84,12 @@ impl Plan {
         }
         if args.issue.is_some() && !(args.memory.is_cuda() && args.cases.operation.is_one_sided()) {
             return usage("--issue is for put and get with --memory cuda");
+        }
+        if args.graph && !args.memory.is_cuda() {
+            return usage("--graph is for GPUs; add --memory cuda");
+        }
+        if args.graph && args.issue == Some(Issue::Host) {
+            return usage("a graph cannot hold blocking calls; leave out --issue host");
         }
         let forced = algorithm(&args)?;
         let sizes = sizes(&args, &layout)?;

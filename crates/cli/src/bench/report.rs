@@ -49,6 +49,8 @@ impl<'a> Report<'a> {
             (plan.placement == Placement::Threads, ", threads"),
             (args.memory.own_kernels, ", own kernels"),
             (plan.method.issue == Issue::Host, ", issued from the host"),
+            (plan.method.issue == Issue::Batch, ", in batches"),
+            (args.graph, ", in a graph"),
             (plan.method.fresh_input, ", fresh input"),
             (!args.wide, ", not wide"),
             (args.reproducible, ", reproducible"),

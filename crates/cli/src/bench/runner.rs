@@ -20,6 +20,9 @@ pub enum Runner {
     /// Makes blocking calls or puts calls on its stream, and never suspends.
     #[default]
     Live,
+    /// As `Live`, but times the replays of a CUDA graph. The ranks meet before those, unless only one
+    /// makes calls.
+    Graph { meets: bool },
     /// Makes async calls and measures virtual time, which needs no repeating.
     Simulated,
 }
@@ -33,8 +36,10 @@ impl Runner {
         buffers: &mut Buffers,
         times: u64,
     ) -> Result<Duration> {
-        if self == Self::Live {
-            return time_live(comm, rank_call, buffers, times);
+        match self {
+            Self::Live => return time_live(comm, rank_call, buffers, times),
+            Self::Graph { meets } => return time_graph((comm, meets), rank_call, buffers, times),
+            Self::Simulated => {}
         }
         let start = comm.now();
         if let Some(transfer) = buffers.transfer(rank_call) {
@@ -54,7 +59,7 @@ impl Runner {
 
     pub async fn barrier(self, comm: &Communicator) -> Result {
         Ok(match self {
-            Self::Live => comm.barrier(),
+            Self::Live | Self::Graph { .. } => comm.barrier(),
             Self::Simulated => comm.barrier_async().await.map_err(Error::from),
         }?)
     }
@@ -66,7 +71,7 @@ impl Runner {
         bytes: usize,
     ) -> Result<Heap> {
         match self {
-            Self::Live => Heap::open(comm, memory, bytes),
+            Self::Live | Self::Graph { .. } => Heap::open(comm, memory, bytes),
             Self::Simulated => Ok(Heap::Host(comm.symmetric_heap_async(bytes).await?.into())),
         }
     }
@@ -116,7 +121,33 @@ fn time_live(
     Ok(start.elapsed())
 }
 
-/// Runs work that uses no runner but [`Runner::Live`].
+fn time_graph(
+    (comm, meets): (&Communicator, bool),
+    rank_call: &RankCall,
+    buffers: &mut Buffers,
+    times: u64,
+) -> Result<Duration> {
+    if let Some(transfer) = buffers.transfer(rank_call) {
+        return transfer.time_in_graph(comm, times);
+    }
+    let (data_type, (input, output)) = (buffers.element.data_type(), buffers.pair(rank_call));
+    let ((Region::Gpu(Span { gpu, .. }), _) | (_, Region::Gpu(Span { gpu, .. }))) =
+        (&input, &output)
+    else {
+        unreachable!("a graph needs GPU memory");
+    };
+    let gpu = *gpu;
+    // SAFETY: the buffers stay borrowed until the graph is gone.
+    let [input, output] = [input, output].map(|it| unsafe { it.raw(data_type) });
+    let enqueue = |calls| {
+        Ok(rank_call
+            .enqueue(comm, &gpu.stream, (input, output), calls)
+            .try_for_each(|it| it.map(drop))?)
+    };
+    gpu.time_in_graph((comm, times), enqueue, || Ok(if meets { comm.barrier() } else { Ok(()) }?))
+}
+
+/// Runs work that uses no simulated runner.
 pub fn run_now<T>(work: impl Future<Output = T>) -> T {
     match pin!(work).poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(outcome) => outcome,

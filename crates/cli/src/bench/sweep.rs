@@ -213,7 +213,9 @@ impl<'a> Bench<'a> {
             runner.barrier(self.comm).await?;
             elapsed = runner.time(self.comm, rank_call, &mut self.buffers, calls).await?;
         }
-        self.algorithm = self.comm.last_algorithm().filter(|_| self.operation.is_collective());
+        // A replay leaves no algorithm on record.
+        let is_recorded = self.operation.is_collective() && !matches!(runner, Runner::Graph { .. });
+        self.algorithm = self.comm.last_algorithm().filter(|_| is_recorded);
         let slowest_ns = runner.combine(self.comm, elapsed.as_nanos() as u64, Op::Max).await?;
         Ok(slowest_ns as f64 / 1e9 / calls as f64)
     }

@@ -35,7 +35,7 @@ pub struct Gpu {
     spare: RefCell<Vec<(usize, u64)>>,
 }
 
-fn cannot(what: impl std::fmt::Display) -> impl FnOnce(DriverError) -> Failure {
+pub(super) fn cannot(what: impl std::fmt::Display) -> impl FnOnce(DriverError) -> Failure {
     |error| {
         let cause = error.error_string().map_or("unknown error".into(), |it| it.to_string_lossy());
         Failure::cannot(what)(cause)

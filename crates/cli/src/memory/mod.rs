@@ -1,6 +1,8 @@
-//! A rank's buffers as bytes, wherever they live. `gpu` has those in GPU memory.
+//! A rank's buffers as bytes, wherever they live. `gpu` has those in GPU memory, and `graph`
+//! replays calls on them.
 
 mod gpu;
+mod graph;
 
 use std::ops::{DerefMut, Range};
 use std::rc::Rc;

@@ -183,7 +183,7 @@ impl RoundCalls {
         let (Self { mode, remote, peer, word, round }, stream) = (self, &gpu.stream);
         match mode {
             Mode::Plain(access, issue) => {
-                return bench_heap::issue(heap, gpu, (access, issue), local, remote, peer);
+                return bench_heap::issue(heap, gpu, (access, issue), local, (remote, peer), 1);
             }
             Mode::PutWithSignal => {
                 heap.put_signal_on(stream, local, remote, peer, word, Signal::Set(round))?

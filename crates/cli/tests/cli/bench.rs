@@ -163,6 +163,7 @@ fn bad_usage_is_refused_before_anything_starts() {
         ("--backend sim --memory cuda", "needs real ranks"),
         ("--own-kernels", "add --memory cuda"),
         ("--issue host", "put and get"),
+        ("--graph", "add --memory cuda"),
         ("--plot plot.png", ".svg"),
         ("--frobnicate", "unexpected argument"),
     ] {

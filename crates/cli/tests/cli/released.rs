@@ -15,7 +15,7 @@ const ALGORITHMS: &str = "--algorithm one-shot direct shared-window pipeline rin
 const LIBRARIES: &str = "--library allfold nccl ucc";
 
 const BENCH: &str = "-n --iters -w --warmup_iters -c --check --wide --reproducible \
-    --issue stream --fresh-input --in-place --plot --json";
+    --issue stream --graph --fresh-input --in-place --plot --json";
 const PREDICT: &str = "polaris sophia h100 thor --algorithm --simulate --plot --trace --json";
 const CALIBRATE: &str = "-o --output --no-fit --hold-out --hold-out-nodes --json --op --ranks \
     --decimal point comma";

@@ -210,6 +210,12 @@ impl Algorithm {
         self != Self::InNetwork && (reduces(true) || !reduces(false))
     }
 
+    /// Whether no message of any rank has more than one block.
+    pub(crate) fn sends_single_blocks(self) -> bool {
+        use Algorithm::*;
+        matches!(self, OneShot | Direct | Pipeline | Ring | Tree | Pairwise | Dissemination)
+    }
+
     /// Whether one step adds all the contributions, so that no partial result is stored or sent.
     pub(crate) fn reduces_in_one_step(self) -> bool {
         matches!(self, Self::OneShot | Self::Direct | Self::SharedWindow)

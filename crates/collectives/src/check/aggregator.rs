@@ -102,7 +102,7 @@ impl<'a> Aggregator<'a> {
                 own.merge(frame.sent, theirs);
             }
         }
-        ranks.iter().filter(sends).for_each(|&rank| network.release(rank, own));
+        ranks.iter().filter(sends).for_each(|&rank| network.release(rank, own, true));
         *combined += expected;
 
         let step_len = pattern.result_bytes(len, ranks.len());

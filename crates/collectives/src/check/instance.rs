@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use allfold_gpu_core::device::Rings;
 use allfold_transport_core::GUARANTEED_FRAMES;
 
 use super::clock::Event;
 use super::site::Site;
 use super::{Check, Schedules};
 use crate::call::{Collective, Extents};
-use crate::schedule::{Buffer, Chunking, Layout, Location, Program};
+use crate::schedule::{Buffer, Chunking, Layout, Location, Program, Step, StepKind};
 
 /// Longer than any step of an instance.
 const WHOLE: usize = 1 << 30;
@@ -32,26 +33,31 @@ pub struct Sizes {
     /// Where blocks can differ in length, some are short or empty. An uneven all-to-all also
     /// sends other lengths than it receives, so it is out of place.
     ragged: bool,
+    /// Ranks wait and signal in phases.
+    phased: bool,
 }
 
 /// The instances for schedules of this size, the shortest first.
 pub fn sizes(check: &Check, size: Size) -> Vec<Sizes> {
-    let whole = Sizes { block: 1, fragment: WHOLE, burst: 1, stripe: 1, ragged: false };
+    let block = usize::from(check.collective != Collective::Barrier);
+    let whole = Sizes { block, fragment: WHOLE, burst: 1, stripe: 1, ragged: false, phased: false };
+    let phased = (check.ranks <= Rings::MOST_RANKS).then_some(Sizes { phased: true, ..whole });
     if check.collective == Collective::Barrier {
-        return vec![Sizes { block: 0, ..whole }];
+        return [whole].into_iter().chain(phased).collect();
     }
-    let ragged = Sizes { block: 3, fragment: 2, burst: 2, stripe: 2, ragged: true };
+    let ragged = Sizes { block: 3, fragment: 2, burst: 2, stripe: 2, ragged: true, ..whole };
     let overfills_one = GUARANTEED_FRAMES + 2;
     let overfills_all = (GUARANTEED_FRAMES + 1) * check.ranks + size.longest_lag + 1;
     let affordable = check.budget / size.blocks.max(1);
     let block = affordable.clamp(overfills_one, overfills_all);
-    let long = Sizes { block, fragment: 1, burst: 1, stripe: block, ragged: false };
+    let long = Sizes { block, fragment: 1, stripe: block, ..whole };
     let mut instances = vec![whole, ragged, long];
     // Several bursts in each of two stripes, with a short fragment at the end of each.
     if affordable >= 4 * overfills_one {
         let stripe = (affordable / 2).min(4 * overfills_all) | 1;
         instances.push(Sizes { block: 2 * stripe - 2, stripe, ..ragged });
     }
+    instances.extend(phased);
     instances
 }
 
@@ -72,6 +78,8 @@ pub struct Instance<'a> {
     pub credits: usize,
     /// The elements in a stripe of a cut buffer.
     pub stripe_len: usize,
+    /// Ranks wait and signal in phases, which they never do with an aggregator.
+    pub is_phased: bool,
 }
 
 impl<'a> Instance<'a> {
@@ -102,7 +110,10 @@ impl<'a> Instance<'a> {
         };
         let programs = (0..ranks).map(program).collect();
         let stripe_len = if schedules[0].striped { stripe_limit } else { WHOLE };
-        Self { check, programs, starts, credits: GUARANTEED_FRAMES * burst, stripe_len }
+        let is_offloaded = |step: &Step| matches!(step.kind, StepKind::Declare(_));
+        let is_phased =
+            sizes.phased && !schedules.iter().flat_map(|it| it.steps()).any(is_offloaded);
+        Self { check, programs, starts, credits: GUARANTEED_FRAMES * burst, stripe_len, is_phased }
     }
 
     /// Where `rank`'s input and output start in its one buffer, if it can call in place.

@@ -4,7 +4,8 @@
 //! call does, and runs the actions over channels that have the fewest credits. A rank only ever
 //! waits for one named peer, so any order of running the ranks gives the same values and deadlocks
 //! (Kahn, "The Semantics of a Simple Language for Parallel Programming", 1974). Only windows can
-//! race, and vector clocks find those races in any order.
+//! race, and vector clocks find those races in any order. One instance waits and signals in phases,
+//! as the kernel of a device-driven call does.
 //!
 //! [`well_formed`] makes the static checks. [`run`] runs an [`instance`] on models of [`memory`],
 //! the [`network`] and an [`aggregator`], with the values of [`trees`] and a [`clock`] per rank.

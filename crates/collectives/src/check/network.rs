@@ -19,6 +19,8 @@ struct Queue {
     first: u32,
     last: u32,
     len: u32,
+    /// The frames that have been dropped, and whose credits have not come back.
+    kept: u32,
 }
 
 pub struct Network {
@@ -37,7 +39,8 @@ impl Network {
     }
 
     pub fn has_room(&self, from: usize, to: usize) -> bool {
-        (self.queues[from * self.ranks + to].len as usize) < self.credits
+        let queue = self.queues[from * self.ranks + to];
+        ((queue.len + queue.kept) as usize) < self.credits
     }
 
     pub fn peek(&self, from: usize, to: usize) -> Option<&Frame> {
@@ -69,8 +72,9 @@ impl Network {
     }
 
     /// Drops the frame that `peek` gave.
-    pub fn release(&mut self, from: usize, to: usize) {
+    pub fn release(&mut self, from: usize, to: usize, returns_credits: bool) {
         let queue = &mut self.queues[from * self.ranks + to];
+        queue.kept = if returns_credits { 0 } else { queue.kept + 1 };
         self.free.push(queue.first);
         (queue.first, queue.len) = (self.frames[queue.first as usize].1, queue.len - 1);
     }

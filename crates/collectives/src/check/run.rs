@@ -13,6 +13,7 @@ use super::network::{Frame, Network};
 use super::trees::Trees;
 use super::{Fault, FaultKind};
 use crate::call::Collective;
+use crate::schedule::phases::{Phase, peers_among as peers, phases};
 use crate::schedule::{Action, ActionKind, Arg, Batch, Buffer, Cursor, Location, Operand, Step};
 
 /// A deadlock's message follows this many waits.
@@ -36,6 +37,17 @@ struct Rank {
     actions_done: usize,
     wait: Option<Wait>,
     clock: Option<Clock>,
+    /// The phases that it has yet to end, if it has any.
+    phases: VecDeque<Phase>,
+    /// The frames of the current phase, and whom they are for.
+    unsignalled: Vec<(usize, Frame, Vec<Value>)>,
+}
+
+impl Rank {
+    fn new(instance: &Instance, rank: usize, clock: Option<Clock>) -> Self {
+        let phases = instance.is_phased.then(|| phases(&instance.programs[rank].lower_all()));
+        Self { clock, phases: phases.unwrap_or_default().into(), ..Self::default() }
+    }
 }
 
 struct Run<'a, 't> {
@@ -66,7 +78,7 @@ pub fn run<'a>(instance: &'a Instance<'a>, trees: &mut Trees) -> Result<Memory<'
         memory: Memory::new(instance),
         network: Network::new(ranks + 1, instance.credits),
         aggregator: Aggregator::new(instance),
-        ranks: (0..ranks).map(|_| Rank { clock: clock.clone(), ..Rank::default() }).collect(),
+        ranks: (0..ranks).map(|rank| Rank::new(instance, rank, clock.clone())).collect(),
         ready: (0..ranks).collect(),
         windows: BTreeMap::new(),
         results: Vec::new(),
@@ -78,13 +90,16 @@ pub fn run<'a>(instance: &'a Instance<'a>, trees: &mut Trees) -> Result<Memory<'
     Ok(run.memory)
 }
 
-/// The peers among some operands.
+/// What `rank` lacks, if it cannot yet receive from some ranks and send to others.
 #[inline]
-fn peers(args: &[Arg]) -> impl Iterator<Item = usize> {
-    args.iter().filter_map(|arg| match *arg {
-        Arg::Peer { channel } => Some(channel as usize),
-        _ => None,
-    })
+fn wait(
+    network: &Network,
+    rank: usize,
+    mut from: impl Iterator<Item = usize>,
+    mut to: impl Iterator<Item = usize>,
+) -> Option<Wait> {
+    let silent = from.find(|&peer| network.peek(peer, rank).is_none()).map(Wait::FrameFrom);
+    silent.or_else(|| to.find(|&peer| !network.has_room(rank, peer)).map(Wait::RoomTo))
 }
 
 /// Whose memory an operand of `rank` is, and where.
@@ -126,10 +141,15 @@ impl Run<'_, '_> {
             let Some(action) = batch.actions.get(state.next_in_batch) else { return Ok(()) };
             let args @ (sources, destinations) = batch.args(action);
             if action.at == 0 {
-                let network = &self.network;
-                let silent = peers(sources).find(|&peer| network.peek(peer, rank).is_none());
-                let full = || peers(destinations).find(|&peer| !network.has_room(rank, peer));
-                state.wait = silent.map(Wait::FrameFrom).or_else(|| full().map(Wait::RoomTo));
+                state.wait = match state.phases.front() {
+                    Some(Phase { receives, sends, .. }) => {
+                        wait(&self.network, rank, receives.iter().copied(), sends.iter().copied())
+                    }
+                    None => wait(&self.network, rank, peers(sources), peers(destinations)),
+                }
+                .filter(|_| {
+                    state.phases.front().is_none_or(|it| it.actions.start == state.actions_done)
+                });
                 if state.wait.is_some() {
                     state.batch = batch;
                     return Ok(());
@@ -152,6 +172,22 @@ impl Run<'_, '_> {
             let state = &mut self.ranks[rank];
             state.next_in_batch += 1;
             state.actions_done += 1;
+            if state.phases.front().is_some_and(|it| it.actions.end == state.actions_done) {
+                self.end_phase(rank);
+            }
+        }
+    }
+
+    fn end_phase(&mut self, rank: usize) {
+        let state = &mut self.ranks[rank];
+        let phase = state.phases.pop_front().expect("it is in one");
+        for (peer, frame, values) in std::mem::take(&mut state.unsignalled) {
+            self.network.send(rank, peer, frame, &values);
+            self.wake(peer, Wait::FrameFrom(rank));
+        }
+        for peer in phase.receives {
+            self.network.release(peer, rank, phase.returns.contains(&peer));
+            self.wake(peer, Wait::RoomTo(rank));
         }
     }
 
@@ -205,11 +241,15 @@ impl Run<'_, '_> {
                 sent: self.event(rank),
                 clock: self.ranks[rank].clock.clone(),
             };
+            if self.instance.is_phased {
+                self.ranks[rank].unsignalled.push((peer, frame, self.results.clone()));
+                continue;
+            }
             self.network.send(rank, peer, frame, &self.results);
             self.wake(peer, Wait::FrameFrom(rank));
         }
-        for peer in peers(sources) {
-            self.network.release(peer, rank);
+        for peer in peers(sources).filter(|_| !self.instance.is_phased) {
+            self.network.release(peer, rank, true);
             self.wake(peer, Wait::RoomTo(rank));
         }
     }

@@ -8,7 +8,7 @@ use arrayvec::ArrayVec;
 use super::{Execution, Halt, Medium};
 use crate::call::Op;
 use crate::plan::Plan;
-use crate::schedule::{Action, ActionKind, Arg, Batch, Buffer, Location, Offloaded};
+use crate::schedule::{Action, ActionKind, Arg, Batch, Location, Offloaded};
 
 impl Execution {
     #[inline(never)]
@@ -137,12 +137,8 @@ impl Execution {
         from: Location,
         to: Location,
     ) -> Result<(), Halt> {
-        let (stored, partial) = (plan.signature.data_type, plan.partial.expect("it is staged"));
-        let conversion = match (to.buffer, &self.op) {
-            (Buffer::Output, _) => partial.end(stored),
-            (_, &Some(Op::ScaledSum(factor))) => partial.start(stored, factor),
-            _ => partial.start(stored, 1.0),
-        };
+        let factor = if let Some(Op::ScaledSum(factor)) = self.op { factor } else { 1.0 };
+        let conversion = plan.conversion(to.buffer, factor);
         let (sources, destinations) = (&[self.address(from).cast_const()], &[self.address(to)]);
         // SAFETY: both ranges are the plan's, and only one is in the staging buffer.
         unsafe { medium.convert(&conversion, &Operands::new(sources, destinations, action.bytes)) }

@@ -1,17 +1,19 @@
 //! Plans: everything about a call that is the same each time it is made, kept in a bounded cache.
 //!
 //! `choice` picks the algorithm, `staging` widens its partial results, and `buffers` says what a
-//! request touches. `forecast` and `outline` describe a call without making it.
+//! request touches. `device` makes the program of a device-driven call. `forecast` and `outline`
+//! describe a call without making it.
 
 mod buffers;
 mod choice;
+mod device;
 mod forecast;
 pub mod outline;
 mod staging;
 
 use std::sync::Arc;
 
-use allfold_reduce::{DataType, Finish, Kernel};
+use allfold_reduce::{Conversion, DataType, Finish, Kernel};
 use rustc_hash::FxHashMap;
 
 pub use self::choice::choose_for;
@@ -62,6 +64,12 @@ impl Plan {
     #[inline]
     pub fn finish_of(&self, action: &Action) -> Finish {
         if action.finishes { self.finish } else { Finish::default() }
+    }
+
+    /// How a staged call converts elements that go `to` that buffer. `factor` is a scaled sum's.
+    pub(crate) fn conversion(&self, to: Buffer, factor: f64) -> Conversion {
+        let (stored, partial) = (self.signature.data_type, self.partial.expect("it is staged"));
+        if to == Buffer::Output { partial.end(stored) } else { partial.start(stored, factor) }
     }
 }
 

@@ -101,6 +101,11 @@ impl Layout {
         }
     }
 
+    /// How many blocks `buffer` has.
+    pub fn blocks(&self, buffer: Buffer) -> usize {
+        self.buffers[buffer as usize].blocks
+    }
+
     /// What `stripe` holds of something `len` long.
     fn share(&self, len: usize, stripe: usize) -> usize {
         len.saturating_sub(stripe * self.stripe_len).min(self.stripe_len)

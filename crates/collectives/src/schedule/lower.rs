@@ -89,6 +89,14 @@ impl Batch {
         self.args[action.first_arg as usize..][..count].split_at(action.sources.into())
     }
 
+    /// Adds the actions of `other`.
+    pub fn append(&mut self, other: &Self) {
+        let shifted =
+            |it: &Action| Action { first_arg: it.first_arg + self.args.len() as u32, ..*it };
+        self.actions.extend(other.actions.iter().map(shifted));
+        self.args.extend_from_slice(&other.args);
+    }
+
     /// The input of a later action, which `action` should fetch.
     #[inline(always)]
     pub fn upcoming(&self, action: &Action) -> Option<Location> {
@@ -161,6 +169,23 @@ pub struct Program {
 }
 
 impl Program {
+    /// One that counts in elements, and sends each step as one message.
+    pub fn unfragmented(schedule: Arc<Schedule>, layout: Layout) -> Self {
+        let chunking =
+            Chunking { fragment_bytes: usize::MAX / 2, burst: 1, stripe_bytes: usize::MAX };
+        Self { schedule, layout, chunking, element_bytes: 1, stored_bytes: 1 }
+    }
+
+    /// All its actions, with ranks as their channels.
+    pub fn lower_all(&self) -> Batch {
+        let (mut all, mut batch, mut cursor) = <(Batch, Batch, Cursor)>::default();
+        while !self.is_finished(&cursor) {
+            self.lower(&mut cursor, &mut batch, &mut |rank| rank as u32);
+            all.append(&batch);
+        }
+        all
+    }
+
     #[inline]
     pub fn is_finished(&self, cursor: &Cursor) -> bool {
         cursor.stripe == self.layout.stripes

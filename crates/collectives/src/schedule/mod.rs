@@ -9,13 +9,15 @@
 //! a *lag* runs that many fragments behind, which gives its sources time to arrive.
 //!
 //! `layout` places the blocks in a call's buffers, `lower` turns the steps into actions on bytes,
-//! and `order` finds the dependencies between actions that complete late.
+//! and `order` finds the dependencies between actions that complete late. `phases` groups actions for
+//! a kernel that runs them by itself.
 
 mod layout;
 #[expect(missing_docs, reason = "it is public only for `allfold-engine`")]
 mod lower;
 #[expect(missing_docs, reason = "it is public only for `allfold-engine`")]
 mod order;
+pub(crate) mod phases;
 
 use allfold_in_network::Pattern;
 

@@ -10,6 +10,7 @@ use allfold_reduce::DataType;
 
 /// One kernel that runs one copy.
 pub const ONE_COPY: Shape = Shape {
+    most_blocks: None,
     kernels: 1,
     data_type: None,
     bytes: 8,

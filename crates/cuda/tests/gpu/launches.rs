@@ -6,7 +6,6 @@ use std::time::Duration;
 use allfold_cuda::CudaGpu;
 use allfold_cuda::cudarc::driver::{CudaContext, sys};
 use allfold_gpu_core::{Address, Command, Gpu, Memory, Shape, Stream};
-use allfold_transport_core::ErrorKind;
 
 use crate::fixture::{Fixture, ONE_COPY, Random, is_small, post, run_kernel, stream_of, until};
 
@@ -191,7 +190,7 @@ fn fifos_are_reused() {
 }
 
 #[test]
-fn a_captured_stream_is_refused() {
+fn a_stream_is_known_to_be_captured() {
     let Some(fixture) = Fixture::new() else { return };
     let (stream, mut graph) = (fixture.stream.handle as sys::CUstream, null_mut());
     let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
@@ -203,11 +202,9 @@ fn a_captured_stream_is_refused() {
         sys::cuStreamEndCapture(stream, &mut graph).result().unwrap();
         sys::cuGraphDestroy(graph).result().unwrap();
     }
-    let error = checked.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::InvalidArgument);
-    assert!(error.to_string().contains("captured"), "{error}");
-    fixture.gpu.check_stream(fixture.stream).unwrap();
-    fixture.gpu.check_stream(Stream::real(0)).unwrap();
+    assert!(checked.unwrap().is_capturing);
+    assert!(!fixture.gpu.check_stream(fixture.stream).unwrap().is_capturing);
+    assert!(!fixture.gpu.check_stream(Stream::real(0)).unwrap().is_capturing);
 }
 
 #[test]

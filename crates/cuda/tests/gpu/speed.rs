@@ -106,7 +106,7 @@ fn a_small_launch_is_quick() {
         microseconds
     };
     report("export", &mut || assert!(gpu.export(first, 8).is_ok()));
-    report("check_stream", &mut || gpu.check_stream(fixture.stream).unwrap());
+    report("check_stream", &mut || _ = gpu.check_stream(fixture.stream).unwrap());
     let sizes = [
         (8, 1),
         (8, 16),

@@ -13,7 +13,7 @@ use crate::group_id::GroupId;
 use crate::history::Counters;
 use crate::p2p::{CallId, Envelope, Matcher, ReceiveRequest};
 use crate::rma::{ExportedMemory, Heap, HeapDescriptor, StreamOps};
-use crate::stream::{GpuCall, StreamHolds};
+use crate::stream::StreamHolds;
 
 impl Engine {
     #[inline]
@@ -58,33 +58,11 @@ impl Engine {
             .inspect(|_| self.note_call())
     }
 
-    /// Queues all these calls on GPU memory, or none.
-    ///
-    /// # Safety
-    ///
-    /// Each call was prepared for its request.
-    pub unsafe fn submit_on_gpu(
-        &mut self,
-        calls: Vec<(GroupId, Request, GpuCall)>,
-        completion: &Arc<dyn Completion>,
-    ) -> Result<()> {
-        for (id, request, _) in &calls {
-            self.inherit_failure(*id);
-            self.groups[*id].admit(&request.signature)?;
-        }
-        for (id, request, mut call) in calls {
-            call.errors_delivered = self.holds.errors_delivered();
-            // SAFETY: only kernels touch its buffers, and those only while its stream is held.
-            unsafe { self.submit(id, request, Some(completion.clone())) }?;
-            self.groups[id].put_last_on_gpu(call);
-        }
-        Ok(())
-    }
-
     /// Moves every call as far as it can go, a batch at most. Returns whether anything moved.
     #[inline]
     pub fn progress(&mut self) -> bool {
-        let (mut moved, mut next) = (false, 0);
+        let (mut moved, mut next) =
+            (self.replays.may_hold_streams() && self.start_replays(false), 0);
         while let Some(&id) = self.groups.busy().get(next) {
             match self.groups.progress(next, &mut self.services) {
                 Progress::Stalled => {}
@@ -109,6 +87,7 @@ impl Engine {
         if !self.heaps.busy().is_empty() && self.progress_heaps() {
             (moved, self.parked_since) = (true, None);
         }
+        moved |= self.checks.are_waiting() && self.end_checks();
         if self.channels().clear_blocked_links(!moved) {
             self.read_news();
             moved = true;

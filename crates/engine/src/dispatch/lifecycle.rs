@@ -7,9 +7,11 @@ use allfold_transport_core::Error;
 
 use super::Engine;
 use crate::control::{Control, Failure};
+use crate::group::Group;
 use crate::group_id::GroupId;
 use crate::p2p::Matcher;
 use crate::rma::Heap;
+use crate::services::Services;
 
 impl Engine {
     pub fn open(&mut self, spec: GroupSpec) -> GroupId {
@@ -54,10 +56,16 @@ impl Engine {
         failure: Failure,
         is_first: bool,
     ) {
-        let (group, services) = (&self.groups[id], &mut self.services);
-        if group.failure().is_some() {
+        if self.groups[id].failure().is_some() {
             return;
         }
+        // A replay has no result of its own, so the program can learn of its failure only from this one.
+        let replayed = self.groups.served_by(id).filter(|_| self.replays.has_group(id));
+        if replayed.is_some() {
+            self.groups.catch_up(id, &self.replays);
+        }
+        let replayed = replayed.map(|it| (it, self.groups[id].name_call(error.clone())));
+        let (group, services) = (&self.groups[id], &mut self.services);
         let (spec, sharing) = (group.spec(), self.groups.sharing_a_call_with(id));
         let (key, ranks) = (spec.key, spec.topology.ranks);
         let error = error.of_group(spec.parent_key.unwrap_or(key));
@@ -72,6 +80,10 @@ impl Engine {
         }
         self.services.failures.note_own(failure);
         self.services.is_dirty = true;
+        self.retire_connection(id);
+        if let Some((parent, error)) = replayed {
+            self.fail(parent, self.groups[parent].spec().renumber(error));
+        }
         for pair in self.groups.ids() {
             if self.groups.served_by(pair) == Some(id) {
                 self.inherit_failure(pair);
@@ -84,6 +96,15 @@ impl Engine {
             }
         }
         self.channels().flush();
+    }
+
+    /// Stops the group's device-driven kernels for good, if it has any.
+    pub(super) fn retire_connection(&mut self, id: GroupId) {
+        // A group that was ending may have been freed as it failed.
+        let Some(connection) = self.groups.get_mut(id).and_then(Group::take_connection) else {
+            return;
+        };
+        self.holds.retire(self.groups[id].spec(), connection, self.groups[id].failure().cloned());
     }
 
     pub(super) fn fail_heap(&mut self, id: GroupId, failure: &Error) {
@@ -160,6 +181,7 @@ impl Engine {
 
     /// Says that no more calls will be made on any group.
     pub fn close_all(&mut self) {
+        self.checks.abandon(&mut self.services.finished);
         for id in self.groups.ids() {
             let Some(group) = self.groups.get(id) else { continue };
             self.services.explain_leaving(group.spec(), group.activity());
@@ -179,6 +201,7 @@ impl Engine {
         if self.groups[id].can_be_freed()
             && !self.matchers.get(id).is_some_and(Matcher::has_calls)
             && !self.heaps.get(id).is_some_and(Heap::has_calls)
+            && !self.replays.has_group(id)
             && !self.is_kept_as_heir(id)
         {
             self.free(id);
@@ -187,6 +210,10 @@ impl Engine {
 
     #[cold]
     fn free(&mut self, id: GroupId) {
+        self.retire_connection(id);
+        let (now, Services { datapath, env, finished, .. }) =
+            (self.services.now(), &mut self.services);
+        self.holds.check_retired((&mut datapath.channels, env), now, finished);
         let (group, served, services) =
             (&self.groups[id], self.groups.served_by(id), &mut self.services);
         let spec = group.spec();

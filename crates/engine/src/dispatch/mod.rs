@@ -4,6 +4,7 @@
 //! | File | Events |
 //! |---|---|
 //! | `calls.rs` | The program makes a call, and progress calls move it. |
+//! | `streams.rs` | A call on GPU memory is made, captured or replayed. |
 //! | `news.rs` | A peer sends a control message or a frame, or is lost. |
 //! | `timers.rs` | Time passes while calls cannot move. |
 //! | `lifecycle.rs` | A group opens, fails or closes, or the rank leaves. |
@@ -14,6 +15,7 @@ mod calls;
 mod lifecycle;
 mod news;
 mod shrink;
+mod streams;
 mod timers;
 mod view;
 
@@ -32,9 +34,10 @@ use crate::health::Detector;
 use crate::membership::Membership;
 use crate::mismatch::MismatchFinder;
 use crate::p2p::Matchers;
+use crate::replay::Replays;
 use crate::rma::Heaps;
 use crate::services::Services;
-use crate::stream::StreamHolds;
+use crate::stream::{Checks, Looks, StreamHolds};
 
 /// All of one rank's groups on one transport.
 pub(crate) struct Engine {
@@ -44,6 +47,9 @@ pub(crate) struct Engine {
     matchers: Matchers,
     heaps: Heaps,
     holds: StreamHolds,
+    checks: Checks,
+    looks: Looks,
+    replays: Replays,
     detector: Detector,
     mismatches: MismatchFinder,
     membership: Membership,
@@ -70,6 +76,9 @@ impl Engine {
             matchers: Matchers::default(),
             heaps: Heaps::default(),
             holds: StreamHolds::default(),
+            checks: Checks::default(),
+            looks: Looks::default(),
+            replays: Replays::default(),
             detector: Detector::new(world.peer(world.rank), world.topology.ranks),
             mismatches: MismatchFinder::default(),
             membership: Membership::default(),
@@ -109,6 +118,16 @@ impl Engine {
             || !self.matchers.busy().is_empty()
             || !self.heaps.busy().is_empty()
             || self.holds.are_holding()
+            || self.checks.are_waiting()
+    }
+
+    /// Whether any call is in flight that is worth a core.
+    pub fn needs_attention(&self) -> bool {
+        self.groups.busy().iter().any(|&id| !self.groups[id].is_unattended())
+            || !self.matchers.busy().is_empty()
+            || !self.heaps.busy().is_empty()
+            || self.holds.are_holding()
+            || self.checks.are_waiting()
     }
 
     /// Whether some thread must make progress calls even while the program makes none.
@@ -117,10 +136,10 @@ impl Engine {
         self.is_busy() || self.services.datapath.channels.has_backlog()
     }
 
-    /// Whether peers' one-sided calls may need this engine at any moment.
+    /// Whether peers' one-sided calls, or a graph, may need this engine at any moment.
     #[inline]
-    pub fn is_rma_target(&self) -> bool {
-        self.heaps.is_rma_target()
+    pub fn is_on_call(&self) -> bool {
+        self.heaps.is_rma_target() || self.replays.may_hold_streams()
     }
 
     /// How long a rank that leaves should wait for a link that is down, if it has a reason to.
@@ -138,6 +157,8 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
+        self.groups.ids().into_iter().for_each(|id| self.retire_connection(id));
+        self.holds.leave_peers(self.services.datapath.channels.transport());
         self.heaps.revoke_closed(self.services.datapath.channels.transport());
     }
 }

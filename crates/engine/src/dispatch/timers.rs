@@ -76,8 +76,10 @@ impl Engine {
         let wake_at = [
             // First, since a rank that has left after other calls is not just lost.
             self.check_endings(now),
+            self.check_replays(now),
             self.check_collectives(now),
             self.check_holds(now),
+            if self.end_checks() { Some(now) } else { self.checks.wake_at(now) },
             self.check_messages(now),
             self.check_heaps(now, was_suspended),
             self.detect(now, |detector, input| detector.check_links(input)),
@@ -129,7 +131,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn check_holds(&mut self, now: Duration) -> Option<Duration> {
+    pub fn check_holds(&mut self, now: Duration) -> Option<Duration> {
         let is_awaited = |&id: &GroupId| self.groups[id].is_awaited();
         let is_waiting = self.holds.are_holding() && self.groups.busy().iter().any(is_awaited);
         let services = &mut self.services;

@@ -1,26 +1,30 @@
 //! What the caller's thread does for one-sided calls on GPU memory. `rma::gpu` is the engine's
-//! part, and `direct` has the memory for GPUDirect.
+//! part. `streams` has the calls that take a stream, whose copies `trails` follows, and `direct` has
+//! the memory for GPUDirect.
 
 mod direct;
+mod streams;
+mod trails;
 
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use allfold_collectives::GroupSpec;
-use allfold_gpu_core::{Action, Address, CopyStream, Export, Gpu, Memcpy, Memory, Shape, Stream};
+use allfold_gpu_core::{Action, Address, CopyStream, Export, Gpu, Memcpy, Memory};
 use allfold_transport_core::{Error, ErrorKind, Region, Result};
 use rustix_futex_sync::Mutex;
 
 pub use self::direct::DirectMemory;
+use self::trails::Trails;
 use crate::completion::Completion;
 use crate::group_id::GroupId;
 use crate::progress::Driver;
 use crate::rma::{
-    Deferred, Heap, HeapDescriptor, OneSided, OpTracker, PIECE_BYTES, SLOTS, Signal, Staged,
-    StreamOpKind, StreamOps, explain,
+    Heap, HeapDescriptor, OneSided, OpTracker, PIECE_BYTES, SLOTS, Signal, StreamOps, explain,
 };
-use crate::stream::{AttachedGpus, LaunchHandle};
+use crate::stream::AttachedGpus;
 
 /// Where a heap lies, and how calls reach it. All ranks take the same one.
 pub enum Route<'a> {
@@ -39,6 +43,9 @@ pub struct HeapAccess {
     spec: GroupSpec,
     bytes: usize,
     is_time_sliced: bool,
+    max_blocks: u32,
+    error_grace: Duration,
+    trails: Mutex<Trails>,
     own: Arc<dyn Memory>,
     /// `None` unless the heap is device memory.
     tracker: Option<Arc<OpTracker>>,
@@ -113,6 +120,9 @@ impl HeapAccess {
             spec: spec.clone(),
             bytes,
             is_time_sliced: gpus.is_time_sliced,
+            max_blocks: gpus.config().max_blocks,
+            error_grace: grace,
+            trails: Mutex::default(),
             own,
             tracker,
             mappings: Vec::new(),
@@ -152,27 +162,6 @@ impl HeapAccess {
     /// No kernel of any rank will touch the heaps again.
     pub unsafe fn release(&mut self) {
         self.is_exposed = false;
-    }
-
-    /// Puts a put, a get or a wait on `stream`. A failure after this returns is the heap's.
-    ///
-    /// # Safety
-    ///
-    /// Its buffer is valid, and used by nothing else, while the stream is at the call.
-    pub unsafe fn enqueue(&self, driver: &Driver, stream: Stream, call: &OneSided) -> Result<()> {
-        let enqueued = self.check(call).and_then(|()| {
-            let Some(tracker) = self.tracker_if_agreed(driver, call) else {
-                // SAFETY: the caller's promise is passed on.
-                return unsafe { self.hold_stream(driver, stream, call, None) };
-            };
-            let (copy, action) = (self.copy_of(call), self.action(call));
-            // SAFETY: the caller lends the buffer, and the heaps are freed only once released.
-            let op = unsafe { tracker.enqueue_rma(&*self.gpu, stream, copy, action) }?;
-            let OneSided::Wait { .. } = call else { return Ok(()) };
-            driver.add_stream_op(self.id, (*call, StreamOpKind::KernelWait(op)), None)
-        });
-        let enqueued = enqueued.map_err(|error| explain(error, call, &self.spec));
-        enqueued.inspect_err(|error| driver.acknowledge(error))
     }
 
     /// Runs a put without a signal, or a get, until it has taken effect. `wait` is given a way to
@@ -265,54 +254,6 @@ impl HeapAccess {
         }
     }
 
-    /// Leaves a call to the engine: it is staged, or [`Deferred`] until its mapped target agrees.
-    ///
-    /// # Safety
-    ///
-    /// As for `enqueue`, and the call has been checked.
-    unsafe fn hold_stream(
-        &self,
-        driver: &Driver,
-        stream: Stream,
-        call: &OneSided,
-        completion: Option<&Arc<dyn Completion>>,
-    ) -> Result<()> {
-        let Some(tracker) = self.tracker_for(call) else {
-            return driver.add_stream_op(self.id, (*call, self.stage(stream, call)?), completion);
-        };
-        let len = call.buffer().1;
-        let shape = Shape { bytes: len, ..Staged::shape(len.min(1), self.is_time_sliced) };
-        let launch = LaunchHandle::enqueue(&*self.gpu, stream, &shape, 1)?;
-        let op = tracker.reserve()?;
-        let kind = StreamOpKind::Defer(Deferred::new(launch, self.copy_of(call), op));
-        driver.add_stream_op(self.id, (*call, kind), completion)?;
-        // A blocking call has no signal, and nothing behind it.
-        if completion.is_some() {
-            return Ok(());
-        }
-        let mut actions = [Some(tracker.awaiting(op)), self.action(call)].into_iter().flatten();
-        // SAFETY: they copy nothing, and their words are the tracker's or a heap's.
-        actions.try_for_each(|action| unsafe {
-            tracker.enqueue_rma(&*self.gpu, stream, Memcpy::default(), Some(action)).map(drop)
-        })
-    }
-
-    /// Puts the launch of a call that no kernel can do alone on `stream`.
-    fn stage(&self, stream: Stream, call: &OneSided) -> Result<StreamOpKind> {
-        let (start, len) = call.buffer();
-        let bytes_left = self.bytes.checked_sub(start.addr().wrapping_sub(self.address() as usize));
-        let is_direct = matches!(call, OneSided::Put { .. })
-            && bytes_left.is_some_and(|it| (1..=it).contains(&len));
-        let len = if is_direct { 0 } else { len };
-        let shape = Staged::shape(len, self.is_time_sliced);
-        let launch = LaunchHandle::enqueue(&*self.gpu, stream, &shape, 1)?;
-        Ok(match call {
-            OneSided::Wait { .. } => StreamOpKind::HostWait(launch),
-            _ if is_direct => StreamOpKind::DirectPut(launch, None),
-            _ => StreamOpKind::Stage(Staged::new(launch)),
-        })
-    }
-
     /// # Safety
     ///
     /// The call has been checked. Its buffer is valid until this succeeds or `copy_stream` is drained.
@@ -342,6 +283,7 @@ impl HeapAccess {
 
 impl Drop for HeapAccess {
     fn drop(&mut self) {
+        _ = self.ask_for_reports();
         let is_idle =
             |tracker: &Arc<OpTracker>| matches!(tracker.progress(), (all, ended) if all == ended);
         if self.is_exposed && self.spec.topology.ranks > 1 || !self.tracker.iter().all(is_idle) {

@@ -6,13 +6,9 @@ use allfold_collectives::Datapath;
 use allfold_collectives::schedule::Buffer::{Input, Output};
 use allfold_transport_core::Error;
 
-use super::{Group, Progress, Queued};
+use super::{Group, OnGpu, Progress, Queued};
 use crate::completion::{Completion, Finished};
-use crate::history::CallKind;
 use crate::stream::CallContext;
-
-/// Keeps a call on GPU memory from passing for the same call on host memory.
-const ON_GPU: u64 = 0x6770_755f_6361_6c6c;
 
 /// What the oldest call waits for, if that is not a frame.
 pub(super) enum GpuWait {
@@ -41,13 +37,14 @@ impl Group {
         finished: &mut Finished,
     ) -> Progress {
         let Self { queue, spec, flags, history, execution, .. } = self;
-        let Queued { request, gpu: Some(call), .. } = &mut queue[0] else {
-            unreachable!("the oldest call is on GPU memory")
+        let Queued { request, gpu: Some(OnGpu::Proxied(call)), .. } = &mut queue[0] else {
+            unreachable!("the oldest call is proxied")
         };
         let is_new = !std::mem::replace(&mut self.has_started, true);
         if is_new {
-            let plan = call.select_plan(spec);
-            history.add(plan.signature, plan.ordinary.algorithm, plan.hash ^ ON_GPU, CallKind::Gpu);
+            let (naming, plan) = (call.naming, call.select_plan(spec));
+            let (hash, kind) = (naming.hash(plan.hash), naming.kind(false));
+            history.add(plan.signature, plan.ordinary.algorithm, hash, kind);
             let [input, output] = [Input, Output].map(|buffer| request.used_bytes(buffer, spec));
             self.bytes += input.max(output) as u64;
             call.begin(execution, request, history.hash());

@@ -1,8 +1,9 @@
 //! A group's queue of calls, which run one at a time in the order they were made.
 //!
 //! `running.rs` runs the oldest call on host memory, `gpu.rs` on GPU memory, and `offload.rs` if it is
-//! the agreement on offload. `stall.rs` says what it waits for. `table.rs` holds all of a rank's groups.
+//! the agreement on offload. `device.rs` follows it if its kernel needs no host. `stall.rs` says what it waits for. `table.rs` holds all of a rank's groups.
 
+mod device;
 mod gpu;
 mod offload;
 mod running;
@@ -28,12 +29,18 @@ use crate::history::{
 };
 use crate::offload::{OffloadStatus, Session};
 use crate::services::Services;
-use crate::stream::{AccessFlags, GpuCall, StreamHold};
+use crate::stream::{AccessFlags, Connection, DeviceCall, GpuCall, StreamHold};
 
 struct Queued {
     request: Request,
     completion: Option<Arc<dyn Completion>>,
-    gpu: Option<Box<GpuCall>>,
+    gpu: Option<OnGpu>,
+}
+
+/// How a call on GPU memory runs.
+pub(crate) enum OnGpu {
+    Proxied(Box<GpuCall>),
+    Device(Box<DeviceCall>),
 }
 
 /// What a progress call on the group came to.
@@ -75,10 +82,16 @@ pub(crate) struct Group {
     brief_stall: Option<(Channel, Option<Duration>)>,
     /// Since when that call has not moved. `None` until the clock is next read.
     stalled_since: Option<Duration>,
-    /// The oldest call is the agreement on offload, and one of its own collectives is running.
+    /// The oldest call is running a collective of its own, to agree on offload or to connect kernels.
     is_exchanging: bool,
     gpu_wait: Option<GpuWait>,
     flags: Option<AccessFlags>,
+    /// For device-driven calls, until the group fails.
+    connection: Option<Box<Connection>>,
+    /// How many of the queued calls are such.
+    device_calls: usize,
+    /// Somebody waits until so many calls have succeeded.
+    hurried_until: u64,
     offload: Session,
     activity: Activity,
     /// No more calls will be made on it.
@@ -112,6 +125,9 @@ impl Group {
             is_exchanging: false,
             gpu_wait: None,
             flags: None,
+            connection: None,
+            device_calls: 0,
+            hurried_until: 0,
             offload: Session::default(),
             activity,
             is_closing: false,
@@ -276,8 +292,20 @@ impl Group {
     }
 
     /// Says that the buffers of the call that was just submitted are on a GPU.
-    pub fn put_last_on_gpu(&mut self, call: GpuCall) {
-        self.queue.back_mut().expect("a call was submitted").gpu = Some(Box::new(call));
+    pub fn put_last_on_gpu(&mut self, call: OnGpu) {
+        self.device_calls += usize::from(matches!(call, OnGpu::Device(_)));
+        self.queue.back_mut().expect("a call was submitted").gpu = Some(call);
+    }
+
+    /// For a group that has failed or is ending.
+    pub fn take_connection(&mut self) -> Option<Connection> {
+        self.connection.take().map(|it| *it)
+    }
+
+    /// Has `error` say which call it ends, if there is one.
+    pub fn name_call(&self, error: Error) -> Error {
+        let call = self.queue.front().map(|queued| &queued.request.signature);
+        call.map_or(error.clone(), |call| self.explain(&error, call, self.succeeded))
     }
 
     /// How `call`, which was given the number `sequence`, ended. `None` if it has not.
@@ -301,7 +329,8 @@ impl Group {
         datapath: &mut Datapath,
         finished: &mut Finished,
     ) -> Option<StreamHold> {
-        self.execution.op = None;
+        self.retire_kernels(finished);
+        (self.execution.op, self.device_calls) = (None, 0);
         self.outstanding.quiesce(datapath);
         self.offload.fail(&self.spec, &mut datapath.channels, &failure);
         self.has_failed_async = self.queue.iter().any(|queued| queued.completion.is_some());
@@ -313,7 +342,13 @@ impl Group {
                 Some(call) => {
                     let hold =
                         hold.get_or_insert_with(|| StreamHold::new(&self.spec, failure.clone()));
-                    call.fail(hold, &mut self.flags);
+                    match (call, &mut self.connection) {
+                        (OnGpu::Proxied(call), _) => call.fail(hold, &mut self.flags),
+                        (OnGpu::Device(call), Some(connection)) => {
+                            hold.add_device_call(*call, connection)
+                        }
+                        (OnGpu::Device(_), None) => unreachable!("it is queued with its links"),
+                    }
                     hold.reports.extend(report);
                 }
                 None => finished.extend(report.map(|(completion, error)| (completion, Err(error)))),

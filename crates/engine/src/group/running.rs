@@ -3,7 +3,7 @@
 use allfold_collectives::{Algorithm, Datapath, Halt, OnHost, Phase, Planning, Request};
 use allfold_transport_core::{Channels, Error, ErrorKind, Reason, Result, Span, ram};
 
-use super::{GpuWait, Group, Progress};
+use super::{GpuWait, Group, OnGpu, Progress};
 use crate::env::Env;
 use crate::history::CallKind;
 use crate::services::Services;
@@ -47,10 +47,14 @@ impl Group {
         if self.offload.is_agreeing() {
             return self.progress_agreement(services);
         }
-        let Services { datapath, env, finished, .. } = services;
-        if self.queue[0].gpu.is_some() {
-            return self.progress_on_gpu(datapath, finished);
+        match self.queue[0].gpu {
+            Some(OnGpu::Device(_)) => return self.progress_on_device(services),
+            Some(OnGpu::Proxied(_)) => {
+                return self.progress_on_gpu(&mut services.datapath, &mut services.finished);
+            }
+            None => {}
         }
+        let Services { datapath, env, finished, .. } = services;
         if !self.has_started
             && let Err(error) = self.start(&self.queue[0].request.clone(), datapath, env, false)
         {
@@ -121,7 +125,7 @@ impl Group {
         Some(if has_moved { Progress::Progressed } else { Progress::Stalled })
     }
 
-    /// An exchange is a small collective by which ranks agree on offload. It is part of the last
+    /// An exchange is a small collective by which ranks agree on offload, or connect their kernels. It is part of the last
     /// call in the history, and bears its stamp.
     #[inline(always)]
     pub(super) fn start(

@@ -75,16 +75,24 @@ impl Group {
         let close_reason = channels.close_reason(channel).filter(|_| !channels.is_sending(channel));
         let watch_at =
             since + watch_after(timeout).min(if has_lost { WATCH_AFTER_LOSS } else { timeout });
+        let wake_at = self.running_kernel().is_some().then(|| self.next_look(since, now));
         if close_reason.is_none() && now < watch_at {
-            return Some(Stall::Until(watch_at));
+            return Some(Stall::Until(wake_at.map_or(watch_at, |it| it.min(watch_at))));
         }
         let close_reason =
             close_reason.map(str::to_owned).or_else(|| parent_closed(served?, channels, channel));
+        let rank = self.spec.rank_of(channels.peer(channel));
+        if (close_reason.is_some() || has_lost)
+            && self.running_kernel().is_some_and(|it| !it.confirms_wait_for(rank))
+            && now < since + timeout
+        {
+            return Some(Stall::Until(next_poll(since, now)));
+        }
         Some(match &self.gpu_wait {
             Some(GpuWait::Explanation(error)) if close_reason.is_none() => {
                 Stall::Suspect { channel, error: error.clone() }
             }
-            _ => Stall::Watch { channel, close_reason, wake_at: None },
+            _ => Stall::Watch { channel, close_reason, wake_at },
         })
     }
 
@@ -93,7 +101,7 @@ impl Group {
         let since = *self.stalled_since.get_or_insert(now);
         let (spec, timeout) = (&self.spec, self.timeout());
         if now < since + timeout {
-            return Stall::Until(next_poll(since, now));
+            return Stall::Until(self.next_look(since, now));
         }
         let who = env.describe(spec, spec.rank);
         let message = match self.gpu_wait {

@@ -12,6 +12,7 @@ use super::{Group, Progress};
 use crate::completion::Completion;
 use crate::group_id::GroupId;
 use crate::health::Stall;
+use crate::replay::Replays;
 use crate::services::Services;
 use crate::stream::StreamHold;
 
@@ -43,6 +44,10 @@ impl Groups {
     #[inline]
     pub fn get(&self, id: GroupId) -> Option<&Group> {
         self.slots[id.0].as_ref()
+    }
+
+    pub fn get_mut(&mut self, id: GroupId) -> Option<&mut Group> {
+        self.slots[id.0].as_mut()
     }
 
     pub fn find(&self, key: u64) -> Option<GroupId> {
@@ -144,6 +149,27 @@ impl Groups {
             self.busy.swap_remove(position);
         }
         progress
+    }
+
+    /// As [`Group::catch_up`].
+    pub fn catch_up(&mut self, id: GroupId, replays: &Replays) -> bool {
+        let was_busy = self[id].is_busy();
+        let has_started = self[id].catch_up(|call| replays.find_call(call));
+        self.busy.extend((has_started && !was_busy).then_some(id));
+        has_started
+    }
+
+    /// As [`Group::retire_kernels`]. A group that is ending is left to a progress call, which frees it.
+    pub fn retire_kernels(&mut self, services: &mut Services) -> bool {
+        let mut has_moved = false;
+        self.busy.retain(|id| {
+            let group = self.slots[id.0].as_mut().expect("the group is open");
+            has_moved |= !group.is_closing
+                && !group.is_paused
+                && group.retire_kernels(&mut services.finished);
+            group.is_busy()
+        });
+        has_moved
     }
 
     /// As [`Group::fail`].

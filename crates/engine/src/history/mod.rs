@@ -7,6 +7,7 @@ mod report;
 use std::fmt;
 
 use allfold_collectives::{Algorithm, Collective, Offload, Signature, mix};
+use allfold_gpu_core::device::chain;
 use allfold_reduce::DataType;
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +22,11 @@ pub(crate) const CALLS_KEPT: usize = 64;
 #[derive(Clone, Copy)]
 pub(crate) enum CallKind {
     Host,
-    Gpu,
+    /// With its number among the captured calls, or 0.
+    Gpu {
+        captured: u32,
+        is_device_driven: bool,
+    },
     Agreement(Offload),
 }
 
@@ -54,6 +59,8 @@ pub(crate) struct Watermark {
 
 pub(crate) struct History {
     ring: Vec<Entry>,
+    /// How many calls came before the first that the ring has ever held.
+    skipped: u64,
     started: u64,
     hash: u64,
 }
@@ -61,20 +68,37 @@ pub(crate) struct History {
 impl History {
     /// Ranks that differ in their options then differ in every call.
     pub fn new(options: SharedOptions) -> Self {
-        Self { ring: Vec::with_capacity(CALLS_KEPT), started: 0, hash: mix(options.0) }
+        Self { ring: Vec::with_capacity(CALLS_KEPT), skipped: 0, started: 0, hash: mix(options.0) }
     }
 
     /// Records the start of a call.
     #[inline]
     pub fn add(&mut self, signature: Signature, algorithm: Algorithm, call: u64, kind: CallKind) {
-        // A bijection of the hash so far: ranks that have differed once differ for good.
-        self.hash = (self.hash.rotate_left(23) ^ call).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let entry = Entry { signature, algorithm, kind, hash: self.hash };
-        match self.ring.get_mut(self.started as usize % CALLS_KEPT) {
+        self.push(Entry { signature, algorithm, kind, hash: chain(self.hash, call) });
+    }
+
+    /// Records the start of a call that a kernel has counted and hashed. Earlier ones may be missing.
+    pub fn add_as(&mut self, number: u64, entry: Entry) {
+        if number != self.started + 1 {
+            self.ring.clear();
+            (self.skipped, self.started) = (number - 1, number - 1);
+        }
+        self.push(entry);
+    }
+
+    #[inline]
+    fn push(&mut self, entry: Entry) {
+        let at = self.position(self.started + 1);
+        match self.ring.get_mut(at) {
             Some(oldest) => *oldest = entry,
             None => self.ring.push(entry),
         }
-        self.started += 1;
+        (self.started, self.hash) = (self.started + 1, entry.hash);
+    }
+
+    #[inline]
+    fn position(&self, number: u64) -> usize {
+        (number - 1 - self.skipped) as usize % CALLS_KEPT
     }
 
     /// The history hash of the last call that has started.
@@ -99,13 +123,15 @@ impl History {
     /// The history hash of the call with this number, if that call is remembered.
     pub fn hash_at(&self, number: u64) -> Option<u64> {
         let is_remembered = self.started.checked_sub(number)? < self.ring.len() as u64;
-        is_remembered.then(|| self.ring[(number - 1) as usize % CALLS_KEPT].hash)
+        is_remembered.then(|| self.ring[self.position(number)].hash)
     }
 
     /// How many of the calls that have `succeeded` every rank is known to have made alike.
     pub fn confirmed(&self, succeeded: u64) -> u64 {
+        // A kernel's stamps cover only the calls that kernels have made.
+        let vouches = |it: &Entry| !matches!(it.kind, CallKind::Gpu { is_device_driven: true, .. });
         let confirming = self.entries().filter(|(at, it)| *at <= succeeded && it.hears_from_all());
-        confirming.last().map_or(0, |(number, _)| number)
+        confirming.filter(|(_, it)| vouches(it)).last().map_or(0, |(number, _)| number)
     }
 
     /// Whether the call with this `number` has started, and needs all ranks to succeed on any.
@@ -116,7 +142,7 @@ impl History {
     /// The calls that are remembered, oldest first, with their numbers from 1.
     pub fn entries(&self) -> impl Iterator<Item = (u64, &Entry)> {
         let first = self.started - self.ring.len() as u64;
-        (first..self.started).map(|at| (at + 1, &self.ring[at as usize % CALLS_KEPT]))
+        (first..self.started).map(|at| (at + 1, &self.ring[self.position(at + 1)]))
     }
 }
 

@@ -41,7 +41,10 @@ impl HistoryReport {
         let calls = entries.map(|(number, entry)| {
             let call = match entry.kind {
                 CallKind::Host => entry.signature.to_string(),
-                CallKind::Gpu => format!("{} on GPU memory", entry.signature),
+                CallKind::Gpu { captured: 0, .. } => format!("{} on GPU memory", entry.signature),
+                CallKind::Gpu { captured, .. } => {
+                    format!("{} in a graph (captured call #{captured})", entry.signature)
+                }
                 CallKind::Agreement(offload) => format!("for offload to be {offload:?}"),
             };
             let (algorithm, is_uneven) = (entry.algorithm.to_string(), entry.signature.uneven);

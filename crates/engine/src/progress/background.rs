@@ -22,8 +22,7 @@ pub(super) fn run(shared: &Arc<Shared>) {
         check_at_tick(shared, &mut state, &mut tick);
         let engine = &state.engine;
         let is_quiet = calls_seen.replace(engine.calls_made()) == Some(engine.calls_made());
-        if state.leadership.is_vacant() && (is_quiet || engine.has_work() || engine.is_rma_target())
-        {
+        if state.leadership.is_vacant() && (is_quiet || engine.has_work() || engine.is_on_call()) {
             state = lead(shared, state, &mut tick);
             calls_seen = None;
         } else {

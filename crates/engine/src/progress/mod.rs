@@ -26,6 +26,7 @@ mod task;
 mod wait;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use allfold_collectives::{Algorithm, Datapath, GroupSpec, Request, usable_timeout};
@@ -54,6 +55,8 @@ use crate::offload::OffloadStatus;
 pub struct Driver {
     origin: Origin,
     shared: Arc<Shared>,
+    /// How many calls graphs have captured.
+    captured_calls: AtomicU32,
 }
 
 /// What a [`Driver`] is made from.
@@ -108,7 +111,7 @@ impl Driver {
         let datapath = Datapath { channels, compute, spins, published };
         let (engine, world) = Engine::new(datapath, env, clock.clone(), world);
         let shared = Arc::new(Shared::new(engine, clock, scheduler));
-        (Self { origin: Origin::here(), shared }, world)
+        (Self { origin: Origin::here(), shared, captured_calls: 0.into() }, world)
     }
 
     fn spawn(&self) -> Result<()> {
@@ -280,6 +283,7 @@ impl Driver {
 
     /// The group's latest collective calls, oldest first.
     pub fn recent_calls(&self, group: GroupId) -> Vec<CallRecord> {
+        self.look_at_streams(false);
         self.inspect(|engine| engine.group(group).recent_calls())
     }
 
@@ -290,6 +294,7 @@ impl Driver {
 
     /// What this rank has done in the group.
     pub fn counters(&self, group: GroupId) -> Counters {
+        self.look_at_streams(false);
         self.inspect(|engine| engine.counters(group))
     }
 
@@ -313,6 +318,7 @@ impl Driver {
 
     /// The algorithm of the group's last call that succeeded.
     pub fn last_algorithm(&self, group: GroupId) -> Option<Algorithm> {
+        self.look_at_streams(false);
         self.inspect(|engine| engine.group(group).last_algorithm())
     }
 

@@ -159,7 +159,7 @@ impl Shared {
     pub fn unlock_after_call(&self, mut state: Guard<'_>, deposed: bool) {
         let State { engine, leadership, .. } = &mut *state;
         engine.channels().flush();
-        if deposed || engine.has_work() || engine.is_rma_target() && leadership.is_vacant() {
+        if deposed || engine.has_work() || engine.is_on_call() && leadership.is_vacant() {
             self.unlock_and_wake(state);
         } else if leadership.has_followers() || !engine.services().finished.is_empty() {
             self.unlock(state);

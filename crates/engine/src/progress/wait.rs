@@ -127,7 +127,12 @@ impl<'a> Lead<'a> {
     pub fn decide(&mut self, mut state: Guard<'a>, moved: bool) -> Guard<'a> {
         let State { engine, policy, leadership, .. } = &mut *state;
         engine.channels().flush();
-        match policy.decide(&mut self.idle, self.leader, moved, !moved && engine.is_busy()) {
+        match policy.decide(
+            &mut self.idle,
+            self.leader,
+            moved,
+            !moved && is_busy(engine, self.leader),
+        ) {
             WaitAction::Poll => return self.poll_or_sleep(state),
             WaitAction::Spin => {
                 if engine.channels().has_pending_sends() {
@@ -164,8 +169,11 @@ impl<'a> Lead<'a> {
     fn poll_or_sleep(&mut self, mut state: Guard<'a>) -> Guard<'a> {
         let (now, leader) = (self.shared.clock.now(), self.leader);
         let State { engine, policy, .. } = &mut *state;
+        if engine.take_replayed() {
+            policy.note_gpu_call();
+        }
         let is_budget_spent = policy.is_budget_spent(&mut self.idle, leader, now);
-        let will_sleep = is_budget_spent || !policy.may_spin(leader, engine.is_busy());
+        let will_sleep = is_budget_spent || !policy.may_spin(leader, is_busy(engine, leader));
         let wake_at = engine.poll_and_check(now, will_sleep);
         if wake_at.is_some_and(|wake_at| wake_at <= now) {
             self.idle.restart_budget();
@@ -176,7 +184,7 @@ impl<'a> Lead<'a> {
             return if self.shared.is_simulated { self.yield_core(state) } else { state };
         }
         let due = wake_at.map(|wake_at| wake_at - now);
-        let limit = policy.begin_sleep(leader, due, engine.is_busy());
+        let limit = policy.begin_sleep(leader, due, is_busy(engine, leader));
         let has_slept;
         (state, has_slept) = self.sleep(state, limit);
         if has_slept && leader == Leader::Caller {
@@ -216,6 +224,12 @@ impl<'a> Lead<'a> {
         // The transport may end every sleep at once.
         (self.shared.lock_after_others(), true)
     }
+}
+
+/// The progress thread spends no core on kernels that need no host.
+#[inline]
+fn is_busy(engine: &Engine, leader: Leader) -> bool {
+    engine.is_busy() && (leader == Leader::Caller || engine.needs_attention())
 }
 
 /// Rings for whoever leads. Only a transport without a descriptor uses it.

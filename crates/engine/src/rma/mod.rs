@@ -31,7 +31,8 @@ use rustc_hash::FxHashMap;
 
 use self::gpu::Issued;
 pub(crate) use self::gpu::{
-    Deferred, OpTracker, PIECE_BYTES, SLOTS, Staged, StreamOpKind, StreamOps,
+    Deferred, Holding, OpId, OpTracker, PIECE_BYTES, SLOTS, SavedOp, Staged, StreamOpKind,
+    StreamOps,
 };
 pub(crate) use self::layout::Layout;
 pub(crate) use self::memory::DeviceMemory;

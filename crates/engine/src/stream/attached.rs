@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfold_collectives::{GroupSpec, Topology};
+use allfold_collectives::{GroupSpec, Offload, Topology};
+use allfold_gpu_core::device::Rings;
 use allfold_gpu_core::{Gpu, Identity};
 use allfold_reduce::MAX_OPERANDS;
 use allfold_transport_core::Peer;
@@ -57,12 +58,10 @@ impl GpuInfo {
     /// A node with more ranks uses no peer memory: each needs a bit here, and in `AccessFlags`.
     pub const MOST_ON_A_NODE: usize = 63;
 
-    /// Whether some processes take turns on one GPU.
+    /// Whether some contexts take turns on one GPU, as those of different processes do.
     pub fn are_time_sliced(identities: impl IntoIterator<Item = Identity>) -> bool {
-        let mut processes = FxHashMap::default();
-        identities
-            .into_iter()
-            .any(|it| *processes.entry(it.device).or_insert(it.process) != it.process)
+        let mut users = FxHashMap::default();
+        identities.into_iter().any(|it| *users.entry(it.device).or_insert(it) != it)
     }
 }
 
@@ -77,6 +76,10 @@ pub struct GpuConfig {
     pub no_gpu_direct: Option<String>,
     /// How long a failed call may hold its stream for an error that nobody takes.
     pub error_grace: Duration,
+    /// The most thread blocks that a kernel has for each rank that it works for.
+    pub max_blocks: u32,
+    /// The fewest multiprocessors that any rank's GPU has.
+    pub multiprocessors: u32,
 }
 
 /// This rank's GPU, and those of a group. It serves that group's subgroups too.
@@ -94,6 +97,8 @@ pub struct AttachedGpus {
     pub(super) has_pinned_links: bool,
     /// How many ranks of this process use this rank's GPU.
     pub(super) threads: u32,
+    /// The most workers of a device-driven call. Ranks that share a GPU divide it among them.
+    pub(super) workers: u32,
 }
 
 impl AttachedGpus {
@@ -105,7 +110,11 @@ impl AttachedGpus {
         let lacks = |(rank, info): (usize, &GpuInfo)| {
             info.mapped.count_ones() as usize + 1 < placement.ranks_on(placement.locate(rank).0)
         };
+        let mut users = FxHashMap::<_, u32>::default();
+        identities().for_each(|it| *users.entry(it.device).or_default() += 1);
+        let share = config.multiprocessors / users.into_values().fold(1, u32::max);
         Self {
+            workers: config.max_blocks.min(share).clamp(1, Rings::MOST_WORKERS),
             registry: Mutex::default(),
             pool,
             by_peer: infos.iter().enumerate().map(|(rank, &it)| (group.peer(rank), it)).collect(),
@@ -163,6 +172,16 @@ impl AttachedGpus {
         group.topology.nodes == 1 && ranks.clone().all(maps_all)
     }
 
+    /// Whether kernels can do the calls of `group` and its messages alone, but for a custom operator.
+    ///
+    /// They spin while they wait for each other, which would waste whole time slices.
+    pub fn can_drive(&self, group: &GroupSpec) -> bool {
+        group.topology.ranks <= Rings::MOST_RANKS
+            && group.offload != Offload::Required
+            && !self.has_time_slices
+            && self.maps_all(group)
+    }
+
     /// `group`, with its links as calls on GPU memory find them.
     pub(super) fn on_gpus(&self, group: &GroupSpec) -> GroupSpec {
         let (mut spec, ranks) = (group.clone(), group.topology.ranks);
@@ -189,6 +208,8 @@ impl AttachedGpus {
 
     /// Frees the memory that is kept for later calls, and unmaps the peers'.
     pub fn trim(&self, network: &dyn Registrar) {
+        // The first lets go of the calls that have ended, and the second of what the pool has dropped.
+        network.unregister_unused();
         self.pool.trim();
         network.unregister_unused();
         self.gpu().trim();

@@ -16,7 +16,8 @@ use allfold_transport_core::Claim;
 use super::custom_op::Bounce;
 use super::link::{Io, Link, connect};
 use super::memory::CallMemory;
-use super::plan::{DevicePlan, SlotPlan};
+use super::naming::Naming;
+use super::plan::{ProxyPlan, SlotPlan};
 use super::pool::Place;
 use super::queue::Queue;
 use super::{AccessFlags, AttachedGpus, Blocker, LaunchHandle, Route, StreamHold};
@@ -29,14 +30,61 @@ pub(crate) struct CallContext<'a> {
 }
 
 /// All of a call but its launch.
-pub(super) type Prepared = (Arc<DevicePlan>, CallMemory);
+pub(super) type Prepared = (Arc<ProxyPlan>, CallMemory);
 
-/// A call on a stream, as the engine runs it. Dropping it lets the stream go on.
+/// A proxied call that has been prepared, and can be run any number of times.
+pub(crate) struct SavedCall {
+    prepared: Prepared,
+    naming: Naming,
+    callers: Arc<AtomicU32>,
+    gpus: Arc<AttachedGpus>,
+}
+
+impl SavedCall {
+    pub(super) fn new(
+        gpus: Arc<AttachedGpus>,
+        callers: Arc<AtomicU32>,
+        prepared: Prepared,
+        naming: Naming,
+    ) -> Self {
+        Self { prepared, naming, callers, gpus }
+    }
+
+    pub fn with_launch(self, launch: LaunchHandle) -> GpuCall {
+        let Self { prepared: (plan, memory), naming, callers, gpus } = self;
+        GpuCall {
+            queue: Queue::new(launch),
+            memory,
+            bounce: Bounce::default(),
+            plan,
+            naming,
+            is_offloaded: false,
+            unconnected: None,
+            has_opened_links: false,
+            has_issued_all: false,
+            callers,
+            errors_delivered: 0,
+            gpus,
+        }
+    }
+}
+
+impl Clone for SavedCall {
+    fn clone(&self) -> Self {
+        let (plan, CallMemory { windows, leases, .. }) = &self.prepared;
+        let memory =
+            CallMemory { links: Vec::new(), windows: windows.unused(), leases: leases.clone() };
+        Self::new(self.gpus.clone(), self.callers.clone(), (plan.clone(), memory), self.naming)
+    }
+}
+
+/// A proxied call on a stream, as the engine runs it. Dropping it lets the stream go on.
 pub(crate) struct GpuCall {
     queue: Queue,
     memory: CallMemory,
     bounce: Bounce,
-    plan: Arc<DevicePlan>,
+    plan: Arc<ProxyPlan>,
+    pub naming: Naming,
     is_offloaded: bool,
     /// The stamp of a call that has begun, until its links have been made.
     unconnected: Option<u64>,
@@ -50,27 +98,6 @@ pub(crate) struct GpuCall {
 }
 
 impl GpuCall {
-    pub(super) fn new(
-        gpus: Arc<AttachedGpus>,
-        callers: Arc<AtomicU32>,
-        (plan, memory): Prepared,
-        launch: LaunchHandle,
-    ) -> Self {
-        Self {
-            queue: Queue::new(launch),
-            memory,
-            bounce: Bounce::default(),
-            plan,
-            is_offloaded: false,
-            unconnected: None,
-            has_opened_links: false,
-            has_issued_all: false,
-            callers,
-            errors_delivered: 0,
-            gpus,
-        }
-    }
-
     /// Chooses the plan of a call that has become the oldest of `group`.
     pub fn select_plan(&mut self, group: &GroupSpec) -> &Plan {
         self.is_offloaded = self.plan.is_offloaded_in(group);

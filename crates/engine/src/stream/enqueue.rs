@@ -1,53 +1,47 @@
-//! What the caller's thread does for a call: it finds all that may be needed, and makes the launch.
+//! The calls of one launch, and their groups, as the caller's thread has them.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 
-use allfold_collectives::{Collective, GroupSpec, OpKind, Request, Signature};
-use allfold_gpu_core::{Shape, Stream};
+use allfold_collectives::{GroupSpec, Request, Signature};
+use allfold_gpu_core::{CheckedStream, Event, Shape};
+use allfold_reduce::DataType;
 use allfold_transport_core::Result;
 use rustc_hash::FxHashMap;
 use rustix_futex_sync::MutexGuard;
 
-use super::call::Prepared;
-use super::memory::CallMemory;
-use super::plan::{DevicePlan, Workload};
-use super::pool::{Lease, Place, Registrar};
-use super::windows::Windows;
-use super::{AttachedGpus, GpuCall, LaunchHandle, Route};
+use super::device::DeviceState;
+use super::naming::Naming;
+use super::plan::ProxyPlan;
+use super::pool::Lease;
+use super::{AttachedGpus, LaunchHandle};
 use crate::group_id::GroupId;
-
-const PLANS_KEPT: usize = 128;
-/// How many commands a persistent launch can have under way, and how many of them run side by side.
-const PERSISTENT_DEPTH: u32 = 60;
-const PERSISTENT_WIDTH: u32 = 2;
-/// A rank that has its GPU to itself takes one part in so many of it: for peer memory, and for
-/// links that only a PCIe bus feeds.
-const PEER_SHARE: u32 = 4;
-const BUS_SHARE: u32 = 8;
-/// Each kernel takes two of the thousand places in a stream's queue.
-const MOST_KERNELS: u32 = 128;
-/// A call that uses windows seldom needs more than its first kernel.
-const MOST_WINDOWED_KERNELS: u32 = 4;
 
 /// What a group needs for calls on GPU memory.
 pub struct GpuGroup {
     id: GroupId,
     /// With its links as GPUs find them.
-    spec: GroupSpec,
+    pub(super) spec: GroupSpec,
+    /// It carries messages.
+    pub(super) is_pair: bool,
     pub(super) gpus: Arc<AttachedGpus>,
-    plans: FxHashMap<Signature, Arc<DevicePlan>>,
-    /// By [`Place`]: what its calls in flight share.
-    leases: [Weak<Lease>; 2],
+    pub(super) plans: FxHashMap<Signature, Arc<ProxyPlan>>,
+    /// By [`Place`](super::pool::Place): what its proxied calls in flight share.
+    pub(super) leases: [Weak<Lease>; 2],
+    pub(super) device: Option<DeviceState>,
     /// How many threads are putting a call on a stream, and will be told if the group has failed.
     pub(crate) callers: Arc<AtomicU32>,
+    /// How many calls it has captured, and where the last lies.
+    captured: u32,
+    last_captured: Option<(CheckedStream, Box<dyn Event>)>,
 }
 
 impl GpuGroup {
     /// For the group `id`, all of whose ranks `gpus` knows.
-    pub fn new(gpus: &Arc<AttachedGpus>, id: GroupId, spec: &GroupSpec) -> Self {
-        let (plans, leases, callers) = Default::default();
-        Self { id, spec: gpus.on_gpus(spec), gpus: gpus.clone(), plans, leases, callers }
+    pub fn new(gpus: &Arc<AttachedGpus>, (id, spec): (GroupId, &GroupSpec), is_pair: bool) -> Self {
+        let (plans, leases, device, callers, captured, last_captured) = Default::default();
+        let (spec, gpus) = (gpus.on_gpus(spec), gpus.clone());
+        Self { id, spec, is_pair, gpus, plans, leases, device, callers, captured, last_captured }
     }
 
     /// Which group it is.
@@ -55,119 +49,82 @@ impl GpuGroup {
         self.id
     }
 
-    fn plan(&mut self, request: &Request) -> Arc<DevicePlan> {
-        let is_its = |plan: &&Arc<DevicePlan>| plan.among_ranks.plan.extents == request.extents();
-        if let Some(plan) = self.plans.get(&request.signature).filter(is_its) {
-            return plan.clone();
-        }
-        if self.plans.len() == PLANS_KEPT {
-            self.plans.clear();
-        }
-        let plan = Arc::new(DevicePlan::new(&self.gpus, &self.spec, request));
-        self.plans.insert(request.signature, plan.clone());
-        plan
+    pub(super) fn device(&mut self) -> &mut DeviceState {
+        self.device.get_or_insert_with(|| DeviceState::new(&self.gpus, &self.spec, self.is_pair))
     }
 
-    fn prepare(&mut self, network: &dyn Registrar, request: &Request) -> Result<(Prepared, Shape)> {
-        let plan = self.plan(request);
-        let has_windows = plan.among_ranks.plan.windowed.is_some();
-        let windows = Windows::new(&self.gpus, &self.spec, request, has_windows)?;
-
-        // Ranks of one context can always use each other's buffers, but for an all-to-all in place.
-        let is_windowed_only = has_windows
-            && plan.slot_plans().count() == 1
-            && request.signature.collective != Collective::AllToAll
-            && Windows::need_no_mapping(&self.gpus, &self.spec);
-        let mut leases = [None, None];
-        for place in [Place::Device, Place::Pinned].into_iter().filter(|_| !is_windowed_only) {
-            let bytes = plan.slot_plans().map(|it| it.bytes[place as usize]).fold(0, usize::max);
-            let is_direct = plan.slot_plans().any(|it| it.has_route(Route::GpuDirect));
-            let network = (place == Place::Device && is_direct).then_some(network);
-            let lease =
-                || self.gpus.pool.lease(&mut self.leases[place as usize], (place, bytes), network);
-            leases[place as usize] = (bytes > 0).then(lease).transpose()?;
+    /// The type that the kernel of a reduction works in, which may be wider than the caller's.
+    pub fn reduced_type(&mut self, request: &Request, is_device_driven: bool) -> Option<DataType> {
+        match is_device_driven {
+            true => self.device().plan(request).program.data_type,
+            false => Some(self.plan(request).among_ranks.plan.kernel.data_type()),
         }
-        let shape = self.shape(&plan, windows.is_usable(), is_windowed_only);
-        let memory = CallMemory { links: Vec::new(), windows, leases };
-        Ok(((plan, memory), shape))
-    }
-
-    fn shape(&self, plan: &DevicePlan, uses_windows: bool, is_windowed_only: bool) -> Shape {
-        let (gpus, first) = (&self.gpus, &plan.among_ranks);
-        let Signature { collective, op, .. } = first.plan.signature;
-        let windowed = if uses_windows { first.windowed } else { Workload::default() };
-        let ordinary =
-            plan.slot_plans().map(|it| it.ordinary).fold(Workload::default(), Workload::or);
-        let is_alone = first.links.is_empty() && ordinary.commands <= 1 && op != OpKind::Custom;
-        let work = if is_windowed_only { windowed } else { ordinary.or(windowed) };
-        let shape = Shape {
-            kernels: work.commands.min(1),
-            data_type: collective.reduces().then_some(first.plan.kernel.data_type()),
-            bytes: work.longest_bytes,
-            depth: work.commands,
-            width: work.commands,
-            share: None,
-            starts_early: !gpus.is_time_sliced,
-        };
-        if is_windowed_only || is_alone {
-            return shape;
-        }
-
-        let kernels = match gpus.is_time_sliced {
-            false => shape.kernels,
-            true if uses_windows => work.commands.min(MOST_WINDOWED_KERNELS),
-            true if op == OpKind::Custom => (2 * work.commands).min(MOST_KERNELS),
-            true => work.commands.min(MOST_KERNELS),
-        };
-        let kernel_owners = self.spec.topology.kernel_owners.iter().flat_map(|it| it.iter());
-        let served =
-            kernel_owners.filter(|&&it| uses_windows && it == self.spec.rank).count() as u32;
-        let share = match gpus.is_time_sliced || gpus.threads > 1 {
-            // Many ranks' kernels often idle, so they overlap. A multiprocessor holds two blocks.
-            true => (gpus.threads * 5 / served.max(1)).div_ceil(8),
-            false if uses_windows || first.has_route(Route::PeerMemory) => PEER_SHARE,
-            false => BUS_SHARE,
-        };
-        let width =
-            if uses_windows { windowed.commands } else { PERSISTENT_WIDTH.min(work.commands) };
-        Shape { kernels, depth: PERSISTENT_DEPTH, width, share: Some(share.max(1)), ..shape }
     }
 }
 
-/// A launch that serves both.
-fn merge(one: Shape, other: Shape) -> Shape {
-    let (share, kernels) =
-        (one.share.into_iter().chain(other.share).min(), one.kernels + other.kernels);
-    Shape {
-        // One persistent kernel serves any number of calls, unless it must give way to another
-        // process.
-        kernels: if share.is_some() && one.starts_early { kernels.min(1) } else { kernels },
-        data_type: one.data_type.or(other.data_type),
-        bytes: one.bytes.max(other.bytes),
-        depth: Shape::MAX_DEPTH.min(one.depth + other.depth),
-        width: one.width.max(other.width),
-        share,
-        starts_early: one.starts_early,
-    }
+/// The calls of one launch. The locks keep each group's calls in one order on streams and in its queue.
+pub struct Launching<'a> {
+    pub(crate) on: CheckedStream,
+    pub(crate) is_device_driven: bool,
+    pub(crate) groups: Vec<MutexGuard<'a, GpuGroup>>,
+    /// Each with the index of its group.
+    pub(crate) calls: Vec<(usize, Request)>,
+    /// The id of the first, if they are captured.
+    pub(crate) first_id: u32,
 }
 
-/// Puts calls on `stream` that then advance together. Only one of them may reduce.
-pub(crate) fn prepare(
-    network: &dyn Registrar,
-    stream: Stream,
-    calls: &mut [(MutexGuard<'_, GpuGroup>, Request)],
-) -> Result<Vec<GpuCall>> {
-    let prepared = calls.iter_mut().map(|(group, request)| {
-        let collective = request.signature.collective;
-        let prepared = group.prepare(network, request);
-        prepared.map_err(|error| group.spec.refused(error, collective))
-    });
-    let (prepared, shapes): (Vec<_>, Vec<_>) = prepared.collect::<Result<_>>()?;
-    let Some(shape) = shapes.into_iter().reduce(merge) else { return Ok(Vec::new()) };
-    let launch = LaunchHandle::enqueue(&**calls[0].0.gpus.gpu(), stream, &shape, calls.len())?;
-    let calls = calls.iter().zip(prepared);
-    let calls = calls.map(|((group, _), prepared)| {
-        GpuCall::new(group.gpus.clone(), group.callers.clone(), prepared, launch.clone())
-    });
-    Ok(calls.collect())
+impl<'a> Launching<'a> {
+    /// Each of `groups` has some of the `calls`, which name it by its index.
+    pub fn new(
+        (on, is_device_driven): (CheckedStream, bool),
+        groups: Vec<MutexGuard<'a, GpuGroup>>,
+        calls: Vec<(usize, Request)>,
+    ) -> Self {
+        Self { on, is_device_driven, groups, calls, first_id: 0 }
+    }
+
+    pub(crate) fn gpus(&self) -> &AttachedGpus {
+        &self.groups[0].gpus
+    }
+
+    pub(crate) fn requests(&self) -> impl Iterator<Item = (GroupId, Request)> {
+        self.calls.iter().map(|(at, request)| (self.groups[*at].id, request.clone()))
+    }
+
+    pub(super) fn namings(&self) -> Vec<Naming> {
+        if !self.on.is_capturing {
+            return vec![Naming { id: 0, nth: 0 }; self.calls.len()];
+        }
+        let mut counts = Vec::from_iter(self.groups.iter().map(|group| group.captured));
+        let naming = |(id, &(at, _)): (u32, &(usize, Request))| {
+            counts[at] += 1;
+            // Messages pair up in order, however their ranks have cut them into graphs.
+            Naming { id, nth: if self.groups[at].is_pair { 0 } else { counts[at] } }
+        };
+        (self.first_id..).zip(&self.calls).map(naming).collect()
+    }
+
+    /// Puts the launch of proxied calls on the stream.
+    pub(crate) fn launch(&self, shape: &Shape) -> Result<LaunchHandle> {
+        LaunchHandle::enqueue(&**self.gpus().gpu(), self.on.stream, shape, self.calls.len())
+    }
+
+    /// A group's calls keep their order within a graph, even on branches that could run side by side.
+    pub(crate) fn follow_earlier_captures(&mut self) -> Result<()> {
+        let on = self.on;
+        let lasts = self.groups.iter_mut().filter_map(|group| group.last_captured.as_mut());
+        let mut others = lasts.filter(|(last, _)| last.id == on.id && last.stream != on.stream);
+        others.try_for_each(|(_, event)| event.hold(on.stream))
+    }
+
+    pub(crate) fn note_captured(&mut self) -> Result<()> {
+        self.calls.iter().for_each(|&(at, _)| self.groups[at].captured += 1);
+        for group in &mut self.groups {
+            let kept = group.last_captured.take().map(|(_, event)| event);
+            let mut event = kept.map_or_else(|| group.gpus.gpu().event(), Ok)?;
+            event.record(self.on.stream)?;
+            group.last_captured = Some((self.on, event));
+        }
+        Ok(())
+    }
 }

@@ -12,29 +12,55 @@ use allfold_collectives::GroupSpec;
 use allfold_transport_core::{Channels, Error};
 
 use super::access::Area;
+use super::device::HOLD_FOR_LOST;
 use super::launch::LONGEST_PAUSE;
 use super::memory::CallMemory;
 use super::reported::ReportedErrors;
-use super::{AccessFlags, Chunk, LaunchHandle};
+use super::{AccessFlags, Connection, DeviceCall, DeviceLinks, LaunchHandle};
 use crate::completion::{Completion, Finished};
 use crate::env::Env;
 
 /// How long to wait for this rank's kernels, which wait for no peer. It is also the least time that
 /// a peer's kernel gets to leave the call's buffers.
-const LONGEST_KERNEL: Duration = Duration::from_secs(10);
-/// The kernel of a process that has ended is stopped a little later.
-const HOLD_FOR_LOST: Duration = Duration::from_millis(100);
+pub(super) const LONGEST_KERNEL: Duration = Duration::from_secs(10);
 /// How long an error is kept back for a peer that is still in registered buffers.
 const WAIT_FOR_ACCESSORS: Duration = Duration::from_secs(1);
-/// How long the network keeps memory that a peer may be writing to. A later put ends its link.
-const WAIT_FOR_PUTS: Duration = Duration::from_secs(10);
 /// How often to check a hold that waits only for its caller.
 const PAUSE_FOR_CALLER: Duration = Duration::from_millis(100);
 
 /// Keeps streams from going on until it is dropped.
 pub(crate) enum Blocker {
     Launch(LaunchHandle),
+    Kernels(HaltedKernels),
     Waits(#[expect(dead_code, reason = "only dropped")] Box<dyn Send>),
+}
+
+/// The device-driven kernels of a group that has failed, and how many calls had ended by then.
+pub(crate) struct HaltedKernels(Arc<DeviceLinks>, u64);
+
+impl Blocker {
+    pub fn kernels(links: &Arc<DeviceLinks>) -> Self {
+        Self::Kernels(HaltedKernels(links.clone(), links.progress().1))
+    }
+
+    /// Whether it holds nothing after all, since its kernels have ended well.
+    fn has_passed(&self) -> bool {
+        matches!(self, Self::Kernels(HaltedKernels(links, _)) if links.have_ended_well())
+    }
+
+    fn has_arrived(&mut self) -> bool {
+        match self {
+            Self::Launch(launch) => launch.has_arrived(),
+            Self::Kernels(HaltedKernels(links, ended)) => links.progress().0 > *ended,
+            Self::Waits(_) => true,
+        }
+    }
+}
+
+impl Drop for HaltedKernels {
+    fn drop(&mut self) {
+        self.0.tell(|control| control.is_released = true);
+    }
 }
 
 /// The calls on streams that a group had when it failed.
@@ -52,6 +78,8 @@ pub(crate) struct StreamHold {
     errors_delivered: u64,
     grace: Duration,
     is_seen: bool,
+    /// Its errors have been reported, and a stream has reached one of its calls.
+    has_arrived: bool,
     failed_at: Option<Duration>,
     /// When the program's time to take the error (`error_grace`) began.
     reported_at: Option<Duration>,
@@ -70,6 +98,7 @@ impl StreamHold {
             errors_delivered: 0,
             grace: Duration::ZERO,
             is_seen: false,
+            has_arrived: false,
             failed_at: None,
             reported_at: None,
         }
@@ -79,6 +108,14 @@ impl StreamHold {
     pub fn add(&mut self, blocker: Blocker, errors_delivered: u64, grace: Duration) {
         self.blockers.push(blocker);
         (self.errors_delivered, self.grace) = (errors_delivered, grace);
+    }
+
+    /// Adds a device-driven call, which `connection` keeps for its kernel.
+    pub fn add_device_call(&mut self, call: DeviceCall, connection: &mut Connection) {
+        let links = &connection.links;
+        self.add(Blocker::kernels(links), call.errors_delivered, links.gpus.config().error_grace);
+        self.callers = links.callers.clone();
+        connection.unfinished.push(call);
     }
 
     pub(super) fn keep(
@@ -102,13 +139,15 @@ impl StreamHold {
 
     /// Reports the errors and lets the streams go on, each when it is time. Returns when to come
     /// back, unless the streams have gone on.
-    fn check(
+    pub(super) fn check(
         &mut self,
-        (channels, env): (&mut Channels, &Env),
+        (channels, env, reported): (&mut Channels, &Env, &ReportedErrors),
         (now, is_caller_waiting): (Duration, bool),
         finished: &mut Finished,
     ) -> Option<Duration> {
-        let waited = now - *self.failed_at.get_or_insert(now);
+        let failed_at = *self.failed_at.get_or_insert(now);
+        self.is_seen |= reported.cover((&self.failure, failed_at), self.errors_delivered);
+        let waited = now - failed_at;
         let is_idle = |blocker: &mut Blocker| {
             if let Blocker::Launch(launch) = blocker { launch.is_idle() } else { true }
         };
@@ -126,20 +165,14 @@ impl StreamHold {
         let accessor = windows.and(self.accessor(&[Area::Windows], channels, waited));
         if let Some(rank) = accessor {
             if waited >= self.spec.timeout.max(LONGEST_KERNEL) && !is_unwinding {
-                let who = env.describe(&self.spec, rank);
-                let cause = "has stopped while its kernel may write to the call's buffers";
-                self.end_process(env, &format!("{who} {cause}"));
+                end_for_accessor(env, (&self.spec, &self.failure), rank);
             }
             if waited < WAIT_FOR_ACCESSORS || !windows.is_some_and(|it| it.is_registered()) {
                 return Some(now + LONGEST_PAUSE);
             }
         }
-        let has_arrived = |blocker: &mut Blocker| {
-            if let Blocker::Launch(it) = blocker { it.has_arrived() } else { true }
-        };
-        if (is_caller_waiting || !self.blockers.iter_mut().any(has_arrived))
-            && waited < self.spec.timeout
-        {
+        self.has_arrived = self.blockers.iter_mut().any(Blocker::has_arrived);
+        if (is_caller_waiting || !self.has_arrived) && waited < self.spec.timeout {
             self.reported_at = None;
         }
         let deadline = self.reported_at.get_or_insert(now).saturating_add(self.grace);
@@ -150,6 +183,7 @@ impl StreamHold {
 
         // A thread that is making a call is about to be refused, unless this very hold blocks it.
         self.is_seen |= self.callers.load(Ordering::SeqCst) > 0;
+        self.is_seen |= self.blockers.iter().all(Blocker::has_passed);
         if self.is_seen && accessor.is_none() || is_unwinding {
             self.blockers.clear();
             return None;
@@ -160,111 +194,72 @@ impl StreamHold {
                  the work behind the call would read wrong values",
                 self.grace
             );
-            self.end_process(env, &cause);
+            end_process(env, &self.failure, &cause);
         }
         let next_check = now + PAUSE_FOR_CALLER;
         Some(if self.is_seen { next_check } else { deadline.min(next_check) })
     }
 
-    #[cold]
-    fn end_process(&self, env: &Env, cause: &str) -> ! {
-        let message =
-            format!("allfold: {}\nallfold: ending the process, because {cause}.", self.failure);
-        assert!(!env.is_simulated, "{message}");
-        // An exit would run handlers that wait for the GPU.
-        _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{message}\n").as_bytes());
-        std::process::abort()
+    /// For the hold of a replay that has started after its group has failed. One that was launched before
+    /// the program had the error may pass, as the calls behind a failed one do. A program that goes on
+    /// launching them would read wrong values for ever.
+    pub(super) fn check_late_replay(
+        &mut self,
+        (env, reported): (&Env, &ReportedErrors),
+        now: Duration,
+    ) {
+        let Some(given_at) = reported.last_given(&self.failure) else { return };
+        self.is_seen = true;
+        if now > given_at.saturating_add(self.grace) {
+            let cause = format!(
+                "a graph with calls of that group was replayed more than {:?} after the program had \
+                 taken this error (the option error_grace), and would give wrong values",
+                self.grace
+            );
+            end_process(env, &self.failure, &cause);
+        }
+    }
+
+    /// Its error, if that is all that a stream waits for.
+    pub(super) fn untaken_error(&self) -> Option<&Error> {
+        (self.has_arrived && !self.is_seen).then_some(&self.failure)
+    }
+
+    /// This rank has been stopped, so its caller has had no chance to look.
+    pub(super) fn restart_clocks(&mut self) {
+        (self.failed_at, self.reported_at) = (None, None);
+    }
+
+    /// For a rank that leaves: nothing will tell when a peer has left its slots.
+    pub(super) fn forget_slots_in_use(&mut self) {
+        if self.flags.iter().any(|it| it.accessors(&self.spec, &Area::ALL).next().is_some()) {
+            std::mem::forget(self.memory.take());
+        }
     }
 
     /// For a hold whose streams have gone on: whether its memory can be used again.
-    fn is_clear(&mut self, channels: &mut Channels, now: Duration) -> bool {
+    pub(super) fn is_clear(&mut self, channels: &mut Channels, now: Duration) -> bool {
         let waited = now - *self.failed_at.get_or_insert(now);
         self.memory.as_mut().is_none_or(|memory| memory.leave(channels))
             && self.accessor(&Area::ALL, channels, waited).is_none()
     }
 }
 
-/// All of a rank's holds, and the pool's allocations (*chunks*) that its network has registered.
-#[derive(Default)]
-pub(crate) struct StreamHolds {
-    holding: Vec<StreamHold>,
-    /// The holds whose streams have gone on, but to whose GPU slots a peer may still write.
-    released: Vec<StreamHold>,
-    reported: ReportedErrors,
-    /// Each chunk, and since when this list has been its only owner.
-    registered: Vec<(Arc<Chunk>, Option<Duration>)>,
+#[cold]
+pub(super) fn end_for_accessor(env: &Env, (spec, failure): (&GroupSpec, &Error), rank: usize) -> ! {
+    let who = env.describe(spec, rank);
+    end_process(
+        env,
+        failure,
+        &format!("{who} has stopped while its kernel may write to the call's buffers"),
+    )
 }
 
-impl StreamHolds {
-    #[inline]
-    pub fn are_holding(&self) -> bool {
-        !self.holding.is_empty()
-    }
-
-    pub fn errors_delivered(&self) -> u64 {
-        self.reported.count
-    }
-
-    pub fn add(&mut self, hold: Option<StreamHold>) {
-        self.holding.extend(hold);
-    }
-
-    /// Notes that the caller has `error`. That frees the calls made so far that fail by its cause.
-    pub fn acknowledge(&mut self, error: &Error, channels: &Channels, now: Duration) {
-        self.reported.add(error, channels, now);
-    }
-
-    /// This rank has been stopped, so its caller has had no chance to look.
-    pub fn restart_clocks(&mut self) {
-        self.holding.iter_mut().for_each(|hold| (hold.failed_at, hold.reported_at) = (None, None));
-    }
-
-    /// Returns the time of the next check. A caller that waits for a call which can advance is not
-    /// stuck.
-    pub fn check(
-        &mut self,
-        (channels, env): (&mut Channels, &Env),
-        (now, is_caller_waiting): (Duration, bool),
-        finished: &mut Finished,
-    ) -> Option<Duration> {
-        let (mut wake_at, before) = (None, (finished.len(), self.holding.len()));
-        self.released.extend(self.holding.extract_if(.., |hold| {
-            let failure = (&hold.failure, *hold.failed_at.get_or_insert(now));
-            hold.is_seen |= self.reported.cover(failure, hold.errors_delivered);
-            let due = hold.check((channels, env), (now, is_caller_waiting), finished);
-            wake_at = wake_at.into_iter().chain(due).min();
-            due.is_none()
-        }));
-        self.released.retain_mut(|hold| !hold.is_clear(channels, now));
-        self.unregister(channels, now);
-        if (finished.len(), self.holding.len()) == before { wake_at } else { Some(now) }
-    }
-
-    pub fn note_registered(&mut self, chunk: Arc<Chunk>) {
-        self.registered.push((chunk, None));
-    }
-
-    /// Has the network forget the chunks that nobody else has any more.
-    pub fn unregister(&mut self, channels: &mut Channels, now: Duration) {
-        self.registered.retain_mut(|(chunk, unused_since)| {
-            let wait = if chunk.is_quarantined() { WAIT_FOR_PUTS } else { Duration::ZERO };
-            let is_over =
-                Arc::strong_count(chunk) == 1 && now >= *unused_since.get_or_insert(now) + wait;
-            if is_over {
-                channels.transport().rdma().expect("it has registered it").unregister(chunk.span());
-            }
-            !is_over
-        });
-    }
-}
-
-impl Drop for StreamHolds {
-    fn drop(&mut self) {
-        // Nothing will tell when a peer has left these slots. The network has gone by now.
-        for StreamHold { flags, spec, memory, .. } in &mut self.released {
-            if flags.iter().any(|it| it.accessors(spec, &Area::ALL).next().is_some()) {
-                std::mem::forget(memory.take());
-            }
-        }
-    }
+#[cold]
+fn end_process(env: &Env, failure: &Error, cause: &str) -> ! {
+    let message = format!("allfold: {failure}\nallfold: ending the process, because {cause}.");
+    assert!(!env.is_simulated, "{message}");
+    // An exit would run handlers that wait for the GPU.
+    _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{message}\n").as_bytes());
+    std::process::abort()
 }

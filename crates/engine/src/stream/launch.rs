@@ -53,11 +53,14 @@ pub(crate) struct LaunchHandle {
 impl LaunchHandle {
     /// Puts a launch for so many `calls` on `stream`. Each takes a clone of the unused handle.
     pub fn enqueue(gpu: &dyn Gpu, stream: Stream, shape: &Shape, calls: usize) -> Result<Self> {
-        let (launch, is_persistent) = (gpu.launch(stream, shape)?, shape.share.is_some());
-        let kernels_left = shape.kernels;
+        Ok(Self::new(gpu.launch(stream, shape)?, shape, calls))
+    }
+
+    pub fn new(launch: Box<dyn Launch>, shape: &Shape, calls: usize) -> Self {
+        let (is_persistent, kernels_left) = (shape.share.is_some(), shape.kernels);
         let shared = Shared { launch, is_persistent, kernels_left, unfinished: calls, last: None };
         let (shared, running) = (Arc::new(Mutex::new(shared)), VecDeque::new());
-        Ok(Self { shared, has_arrived: false, is_finished: false, running, completed: 0 })
+        Self { shared, has_arrived: false, is_finished: false, running, completed: 0 }
     }
 
     pub fn has_arrived(&mut self) -> bool {

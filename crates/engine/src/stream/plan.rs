@@ -111,12 +111,12 @@ impl SlotPlan {
 }
 
 /// The caller's thread cannot know whether its group will be granted offload, so it plans for both.
-pub(super) struct DevicePlan {
+pub(super) struct ProxyPlan {
     pub among_ranks: SlotPlan,
     offloaded: Option<SlotPlan>,
 }
 
-impl DevicePlan {
+impl ProxyPlan {
     /// `spec` has the links [as GPUs find them](AttachedGpus::on_gpus).
     pub fn new(gpus: &AttachedGpus, spec: &GroupSpec, request: &Request) -> Self {
         let with_grant = |grant| {

@@ -28,7 +28,7 @@ pub struct Chunk {
     pub(super) export: Export,
     /// What peers reach it by, once the network has registered it.
     pub(super) key: OnceLock<Vec<u8>>,
-    /// A peer's NIC may still write to it.
+    /// A peer's NIC or kernel may still write to it.
     pub(super) is_quarantined: AtomicBool,
 }
 
@@ -46,6 +46,12 @@ impl Chunk {
 
     pub fn is_quarantined(&self) -> bool {
         self.is_quarantined.load(Ordering::Relaxed)
+    }
+
+    /// Says that a peer's kernel may write to it at any time.
+    pub(super) fn abandon(&self) {
+        self.is_quarantined.store(true, Ordering::Relaxed);
+        self.memory.abandon();
     }
 
     pub fn span(&self) -> Span {

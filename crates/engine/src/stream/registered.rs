@@ -7,12 +7,15 @@ use allfold_gpu_core::{Address, Export, Scope};
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 use super::registry::Entry;
-use super::{AttachedGpus, Route};
+use super::{AttachedGpus, GpuInfo, Route};
+
+/// An address for each rank of a node that uses peer memory.
+type Mappings = [Address; GpuInfo::MOST_ON_A_NODE + 1];
 
 /// Keeps a buffer of each rank of a group registered. A drop unmaps the peers'.
 pub struct Registered {
     gpus: Arc<AttachedGpus>,
-    number: u64,
+    entry: Option<Arc<Entry>>,
 }
 
 impl Registered {
@@ -49,13 +52,36 @@ impl Registered {
             Ok((group.peer(rank), (export.address, mapping)))
         };
         // If some rank's buffer cannot be mapped, dropping this value unmaps the others.
-        let registered = Self { gpus: gpus.clone(), number: mix(mix(group.key) ^ nth) };
+        let mut registered = Self { gpus: gpus.clone(), entry: None };
         let peers = near_ranks(gpus, group).map(map).collect::<Result<_>>()?;
-        let (number, allocation) = (registered.number, own.allocation);
+        let (number, allocation) = (mix(mix(group.key) ^ nth), own.allocation);
+        let (own, mapped_at) = (own.address..own.address + bytes as u64, Default::default());
         let entry =
-            Entry { number, allocation, own: own.address..own.address + bytes as u64, peers };
-        gpus.registry.lock().push(Arc::new(entry));
+            registered.entry.insert(Arc::new(Entry { number, allocation, own, peers, mapped_at }));
+        gpus.registry.lock().push(entry.clone());
         Ok(registered)
+    }
+
+    /// Where this rank finds the buffer of each rank of its node, by that rank's position there.
+    pub fn mappings(&self, group: &GroupSpec) -> Mappings {
+        let mut mappings = [0; _];
+        for rank in near_ranks(&self.gpus, group).filter(|&rank| rank != group.rank) {
+            let (start, mapping) = &self.entry().peers[&group.peer(rank)];
+            mappings[group.topology.placement.locate(rank).1] =
+                mapping.as_ref().map_or(*start, |it| it.address());
+        }
+        mappings
+    }
+
+    /// Takes every rank's [`mappings`](Self::mappings). Calls use the buffer only from then on.
+    pub fn confirm(&self, group: &GroupSpec, all: &[Mappings]) {
+        let position = group.topology.placement.locate(group.rank).1;
+        let mapped_at = |rank| (group.peer(rank), all[rank].get(position).copied().unwrap_or(0));
+        _ = self.entry().mapped_at.set(near_ranks(&self.gpus, group).map(mapped_at).collect());
+    }
+
+    fn entry(&self) -> &Entry {
+        self.entry.as_ref().expect("only a registration that has failed has none")
     }
 }
 
@@ -66,7 +92,9 @@ fn near_ranks(gpus: &AttachedGpus, group: &GroupSpec) -> impl Iterator<Item = us
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        self.gpus.registry.lock().retain(|entry| entry.number != self.number);
+        if let Some(own) = self.entry.take() {
+            self.gpus.registry.lock().retain(|entry| entry.number != own.number);
+        }
         self.gpus.gpu().unmap();
     }
 }

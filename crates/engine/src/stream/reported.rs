@@ -46,6 +46,7 @@ struct Reported {
     number: u64,
     /// Failures that come later have another cause.
     until: Duration,
+    given_at: Duration,
     error: Error,
 }
 
@@ -73,7 +74,21 @@ impl ReportedErrors {
         let has_ended = |&rank: &usize| channels.is_lost(Peer(rank as u32));
         let is_final = !error.culprits().is_empty() && error.culprits().iter().all(has_ended);
         let until = if is_final { Duration::MAX } else { now + SAME_FAULT_WITHIN };
-        self.latest.push(Reported { number: self.count, until, error: error.clone() });
+        self.latest.push(Reported {
+            number: self.count,
+            until,
+            given_at: now,
+            error: error.clone(),
+        });
+    }
+
+    /// When the caller was last given an error with the same cause as `failure`.
+    pub fn last_given(&self, failure: &Error) -> Option<Duration> {
+        self.latest
+            .iter()
+            .filter(|it| have_one_cause(&it.error, failure))
+            .map(|it| it.given_at)
+            .max()
     }
 
     /// Whether the caller has been given an error with the same cause as `failure`, since it had

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use allfold_collectives::schedule::Buffer::{self, Input, Output};
 use allfold_collectives::{Collective, GroupSpec, Halt, Request};
+use allfold_gpu_core::device::Offer;
 use allfold_gpu_core::{Address, Scope};
 use allfold_transport_core::{Error, ErrorKind, Result, Transport};
 
@@ -24,6 +25,13 @@ pub(super) struct Windows {
     theirs: Vec<(WindowInfo, Option<RemoteAccess>)>,
     /// The peers' kernels may enter this rank's buffers.
     pub is_exposed: bool,
+}
+
+impl AttachedGpus {
+    /// Refuses a call whose buffers its kernel could not use.
+    pub fn check_buffers(&self, group: &GroupSpec, request: &Request) -> Result<()> {
+        Windows::new(self, group, request, false).map(drop)
+    }
 }
 
 impl Windows {
@@ -72,6 +80,25 @@ impl Windows {
             *published = (bytes.start, entry.map(|entry| entry.number));
         }
         Ok(Self { own: Some(info), entries, ..Self::default() })
+    }
+
+    /// As it was before its call began.
+    pub fn unused(&self) -> Self {
+        Self { own: self.own, entries: self.entries.clone(), ..Self::default() }
+    }
+
+    /// What the kernel of a device-driven call tells its peers.
+    pub fn offer(&self, gpus: &AttachedGpus, spec: &GroupSpec) -> Offer {
+        let Some(own) = self.own else { return Offer::default() };
+        let shifts = |rank| {
+            let is_ours = gpus.identity(spec, rank).process == gpus.gpu().identity().process;
+            own.buffers.map(|(_, number)| {
+                let entry = self.entries.iter().find(|it| Some(it.number) == number && !is_ours);
+                entry.map_or(0, |entry| entry.shift_for(spec.peer(rank)))
+            })
+        };
+        let ranks = if self.entries.is_empty() { 0 } else { spec.topology.ranks };
+        Offer { token: own.entries | 1, shifts: (0..ranks).map(shifts).collect() }
     }
 
     /// Whether all the group's ranks are threads in one context.

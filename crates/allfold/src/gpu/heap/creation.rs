@@ -93,16 +93,18 @@ impl GpuHeap {
     }
 
     /// Frees the heap once every rank has called this, and been [quiet](Self::quiet). Your own
-    /// kernels must have done with it.
+    /// kernels must have done with it, and no graph with calls on it may be replayed again.
     ///
     /// A heap that is only dropped keeps its device memory until the process ends, since the peers'
     /// kernels may still write to it. If a stream is waiting on it, the drop fails it.
     pub fn close(mut self) -> Result<()> {
+        self.ask_for_reports();
         CallMode::block(&self.heap.group, release(&self.heap, &mut self.access, CallMode::Blocking))
     }
 
     /// The async form of [`close`](Self::close). It starts when it is first polled.
     pub async fn close_async(mut self) -> Result<()> {
+        self.ask_for_reports();
         release(&self.heap, &mut self.access, CallMode::Async).await
     }
 }

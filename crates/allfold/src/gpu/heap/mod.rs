@@ -1,6 +1,8 @@
 //! A symmetric heap that kernels can use.
 
-// `creation` makes and closes a heap, and `blocking` has the calls that take no stream.
+// `creation` makes and closes a heap, `blocking` has the calls that take no stream, and `batch`
+// joins several.
+mod batch;
 mod blocking;
 mod creation;
 
@@ -9,11 +11,14 @@ use std::fmt;
 use allfold_bootstrap::invalid;
 use allfold_collectives::RawBuffers;
 use allfold_engine::{HeapAccess, OneSided, Signal, Until};
+use allfold_gpu_core::CheckedStream;
 use allfold_reduce::Element;
 use allfold_transport_core::Result;
 
+pub use self::batch::HeapBatch;
 pub use self::blocking::{BlockingDestination, BlockingSource};
 use super::buffers::sealed::SyncStream;
+use super::buffers::{suit_graphs, suits_graphs};
 use super::{Destination, Source, Stream};
 use crate::buffers::RawBuffer;
 use crate::heap::{Symmetric, SymmetricHeap};
@@ -98,10 +103,10 @@ impl GpuHeap {
         target: Symmetric<T>,
         rank: usize,
     ) -> Result<()> {
-        self.heap.group.check_stream(stream)?;
+        let on = self.heap.group.check_stream(stream, suits_graphs(&source))?;
         // SAFETY: the buffer is lent for what is put on this stream.
         source.lend_read_only(stream, |it| unsafe {
-            self.enqueue(stream, self.putting(it, target, rank, None))
+            self.enqueue(on, self.putting(it, target, rank, None))
         })
     }
 
@@ -116,11 +121,11 @@ impl GpuHeap {
         word: Symmetric<u64>,
         signal: Signal,
     ) -> Result<()> {
-        self.heap.group.check_stream(stream)?;
+        let on = self.heap.group.check_stream(stream, suits_graphs(&source))?;
         let signal = Some((self.heap.place(word, 1)?, signal));
         // SAFETY: the buffer is lent for what is put on this stream.
         source.lend_read_only(stream, |it| unsafe {
-            self.enqueue(stream, self.putting(it, target, rank, signal))
+            self.enqueue(on, self.putting(it, target, rank, signal))
         })
     }
 
@@ -132,10 +137,9 @@ impl GpuHeap {
         source: Symmetric<T>,
         rank: usize,
     ) -> Result<()> {
-        self.heap.group.check_stream(stream)?;
+        let on = self.heap.group.check_stream(stream, suit_graphs(&destination))?;
         // SAFETY: the buffer is lent for what is put on this stream.
-        destination
-            .lend(stream, |it| unsafe { self.enqueue(stream, self.getting(it, source, rank)) })
+        destination.lend(stream, |it| unsafe { self.enqueue(on, self.getting(it, source, rank)) })
     }
 
     /// Has `stream` wait for the first element of this rank's `word`, for at most the timeout.
@@ -147,29 +151,34 @@ impl GpuHeap {
         word: Symmetric<u64>,
         until: Until,
     ) -> Result<()> {
-        self.heap.group.check_stream(stream)?;
+        let on = self.heap.group.check_stream(stream, true)?;
         let wait = |offset| OneSided::Wait { offset, until, result: std::ptr::null_mut() };
         // SAFETY: the call has no buffer.
-        unsafe { self.enqueue(stream, self.heap.place(word, 1).map(wait)) }
+        unsafe { self.enqueue(on, self.heap.place(word, 1).map(wait)) }
     }
 
-    /// Returns once the streams have passed all of this rank's calls so far, its waits included.
+    /// Returns once the streams have passed all of this rank's calls so far, its waits included. It
+    /// knows nothing of replays.
     pub fn quiet(&self) -> Result<()> {
+        self.ask_for_reports();
         self.heap.quiet()
     }
 
     /// The async form of [`quiet`](Self::quiet).
     pub fn quiet_async(&self) -> crate::Pending<()> {
+        self.ask_for_reports();
         self.heap.quiet_async()
     }
 
     /// Returns once every rank has called it, and been [quiet](Self::quiet).
     pub fn barrier(&self) -> Result<()> {
+        self.ask_for_reports();
         self.heap.barrier()
     }
 
     /// The async form of [`barrier`](Self::barrier). It starts when it is first polled.
     pub async fn barrier_async(&self) -> Result<()> {
+        self.ask_for_reports();
         self.heap.barrier_async().await
     }
 
@@ -178,12 +187,21 @@ impl GpuHeap {
         self.heap.abort(reason);
     }
 
+    /// For a call that waits until the streams have passed all earlier ones.
+    fn ask_for_reports(&self) {
+        if self.heap.group.driver.check_process().is_ok()
+            && let Err(error) = self.access.ask_for_reports()
+        {
+            self.abort(&error.to_string());
+        }
+    }
+
     /// # Safety
     ///
     /// The call's buffer is valid, and used by nothing else, while the stream is at it.
-    unsafe fn enqueue(&self, stream: &impl Stream, call: Result<OneSided>) -> Result<()> {
+    unsafe fn enqueue(&self, on: CheckedStream, call: Result<OneSided>) -> Result<()> {
         // SAFETY: the caller's promise is that of `HeapAccess`.
-        unsafe { self.access.enqueue(&self.heap.group.driver, stream.handle(), &call?) }
+        unsafe { self.access.enqueue(&self.heap.group.driver, on, &[call?]) }
     }
 
     fn putting<T: Element>(

@@ -14,13 +14,14 @@ pub(crate) struct Deferred {
     pub(super) launch: LaunchHandle,
     /// `None` once it has been posted.
     copy: Option<Memcpy>,
-    op: OpId,
+    /// A replay has none.
+    op: Option<OpId>,
     /// The call that takes effect with the agreement.
     pub(super) comparison: Option<u64>,
 }
 
 impl Deferred {
-    pub fn new(launch: LaunchHandle, copy: Memcpy, op: OpId) -> Self {
+    pub fn new(launch: LaunchHandle, copy: Memcpy, op: Option<OpId>) -> Self {
         Self { launch, copy: (copy.bytes > 0).then_some(copy), op, comparison: None }
     }
 
@@ -35,9 +36,7 @@ impl Deferred {
         }
         self.launch.finish();
         let is_complete = self.launch.is_idle();
-        if is_complete {
-            tracker.end(self.op);
-        }
+        self.op.filter(|_| is_complete).inspect(|&op| tracker.end(op));
         is_complete
     }
 }

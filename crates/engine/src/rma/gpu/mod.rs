@@ -3,9 +3,10 @@
 //! Where kernels can reach every rank's heap, a call is one kernel, which `tracker` follows. It
 //! needs nothing of the engine but a deadline for its wait, unless it is `deferred`. Otherwise a
 //! call holds its stream, and is `staged`. The heap is then pinned memory, unless the network
-//! reaches the device.
+//! reaches the device. A graph has each call `saved`.
 
 mod deferred;
+mod saved;
 mod staged;
 mod tracker;
 
@@ -17,9 +18,10 @@ use allfold_gpu_core::Memory;
 use allfold_transport_core::{Error, ErrorKind, Result};
 
 pub(crate) use self::deferred::Deferred;
+pub(crate) use self::saved::{Holding, SavedOp};
 pub(crate) use self::staged::{PIECE_BYTES, SLOTS, Staged};
-use self::tracker::OpId;
-pub(crate) use self::tracker::OpTracker;
+use self::tracker::StoppedWaits;
+pub(crate) use self::tracker::{OpId, OpTracker};
 use super::{Heap, OneSided, explain, memory};
 use crate::completion::Completion;
 use crate::context::Context;
@@ -29,12 +31,26 @@ use crate::stream::{Blocker, LaunchHandle, StreamHold, next_poll};
 pub(crate) enum StreamOpKind {
     /// To see that a kernel's wait ends in time.
     KernelWait(OpId),
+    /// The same, for a replay that is waiting.
+    ReplayedWait(OpId),
     /// To hold the stream until a word of host memory is right.
     HostWait(LaunchHandle),
     /// To hold it for a put that needs no slot, with its call once that has been made.
     DirectPut(LaunchHandle, Option<u64>),
     Stage(Staged),
     Defer(Deferred),
+}
+
+impl StreamOpKind {
+    fn into_launch(self) -> Option<LaunchHandle> {
+        match self {
+            Self::KernelWait(_) | Self::ReplayedWait(_) => None,
+            Self::HostWait(launch)
+            | Self::DirectPut(launch, _)
+            | Self::Stage(Staged { launch, .. })
+            | Self::Defer(Deferred { launch, .. }) => Some(launch),
+        }
+    }
 }
 
 struct StreamOp {
@@ -63,6 +79,9 @@ pub(crate) struct StreamOps {
     /// How many errors this rank had been given when the last stream operation was made.
     errors_delivered: u64,
     error_grace: Duration,
+    /// Some graph has had a call that may wait, so a failure must not let later waits pass unnoticed.
+    has_captures: bool,
+    unstopped: Option<StoppedWaits>,
 }
 
 /// How many RMA operations and stream operations there have been.
@@ -128,6 +147,27 @@ impl Heap {
         Ok(())
     }
 
+    /// Notes that a graph has a call, unless the heap has failed.
+    pub fn capture(&mut self) -> Result<()> {
+        self.streams.has_captures = true;
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Takes on a call that a replay has reached. If the heap has failed, this returns what holds its
+    /// stream instead.
+    pub fn replay(
+        &mut self,
+        context: &mut Context<'_>,
+        op: (OneSided, StreamOpKind),
+    ) -> Option<Vec<Blocker>> {
+        if self.failure.is_none() {
+            return self.add_stream_op(context, op, None, 0).ok().and(None);
+        }
+        let waits = self.streams.unstopped.take().map(|it| Blocker::Waits(Box::new(it)));
+        let launch = op.1.into_launch().map_or(Blocker::Waits(Box::new(())), Blocker::Launch);
+        Some(waits.into_iter().chain([launch]).collect())
+    }
+
     /// Returns whether anything moved.
     #[inline(never)]
     pub(super) fn advance_stream_ops(&mut self, context: &mut Context<'_>) -> bool {
@@ -154,6 +194,7 @@ impl Heap {
     ) -> bool {
         op.has_arrived = match &mut op.kind {
             StreamOpKind::KernelWait(id) => self.streams.tracker().has_begun(*id),
+            StreamOpKind::ReplayedWait(_) => true,
             StreamOpKind::HostWait(launch)
             | StreamOpKind::DirectPut(launch, _)
             | StreamOpKind::Stage(Staged { launch, .. })
@@ -162,6 +203,7 @@ impl Heap {
         match (&mut op.kind, op.request) {
             _ if !op.has_arrived => false,
             (StreamOpKind::KernelWait(id), _) => self.streams.tracker().has_ended(*id),
+            (StreamOpKind::ReplayedWait(id), _) => self.streams.tracker().has_passed(*id),
             (StreamOpKind::HostWait(_), OneSided::Wait { offset, until, .. }) => {
                 // SAFETY: the word was checked to lie in the heap.
                 until.holds(unsafe { memory::load(self.memory.at(offset)) })
@@ -251,33 +293,33 @@ impl Heap {
         context: &mut Context<'_>,
         failure: &Error,
     ) -> Option<StreamHold> {
-        let StreamOps { tracker, staging, stream_ops, errors_delivered, error_grace, .. } =
-            &mut self.streams;
-        let (mut waits, mut hold) = (tracker.as_ref().map(|tracker| tracker.fail(failure)), None);
+        let StreamOps { tracker, staging, stream_ops, has_captures, .. } = &mut self.streams;
+        let waits = tracker.as_ref().map(|tracker| tracker.fail(failure));
+        let (mut blockers, mut first_error) = (Vec::new(), None);
         for StreamOp { request, kind, completion, .. } in stream_ops.drain(..) {
             let error = explain(failure.clone(), &request, context.group);
             context.finished.extend(completion.map(|completion| (completion, Err(error.clone()))));
-            let blocker = match kind {
-                StreamOpKind::KernelWait(op) => {
-                    let is_waiting = tracker.as_ref().is_some_and(|tracker| !tracker.has_ended(op));
-                    let Some(waits) = waits.take_if(|_| is_waiting) else { continue };
-                    Blocker::Waits(Box::new(waits))
-                }
-                StreamOpKind::HostWait(mut launch)
-                | StreamOpKind::DirectPut(mut launch, _)
-                | StreamOpKind::Stage(Staged { mut launch, .. })
-                | StreamOpKind::Defer(Deferred { mut launch, .. }) => {
-                    launch.finish();
-                    if !launch.is_idle() {
-                        // The launch's kernel may yet touch the staging slots.
-                        std::mem::forget(staging.clone());
-                    }
-                    Blocker::Launch(launch)
-                }
+            match (&kind, &tracker) {
+                (&StreamOpKind::KernelWait(op), Some(tracker)) if tracker.has_ended(op) => continue,
+                _ => first_error.get_or_insert(error),
             };
-            let hold = hold.get_or_insert_with(|| StreamHold::new(context.group, error));
-            hold.add(blocker, *errors_delivered, *error_grace);
+            let Some(mut launch) = kind.into_launch() else { continue };
+            launch.finish();
+            if !launch.is_idle() {
+                // The launch's kernel may yet touch the staging slots.
+                std::mem::forget(staging.clone());
+            }
+            blockers.push(Blocker::Launch(launch));
         }
-        hold
+        let Some(error) = first_error else {
+            self.streams.unstopped = waits.filter(|_| *has_captures);
+            return None;
+        };
+        // The waits stop first, so that no signal can follow a put that has not run.
+        let waits = waits.map(|waits| Blocker::Waits(Box::new(waits)));
+        let mut hold = StreamHold::new(context.group, error);
+        let (errors_delivered, grace) = (self.streams.errors_delivered, self.streams.error_grace);
+        waits.into_iter().chain(blockers).for_each(|it| hold.add(it, errors_delivered, grace));
+        Some(hold)
     }
 }

@@ -92,17 +92,38 @@ impl OpTracker {
         action: Option<(Address, Action)>,
     ) -> Result<OpId> {
         let op = self.reserve()?;
+        // SAFETY: the caller's promise, and the tracker's memory outlives all its RMA operations.
+        let enqueued =
+            unsafe { gpu.enqueue_rma(stream, &RmaOp { copy, action, flags: self.flags(op) }) };
+        enqueued.map(|()| op).inspect_err(|_| self.end(op))
+    }
+
+    pub fn flags(&self, op: OpId) -> CompletionFlags {
         let (pinned, device) = (&*self.pinned, &*self.device);
-        let flags = CompletionFlags {
+        CompletionFlags {
             status: at(pinned, op.cell),
             done: 2 * op.number,
             counter: at(device, op.cell),
             stop: at(pinned, STOP),
             has_stopped: at(device, STOP),
-        };
-        // SAFETY: the caller's promise, and the tracker's memory outlives all its RMA operations.
-        let enqueued = unsafe { gpu.enqueue_rma(stream, &RmaOp { copy, action, flags }) };
-        enqueued.map(|()| op).inspect_err(|_| self.end(op))
+        }
+    }
+
+    /// Names an RMA operation in a graph, which has its cell until the result is dropped.
+    pub fn reserve_for_graph(self: &Arc<Self>) -> Result<CapturedOp> {
+        let op = self.reserve()?;
+        self.state.lock().in_flight.retain(|it| it.number != op.number);
+        Ok(CapturedOp { tracker: self.clone(), op })
+    }
+
+    /// What an RMA operation does to keep all later signals back if the heap has failed.
+    pub fn awaiting_health(&self) -> (Address, Action) {
+        (at(&*self.pinned, STOP), Action::Await { low: 0, span: 0 })
+    }
+
+    /// Whether the replay that [`take_wait`](CapturedOp::take_wait) found is over.
+    pub fn has_passed(&self, op: OpId) -> bool {
+        self.word(op.cell).load(Ordering::Acquire) != 0
     }
 
     /// Ends an RMA operation that no kernel runs.
@@ -135,6 +156,27 @@ impl OpTracker {
         let op = OpId { number: *ops, cell };
         in_flight.push_back(op);
         Ok(op)
+    }
+}
+
+/// An RMA operation that may run again and again.
+pub(crate) struct CapturedOp {
+    tracker: Arc<OpTracker>,
+    pub op: OpId,
+}
+
+impl CapturedOp {
+    /// Whether a replay has begun to wait. This clears its cell, which tells that wait from the next.
+    pub fn take_wait(&self) -> bool {
+        let (cell, waiting) = (self.tracker.word(self.op.cell), 2 * self.op.number - 1);
+        cell.load(Ordering::Relaxed) == waiting
+            && cell.compare_exchange(waiting, 0, Ordering::AcqRel, Ordering::Relaxed).is_ok()
+    }
+}
+
+impl Drop for CapturedOp {
+    fn drop(&mut self) {
+        self.tracker.state.lock().free_cells.push(self.op.cell);
     }
 }
 

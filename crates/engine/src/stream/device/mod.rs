@@ -1,0 +1,18 @@
+//! Device-driven calls, as the host sees them. Their kernels need it only to start and to give up.
+//!
+//! The caller's thread makes a group's `links` and its `plans`, one for each kind of call. The engine makes
+//! the `connection` to the peers during the first call. After that it only `looks` at the kernels' board
+//! now and then. When the group fails or ends, the connection is `retired`.
+
+mod connection;
+mod links;
+mod looks;
+mod plans;
+mod retired;
+
+pub(crate) use self::connection::{Connection, KernelWait};
+pub(crate) use self::links::DeviceLinks;
+pub(crate) use self::looks::{LOOK_PERIOD, Looks};
+pub(crate) use self::plans::DeviceCall;
+pub(super) use self::plans::DeviceState;
+pub(super) use self::retired::{HOLD_FOR_LOST, Retired};
