@@ -12,6 +12,7 @@ Later versions keep each module's `__all__`, and the members of its classes that
 underscore. Make only `ScaledSum` and `Signal` yourself: the other classes come from calls.
 """
 
+from ._batch import Batch
 from ._communicator import Communicator, init, threads
 from ._errors import (
     AbortedError,
@@ -26,18 +27,20 @@ from ._errors import (
     UnavailableError,
 )
 from ._gpus import Registration
-from ._heap import GpuHeap, Signal, Symmetric, SymmetricHeap
+from ._heap import GpuHeap, HeapBatch, Signal, Symmetric, SymmetricHeap
 from ._native import __version__
 from ._pending import Pending
 from ._types import Envelope, OffloadStatus, ScaledSum, Store
 
 __all__ = [
     "AbortedError",
+    "Batch",
     "Communicator",
     "DeadlineError",
     "Envelope",
     "Error",
     "GpuHeap",
+    "HeapBatch",
     "InvalidArgumentError",
     "MismatchError",
     "OffloadStatus",

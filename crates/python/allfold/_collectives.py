@@ -15,6 +15,8 @@ from ._types import Array, Counts, Op, Stream
     ALL_TO_ALL,
     BARRIER,
 ) = range(9)
+# A batch takes these too.
+SEND, RECEIVE = range(9, 11)
 # The modes of `Group.call`.
 RUN, START, CHECK = range(3)
 

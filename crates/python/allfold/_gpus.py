@@ -3,7 +3,9 @@
 from typing import Self, Unpack
 
 from . import _native
-from ._types import Array, GpuOptions
+from ._batch import Batch
+from ._pending import Pending
+from ._types import Array, GpuOptions, Stream
 
 
 class Registration:
@@ -33,6 +35,22 @@ class Gpus:
         keywords are the options of the GPU page, with `error_grace` in seconds.
         """
         self._group.attach_gpu(device, options)
+
+    def batch(self, *, stream: Stream = None) -> Batch:
+        """An empty batch of collectives and messages on CUDA memory."""
+        return Batch(self._group, stream)
+
+    def check_stream(self, stream: Stream = None) -> None:
+        """Returns once `stream` has passed all that is on it now. No other rank takes part.
+
+        Call it after you replay a graph, and before you synchronize the stream. It raises the error
+        of a replay that has failed, which lets that stream go on.
+        """
+        self._group.check_stream(stream, True)
+
+    def check_stream_async(self, stream: Stream = None) -> Pending[None]:
+        """Starts `check_stream`."""
+        return Pending(self._group.check_stream(stream, False))
 
     def register_gpu(self, array: Array) -> Registration:
         """Registers a long-lived array in CUDA memory on each rank. Every rank must call it.

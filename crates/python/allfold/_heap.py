@@ -163,6 +163,30 @@ class _DeviceView:
     owner: object
 
 
+class HeapBatch:
+    """Up to 1,024 puts and gets that are put on a stream together. Nothing happens until `enqueue`.
+
+    They take effect in any order, so none should touch what another writes. A signal that follows
+    them on the stream vouches for all.
+    """
+
+    def __init__(self, heap: _native.GpuHeap, stream: Stream) -> None:
+        self._heap, self._stream = heap, stream
+        self._copies: list[tuple[bool, Array, _native.Span, int]] = []
+
+    def put(self, array: Array, target: Symmetric, rank: int) -> None:
+        """Adds a `put`."""
+        self._copies.append((True, array, target._span, rank))
+
+    def get(self, out: Array, source: Symmetric, rank: int) -> None:
+        """Adds a `get`."""
+        self._copies.append((False, out, source._span, rank))
+
+    def enqueue(self) -> Pending[None]:
+        """Puts all on the stream, or none if the arguments of any are wrong. It can be repeated."""
+        return Pending(self._heap.batch(self._copies, self._stream))
+
+
 class GpuHeap(_Heap[_native.GpuHeap]):
     """A symmetric heap for CUDA memory. Its calls are put on a stream, and return at once."""
 
@@ -192,6 +216,10 @@ class GpuHeap(_Heap[_native.GpuHeap]):
     ) -> Pending[None]:
         """Fills `out` from the start of `source` on `rank`. The result may be ignored."""
         return Pending(self._heap.get(out, source._span, rank, stream))
+
+    def batch(self, *, stream: Stream = None) -> HeapBatch:
+        """An empty batch of puts and gets."""
+        return HeapBatch(self._heap, stream)
 
     def wait_until(
         self, word: Symmetric, comparison: Comparison, value: int, *, stream: Stream = None

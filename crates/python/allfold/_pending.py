@@ -32,7 +32,7 @@ class Pending(Generic[T]):
 
     def __del__(self) -> None:
         if self._call.detach():
-            _watcher.when_done(self._call, lambda: None)
+            _watcher.keep(self._call)
 
     def done(self) -> bool:
         """Whether the call has ended. A receive that has can no longer be withdrawn."""

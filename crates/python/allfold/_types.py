@@ -77,6 +77,7 @@ class GpuOptions(TypedDict, total=False):
     gpu_direct: bool | None
     slot_bytes: int | None
     error_grace: float | None
+    max_blocks: int | None
 
 
 class LinkOptions(GroupOptions, total=False):

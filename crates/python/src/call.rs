@@ -3,10 +3,11 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
+use allfold::gpu::Enqueued;
 use allfold::{Communicator, Envelope, Error, ErrorKind};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTimeoutError;
@@ -17,10 +18,11 @@ use rustix_futex_sync::Mutex;
 
 use crate::array::{Array, type_name};
 use crate::error::OrRaise;
-use crate::handoff;
 use crate::interrupt::{self, Abort};
 use crate::options::duration;
+use crate::queue::Queue;
 use crate::rank::Rank;
+use crate::{handoff, late_kernels};
 
 /// What a call gives.
 #[derive(Clone)]
@@ -95,10 +97,27 @@ impl Wake for Notifier {
     }
 }
 
+enum Work {
+    Future(Pin<Box<dyn Future<Output = allfold::Result<Value>> + Send>>),
+    /// To poll it has the progress thread poll the GPU until it ends.
+    Enqueued(Enqueued, Value),
+}
+
+impl Future for Work {
+    type Output = allfold::Result<Value>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.get_mut() {
+            Self::Future(work) => work.as_mut().poll(context),
+            Self::Enqueued(call, value) => Pin::new(call).poll(context).map_ok(|()| value.clone()),
+        }
+    }
+}
+
 /// The order of the fields is that in which they must be dropped.
 struct Running {
-    work: Pin<Box<dyn Future<Output = allfold::Result<Value>> + Send>>,
-    _arrays: Vec<Array>,
+    work: Work,
+    arrays: Vec<Array>,
     /// Weak, so that a heap can be closed before its finished calls have been polled.
     target: Weak<dyn Abort>,
     rank: Arc<Rank>,
@@ -127,6 +146,8 @@ pub struct Call {
     can_withdraw: AtomicBool,
     /// Frees the streams that its error holds. Only raising the error may do that.
     acknowledge: OnceLock<Box<Acknowledge>>,
+    #[pyo3(get)]
+    is_on_stream: bool,
 }
 
 type Acknowledge = dyn Fn(&Error) + Send + Sync;
@@ -141,16 +162,31 @@ impl Call {
         arrays: Vec<Array>,
         work: impl Future<Output = allfold::Result<Value>> + Send + 'static,
     ) -> Self {
+        Self::of(rank, target, arrays, Work::Future(Box::pin(work)))
+    }
+
+    /// For a call on a stream, which then gives `value`.
+    pub fn enqueued(rank: &Arc<Rank>, arrays: Vec<Array>, call: Enqueued, value: Value) -> Self {
+        Self::of(rank, rank.clone(), arrays, Work::Enqueued(call, value)).on_stream()
+    }
+
+    /// Says that a stream runs it, so that it needs no waker once it has been dropped.
+    pub fn on_stream(mut self) -> Self {
+        self.is_on_stream = true;
+        self
+    }
+
+    fn of(rank: &Arc<Rank>, target: Arc<dyn Abort>, arrays: Vec<Array>, work: Work) -> Self {
         let running = Running {
-            work: Box::pin(work),
-            _arrays: arrays,
+            work,
+            arrays,
             target: Arc::downgrade(&target),
             rank: rank.clone(),
             waiters: 0,
         };
         let (notifier, seen, can_withdraw, acknowledge) = Default::default();
         let state = Mutex::new(State::Running(running));
-        Self { state, notifier, seen, can_withdraw, acknowledge }
+        Self { state, notifier, seen, can_withdraw, acknowledge, is_on_stream: false }
     }
 
     /// For work that lets go of its memory when it is dropped.
@@ -160,8 +196,19 @@ impl Call {
 
     /// Gives the result, or else the call's rank and the count of wake-ups.
     fn poll_once(&self) -> Polled {
-        let polled = self.poll(|running, context| running.work.as_mut().poll(context));
+        let polled = self.poll(|running, context| Pin::new(&mut running.work).poll(context));
         polled.inspect_err(|&(_, seen)| self.seen.store(seen, Ordering::Relaxed))
+    }
+
+    /// As `poll_once`, for a caller that does not wait. A call on a stream gives no wake-up for this.
+    fn look(&self) -> Polled {
+        if self.is_on_stream
+            && let State::Running(running) = &*self.state.lock()
+            && matches!(&running.work, Work::Enqueued(call, _) if !call.is_finished())
+        {
+            return Err((running.rank.clone(), self.seen.load(Ordering::Relaxed)));
+        }
+        self.poll_once()
     }
 
     fn poll(
@@ -183,9 +230,14 @@ impl Call {
         if result.is_err() {
             _ = self.acknowledge.set(Box::new(running.rank.acknowledger()));
         }
-        let _runs_python_when_dropped =
-            std::mem::replace(&mut *state, State::Ended(result.clone()));
+        let runs_python_when_dropped = std::mem::replace(&mut *state, State::Ended(result.clone()));
         drop(state);
+        if let State::Running(Running { work: Work::Enqueued(..), arrays, rank, .. }) =
+            runs_python_when_dropped
+            && result.is_err()
+        {
+            late_kernels::keep(&rank, arrays);
+        }
         // The call may have ended just before its own wake-up, which it then never gives.
         waker.wake();
         Ok(result)
@@ -237,7 +289,7 @@ impl Call {
 #[pymethods]
 impl Call {
     fn done(&self) -> bool {
-        self.poll_once().is_ok()
+        self.look().is_ok()
     }
 
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
@@ -268,14 +320,14 @@ impl Call {
         _ = self.poll(|running, _| {
             running.waiters = running.waiters.saturating_sub(1);
             match running.waiters {
-                0 => Communicator::stop_waiting(running.work.as_mut()),
+                0 => Communicator::stop_waiting(Pin::new(&mut running.work)),
                 _ => Poll::Pending,
             }
         });
     }
 
     fn failed(&self) -> bool {
-        matches!(self.poll_once(), Ok(Err(_)))
+        matches!(self.look(), Ok(Err(_)))
     }
 
     fn cancel(&self) -> bool {
@@ -293,13 +345,15 @@ impl Call {
 
     /// Says that nobody wants the result. Gives whether the caller must still keep this alive.
     fn detach(&self) -> bool {
-        !self.cancel() && self.poll_once().is_err_and(|(rank, _)| !rank.is_simulated)
+        !self.cancel() && self.look().is_err_and(|(rank, _)| !rank.is_simulated)
     }
 
     /// Puts `token` on `queue` once, when the call may have ended since it was last polled.
     fn notify(&self, queue: &Queue, token: u64) {
-        let waker = Waker::from(Arc::new(QueueWaker { queue: queue.sender.clone(), token }));
-        if self.notifier.listen(self.seen.load(Ordering::Relaxed), &waker).is_ready() {
+        let waker = queue.waker(token);
+        // So far it may only have been looked at.
+        let has_ended = self.is_on_stream && self.poll_once().is_ok();
+        if has_ended || self.notifier.listen(self.seen.load(Ordering::Relaxed), &waker).is_ready() {
             waker.wake();
         }
     }
@@ -329,41 +383,5 @@ impl Drop for Call {
             // The engine still uses the arrays. Only an interpreter that is ending gets here.
             running => std::mem::forget(running),
         }
-    }
-}
-
-/// Wakes by putting its token on a [`Queue`].
-struct QueueWaker {
-    queue: mpsc::Sender<u64>,
-    token: u64,
-}
-
-impl Wake for QueueWaker {
-    fn wake(self: Arc<Self>) {
-        _ = self.queue.send(self.token);
-    }
-}
-
-/// Takes tokens from threads that must not wait for the GIL.
-#[pyclass(frozen, module = "allfold._native")]
-pub struct Queue {
-    sender: mpsc::Sender<u64>,
-    receiver: Mutex<mpsc::Receiver<u64>>,
-}
-
-#[pymethods]
-impl Queue {
-    #[new]
-    fn new() -> Self {
-        let (sender, receiver) = mpsc::channel();
-        Self { sender, receiver: Mutex::new(receiver) }
-    }
-
-    fn put(&self, token: u64) {
-        _ = self.sender.send(token);
-    }
-
-    fn take(&self, py: Python<'_>) -> u64 {
-        py.detach(|| self.receiver.lock().recv().expect("the queue holds a sender"))
     }
 }

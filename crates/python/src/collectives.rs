@@ -56,46 +56,11 @@ impl Group {
     ) -> Reply {
         let caller = self.caller(array.py(), mode == RUN)?;
         let (rank, named) = (&caller.rank, Stream::named(stream)?);
-        let (mut input, mut output) = match out {
-            Some(out) => Array::pair(array, out, named).map(|(input, out)| (Some(input), out))?,
-            None if collective == BARRIER => (None, Array::of(array, Access::Read, named)?),
-            None => (None, Array::of(array, Access::Write, named)?),
-        };
-        match &mut input {
-            Some(input) if input.kind == output.kind => {}
-            // Beside a root, it may stand for an array that this rank does not use.
-            Some(input) if input.wire_len() == 0 => input.kind = output.kind,
-            Some(input) if output.wire_len() == 0 => output.kind = input.kind,
-            Some(_) => return Err(invalid("`array` and `out` have different types")),
-            None => {}
-        }
-        let kind = output.kind;
+        let given = (collective, array, out, op, root, counts, receive_counts, timeout);
+        let (call, input, output) = parse(given, named, rank.size())?;
         let stream = Stream::choose(named, &output, input.as_ref())?;
-
-        let (op, root) = (|| kind.lower(operator(op)?), number("the root", root)?);
-        let mut call = match collective {
-            0 => allfold::Call::all_reduce(op()?),
-            1 => allfold::Call::reduce(op()?, root),
-            2 => allfold::Call::reduce_scatter(op()?),
-            3 => allfold::Call::all_gather(),
-            4 => allfold::Call::gather(root),
-            5 => allfold::Call::scatter(root),
-            6 => allfold::Call::broadcast(root),
-            7 => allfold::Call::all_to_all(),
-            _ => allfold::Call::barrier(),
-        };
-        if let Some(counts) = counts {
-            call = call.counts(&wire_counts(counts, kind, rank.size())?);
-        }
-        if let Some(counts) = receive_counts {
-            call = call.receive_counts(&wire_counts(counts, kind, rank.size())?);
-        }
-        if let Some(seconds) = timeout {
-            call = call.timeout(duration("the timeout", seconds)?);
-        }
-
-        if stream.is_some() {
-            rank.attach_for(array.py(), input.iter().chain([&output]))?;
+        if let Some(stream) = stream {
+            rank.attach_for(array.py(), stream, input.iter().chain([&output]))?;
         }
         // SAFETY: the output is writable, and the arrays are kept until the call ends.
         let raw = unsafe { (input.as_ref().map(|input| input.raw()), output.raw()) };
@@ -125,6 +90,64 @@ impl Group {
             unsafe { RawBuffer::new(start, len.saturating_mul(kind.parts()), kind.wire_type()) };
         interrupt::block(op.py(), rank.clone(), || rank.run(&call, buffer))
     }
+}
+
+/// The arguments of `Group.call`, but for its mode and its stream.
+pub type Arguments<'a, 'py> = (
+    u8,
+    Object<'a, 'py>,
+    Option<Object<'a, 'py>>,
+    Option<Object<'a, 'py>>,
+    Integer,
+    Option<Object<'a, 'py>>,
+    Option<Object<'a, 'py>>,
+    Option<f64>,
+);
+
+/// A collective in a group of `ranks`, its input unless it works in place, and its output.
+#[inline(always)]
+pub fn parse(
+    (collective, array, out, op, root, counts, receive_counts, timeout): Arguments,
+    named: Option<Stream>,
+    ranks: usize,
+) -> PyResult<(allfold::Call, Option<Array>, Array)> {
+    let (mut input, mut output) = match out {
+        Some(out) => Array::pair(array, out, named).map(|(input, out)| (Some(input), out))?,
+        None if collective == BARRIER => (None, Array::of(array, Access::Read, named)?),
+        None => (None, Array::of(array, Access::Write, named)?),
+    };
+    match &mut input {
+        Some(input) if input.kind == output.kind => {}
+        // Beside a root, it may stand for an array that this rank does not use.
+        Some(input) if input.wire_len() == 0 => input.kind = output.kind,
+        Some(input) if output.wire_len() == 0 => output.kind = input.kind,
+        Some(_) => return Err(invalid("`array` and `out` have different types")),
+        None => {}
+    }
+    let kind = output.kind;
+
+    let (op, root) = (|| kind.lower(operator(op)?), number("the root", root)?);
+    let mut call = match collective {
+        0 => allfold::Call::all_reduce(op()?),
+        1 => allfold::Call::reduce(op()?, root),
+        2 => allfold::Call::reduce_scatter(op()?),
+        3 => allfold::Call::all_gather(),
+        4 => allfold::Call::gather(root),
+        5 => allfold::Call::scatter(root),
+        6 => allfold::Call::broadcast(root),
+        7 => allfold::Call::all_to_all(),
+        _ => allfold::Call::barrier(),
+    };
+    if let Some(counts) = counts {
+        call = call.counts(&wire_counts(counts, kind, ranks)?);
+    }
+    if let Some(counts) = receive_counts {
+        call = call.receive_counts(&wire_counts(counts, kind, ranks)?);
+    }
+    if let Some(seconds) = timeout {
+        call = call.timeout(duration("the timeout", seconds)?);
+    }
+    Ok((call, input, output))
 }
 
 fn wire_counts(counts: Object, kind: Kind, ranks: usize) -> PyResult<Vec<usize>> {

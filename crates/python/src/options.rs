@@ -33,7 +33,8 @@ const KEYWORDS: [(Scope, &str); 3] = [
     ),
     (Scope::Job, "rank, size, address, store, token, job_id, attempt, newcomer"),
 ];
-const GPU_KEYWORDS: &str = "peer_memory, shared_launch, gpu_direct, slot_bytes, error_grace";
+const GPU_KEYWORDS: &str =
+    "peer_memory, shared_launch, gpu_direct, slot_bytes, error_grace, max_blocks";
 
 pub fn parse(keywords: &Bound<'_, PyDict>, scope: Scope) -> PyResult<Options> {
     let known = || KEYWORDS.iter().filter(|(it, _)| *it <= scope).map(|(_, names)| *names);
@@ -113,6 +114,7 @@ pub fn parse_gpu(keywords: &Bound<'_, PyDict>) -> PyResult<GpuOptions> {
             "shared_launch" => |options, value| Ok(options.shared_launch(value.extract()?)),
             "gpu_direct" => |options, value| Ok(options.gpu_direct(value.extract()?)),
             "slot_bytes" => |options, value| Ok(options.slot_bytes(value.extract()?)),
+            "max_blocks" => |options, value| Ok(options.max_blocks(value.extract()?)),
             "error_grace" => {
                 |options, value| Ok(options.error_grace(duration("it", value.extract()?)?))
             }

@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 use crate::array::{Array, Device};
 use crate::error::{OrRaise, invalid};
 use crate::interrupt::{self, Abort};
+use crate::stream::Stream;
 use crate::{exit, handoff};
 
 pub struct Rank {
@@ -72,14 +73,22 @@ impl Rank {
         Ok(())
     }
 
-    /// Attaches the GPU of `arrays`, unless there is one already.
+    /// Attaches the GPU of `arrays` for a call on `stream`, unless there is one already.
     pub fn attach_for<'a>(
         self: &Arc<Self>,
         py: Python<'_>,
+        stream: Stream,
         arrays: impl IntoIterator<Item = &'a Array>,
     ) -> PyResult<()> {
         if self.gpu().is_some() {
             return Ok(());
+        }
+        if stream.capture().is_some() {
+            return Err(invalid(format_args!(
+                "group {:?} has no GPU yet, and attaching one would spoil the graph that is being \
+                 captured; call attach_gpu before the capture",
+                self.name()
+            )));
         }
         let ordinal = arrays.into_iter().find_map(|array| match array.location {
             Device::Gpu { ordinal, .. } => ordinal,

@@ -19,10 +19,10 @@ impl Registration {
     fn new(group: &Group, array: Object) -> PyResult<Self> {
         let (py, rank) = (array.py(), group.open()?);
         let array = Array::of(array, Access::Read, None)?;
-        if Stream::choose(None, &array, None)?.is_none() {
+        let Some(stream) = Stream::choose(None, &array, None)? else {
             return Err(invalid("only an array in CUDA memory can be registered"));
-        }
-        rank.attach_for(py, [&array])?;
+        };
+        rank.attach_for(py, stream, [&array])?;
         // SAFETY: registering touches no element.
         let raw = unsafe { array.raw() };
         let registration = interrupt::block(py, rank.clone(), || rank.register_gpu(raw))?;

@@ -1,9 +1,25 @@
 //! A CUDA stream, as Python names it.
 
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::OnceLock;
+
 use allfold::gpu::RawStream;
+use allfold::gpu::cudarc::driver::sys::{self, CUstreamCaptureStatus};
 use pyo3::prelude::*;
 
 use crate::error::invalid;
+
+/// Nothing in `sys` may be called unless this succeeds.
+pub fn load_driver() -> &'static allfold::Result<()> {
+    static LOADED: OnceLock<allfold::Result<()>> = OnceLock::new();
+    LOADED.get_or_init(|| allfold::gpu::devices().map(drop))
+}
+
+/// The number of the capture that a stream is in, if any.
+#[pyfunction]
+pub fn capture_of(stream: &Bound<'_, PyAny>) -> PyResult<Option<u64>> {
+    Ok(Stream::of(stream)?.capture())
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Stream(usize);
@@ -39,8 +55,24 @@ impl Stream {
         self.0.max(Self::LEGACY)
     }
 
+    /// The number of the capture that it is in, even if that has been spoilt.
+    pub fn capture(self) -> Option<u64> {
+        if self == Self::DEFAULT || load_driver().is_err() {
+            return None;
+        }
+        let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (stream, mut status, mut id) = (with_exposed_provenance_mut(self.0), none, 0);
+        // SAFETY: the caller has named this stream, and the driver writes two locals. The call that
+        // follows reports a stream that cannot be used.
+        _ = unsafe {
+            let (graph, nodes, count) = (null_mut(), null_mut(), null_mut());
+            sys::cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, graph, nodes, count)
+        };
+        (status != none).then_some(id)
+    }
+
     pub fn raw(self) -> RawStream {
         // SAFETY: the caller has named this stream for the call that is being made.
-        unsafe { RawStream::new(std::ptr::with_exposed_provenance_mut(self.0)) }
+        unsafe { RawStream::new(with_exposed_provenance_mut(self.0)) }
     }
 }

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from .._communicator import Communicator
 from .._gpus import Registration
+from ._batched_messages import serve_batch_isend_irecv
 from ._creation import create, ours
 from ._dispatch import DEVICE_TYPES, NAME
 from ._errors import cause
@@ -44,3 +45,4 @@ def _register_backend() -> None:
 _register_backend()
 serve_shrink_group()
 serve_rendezvous()
+serve_batch_isend_irecv()

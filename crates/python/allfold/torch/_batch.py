@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._collectives import RUN
+from .._collectives import RECEIVE, RUN, SEND
 from .._errors import InvalidArgumentError
 from .._native import Group, Raw, require_memory
 from .._types import Op
@@ -153,6 +153,25 @@ class Batch:
         self.calls.append(
             (collective, *arrays, None, op, root, counts, receive_counts, self._timeout)
         )
+
+    def message(self, tensor: Tensor, peer: int, is_sent: bool) -> None:
+        """Only for a GPU."""
+        array = self.use(self.read(tensor) if is_sent else self.written(tensor), False)
+        kind = SEND if is_sent else RECEIVE
+        self.calls.append((kind, array, None, None, None, peer, None, None, None))
+
+    def can_take(self, later: "Batch") -> bool:
+        """Whether it is the same if the calls of both lie between the steps of both."""
+        if not (self.after or later.before):
+            return True
+        own = {it.untyped_storage().data_ptr() for it in self.tensors}
+        return all(it.untyped_storage().data_ptr() not in own for it in later.tensors)
+
+    def extend(self, later: "Batch") -> None:
+        self.before += later.before
+        self.calls += later.calls
+        self.after += later.after
+        self.tensors += later.tensors
 
     def use(self, tensor: Tensor, is_reduced: bool) -> Raw:
         self.tensors.append(tensor)

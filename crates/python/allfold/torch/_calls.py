@@ -26,6 +26,7 @@ from .._collectives import (
 from .._errors import Error, InvalidArgumentError
 from .._types import Op, ScaledSum
 from ._batch import CPU, REALS, Batch, device_of
+from ._captures import is_capturing
 from ._dispatch import Dispatch
 from ._dynamo import uncompiled
 from ._sparse import SparseReduction
@@ -253,6 +254,12 @@ class Calls(Dispatch):
         return self._end("all_to_all", batch, opts, [output])
 
     def barrier(self, opts: Any) -> Work:
+        if is_capturing():
+            # A graph has no host, so only the ranks' streams meet.
+            nothing = torch.empty(0, device="cuda")
+            batch = _begin([nothing], opts)
+            batch.call(BARRIER, nothing)
+            return self._end("barrier", batch, opts, [])
         self._guarded("barrier", [], self._devices.before_barrier, opts.asyncOp)
         batch = Batch(CPU, _timeout(opts), CPU)
         batch.call(BARRIER, _NO_DATA)

@@ -1,7 +1,7 @@
 """The parts of a back end, their lifetime, and which of them runs a call."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
@@ -18,6 +18,7 @@ from .._errors import Error, InvalidArgumentError
 from .._gpus import Registration
 from .._types import GpuOptions
 from ._batch import Batch, raw
+from ._captures import refuse_in_capture
 from ._devices import Devices
 from ._dynamo import uncompiled
 from ._errors import Errors, Numbering
@@ -97,17 +98,31 @@ class Dispatch:
     def register(self, tensor: Tensor) -> Registration:
         if not (tensor.is_cuda and tensor.is_contiguous()):
             raise InvalidArgumentError("only a contiguous CUDA tensor can be registered")
+        refuse_in_capture("a registration", "register the tensor before the capture")
         self._host.drain()
+        self._devices.flush()
         self._devices.use(tensor.device)
         return self.communicator.register_gpu(raw(tensor))
 
     def start_coalescing(self) -> None:
         self._coalesced = []
+        self._devices.start_coalescing()
 
     def end_coalescing(self) -> Work:
         works, self._coalesced = self._coalesced or [], None
-        operations = [operation for work in works for operation in work.operations]
-        return Work(operations, [it for work in works for it in work.results], self._errors)
+        self._guarded("coalesced", [], self._devices.end_coalescing)
+        operations = dict.fromkeys(operation for work in works for operation in work.operations)
+        return Work(list(operations), [it for work in works for it in work.results], self._errors)
+
+    @contextmanager
+    def batching(self) -> Iterator[None]:
+        """Starts this thread's calls on CUDA tensors together, at the end. Each has its own work."""
+        is_outermost = self._devices.start_coalescing()
+        try:
+            yield
+        finally:
+            if is_outermost:
+                self._guarded("coalesced", [], self._devices.end_coalescing)
 
     @property
     def options(self) -> Any:
@@ -141,6 +156,7 @@ class Dispatch:
         self._host.close()
         self._messages.close()
         self._errors.leave(None)
+        self._devices.leave(None)
         self.communicator._group.release()
         self._devices.close()
         self._private._group.release()
@@ -149,17 +165,26 @@ class Dispatch:
         self._count += 1
         is_async = opts.asyncOp
         operation = self._guarded(name, batch.tensors, self._start, batch, is_async)
-        is_needed = is_async or operation or is_kept_for_graphs()
-        return self._work(operation, value) if is_needed else ENDED
+        if is_async:
+            return self._work(operation, value)
+        if operation and self._coalesced is not None:
+            # The work of the whole batch covers it. A wait for its own would start it too soon.
+            self._work(operation, value)
+            return ENDED
+        return self._work(operation, value) if is_kept_for_graphs() else ENDED
 
     def _start(self, batch: Batch, is_async: bool) -> Operation | None:
-        if batch.tensors[0].is_cuda:
+        is_cuda = batch.tensors[0].is_cuda
+        if is_cuda:
             # Only this thread knows its stream.
             self._host.drain()
             if not batch.needs_thread:
                 return self._devices.start(batch, is_async)
+            refuse_in_capture("a sparse all_reduce, which the host must count", "make it dense")
+        if self._coalesced is not None:
+            self._devices.flush()
         # DETAIL checks each call as it is made, so a callback's cannot go ahead of any.
-        elif is_async and c10d.get_debug_level() != c10d.DebugLevel.DETAIL:
+        if not is_cuda and is_async and c10d.get_debug_level() != c10d.DebugLevel.DETAIL:
             return self._host.start(batch)
         self._host.run(batch)
         return None

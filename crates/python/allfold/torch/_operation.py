@@ -26,6 +26,9 @@ def when_all_done(calls: Sequence[Pending[Any]], callback: Callable[[], object])
 class Operation(ABC):
     """Any number of threads may use it at once."""
 
+    is_on_stream = False
+    """A `wait` without a deadline only orders streams, so a future need not wait for its end."""
+
     @abstractmethod
     def is_done(self) -> bool:
         """Whether it has failed, or its results are usable."""

@@ -123,7 +123,8 @@ class Work(dist.Work):
         # On a GPU the callback's stream waits for the calls, and the future for that stream.
         future = gate.then(lambda _: self.wait() and list(self._value))
         # The gate's callback waits for any others, which as a rule have ended before the last.
-        if last := next((it for it in reversed(self.operations) if not it.is_done()), None):
+        on_host = (it for it in reversed(self.operations) if not it.is_on_stream)
+        if last := next((it for it in on_host if not it.is_done()), None):
             last.complete(partial(gate.set_result, None), future)
         else:
             gate.set_result(None)

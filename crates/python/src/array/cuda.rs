@@ -7,7 +7,7 @@ use pyo3::types::PyDict;
 use super::{Array, Device, Kind, Owner, contiguous_len, masked};
 use crate::error::{OrRaise, invalid};
 use crate::integer::numbers;
-use crate::stream::Stream;
+use crate::stream::{Stream, load_driver};
 
 /// As in NumPy and CuPy.
 const MOST_DIMENSIONS: usize = 64;
@@ -54,8 +54,7 @@ fn axes(given: &Bound<'_, PyAny>) -> PyResult<Vec<i64>> {
 
 /// An empty array has no address, and so no GPU.
 fn ordinal_of(address: usize) -> PyResult<Option<usize>> {
-    static DRIVER: std::sync::OnceLock<allfold::Result<()>> = std::sync::OnceLock::new();
-    DRIVER.get_or_init(|| allfold::gpu::devices().map(drop)).clone().or_raise()?;
+    load_driver().clone().or_raise()?;
     let (mut ordinal, attribute) =
         (-1i32, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
     // SAFETY: the driver is loaded, and writes one integer.

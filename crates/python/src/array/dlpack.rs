@@ -6,6 +6,7 @@ use allfold::DataType;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyDict};
 
 use super::{Array, Device, Kind, Owner, contiguous_len};
@@ -18,6 +19,9 @@ const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
 const CUDA_MANAGED: i32 = 13;
+
+/// In place of a consumer's stream.
+const NO_WAIT: i64 = -1;
 
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
@@ -58,17 +62,18 @@ pub fn read(object: &Bound<'_, PyAny>, stream: Option<Stream>) -> PyResult<Array
     let refuse = |cause| invalid(format_args!("the array does not share its memory: {cause}"));
     let object = &detached(object)?;
     let device = object.call_method0(intern!(object.py(), "__dlpack_device__")).map_err(refuse)?;
-    let consumer = stream.or(Some(Stream::DEFAULT));
-    let location = match device.extract()? {
-        (CPU | CUDA_HOST, _) => Device::Host,
-        (CUDA | CUDA_MANAGED, ordinal) => Device::Gpu { ordinal: Some(ordinal), stream: consumer },
+    let (location, consumer) = match device.extract()? {
+        (CPU | CUDA_HOST, _) => (Device::Host, None),
+        (CUDA | CUDA_MANAGED, ordinal) => {
+            let (stream, told) = consumer(object, stream)?;
+            (Device::Gpu { ordinal: Some(ordinal), stream: Some(stream) }, Some(told))
+        }
         (other, _) => {
             return Err(invalid(format_args!(
                 "the array is on DLPack's device type {other}, and allfold takes host and CUDA memory"
             )));
         }
     };
-    let consumer = consumer.filter(|_| location != Device::Host);
     let capsule = export(object, consumer).map_err(refuse)?.cast_into::<PyCapsule>()?;
     let (tensor, flags) = if capsule.is_valid_checked(Some(c"dltensor")) {
         // SAFETY: a capsule of this name holds a `DLManagedTensor` for as long as it lives.
@@ -117,15 +122,31 @@ fn detached<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     object.call_method0(intern!(py, "detach"))
 }
 
+/// The stream that will use the array, and what its producer is told of that.
+///
+/// A producer makes that stream wait for its own current one. If only one of the two is in a capture, the
+/// wait spoils it, except that a side stream joins the producer's.
+fn consumer(object: &Bound<'_, PyAny>, named: Option<Stream>) -> PyResult<(Stream, i64)> {
+    static CAPTURING: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let found = CAPTURING.import(object.py(), "allfold._producers", "capturing_stream")?;
+    let found = found.call1((object,))?;
+    let capturing = Stream::named(Some(&found).filter(|it| !it.is_none()))?;
+    let stream = named.or(capturing).unwrap_or(Stream::DEFAULT);
+    match capturing {
+        Some(_) if stream == Stream::DEFAULT => Err(invalid(
+            "a graph is being captured, which the default stream cannot join; leave out `stream`",
+        )),
+        None if stream.capture().is_some() => Ok((stream, NO_WAIT)),
+        _ => Ok((stream, stream.for_protocols() as i64)),
+    }
+}
+
 /// The producer makes `consumer` wait for its own work on the array.
-fn export<'py>(
-    object: &Bound<'py, PyAny>,
-    consumer: Option<Stream>,
-) -> PyResult<Bound<'py, PyAny>> {
+fn export<'py>(object: &Bound<'py, PyAny>, consumer: Option<i64>) -> PyResult<Bound<'py, PyAny>> {
     let py = object.py();
     let (method, keywords) = (intern!(py, "__dlpack__"), PyDict::new(py));
     if let Some(consumer) = consumer {
-        keywords.set_item("stream", consumer.for_protocols())?;
+        keywords.set_item("stream", consumer)?;
     }
     keywords.set_item("max_version", (MAJOR_VERSION, 0))?;
     object.call_method(method, (), Some(&keywords)).or_else(|error| {

@@ -83,7 +83,7 @@ impl Array {
         }
     }
 
-    fn side_stream(&self) -> Option<Stream> {
+    pub fn side_stream(&self) -> Option<Stream> {
         match self.location {
             Device::Gpu { stream, .. } => stream.filter(|&stream| stream != Stream::DEFAULT),
             Device::Host => None,

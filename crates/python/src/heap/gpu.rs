@@ -1,5 +1,7 @@
 //! One-sided calls on CUDA streams.
 
+use std::sync::Arc;
+
 use allfold::gpu::{self, RawStream};
 use allfold::{DataType, RawBuffer};
 use pyo3::prelude::*;
@@ -13,6 +15,7 @@ use crate::error::{OrRaise, invalid};
 use crate::group::Group;
 use crate::integer::{Integer, number};
 use crate::interrupt::{self, Abort};
+use crate::rank::Rank;
 use crate::stream::Stream;
 
 impl Abort for gpu::GpuHeap {
@@ -23,6 +26,31 @@ impl Abort for gpu::GpuHeap {
 
 #[pyclass(frozen, weakref, module = "allfold._native")]
 pub struct GpuHeap(OpenHeap<gpu::GpuHeap>);
+
+/// The bytes of an array that is copied to or from the start of `span`.
+///
+/// # Safety
+///
+/// As for [`Array::raw`].
+unsafe fn bytes_of(array: &Array, span: &Span) -> PyResult<RawBuffer> {
+    span.check_fits(array)?;
+    // SAFETY: the caller's promise is the buffer's.
+    Ok(unsafe { RawBuffer::new(array.bytes().cast(), array.bytes().len(), DataType::U8) })
+}
+
+/// Keeps `arrays` until the copies that have just been put on `stream` have taken effect.
+fn following(
+    (heap, rank): (Arc<gpu::GpuHeap>, Arc<Rank>),
+    stream: Stream,
+    arrays: Vec<Array>,
+) -> Call {
+    // A quiet would wait for the calls that were made before the capture.
+    if stream.capture().is_some() {
+        return Call::new(&rank, heap, arrays, async { Ok(Value::Nothing) });
+    }
+    let work = then(heap.quiet_async(), |()| Value::Nothing);
+    Call::new(&rank, heap, arrays, work).on_stream()
+}
 
 impl GpuHeap {
     /// Has `enqueue` copy between `array` and `span`. The `Call` ends once that has taken effect.
@@ -36,13 +64,10 @@ impl GpuHeap {
         let array = Array::of(array, access, stream)?;
         let stream = Stream::choose(stream, &array, None)?;
         let stream = stream.ok_or_else(|| invalid("a gpu_heap takes arrays in CUDA memory"))?;
-        span.check_fits(&array)?;
         // SAFETY: the array allows this access, and the `Call` keeps it.
-        let raw =
-            unsafe { RawBuffer::new(array.bytes().cast(), array.bytes().len(), DataType::U8) };
+        let raw = unsafe { bytes_of(&array, span) }?;
         py.detach(|| enqueue(&heap, &stream.raw(), raw)).or_raise()?;
-        let work = then(heap.quiet_async(), |()| Value::Nothing);
-        Ok(Call::new(&rank, heap, vec![array], work))
+        Ok(following((heap, rank), stream, vec![array]))
     }
 }
 
@@ -99,6 +124,39 @@ impl GpuHeap {
         self.copy((out, Access::Write, stream), source, |heap, on, out| {
             heap.get_on(on, out, source.bytes, rank)
         })
+    }
+
+    /// Each of `copies` says whether it is a put, and has its array, the other end and that one's rank.
+    fn batch(
+        &self,
+        py: Python<'_>,
+        copies: Vec<(bool, Bound<'_, PyAny>, Bound<'_, Span>, Integer)>,
+        stream: Option<Object>,
+    ) -> PyResult<Call> {
+        let (heap, rank) = self.0.open()?;
+        let (stream, copies, arrays) = Stream::for_batch(stream, &copies, |copy, stream, kept| {
+            let (is_put, ref array, ref span, rank) = *copy;
+            let access = if is_put { Access::Read } else { Access::Write };
+            let array = Array::of(array, access, stream)?;
+            // SAFETY: the array allows this access, and the `Call` keeps it.
+            let raw = unsafe { bytes_of(&array, span.get()) }?;
+            kept.push(array);
+            Ok((is_put, raw, span.get().bytes, number("the rank", rank)?))
+        })?;
+        let enqueue = || {
+            let on = stream.raw();
+            let mut batch = heap.batch_on(&on);
+            for (is_put, raw, span, rank) in copies {
+                if is_put {
+                    batch.put(raw, span, rank)
+                } else {
+                    batch.get(raw, span, rank)
+                };
+            }
+            batch.enqueue()
+        };
+        py.detach(enqueue).or_raise()?;
+        Ok(following((heap, rank), stream, arrays))
     }
 
     fn wait_until(

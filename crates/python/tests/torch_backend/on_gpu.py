@@ -11,7 +11,8 @@ import traceback
 from collections import Counter
 from unittest import SkipTest
 
-TOPICS = "cuda values work completion methods errors groups tools ddp training compile recovery"
+TOPICS = """cuda graphs values work completion methods errors groups tools ddp training compile
+    recovery"""
 MODULES = [f"test_torch_{it}" for it in TOPICS.split()]
 
 

@@ -2,11 +2,14 @@
 
 import os
 import signal
+import time
+from contextlib import contextmanager
 from unittest import SkipTest
 
 import allfold.torch
 import torch
 import torch.distributed as dist
+from allfold.torch._gpu import GpuCalls
 from test_torch_work import attach_gpu, await_signal, signal_to
 from torch_ranks import DEVICE, TIMEOUT, empty, on_ranks, raises, same, total, values
 
@@ -90,3 +93,107 @@ def test_a_rank_that_never_looks_for_an_error_reads_no_wrong_value(rank, size):
     dist.all_reduce(found := values(rank, 100))
     signal_to(1)
     raise AssertionError(f"it has read {found.cpu()}")
+
+
+@contextmanager
+def launches(*expected):
+    """Checks how many calls each launch has."""
+    found, launch = [], GpuCalls._launch
+
+    def count(self, native, calls):
+        before = len(self._pending)
+        launch(self, native, calls)
+        found.extend([len(calls)] if len(self._pending) == before + 1 else [1] * len(calls))
+
+    GpuCalls._launch = count
+    try:
+        yield
+    finally:
+        GpuCalls._launch = launch
+    assert found == list(expected), found
+
+
+def exchange(*messages):
+    works = dist.batch_isend_irecv([dist.P2POp(*message) for message in messages])
+    assert len(works) == len(messages)
+    for work in works:
+        work.wait()
+
+
+@on_gpus(2)
+def test_coalesced_calls_are_one_launch(rank, size):
+    attach_gpu()
+    with launches(3):
+        dist.all_reduce_coalesced(found := [values(rank, 9, salt=salt) for salt in range(3)])
+    same(found, [total(size, 9, salt=salt) for salt in range(3)])
+    with launches(1024, 6):
+        dist.all_reduce_coalesced(list(found := values(rank, (1030, 4))))
+    same(found, total(size, (1030, 4)))
+    with launches(1, 1):
+        dist.all_reduce_coalesced([found := values(rank, 8), found[4:]])
+    same([found[:4], found[4:]], [total(size, 8)[:4], size * total(size, 8)[4:]])
+
+    for is_async in [False, True]:
+        found = [values(rank, 5), values(rank, (5, 2)).t(), values(rank, 5)]
+        with launches(3), dist._coalescing_manager(None, DEVICE, is_async) as manager:
+            dist.broadcast(found[0], 0)
+            dist.broadcast(found[1], 1, async_op=True)
+            dist.all_reduce(found[2])
+        manager.wait()
+        same(found, [values(0, 5), values(1, (5, 2)).t(), total(size, 5)])
+    with launches(1, 1), dist._coalescing_manager(None, DEVICE):
+        dist.broadcast(found := values(rank, (5, 2)).t(), 1)
+        dist.all_reduce(found)
+    same(found, size * values(1, (5, 2)).t())
+
+
+@on_gpus(4)
+def test_a_batch_of_messages_is_one_launch_and_meets_single_ones(rank, size):
+    attach_gpu()
+    own, found = values(rank, 1000), [empty(1000), empty(1000)]
+    if rank == 1:
+        with launches(4):
+            sends = [(dist.isend, own, peer) for peer in [0, 2]]
+            exchange(*sends, (dist.irecv, found[0], 0), (dist.irecv, found[1], 2))
+        same(found, [values(0, 1000), values(2, 1000)])
+    elif rank < 3:
+        dist.send(own, 1)
+        dist.recv(found[0], 1)
+        same(found[0], values(1, 1000))
+    dist.barrier()
+
+
+@on_gpus(2)
+def test_messages_that_overlap_or_are_too_many_for_a_batch(rank, size):
+    # This is the group's first call, so the two make a pair.
+    other, own, found = 1 - rank, values(rank, (1030, 4)), empty((1030, 4))
+    exchange((dist.isend, own, other), (dist.irecv, found, other))
+    same(found, values(other, (1030, 4)))
+    with launches(2, 1, 1):
+        sends = [(dist.isend, row, other) for row in own[:2]]
+        exchange(*sends, *[(dist.irecv, found[0], other)] * 2)
+    same(found[0], values(other, (1030, 4))[1])
+    found.zero_()
+    with launches(1024, 6, 1024, 6):
+        sends = [(dist.isend, row, other) for row in own]
+        exchange(*sends, *[(dist.irecv, row, other) for row in found])
+    same(found, values(other, (1030, 4)))
+
+
+@on_gpus(1)
+def test_calls_that_nobody_waits_for_keep_no_core_busy(rank, size):
+    attach_gpu()
+    comm, own = allfold.torch.communicator().duplicate(), values(rank, 100)
+    comm.all_reduce(own)
+    torch.cuda._sleep(3 * 10**9)
+    for _ in range(10):
+        dist.all_reduce(own)
+        work = dist.all_reduce(own, async_op=True)
+        work.get_future().wait()
+        assert not work.is_completed() and not comm.all_reduce_async(own).done()
+    time.sleep(0.1)
+    before = time.process_time()
+    time.sleep(0.5)
+    assert time.process_time() - before < 0.01 and not work.is_completed()
+    assert allfold.torch.ours(None)._devices._gpu.side_stream.priority < 0
+    dist.barrier()
