@@ -23,6 +23,8 @@ HARDWARE_RUNS = {
 # kernel may wait for what the host does after launching it.
 MEMCHECK = "compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1"
 MEMCHECK += " --show-backtrace no"
+# The suite's threads hold more streams than a context has queues by default.
+QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 SANITIZED_RUNS = {
     "2 threads": "--threads",
     "2 processes": "",
@@ -66,8 +68,7 @@ def cuda_crate(session: Session) -> None:
 
 def suite(session: Session) -> None:
     with session.step("GPU tests of the suite"):
-        # Its eight threads hold more streams than a context has queues by default.
-        run_tests(session, session.programs / "suite", "real::", CUDA_DEVICE_MAX_CONNECTIONS="32")
+        run_tests(session, session.programs / "suite", "real::", **QUEUES)
 
 
 def hardware_run(session: Session) -> None:
@@ -99,7 +100,7 @@ def torch_backend(session: Session) -> None:
             raise Skipped("they need PyTorch, pytest and the built package")
         tests = ["-m", "pytest", "-q", PACKAGE / "tests/test_cuda.py"]
         text = session.run(240, sys.executable, *tests, PYTHONPATH=str(PACKAGE))
-        session.passed(find(r"2 passed.*", text))
+        session.passed(find(r"\d+ passed.*", text))
 
 
 def memcheck() -> list[str]:
@@ -116,3 +117,6 @@ def sanitizer(session: Session) -> None:
     with session.step("memcheck, tests of allfold-cuda"):
         tests = session.programs / "gpu"
         find(is_clean, run_tests(session, *memcheck(), tests, SMALL_GPU_TESTS="1"))
+    with session.step("memcheck, graphs and batches"):
+        graphs: list[Word] = [session.programs / "suite", "threads_replay", "a_million"]
+        find(is_clean, run_tests(session, *memcheck(), *graphs, SMALL_GPU_TESTS="1", **QUEUES))

@@ -16,6 +16,7 @@ GIB = 1 << 30
 ROUNDS = 3
 ONE_SIDED_CALLS = 200
 ONE_SIDED_WARMUP = 20
+SHORT_BYTES = 32 << 10
 
 # Microseconds for each case.
 Times = dict[tuple[str, int], float]
@@ -29,8 +30,9 @@ def read_times(text: str, label: str) -> Times:
     return {(row.get("label", label), row["bytes"]): row["time_us"] for row in rows}
 
 
-def bench(session: Session, label: str, flags: str) -> Times:
-    return read_times(session.run(30, session.allfold, "bench", *flags.split(), "--json"), label)
+def bench(session: Session, label: str, flags: str, **variables: str) -> Times:
+    text = session.run(60, session.allfold, "bench", *flags.split(), "--json", **variables)
+    return read_times(text, label)
 
 
 def medians(rounds: int, *contenders: Callable[[], Times]) -> Times:
@@ -98,6 +100,11 @@ def one_sided(session: Session) -> None:
         ways = [f"{call} --issue {by}" for by in ("stream", "host") for call in ("put", "get")]
         flags = f"--memory cuda -b 8 -e 256M -f 2 -n {ONE_SIDED_CALLS} -w {ONE_SIDED_WARMUP}"
         contenders += [partial(bench, session, way, f"{way} {flags}") for way in ways]
+        joined = [
+            f"{call} {how}" for how in ("--issue batch", "--graph") for call in ("put", "get")
+        ]
+        short = f"--memory cuda -b 8 -e {SHORT_BYTES} -f 8 -n {10 * ONE_SIDED_CALLS}"
+        contenders += [partial(bench, session, way, f"{way} {short}") for way in joined]
         times = medians(ROUNDS, *contenders)
         sizes = sorted({size for _, size in times})
         print(f"{'us, and NVSHMEM':>15}", *(f"{way:>19}" for way in ways))
@@ -109,6 +116,15 @@ def one_sided(session: Session) -> None:
             print(f"{size:13} B", *cells, flush=True)
         for way in ways:
             compare_with_nvshmem(session, way, sizes, times)
+        for way in joined:
+            own = {size: time for (label, size), time in times.items() if label == way}
+            figures = f"{min(own.values()):.2f} to {max(own.values()):.2f} us"
+            theirs = f"NVSHMEM {way.split()[0]} --issue stream"
+            ratio = min(times.get((theirs, size), 0) / time for size, time in own.items())
+            beside = (
+                f", at worst {ratio:.1f}x NVSHMEM's speed on a stream; target 3x" if ratio else ""
+            )
+            session.measured(figures + beside, ratio >= 3 if ratio else None, way)
 
 
 def compare_with_nvshmem(session: Session, way: str, sizes: list[int], times: Times) -> None:
