@@ -189,6 +189,24 @@ fn a_group_that_a_rank_dropped_long_before_its_end_frees_no_stream() {
 }
 
 #[test]
+fn a_call_behind_a_message_of_a_lost_rank_gives_its_error() {
+    for cluster in Cluster::each_way(3).into_iter().filter(|it| !it.threads) {
+        cluster.run(cluster.simulation(0), |comm, gpu, stream| async move {
+            if comm.rank() == 2 {
+                sim::sleep(TIMEOUT).await;
+                sim::inject(Fault::crash(2)).await;
+                return sim::sleep(TIMEOUT).await;
+            }
+            let mut data = gpu.allocate::<u32>(8).unwrap();
+            comm.receive_on(&stream, &mut data, 2).unwrap();
+            let error = comm.barrier_on(&stream).unwrap().await.unwrap_err();
+            assert_eq!((error.kind(), error.blamed()), (ErrorKind::PeerLost, &[2][..]));
+            stream.synchronize().await;
+        });
+    }
+}
+
+#[test]
 fn the_end_of_a_rank_frees_the_streams_of_all_its_groups() {
     let cluster = Cluster::local(2);
     cluster.run(cluster.simulation(0), |world, gpu, stream| async move {

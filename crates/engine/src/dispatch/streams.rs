@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use allfold_collectives::Request;
-use allfold_transport_core::Result;
+use allfold_transport_core::{Error, ErrorKind, Peer, Result};
 
 use super::Engine;
 use crate::completion::{Completion, dropping};
@@ -86,6 +86,18 @@ impl Engine {
             own.or_else(|| self.holds.untaken_error()).cloned()
         };
         self.checks.end(failure, &mut self.services.finished)
+    }
+
+    /// The error for a call that waits for its stream, if the end of one of its ranks holds a stream. The
+    /// program may be waiting for this call, and would never take that error.
+    pub(super) fn loss_ahead_of(&self, id: GroupId) -> Option<Error> {
+        let (group, channels) = (&self.groups[id], &self.services.datapath.channels);
+        let (error, spec) = (self.holds.untaken_error()?, group.spec());
+        let has_ended =
+            |peer: Peer| channels.is_lost(peer) && error.culprits().contains(&peer.index());
+        let is_member = (0..spec.topology.ranks).any(|rank| has_ended(spec.peer(rank)));
+        (error.kind() == ErrorKind::PeerLost && is_member && group.waits_for_stream())
+            .then(|| spec.renumber(error.clone()))
     }
 
     /// Whether the kernel of a failed call may yet use that call's buffers.

@@ -109,6 +109,10 @@ impl Engine {
     }
 
     fn check_collective(&mut self, id: GroupId, now: Duration) -> Option<Duration> {
+        if let Some(error) = self.loss_ahead_of(id) {
+            self.fail(id, error);
+            return Some(now);
+        }
         match self.groups.check_stall(id, &mut self.services, now)? {
             Stall::Until(due) => Some(due),
             Stall::Failed(error) => {
