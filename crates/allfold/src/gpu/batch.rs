@@ -8,7 +8,7 @@ use allfold_collectives::schedule::Buffer::{Input, Output};
 use allfold_collectives::{Call, RawBuffers};
 use allfold_transport_core::{Error, Result};
 
-use super::buffers::{Lender, lend_all, suit_graphs, suits_graphs};
+use super::buffers::BatchBuffers;
 use super::launching::Part;
 use super::{Buffers, Destination, Enqueued, Source, Stream};
 use crate::communicator::Communicator;
@@ -58,14 +58,13 @@ pub struct Batch<'a, S> {
     comm: &'a Communicator,
     stream: &'a S,
     entries: Vec<Entry>,
-    lenders: Vec<Lender<'a, S>>,
-    suits_graphs: bool,
+    buffers: BatchBuffers<'a, S>,
 }
 
 impl Communicator {
     /// An empty batch for `stream`.
     pub fn batch_on<'a, S: Stream>(&'a self, stream: &'a S) -> Batch<'a, S> {
-        Batch { comm: self, stream, entries: Vec::new(), lenders: Vec::new(), suits_graphs: true }
+        Batch { comm: self, stream, entries: Vec::new(), buffers: BatchBuffers::new() }
     }
 
     /// The parts of a batch. A rank's sends to itself pair up with its receives from itself.
@@ -136,25 +135,24 @@ pub(super) fn check_len(len: usize) -> Result<()> {
 impl<'a, S: Stream> Batch<'a, S> {
     /// Adds any collective, as [`Communicator::enqueue`] takes it.
     pub fn call(&mut self, call: &Call, buffers: impl Buffers<S> + 'a) -> &mut Self {
-        self.suits_graphs &= suit_graphs(&buffers);
-        self.add(Entry::Collective(call.clone()), Box::new(|on, next| buffers.lend(on, next)))
+        self.buffers.add(buffers);
+        self.add(Entry::Collective(call.clone()))
     }
 
     /// Adds a [`send_on`](Communicator::send_on).
     pub fn send(&mut self, data: impl Source<S> + 'a, to: usize) -> &mut Self {
-        self.suits_graphs &= suits_graphs(&data);
-        self.add(Entry::Send(to), Box::new(|on, next| data.lend_read_only(on, next)))
+        self.buffers.add_read_only(data);
+        self.add(Entry::Send(to))
     }
 
     /// Adds a [`receive_on`](Communicator::receive_on).
     pub fn receive(&mut self, buffer: impl Destination<S> + 'a, from: usize) -> &mut Self {
-        self.suits_graphs &= suit_graphs(&buffer);
-        self.add(Entry::Receive(from), Box::new(|on, next| buffer.lend(on, next)))
+        self.buffers.add(buffer);
+        self.add(Entry::Receive(from))
     }
 
-    fn add(&mut self, entry: Entry, lender: Lender<'a, S>) -> &mut Self {
+    fn add(&mut self, entry: Entry) -> &mut Self {
         self.entries.push(entry);
-        self.lenders.push(lender);
         self
     }
 
@@ -162,13 +160,14 @@ impl<'a, S: Stream> Batch<'a, S> {
     ///
     /// If the arguments of any are wrong, none is made.
     pub fn enqueue(self) -> Result<Enqueued> {
-        let Self { comm, stream, entries, lenders, suits_graphs } = self;
+        let Self { comm, stream, entries, buffers } = self;
         let spec = comm.spec.clone();
         let explain =
             move |error: Error| spec.failed(spec.renumber(error), "a batch", None, "on group");
-        let on = check_len(entries.len()).and_then(|()| comm.check_stream(stream, suits_graphs));
+        let on =
+            check_len(entries.len()).and_then(|()| comm.check_stream(stream, buffers.suit_graphs));
         let on = on.map_err(&explain)?;
-        lend_all(stream, lenders, |buffers| {
+        buffers.lend(stream, |buffers| {
             let parts = comm.parts_of(&entries, buffers).map_err(&explain)?;
             // SAFETY: the buffers are lent for what is put on this stream, and are independent.
             unsafe { comm.launch(on, parts, explain) }

@@ -56,30 +56,49 @@ impl RawStream {
 }
 
 /// Lends some buffers, of any type, to what it is given.
-pub(super) type Lender<'a, S> = Box<dyn FnOnce(&S, &mut dyn FnMut(RawBuffers)) + 'a>;
+type Lender<'a, S> = Box<dyn FnOnce(&S, &mut dyn FnMut(RawBuffers)) + 'a>;
 
-/// Has `enqueue` use the buffers of all `lenders` at once.
-pub(super) fn lend_all<S, R>(
-    stream: &S,
-    lenders: Vec<Lender<'_, S>>,
-    enqueue: impl FnOnce(Vec<RawBuffers>) -> R,
-) -> R {
-    fn nest<S>(
-        stream: &S,
-        lenders: &mut std::vec::IntoIter<Lender<'_, S>>,
-        lent: &mut Vec<RawBuffers>,
-        last: &mut dyn FnMut(Vec<RawBuffers>),
-    ) {
-        let Some(lend) = lenders.next() else { return last(std::mem::take(lent)) };
-        lend(stream, &mut |buffers| {
-            lent.push(buffers);
-            nest(stream, lenders, lent, last);
-        });
+/// The buffers of a batch's calls, in order.
+pub(super) struct BatchBuffers<'a, S> {
+    lenders: Vec<Lender<'a, S>>,
+    /// Whether all can be captured in a graph.
+    pub suit_graphs: bool,
+}
+
+impl<'a, S> BatchBuffers<'a, S> {
+    pub fn new() -> Self {
+        Self { lenders: Vec::new(), suit_graphs: true }
     }
-    let (mut enqueue, mut result) = (Some(enqueue), None);
-    let last = &mut |lent| result = enqueue.take().map(|enqueue| enqueue(lent));
-    nest(stream, &mut lenders.into_iter(), &mut Vec::new(), last);
-    result.expect("each lender calls back")
+
+    pub fn add(&mut self, buffers: impl sealed::Lend<S> + 'a) {
+        self.suit_graphs &= suit_graphs(&buffers);
+        self.lenders.push(Box::new(|on, next| buffers.lend(on, next)));
+    }
+
+    pub fn add_read_only(&mut self, buffer: impl sealed::LendReadOnly<S> + 'a) {
+        self.suit_graphs &= suits_graphs(&buffer);
+        self.lenders.push(Box::new(|on, next| buffer.lend_read_only(on, next)));
+    }
+
+    /// Has `enqueue` use them all at once.
+    pub fn lend<R>(self, stream: &S, enqueue: impl FnOnce(Vec<RawBuffers>) -> R) -> R {
+        fn nest<S>(
+            stream: &S,
+            lenders: &mut std::vec::IntoIter<Lender<'_, S>>,
+            lent: &mut Vec<RawBuffers>,
+            last: &mut dyn FnMut(Vec<RawBuffers>),
+        ) {
+            let Some(lend) = lenders.next() else { return last(std::mem::take(lent)) };
+            lend(stream, &mut |buffers| {
+                lent.push(buffers);
+                nest(stream, lenders, lent, last);
+            });
+        }
+        let (mut enqueue, mut result) = (Some(enqueue), None);
+        let last = &mut |lent| result = enqueue.take().map(|enqueue| enqueue(lent));
+        nest(stream, &mut self.lenders.into_iter(), &mut Vec::new(), last);
+        result.expect("each lender calls back")
+    }
 }
 
 /// Whether the buffers of this type can be captured in a graph.

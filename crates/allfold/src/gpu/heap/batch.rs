@@ -9,7 +9,7 @@ use allfold_transport_core::Result;
 
 use super::GpuHeap;
 use crate::gpu::batch::check_len;
-use crate::gpu::buffers::{Lender, lend_all, suit_graphs, suits_graphs};
+use crate::gpu::buffers::BatchBuffers;
 use crate::gpu::{Destination, Source, Stream};
 use crate::heap::Symmetric;
 
@@ -26,20 +26,13 @@ pub struct HeapBatch<'a, S> {
     heap: &'a GpuHeap,
     stream: &'a S,
     entries: Vec<Entry<'a>>,
-    lenders: Vec<Lender<'a, S>>,
-    suits_graphs: bool,
+    buffers: BatchBuffers<'a, S>,
 }
 
 impl GpuHeap {
     /// An empty batch for `stream`.
     pub fn batch_on<'a, S: Stream>(&'a self, stream: &'a S) -> HeapBatch<'a, S> {
-        HeapBatch {
-            heap: self,
-            stream,
-            entries: Vec::new(),
-            lenders: Vec::new(),
-            suits_graphs: true,
-        }
+        HeapBatch { heap: self, stream, entries: Vec::new(), buffers: BatchBuffers::new() }
     }
 }
 
@@ -52,9 +45,8 @@ impl<'a, S: Stream> HeapBatch<'a, S> {
         rank: usize,
     ) -> &mut Self {
         let heap = self.heap;
-        self.suits_graphs &= suits_graphs(&source);
+        self.buffers.add_read_only(source);
         self.entries.push(Box::new(move |it| heap.putting(it, target, rank, None)));
-        self.lenders.push(Box::new(|on, next| source.lend_read_only(on, next)));
         self
     }
 
@@ -66,18 +58,17 @@ impl<'a, S: Stream> HeapBatch<'a, S> {
         rank: usize,
     ) -> &mut Self {
         let heap = self.heap;
-        self.suits_graphs &= suit_graphs(&destination);
+        self.buffers.add(destination);
         self.entries.push(Box::new(move |it| heap.getting(it, source, rank)));
-        self.lenders.push(Box::new(|on, next| destination.lend(on, next)));
         self
     }
 
     /// Puts all on the stream. If the arguments of any are wrong, none is made.
     pub fn enqueue(self) -> Result<()> {
-        let Self { heap, stream, entries, lenders, suits_graphs } = self;
+        let Self { heap, stream, entries, buffers } = self;
         check_len(entries.len())?;
-        let on = heap.heap.group.check_stream(stream, suits_graphs)?;
-        lend_all(stream, lenders, |buffers| {
+        let on = heap.heap.group.check_stream(stream, buffers.suit_graphs)?;
+        buffers.lend(stream, |buffers| {
             let calls = entries.into_iter().zip(buffers).map(|(make, buffer)| make(buffer));
             // SAFETY: the buffers are lent for what is put on this stream.
             unsafe {
