@@ -114,17 +114,18 @@ impl Engine {
     /// Whether any call is in flight.
     #[inline]
     pub fn is_busy(&self) -> bool {
-        !self.groups.busy().is_empty()
-            || !self.matchers.busy().is_empty()
-            || !self.heaps.busy().is_empty()
-            || self.holds.are_holding()
-            || self.checks.are_waiting()
+        !self.groups.busy().is_empty() || self.is_busy_beside_groups()
     }
 
     /// Whether any call is in flight that is worth a core.
     pub fn needs_attention(&self) -> bool {
         self.groups.busy().iter().any(|&id| !self.groups[id].is_unattended())
-            || !self.matchers.busy().is_empty()
+            || self.is_busy_beside_groups()
+    }
+
+    #[inline]
+    fn is_busy_beside_groups(&self) -> bool {
+        !self.matchers.busy().is_empty()
             || !self.heaps.busy().is_empty()
             || self.holds.are_holding()
             || self.checks.are_waiting()

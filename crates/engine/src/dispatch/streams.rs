@@ -93,10 +93,9 @@ impl Engine {
     pub(super) fn loss_ahead_of(&self, id: GroupId) -> Option<Error> {
         let (group, channels) = (&self.groups[id], &self.services.datapath.channels);
         let (error, spec) = (self.holds.untaken_error()?, group.spec());
-        let has_ended =
-            |peer: Peer| channels.is_lost(peer) && error.culprits().contains(&peer.index());
-        let is_member = (0..spec.topology.ranks).any(|rank| has_ended(spec.peer(rank)));
-        (error.kind() == ErrorKind::PeerLost && is_member && group.waits_for_stream())
+        let mut culprits = error.culprits().iter().map(|&rank| Peer(rank as u32));
+        let has_lost = culprits.any(|peer| spec.find(peer).is_some() && channels.is_lost(peer));
+        (error.kind() == ErrorKind::PeerLost && has_lost && group.waits_for_stream())
             .then(|| spec.renumber(error.clone()))
     }
 

@@ -29,16 +29,6 @@ impl Group {
             && self.connection.as_ref().is_some_and(|it| it.is_connected())
     }
 
-    pub fn waits_for_stream(&self) -> bool {
-        matches!(self.gpu_wait, Some(GpuWait::Stream))
-    }
-
-    pub fn restart_wait_for_stream(&mut self) {
-        if self.waits_for_stream() {
-            self.stalled_since = None;
-        }
-    }
-
     pub fn calls_started(&self) -> u64 {
         self.history.started()
     }

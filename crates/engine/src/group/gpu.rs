@@ -22,7 +22,17 @@ impl Group {
     /// Whether the caller waits for one of its calls, which is not behind a stream that may be held.
     pub fn is_awaited(&self) -> bool {
         let is_awaited = |it: &Queued| it.completion.as_ref().is_none_or(|it| it.is_awaited());
-        !matches!(self.gpu_wait, Some(GpuWait::Stream)) && self.queue.iter().any(is_awaited)
+        !self.waits_for_stream() && self.queue.iter().any(is_awaited)
+    }
+
+    pub fn waits_for_stream(&self) -> bool {
+        matches!(self.gpu_wait, Some(GpuWait::Stream))
+    }
+
+    pub fn restart_wait_for_stream(&mut self) {
+        if self.waits_for_stream() {
+            self.stalled_since = None;
+        }
     }
 
     /// The completions of the group's calls on GPU memory.

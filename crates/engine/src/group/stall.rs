@@ -19,9 +19,11 @@ impl Group {
     pub fn status(&self, channels: &Channels) -> Status<'_> {
         let (timeout, group) = (self.timeout(), &self.spec);
         let (waits_for, named) = self.offload.waits_for(self.stalled_since, timeout);
-        let is_on_stream = matches!(self.gpu_wait, Some(GpuWait::Stream));
-        let collective =
-            self.is_busy().then_some(if is_on_stream { WaitsFor::Stream } else { waits_for });
+        let collective = self.is_busy().then_some(if self.waits_for_stream() {
+            WaitsFor::Stream
+        } else {
+            waits_for
+        });
         let peer = self.awaited.map(|channel| channels.peer(channel));
         let peer = if peer == Some(group.aggregator) { named } else { peer };
         let blocks = || self.queue.iter().any(|queued| queued.completion.is_none());

@@ -26,8 +26,7 @@ impl GpuGroup {
             ),
         };
         let launched = links.launched.load(Ordering::Relaxed);
-        let after =
-            (*last_stream != Some(on.id) && links.progress().1 < launched).then_some(launched);
+        let after = (*last_stream != Some(on.id) && links.has_calls_left()).then_some(launched);
         Ok(Section {
             endpoint: links.endpoint,
             is_new: last_stream.is_none(),
